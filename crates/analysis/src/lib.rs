@@ -1,0 +1,1 @@
+//! Explains, lints and tests policies without a proxy.

@@ -1,0 +1,1 @@
+//! Turns a workload's policies into Envoy filters, listeners, clusters and bootstraps.

@@ -1,0 +1,1 @@
+//! Turns changed objects into changed proxy configurations, and knows who holds which.

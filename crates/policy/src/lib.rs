@@ -1,0 +1,1 @@
+//! Typed Istio security resources, diagnostics, selection and the reference evaluator.

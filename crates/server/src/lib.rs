@@ -1,0 +1,1 @@
+//! ADS and the status API over the index.

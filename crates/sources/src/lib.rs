@@ -1,0 +1,1 @@
+//! Reads and watches files, the Kubernetes API and JWKS endpoints.

@@ -1,0 +1,1 @@
+//! Real Envoy and Kubernetes fixtures, clients and generators for tests.

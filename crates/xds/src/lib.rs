@@ -1,0 +1,1 @@
+//! The ADS state machine over opaque resources, without sockets or clock.
