@@ -1,0 +1,41 @@
+# ENVOY, KUBE_APISERVER, KUBECTL, ETCD and HELM name binaries to use instead of the pinned ones.
+PYTHON ?= python3
+CARGO_TARGET_DIR ?= target
+
+TOOLS := $(CURDIR)/.tools
+WITH_TOOLS := PATH="$(TOOLS)/bin:$$PATH" PYTHONPATH="$(TOOLS)/python"
+CONFORMANCE := ../shared/conformance
+SUITES := filters validation inputs explain decisions
+
+.PHONY: test tools envoy lint cargo-test conformance
+.NOTPARALLEL:
+
+test: tools lint cargo-test conformance
+
+tools:
+	$(PYTHON) tests/install_tools.py "$(TOOLS)"
+
+# Envoy alone, and only if neither $ENVOY nor PATH has one.
+envoy:
+	$(PYTHON) tests/install_tools.py --envoy-only "$(TOOLS)"
+
+lint: tools
+	cargo fmt --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	$(WITH_TOOLS) ruff check
+	$(WITH_TOOLS) ruff format --check
+	$(WITH_TOOLS) $(PYTHON) -m mypy
+
+cargo-test: tools
+	cargo test --workspace --locked
+
+# Every suite runs even after one has failed, so that one run shows all faults.
+conformance: tools
+ifeq ($(wildcard $(CONFORMANCE)/check),)
+	@echo "conformance checks not run: $(CONFORMANCE) does not exist"
+else
+	cargo build --workspace --locked
+	status=0; for suite in $(SUITES); do \
+	  $(WITH_TOOLS) $(PYTHON) $(CONFORMANCE)/check $$suite --rbacd "$(CARGO_TARGET_DIR)/debug/rbacd" || status=1; \
+	done; exit $$status
+endif
