@@ -1,1 +1,35 @@
-//! Real Envoy and Kubernetes fixtures, clients and generators for tests.
+//! Fixtures for tests against real Envoy, a real Kubernetes API and the `rbacd` binary.
+//!
+//! Helpers panic when the set-up fails or a wait runs out. What a proxy does to a request is always a value.
+//! Nothing here uses the product's crates, so that a fault in them cannot hide itself.
+
+mod apps;
+mod ca;
+mod client;
+mod command;
+mod envoy;
+mod folder;
+mod jwt;
+mod kube;
+mod loopback;
+mod process;
+mod rbacd;
+mod tools;
+mod wait;
+mod web;
+
+pub use apps::{APP_HEADER, APPROVAL_HEADER, App, Authorizer, MockReply, MockServer};
+pub use ca::{Ca, Identity};
+pub use client::{
+    Client, Http1Connection, Http2Connection, Reply, Request, Response, ServerCertificate, TcpConnection, Verdict,
+};
+pub use command::{Output, run};
+pub use envoy::{Envoy, EnvoyOptions};
+pub use folder::Folder;
+pub use jwt::JwtIssuer;
+pub use kube::{Kube, Pod};
+pub use loopback::Loopback;
+pub use process::{Process, Signal};
+pub use rbacd::Rbacd;
+pub use tools::Tool;
+pub use wait::{Outcome, eventually, in_time};

@@ -1,0 +1,55 @@
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+/// A program that `make tools` installs.
+#[derive(Clone, Copy, Debug)]
+pub enum Tool {
+    Envoy,
+    Etcd,
+    Helm,
+    KubeApiserver,
+    Kubectl,
+}
+
+impl Tool {
+    /// The binary that the tool's environment variable names, else the one in `.tools/bin`, else the one on PATH.
+    pub fn path(self) -> PathBuf {
+        let (program, variable) = self.program_and_variable();
+        if let Some(chosen) = env::var_os(variable).filter(|value| !value.is_empty()) {
+            let chosen = Path::new(&chosen);
+            // Cargo runs tests in their crate's folder, but the variable was set at the workspace's root.
+            let found = if chosen.components().count() > 1 { file(workspace().join(chosen)) } else { on_path(chosen) };
+            return found.unwrap_or_else(|| panic!("${variable} names {}, which does not exist", chosen.display()));
+        }
+        file(workspace().join(".tools/bin").join(program))
+            .or_else(|| on_path(Path::new(program)))
+            .unwrap_or_else(|| panic!("{program} is missing: run `make tools` or set ${variable}"))
+    }
+
+    pub fn command(self) -> Command {
+        Command::new(self.path())
+    }
+
+    fn program_and_variable(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Envoy => ("envoy", "ENVOY"),
+            Self::Etcd => ("etcd", "ETCD"),
+            Self::Helm => ("helm", "HELM"),
+            Self::KubeApiserver => ("kube-apiserver", "KUBE_APISERVER"),
+            Self::Kubectl => ("kubectl", "KUBECTL"),
+        }
+    }
+}
+
+fn workspace() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
+}
+
+fn file(path: PathBuf) -> Option<PathBuf> {
+    path.is_file().then_some(path)
+}
+
+fn on_path(program: &Path) -> Option<PathBuf> {
+    env::split_paths(&env::var_os("PATH")?).find_map(|folder| file(folder.join(program)))
+}
