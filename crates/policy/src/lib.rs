@@ -1,1 +1,50 @@
-//! Typed Istio security resources, diagnostics, selection and the reference evaluator.
+//! Istio's security resources as types: reading them with diagnostics, selecting those that apply to a
+//! workload, and deciding a request from them.
+//!
+//! ```text
+//! text ─ parse_documents ─ Node ─ read_document ─ Object ─ Catalog ─ Profile ─ evaluate
+//! ```
+//!
+//! Reading never discards a security resource. What cannot be understood is replaced by a meaning that fails
+//! closed, and reported.
+
+mod attachment;
+mod authentication;
+mod authorization;
+mod catalog;
+mod crd;
+mod diagnostic;
+mod document;
+mod evaluate;
+mod mesh;
+mod meta;
+mod object;
+mod pattern;
+mod profile;
+mod provider;
+mod service;
+mod shared;
+mod workload;
+
+pub use attachment::{Attachment, Target};
+pub use authentication::{
+    JwtRule, KeySource, Keys, MtlsMode, PeerAuthentication, RequestAuthentication, TokenHeader, check_key_set,
+};
+pub use authorization::{Action, Attribute, AuthorizationPolicy, Condition, Rule, Value, covers};
+pub use catalog::{Catalog, Change, Reach};
+pub use crd::custom_resource_definitions;
+pub use diagnostic::{Diagnostic, Position, Severity, nearest};
+pub use document::{Node, parse_documents};
+pub use evaluate::{
+    Decision, DryRun, Evaluation, HttpRequest, Matcher, Outcome, Request, RuleRef, Stage, StageKind, evaluate,
+    normalize_path,
+};
+pub use mesh::{MeshConfig, PathNormalization};
+pub use meta::{Labels, Meta, Name};
+pub use object::{Key, Kind, Object, Reading, read_document};
+pub use pattern::{Pattern, Template};
+pub use profile::{Profile, TokenRule, Transport};
+pub use provider::{Authorizer, AuthorizerProtocol, HttpAuthorizer, Provider, RequestBody};
+pub use service::{Protocol, Service, ServicePort, TargetPort};
+pub use shared::Shared;
+pub use workload::{ContainerPort, Workload, WorkloadKind};

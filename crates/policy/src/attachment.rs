@@ -1,0 +1,140 @@
+//! What a policy attaches to: a selector or targets.
+
+use std::fmt;
+
+use crate::{
+    Labels, Node, Position, Workload,
+    diagnostic::Report,
+    document::Shape::{self, Closed, Map, Text},
+};
+
+pub(crate) const SELECTOR: Shape = Closed(&[("matchLabels", Map(&Text))]);
+pub(crate) const TARGET: Shape = Closed(&[("group", Text), ("kind", Text), ("name", Text), ("namespace", Text)]);
+
+const GATEWAY_API: &str = "gateway.networking.k8s.io";
+const TARGET_KINDS: [(&str, &str); 5] = [
+    (GATEWAY_API, "Gateway"),
+    (GATEWAY_API, "GatewayClass"),
+    ("", "Service"),
+    ("core", "Service"),
+    ("networking.istio.io", "ServiceEntry"),
+];
+const MAX_TARGETS: usize = 16;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Attachment {
+    /// Empty selects every workload in reach. Not looked at if there are targets.
+    pub selector: Labels,
+    pub targets: Vec<Target>,
+    pub position: Option<Position>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Target {
+    pub group: String,
+    pub kind: String,
+    pub name: String,
+}
+
+impl Target {
+    /// Only gateways are proxies of ours; the other kinds need a waypoint.
+    pub fn is_gateway(&self) -> bool {
+        self.group == GATEWAY_API && self.kind == "Gateway"
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind, self.name)
+    }
+}
+
+impl Attachment {
+    /// For a policy in `namespace`, which is the workload's own or the root namespace.
+    pub fn selects(&self, namespace: &str, workload: &Workload) -> bool {
+        if self.targets.is_empty() {
+            return self.selector.iter().all(|(key, value)| workload.labels.get(key) == Some(value));
+        }
+        namespace == &*workload.name.namespace
+            && self.targets.iter().any(|target| target.is_gateway() && workload.gateway() == Some(&target.name))
+    }
+
+    /// Also tells whether the attachment was understood. If not, it selects all that may have been meant.
+    pub(crate) fn read(spec: &Node, report: &mut Report) -> (Self, bool) {
+        let target_nodes: Vec<&Node> = match spec.get("targetRefs").items() {
+            [] => spec.entry("targetRef").map(|entry| &entry.value).into_iter().collect(),
+            many => many.iter().collect(),
+        };
+        let given: Vec<&str> = ["selector", "targetRef", "targetRefs"]
+            .into_iter()
+            .filter(|key| spec.entry(key).is_some() && (*key != "targetRefs" || !spec.get(key).items().is_empty()))
+            .collect();
+        let position = given.first().map_or(spec.position, |key| spec.position_of(key));
+        if given.len() > 1 {
+            let message = format!("only one of {} may be set", given.join(" and "));
+            report.error(position, "ambiguous-attachment", message, "keep one of them");
+        }
+        if target_nodes.len() > MAX_TARGETS {
+            let message = format!("there are more than {MAX_TARGETS} targetRefs");
+            report.error(position, "limit-exceeded", message, "split the policy");
+        }
+        let selector = read_selector(spec, report);
+        let targets =
+            target_nodes.iter().filter(|node| node.is_sound()).map(|node| read_target(node, report)).collect();
+        let targets_sound = spec.get("targetRef").is_sound() && spec.get("targetRefs").is_sound();
+        match selector {
+            Some(selector) if targets_sound && given.len() <= 1 => (Self { selector, targets, position }, true),
+            _ => (Self { position, ..Self::default() }, false),
+        }
+    }
+}
+
+/// `None` if the selector is unreadable.
+pub(crate) fn read_selector(spec: &Node, report: &mut Report) -> Option<Labels> {
+    let selector = spec.get("selector");
+    let labels = selector.get("matchLabels");
+    if !selector.is_sound() {
+        return None;
+    }
+    if !selector.is_null() && labels.entries().is_empty() {
+        let message = "the selector has no labels, so it selects every workload in reach";
+        report.warn(spec.position_of("selector"), "empty-selector", message, "add matchLabels, or remove the selector");
+    }
+    let mut sound = true;
+    for entry in labels.entries() {
+        let value = entry.value.string();
+        if entry.key.is_empty() || entry.key.contains('*') || value.contains('*') {
+            let message = format!("the selector label {:?}: {value:?} has an empty key or a star", entry.key);
+            report.error(
+                entry.position,
+                "invalid-selector",
+                message,
+                "selectors compare labels exactly; write the label in full",
+            );
+            sound = false;
+        }
+    }
+    sound.then(|| labels.string_map())
+}
+
+fn read_target(node: &Node, report: &mut Report) -> Target {
+    let target =
+        Target { group: node.get("group").string(), kind: node.get("kind").string(), name: node.get("name").string() };
+    let mut refuse = |message: String, remedy: &str| report.error(node.position, "invalid-target", message, remedy);
+    if target.name.is_empty() {
+        refuse("the target has no name".to_owned(), "add `name`");
+    }
+    if !node.get("namespace").string().is_empty() {
+        refuse(
+            "a target cannot name a namespace".to_owned(),
+            "remove `namespace`, and put the policy beside its target",
+        );
+    }
+    if !TARGET_KINDS.contains(&(target.group.as_str(), target.kind.as_str())) {
+        refuse(
+            format!("a policy cannot target kind {:?} of group {:?}", target.kind, target.group),
+            "use a selector for Pods, or target a Gateway of group gateway.networking.k8s.io",
+        );
+    }
+    target
+}

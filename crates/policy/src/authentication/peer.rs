@@ -1,0 +1,96 @@
+use std::{collections::BTreeMap, fmt};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Attachment, Meta, Node,
+    attachment::{SELECTOR, read_selector},
+    diagnostic::Report,
+    document::Shape::{self, Closed, Map, OneOf},
+    meta::refuse_dry_run,
+};
+
+const MTLS: Shape = Closed(&[("mode", OneOf(&["UNSET", "DISABLE", "PERMISSIVE", "STRICT"]))]);
+pub(crate) const SPEC: Shape = Closed(&[("selector", SELECTOR), ("mtls", MTLS), ("portLevelMtls", Map(&MTLS))]);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum MtlsMode {
+    Disable,
+    Permissive,
+    Strict,
+}
+
+impl fmt::Display for MtlsMode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Disable => "DISABLE",
+            Self::Permissive => "PERMISSIVE",
+            Self::Strict => "STRICT",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PeerAuthentication {
+    pub meta: Meta,
+    pub attachment: Attachment,
+    /// `None` inherits.
+    pub mode: Option<MtlsMode>,
+    pub port_modes: BTreeMap<u16, MtlsMode>,
+    /// It could not be understood, and forces STRICT on all it selects whatever other resources say.
+    pub fails_closed: bool,
+}
+
+impl PeerAuthentication {
+    pub(crate) fn read(document: &Node, meta: Meta, report: &mut Report) -> Self {
+        refuse_dry_run(document, "a PeerAuthentication", report);
+        let spec = document.get("spec");
+        let selector = read_selector(spec, report);
+        let has_labels = selector.as_ref().is_some_and(|labels| !labels.is_empty());
+        let (port_modes, ports_clean) = report.clean(|report| read_port_modes(spec, has_labels, report));
+        let spec_sound = spec.is_sound() && !document.entries().iter().any(|entry| entry.value.is_invalid());
+        let fails_closed = !spec_sound || selector.is_none() || !ports_clean;
+        if fails_closed {
+            let message = "this resource cannot be understood, so all that it selects is STRICT";
+            report.warn(document.position, "fails-closed", message, "correct its errors");
+        }
+        let attachment = Attachment {
+            selector: selector.unwrap_or_default(),
+            targets: Vec::new(),
+            position: spec.position_of("selector"),
+        };
+        Self { meta, attachment, mode: read_mode(spec.get("mtls")), port_modes, fails_closed }
+    }
+}
+
+fn read_mode(mtls: &Node) -> Option<MtlsMode> {
+    match mtls.get("mode").text()? {
+        "DISABLE" => Some(MtlsMode::Disable),
+        "PERMISSIVE" => Some(MtlsMode::Permissive),
+        "STRICT" => Some(MtlsMode::Strict),
+        _ => None,
+    }
+}
+
+fn read_port_modes(spec: &Node, has_labels: bool, report: &mut Report) -> BTreeMap<u16, MtlsMode> {
+    let mut modes = BTreeMap::new();
+    let Some(field) = spec.entry("portLevelMtls").filter(|field| !field.value.is_invalid()) else { return modes };
+    if !has_labels {
+        let message = "portLevelMtls needs a selector with labels";
+        report.error(field.position, "invalid-port-mtls", message, "add selector.matchLabels");
+    }
+    if field.value.entries().is_empty() {
+        report.error(field.position, "invalid-port-mtls", "portLevelMtls is empty", "add a port, or remove it");
+    }
+    for entry in field.value.entries() {
+        match entry.key.parse().ok().filter(|port| *port != 0) {
+            Some(port) => modes.extend(read_mode(&entry.value).map(|mode| (port, mode))),
+            None => {
+                let remedy = "write the workload's port as a number from 1 to 65535";
+                report.error(entry.position, "invalid-port", format!("{:?} is not a port", entry.key), remedy);
+            }
+        }
+    }
+    modes
+}

@@ -1,0 +1,98 @@
+//! AuthorizationPolicy.
+
+mod attribute;
+mod coverage;
+mod read;
+mod read_rule;
+
+use std::fmt;
+
+pub use attribute::{Attribute, Value};
+pub use coverage::covers;
+pub(crate) use read::SPEC;
+use serde::{Deserialize, Serialize};
+
+use crate::{Attachment, Meta, Position};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Action {
+    Custom,
+    Audit,
+    Deny,
+    Allow,
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Custom => "CUSTOM",
+            Self::Audit => "AUDIT",
+            Self::Deny => "DENY",
+            Self::Allow => "ALLOW",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct AuthorizationPolicy {
+    pub meta: Meta,
+    pub attachment: Attachment,
+    pub action: Action,
+    pub dry_run: bool,
+    /// The extension provider of a CUSTOM policy; otherwise empty.
+    pub provider: String,
+    pub rules: Vec<Rule>,
+}
+
+impl AuthorizationPolicy {
+    /// Istio's name for a rule, which Envoy logs and counts.
+    pub fn rule_name(&self, index: usize) -> String {
+        let name = &self.meta.name;
+        let plain = format!("ns[{}]-policy[{}]-rule[{index}]", name.namespace, name.name);
+        match self.action {
+            Action::Custom => format!("istio-ext-authz-{}-{plain}", self.provider),
+            _ => plain,
+        }
+    }
+
+    /// The name of a CUSTOM rule that is enforced as a DENY because its provider cannot be asked.
+    pub fn refusing_rule_name(&self, index: usize) -> String {
+        self.rule_name(index) + "-deny-due-to-bad-CUSTOM-action"
+    }
+}
+
+/// Matches if any `from` entry, any `to` entry and all of `when` hold. An empty list holds.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Rule {
+    pub from: Vec<Vec<Condition>>,
+    pub to: Vec<Vec<Condition>>,
+    pub when: Vec<Condition>,
+    /// Some part could not be read and is left out. Such a rule allows nothing; for other actions the rest decides.
+    pub incomplete: bool,
+    pub position: Option<Position>,
+}
+
+impl Rule {
+    pub fn conditions(&self) -> impl Iterator<Item = &Condition> {
+        self.from.iter().chain(&self.to).flatten().chain(&self.when)
+    }
+}
+
+/// Holds if the attribute fits any of the values, or with `negated` none.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Condition {
+    pub attribute: Attribute,
+    pub negated: bool,
+    /// Never empty.
+    pub values: Vec<Value>,
+    /// The field or `when` key as written.
+    pub field: String,
+    pub position: Option<Position>,
+}
+
+impl Condition {
+    pub fn texts(&self) -> impl Iterator<Item = &str> {
+        self.values.iter().filter_map(Value::text)
+    }
+}

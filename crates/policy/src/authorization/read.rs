@@ -1,0 +1,123 @@
+//! An AuthorizationPolicy document to its type.
+
+use super::{Action, AuthorizationPolicy, Rule, read_rule::RuleReader};
+use crate::{
+    Attachment, Meta, Node,
+    attachment::{SELECTOR, TARGET},
+    diagnostic::Report,
+    document::Shape::{self, Closed, List, OneOf, Text},
+    meta::{DRY_RUN, refuse_dry_run},
+};
+
+const TEXTS: Shape = List(&Text);
+const SOURCE: Shape = Closed(&[
+    ("principals", TEXTS),
+    ("notPrincipals", TEXTS),
+    ("requestPrincipals", TEXTS),
+    ("notRequestPrincipals", TEXTS),
+    ("namespaces", TEXTS),
+    ("notNamespaces", TEXTS),
+    ("serviceAccounts", TEXTS),
+    ("notServiceAccounts", TEXTS),
+    ("trustDomains", TEXTS),
+    ("notTrustDomains", TEXTS),
+    ("ipBlocks", TEXTS),
+    ("notIpBlocks", TEXTS),
+    ("remoteIpBlocks", TEXTS),
+    ("notRemoteIpBlocks", TEXTS),
+]);
+const OPERATION: Shape = Closed(&[
+    ("hosts", TEXTS),
+    ("notHosts", TEXTS),
+    ("ports", TEXTS),
+    ("notPorts", TEXTS),
+    ("methods", TEXTS),
+    ("notMethods", TEXTS),
+    ("paths", TEXTS),
+    ("notPaths", TEXTS),
+]);
+const RULE: Shape = Closed(&[
+    ("from", List(&Closed(&[("source", SOURCE)]))),
+    ("to", List(&Closed(&[("operation", OPERATION)]))),
+    ("when", List(&Closed(&[("key", Text), ("values", TEXTS), ("notValues", TEXTS)]))),
+]);
+pub(crate) const SPEC: Shape = Closed(&[
+    ("selector", SELECTOR),
+    ("targetRef", TARGET),
+    ("targetRefs", List(&TARGET)),
+    ("action", OneOf(&["ALLOW", "DENY", "AUDIT", "CUSTOM"])),
+    ("provider", Closed(&[("name", Text)])),
+    ("rules", List(&RULE)),
+]);
+
+impl AuthorizationPolicy {
+    pub(crate) fn read(document: &Node, meta: Meta, report: &mut Report) -> Self {
+        let spec = document.get("spec");
+        let action = match spec.get("action").text() {
+            Some("DENY") => Action::Deny,
+            Some("AUDIT") => Action::Audit,
+            Some("CUSTOM") => Action::Custom,
+            _ => Action::Allow,
+        };
+        let dry_run = read_dry_run(document, action, report);
+        let (attachment, attachment_understood) = Attachment::read(spec, report);
+        let provider = spec.get("provider").get("name").string();
+        let stray_provider = action != Action::Custom && spec.entry("provider").is_some();
+        if stray_provider {
+            let message = format!("a provider needs action CUSTOM, not {action}");
+            report.error(
+                spec.position_of("provider"),
+                "invalid-provider",
+                message,
+                "set `action: CUSTOM`, or remove it",
+            );
+        } else if action == Action::Custom && provider.is_empty() {
+            let remedy = "set provider.name to an extensionProvider of the mesh configuration";
+            report.error(spec.position_of("action"), "invalid-provider", "a CUSTOM policy needs a provider", remedy);
+        }
+
+        let mut reader = RuleReader { action, namespace: &meta.name.namespace, report };
+        let mut rules: Vec<Rule> = spec.get("rules").items().iter().map(|rule| reader.rule(rule)).collect();
+        rules.iter_mut().for_each(|rule| rule.incomplete |= stray_provider);
+
+        let has_invalid_field = |node: &Node| node.entries().iter().any(|entry| entry.value.is_invalid());
+        if !attachment_understood || has_invalid_field(document) || has_invalid_field(spec) {
+            report.warn(
+                spec.position.or(document.position),
+                "fails-closed",
+                "this policy cannot be understood, so it counts as a DENY of everything on what it selects",
+                "correct its errors",
+            );
+            let rules = vec![Rule { position: document.position, ..Rule::default() }];
+            let dry_run = dry_run && action != Action::Custom;
+            return Self { meta, attachment, action: Action::Deny, dry_run, provider: String::new(), rules };
+        }
+        if rules.is_empty() && matches!(action, Action::Deny | Action::Custom) {
+            let message = format!("a {action} policy without rules matches nothing");
+            report.error(
+                spec.position_of("action"),
+                "missing-rules",
+                message,
+                "add rules; `rules: [{}]` matches everything",
+            );
+        }
+        let provider = if action == Action::Custom { provider } else { String::new() };
+        Self { meta, attachment, action, dry_run, provider, rules }
+    }
+}
+
+fn read_dry_run(document: &Node, action: Action, report: &mut Report) -> bool {
+    if matches!(action, Action::Audit | Action::Custom) {
+        refuse_dry_run(document, &format!("a policy with action {action}"), report);
+    }
+    let value = document.get("metadata").get("annotations").get(DRY_RUN);
+    match value.text() {
+        Some("1" | "t" | "T" | "true" | "True" | "TRUE") => true,
+        Some("0" | "f" | "F" | "false" | "False" | "FALSE") | None => false,
+        Some(other) => {
+            let message = format!("{DRY_RUN} is {other:?}, which is not a boolean, so the policy is enforced");
+            report.error(value.position, "invalid-dry-run", message, "write \"true\" or \"false\"");
+            false
+        }
+    }
+}

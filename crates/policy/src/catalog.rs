@@ -1,0 +1,199 @@
+//! All known objects, by namespace.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
+
+use crate::{
+    AuthorizationPolicy, Key, KeySource, Keys, Kind, MeshConfig, Meta, Name, Object, PeerAuthentication,
+    RequestAuthentication, Service, Shared, Workload, WorkloadKind,
+};
+
+/// One edit to a catalog.
+#[derive(Clone, Debug)]
+pub enum Change {
+    Put(Object),
+    Remove(Key),
+    Mesh(MeshConfig),
+    /// The outcome of fetching a key set. `Keys::Pending` forgets it.
+    Keys(KeySource, Keys),
+}
+
+/// The workloads whose profile a change may have altered.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Reach {
+    Nothing,
+    Workload(Name),
+    Namespace(Arc<str>),
+    Everything,
+}
+
+type ByName<T> = BTreeMap<Arc<str>, Shared<T>>;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Namespace {
+    pub policies: ByName<AuthorizationPolicy>,
+    pub peer_authentications: ByName<PeerAuthentication>,
+    pub request_authentications: ByName<RequestAuthentication>,
+    pub services: ByName<Service>,
+    workloads: BTreeMap<(Arc<str>, WorkloadKind), Shared<Workload>>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Catalog {
+    revision: String,
+    mesh: Shared<MeshConfig>,
+    namespaces: BTreeMap<Arc<str>, Namespace>,
+    keys: HashMap<KeySource, Keys>,
+}
+
+impl Catalog {
+    /// An empty catalog that leaves out resources whose `istio.io/rev` label names another revision.
+    pub fn new(revision: &str) -> Self {
+        Self { revision: revision.to_owned(), ..Self::default() }
+    }
+
+    /// An unchanged object keeps its identity, and reaches nothing.
+    pub fn apply(&mut self, change: Change) -> Reach {
+        match change {
+            Change::Put(object) => {
+                let seen = object.meta().is_none_or(|meta| meta.is_seen_by(&self.revision));
+                self.set(object.key(), seen.then_some(object))
+            }
+            Change::Remove(key) => self.set(key, None),
+            Change::Mesh(mesh) if mesh == *self.mesh => Reach::Nothing,
+            Change::Mesh(mesh) => {
+                self.mesh = Shared::new(mesh);
+                Reach::Everything
+            }
+            Change::Keys(source, keys) => {
+                let before = match &keys {
+                    Keys::Pending => self.keys.remove(&source),
+                    _ => self.keys.insert(source, keys.clone()),
+                };
+                if before.unwrap_or(Keys::Pending) == keys { Reach::Nothing } else { Reach::Everything }
+            }
+        }
+    }
+
+    fn set(&mut self, Key { kind, name }: Key, object: Option<Object>) -> Reach {
+        let space = self.namespaces.entry(name.namespace.clone()).or_default();
+        let own = name.name.clone();
+        let changed = match (kind, object) {
+            (_, Some(Object::AuthorizationPolicy(new))) => put(&mut space.policies, own, new),
+            (_, Some(Object::PeerAuthentication(new))) => put(&mut space.peer_authentications, own, new),
+            (_, Some(Object::RequestAuthentication(new))) => put(&mut space.request_authentications, own, new),
+            (_, Some(Object::Service(new))) => put(&mut space.services, own, new),
+            (_, Some(Object::Workload(new))) => put(&mut space.workloads, (own, new.kind), new),
+            (Kind::AuthorizationPolicy, None) => space.policies.remove(&own).is_some(),
+            (Kind::PeerAuthentication, None) => space.peer_authentications.remove(&own).is_some(),
+            (Kind::RequestAuthentication, None) => space.request_authentications.remove(&own).is_some(),
+            (Kind::Service, None) => space.services.remove(&own).is_some(),
+            (Kind::Workload(kind), None) => space.workloads.remove(&(own, kind)).is_some(),
+        };
+        if space.is_empty() {
+            self.namespaces.remove(&name.namespace);
+        }
+        match kind {
+            _ if !changed => Reach::Nothing,
+            Kind::Workload(_) => Reach::Workload(name),
+            Kind::Service if self.is_provider_service(&name) => Reach::Everything,
+            Kind::Service => Reach::Namespace(name.namespace),
+            _ if *name.namespace == *self.mesh.root_namespace => Reach::Everything,
+            _ => Reach::Namespace(name.namespace),
+        }
+    }
+
+    fn is_provider_service(&self, name: &Name) -> bool {
+        let mut authorizers = self.mesh.providers.iter().flat_map(|provider| &provider.authorizer);
+        authorizers.any(|authorizer| authorizer.service_name().as_ref() == Some(name))
+    }
+
+    pub fn mesh(&self) -> &Shared<MeshConfig> {
+        &self.mesh
+    }
+
+    pub(crate) fn namespace(&self, name: &str) -> Option<&Namespace> {
+        self.namespaces.get(name)
+    }
+
+    pub(crate) fn keys(&self, source: &KeySource) -> Keys {
+        self.keys.get(source).cloned().unwrap_or(Keys::Pending)
+    }
+
+    /// The namespaces that hold any object.
+    pub fn namespaces(&self) -> impl Iterator<Item = &str> {
+        self.namespaces.keys().map(|name| &**name)
+    }
+
+    pub fn workload(&self, name: &Name) -> Option<&Shared<Workload>> {
+        let kinds = (name.name.clone(), WorkloadKind::Pod)..=(name.name.clone(), WorkloadKind::Template);
+        self.namespace(&name.namespace)?.workloads.range(kinds).map(|(_, workload)| workload).next()
+    }
+
+    pub fn workloads(&self) -> impl Iterator<Item = &Shared<Workload>> {
+        self.namespaces.values().flat_map(|space| space.workloads.values())
+    }
+
+    pub fn workloads_in(&self, namespace: &str) -> impl Iterator<Item = &Shared<Workload>> + use<'_> {
+        self.namespace(namespace).into_iter().flat_map(|space| space.workloads.values())
+    }
+
+    pub fn service(&self, name: &Name) -> Option<&Shared<Service>> {
+        self.namespace(&name.namespace)?.services.get(&name.name)
+    }
+
+    pub fn services_in(&self, namespace: &str) -> impl Iterator<Item = &Shared<Service>> + use<'_> {
+        self.namespace(namespace).into_iter().flat_map(|space| space.services.values())
+    }
+
+    pub fn policy(&self, name: &Name) -> Option<&Shared<AuthorizationPolicy>> {
+        self.namespace(&name.namespace)?.policies.get(&name.name)
+    }
+
+    pub fn policies(&self) -> impl Iterator<Item = &Shared<AuthorizationPolicy>> {
+        self.namespaces.values().flat_map(|space| space.policies.values())
+    }
+
+    pub fn peer_authentications(&self) -> impl Iterator<Item = &Shared<PeerAuthentication>> {
+        self.namespaces.values().flat_map(|space| space.peer_authentications.values())
+    }
+
+    pub fn request_authentications(&self) -> impl Iterator<Item = &Shared<RequestAuthentication>> {
+        self.namespaces.values().flat_map(|space| space.request_authentications.values())
+    }
+
+    /// The metadata of every security resource.
+    pub fn security_resources(&self) -> impl Iterator<Item = (Kind, &Meta)> {
+        (self.policies().map(|policy| (Kind::AuthorizationPolicy, &policy.meta)))
+            .chain(self.peer_authentications().map(|policy| (Kind::PeerAuthentication, &policy.meta)))
+            .chain(self.request_authentications().map(|policy| (Kind::RequestAuthentication, &policy.meta)))
+    }
+
+    /// The key sets that some rule needs fetched.
+    pub fn key_sources(&self) -> BTreeSet<KeySource> {
+        self.request_authentications()
+            .flat_map(|policy| &policy.rules)
+            .filter_map(|rule| rule.key_source.clone())
+            .collect()
+    }
+}
+
+impl Namespace {
+    fn is_empty(&self) -> bool {
+        self.policies.is_empty()
+            && self.peer_authentications.is_empty()
+            && self.request_authentications.is_empty()
+            && self.services.is_empty()
+            && self.workloads.is_empty()
+    }
+}
+
+fn put<K: Ord, T: PartialEq>(map: &mut BTreeMap<K, Shared<T>>, key: K, new: Shared<T>) -> bool {
+    let changed = map.get(&key).is_none_or(|old| *old != new && **old != *new);
+    if changed {
+        map.insert(key, new);
+    }
+    changed
+}

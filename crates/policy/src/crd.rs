@@ -1,0 +1,80 @@
+//! CustomResourceDefinitions, generated from the shapes that the readers check.
+
+use serde_json::{Map, Value, json};
+
+use crate::{
+    authentication, authorization,
+    document::Shape::{self, Integer, Open, Text},
+    object::{SECURITY_GROUP, SECURITY_VERSIONS},
+};
+
+const WORKLOAD_ENTRY: Shape = Open(&[
+    ("address", Text),
+    ("labels", Shape::Map(&Text)),
+    ("ports", Shape::Map(&Integer)),
+    ("serviceAccount", Text),
+]);
+
+/// The definitions for a cluster that does not have Istio's.
+pub fn custom_resource_definitions() -> Vec<Value> {
+    let security =
+        |kind, plural, short, spec| definition(SECURITY_GROUP, &SECURITY_VERSIONS, [kind, plural, short], spec);
+    vec![
+        security("AuthorizationPolicy", "authorizationpolicies", "ap", &authorization::SPEC),
+        security("PeerAuthentication", "peerauthentications", "pa", &authentication::peer::SPEC),
+        security("RequestAuthentication", "requestauthentications", "ra", &authentication::request::SPEC),
+        definition(
+            "networking.istio.io",
+            &["v1", "v1beta1", "v1alpha3"],
+            ["WorkloadEntry", "workloadentries", "we"],
+            &WORKLOAD_ENTRY,
+        ),
+    ]
+}
+
+fn definition(group: &str, versions: &[&str], [kind, plural, short]: [&str; 3], spec: &Shape) -> Value {
+    let mut columns = vec![json!({"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"})];
+    if kind == "AuthorizationPolicy" {
+        columns.insert(0, json!({"name": "Action", "type": "string", "jsonPath": ".spec.action"}));
+    }
+    let properties = json!({"spec": schema(spec), "status": schema(&Open(&[]))});
+    let version = |name: &&str| {
+        json!({
+            "name": name,
+            "served": true,
+            "storage": *name == "v1",
+            "subresources": {"status": {}},
+            "additionalPrinterColumns": columns,
+            "schema": {"openAPIV3Schema": {"type": "object", "properties": properties}},
+        })
+    };
+    json!({
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": format!("{plural}.{group}")},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural, "singular": kind.to_lowercase(), "shortNames": [short]},
+            "versions": versions.iter().map(version).collect::<Vec<_>>(),
+        },
+    })
+}
+
+fn schema(shape: &Shape) -> Value {
+    match shape {
+        Shape::Any => json!({"x-kubernetes-preserve-unknown-fields": true}),
+        Shape::Text => json!({"type": "string"}),
+        Shape::Bool => json!({"type": "boolean"}),
+        Shape::Integer => json!({"type": "integer"}),
+        Shape::OneOf(names) => json!({"type": "string", "enum": names}),
+        Shape::List(item) => json!({"type": "array", "items": schema(item)}),
+        Shape::Map(member) => json!({"type": "object", "additionalProperties": schema(member)}),
+        // The API server would prune a misspelt `from`, leaving a rule that allows everyone. Kept, it fails closed.
+        Shape::Closed(fields) | Shape::Open(fields) => json!({
+            "type": "object",
+            "x-kubernetes-preserve-unknown-fields": true,
+            "properties": fields.iter().map(|(name, shape)| ((*name).to_owned(), schema(shape))).collect::<Map<_, _>>(),
+        }),
+    }
+}

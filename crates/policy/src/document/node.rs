@@ -1,0 +1,139 @@
+use std::collections::BTreeMap;
+
+use crate::Position;
+
+/// A YAML or JSON value that remembers where it was written.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Node {
+    pub(crate) content: Content,
+    pub(crate) position: Option<Position>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Content {
+    Null,
+    Bool(bool),
+    Number(f64),
+    Text(String),
+    List(Vec<Node>),
+    Map(Vec<Entry>),
+    /// Stands where `conform` found and reported a fault.
+    Invalid,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Entry {
+    pub key: String,
+    pub position: Option<Position>,
+    pub value: Node,
+}
+
+static ABSENT: Node = Node { content: Content::Null, position: None };
+
+impl Node {
+    pub fn position(&self) -> Option<Position> {
+        self.position
+    }
+
+    /// The value under `key`, or a null node.
+    pub fn get(&self, key: &str) -> &Node {
+        self.entry(key).map_or(&ABSENT, |entry| &entry.value)
+    }
+
+    pub fn text(&self) -> Option<&str> {
+        match &self.content {
+            Content::Text(text) => Some(text),
+            _ => None,
+        }
+    }
+
+    /// The members of a list; nothing for any other value.
+    pub fn items(&self) -> &[Node] {
+        match &self.content {
+            Content::List(items) => items,
+            _ => &[],
+        }
+    }
+
+    pub fn is_null(&self) -> bool {
+        self.content == Content::Null
+    }
+
+    pub fn to_json(&self) -> serde_json::Value {
+        match &self.content {
+            Content::Null | Content::Invalid => serde_json::Value::Null,
+            Content::Bool(flag) => (*flag).into(),
+            Content::Number(number) => self.integer::<i64>().map_or((*number).into(), Into::into),
+            Content::Text(text) => text.as_str().into(),
+            Content::List(items) => items.iter().map(Node::to_json).collect(),
+            Content::Map(entries) => entries.iter().map(|entry| (&entry.key, entry.value.to_json())).collect(),
+        }
+    }
+
+    pub(crate) fn entries(&self) -> &[Entry] {
+        match &self.content {
+            Content::Map(entries) => entries,
+            _ => &[],
+        }
+    }
+
+    pub(crate) fn entry(&self, key: &str) -> Option<&Entry> {
+        self.entries().iter().find(|entry| entry.key == key)
+    }
+
+    /// Where `key` is written, or else this node.
+    pub(crate) fn position_of(&self, key: &str) -> Option<Position> {
+        self.entry(key).map_or(self.position, |entry| entry.position)
+    }
+
+    pub(crate) fn string(&self) -> String {
+        self.text().unwrap_or_default().to_owned()
+    }
+
+    pub(crate) fn strings(&self) -> Vec<String> {
+        self.items().iter().filter_map(Node::text).map(str::to_owned).collect()
+    }
+
+    pub(crate) fn string_map(&self) -> BTreeMap<String, String> {
+        self.entries().iter().map(|entry| (entry.key.clone(), entry.value.string())).collect()
+    }
+
+    pub(crate) fn is_true(&self) -> bool {
+        self.content == Content::Bool(true)
+    }
+
+    pub(crate) fn integer<T: TryFrom<i64>>(&self) -> Option<T> {
+        match self.content {
+            Content::Number(number) if number.fract() == 0.0 => T::try_from(number as i64).ok(),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_invalid(&self) -> bool {
+        self.content == Content::Invalid
+    }
+
+    /// Whether `conform` accepted this node and all below it.
+    pub(crate) fn is_sound(&self) -> bool {
+        !self.is_invalid()
+            && self.items().iter().all(Node::is_sound)
+            && self.entries().iter().all(|entry| entry.value.is_sound())
+    }
+}
+
+impl From<serde_json::Value> for Node {
+    fn from(value: serde_json::Value) -> Self {
+        use serde_json::Value;
+        let content = match value {
+            Value::Null => Content::Null,
+            Value::Bool(flag) => Content::Bool(flag),
+            Value::Number(number) => number.as_f64().map_or(Content::Null, Content::Number),
+            Value::String(text) => Content::Text(text),
+            Value::Array(items) => Content::List(items.into_iter().map(Node::from).collect()),
+            Value::Object(map) => Content::Map(
+                map.into_iter().map(|(key, value)| Entry { key, position: None, value: value.into() }).collect(),
+            ),
+        };
+        Self { content, position: None }
+    }
+}

@@ -1,0 +1,124 @@
+//! The structure of a resource, declared once for both the reader and the CRDs.
+
+use heck::ToSnakeCase;
+
+use super::{Content, Entry, Node};
+use crate::{diagnostic::Report, nearest};
+
+pub(crate) type Fields = &'static [(&'static str, Shape)];
+
+pub(crate) enum Shape {
+    Any,
+    Text,
+    Bool,
+    Integer,
+    /// Names in the order of their protobuf numbers, which may stand for them.
+    OneOf(&'static [&'static str]),
+    List(&'static Shape),
+    Map(&'static Shape),
+    /// A field that is not listed is an error.
+    Closed(Fields),
+    /// A field that is not listed is dropped.
+    Open(Fields),
+}
+
+/// A copy of `node` with camelCase names, without null fields, and with each fault reported and marked invalid.
+pub(crate) fn conform(node: &Node, shape: &Shape, path: &str, report: &mut Report) -> Node {
+    let content = match (shape, &node.content) {
+        (Shape::Any, content)
+        | (Shape::Text, content @ Content::Text(_))
+        | (Shape::Bool, content @ Content::Bool(_)) => content.clone(),
+        (Shape::Integer, _) if integer(node).is_some() => Content::Number(integer(node).unwrap_or_default() as f64),
+        (Shape::OneOf(names), _) => one_of(node, names, path, report),
+        (Shape::List(item), Content::List(items)) => Content::List(
+            items.iter().enumerate().map(|(i, node)| conform(node, item, &format!("{path}[{i}]"), report)).collect(),
+        ),
+        (Shape::Map(member), Content::Map(entries)) => {
+            Content::Map(entries.iter().map(|entry| conform_entry(entry, &entry.key, member, path, report)).collect())
+        }
+        (Shape::Closed(fields) | Shape::Open(fields), Content::Map(entries)) => {
+            Content::Map(object(entries, fields, matches!(shape, Shape::Closed(_)), path, report))
+        }
+        _ => wrong_type(node, shape, path, report),
+    };
+    Node { content, position: node.position }
+}
+
+/// Protobuf JSON lets a number be quoted.
+fn integer(node: &Node) -> Option<i64> {
+    node.integer().or_else(|| node.text()?.parse().ok())
+}
+
+fn child(path: &str, key: &str) -> String {
+    if path.is_empty() { key.to_owned() } else { format!("{path}.{key}") }
+}
+
+fn conform_entry(entry: &Entry, key: &str, shape: &Shape, path: &str, report: &mut Report) -> Entry {
+    let value = conform(&entry.value, shape, &child(path, key), report);
+    Entry { key: key.to_owned(), position: entry.position, value }
+}
+
+fn object(entries: &[Entry], fields: Fields, closed: bool, path: &str, report: &mut Report) -> Vec<Entry> {
+    let mut kept: Vec<Entry> = Vec::new();
+    for entry in entries {
+        let key = entry.key.as_str();
+        let field = fields.iter().find(|(name, _)| *name == key || (key.contains('_') && name.to_snake_case() == key));
+        let invalid = Node { content: Content::Invalid, position: entry.position };
+        match field {
+            Some(_) if entry.value.is_null() => {}
+            Some((name, shape)) => match kept.iter_mut().find(|earlier| earlier.key == *name) {
+                Some(earlier) => {
+                    let message = format!("`{}` is given twice, in two spellings", child(path, name));
+                    report.error(entry.position, "duplicate-field", message, "keep one of them");
+                    earlier.value = invalid;
+                }
+                None => kept.push(conform_entry(entry, name, shape, path, report)),
+            },
+            None if closed => {
+                let names = || fields.iter().map(|(name, _)| *name);
+                let remedy = match nearest(key, names()) {
+                    Some(name) => format!("did you mean `{name}`?"),
+                    None => {
+                        format!("check the indentation; the fields here are {}", names().collect::<Vec<_>>().join(", "))
+                    }
+                };
+                report.error(entry.position, "unknown-field", format!("unknown field `{}`", child(path, key)), remedy);
+                kept.push(Entry { key: key.to_owned(), position: entry.position, value: invalid });
+            }
+            None => {}
+        }
+    }
+    kept
+}
+
+fn one_of(node: &Node, names: &[&str], path: &str, report: &mut Report) -> Content {
+    let by_number = node.integer::<usize>().and_then(|number| names.get(number));
+    if let Some(name) = by_number.or_else(|| names.iter().find(|name| node.text() == Some(name))) {
+        return Content::Text((*name).to_owned());
+    }
+    let message = format!("`{path}` cannot be {}", node.to_json());
+    report.error(node.position, "unknown-value", message, format!("write one of {}", names.join(", ")));
+    Content::Invalid
+}
+
+fn wrong_type(node: &Node, shape: &Shape, path: &str, report: &mut Report) -> Content {
+    let found = match node.content {
+        Content::Null | Content::Invalid => "empty",
+        Content::Bool(_) => "a boolean",
+        Content::Number(_) => "a number",
+        Content::Text(_) => "a string",
+        Content::List(_) => "a list",
+        Content::Map(_) => "a mapping",
+    };
+    let (expected, remedy) = match (shape, &node.content) {
+        (Shape::Text, Content::Bool(_) | Content::Number(_)) => ("a string", "put the value in quotes"),
+        (Shape::Any | Shape::Text | Shape::OneOf(_), _) => ("a string", "write one value, in quotes"),
+        (Shape::Bool, _) => ("a boolean", "write true or false, without quotes"),
+        (Shape::Integer, _) => ("a whole number", "write digits only"),
+        (Shape::List(_), _) => ("a list", "put it in [brackets], or start each item with `- `"),
+        (Shape::Map(_) | Shape::Closed(_) | Shape::Open(_), _) => ("a mapping", "write `key: value` pairs below it"),
+    };
+    let subject = if path.is_empty() { "the document".to_owned() } else { format!("`{path}`") };
+    report.error(node.position, "wrong-type", format!("{subject} must be {expected}, but is {found}"), remedy);
+    Content::Invalid
+}

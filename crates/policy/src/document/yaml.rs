@@ -1,0 +1,107 @@
+//! YAML and JSON text to nodes, within fixed limits.
+
+use std::fmt;
+
+use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_saphyr::{Location, Spanned, UserMessageFormatter};
+
+use super::{Content, Entry, Node};
+use crate::{Diagnostic, Position};
+
+const MAX_DOCUMENTS: usize = 200_000;
+const MAX_NODES: usize = 8_000_000;
+const MAX_DEPTH: usize = 64;
+
+/// Every non-empty document in `text`. The error has a position but no file.
+pub fn parse_documents(text: &str) -> Result<Vec<Node>, Box<Diagnostic>> {
+    let options = serde_saphyr::options! {
+        budget: serde_saphyr::budget! {
+            max_documents: MAX_DOCUMENTS,
+            max_nodes: MAX_NODES,
+            max_events: 2 * MAX_NODES,
+            max_depth: MAX_DEPTH,
+            enforce_alias_anchor_ratio: false,
+        },
+        with_snippet: false,
+    };
+    match serde_saphyr::from_multiple_with_options::<Node>(text, options) {
+        Ok(documents) => Ok(documents.into_iter().filter(|document| !document.is_null()).collect()),
+        Err(error) => {
+            let remedy = "indent with spaces, write each key once, and quote values that start with *, & or {";
+            let message = error.render_with_formatter(&UserMessageFormatter);
+            Err(Box::new(Diagnostic::error("syntax", message, remedy).at(error.location().and_then(position))))
+        }
+    }
+}
+
+fn position(location: Location) -> Option<Position> {
+    let line = u32::try_from(location.line()).ok().filter(|line| *line > 0)?;
+    Some(Position { line, column: u32::try_from(location.column()).ok()? })
+}
+
+impl<'de> Deserialize<'de> for Node {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let spanned = Spanned::<Content>::deserialize(deserializer)?;
+        Ok(Self { content: spanned.value, position: position(spanned.referenced) })
+    }
+}
+
+impl<'de> Deserialize<'de> for Content {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(ContentVisitor)
+    }
+}
+
+struct ContentVisitor;
+
+impl<'de> Visitor<'de> for ContentVisitor {
+    type Value = Content;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a YAML value")
+    }
+
+    fn visit_unit<E>(self) -> Result<Content, E> {
+        Ok(Content::Null)
+    }
+
+    fn visit_none<E>(self) -> Result<Content, E> {
+        Ok(Content::Null)
+    }
+
+    fn visit_bool<E>(self, flag: bool) -> Result<Content, E> {
+        Ok(Content::Bool(flag))
+    }
+
+    fn visit_i64<E>(self, number: i64) -> Result<Content, E> {
+        Ok(Content::Number(number as f64))
+    }
+
+    fn visit_u64<E>(self, number: u64) -> Result<Content, E> {
+        Ok(Content::Number(number as f64))
+    }
+
+    fn visit_f64<E>(self, number: f64) -> Result<Content, E> {
+        Ok(Content::Number(number))
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Content, E> {
+        Ok(Content::Text(text.to_owned()))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut access: A) -> Result<Content, A::Error> {
+        let mut items = Vec::new();
+        while let Some(item) = access.next_element()? {
+            items.push(item);
+        }
+        Ok(Content::List(items))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<Content, A::Error> {
+        let mut entries = Vec::new();
+        while let Some((key, value)) = access.next_entry::<Spanned<String>, Node>()? {
+            entries.push(Entry { key: key.value, position: position(key.referenced), value });
+        }
+        Ok(Content::Map(entries))
+    }
+}

@@ -1,0 +1,168 @@
+//! Whether conditions and rules fit one request.
+
+use std::net::IpAddr;
+
+use serde_json::Value as Json;
+
+use super::request::SeenRequest;
+use crate::{Action, Attribute, Condition, MeshConfig, Pattern, Request, Rule, Value};
+
+/// A request at one point of the filter chain.
+#[derive(Clone, Debug)]
+pub struct Matcher<'a> {
+    pub(super) mesh: &'a MeshConfig,
+    pub(super) request: &'a Request,
+    /// `None` on TCP.
+    pub(super) http: Option<SeenRequest>,
+}
+
+impl Matcher<'_> {
+    pub fn matches(&self, action: Action, rule: &Rule) -> bool {
+        let all_hold =
+            |conditions: &Vec<Condition>| conditions.iter().all(|condition| self.holds(condition).unwrap_or(true));
+        let any_holds = |entries: &[Vec<Condition>]| entries.is_empty() || entries.iter().any(all_hold);
+        any_holds(&rule.to) && any_holds(&rule.from) && all_hold(&rule.when) && !self.is_void(action, rule)
+    }
+
+    /// An ALLOW rule allows nothing if it is incomplete, or if any part of it cannot be checked on TCP.
+    pub fn is_void(&self, action: Action, rule: &Rule) -> bool {
+        let needs_http = || rule.conditions().any(|condition| condition.attribute.is_http_only());
+        action == Action::Allow && (rule.incomplete || (self.http.is_none() && needs_http()))
+    }
+
+    /// `None` for an HTTP attribute on TCP.
+    pub fn holds(&self, condition: &Condition) -> Option<bool> {
+        if self.http.is_none() && condition.attribute.is_http_only() {
+            return None;
+        }
+        let any_fits = |values: &[Value]| values.iter().any(|value| self.fits(&condition.attribute, value));
+        let has_aliases = matches!(condition.attribute, Attribute::Principal | Attribute::TrustDomain);
+        let fits = match has_aliases && self.request.principal.is_some() {
+            true => any_fits(&self.mesh.expand_aliases(condition)),
+            false => any_fits(&condition.values),
+        };
+        Some(fits != condition.negated)
+    }
+
+    /// What the request has for `attribute`, for people to read. `None` if it has nothing.
+    pub fn actual(&self, attribute: &Attribute) -> Option<String> {
+        match attribute {
+            Attribute::Principal | Attribute::Namespace | Attribute::ServiceAccount | Attribute::TrustDomain => {
+                self.request.principal.clone()
+            }
+            Attribute::SourceIp | Attribute::RemoteIp | Attribute::DestinationIp => {
+                Some(self.address(attribute).to_string())
+            }
+            Attribute::Port => Some(self.request.port.to_string()),
+            Attribute::Sni => Some(self.request.sni.clone()).filter(|sni| !sni.is_empty()),
+            Attribute::Path => Some(self.http.as_ref()?.target().0.to_owned()),
+            Attribute::Host | Attribute::Method | Attribute::Header(_) => {
+                Some(self.header_values(attribute)).filter(|values| !values.is_empty()).map(|values| values.join(", "))
+            }
+            Attribute::RequestPrincipal => {
+                let part = |name| self.claim(&[name]).and_then(Json::as_str);
+                Some(format!("{}/{}", part("iss")?, part("sub").unwrap_or_default()))
+            }
+            Attribute::Claim(path) => self.claim(path).map(Json::to_string),
+            Attribute::Metadata { .. } => None,
+        }
+    }
+
+    fn fits(&self, attribute: &Attribute, value: &Value) -> bool {
+        match value {
+            Value::Port(port) => *port == self.request.port,
+            Value::Range(range) => range.contains(&self.address(attribute)),
+            Value::Template(template) => self.http.as_ref().is_some_and(|http| template.matches(http.target().0)),
+            Value::Text(text) if attribute.is_peer_identity() => {
+                self.request.principal.as_deref().is_some_and(|peer| identity_fits(attribute, text, peer))
+            }
+            Value::Text(text) => self.text_fits(attribute, text),
+        }
+    }
+
+    fn text_fits(&self, attribute: &Attribute, text: &str) -> bool {
+        let pattern = Pattern::of(text);
+        let string_fits =
+            |pattern: Pattern<'_>, claim: &Json| claim.as_str().is_some_and(|value| pattern.matches(value));
+        match attribute {
+            Attribute::Sni => pattern.matches(&self.request.sni),
+            Attribute::Path => self.http.as_ref().is_some_and(|http| pattern.matches(http.target().0)),
+            Attribute::Host | Attribute::Method | Attribute::Header(_) => {
+                self.header_values(attribute).iter().any(|value| {
+                    pattern == Pattern::Present
+                        || match attribute.is_host() {
+                            true => Pattern::of(&text.to_ascii_lowercase()).matches(&value.to_ascii_lowercase()),
+                            false => pattern.matches(value),
+                        }
+                })
+            }
+            Attribute::RequestPrincipal => {
+                let (issuer, subject) = Pattern::of_request_principal(text);
+                [("iss", issuer), ("sub", subject)]
+                    .into_iter()
+                    .all(|(name, pattern)| self.claim(&[name]).is_some_and(|claim| string_fits(pattern, claim)))
+            }
+            Attribute::Claim(path) => match self.claim(path) {
+                Some(Json::Array(members)) => members.iter().any(|member| string_fits(pattern, member)),
+                Some(claim) => string_fits(pattern, claim),
+                None => false,
+            },
+            // Metadata comes from filters that rbacd does not configure.
+            _ => false,
+        }
+    }
+
+    fn address(&self, attribute: &Attribute) -> IpAddr {
+        match (attribute, &self.http) {
+            (Attribute::DestinationIp, _) => self.request.destination_ip,
+            (Attribute::RemoteIp, Some(http)) => http.remote_ip,
+            _ => self.request.source_ip,
+        }
+    }
+
+    fn header_values<'a>(&'a self, attribute: &Attribute) -> Vec<&'a str> {
+        let name = match attribute {
+            Attribute::Header(name) if !attribute.is_host() => name,
+            Attribute::Method => ":method",
+            _ => ":authority",
+        };
+        self.http.iter().flat_map(|http| http.values(name)).collect()
+    }
+
+    fn claim(&self, path: &[impl AsRef<str>]) -> Option<&Json> {
+        let (first, rest) = path.split_first()?;
+        let top = self.http.as_ref()?.claims.as_ref()?.get(first.as_ref())?;
+        rest.iter().try_fold(top, |value, name| value.get(name.as_ref()))
+    }
+}
+
+/// `peer` has no `spiffe://`.
+fn identity_fits(attribute: &Attribute, text: &str, peer: &str) -> bool {
+    match attribute {
+        // Each star may cross slashes.
+        Attribute::Namespace => glob_fits(&format!("*/ns/{text}/*"), &format!("/{peer}")),
+        Attribute::ServiceAccount => text.split_once('/').is_some_and(|(namespace, account)| {
+            let segments: Vec<&str> = peer.split('/').collect();
+            let pair_from = |start: usize, pair: [&str; 2]| {
+                segments.windows(2).enumerate().skip(start).find(|(_, window)| *window == pair).map(|(at, _)| at)
+            };
+            pair_from(1, ["ns", namespace]).and_then(|at| pair_from(at + 2, ["sa", account])).is_some()
+        }),
+        Attribute::TrustDomain => match Pattern::of(text) {
+            Pattern::Present => true,
+            Pattern::Exact(domain) => peer.strip_prefix(domain).is_some_and(|rest| rest.starts_with('/')),
+            Pattern::Prefix(start) => peer.strip_prefix(start).is_some_and(|rest| rest.contains('/')),
+            Pattern::Suffix(end) => {
+                let domain_length = peer.find('/').unwrap_or(peer.len());
+                let ends_at = |at: usize| peer.get(at..).and_then(|rest| rest.strip_prefix(end));
+                (0..=domain_length).any(|at| ends_at(at).is_some_and(|rest| rest.starts_with('/')))
+            }
+        },
+        _ => Pattern::of(text).matches(peer),
+    }
+}
+
+/// `glob` starts and ends with a star.
+fn glob_fits(glob: &str, text: &str) -> bool {
+    glob.split('*').try_fold(text, |rest, piece| rest.find(piece).map(|at| &rest[at + piece.len()..])).is_some()
+}

@@ -1,0 +1,285 @@
+//! The reference evaluator. It reads policies and shares no code with the compiler, so the two check each other.
+
+mod matcher;
+mod path;
+mod request;
+mod token;
+
+use std::fmt;
+
+pub use matcher::Matcher;
+pub use path::normalize_path;
+use request::SeenRequest;
+pub use request::{HttpRequest, Request};
+use serde::{Deserialize, Serialize};
+use token::{GOOD_TOKEN, TokenCheck};
+
+use crate::{Action, AuthorizationPolicy, AuthorizerProtocol, MtlsMode, Profile, Protocol, Rule, Transport};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Decision {
+    Allow,
+    /// 403, or a closed connection.
+    Deny,
+    BadRequest,
+    Unauthenticated,
+    /// Allowed if the external authorizer agrees.
+    External,
+}
+
+impl fmt::Display for Decision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Allow => "allow",
+            Self::Deny => "deny",
+            Self::BadRequest => "bad-request",
+            Self::Unauthenticated => "unauthenticated",
+            Self::External => "external",
+        })
+    }
+}
+
+/// How to treat dry-run policies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DryRun {
+    Ignore,
+    Enforce,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum StageKind {
+    Connection,
+    Http,
+    Custom,
+    Token,
+    Audit,
+    Deny,
+    Allow,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Pass,
+    /// The external authorizer is asked; the later stages run if it agrees.
+    Ask,
+    Refuse(Decision),
+}
+
+#[derive(Clone, Debug)]
+pub struct Stage<'a> {
+    pub kind: StageKind,
+    pub outcome: Outcome,
+    /// The matching rule that Envoy names: the first by name.
+    pub rule: Option<RuleRef<'a>>,
+    pub detail: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct RuleRef<'a> {
+    pub policy: &'a AuthorizationPolicy,
+    pub index: usize,
+    /// As Envoy logs it.
+    pub name: String,
+}
+
+impl<'a> RuleRef<'a> {
+    pub fn rule(&self) -> &'a Rule {
+        &self.policy.rules[self.index]
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Evaluation<'a> {
+    pub decision: Decision,
+    pub transport: Transport,
+    /// Those that exist for this workload, up to the one that refused.
+    pub stages: Vec<Stage<'a>>,
+    /// The request as the last stage saw it.
+    pub matcher: Matcher<'a>,
+}
+
+impl<'a> Evaluation<'a> {
+    /// The rule that refused or allowed the request, if a rule did.
+    pub fn deciding_rule(&self) -> Option<&RuleRef<'a>> {
+        let last = self.stages.last()?;
+        last.rule.as_ref().filter(|_| last.outcome != Outcome::Pass || last.kind == StageKind::Allow)
+    }
+}
+
+pub fn evaluate<'a>(profile: &'a Profile, request: &'a Request, dry_run: DryRun) -> Evaluation<'a> {
+    let transport = match profile.protocol(request.port) {
+        Protocol::Http => Transport::Http,
+        Protocol::Sniffed if request.http.is_some() => Transport::Http,
+        Protocol::Tcp | Protocol::Sniffed => Transport::Tcp,
+    };
+    let matcher = Matcher { mesh: &profile.mesh, request, http: None };
+    let mut run = Run { profile, request, dry_run, transport, matcher, stages: Vec::new() };
+    let decision = match run.all_stages() {
+        Err(refusal) => refusal,
+        Ok(()) if run.stages.iter().any(|stage| stage.outcome == Outcome::Ask) => Decision::External,
+        Ok(()) => Decision::Allow,
+    };
+    Evaluation { decision, transport, stages: run.stages, matcher: run.matcher }
+}
+
+struct Run<'a> {
+    profile: &'a Profile,
+    request: &'a Request,
+    dry_run: DryRun,
+    transport: Transport,
+    matcher: Matcher<'a>,
+    stages: Vec<Stage<'a>>,
+}
+
+const DENY: Outcome = Outcome::Refuse(Decision::Deny);
+
+impl<'a> Run<'a> {
+    fn all_stages(&mut self) -> Result<(), Decision> {
+        self.connection()?;
+        if self.transport == Transport::Http {
+            self.http()?;
+        }
+        self.custom()?;
+        self.token()?;
+        self.rules(
+            Action::Audit,
+            StageKind::Audit,
+            (Outcome::Pass, "is marked for audit"),
+            (Outcome::Pass, "is not marked"),
+        )?;
+        self.rules(
+            Action::Deny,
+            StageKind::Deny,
+            (DENY, "matches a DENY rule"),
+            (Outcome::Pass, "matches no DENY rule"),
+        )?;
+        self.rules(
+            Action::Allow,
+            StageKind::Allow,
+            (Outcome::Pass, "matches an ALLOW rule"),
+            (DENY, "matches no ALLOW rule"),
+        )
+    }
+
+    fn record(
+        &mut self,
+        kind: StageKind,
+        outcome: Outcome,
+        rule: Option<RuleRef<'a>>,
+        detail: String,
+    ) -> Result<(), Decision> {
+        self.stages.push(Stage { kind, outcome, rule, detail });
+        match outcome {
+            Outcome::Refuse(decision) => Err(decision),
+            Outcome::Pass | Outcome::Ask => Ok(()),
+        }
+    }
+
+    fn connection(&mut self) -> Result<(), Decision> {
+        let mode = self.profile.mtls_mode(Some(self.request.port));
+        let is_trusted = |peer: &str| {
+            let mut domains = self.profile.mesh.accepted_trust_domains();
+            domains.any(|domain| peer.strip_prefix(domain).is_some_and(|rest| rest.starts_with('/')))
+        };
+        let (outcome, what) = match (self.request.principal.as_deref(), mode) {
+            (None, MtlsMode::Strict) => (DENY, "plaintext is refused"),
+            (None, _) => (Outcome::Pass, "plaintext is accepted, with no identity"),
+            (Some(_), MtlsMode::Disable) => (DENY, "no mTLS handshake can succeed"),
+            (Some(peer), _) if !is_trusted(peer) => (DENY, "the handshake refuses the caller's trust domain"),
+            (Some(_), _) => (Outcome::Pass, "mTLS is accepted"),
+        };
+        self.record(StageKind::Connection, outcome, None, format!("the port is {mode}: {what}"))
+    }
+
+    fn http(&mut self) -> Result<(), Decision> {
+        let default = HttpRequest::default();
+        let http = self.request.http.as_ref().unwrap_or(&default);
+        match SeenRequest::new(self.profile, self.request, http) {
+            Ok(mut seen) => {
+                if http.claims.is_some() {
+                    seen.add("authorization", &format!("Bearer {GOOD_TOKEN}"));
+                }
+                let detail = format!("policies see the path {}", seen.target().0);
+                self.matcher.http = Some(seen);
+                self.record(StageKind::Http, Outcome::Pass, None, detail)
+            }
+            Err(reason) => self.record(StageKind::Http, Outcome::Refuse(Decision::BadRequest), None, reason.to_owned()),
+        }
+    }
+
+    fn custom(&mut self) -> Result<(), Decision> {
+        let Some(authorizer) = &self.profile.authorizer else { return Ok(()) };
+        let refusing =
+            self.first_match(|policy| policy.action == Action::Custom && (authorizer.is_err() || policy.dry_run));
+        if let Some(mut rule) = refusing {
+            rule.name = rule.policy.refusing_rule_name(rule.index);
+            let reason = authorizer.as_ref().err().map_or("a CUSTOM policy cannot be dry-run", String::as_str);
+            return self.record(StageKind::Custom, DENY, Some(rule), format!("the rule denies because {reason}"));
+        }
+        let (outcome, rule, detail) = match (authorizer, self.first_match(|policy| policy.action == Action::Custom)) {
+            (Ok(authorizer), _)
+                if self.transport == Transport::Tcp && authorizer.protocol != AuthorizerProtocol::Grpc =>
+            {
+                (Outcome::Pass, None, "an HTTP authorizer is not asked about TCP".to_owned())
+            }
+            (Ok(authorizer), Some(rule)) => {
+                (Outcome::Ask, Some(rule), format!("{}:{} is asked", authorizer.host, authorizer.port))
+            }
+            _ => (Outcome::Pass, None, "the request matches no CUSTOM rule".to_owned()),
+        };
+        self.record(StageKind::Custom, outcome, rule, detail)
+    }
+
+    fn token(&mut self) -> Result<(), Decision> {
+        let Some(seen) = &mut self.matcher.http else { return Ok(()) };
+        if let Some(policy) = self.profile.request_authentications.iter().find(|policy| policy.fails_closed) {
+            return self.record(
+                StageKind::Token,
+                DENY,
+                None,
+                format!("RequestAuthentication {} is invalid", policy.meta.name),
+            );
+        }
+        let claims = self.request.http.as_ref().and_then(|http| http.claims.as_ref());
+        let (outcome, detail) = match (!self.profile.token_rules.is_empty())
+            .then(|| token::check(self.profile, seen, claims))
+        {
+            None if claims.is_none() => return Ok(()),
+            None => (Outcome::Pass, "no RequestAuthentication applies, so the token gives no claims".to_owned()),
+            Some(TokenCheck::Verified(issuer)) => (Outcome::Pass, format!("the token of {issuer:?} is accepted")),
+            Some(TokenCheck::Absent) => (Outcome::Pass, "no JWT rule finds a token, so there are no claims".to_owned()),
+            Some(TokenCheck::Preflight) => (Outcome::Pass, "the token of a CORS preflight is not read".to_owned()),
+            Some(TokenCheck::WrongAudience) => (DENY, "the token's audience is not among the rule's".to_owned()),
+            Some(TokenCheck::Refused(reason)) => (Outcome::Refuse(Decision::Unauthenticated), reason),
+        };
+        self.record(StageKind::Token, outcome, None, detail)
+    }
+
+    fn rules(
+        &mut self,
+        action: Action,
+        kind: StageKind,
+        hit: (Outcome, &str),
+        miss: (Outcome, &str),
+    ) -> Result<(), Decision> {
+        let enforce_all = self.dry_run == DryRun::Enforce;
+        let counts = |policy: &AuthorizationPolicy| policy.action == action && (enforce_all || !policy.dry_run);
+        if !self.profile.policies.iter().any(|policy| counts(policy)) {
+            return Ok(());
+        }
+        let rule = self.first_match(counts);
+        let (outcome, what) = if rule.is_some() { hit } else { miss };
+        self.record(kind, outcome, rule, format!("the request {what}"))
+    }
+
+    fn first_match(&self, counts: impl Fn(&AuthorizationPolicy) -> bool) -> Option<RuleRef<'a>> {
+        let profile: &'a Profile = self.profile;
+        (profile.policies.iter().filter(|policy| counts(policy)))
+            .flat_map(|policy| policy.rules.iter().enumerate().map(move |(index, rule)| (&**policy, index, rule)))
+            .filter(|(policy, _, rule)| self.matcher.matches(policy.action, rule))
+            .map(|(policy, index, _)| RuleRef { policy, index, name: policy.rule_name(index) })
+            .min_by(|a, b| a.name.cmp(&b.name))
+    }
+}

@@ -1,0 +1,221 @@
+//! Any document to the object that it describes.
+
+use std::{fmt, sync::Arc};
+
+use crate::{
+    AuthorizationPolicy, Diagnostic, Meta, Name, Node, PeerAuthentication, Position, RequestAuthentication, Service,
+    Shared, Workload, WorkloadKind, authentication, authorization,
+    diagnostic::Report,
+    document::{
+        Shape::{self, Any, Closed},
+        conform,
+    },
+    meta::METADATA,
+    nearest,
+};
+
+pub(crate) const SECURITY_GROUP: &str = "security.istio.io";
+pub(crate) const SECURITY_VERSIONS: [&str; 2] = ["v1", "v1beta1"];
+const SECURITY_KINDS: [(&str, Kind); 3] = [
+    ("AuthorizationPolicy", Kind::AuthorizationPolicy),
+    ("PeerAuthentication", Kind::PeerAuthentication),
+    ("RequestAuthentication", Kind::RequestAuthentication),
+];
+
+macro_rules! resource_shape {
+    ($spec:expr) => {
+        Closed(&[("apiVersion", Any), ("kind", Any), ("metadata", METADATA), ("spec", $spec), ("status", Any)])
+    };
+}
+const AUTHORIZATION: Shape = resource_shape!(authorization::SPEC);
+const PEER_AUTHENTICATION: Shape = resource_shape!(authentication::peer::SPEC);
+const REQUEST_AUTHENTICATION: Shape = resource_shape!(authentication::request::SPEC);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Kind {
+    AuthorizationPolicy,
+    PeerAuthentication,
+    RequestAuthentication,
+    Workload(WorkloadKind),
+    Service,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::AuthorizationPolicy => "AuthorizationPolicy",
+            Self::PeerAuthentication => "PeerAuthentication",
+            Self::RequestAuthentication => "RequestAuthentication",
+            Self::Workload(WorkloadKind::Pod) => "Pod",
+            Self::Workload(WorkloadKind::Entry) => "WorkloadEntry",
+            Self::Workload(WorkloadKind::Template) => "Workload",
+            Self::Service => "Service",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Key {
+    pub kind: Kind,
+    pub name: Name,
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind, self.name)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Object {
+    AuthorizationPolicy(Shared<AuthorizationPolicy>),
+    PeerAuthentication(Shared<PeerAuthentication>),
+    RequestAuthentication(Shared<RequestAuthentication>),
+    Workload(Shared<Workload>),
+    Service(Shared<Service>),
+}
+
+impl Object {
+    pub fn key(&self) -> Key {
+        let (kind, name) = match self {
+            Self::AuthorizationPolicy(policy) => (Kind::AuthorizationPolicy, &policy.meta.name),
+            Self::PeerAuthentication(policy) => (Kind::PeerAuthentication, &policy.meta.name),
+            Self::RequestAuthentication(policy) => (Kind::RequestAuthentication, &policy.meta.name),
+            Self::Workload(workload) => (Kind::Workload(workload.kind), &workload.name),
+            Self::Service(service) => (Kind::Service, &service.name),
+        };
+        Key { kind, name: name.clone() }
+    }
+
+    /// Only security resources have one.
+    pub fn meta(&self) -> Option<&Meta> {
+        match self {
+            Self::AuthorizationPolicy(policy) => Some(&policy.meta),
+            Self::PeerAuthentication(policy) => Some(&policy.meta),
+            Self::RequestAuthentication(policy) => Some(&policy.meta),
+            Self::Workload(_) | Self::Service(_) => None,
+        }
+    }
+}
+
+/// What a document held. An object with errors is still here, in the form that fails closed.
+#[derive(Debug, Default)]
+pub struct Reading {
+    pub objects: Vec<(Object, Option<Position>)>,
+    pub diagnostics: Vec<Diagnostic>,
+}
+
+/// Reads a resource or a list of them. Kinds that are none of rbacd's business give nothing.
+pub fn read_document(document: &Node, file: Option<Arc<str>>) -> Reading {
+    let mut reading = Reading::default();
+    read_into(document, &file, &mut reading);
+    reading
+}
+
+fn read_into(document: &Node, file: &Option<Arc<str>>, reading: &mut Reading) {
+    let is_list = document.get("kind").text().is_some_and(|kind| kind.ends_with("List"));
+    let members = if is_list { document.get("items").items() } else { document.items() };
+    if is_list || !members.is_empty() {
+        return members.iter().for_each(|member| read_into(member, file, reading));
+    }
+    let mut report = Report::default();
+    let Some(kind) = classify(document, &mut report) else {
+        return reading.diagnostics.extend(report.0.into_iter().map(|found| found.in_file(file.clone())));
+    };
+    let key = Key { kind, name: Name::read(document.get("metadata")) };
+    let is_security = SECURITY_KINDS.iter().any(|(_, security)| *security == kind);
+    if !key.name.is_legal() {
+        if !is_security {
+            // A Job with `generateName`, say. Nothing can refer to it.
+            return;
+        }
+        let message = format!("{:?} is not a valid namespace and name", key.name.to_string());
+        let remedy = "set metadata.name, and use only lower-case letters, digits and hyphens";
+        report.error(document.position_of("metadata"), "invalid-name", message, remedy);
+    }
+    let locate = |report: Report| -> Vec<Diagnostic> {
+        report.0.into_iter().map(|found| found.in_file(file.clone()).about(&key)).collect()
+    };
+    // The resource keeps its own findings, for whoever asks about it later.
+    macro_rules! security_resource {
+        ($kind:ident, $shape:expr) => {{
+            let document = conform(document, &$shape, "", &mut report);
+            let meta = Meta::read(&document, file.clone(), &mut report);
+            let mut resource = $kind::read(&document, meta, &mut report);
+            resource.meta.diagnostics = locate(std::mem::take(&mut report));
+            reading.diagnostics.extend(resource.meta.diagnostics.iter().cloned());
+            Object::$kind(Shared::new(resource))
+        }};
+    }
+    let object = match kind {
+        Kind::AuthorizationPolicy => security_resource!(AuthorizationPolicy, AUTHORIZATION),
+        Kind::PeerAuthentication => security_resource!(PeerAuthentication, PEER_AUTHENTICATION),
+        Kind::RequestAuthentication => security_resource!(RequestAuthentication, REQUEST_AUTHENTICATION),
+        Kind::Service => Object::Service(Shared::new(Service::read(document, &mut report))),
+        Kind::Workload(WorkloadKind::Entry) => {
+            Object::Workload(Shared::new(Workload::read_entry(document, &mut report)))
+        }
+        Kind::Workload(kind) => {
+            let pod = pod_template(document).unwrap_or(document);
+            Object::Workload(Shared::new(Workload::read_pod(document, pod, kind, &mut report)))
+        }
+    };
+    reading.diagnostics.extend(locate(report));
+    reading.objects.push((object, document.position));
+}
+
+fn pod_template(document: &Node) -> Option<&Node> {
+    let spec = document.get("spec");
+    [spec.get("template"), spec.get("jobTemplate").get("spec").get("template"), document.get("template")]
+        .into_iter()
+        .find(|template| !template.get("spec").get("containers").is_null())
+}
+
+/// Skipping a policy would open what it guards, so anything that resembles one must be one.
+fn classify(document: &Node, report: &mut Report) -> Option<Kind> {
+    let api_version = document.get("apiVersion").text().unwrap_or_default();
+    let kind = document.get("kind").text().unwrap_or_default();
+    let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+    let exact_kind = SECURITY_KINDS.iter().find(|(name, _)| *name == kind).map(|(_, kind)| *kind);
+    let similar_kind = nearest(kind, SECURITY_KINDS.iter().map(|(name, _)| *name));
+    let is_istio_group = nearest(group, [SECURITY_GROUP]).is_some() || api_version == SECURITY_GROUP;
+    // Linkerd, for one, has an AuthorizationPolicy of its own.
+    let is_foreign_group = group.contains('.') && !group.contains("istio") && !is_istio_group;
+
+    match (api_version, kind) {
+        _ if exact_kind.is_some() && group == SECURITY_GROUP && SECURITY_VERSIONS.contains(&version) => {
+            return exact_kind;
+        }
+        ("v1", "Pod") => return Some(Kind::Workload(WorkloadKind::Pod)),
+        ("v1", "Service") => return Some(Kind::Service),
+        (_, "WorkloadEntry") if group == "networking.istio.io" => return Some(Kind::Workload(WorkloadKind::Entry)),
+        (_, "") if !api_version.is_empty() || document.entry("spec").is_some() => {
+            let remedy = "add it, such as `kind: AuthorizationPolicy`";
+            report.error(document.position, "missing-kind", "this document has no `kind`", remedy);
+        }
+        _ if exact_kind.is_some() && !is_foreign_group => {
+            let message = format!("{kind} does not exist in apiVersion {api_version:?}");
+            let remedy = "write `apiVersion: security.istio.io/v1`";
+            report.error(document.position_of("apiVersion"), "unknown-api-version", message, remedy);
+        }
+        _ if is_istio_group || (similar_kind.is_some() && !is_foreign_group) => {
+            let remedy = match similar_kind {
+                Some(name) => format!("did you mean {name}?"),
+                None => "rbacd reads AuthorizationPolicy, PeerAuthentication and RequestAuthentication".to_owned(),
+            };
+            report.error(document.position_of("kind"), "unknown-kind", format!("unknown kind {kind:?}"), remedy);
+        }
+        ("", "") if is_stray_fragment(document) => {
+            let remedy = "start it with `apiVersion` and `kind`, or remove the `---` above it";
+            report.error(document.position, "missing-kind", "this document is not a Kubernetes resource", remedy);
+        }
+        _ if pod_template(document).is_some() => return Some(Kind::Workload(WorkloadKind::Template)),
+        _ => {}
+    }
+    None
+}
+
+/// Bare text, as a cut-off file leaves, or the body of a policy without its head.
+fn is_stray_fragment(document: &Node) -> bool {
+    document.text().is_some() || ["metadata", "rules", "action"].iter().any(|key| document.entry(key).is_some())
+}

@@ -1,0 +1,124 @@
+//! Services: the source of each port's protocol.
+
+use std::{fmt, net::IpAddr};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{Labels, Name, Node, Workload, WorkloadKind, diagnostic::Report, workload::read_labels};
+
+/// The server speaks first on these, so waiting to sniff would hang.
+const SERVER_FIRST_PORTS: [u16; 4] = [25, 53, 3306, 27017];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Protocol {
+    Http,
+    Tcp,
+    /// HTTP or TCP, by what each connection sends first.
+    Sniffed,
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Http => "HTTP",
+            Self::Tcp => "TCP",
+            Self::Sniffed => "sniffed",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Service {
+    pub name: Name,
+    pub created: Option<Timestamp>,
+    pub selector: Labels,
+    /// Empty for a headless Service.
+    pub cluster_ips: Vec<IpAddr>,
+    pub publishes_not_ready: bool,
+    pub ports: Vec<ServicePort>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ServicePort {
+    pub name: String,
+    pub port: u16,
+    pub target: TargetPort,
+    pub protocol: Protocol,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum TargetPort {
+    Number(u16),
+    Named(String),
+}
+
+impl Service {
+    pub fn selects(&self, workload: &Workload) -> bool {
+        self.name.namespace == workload.name.namespace
+            && !self.selector.is_empty()
+            && self.selector.iter().all(|(key, value)| workload.labels.get(key) == Some(value))
+    }
+
+    pub fn host(&self) -> String {
+        format!("{}.{}.svc.cluster.local", self.name.name, self.name.namespace)
+    }
+
+    pub(crate) fn read(document: &Node, report: &mut Report) -> Self {
+        let (metadata, spec) = (document.get("metadata"), document.get("spec"));
+        let listed = [spec.get("clusterIP")].into_iter().chain(spec.get("clusterIPs").items());
+        let mut cluster_ips: Vec<IpAddr> = listed.filter_map(|ip| ip.text()?.parse().ok()).collect();
+        cluster_ips.dedup();
+        let tcp_ports =
+            spec.get("ports").items().iter().filter(|port| port.get("protocol").text().is_none_or(|p| p == "TCP"));
+        Self {
+            name: Name::read(metadata),
+            created: metadata.get("creationTimestamp").text().and_then(|text| text.parse().ok()),
+            selector: read_labels(spec.get("selector"), "spec.selector", report),
+            cluster_ips,
+            publishes_not_ready: spec.get("publishNotReadyAddresses").is_true(),
+            ports: tcp_ports.filter_map(|port| ServicePort::read(port, report)).collect(),
+        }
+    }
+}
+
+impl ServicePort {
+    /// The port of `workload` that this one leads to.
+    pub fn target_on(&self, workload: &Workload) -> Option<u16> {
+        let named = |name: &str| workload.ports.iter().find(|port| port.name == name).map(|port| port.number);
+        match (&self.target, workload.kind) {
+            (TargetPort::Number(number), WorkloadKind::Entry) => named(&self.name).or(Some(*number)),
+            (TargetPort::Named(name), WorkloadKind::Entry) => named(name).or(named(&self.name)).or(Some(self.port)),
+            (TargetPort::Number(number), _) => Some(*number),
+            (TargetPort::Named(name), _) => named(name),
+        }
+    }
+
+    fn read(node: &Node, report: &mut Report) -> Option<Self> {
+        let Some(port) = node.get("port").integer() else {
+            let remedy = "write `port` as a number from 1 to 65535, without quotes";
+            report.error(node.position_of("port"), "invalid-port", "this Service port has no valid number", remedy);
+            return None;
+        };
+        let target = match node.get("targetPort").text() {
+            Some(name) if !name.is_empty() => {
+                name.parse().map_or(TargetPort::Named(name.to_owned()), TargetPort::Number)
+            }
+            _ => TargetPort::Number(node.get("targetPort").integer().filter(|number| *number != 0).unwrap_or(port)),
+        };
+        let name = node.get("name").string();
+        let protocol = protocol_of(node.get("appProtocol").text().unwrap_or(&name), port);
+        Some(Self { name, port, target, protocol })
+    }
+}
+
+fn protocol_of(label: &str, service_port: u16) -> Protocol {
+    let label = label.to_ascii_lowercase();
+    match label.split('-').next().unwrap_or_default() {
+        "http" | "http2" | "grpc" | "http_proxy" | "kubernetes.io/h2c" | "kubernetes.io/ws" => Protocol::Http,
+        "tcp" | "tls" | "https" | "mongo" | "redis" | "mysql" | "kubernetes.io/wss" => Protocol::Tcp,
+        _ if SERVER_FIRST_PORTS.contains(&service_port) => Protocol::Tcp,
+        _ => Protocol::Sniffed,
+    }
+}

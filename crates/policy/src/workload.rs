@@ -1,0 +1,166 @@
+//! Pods, WorkloadEntries and Pod templates, reduced to what selection and proxies need.
+
+use std::net::IpAddr;
+
+use crate::{
+    Labels, Name, Node,
+    diagnostic::Report,
+    document::{
+        Shape::{Map, Text},
+        conform,
+    },
+    parse_documents,
+};
+
+const TRUSTED_HOPS: &str = "rbacd.io/trusted-proxy-hops";
+const ISTIO_PROXY_CONFIG: &str = "proxy.istio.io/config";
+
+/// In order of precedence, for when two workloads of a cluster share a name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum WorkloadKind {
+    Pod,
+    Entry,
+    Template,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Workload {
+    pub name: Name,
+    pub kind: WorkloadKind,
+    /// Tells a Pod from an earlier one of the same name. Empty in files.
+    pub uid: String,
+    pub labels: Labels,
+    pub service_account: String,
+    pub addresses: Vec<IpAddr>,
+    pub ports: Vec<ContainerPort>,
+    /// How many proxies in front of it may be believed about the client's address. `None` believes any caller.
+    pub trusted_hops: Option<u32>,
+    /// A sidecar was injected into it.
+    pub has_sidecar: bool,
+    /// It is in phase Running and not being deleted.
+    pub running: bool,
+    /// Services may send it traffic.
+    pub ready: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ContainerPort {
+    pub name: String,
+    pub number: u16,
+}
+
+impl Workload {
+    /// A workload that is known by nothing but its labels.
+    pub fn described(name: Name, labels: Labels) -> Self {
+        Self {
+            name,
+            kind: WorkloadKind::Template,
+            uid: String::new(),
+            labels,
+            service_account: "default".to_owned(),
+            addresses: Vec::new(),
+            ports: Vec::new(),
+            trusted_hops: None,
+            has_sidecar: false,
+            running: false,
+            ready: false,
+        }
+    }
+
+    /// The Gateway API gateway that this Pod implements.
+    pub fn gateway(&self) -> Option<&String> {
+        self.labels.get("gateway.networking.k8s.io/gateway-name")
+    }
+
+    /// Its SPIFFE identity as policies write it.
+    pub fn principal(&self, trust_domain: &str) -> String {
+        format!("{trust_domain}/ns/{}/sa/{}", self.name.namespace, self.service_account)
+    }
+
+    /// `pod` is `document` itself, or the template in it.
+    pub(crate) fn read_pod(document: &Node, pod: &Node, kind: WorkloadKind, report: &mut Report) -> Self {
+        let (metadata, spec, status) = (pod.get("metadata"), pod.get("spec"), pod.get("status"));
+        let containers = spec.get("containers").items().iter().chain(spec.get("initContainers").items());
+        let ports = containers
+            .flat_map(|container| container.get("ports").items())
+            .filter(|port| port.get("protocol").text().is_none_or(|protocol| protocol == "TCP"))
+            .filter_map(|port| {
+                Some(ContainerPort { name: port.get("name").string(), number: port.get("containerPort").integer()? })
+            });
+        let listed = status.get("podIPs").items().iter().map(|entry| entry.get("ip"));
+        let mut addresses: Vec<IpAddr> =
+            [status.get("podIP")].into_iter().chain(listed).filter_map(|ip| ip.text()?.parse().ok()).collect();
+        addresses.dedup();
+        let phase = status.get("phase").text();
+        // A finished Pod's address may already belong to another, and a host's address is not the Pod's own.
+        if matches!(phase, Some("Succeeded" | "Failed")) || spec.get("hostNetwork").is_true() {
+            addresses.clear();
+        }
+        let running = phase == Some("Running") && metadata.get("deletionTimestamp").is_null();
+        let is_ready = |condition: &Node| {
+            condition.get("type").text() == Some("Ready") && condition.get("status").text() == Some("True")
+        };
+        let account = [spec.get("serviceAccountName"), spec.get("serviceAccount")];
+        Self {
+            kind,
+            addresses,
+            ports: ports.collect(),
+            has_sidecar: metadata.get("annotations").entry("sidecar.istio.io/status").is_some(),
+            running,
+            ready: running && status.get("conditions").items().iter().any(is_ready),
+            ..Self::read_common(document, metadata, &account, report)
+        }
+    }
+
+    pub(crate) fn read_entry(document: &Node, report: &mut Report) -> Self {
+        let spec = document.get("spec");
+        let mut common = Self::read_common(document, document.get("metadata"), &[spec.get("serviceAccount")], report);
+        // As in Istio, a label of the resource wins over the same label in its spec.
+        let mut labels = read_labels(spec.get("labels"), "spec.labels", report);
+        labels.append(&mut common.labels);
+        let ports = spec.get("ports").entries().iter();
+        Self {
+            kind: WorkloadKind::Entry,
+            ready: true,
+            labels,
+            addresses: spec.get("address").text().and_then(|address| address.parse().ok()).into_iter().collect(),
+            ports: ports
+                .filter_map(|port| Some(ContainerPort { name: port.key.clone(), number: port.value.integer()? }))
+                .collect(),
+            ..common
+        }
+    }
+
+    fn read_common(document: &Node, metadata: &Node, account: &[&Node], report: &mut Report) -> Self {
+        let labels = read_labels(metadata.get("labels"), "metadata.labels", report);
+        let account = account.iter().filter_map(|node| node.text()).find(|account| !account.is_empty());
+        Self {
+            uid: document.get("metadata").get("uid").string(),
+            service_account: account.unwrap_or("default").to_owned(),
+            trusted_hops: read_trusted_hops(metadata.get("annotations"), report),
+            ..Self::described(Name::read(document.get("metadata")), labels)
+        }
+    }
+}
+
+/// A label that is not a string would match no selector, and so escape its DENY policies.
+pub(crate) fn read_labels(node: &Node, path: &str, report: &mut Report) -> Labels {
+    if node.is_null() { Labels::new() } else { conform(node, &Map(&Text), path, report).string_map() }
+}
+
+fn read_trusted_hops(annotations: &Node, report: &mut Report) -> Option<u32> {
+    let Some(entry) = annotations.entry(TRUSTED_HOPS) else {
+        let config = parse_documents(annotations.get(ISTIO_PROXY_CONFIG).text()?).ok()?;
+        return config.first()?.get("gatewayTopology").get("numTrustedProxies").integer();
+    };
+    entry.value.text().and_then(|text| text.parse().ok()).or_else(|| {
+        let message = format!("{TRUSTED_HOPS} is not a quoted whole number, so no proxy is trusted");
+        report.error(
+            entry.position,
+            "invalid-trusted-hops",
+            message,
+            "write the number of proxies in front, like \"1\"",
+        );
+        Some(0)
+    })
+}
