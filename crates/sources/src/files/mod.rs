@@ -1,0 +1,28 @@
+//! Manifests in files and folders.
+
+mod content;
+mod listing;
+mod text;
+
+use std::path::{Path, PathBuf};
+
+pub use text::read_text;
+
+use self::{
+    content::{Content, assemble},
+    listing::Listing,
+};
+use crate::Loaded;
+
+/// Reads files, folders and `-` once. Every fault is a diagnostic.
+pub fn read_files(paths: &[PathBuf], mesh_config: Option<&Path>) -> Loaded {
+    let listing = Listing::of(paths, mesh_config, &mut |_| {});
+    let mut texts = Vec::new();
+    let mut contents = Vec::new();
+    for file in &listing.files {
+        let text = read_text(&file.path);
+        contents.push(Content::parse(file, &text));
+        texts.extend(text.map(|text| (file.name.clone(), text)));
+    }
+    Loaded { texts: texts.into_iter().collect(), ..assemble(&listing, &contents) }
+}

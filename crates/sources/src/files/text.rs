@@ -1,0 +1,65 @@
+//! A file's bytes as text.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::Path,
+    sync::Arc,
+};
+
+use rbacd_policy::Diagnostic;
+
+const MAX_FILE_MIB: u64 = 64;
+pub(super) const MISSING: &str = "missing-file";
+
+/// Reads UTF-8, or UTF-16 with a byte order mark, up to the size limit. `-` is standard input.
+pub fn read_text(path: &Path) -> Result<String, Box<Diagnostic>> {
+    let limit = MAX_FILE_MIB << 20;
+    let mut bytes = Vec::new();
+    let read = if is_stdin(path) {
+        io::stdin().take(limit + 1).read_to_end(&mut bytes)
+    } else {
+        File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
+    };
+    let refuse = |fault: Diagnostic| Err(Box::new(fault.in_file(Some(name_of(path)))));
+    if read.map_err(|error| unreadable(path, &error))? as u64 > limit {
+        let message = format!("the file is larger than {MAX_FILE_MIB} MiB");
+        return refuse(Diagnostic::error("file-too-large", message, "split it into several files"));
+    }
+    let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if malformed {
+        let message = format!("the file is not valid {}", encoding.name());
+        let line = text.lines().zip(1..).find(|(line, _)| line.contains(char::REPLACEMENT_CHARACTER));
+        let fault = Diagnostic::error("encoding", message, "save it as UTF-8");
+        return refuse(Diagnostic { line: line.map(|(_, number)| number), ..fault });
+    }
+    Ok(text.into_owned())
+}
+
+pub(super) fn is_stdin(path: &Path) -> bool {
+    path.as_os_str() == "-"
+}
+
+/// How diagnostics name a path. A file's name may hold control characters, which a terminal must not obey.
+pub(super) fn name_of(path: &Path) -> Arc<str> {
+    if is_stdin(path) {
+        return "<stdin>".into();
+    }
+    let shown = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
+    path.to_string_lossy().chars().map(shown).collect::<String>().into()
+}
+
+pub(super) fn unreadable(path: &Path, error: &io::Error) -> Diagnostic {
+    let fault = match error.kind() {
+        io::ErrorKind::NotFound if path.is_symlink() => {
+            Diagnostic::error(MISSING, "this link leads nowhere", "restore its target, or remove the link")
+        }
+        io::ErrorKind::NotFound => Diagnostic::error(MISSING, "there is no such file or folder", "check the path"),
+        _ => Diagnostic::error(
+            "unreadable-file",
+            format!("cannot read it: {error}"),
+            "check the path and its permissions",
+        ),
+    };
+    fault.in_file(Some(name_of(path)))
+}
