@@ -1,1 +1,54 @@
-fn main() {}
+//! The `rbacd` binary: flags, wiring and output.
+
+mod commands;
+mod diagnostics;
+mod input;
+mod output;
+mod sarif;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use tokio::runtime;
+
+/// An Envoy control plane for Istio authorization policies
+#[derive(Parser)]
+#[command(version, after_help = "Exit status: 0 fine, 1 a fault was found, 2 wrong usage.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Check policies for errors and for mistakes that Istio accepts
+    Validate(commands::validate::Args),
+    /// Print a completion script for a shell
+    Completions(commands::completions::Args),
+}
+
+impl Command {
+    fn run(self) -> Result<ExitCode> {
+        match self {
+            Self::Validate(args) => block_on(commands::validate::run(args)),
+            Self::Completions(args) => commands::completions::run(args),
+        }
+    }
+}
+
+/// Runs a short command without starting worker threads.
+fn block_on(command: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {
+    runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
+}
+
+fn main() -> ExitCode {
+    // A command reports wrong usage that flags alone do not show as a `clap::Error`, which exits with 2.
+    Cli::parse().command.run().unwrap_or_else(|error| match error.downcast::<clap::Error>() {
+        Ok(usage) => usage.exit(),
+        Err(error) => {
+            output::note(format_args!("error: {}\n", output::escape(&format!("{error:#}"))));
+            ExitCode::FAILURE
+        }
+    })
+}

@@ -1,0 +1,68 @@
+//! Diagnostics as a compiler shows them.
+
+use std::{collections::HashMap, io, ops::Range};
+
+use annotate_snippets::{AnnotationKind, Group, Level, Origin, Renderer, Snippet};
+use rbacd_policy::Diagnostic;
+use rbacd_sources::Loaded;
+
+use crate::output::{self, escape};
+
+/// A longer line, as in minified JSON, is named but not shown.
+const MAX_SHOWN_LINE: usize = 1000;
+
+/// Shows the faults of the input on standard error, for a command whose result is something else.
+#[allow(dead_code)]
+pub fn report(loaded: &Loaded) {
+    let errors_only = |found: &&Diagnostic| found.is_error() || found.code == "fails-closed";
+    let errors: Vec<Diagnostic> = loaded.diagnostics.iter().filter(errors_only).cloned().collect();
+    output::note(render(&errors, loaded, output::has_color(&io::stderr())));
+}
+
+/// Each diagnostic with its source line, if `loaded` has that file's text.
+pub fn render(found: &[Diagnostic], loaded: &Loaded, color: bool) -> String {
+    let renderer = if color { Renderer::styled() } else { Renderer::plain() };
+    let mut lines_by_file: HashMap<&str, Vec<&str>> = HashMap::new();
+    let mut rendered = String::new();
+    for diagnostic in found {
+        let line = diagnostic.file.as_deref().zip(diagnostic.line).and_then(|(file, line)| {
+            let text = loaded.texts.get(file)?;
+            let lines = lines_by_file.entry(file).or_insert_with(|| text.lines().collect());
+            lines.get((line as usize).checked_sub(1)?).copied().filter(|line| line.len() <= MAX_SHOWN_LINE)
+        });
+        rendered += &renderer.render(&[group(diagnostic, line)]);
+        rendered += "\n\n";
+    }
+    rendered
+}
+
+fn group(diagnostic: &Diagnostic, line: Option<&str>) -> Group<'static> {
+    let level = if diagnostic.is_error() { Level::ERROR } else { Level::WARNING };
+    let mut group = Group::with_title(level.primary_title(escape(&diagnostic.message)).id(escape(&diagnostic.code)));
+    let path = diagnostic.file.as_deref().map(escape);
+    let (number, column) = (diagnostic.line.map(|line| line as usize), diagnostic.column.unwrap_or(1) as usize);
+    group = match (path, number, line) {
+        (Some(path), Some(number), Some(line)) => {
+            let printable = |c| if c != '\t' && output::is_unprintable(c) { char::REPLACEMENT_CHARACTER } else { c };
+            let line: String = line.chars().map(printable).collect();
+            let underline = AnnotationKind::Primary.span(token_at(&line, column));
+            group.element(Snippet::source(line).line_start(number).path(path).annotation(underline))
+        }
+        (Some(path), Some(number), None) => group.element(Origin::path(path).line(number).char_column(column)),
+        (Some(path), None, _) => group.element(Origin::path(path)),
+        (None, ..) => group,
+    };
+    let object = diagnostic.object.iter().map(|object| Level::NOTE.message(format!("in {}", escape(object))));
+    group.elements(object).element(Level::HELP.message(escape(&diagnostic.remedy)))
+}
+
+/// The bytes of the key or value that starts at `column`.
+fn token_at(line: &str, column: usize) -> Range<usize> {
+    let start = line.char_indices().nth(column.saturating_sub(1)).map_or(line.len(), |(at, _)| at);
+    let rest = &line[start..];
+    let length = match rest.chars().next() {
+        Some(quote @ ('"' | '\'')) => rest[1..].find(quote).map_or(rest.len(), |at| at + 2),
+        _ => rest.split([' ', ',']).next().unwrap_or_default().trim_end_matches([':', ']', '}']).len(),
+    };
+    start..start + length
+}
