@@ -1,7 +1,33 @@
-//! Reads and watches files, the Kubernetes API and JWKS endpoints.
+//! Reads and watches files, the Kubernetes API and JWKS endpoints, and turns what they hold into changes to a
+//! catalog. A source that fails keeps its last good state and says so in its health.
 
+mod cluster;
 mod files;
+mod health;
+mod keys;
 mod loaded;
+mod source;
 
+use std::{error::Error, iter::successors, sync::Arc};
+
+pub use cluster::{KubeOptions, kube_client, read_cluster};
 pub use files::{read_files, read_text};
+pub use health::{SourceHealth, SourceKind, SourceState};
+pub use keys::{KeyFetcher, KeyHealth, KeyState};
 pub use loaded::Loaded;
+use rbacd_policy::Change;
+pub use source::Source;
+
+/// Takes changes, cheaply and from any thread. One call is one atomic change.
+pub type Sink = Arc<dyn Fn(Vec<Change>) + Send + Sync>;
+
+/// Makes ring the provider of all TLS in this process, unless it has one.
+#[allow(deprecated, reason = "ring has no post-quantum key exchange, but it is the provider that this build has")]
+pub fn install_crypto_provider() {
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}
+
+/// HTTP clients wrap the one error that means something, such as "connection refused", in several that do not.
+fn root_cause(error: &(dyn Error + 'static)) -> String {
+    successors(Some(error), |error| (*error).source()).last().unwrap_or(error).to_string()
+}

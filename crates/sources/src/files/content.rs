@@ -17,6 +17,7 @@ pub(super) struct Content {
     pub name: Arc<str>,
     pub objects: Vec<(Object, Option<Position>)>,
     pub mesh: Option<MeshConfig>,
+    pub is_blank: bool,
     diagnostics: Vec<Diagnostic>,
     /// Where a manifest holds Istio's mesh configuration, which counts only when it is named as such.
     embedded_meshes: Vec<Option<Position>>,
@@ -24,7 +25,8 @@ pub(super) struct Content {
 
 impl Content {
     pub fn parse(file: &ListedFile, text: &Result<String, Box<Diagnostic>>) -> Self {
-        let mut content = Self { name: file.name.clone(), ..Self::default() };
+        let is_blank = text.as_ref().is_ok_and(|text| text.trim().is_empty());
+        let mut content = Self { name: file.name.clone(), is_blank, ..Self::default() };
         let name = || Some(file.name.clone());
         match (text, file.role) {
             (Err(fault), _) => content.diagnostics.push((**fault).clone()),

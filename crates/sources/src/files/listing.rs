@@ -25,7 +25,6 @@ pub(super) struct ListedFile {
     pub name: Arc<str>,
     pub role: Role,
     /// `path` without links. Standard input and pipes, which can be read only once, have none.
-    #[expect(dead_code)]
     pub real: Option<PathBuf>,
 }
 

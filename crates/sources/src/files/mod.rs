@@ -1,12 +1,26 @@
 //! Manifests in files and folders.
+//!
+//! ```text
+//! notifier ─ watch ─ scanner ─ publisher ─ sink
+//!                       └ listing, text, content
+//! ```
 
+#[cfg(target_os = "linux")]
+mod activity;
 mod content;
 mod listing;
+#[cfg_attr(not(target_os = "linux"), path = "no_notifier.rs")]
+mod notifier;
+mod publisher;
+mod scanner;
 mod text;
+mod watch;
+mod writers;
 
 use std::path::{Path, PathBuf};
 
 pub use text::read_text;
+pub(crate) use watch::FileWatch;
 
 use self::{
     content::{Content, assemble},

@@ -1,0 +1,237 @@
+//! Lists and watches as raw JSON, each request with a deadline.
+
+use std::{collections::HashSet, time::Duration};
+
+use futures::{AsyncBufReadExt, Stream, StreamExt};
+use http::{Request, header::ACCEPT};
+use kube::core::Status;
+use rbacd_policy::Name;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use tokio::{task::spawn_blocking, time::timeout};
+
+use super::{
+    item::{Head, Item, Metadata, Version},
+    resource::Resource,
+};
+use crate::{SourceState, root_cause};
+
+const PAGE_SIZE: &str = "500";
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(4);
+/// The server ends each watch after this long, so a connection that stays silent for longer is dead.
+pub(super) const WATCH_DURATION: Duration = Duration::from_secs(60);
+const JSON: &str = "application/json";
+const METADATA_ONLY: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Fault {
+    /// Its CRD is not installed.
+    NotServed,
+    Forbidden {
+        verb: &'static str,
+    },
+    /// The version to go on from is too old, which only a new list mends.
+    Expired,
+    Unreachable(String),
+}
+
+impl Fault {
+    fn of(error: kube::Error, verb: &'static str) -> Self {
+        match error {
+            kube::Error::Api(status) => Self::of_status(&status, verb),
+            error => Self::Unreachable(root_cause(&error)),
+        }
+    }
+
+    fn of_status(status: &Status, verb: &'static str) -> Self {
+        match status.code {
+            401 => Self::Unreachable("it refuses the credentials".to_owned()),
+            403 => Self::Forbidden { verb },
+            404 => Self::NotServed,
+            410 => Self::Expired,
+            code => Self::Unreachable(format!("it answers {code}: {}", status.message.escape_debug())),
+        }
+    }
+
+    pub fn silence(waited: Duration) -> Self {
+        Self::Unreachable(format!("no answer in {} s", waited.as_secs()))
+    }
+
+    pub fn state(&self) -> SourceState {
+        match self {
+            Self::NotServed | Self::Forbidden { .. } => SourceState::Invalid,
+            Self::Expired | Self::Unreachable(_) => SourceState::Unreachable,
+        }
+    }
+
+    pub fn describe(&self, resource: &Resource) -> String {
+        match self {
+            Self::NotServed => format!("the CRD {resource} is not installed; apply deploy/crds.yaml or Istio's CRDs"),
+            Self::Forbidden { verb } => format!("no permission to {verb} {resource}; grant it to rbacd's account"),
+            Self::Expired => format!("the list of {resource} expired while it was read"),
+            Self::Unreachable(cause) => format!("the Kubernetes API is unreachable: {cause}"),
+        }
+    }
+}
+
+impl From<serde_json::Error> for Fault {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Unreachable(format!("its answer cannot be read: {error}"))
+    }
+}
+
+pub(super) struct List<T> {
+    pub api_version: &'static str,
+    pub version: Version,
+    pub items: Vec<T>,
+}
+
+/// Which objects exist at `version`, and the version of the one that was written last.
+pub(super) struct Inventory {
+    pub version: Version,
+    pub newest: Version,
+    pub names: HashSet<Name>,
+}
+
+pub(super) enum Event {
+    Put(Item),
+    Delete(Name, Version),
+    Bookmark(Version),
+}
+
+impl Event {
+    pub fn version(&self) -> Version {
+        match self {
+            Self::Put(Item { version, .. }) | Self::Delete(_, version) | Self::Bookmark(version) => *version,
+        }
+    }
+
+    fn read(resource: &Resource, line: &str) -> Result<Self, Fault> {
+        #[derive(Deserialize)]
+        struct Line<'a> {
+            r#type: &'a str,
+            object: &'a RawValue,
+        }
+        let Line { r#type, object } = serde_json::from_str(line)?;
+        let metadata = || serde_json::from_str(object.get()).map(|head: Head| head.metadata);
+        match r#type {
+            "ADDED" | "MODIFIED" => Ok(Self::Put(Item::read(resource, object)?)),
+            "DELETED" => Ok(metadata().and_then(|gone| Ok(Self::Delete(gone.name(), gone.version()?)))?),
+            "BOOKMARK" => Ok(Self::Bookmark(metadata()?.version()?)),
+            _ => Err(Fault::of_status(&serde_json::from_str(object.get())?, "watch")),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct Page<'a> {
+    metadata: Metadata,
+    #[serde(borrow)]
+    items: Option<Vec<&'a RawValue>>,
+}
+
+type Reader<T> = fn(&Resource, &RawValue) -> serde_json::Result<T>;
+
+#[derive(Clone)]
+pub(super) struct Api(kube::Client);
+
+impl Api {
+    pub fn new(client: kube::Client) -> Self {
+        Self(client)
+    }
+
+    /// Any answer at all shows that the server lives.
+    pub async fn probe(&self) -> Result<(), Fault> {
+        match timeout(PROBE_TIMEOUT, self.0.request_text(get("/version", JSON)?)).await {
+            Ok(Ok(_) | Err(kube::Error::Api(_))) => Ok(()),
+            Ok(Err(error)) => Err(Fault::of(error, "get")),
+            Err(_) => Err(Fault::silence(PROBE_TIMEOUT)),
+        }
+    }
+
+    pub async fn list(&self, resource: &Resource) -> Result<List<Item>, Fault> {
+        self.list_any_version(resource, None, JSON, Item::read).await
+    }
+
+    pub async fn inventory(&self, resource: &Resource, namespace: Option<&str>) -> Result<Inventory, Fault> {
+        let read: Reader<_> = |_, json| {
+            let Head { metadata } = serde_json::from_str(json.get())?;
+            Ok((metadata.name(), metadata.version()?))
+        };
+        let List { version, items, .. } = self.list_any_version(resource, namespace, METADATA_ONLY, read).await?;
+        let newest = items.iter().map(|(_, version)| *version).max().unwrap_or_default();
+        Ok(Inventory { version, newest, names: items.into_iter().map(|(name, _)| name).collect() })
+    }
+
+    async fn list_any_version<T: Send + 'static>(
+        &self,
+        resource: &Resource,
+        namespace: Option<&str>,
+        accept: &str,
+        read: Reader<T>,
+    ) -> Result<List<T>, Fault> {
+        'versions: for api_version in resource.versions {
+            let (mut items, mut next) = (Vec::new(), String::new());
+            loop {
+                // Naming no resourceVersion asks for the latest state, never a cache's older one.
+                let url = resource.url(api_version, namespace, &[("limit", PAGE_SIZE), ("continue", &next)]);
+                let text = match in_time(self.0.request_text(get(&url, accept)?), "list").await {
+                    Err(Fault::NotServed) => continue 'versions,
+                    text => text?,
+                };
+                let (metadata, page) = read_page(resource.clone(), text, read).await?;
+                items.extend(page);
+                if metadata.r#continue.is_empty() {
+                    return Ok(List { api_version, version: metadata.version()?, items });
+                }
+                next = metadata.r#continue;
+            }
+        }
+        Err(Fault::NotServed)
+    }
+
+    /// The events after `version`.
+    pub async fn watch<'a>(
+        &self,
+        resource: &'a Resource,
+        api_version: &str,
+        version: Version,
+    ) -> Result<impl Stream<Item = Result<Event, Fault>> + use<'a>, Fault> {
+        let (version, seconds) = (version.to_string(), WATCH_DURATION.as_secs().to_string());
+        let query = [
+            ("watch", "true"),
+            ("allowWatchBookmarks", "true"),
+            ("resourceVersion", &version),
+            ("timeoutSeconds", &seconds),
+        ];
+        let body =
+            in_time(self.0.request_stream(get(&resource.url(api_version, None, &query), JSON)?), "watch").await?;
+        Ok(body
+            .lines()
+            .map(|line| Event::read(resource, &line.map_err(|error| Fault::Unreachable(root_cause(&error)))?)))
+    }
+}
+
+/// Off the runtime's workers, which have pushes to make.
+async fn read_page<T: Send + 'static>(
+    resource: Resource,
+    text: String,
+    read: Reader<T>,
+) -> Result<(Metadata, Vec<T>), Fault> {
+    let convert = move || {
+        let page: Page = serde_json::from_str(&text)?;
+        let items = page.items.into_iter().flatten().map(|json| read(&resource, json));
+        Ok((page.metadata, items.collect::<Result<_, _>>()?))
+    };
+    spawn_blocking(convert).await.map_err(|error| Fault::Unreachable(error.to_string()))?
+}
+
+fn get(url: &str, accept: &str) -> Result<Request<Vec<u8>>, Fault> {
+    Request::get(url).header(ACCEPT, accept).body(Vec::new()).map_err(|error| Fault::Unreachable(error.to_string()))
+}
+
+async fn in_time<T>(request: impl Future<Output = kube::Result<T>>, verb: &'static str) -> Result<T, Fault> {
+    let answer = timeout(REQUEST_TIMEOUT, request).await.map_err(|_| Fault::silence(REQUEST_TIMEOUT))?;
+    answer.map_err(|error| Fault::of(error, verb))
+}

@@ -1,0 +1,65 @@
+//! Objects in a Kubernetes API.
+//!
+//! ```text
+//! api ─ reflector (one for each resource) ─ mirror ─ sink
+//!                                             └ catch_up
+//! ```
+
+mod api;
+mod catch_up;
+mod item;
+mod mirror;
+mod reflector;
+mod resource;
+mod watch;
+
+use std::path::PathBuf;
+
+use futures::future::join_all;
+use kube::config::{Config, InferConfigError};
+use rbacd_policy::Name;
+pub(crate) use watch::ClusterWatch;
+
+use self::{
+    api::{Api, Fault},
+    resource::Resource,
+};
+use crate::{Loaded, install_crypto_provider, read_files, root_cause};
+
+#[derive(Clone, Debug)]
+pub struct KubeOptions {
+    /// A file to take the mesh configuration from, in place of the ConfigMap.
+    pub mesh_config: Option<PathBuf>,
+    /// The ConfigMap with the mesh configuration under the key `mesh`. Without it the defaults apply.
+    pub mesh_config_map: Name,
+}
+
+/// A client for the cluster of the usual kubeconfig, or else the one that this Pod runs in. It contacts nobody yet.
+pub async fn kube_client() -> Result<kube::Client, String> {
+    install_crypto_provider();
+    let config = Config::infer().await.map_err(|error: InferConfigError| {
+        format!("found no Kubernetes cluster; set KUBECONFIG, or run in a Pod with a service account ({error})")
+    })?;
+    kube::Client::try_from(config).map_err(|error| format!("cannot use the kubeconfig: {}", root_cause(&error)))
+}
+
+/// Reads the cluster once. Faults in what it holds are diagnostics; a failure to read it is an error.
+pub async fn read_cluster(client: kube::Client, options: &KubeOptions) -> Result<Loaded, String> {
+    let api = Api::new(client);
+    let mut loaded = read_files(&[], options.mesh_config.as_deref());
+    let resources = Resource::all(options);
+    let lists = join_all(resources.iter().map(|resource| api.list(resource))).await;
+    for (resource, list) in resources.iter().zip(lists) {
+        let items = match list {
+            Ok(list) => list.items,
+            // No warning: most clusters that lack such a CRD have no use for it.
+            Err(Fault::NotServed) if resource.is_optional() => continue,
+            Err(fault) => return Err(fault.describe(resource)),
+        };
+        for item in items {
+            loaded.changes.extend(item.change);
+            loaded.diagnostics.extend(item.diagnostics);
+        }
+    }
+    Ok(loaded)
+}

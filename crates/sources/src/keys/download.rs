@@ -1,0 +1,98 @@
+//! One attempt to get a key set.
+
+use std::time::Duration;
+
+use rbacd_policy::{KeySource, Keys, check_key_set};
+use reqwest::{Client, redirect::Policy};
+use serde_json::Value;
+use tokio::{
+    sync::{OnceCell, Semaphore},
+    time::timeout,
+};
+use url::Url;
+
+use super::guard::Guard;
+use crate::{install_crypto_provider, root_cause};
+
+const MAX_CONCURRENT: usize = 32;
+const MAX_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_REDIRECTS: usize = 5;
+const MAX_BODY_KIB: usize = 1024;
+
+pub(super) struct Downloader {
+    guard: Guard,
+    /// Built at the first need, since that reads the system's certificates.
+    client: OnceCell<Client>,
+    turns: Semaphore,
+}
+
+impl Downloader {
+    pub fn new(guard: Guard) -> Self {
+        Self { guard, client: OnceCell::new(), turns: Semaphore::new(MAX_CONCURRENT) }
+    }
+
+    pub async fn keys(&self, source: &KeySource) -> Result<Keys, String> {
+        let client = self.client.get_or_try_init(async || self.build_client()).await?;
+        let _turn = self.turns.acquire().await;
+        let limit = source.timeout.min(MAX_TIMEOUT);
+        let get = async |url: &str| timeout(limit, self.get(client, url)).await.map_err(|_| no_answer(limit))?;
+        let mut text = get(&source.url).await?;
+        if source.discovery {
+            let document: Value = serde_json::from_str(&text).unwrap_or_default();
+            let url = document["jwks_uri"].as_str().ok_or("the discovery document has no `jwks_uri`")?;
+            text = get(url).await.map_err(|cause| format!("its `jwks_uri` failed: {cause}"))?;
+        }
+        check_key_set(&text).map_err(|cause| format!("the answer is no key set: {cause}"))?;
+        // An issuer that has withdrawn every key must not have its old ones kept, and Envoy rejects an empty set.
+        let is_empty = serde_json::from_str(&text).is_ok_and(|set: Value| set["keys"][0].is_null());
+        Ok(if is_empty { Keys::Unavailable } else { Keys::Known(text.into()) })
+    }
+
+    async fn get(&self, client: &Client, url: &str) -> Result<String, String> {
+        let url = Url::parse(url).map_err(|error| format!("it is not a URL: {error}"))?;
+        self.guard.check_url(&url)?;
+        // The URL may hold credentials.
+        let cause = |error: reqwest::Error| root_cause(&error.without_url());
+        let mut response = client.get(url).send().await.map_err(cause)?;
+        if !response.status().is_success() {
+            return Err(format!("the server answers {}", response.status()));
+        }
+        let mut body = Vec::new();
+        while let Some(chunk) = response.chunk().await.map_err(cause)? {
+            body.extend_from_slice(&chunk);
+            if body.len() > MAX_BODY_KIB << 10 {
+                return Err(format!("the answer is larger than {MAX_BODY_KIB} KiB"));
+            }
+        }
+        String::from_utf8(body).map_err(|_| "the answer is not UTF-8".to_owned())
+    }
+
+    fn build_client(&self) -> Result<Client, String> {
+        install_crypto_provider();
+        let guard = self.guard;
+        let builder = || {
+            let redirects = Policy::custom(move |attempt| match guard.check_url(attempt.url()) {
+                Ok(()) if attempt.previous().len() > MAX_REDIRECTS => attempt.error("there are too many redirects"),
+                Ok(()) => attempt.follow(),
+                Err(refusal) => attempt.error(refusal),
+            });
+            Client::builder()
+                // A proxy would resolve names itself, out of the guard's sight.
+                .no_proxy()
+                .dns_resolver(guard)
+                .redirect(redirects)
+                .referer(false)
+                .pool_max_idle_per_host(0)
+                .user_agent(concat!("rbacd/", env!("CARGO_PKG_VERSION")))
+        };
+        let without_roots = |error: reqwest::Error| {
+            tracing::warn!("no https key set can be fetched; set SSL_CERT_FILE: {}", root_cause(&error));
+            builder().tls_certs_only([]).build()
+        };
+        builder().build().or_else(without_roots).map_err(|error| root_cause(&error))
+    }
+}
+
+fn no_answer(limit: Duration) -> String {
+    format!("no answer within {limit:?}")
+}
