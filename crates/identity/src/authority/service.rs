@@ -1,0 +1,54 @@
+//! The certificate service.
+
+use std::time::Duration;
+
+use tokio::sync::Semaphore;
+use tonic::service::Routes;
+use tonic::{Request, Response, Status};
+
+use crate::proto::certificate_service_server::{CertificateService, CertificateServiceServer};
+use crate::proto::{SignRequest, SignResponse};
+use crate::{Authority, Reason, Refusal, TlsPeer, token, x509};
+
+const MAX_REQUEST_BYTES: usize = 16 * 1024;
+/// Anyone who reaches the port can cause a TokenReview, so the load on the API server is bounded.
+const MAX_CONCURRENT_REVIEWS: usize = 64;
+
+struct Signer {
+    authority: Authority,
+    ttl: Duration,
+    reviews: Semaphore,
+}
+
+pub fn routes(authority: Authority, ttl: Duration) -> Routes {
+    let signer = Signer { authority, ttl, reviews: Semaphore::new(MAX_CONCURRENT_REVIEWS) };
+    Routes::new(CertificateServiceServer::new(signer).max_decoding_message_size(MAX_REQUEST_BYTES))
+}
+
+impl Signer {
+    async fn chain_for(&self, request: &Request<SignRequest>) -> Result<String, Refusal> {
+        let Authority { client, trust_domain, ca, metrics, .. } = &self.authority;
+        let permit = self.reviews.try_acquire();
+        let _permit = permit.map_err(|_| Refusal::new(Reason::Overloaded, "too many requests at once; try again"))?;
+        let header = request.metadata().get("authorization").and_then(|value| value.to_str().ok());
+        let token = header.and_then(|value| value.strip_prefix("Bearer ")).unwrap_or_default();
+        let id = token::identify(client, token, trust_domain).await?;
+        let key = x509::requested_key(&request.get_ref().csr)
+            .map_err(|error| Refusal::new(Reason::BadRequest, format!("the signing request is unusable: {error}")))?;
+        let ca = ca.borrow().clone();
+        let chain = ca.sign_workload(&id, &key, self.ttl);
+        let chain = chain.map_err(|error| Refusal::new(Reason::Unavailable, format!("{error:#}")))?;
+        metrics.issued();
+        tracing::debug!(%id, "signed a certificate");
+        Ok(x509::to_pem(&chain))
+    }
+}
+
+#[tonic::async_trait]
+impl CertificateService for Signer {
+    async fn sign(&self, request: Request<SignRequest>) -> Result<Response<SignResponse>, Status> {
+        let caller = request.extensions().get::<TlsPeer>().map(|peer| peer.address);
+        let chain = self.chain_for(&request).await.map_err(|refusal| self.authority.refuse(caller, refusal))?;
+        Ok(Response::new(SignResponse { certificate_chain: chain }))
+    }
+}

@@ -1,0 +1,9 @@
+//! rbacd's side of TLS.
+
+mod connection;
+mod listener;
+mod serving;
+
+pub use connection::{TlsConnection, TlsPeer};
+pub use listener::TlsListener;
+pub use serving::ServingCertificate;

@@ -1,0 +1,103 @@
+//! Asking Kubernetes whose token this is.
+
+use std::time::Duration;
+
+use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, TokenReviewStatus, UserInfo};
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::PostParams;
+use kube::{Api, Client};
+
+use crate::{Reason, Refusal, SpiffeId};
+
+/// A token for this audience is of no use against the API server, and the API server's are of no use here.
+const AUDIENCE: &str = "rbacd";
+const POD_NAME: &str = "authentication.kubernetes.io/pod-name";
+const POD_UID: &str = "authentication.kubernetes.io/pod-uid";
+const API_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The user that a bearer token stands for. Without `audience`, it must be a token for the API server itself.
+pub async fn review_token(client: &Client, token: &str, audience: Option<&str>) -> Result<UserInfo, Refusal> {
+    if token.is_empty() {
+        return Err(Refusal::new(Reason::NoToken, "the request has no bearer token"));
+    }
+    let spec = TokenReviewSpec { token: Some(token.to_owned()), audiences: audience.map(|one| vec![one.to_owned()]) };
+    let (api, review) = (Api::all(client.clone()), TokenReview { spec, ..TokenReview::default() });
+    let answer: TokenReview = ask("review the token", api.create(&PostParams::default(), &review)).await?;
+    verdict(answer.status.unwrap_or_default(), audience)
+}
+
+fn verdict(status: TokenReviewStatus, audience: Option<&str>) -> Result<UserInfo, Refusal> {
+    let wrong_audience = || {
+        let wanted = audience.map_or("the API server".to_owned(), |audience| format!("the audience {audience:?}"));
+        Refusal::new(Reason::WrongAudience, format!("the token was not issued for {wanted}"))
+    };
+    if let (Some(true), Some(user)) = (status.authenticated, status.user) {
+        // An authenticator that knows nothing of audiences says yes without naming ours.
+        let confirmed = status.audiences.unwrap_or_default();
+        let is_for_us = audience.is_none_or(|wanted| confirmed.iter().any(|one| one == wanted));
+        return if is_for_us { Ok(user) } else { Err(wrong_audience()) };
+    }
+    // The API server's text only chooses among our own words: an authenticator may quote the token in it.
+    let error = status.error.unwrap_or_default();
+    Err(if error.contains("expired") {
+        Refusal::new(Reason::ExpiredToken, "the token has expired")
+    } else if error.contains("audience") {
+        wrong_audience()
+    } else if ["invalidated", "not found", "does not match", "deleted"].iter().any(|sign| error.contains(sign)) {
+        revoked()
+    } else {
+        Refusal::new(Reason::InvalidToken, "Kubernetes does not accept the token")
+    })
+}
+
+fn revoked() -> Refusal {
+    Refusal::new(Reason::RevokedToken, "the token's Pod or ServiceAccount was deleted or replaced")
+}
+
+/// The identity of the ServiceAccount that a token for rbacd's audience belongs to.
+pub(crate) async fn identify(client: &Client, token: &str, trust_domain: &str) -> Result<SpiffeId, Refusal> {
+    let user = review_token(client, token, Some(AUDIENCE)).await?;
+    let account =
+        user.username.as_deref().and_then(|name| name.strip_prefix("system:serviceaccount:")?.split_once(':'));
+    let id = account.and_then(|(namespace, name)| SpiffeId::new(trust_domain, namespace, name).ok());
+    let id = id.ok_or_else(|| Refusal::new(Reason::InvalidToken, "the token is not a ServiceAccount's"))?;
+    let extra = |key| user.extra.as_ref()?.get(key)?.first();
+    // TokenReview remembers a success for ten seconds, so the Pod is looked up as well.
+    if let Some(name) = extra(POD_NAME) {
+        let pods = Api::<Pod>::namespaced(client.clone(), id.namespace());
+        let pod = ask("look up the token's Pod", pods.get_metadata_opt(name)).await?;
+        if pod.is_none_or(|pod| pod.metadata.uid.as_ref() != extra(POD_UID)) {
+            return Err(revoked());
+        }
+    }
+    Ok(id)
+}
+
+async fn ask<T>(purpose: &str, request: impl Future<Output = kube::Result<T>>) -> Result<T, Refusal> {
+    let cause = match tokio::time::timeout(API_TIMEOUT, request).await {
+        Ok(Ok(answer)) => return Ok(answer),
+        Ok(Err(kube::Error::Api(status))) => format!("it answered {} {}", status.code, status.reason),
+        Ok(Err(_)) => "it cannot be reached".to_owned(),
+        Err(_) => "it did not answer in time".to_owned(),
+    };
+    Err(Refusal::new(Reason::Unavailable, format!("rbacd could not have Kubernetes {purpose}: {cause}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_yes_that_does_not_name_the_audience_is_a_no() {
+        let yes = |audiences: Option<Vec<String>>| TokenReviewStatus {
+            authenticated: Some(true),
+            user: Some(UserInfo::default()),
+            audiences,
+            error: None,
+        };
+        assert!(verdict(yes(Some(vec![AUDIENCE.into()])), Some(AUDIENCE)).is_ok());
+        for others in [None, Some(vec!["api".into()])] {
+            assert_eq!(verdict(yes(others), Some(AUDIENCE)).unwrap_err().reason, Reason::WrongAudience);
+        }
+    }
+}
