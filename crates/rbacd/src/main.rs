@@ -24,6 +24,8 @@ struct Cli {
 enum Command {
     /// Check policies for errors and for mistakes that Istio accepts
     Validate(commands::validate::Args),
+    /// Lead this network namespace's TCP traffic through a sidecar (a Pod's init container runs this)
+    Capture(commands::capture::Args),
     /// Print a completion script for a shell
     Completions(commands::completions::Args),
 }
@@ -32,6 +34,7 @@ impl Command {
     fn run(self) -> Result<ExitCode> {
         match self {
             Self::Validate(args) => block_on(commands::validate::run(args)),
+            Self::Capture(args) => commands::capture::run(args),
             Self::Completions(args) => commands::completions::run(args),
         }
     }

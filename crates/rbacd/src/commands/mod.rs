@@ -1,4 +1,5 @@
 //! One module for each command.
 
+pub mod capture;
 pub mod completions;
 pub mod validate;

@@ -1,3 +1,4 @@
+use std::net::SocketAddr;
 use std::process::Command;
 
 use base64::Engine;
@@ -7,6 +8,8 @@ use serde_json::json;
 use crate::ca::p256_key;
 use crate::{Ca, Folder, Identity, Loopback, Process, Tool, web};
 
+/// Where Pods look for the API.
+pub(crate) const API_SERVICE_IP: &str = "10.96.0.1";
 const API_PORT: u16 = 6443;
 const ETCD_CLIENT_PORT: u16 = 2379;
 const ETCD_PEER_PORT: u16 = 2380;
@@ -26,7 +29,7 @@ impl ControlPlane {
     pub async fn start(extra_flags: &[&str]) -> Self {
         let (host, files) = (Loopback::unique(), Folder::new());
         let etcd = start_etcd(host, &files).await;
-        let identity = Ca::new().issue_for(&[&host.to_string()]);
+        let identity = Ca::new().issue_for(&[&host.to_string(), API_SERVICE_IP]);
         let admin_token = format!("{:032x}", rand::random::<u128>());
         let mut apiserver_command = apiserver_command(host, &files, &identity, &admin_token);
         let apiserver = Process::spawn(apiserver_command.args(extra_flags));
@@ -62,8 +65,16 @@ impl ControlPlane {
         format!("{config:#}")
     }
 
+    pub fn addr(&self) -> SocketAddr {
+        self.host.port(API_PORT)
+    }
+
+    pub fn root_cert(&self) -> &str {
+        &self.identity.root_cert
+    }
+
     fn url(&self) -> String {
-        format!("https://{}", self.host.port(API_PORT))
+        format!("https://{}", self.addr())
     }
 
     async fn wait_ready(&self) {

@@ -3,9 +3,11 @@
 mod control_plane;
 mod pod;
 
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+pub(crate) use control_plane::API_SERVICE_IP;
 use control_plane::ControlPlane;
 pub use pod::Pod;
 use serde_json::{Value, json};
@@ -56,6 +58,25 @@ impl Kube {
         let mut command = self.kubectl_command();
         command.args(args);
         run(command, stdin).await
+    }
+
+    pub async fn helm(&self, args: &[&str]) -> Output {
+        let mut command = Tool::Helm.command();
+        command.env("KUBECONFIG", &self.kubeconfig).env("HOME", self.files.path()).args(args);
+        run(command, "").await
+    }
+
+    /// `kubectl get` as JSON, of something that must exist.
+    pub async fn get(&self, args: &[&str]) -> Value {
+        self.kubectl(&[&["get", "-o", "json"], args].concat(), "").await.expect_success().json()
+    }
+
+    pub(crate) fn addr(&self) -> SocketAddr {
+        self.control_plane.addr()
+    }
+
+    pub(crate) fn root_cert(&self) -> &str {
+        self.control_plane.root_cert()
     }
 
     /// Applies YAML or JSON that the API must accept.

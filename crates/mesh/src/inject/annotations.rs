@@ -1,0 +1,68 @@
+//! The Istio annotations with which a Pod adjusts its sidecar.
+
+use std::num::NonZeroU16;
+
+use serde_json::Value;
+
+use super::{Refusal, Resources};
+use crate::capture::{Exclusions, parse_range};
+
+const TRAFFIC: &str = "traffic.sidecar.istio.io/";
+const EXCLUSIONS: [&str; 3] = ["excludeInboundPorts", "excludeOutboundPorts", "excludeOutboundIPRanges"];
+const MOST_EXCLUSIONS: usize = 256;
+
+pub(super) struct Wishes {
+    pub exclusions: Exclusions,
+    pub resources: Resources,
+    pub rewrite_probes: bool,
+}
+
+/// Also gives a warning for each wish that has no effect.
+pub(super) fn read(annotations: &Value, defaults: &Resources) -> Result<(Wishes, Vec<String>), Refusal> {
+    let [inbound_ports, outbound_ports, outbound_ranges] = EXCLUSIONS;
+    let exclusions = Exclusions {
+        inbound_ports: read_list(annotations, inbound_ports, parse_port)?,
+        outbound_ports: read_list(annotations, outbound_ports, parse_port)?,
+        outbound_ranges: read_list(annotations, outbound_ranges, parse_range)?,
+    };
+    // The API server checks the quantities.
+    let quantity = |name: &str, default: &str| {
+        annotations[format!("sidecar.istio.io/{name}")].as_str().unwrap_or(default).trim().to_owned()
+    };
+    let resources = Resources {
+        cpu_request: quantity("proxyCPU", &defaults.cpu_request),
+        memory_request: quantity("proxyMemory", &defaults.memory_request),
+        cpu_limit: quantity("proxyCPULimit", &defaults.cpu_limit),
+        memory_limit: quantity("proxyMemoryLimit", &defaults.memory_limit),
+    };
+    let rewrite_probes = annotations["sidecar.istio.io/rewriteAppHTTPProbers"] != "false";
+    Ok((Wishes { exclusions, resources, rewrite_probes }, ignored(annotations)))
+}
+
+fn parse_port(text: &str) -> Result<NonZeroU16, String> {
+    text.parse().map_err(|_| "not a port from 1 to 65535".to_owned())
+}
+
+fn read_list<T>(annotations: &Value, name: &str, parse: fn(&str) -> Result<T, String>) -> Result<Vec<T>, Refusal> {
+    let key = format!("{TRAFFIC}{name}");
+    let text = annotations[&key].as_str().unwrap_or_default();
+    let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
+    if entries.clone().count() > MOST_EXCLUSIONS {
+        return Err(Refusal(format!("annotation {key} has more than {MOST_EXCLUSIONS} entries; shorten it")));
+    }
+    let refuse = |entry: &str, cause| {
+        let entry: String = entry.chars().take(64).collect();
+        Refusal(format!("annotation {key}: {entry:?} is {cause}; write a list with commas between the entries"))
+    };
+    entries.map(|entry| parse(entry).map_err(|cause| refuse(entry, cause))).collect()
+}
+
+fn ignored(annotations: &Value) -> Vec<String> {
+    // `*` asks for everything to be captured, as it is anyway.
+    let is_ignored =
+        |name: &str, value: &Value| !(EXCLUSIONS.contains(&name) || name.starts_with("include") && value == "*");
+    let all = annotations.as_object().into_iter().flatten();
+    all.filter(|(key, value)| key.strip_prefix(TRAFFIC).is_some_and(|name| is_ignored(name, value)))
+        .map(|(key, _)| format!("annotation {key:?} has no effect; rbacd honours {}", EXCLUSIONS.join(", ")))
+        .collect()
+}

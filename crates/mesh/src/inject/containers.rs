@@ -1,0 +1,116 @@
+//! The containers and volumes that injection adds.
+
+use serde_json::{Value, json};
+
+use super::{Injector, annotations::Wishes, is_named, items};
+use crate::{PROXY_UID, STATUS_PORT, probes::Probes};
+
+/// Istio's names, which people and their tools already know.
+pub(super) const CAPTURE: &str = "istio-init";
+pub(super) const PROXY: &str = "istio-proxy";
+
+const TOKEN_VOLUME: &str = "rbacd-token";
+const ROOT_VOLUME: &str = "rbacd-root-cert";
+const WORK_VOLUME: &str = "rbacd-work";
+pub(super) const VOLUMES: [&str; 3] = [TOKEN_VOLUME, ROOT_VOLUME, WORK_VOLUME];
+
+const TOKEN_DIR: &str = "/var/run/secrets/rbacd/token";
+const ROOT_DIR: &str = "/var/run/secrets/rbacd/root";
+const WORK_DIR: &str = "/var/run/rbacd";
+const PROBES_FLAG: &str = "--probes=";
+
+impl Injector {
+    pub(super) fn capture(&self, wishes: &Wishes) -> Value {
+        let exclusions = &wishes.exclusions;
+        let mut args = vec!["capture".to_owned()];
+        args.extend(exclusions.inbound_ports.iter().map(|port| format!("--exclude-inbound-port={port}")));
+        args.extend(exclusions.outbound_ports.iter().map(|port| format!("--exclude-outbound-port={port}")));
+        args.extend(exclusions.outbound_ranges.iter().map(|range| format!("--exclude-outbound-range={range}")));
+        let mut container = self.container(CAPTURE, 0, args, wishes);
+        container["securityContext"]["capabilities"]["add"] = json!(["NET_ADMIN"]);
+        container
+    }
+
+    pub(super) fn proxy(&self, wishes: &Wishes, probes: &Probes) -> Value {
+        let mut args = vec![
+            "agent".to_owned(),
+            "--sidecar".to_owned(),
+            // A Pod of a ReplicaSet has no name yet when it is admitted.
+            "--workload=$(POD_NAMESPACE)/$(POD_NAME)".to_owned(),
+            "--pod-ip=$(POD_IP)".to_owned(),
+            format!("--xds-addr={}:{}", self.server_name, self.xds_port),
+            format!("--token-file={TOKEN_DIR}/token"),
+            format!("--root-cert={ROOT_DIR}/root-cert.pem"),
+            format!("--work-dir={WORK_DIR}"),
+            format!("--status-addr=0.0.0.0:{STATUS_PORT}"),
+        ];
+        if !probes.routes.is_empty() {
+            // The kubelet would expand `$(NAME)` and `$$` in an argument.
+            args.push(format!("{PROBES_FLAG}{}", json!(probes).to_string().replace('$', "\\u0024")));
+        }
+        let field = |name, path| json!({ "name": name, "valueFrom": { "fieldRef": { "fieldPath": path } } });
+        let ready = |period, failures| {
+            let request = json!({ "path": "/ready", "port": STATUS_PORT });
+            json!({ "httpGet": request, "periodSeconds": period, "timeoutSeconds": 3, "failureThreshold": failures })
+        };
+        let mut container = self.container(PROXY, PROXY_UID, args, wishes);
+        container["restartPolicy"] = "Always".into();
+        container["env"] = json!([
+            field("POD_NAMESPACE", "metadata.namespace"),
+            field("POD_NAME", "metadata.name"),
+            field("POD_IP", "status.podIP"),
+        ]);
+        // Holds back every later container until policy is enforced.
+        container["startupProbe"] = ready(1, 600);
+        container["readinessProbe"] = ready(10, 3);
+        container["volumeMounts"] = json!([
+            { "name": TOKEN_VOLUME, "mountPath": TOKEN_DIR, "readOnly": true },
+            { "name": ROOT_VOLUME, "mountPath": ROOT_DIR, "readOnly": true },
+            { "name": WORK_VOLUME, "mountPath": WORK_DIR },
+        ]);
+        container
+    }
+
+    /// Both containers ask for the same resources: a Pod is charged the greater of the two, and a LimitRange that
+    /// admits one admits the other.
+    fn container(&self, name: &str, user: u32, args: Vec<String>, wishes: &Wishes) -> Value {
+        let resources = &wishes.resources;
+        json!({
+            "name": name,
+            "image": self.image,
+            "imagePullPolicy": self.image_pull_policy,
+            "command": ["rbacd"],
+            "args": args,
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "resources": {
+                "requests": { "cpu": resources.cpu_request, "memory": resources.memory_request },
+                "limits": { "cpu": resources.cpu_limit, "memory": resources.memory_limit },
+            },
+            "securityContext": {
+                "runAsUser": user,
+                "runAsGroup": user,
+                "runAsNonRoot": user != 0,
+                "allowPrivilegeEscalation": false,
+                "readOnlyRootFilesystem": true,
+                "capabilities": { "drop": ["ALL"] },
+                "seccompProfile": { "type": "RuntimeDefault" },
+            },
+        })
+    }
+}
+
+pub(super) fn volumes() -> [Value; 3] {
+    let token = json!({ "serviceAccountToken": { "audience": "rbacd", "expirationSeconds": 3600, "path": "token" } });
+    [
+        json!({ "name": TOKEN_VOLUME, "projected": { "sources": [token] } }),
+        json!({ "name": ROOT_VOLUME, "configMap": { "name": "rbacd-root-cert" } }),
+        // In memory, because the private key is written here.
+        json!({ "name": WORK_VOLUME, "emptyDir": { "medium": "Memory" } }),
+    ]
+}
+
+/// The probes that an earlier injection took over.
+pub(super) fn probes_of_sidecar(spec: &Value) -> Option<Probes> {
+    let sidecar = items(&spec["initContainers"]).iter().find(|container| is_named(container, &[PROXY]))?;
+    items(&sidecar["args"]).iter().find_map(|arg| arg.as_str()?.strip_prefix(PROBES_FLAG)?.parse().ok())
+}

@@ -1,0 +1,140 @@
+//! Adds the sidecar and traffic capture to a Pod.
+//!
+//! The Pod stays JSON throughout, so that fields of newer Kubernetes versions pass through untouched.
+
+mod annotations;
+mod containers;
+mod probes;
+
+use serde_json::{Value, json};
+
+use crate::PROXY_UID;
+use containers::{CAPTURE, PROXY, VOLUMES};
+
+const INJECT: &str = "sidecar.istio.io/inject";
+const STATUS: &str = "sidecar.istio.io/status";
+
+/// The same for every Pod of a cluster.
+#[derive(Clone, Debug)]
+pub struct Injector {
+    pub image: String,
+    pub image_pull_policy: String,
+    pub image_pull_secrets: Vec<String>,
+    /// The DNS name in rbacd's certificate.
+    pub server_name: String,
+    pub xds_port: u16,
+    pub revision: String,
+    pub resources: Resources,
+}
+
+/// Kubernetes quantities.
+#[derive(Clone, Debug)]
+pub struct Resources {
+    pub cpu_request: String,
+    pub memory_request: String,
+    pub cpu_limit: String,
+    pub memory_limit: String,
+}
+
+/// Why a Pod must not be created, with the remedy.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Refusal(String);
+
+#[derive(Debug)]
+pub struct Injection {
+    pub pod: Value,
+    /// For whoever creates the Pod.
+    pub warnings: Vec<String>,
+}
+
+impl Injector {
+    /// Which Pods come here is for the webhook's selectors to say. This honours only a Pod's own opting out.
+    ///
+    /// No mark of an earlier injection is believed, since a Pod's author could have written it: what an injection
+    /// adds is taken out and made anew.
+    pub fn inject(&self, original: &Value) -> Result<Injection, Refusal> {
+        check_shape(original)?;
+        let mut pod = original.clone();
+        let metadata = &original["metadata"];
+        if metadata["labels"].get(INJECT).unwrap_or(&metadata["annotations"][INJECT]) == "false" {
+            return Ok(Injection { pod, warnings: Vec::new() });
+        }
+        if original["spec"]["hostNetwork"] == true {
+            let warning = "a Pod on the host's network gets no sidecar, so no policy protects it";
+            return Ok(Injection { pod, warnings: vec![warning.to_owned()] });
+        }
+        if items(&original["spec"]["containers"]).iter().any(|container| is_named(container, &[PROXY, CAPTURE])) {
+            return Err(Refusal(format!(
+                "the container names {PROXY} and {CAPTURE} belong to the sidecar; remove or rename that container, \
+                 or label the Pod {INJECT}=false"
+            )));
+        }
+        let (wishes, mut warnings) = annotations::read(&metadata["annotations"], &self.resources)?;
+
+        let spec = &mut pod["spec"];
+        let earlier = containers::probes_of_sidecar(spec);
+        remove_named(&mut spec["initContainers"], &[PROXY, CAPTURE]);
+        remove_named(&mut spec["volumes"], &VOLUMES);
+        warnings.extend(uncaptured_containers(spec));
+        let probes = probes::reroute(spec, earlier, wishes.rewrite_probes);
+        // First, so that the Pod's own init containers are protected and can reach the mesh.
+        list(&mut spec["initContainers"]).splice(0..0, [self.capture(&wishes), self.proxy(&wishes, &probes)]);
+        list(&mut spec["volumes"]).extend(containers::volumes());
+        for name in &self.image_pull_secrets {
+            if !items(&spec["imagePullSecrets"]).iter().any(|secret| is_named(secret, &[name])) {
+                list(&mut spec["imagePullSecrets"]).push(json!({ "name": name }));
+            }
+        }
+
+        let status = json!({ "initContainers": [CAPTURE, PROXY], "volumes": VOLUMES, "revision": self.revision });
+        pod["metadata"]["annotations"][STATUS] = status.to_string().into();
+        pod["metadata"]["labels"]["security.istio.io/tlsMode"] = "istio".into();
+        Ok(Injection { pod, warnings })
+    }
+}
+
+/// Writing a key into JSON that is no object panics.
+fn check_shape(pod: &Value) -> Result<(), Refusal> {
+    let metadata = &pod["metadata"];
+    let maps = [metadata, &metadata["labels"], &metadata["annotations"]];
+    let is_pod = pod["spec"].is_object() && maps.iter().all(|map| map.is_object() || map.is_null());
+    if is_pod { Ok(()) } else { Err(Refusal("the object is not a Pod".to_owned())) }
+}
+
+fn uncaptured_containers(spec: &Value) -> Vec<String> {
+    let containers = items(&spec["initContainers"]).iter().chain(items(&spec["containers"]));
+    let user = |container: &Value| {
+        container["securityContext"]["runAsUser"].as_u64().or(spec["securityContext"]["runAsUser"].as_u64())
+    };
+    containers
+        .filter(|container| user(container) == Some(PROXY_UID.into()))
+        .map(|container| {
+            let name = &container["name"];
+            format!("container {name} runs as the sidecar's user {PROXY_UID}, so its calls get no mTLS; choose another")
+        })
+        .collect()
+}
+
+fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// The list at `value`, which is made if there is none.
+fn list(value: &mut Value) -> &mut Vec<Value> {
+    match value {
+        Value::Array(items) => items,
+        other => {
+            *other = Value::Array(Vec::new());
+            list(other)
+        }
+    }
+}
+
+fn is_named(item: &Value, names: &[&str]) -> bool {
+    item["name"].as_str().is_some_and(|name| names.contains(&name))
+}
+
+fn remove_named(items: &mut Value, names: &[&str]) {
+    list(items).retain(|item| !is_named(item, names));
+}

@@ -1,0 +1,114 @@
+//! One probe, with the kubelet's idea of success.
+
+use std::{
+    error::Error,
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
+
+use http::{HeaderMap, HeaderName, HeaderValue, uri::PathAndQuery};
+use reqwest::redirect;
+use tokio::net::TcpSocket;
+use tonic::{client::Grpc, transport::Endpoint};
+use tonic_prost::ProstCodec;
+
+use super::{Action, Header, Probe, Scheme};
+use crate::SIDECAR_SOURCE;
+
+const MOST_REDIRECTS: usize = 10;
+
+type Verdict = Result<(), Box<dyn Error + Send + Sync>>;
+
+pub(super) struct Prober {
+    pod_ip: IpAddr,
+    http: reqwest::Client,
+}
+
+impl Prober {
+    pub fn new(pod_ip: IpAddr) -> reqwest::Result<Self> {
+        let redirects = redirect::Policy::custom(|attempt| match attempt.previous() {
+            [first, ..] if first.host() != attempt.url().host() => attempt.stop(),
+            earlier if earlier.len() >= MOST_REDIRECTS => attempt.error("too many redirects"),
+            _ => attempt.follow(),
+        });
+        let http = reqwest::Client::builder()
+            .local_address(IpAddr::from(SIDECAR_SOURCE))
+            // The kubelet does not check certificates either, and the call never leaves the Pod.
+            .tls_danger_accept_invalid_certs(true)
+            // Applications keep probes out of their logs by this prefix.
+            .user_agent("kube-probe/rbacd")
+            .redirect(redirects)
+            .no_proxy()
+            .pool_max_idle_per_host(0)
+            .build()?;
+        Ok(Self { pod_ip, http })
+    }
+
+    pub async fn run(&self, probe: &Probe) -> Result<(), String> {
+        let at = |port: &std::num::NonZeroU16| SocketAddr::new(self.pod_ip, port.get());
+        let attempt = async {
+            match &probe.action {
+                Action::HttpGet { port, path, scheme, http_headers } => {
+                    self.get(*scheme, at(port), path, http_headers).await
+                }
+                Action::TcpSocket { port } => connect(at(port)).await,
+                Action::Grpc { port, service } => check_health(at(port), service.clone().unwrap_or_default()).await,
+            }
+        };
+        let limit = probe.timeout_seconds.map_or(Duration::MAX, Duration::from_secs);
+        let verdict = tokio::time::timeout(limit, attempt).await.map_err(|_| format!("no answer in {limit:?}"))?;
+        verdict.map_err(|error| {
+            let causes = std::iter::successors(Some(&*error as &dyn Error), |&cause| cause.source());
+            causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+        })
+    }
+
+    async fn get(&self, scheme: Scheme, app: SocketAddr, path: &str, declared: &[Header]) -> Verdict {
+        let scheme = match scheme {
+            Scheme::Http => "http",
+            Scheme::Https => "https",
+        };
+        let mut headers = HeaderMap::new();
+        for Header { name, value } in declared {
+            headers.try_append(HeaderName::try_from(name)?, HeaderValue::try_from(value)?)?;
+        }
+        // The slash ends the authority, whatever the path holds.
+        let url = format!("{scheme}://{app}/{}", path.strip_prefix('/').unwrap_or(path));
+        // A query may hold a credential, so errors go without their URL.
+        let status = self.http.get(url).headers(headers).send().await.map_err(reqwest::Error::without_url)?.status();
+        if status.is_success() || status.is_redirection() { Ok(()) } else { Err(format!("status {status}").into()) }
+    }
+}
+
+async fn connect(app: SocketAddr) -> Verdict {
+    let socket = TcpSocket::new_v4()?;
+    socket.bind((SIDECAR_SOURCE, 0).into())?;
+    socket.connect(app).await?;
+    Ok(())
+}
+
+#[derive(prost::Message)]
+struct HealthCheckRequest {
+    #[prost(string, tag = "1")]
+    service: String,
+}
+
+#[derive(prost::Message)]
+struct HealthCheckResponse {
+    #[prost(int32, tag = "1")]
+    status: i32,
+}
+
+const SERVING: i32 = 1;
+
+async fn check_health(app: SocketAddr, service: String) -> Verdict {
+    let endpoint = Endpoint::from_shared(format!("http://{app}"))?.local_address(Some(SIDECAR_SOURCE.into()));
+    let mut client = Grpc::new(endpoint.connect().await?);
+    client.ready().await?;
+    let method = PathAndQuery::from_static("/grpc.health.v1.Health/Check");
+    let codec = ProstCodec::<HealthCheckRequest, HealthCheckResponse>::default();
+    match client.unary(tonic::Request::new(HealthCheckRequest { service }), method, codec).await?.into_inner().status {
+        SERVING => Ok(()),
+        other => Err(format!("health status {other}").into()),
+    }
+}

@@ -1,0 +1,120 @@
+//! A container of the rbacd image, run from its spec: the command, variables, volumes, user and capabilities.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::process::Command;
+
+use serde_json::Value;
+
+use super::{Cluster, Host, items, text};
+use crate::kube::API_SERVICE_IP;
+use crate::{Folder, Tool, eventually};
+
+/// Everything that a container has of its own is below `/run`, so that no mount point is made on the host.
+const ENTER: &str = r#"set -e
+mount --bind "$2" "$1/bin/rbacd"
+mount --bind "$3" "$1/bin/envoy"
+mount --bind "$1/hosts" /etc/hosts
+mount --rbind "$1" /run
+mount -o remount,bind,ro /
+cd /
+shift 3
+exec "$@""#;
+
+pub(super) struct Container<'a> {
+    pub cluster: &'a Cluster,
+    pub pod: &'a Value,
+    pub spec: &'a Value,
+}
+
+impl Container<'_> {
+    /// `files` must outlive the process.
+    pub async fn command(&self, host: &Host, files: &Folder) -> Command {
+        for mount_point in ["bin/rbacd", "bin/envoy"] {
+            files.write(mount_point, "");
+        }
+        files.write("hosts", self.cluster.hosts_file().await);
+        for mount in items(&self.spec["volumeMounts"]) {
+            self.fill_volume(mount, files).await;
+        }
+        let user = self.security("runAsUser").to_string();
+        let mut chown = Command::new("chown");
+        chown.args(["-R", &user]).arg(files.path());
+        crate::run(chown, "").await.expect_success();
+
+        let variables = self.variables();
+        let added = items(&self.spec["securityContext"]["capabilities"]["add"]);
+        let added: String = added.iter().map(|name| format!(",+{}", text(name).to_lowercase())).collect();
+        let mut command = host.command("unshare");
+        command.args(["--mount", "sh", "-c", ENTER, "sh"]);
+        command.arg(files.path()).arg(&self.cluster.rbacd).arg(Tool::Envoy.path());
+        command.args(["setpriv", "--no-new-privs", "--clear-groups", "--reuid", &user]);
+        command.args(["--regid", &self.security("runAsGroup").to_string(), &format!("--bounding-set=-all{added}")]);
+        for word in items(&self.spec["command"]).iter().chain(items(&self.spec["args"])) {
+            let expand = |word: String, (name, value): (_, &String)| word.replace(&format!("$({name})"), value);
+            command.arg(variables.iter().fold(text(word).to_owned(), expand));
+        }
+        let path = format!("/run/bin:{}:/usr/sbin:/sbin", env::var("PATH").unwrap_or_default());
+        command.env_clear().env("PATH", path).envs(variables);
+        command
+    }
+
+    fn security(&self, key: &str) -> u64 {
+        let chosen = self.spec["securityContext"][key].as_u64().or(self.pod["spec"]["securityContext"][key].as_u64());
+        chosen.unwrap_or_else(|| panic!("container {} has no {key}", self.spec["name"]))
+    }
+
+    fn variables(&self) -> BTreeMap<&str, String> {
+        let declared = items(&self.spec["env"]).iter().map(|variable| {
+            let value = variable["value"].as_str().unwrap_or_else(|| self.field(&variable["valueFrom"]));
+            (text(&variable["name"]), value)
+        });
+        let api = [("KUBERNETES_SERVICE_HOST", API_SERVICE_IP), ("KUBERNETES_SERVICE_PORT", "443")];
+        api.into_iter().chain(declared).map(|(name, value)| (name, value.to_owned())).collect()
+    }
+
+    fn field(&self, source: &Value) -> &str {
+        text(text(&source["fieldRef"]["fieldPath"]).split('.').fold(self.pod, |object, key| &object[key]))
+    }
+
+    async fn fill_volume(&self, mount: &Value, files: &Folder) {
+        let folder = text(&mount["mountPath"]).strip_prefix("/var/run/").expect("a mount path below /var/run");
+        std::fs::create_dir_all(files.path().join(folder)).expect("a volume's folder");
+        let volumes = items(&self.pod["spec"]["volumes"]);
+        let volume = volumes.iter().find(|volume| volume["name"] == mount["name"]).expect("the mounted volume");
+        let write = |name: &str, content: &str| files.write(&format!("{folder}/{name}"), content);
+        for source in items(&volume["projected"]["sources"]).iter().chain([volume]) {
+            if let Some(wish) = source.get("serviceAccountToken") {
+                write(text(&wish["path"]), &self.token(wish["audience"].as_str()).await);
+            }
+            if let Some(config_map) = source.get("configMap") {
+                for (key, content) in self.config_map(text(&config_map["name"])).await {
+                    write(&key, &content);
+                }
+            }
+            for item in items(&source["downwardAPI"]["items"]) {
+                write(text(&item["path"]), self.field(item));
+            }
+        }
+    }
+
+    async fn token(&self, audience: Option<&str>) -> String {
+        let (metadata, account) = (&self.pod["metadata"], text(&self.pod["spec"]["serviceAccountName"]));
+        let mut args = vec!["create", "token", account, "-n", text(&metadata["namespace"])];
+        args.extend(["--bound-object-kind=Pod", "--bound-object-name", text(&metadata["name"])]);
+        args.extend(audience.into_iter().flat_map(|audience| ["--audience", audience]));
+        self.cluster.kube.kubectl(&args, "").await.expect_success().stdout.trim().to_owned()
+    }
+
+    /// Waits for it, as the kubelet does.
+    async fn config_map(&self, name: &str) -> BTreeMap<String, String> {
+        let kube = &self.cluster.kube;
+        // No controller runs that would publish this one.
+        if name == "kube-root-ca.crt" {
+            return [("ca.crt".to_owned(), kube.root_cert().to_owned())].into();
+        }
+        let args = ["get", "configmap", name, "-n", text(&self.pod["metadata"]["namespace"]), "-o=jsonpath={.data}"];
+        let read = async || serde_json::from_str(&kube.kubectl(&args, "").await.stdout);
+        eventually(&format!("ConfigMap {name} is published"), read).await
+    }
+}

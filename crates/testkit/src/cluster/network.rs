@@ -1,0 +1,139 @@
+//! A node that routes between hosts, each a network namespace on a veth pair.
+
+use std::cell::Cell;
+use std::ffi::OsStr;
+use std::fs;
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::process::Command;
+
+use super::HostApp;
+use super::isolate::network_of;
+use crate::{APP_HEADER, Process, Verdict, run};
+
+const GATEWAY: &str = "169.254.1.1";
+const GATEWAY_V6: &str = "fe80::1";
+
+/// The network namespace in which [`isolated`](super::isolated) runs the test. It has no way out.
+pub struct Node {
+    hosts: Cell<u8>,
+}
+
+pub struct Host {
+    pub ip: Ipv4Addr,
+    pub ipv6: Ipv6Addr,
+    /// Keeps the namespace alive.
+    holder: Process,
+}
+
+impl Node {
+    /// Holds the addresses of [`Node::host`].
+    pub const POD_RANGE: &str = "10.244.0.0/16";
+
+    pub(super) async fn start() -> Self {
+        for setting in ["ipv4/ip_forward", "ipv4/conf/all/route_localnet", "ipv6/conf/all/forwarding"] {
+            fs::write(format!("/proc/sys/net/{setting}"), "1").expect("a setting of the test's network namespace");
+        }
+        // The node can call a ClusterIP only if it has some route to it before the address is translated.
+        let commands =
+            format!("link set lo up\naddress add {GATEWAY}/32 dev lo\nroute add 10.96.0.0/16 dev lo src {GATEWAY}");
+        ip(Command::new("ip"), &commands).await;
+        Self { hosts: Cell::new(1) }
+    }
+
+    /// A host with a Pod's address.
+    pub async fn host(&self) -> Host {
+        self.attach([10, 244, 0]).await
+    }
+
+    /// A host that stands for the world outside the cluster.
+    pub async fn outside_host(&self) -> Host {
+        self.attach([192, 0, 2]).await
+    }
+
+    /// Runs nftables commands on the node.
+    pub(super) async fn nft(&self, commands: &str) {
+        let mut nft = Command::new("nft");
+        nft.args(["-f", "-"]);
+        run(nft, commands).await.expect_success();
+    }
+
+    async fn attach(&self, [a, b, c]: [u8; 3]) -> Host {
+        let number = self.hosts.get() + 1;
+        self.hosts.set(number);
+        let holder = Process::spawn(Command::new("unshare").args(["--net", "sleep", "infinity"]));
+        let pid = holder.pid().to_string();
+        holder.eventually("has its namespace", async || network_of(&pid) != network_of("self")).await;
+        let (ipv4, ipv6) = (Ipv4Addr::new(a, b, c, number), Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0, number.into()));
+        let link = format!("host{number}");
+        let node_side = format!(
+            "link add name {link} type veth peer name eth0 netns {pid}
+             address add {GATEWAY}/32 dev {link}
+             address add {GATEWAY_V6}/64 dev {link} nodad
+             link set {link} up
+             route add {ipv4} dev {link}
+             route add {ipv6} dev {link}"
+        );
+        let host_side = format!(
+            "link set lo up
+             address add {ipv4}/32 dev eth0
+             address add {ipv6}/128 dev eth0 nodad
+             link set eth0 up
+             route add default via {GATEWAY} dev eth0 onlink
+             route add default via {GATEWAY_V6} dev eth0"
+        );
+        let host = Host { ip: ipv4, ipv6, holder };
+        ip(Command::new("ip"), &node_side).await;
+        ip(host.command("ip"), &host_side).await;
+        host
+    }
+}
+
+async fn ip(mut ip: Command, commands: &str) {
+    ip.args(["-batch", "-"]);
+    run(ip, commands).await.expect_success();
+}
+
+impl Host {
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new("nsenter");
+        command.arg(format!("--net=/proc/{}/ns/net", self.holder.pid())).arg(program);
+        command
+    }
+
+    pub async fn app(&self, ports: &[u16]) -> HostApp {
+        HostApp::start(self, ports).await
+    }
+
+    pub fn url(&self, port: u16) -> String {
+        format!("http://{}:{port}/", self.ip)
+    }
+
+    pub fn url_v6(&self, port: u16) -> String {
+        format!("http://[{}]:{port}/", self.ipv6)
+    }
+
+    pub async fn get(&self, url: &str) -> Verdict {
+        self.send("GET", url).await.0
+    }
+
+    /// One request from this host on a new connection, and the body of the answer.
+    pub async fn send(&self, method: &str, url: &str) -> (Verdict, String) {
+        curl(self.command("curl"), &["--request", method, url]).await
+    }
+}
+
+pub(super) async fn curl(mut curl: Command, args: &[&str]) -> (Verdict, String) {
+    curl.args(["--disable", "--silent", "--show-error", "--globoff", "--noproxy", "*", "--max-time", "60"]);
+    curl.args(["--write-out", &format!("\n%{{http_code}} %header{{{APP_HEADER}}}")]).args(args);
+    let output = run(curl, "").await;
+    let (body, summary) = output.stdout.rsplit_once('\n').unwrap_or_default();
+    let verdict = match (output.code, summary.split_once(' ')) {
+        (Some(0), Some((_, "true"))) => Verdict::Allow,
+        (Some(0), Some(("403", _))) => Verdict::Deny,
+        (Some(0), Some((status, _))) => Verdict::Status(status.parse().expect("a status code")),
+        (Some(7), _) => Verdict::Unreachable,
+        (Some(52 | 55 | 56), _) => Verdict::Closed,
+        _ => panic!("curl failed: {output:#?}"),
+    };
+    (verdict, body.to_owned())
+}

@@ -1,0 +1,99 @@
+//! The kubelet's part: starts a Pod's containers in order, probes them and reports the Pod's status.
+
+use std::ops::Deref;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use super::container::Container;
+use super::network::curl;
+use super::{Cluster, Host, HostApp, items, text};
+use crate::{Folder, Process, Verdict, run};
+
+/// Containers whose command is `rbacd` really run. One [`HostApp`] stands in for all others.
+pub struct RunningPod {
+    /// As the API server admitted it.
+    pub object: Value,
+    app: Option<HostApp>,
+    processes: Vec<(String, Process, Folder)>,
+    host: Host,
+}
+
+impl RunningPod {
+    pub(super) async fn start(cluster: &Cluster, object: Value, app_ports: &[u16]) -> Self {
+        let mut pod = Self { object, app: None, processes: Vec::new(), host: cluster.node.host().await };
+        let addresses = json!([{ "ip": pod.ip }, { "ip": pod.ipv6 }]);
+        pod.report(cluster, json!({ "phase": "Pending", "podIP": pod.ip, "podIPs": addresses })).await;
+        let spec = pod.object["spec"].clone();
+        for container in items(&spec["initContainers"]) {
+            pod.run(cluster, container, container["restartPolicy"] == "Always").await;
+        }
+        if !app_ports.is_empty() {
+            pod.app = Some(pod.host.app(app_ports).await);
+        }
+        for container in items(&spec["containers"]) {
+            pod.run(cluster, container, true).await;
+        }
+        pod.report(cluster, json!({ "phase": "Running", "conditions": [{ "type": "Ready", "status": "True" }] })).await;
+        pod
+    }
+
+    pub fn name(&self) -> &str {
+        text(&self.object["metadata"]["name"])
+    }
+
+    pub fn process(&self, container: &str) -> &Process {
+        &self.processes.iter().find(|(name, ..)| name == container).expect("a running container of that name").1
+    }
+
+    /// How many HTTP requests reached the application on `port`.
+    pub async fn requests(&self, port: u16) -> u64 {
+        self.app.as_ref().expect("the Pod has an application").requests(port).await
+    }
+
+    /// Whether a container's `httpGet` probe or hook, at a place such as `/readinessProbe`, passes from the node.
+    pub async fn passes(&self, container: &Value, place: &str) -> bool {
+        let get = &container.pointer(place).expect("a probe")["httpGet"];
+        let named = items(&container["ports"]).iter().find(|port| port["name"] == get["port"]);
+        let port = named.map_or(&get["port"], |port| &port["containerPort"]);
+        let url = format!("http://{}:{port}{}", self.ip, text(&get["path"]));
+        let mut command = Command::new("curl");
+        for header in items(&get["httpHeaders"]) {
+            command.args(["--header", &format!("{}: {}", text(&header["name"]), text(&header["value"]))]);
+        }
+        matches!(curl(command, &[&url]).await.0, Verdict::Allow | Verdict::Status(200..400))
+    }
+
+    async fn run(&mut self, cluster: &Cluster, spec: &Value, keeps_running: bool) {
+        if spec["command"][0] != "rbacd" {
+            return;
+        }
+        let files = Folder::new();
+        let mut command = Container { cluster, pod: &self.object, spec }.command(&self.host, &files).await;
+        if !keeps_running {
+            run(command, "").await.expect_success();
+            return;
+        }
+        let (name, process) = (text(&spec["name"]), Process::spawn(&mut command));
+        for probe in ["/startupProbe", "/livenessProbe", "/readinessProbe"] {
+            if spec.pointer(probe).is_some() {
+                process.eventually(&format!("({name}) passes {probe}"), async || self.passes(spec, probe).await).await;
+            }
+        }
+        self.processes.push((name.to_owned(), process, files));
+    }
+
+    async fn report(&mut self, cluster: &Cluster, status: Value) {
+        let (namespace, patch) = (text(&self.object["metadata"]["namespace"]), json!({ "status": status }).to_string());
+        let args = ["patch", "pod", self.name(), "-n", namespace, "--subresource=status", "-o=json", "-p", &patch];
+        self.object = cluster.kube.kubectl(&args, "").await.expect_success().json();
+    }
+}
+
+impl Deref for RunningPod {
+    type Target = Host;
+
+    fn deref(&self) -> &Host {
+        &self.host
+    }
+}
