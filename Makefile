@@ -6,11 +6,14 @@ TOOLS := $(CURDIR)/.tools
 WITH_TOOLS := PATH="$(TOOLS)/bin:$$PATH" PYTHONPATH="$(TOOLS)/python"
 CONFORMANCE := ../shared/conformance
 SUITES := filters validation inputs explain decisions
+MESH_NEEDS := the mesh tests need root, the right to make namespaces, nft, ip and curl.
+CAN_TEST_MESH := unshare --net --mount --pid --fork --mount-proc \
+  sh -c 'nft list ruleset && ip link && curl --version' >/dev/null 2>&1
 
-.PHONY: test tools envoy lint cargo-test conformance
+.PHONY: test tools envoy lint cargo-test test-mesh test-mesh-if-possible conformance
 .NOTPARALLEL:
 
-test: tools lint cargo-test conformance
+test: tools lint cargo-test conformance test-mesh-if-possible
 
 tools:
 	$(PYTHON) tests/install_tools.py "$(TOOLS)"
@@ -28,6 +31,15 @@ lint: tools
 
 cargo-test: tools
 	cargo test --workspace --locked
+
+# Pods as network namespaces: capture, injection, the chart and lab 2.
+test-mesh: tools
+	@$(CAN_TEST_MESH) || { echo "$(MESH_NEEDS)" >&2; exit 1; }
+	cargo test --workspace --locked --test mesh -- --ignored
+
+test-mesh-if-possible:
+	@if [ "$$CI" = true ] || { $(CAN_TEST_MESH); }; then $(MAKE) test-mesh; \
+	else echo "NOT RUN: $(MESH_NEEDS) Run them with: sudo -E env PATH=\"\$$PATH\" make test-mesh"; fi
 
 # Every suite runs even after one has failed, so that one run shows all faults.
 conformance: tools
