@@ -1,1 +1,10 @@
 //! Explains, lints and tests policies without a proxy.
+
+mod explain;
+mod tables;
+
+pub use explain::{
+    BadToken, Explanation, HeaderLines, Mismatch, NearMiss, Question, QuestionError, RequestSummary, Resource,
+    RulePlace, Step, StepOutcome, Token, Verdict, explain,
+};
+pub use tables::{Table, TestReport, TestResult, read_tables, run_tables};

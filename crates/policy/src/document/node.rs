@@ -82,7 +82,7 @@ impl Node {
     }
 
     /// Where `key` is written, or else this node.
-    pub(crate) fn position_of(&self, key: &str) -> Option<Position> {
+    pub fn position_of(&self, key: &str) -> Option<Position> {
         self.entry(key).map_or(self.position, |entry| entry.position)
     }
 

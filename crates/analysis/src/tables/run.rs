@@ -1,0 +1,117 @@
+//! Runs tables against a catalog, and finds the rules that they leave untried.
+
+use std::{
+    collections::{HashMap, HashSet},
+    ptr,
+    sync::Arc,
+};
+
+use rbacd_policy::{
+    Action, AuthorizationPolicy, Catalog, Decision, Diagnostic, DryRun, Evaluation, Labels, Name, Outcome, Profile,
+    Protocol, StageKind, evaluate,
+};
+use serde::Serialize;
+
+use super::{Table, Test};
+use crate::{Explanation, QuestionError, RulePlace, explain::Scene};
+
+#[derive(Debug, Default, Serialize)]
+pub struct TestReport {
+    pub tests: Vec<TestResult>,
+    /// The number of rules in all policies.
+    pub rules: usize,
+    /// The rules that match no test's request.
+    pub uncovered: Vec<RulePlace>,
+    /// Tests that could not be run.
+    pub diagnostics: Vec<Diagnostic>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct TestResult {
+    pub name: String,
+    pub file: Arc<str>,
+    pub line: Option<u32>,
+    pub passed: bool,
+    pub expected: Decision,
+    pub actual: Decision,
+    /// Only for a failure.
+    pub explanation: Option<Box<Explanation>>,
+}
+
+pub fn run_tables(catalog: &Catalog, tables: &[Table], dry_run: DryRun) -> TestReport {
+    let mut runner = Runner { catalog, dry_run, profiles: HashMap::new(), covered: HashSet::new() };
+    let mut report = TestReport::default();
+    for (file, test) in tables.iter().flat_map(|table| table.tests.iter().map(|test| (&table.file, test))) {
+        match runner.run(file, test) {
+            Ok(result) => report.tests.push(result),
+            Err(QuestionError { message, remedy }) => {
+                let fault = Diagnostic::error("invalid-test", message, remedy);
+                report.diagnostics.push(fault.in_file(Some(file.clone())).at(test.position));
+            }
+        }
+    }
+    for policy in catalog.policies() {
+        report.rules += policy.rules.len();
+        let untried = (0..policy.rules.len()).filter(|index| !runner.covered.contains(&rule_id(policy, *index)));
+        report.uncovered.extend(untried.map(|index| RulePlace::new(policy, index)));
+    }
+    report
+}
+
+type RuleId = (*const AuthorizationPolicy, usize);
+
+fn rule_id(policy: &AuthorizationPolicy, index: usize) -> RuleId {
+    (ptr::from_ref(policy), index)
+}
+
+struct Runner<'a> {
+    catalog: &'a Catalog,
+    dry_run: DryRun,
+    profiles: HashMap<(&'a Name, &'a Option<Labels>), Profile>,
+    covered: HashSet<RuleId>,
+}
+
+impl<'a> Runner<'a> {
+    fn run(&mut self, file: &Arc<str>, test: &'a Test) -> Result<TestResult, QuestionError> {
+        let (catalog, question) = (self.catalog, &test.question);
+        let target = &question.target(catalog)?;
+        let key = (&question.workload, &question.labels);
+        let profile = &*self.profiles.entry(key).or_insert_with(|| catalog.profile(target));
+        let request = &question.request(catalog, target, profile)?;
+        if request.http.is_none() && question.has_headers() && profile.protocol(request.port) == Protocol::Sniffed {
+            return Err(QuestionError {
+                message: format!("port {} is sniffed, so this is a TCP connection, which has no headers", request.port),
+                remedy: "add a method, path or host".to_owned(),
+            });
+        }
+        let evaluation = evaluate(profile, request, self.dry_run);
+        record_coverage(profile, &evaluation, &mut self.covered);
+        let passed = evaluation.decision == test.expect;
+        let scene = Scene { catalog, question, target, profile, request };
+        Ok(TestResult {
+            name: test.name.clone(),
+            file: file.clone(),
+            line: test.position.map(|position| position.line),
+            passed,
+            expected: test.expect,
+            actual: evaluation.decision,
+            explanation: (!passed).then(|| Box::new(scene.explain(self.dry_run))),
+        })
+    }
+}
+
+/// A rule is covered by a request that reaches its stage and matches it.
+fn record_coverage(profile: &Profile, evaluation: &Evaluation<'_>, covered: &mut HashSet<RuleId>) {
+    let refusal = evaluation.stages.iter().find(|stage| matches!(stage.outcome, Outcome::Refuse(_)));
+    let is_reached = |action| match refusal.map(|stage| stage.kind) {
+        Some(StageKind::Connection | StageKind::Http) => false,
+        Some(StageKind::Custom | StageKind::Token) => action == Action::Custom,
+        Some(StageKind::Deny) => action != Action::Allow,
+        Some(StageKind::Audit | StageKind::Allow) | None => true,
+    };
+    for policy in profile.policies.iter().filter(|policy| is_reached(policy.action)) {
+        let rules = policy.rules.iter().enumerate();
+        let matching = rules.filter(|(_, rule)| evaluation.matcher.matches(policy.action, rule));
+        covered.extend(matching.map(|(index, _)| rule_id(policy, index)));
+    }
+}

@@ -1,0 +1,110 @@
+use std::{collections::BTreeMap, net::IpAddr, process::ExitCode};
+
+use anyhow::Result;
+use rbacd_analysis::{HeaderLines, Question, Token};
+use rbacd_policy::Name;
+use serde_json::{Map, Value};
+
+use crate::{
+    diagnostics, explanation,
+    input::Input,
+    output::{self, Format},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    input: Input,
+    #[command(flatten)]
+    request: RequestArgs,
+    /// The format of the result
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "The request")]
+struct RequestArgs {
+    /// The workload that is called
+    #[arg(long, value_name = "NS/NAME")]
+    workload: Name,
+    /// A label of a workload that the input does not hold; may be repeated
+    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = parse_label)]
+    labels: Vec<(String, String)>,
+    /// The workload's own port, not its Service's
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
+    port: u16,
+    /// The HTTP method [default: GET]
+    #[arg(long)]
+    method: Option<String>,
+    /// The path as the client sends it, with any query [default: /]
+    #[arg(long)]
+    path: Option<String>,
+    /// The Host header [default: the name of the port's Service, or localhost]
+    #[arg(long)]
+    host: Option<String>,
+    /// A header line; may be repeated
+    #[arg(short = 'H', long = "header", value_name = "NAME: VALUE", value_parser = parse_header)]
+    headers: Vec<(String, String)>,
+    /// The caller, over mTLS: a principal or a workload [default: plaintext]
+    #[arg(long, value_name = "PRINCIPAL|NS/NAME")]
+    from: Option<String>,
+    /// The caller's address [default: the calling workload's, or 127.0.0.1]
+    #[arg(long, value_name = "IP")]
+    source_ip: Option<IpAddr>,
+    /// The address that is called [default: 127.0.0.1]
+    #[arg(long, value_name = "IP")]
+    destination_ip: Option<IpAddr>,
+    /// The TLS server name
+    #[arg(long, value_name = "NAME")]
+    sni: Option<String>,
+    /// The claims of a well-signed bearer token, as a JSON object
+    #[arg(long, value_name = "JSON", value_parser = parse_claims)]
+    claims: Option<Map<String, Value>>,
+}
+
+fn parse_label(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("write it like app=orders")?;
+    Ok((key.to_owned(), value.to_owned()))
+}
+
+fn parse_header(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once(':').filter(|(name, _)| !name.is_empty()).ok_or("write it like 'x-team: blue'")?;
+    Ok((name.to_ascii_lowercase(), value.to_owned()))
+}
+
+fn parse_claims(text: &str) -> serde_json::Result<Map<String, Value>> {
+    serde_json::from_str(text)
+}
+
+impl RequestArgs {
+    fn question(self) -> Question {
+        let mut headers: BTreeMap<String, Vec<String>> = BTreeMap::new();
+        self.headers.into_iter().for_each(|(name, value)| headers.entry(name).or_default().push(value));
+        Question {
+            workload: self.workload,
+            labels: (!self.labels.is_empty()).then(|| self.labels.into_iter().collect()),
+            port: self.port,
+            method: self.method,
+            path: self.path,
+            host: self.host,
+            headers: headers.into_iter().map(|(name, values)| (name, HeaderLines::Repeated(values))).collect(),
+            from: self.from,
+            source_ip: self.source_ip,
+            destination_ip: self.destination_ip,
+            sni: self.sni,
+            jwt: self.claims.map(Token::WellSigned),
+        }
+    }
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let loaded = args.input.load().await?;
+    diagnostics::report(&loaded);
+    let answer = rbacd_analysis::explain(&args.input.catalog(&loaded), &args.request.question())?;
+    match args.output {
+        Format::Json => output::print_json(&answer)?,
+        Format::Text => output::print(explanation::render(&answer, usize::MAX))?,
+    }
+    Ok(output::exit_code(loaded.has_errors()))
+}

@@ -1,0 +1,108 @@
+//! An explanation as text.
+
+use std::sync::Arc;
+
+use rbacd_analysis::{Explanation, Mismatch, NearMiss, Resource, RulePlace, StepOutcome, Verdict};
+use rbacd_policy::StageKind;
+
+use crate::output::escape;
+
+const MAX_SHOWN_VALUES: usize = 8;
+
+/// `max_policies` shortens the list of the policies that select the workload.
+pub fn render(explanation: &Explanation, max_policies: usize) -> String {
+    let Explanation { verdict, workload, request, policies, .. } = explanation;
+    let what = match (&request.method, &request.path, &request.host) {
+        (Some(method), Some(path), Some(host)) => format!("{method} {path} (host {host})"),
+        _ => "a TCP connection".to_owned(),
+    };
+    let mut lines = summary("", verdict);
+    lines.extend([
+        String::new(),
+        format!("Request  {what}"),
+        format!("From     {} at {}", request.from.as_deref().unwrap_or("plaintext"), request.source_ip),
+        format!("To       {workload} port {} ({}, {})", request.port, request.protocol, request.mtls_mode),
+        String::new(),
+        format!("{} {workload}", if policies.is_empty() { "No policy selects" } else { "Policies that select" }),
+    ]);
+    lines.extend(policies.iter().take(max_policies).map(resource));
+    if policies.len() > max_policies {
+        lines.push(format!("  and {} more", policies.len() - max_policies));
+    }
+    lines.extend([String::new(), "Stages".to_owned()]);
+    for step in &verdict.stages {
+        let outcome = match step.outcome {
+            StepOutcome::Pass => "pass",
+            StepOutcome::Ask => "ask",
+            StepOutcome::Refuse => "refuse",
+        };
+        let matched = step.rule.as_ref().map(|rule| format!(": {}", rule.name)).unwrap_or_default();
+        lines.push(format!("  {:<10}  {outcome:<6}  {}{matched}", stage_name(step.stage), step.detail));
+    }
+    if let Some(dry_run) = &explanation.dry_run {
+        lines.push(String::new());
+        lines.extend(summary("With dry-run policies enforced, ", dry_run));
+    }
+    lines.extend(explanation.notes.iter().flat_map(|note| [String::new(), format!("note: {note}")]));
+    lines.iter().map(|line| escape(line) + "\n").collect()
+}
+
+fn summary(lead: &str, verdict: &Verdict) -> Vec<String> {
+    let mut lines = vec![format!("{lead}{}: {}", verdict.decision, verdict.reason)];
+    lines.extend(verdict.rule.iter().map(|deciding| format!("  decided by {}", rule(deciding))));
+    if let Some(NearMiss { rule: nearest, invalid, failed }) = &verdict.nearest {
+        lines.push(format!("  nearest is {}", rule(nearest)));
+        lines.extend(invalid.then(|| "    a part of the rule cannot be read, so it allows nothing".to_owned()));
+        lines.extend(failed.iter().map(mismatch));
+    }
+    lines
+}
+
+pub fn rule(rule: &RulePlace) -> String {
+    format!("rule {} of {} {}{}", rule.index, rule.action, rule.policy, place(&rule.file, rule.line))
+}
+
+pub fn place(file: &Option<Arc<str>>, line: Option<u32>) -> String {
+    match (file, line) {
+        (Some(file), Some(line)) => format!(" ({file}:{line})"),
+        (Some(file), None) => format!(" ({file})"),
+        (None, _) => String::new(),
+    }
+}
+
+fn mismatch(failed: &Mismatch) -> String {
+    let mut expected: Vec<&str> = failed.expected.iter().take(MAX_SHOWN_VALUES).map(String::as_str).collect();
+    expected.extend((failed.expected.len() > MAX_SHOWN_VALUES).then_some("..."));
+    format!(
+        "    {}{}: expected {}{}, got {}{}",
+        failed.field,
+        failed.line.map(|line| format!(" (line {line})")).unwrap_or_default(),
+        if failed.negated { "anything but " } else { "" },
+        expected.join(" or "),
+        failed.actual.as_deref().unwrap_or("nothing"),
+        failed.hint.as_ref().map(|hint| format!("; {hint}")).unwrap_or_default(),
+    )
+}
+
+fn resource(resource: &Resource) -> String {
+    format!(
+        "  {} {}{}{}{}",
+        resource.action.map_or(resource.kind.clone(), |action| action.to_string()),
+        resource.name,
+        if resource.dry_run { ", dry-run" } else { "" },
+        if resource.valid { "" } else { ", invalid" },
+        place(&resource.file, resource.line),
+    )
+}
+
+fn stage_name(stage: StageKind) -> &'static str {
+    match stage {
+        StageKind::Connection => "connection",
+        StageKind::Http => "HTTP",
+        StageKind::Custom => "CUSTOM",
+        StageKind::Token => "token",
+        StageKind::Audit => "AUDIT",
+        StageKind::Deny => "DENY",
+        StageKind::Allow => "ALLOW",
+    }
+}
