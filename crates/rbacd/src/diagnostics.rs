@@ -12,7 +12,6 @@ use crate::output::{self, escape};
 const MAX_SHOWN_LINE: usize = 1000;
 
 /// Shows the faults of the input on standard error, for a command whose result is something else.
-#[allow(dead_code)]
 pub fn report(loaded: &Loaded) {
     let errors_only = |found: &&Diagnostic| found.is_error() || found.code == "fails-closed";
     let errors: Vec<Diagnostic> = loaded.diagnostics.iter().filter(errors_only).cloned().collect();

@@ -2,27 +2,43 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
-use rbacd_policy::Catalog;
-use rbacd_sources::Loaded;
+use anyhow::{Error, Result};
+use clap::ArgGroup;
+use rbacd_policy::{Catalog, Name};
+use rbacd_sources::{KubeOptions, Loaded, kube_client, read_cluster, read_files};
 
+/// A command with a further source of its own adds that flag to the group `source`.
 #[derive(clap::Args, Clone, Debug)]
+#[command(group = ArgGroup::new("source").required(true))]
 pub struct Input {
     /// A file, a folder (read recursively) or `-` for standard input; may be repeated
-    #[arg(short = 'f', long = "file", value_name = "PATH", required = true)]
+    #[arg(short = 'f', long = "file", value_name = "PATH", group = "source")]
     pub files: Vec<PathBuf>,
+    /// Read the cluster of the usual kubeconfig, or of the Pod's own account
+    #[arg(long, group = "source")]
+    pub kube: bool,
     /// Istio's MeshConfig
     #[arg(long, value_name = "FILE")]
     pub mesh_config: Option<PathBuf>,
+    /// With --kube and without --mesh-config, the ConfigMap that holds the MeshConfig
+    #[arg(long, value_name = "NS/NAME", default_value = "istio-system/istio")]
+    pub mesh_config_map: Name,
     /// Leave out resources whose istio.io/rev label names another revision; "" reads all
     #[arg(long, default_value = "default")]
     pub revision: String,
 }
 
 impl Input {
-    /// Faults in what was read are diagnostics of the result, not an error.
+    /// Faults in what was read are diagnostics of the result. A cluster that cannot be read is an error.
     pub async fn load(&self) -> Result<Loaded> {
-        Ok(rbacd_sources::read_files(&self.files, self.mesh_config.as_deref()))
+        if !self.kube {
+            return Ok(read_files(&self.files, self.mesh_config.as_deref()));
+        }
+        read_cluster(kube_client().await.map_err(Error::msg)?, &self.kube_options()).await.map_err(Error::msg)
+    }
+
+    pub fn kube_options(&self) -> KubeOptions {
+        KubeOptions { mesh_config: self.mesh_config.clone(), mesh_config_map: self.mesh_config_map.clone() }
     }
 
     pub fn catalog(&self, loaded: &Loaded) -> Catalog {

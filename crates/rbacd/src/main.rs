@@ -2,6 +2,7 @@
 
 mod commands;
 mod diagnostics;
+mod explanation;
 mod input;
 mod output;
 mod sarif;
@@ -24,6 +25,10 @@ struct Cli {
 enum Command {
     /// Check policies for errors and for mistakes that Istio accepts
     Validate(commands::validate::Args),
+    /// Show how one request is decided, and by which rule
+    Explain(Box<commands::explain::Args>),
+    /// Run tables of requests and expected verdicts against policies
+    Test(commands::test::Args),
     /// Lead this network namespace's TCP traffic through a sidecar (a Pod's init container runs this)
     Capture(commands::capture::Args),
     /// Print a completion script for a shell
@@ -34,6 +39,8 @@ impl Command {
     fn run(self) -> Result<ExitCode> {
         match self {
             Self::Validate(args) => block_on(commands::validate::run(args)),
+            Self::Explain(args) => block_on(commands::explain::run(*args)),
+            Self::Test(args) => block_on(commands::test::run(args)),
             Self::Capture(args) => commands::capture::run(args),
             Self::Completions(args) => commands::completions::run(args),
         }

@@ -56,7 +56,8 @@ impl Scene<'_> {
     }
 
     fn verdict(&self, evaluation: &Evaluation<'_>, dry_run: DryRun) -> Verdict {
-        let last = evaluation.stages.last().filter(|last| last.outcome != Outcome::Pass || last.kind == StageKind::Allow);
+        let last =
+            evaluation.stages.last().filter(|last| last.outcome != Outcome::Pass || last.kind == StageKind::Allow);
         let missed_allow = last.is_some_and(|last| last.kind == StageKind::Allow && last.rule.is_none());
         let allowing = (self.profile.policies.iter().map(|policy| &**policy))
             .filter(|policy| policy.action == Action::Allow && (dry_run == DryRun::Enforce || !policy.dry_run));
@@ -135,7 +136,8 @@ impl Scene<'_> {
 
     fn service_port_behind(&self, port: u16) -> Option<(String, u16)> {
         let services = self.catalog.services_in(&self.target.name.namespace);
-        let mut services = services.filter(|service| !self.profile.ports.contains_key(&port) && service.selects(self.target));
+        let mut services =
+            services.filter(|service| !self.profile.ports.contains_key(&port) && service.selects(self.target));
         services.find_map(|service| {
             let target = service.ports.iter().find(|declared| declared.port == port)?.target_on(self.target)?;
             Some((service.name.to_string(), target))

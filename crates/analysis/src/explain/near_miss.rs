@@ -22,7 +22,8 @@ pub(super) fn nearest_rule<'a>(
     matcher: &Matcher<'_>,
 ) -> Option<NearMiss> {
     let rules = policies.flat_map(|policy| (0..policy.rules.len()).map(move |index| (policy, index)));
-    let attempts: Vec<_> = rules.map(|(policy, index)| (policy, index, attempt(&policy.rules[index], matcher))).collect();
+    let attempts: Vec<_> =
+        rules.map(|(policy, index)| (policy, index, attempt(&policy.rules[index], matcher))).collect();
     let distance = |(policy, index, attempt): &(&AuthorizationPolicy, usize, Attempt<'_>)| {
         (attempt.failed.len() + usize::from(policy.rules[*index].incomplete), Reverse(attempt.held))
     };
@@ -91,7 +92,8 @@ fn hint(condition: &Condition, actual: Option<&str>, matcher: &Matcher<'_>) -> O
             _ => None,
         };
     };
-    let would_fit = |actual: &str| !condition.negated && condition.texts().any(|text| Pattern::of(text).matches(actual));
+    let would_fit =
+        |actual: &str| !condition.negated && condition.texts().any(|text| Pattern::of(text).matches(actual));
     match attribute {
         Attribute::Claim(_) if !actual.starts_with(['"', '[']) => Some("only strings and lists of strings match"),
         Attribute::Host if actual.rsplit_once(':').is_some_and(|(host, _)| would_fit(host)) => {

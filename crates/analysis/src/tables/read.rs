@@ -126,7 +126,8 @@ impl Reader {
             return None;
         }
         let (name, expect) = (fields.remove("name"), fields.remove("expect").unwrap_or_default());
-        let read = Decision::deserialize(expect).and_then(|expect| Ok((expect, Question::deserialize(Value::Object(fields))?)));
+        let read = Decision::deserialize(expect)
+            .and_then(|expect| Ok((expect, Question::deserialize(Value::Object(fields))?)));
         let (expect, question) =
             read.map_err(|error| self.refuse(row, "", error.to_string(), "correct the test")).ok()?;
         let name = name.as_ref().and_then(Value::as_str).map_or_else(|| describe(&question), str::to_owned);

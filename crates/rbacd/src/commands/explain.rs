@@ -69,7 +69,8 @@ fn parse_label(text: &str) -> Result<(String, String), &'static str> {
 }
 
 fn parse_header(text: &str) -> Result<(String, String), &'static str> {
-    let (name, value) = text.split_once(':').filter(|(name, _)| !name.is_empty()).ok_or("write it like 'x-team: blue'")?;
+    let (name, value) =
+        text.split_once(':').filter(|(name, _)| !name.is_empty()).ok_or("write it like 'x-team: blue'")?;
     Ok((name.to_ascii_lowercase(), value.to_owned()))
 }
 

@@ -2,4 +2,6 @@
 
 pub mod capture;
 pub mod completions;
+pub mod explain;
+pub mod test;
 pub mod validate;

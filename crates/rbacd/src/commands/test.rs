@@ -108,7 +108,10 @@ fn text(report: &TestReport, failed: usize) -> String {
         count => format!(", {} in the input", counted(count, "error")),
     };
     let (passed, covered) = (report.tests.len() - failed, report.rules - report.uncovered.len());
-    text + &format!("{passed} passed, {failed} failed{errors}; {covered} of {} covered\n", counted(report.rules, "rule"))
+    text + &format!(
+        "{passed} passed, {failed} failed{errors}; {covered} of {} covered\n",
+        counted(report.rules, "rule")
+    )
 }
 
 /// One suite for each file. A fault in the input is a case in error, so that the report is never green by omission.
