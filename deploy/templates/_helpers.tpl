@@ -1,0 +1,27 @@
+{{- define "rbacd.selector" -}}
+app.kubernetes.io/name: rbacd
+{{- end }}
+
+{{- define "rbacd.labels" -}}
+{{ include "rbacd.selector" . }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* Everything is named rbacd: a cluster has one installation, and Helm refuses a second. */}}
+{{- define "rbacd.clusterMetadata" -}}
+metadata:
+  name: rbacd
+  labels: {{- include "rbacd.labels" . | nindent 4 }}
+{{- end }}
+
+{{- define "rbacd.metadata" -}}
+{{ include "rbacd.clusterMetadata" . }}
+  namespace: {{ .Release.Namespace | quote }}
+{{- end }}
+
+{{- define "rbacd.image" -}}
+{{- $repository := required "set image.repository to where you pushed the image of deploy/Containerfile" .Values.image.repository -}}
+{{ $repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}

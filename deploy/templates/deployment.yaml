@@ -1,0 +1,131 @@
+{{- $namespace := .Release.Namespace }}
+{{- $sidecar := .Values.sidecar.resources }}
+apiVersion: apps/v1
+kind: Deployment
+{{ include "rbacd.metadata" . }}
+spec:
+  replicas: {{ .Values.replicas }}
+  strategy:
+    rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
+  selector:
+    matchLabels: {{- include "rbacd.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "rbacd.labels" . | nindent 8 }}
+        # rbacd must be able to start while no replica runs.
+        sidecar.istio.io/inject: "false"
+      annotations:
+        {{- $scrape := dict "prometheus.io/scrape" "true" "prometheus.io/port" "15014" }}
+        {{- mergeOverwrite $scrape .Values.podAnnotations | toYaml | nindent 8 }}
+    spec:
+      serviceAccountName: rbacd
+      priorityClassName: {{ .Values.priorityClassName | quote }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      {{- with .Values.image.pullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ quote . }}
+        {{- end }}
+      {{- end }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "rbacd.selector" . | nindent 14 }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: { type: RuntimeDefault }
+      containers:
+        - name: rbacd
+          image: {{ include "rbacd.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [rbacd]
+          args:
+            - serve
+            - --kube
+            - --namespace={{ $namespace }}
+            - --server-name=rbacd.{{ $namespace }}.svc
+            - --mesh-config-map={{ $namespace }}/istio
+            - --revision={{ .Values.revision }}
+            - --replica-name=$(POD_NAME)
+            - --advertise-ip=$(POD_IP)
+            - --tls-xds-addr=0.0.0.0:15012
+            - --http-addr=0.0.0.0:15014
+            - --tls-http-addr=0.0.0.0:15015
+            - --webhook-addr=0.0.0.0:15017
+            - --workload-cert-ttl={{ .Values.workloadCertTTL }}
+            - --sidecar-image={{ include "rbacd.image" . }}
+            - --sidecar-image-pull-policy={{ .Values.image.pullPolicy }}
+            - --sidecar-cpu-request={{ $sidecar.requests.cpu }}
+            - --sidecar-memory-request={{ $sidecar.requests.memory }}
+            - --sidecar-cpu-limit={{ $sidecar.limits.cpu }}
+            - --sidecar-memory-limit={{ $sidecar.limits.memory }}
+            {{- range .Values.image.pullSecrets }}
+            - --sidecar-image-pull-secret={{ . }}
+            {{- end }}
+            {{- range .Values.clusterRanges }}
+            - {{ printf "--cluster-range=%s" . | quote }}
+            {{- end }}
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - { name: POD_NAME, valueFrom: { fieldRef: { fieldPath: metadata.name } } }
+            - { name: POD_IP, valueFrom: { fieldRef: { fieldPath: status.podIP } } }
+          ports:
+            - { name: tls-xds, containerPort: 15012 }
+            - { name: http, containerPort: 15014 }
+            - { name: https-status, containerPort: 15015 }
+            - { name: https-webhook, containerPort: 15017 }
+          readinessProbe:
+            httpGet: { path: /ready, port: http }
+            periodSeconds: 3
+            timeoutSeconds: 3
+          # Not /ready: a restart would not help a replica that waits for the Kubernetes API.
+          livenessProbe:
+            httpGet: { path: /metrics, port: http }
+            timeoutSeconds: 5
+            failureThreshold: 6
+          lifecycle:
+            # The API server goes on calling a replica's webhooks until it learns that the Pod is leaving.
+            preStop: { sleep: { seconds: 5 } }
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+{{ include "rbacd.metadata" . }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "rbacd.selector" . | nindent 6 }}
+---
+apiVersion: v1
+kind: Service
+{{ include "rbacd.metadata" . }}
+spec:
+  selector: {{- include "rbacd.selector" . | nindent 4 }}
+  ports:
+    - { name: tls-xds, port: 15012, targetPort: tls-xds }
+    - { name: http, port: 15014, targetPort: http }
+    - { name: https-status, port: 15015, targetPort: https-status }
+    - { name: https-webhook, port: 443, targetPort: https-webhook }
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: istio
+  namespace: {{ $namespace | quote }}
+  labels: {{- include "rbacd.labels" . | nindent 4 }}
+data:
+  mesh: {{ toYaml .Values.meshConfig | quote }}

@@ -1,0 +1,86 @@
+apiVersion: v1
+kind: ServiceAccount
+{{ include "rbacd.metadata" . }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "rbacd.clusterMetadata" . }}
+rules:
+  # What configuration is compiled from.
+  - apiGroups: [security.istio.io]
+    resources: [authorizationpolicies, peerauthentications, requestauthentications]
+    verbs: [list, watch]
+  - apiGroups: [networking.istio.io]
+    resources: [workloadentries]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [pods, services, namespaces]
+    verbs: [list, watch]
+  {{- if not .Values.clusterRanges }}
+  # The cluster's address ranges.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [servicecidrs]
+    verbs: [list, watch]
+  {{- end }}
+  # The Accepted and Enforced conditions.
+  - apiGroups: [security.istio.io]
+    resources: [authorizationpolicies/status, peerauthentications/status, requestauthentications/status]
+    verbs: [patch]
+  # The trust bundle in each injected namespace. Kubernetes cannot limit `create` by name.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [rbacd-root-cert]
+    verbs: [get, list, watch, update, patch]
+  # Who a proxy or a reader of status is, and what the reader may see.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
+  # The caBundle of its own webhooks.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    resourceNames: [rbacd]
+    verbs: [list, watch, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+{{ include "rbacd.clusterMetadata" . }}
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: rbacd }
+subjects:
+  - { kind: ServiceAccount, name: rbacd, namespace: {{ .Release.Namespace | quote }} }
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ include "rbacd.metadata" . }}
+rules:
+  # The CA: the operator's own, or else the one that rbacd makes.
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [cacerts, rbacd-ca]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
+  # MeshConfig, and the history of policies.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, list, watch, create, update, patch, delete]
+  # Replicas find each other, and choose the one that writes status.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, list, watch, create, update, patch, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+{{ include "rbacd.metadata" . }}
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: rbacd }
+subjects:
+  - { kind: ServiceAccount, name: rbacd, namespace: {{ .Release.Namespace | quote }} }

@@ -1,0 +1,50 @@
+# One image serves the control plane, the sidecar and traffic capture. Build it from deploy/Containerfile.
+image:
+  # Required. There is no default, because a bare name would be pulled from a public registry.
+  repository: ""
+  # The chart's appVersion if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets. They must exist in rbacd's namespace and in each injected one.
+  pullSecrets: []
+
+replicas: 2
+resources:
+  requests: { cpu: 100m, memory: 128Mi }
+  limits: { memory: 1Gi }
+nodeSelector: { kubernetes.io/os: linux }
+tolerations: []
+priorityClassName: ""
+podAnnotations: {}
+# More flags for `rbacd serve`.
+extraArgs: []
+
+# The value of the label istio.io/rev that this installation answers to.
+# Only "default" also answers to istio-injection=enabled and sidecar.istio.io/inject=true.
+revision: default
+
+# The Pod and Service ranges, within which sidecars use mTLS. If empty, they are read from Nodes and ServiceCIDRs.
+# Set both if your network plugin does not take Pod addresses from the Nodes' podCIDRs.
+clusterRanges: []
+
+# The life of a workload's certificate.
+workloadCertTTL: 24h
+
+# Istio's MeshConfig. Policies in rootNamespace apply to the whole mesh.
+meshConfig:
+  rootNamespace: istio-system
+  trustDomain: cluster.local
+
+sidecar:
+  resources:
+    requests: { cpu: 50m, memory: 64Mi }
+    limits: { cpu: "2", memory: 1Gi }
+
+crds:
+  # Installs those that the cluster lacks. They are never deleted, because that would delete every policy.
+  install: true
+
+alerts:
+  # Creates a PrometheusRule from alerts.yaml. Needs the Prometheus Operator.
+  enabled: false
+  labels: {}
