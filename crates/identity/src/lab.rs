@@ -3,7 +3,7 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::ca::{Ca, CaFiles};
 use crate::{SpiffeId, cert_dir, x509};
@@ -32,6 +32,8 @@ impl LabCa {
 
     /// Fills or replaces a `--cert-dir`, and returns when its certificate expires.
     pub fn issue(&self, id: &SpiffeId, ttl: Duration, folder: &Path) -> Result<SystemTime> {
+        let holds_a_ca = Ca::is_stored_in(folder);
+        ensure!(!holds_a_ca, "{} holds a CA, whose files would be replaced; choose another folder", folder.display());
         let key = x509::new_key()?;
         let chain = self.ca.sign_workload(id, &key, ttl)?;
         cert_dir::install(folder, &chain, &key, &self.ca.bundle)?;

@@ -8,6 +8,7 @@
 //!
 //! No type here that holds a key or a token implements `Debug`, and no error quotes one.
 
+mod agent;
 mod authority;
 mod bundle;
 mod ca;
@@ -23,6 +24,7 @@ mod proto {
     tonic::include_proto!("rbacd.identity.v1");
 }
 
+pub use agent::{Agent, Enrolment, WorkDir};
 pub use authority::Authority;
 pub use lab::LabCa;
 pub use refusal::{Reason, Refusal};

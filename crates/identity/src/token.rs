@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, TokenReviewStatus, UserInfo};
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::PostParams;
+use kube::api::{ListParams, PostParams};
 use kube::{Api, Client};
 
 use crate::{Reason, Refusal, SpiffeId};
@@ -65,8 +65,10 @@ pub(crate) async fn identify(client: &Client, token: &str, trust_domain: &str) -
     // TokenReview remembers a success for ten seconds, so the Pod is looked up as well.
     if let Some(name) = extra(POD_NAME) {
         let pods = Api::<Pod>::namespaced(client.clone(), id.namespace());
-        let pod = ask("look up the token's Pod", pods.get_metadata_opt(name)).await?;
-        if pod.is_none_or(|pod| pod.metadata.uid.as_ref() != extra(POD_UID)) {
+        // A list by name is as current as a `get`, and needs no permission beyond those for watching.
+        let by_name = ListParams::default().fields(&format!("metadata.name={name}"));
+        let found = ask("look up the token's Pod", pods.list_metadata(&by_name)).await?;
+        if !found.iter().any(|pod| pod.metadata.uid.as_ref() == extra(POD_UID)) {
             return Err(revoked());
         }
     }

@@ -29,6 +29,8 @@ enum Command {
     Explain(Box<commands::explain::Args>),
     /// Run tables of requests and expected verdicts against policies
     Test(commands::test::Args),
+    /// Issue a certificate for a lab without Kubernetes, from a root kept in a folder
+    Cert(commands::cert::Args),
     /// Lead this network namespace's TCP traffic through a sidecar (a Pod's init container runs this)
     Capture(commands::capture::Args),
     /// Print a completion script for a shell
@@ -41,6 +43,7 @@ impl Command {
             Self::Validate(args) => block_on(commands::validate::run(args)),
             Self::Explain(args) => block_on(commands::explain::run(*args)),
             Self::Test(args) => block_on(commands::test::run(args)),
+            Self::Cert(args) => commands::cert::run(args),
             Self::Capture(args) => commands::capture::run(args),
             Self::Completions(args) => commands::completions::run(args),
         }

@@ -54,10 +54,26 @@ impl JwtIssuer {
         payload.entry("iss").or_insert(json!(self.issuer));
         payload.entry("exp").or_insert(json!(now() + DAY_SECS));
         let header = json!({ "alg": "ES256", "typ": "JWT", "kid": self.key_id });
-        let signed = format!("{}.{}", encode(header.to_string()), encode(Value::Object(payload).to_string()));
-        let signature = key.sign(&SystemRandom::new(), signed.as_bytes()).expect("a signature");
-        format!("{signed}.{}", encode(signature))
+        signed(&encode(header.to_string()), &Value::Object(payload), key)
     }
+}
+
+/// Moves an ES256 token two days into the past, and signs it again with its issuer's PEM key.
+pub(crate) fn expire(token: &str, key: &str) -> String {
+    let parts: Vec<_> = token.trim().split('.').collect();
+    let mut claims: Value = serde_json::from_slice(&URL_SAFE_NO_PAD.decode(parts[1]).expect("a JWT")).expect("a JWT");
+    for time in ["iat", "nbf", "exp"] {
+        claims[time] = json!(claims[time].as_i64().expect("a time") - 2 * DAY_SECS);
+    }
+    let key = rcgen::KeyPair::from_pem(key).expect("a PEM key").serialize_der();
+    let key = EcdsaKeyPair::from_pkcs8(&ECDSA_P256_SHA256_FIXED_SIGNING, &key, &SystemRandom::new());
+    signed(parts[0], &claims, &key.expect("a P-256 key"))
+}
+
+fn signed(encoded_header: &str, claims: &Value, key: &EcdsaKeyPair) -> String {
+    let signed = format!("{encoded_header}.{}", encode(claims.to_string()));
+    let signature = key.sign(&SystemRandom::new(), signed.as_bytes()).expect("a signature");
+    format!("{signed}.{}", encode(signature))
 }
 
 fn new_key() -> EcdsaKeyPair {

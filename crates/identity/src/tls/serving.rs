@@ -30,7 +30,7 @@ impl ServingCertificate {
     pub(crate) fn start(authority: Authority, names: Vec<String>) -> Result<Self> {
         let (mut ca, metrics) = (authority.ca.clone(), authority.metrics.clone());
         let first = Configs::issue(&ca.borrow_and_update(), &names)?;
-        metrics.expires("serving", first.expiry);
+        metrics.expires("server", first.expiry);
         let (sender, configs) = watch::channel(first);
         authority.spawn(async move {
             while !sender.is_closed() {
@@ -40,7 +40,7 @@ impl ServingCertificate {
                 }
                 match Configs::issue(&ca.borrow_and_update(), &names) {
                     Ok(renewed) => {
-                        metrics.expires("serving", renewed.expiry);
+                        metrics.expires("server", renewed.expiry);
                         sender.send_replace(renewed);
                     }
                     Err(error) => tracing::error!("cannot renew the serving certificate: {error:#}"),

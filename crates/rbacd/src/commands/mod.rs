@@ -1,6 +1,7 @@
 //! One module for each command.
 
 pub mod capture;
+pub mod cert;
 pub mod completions;
 pub mod explain;
 pub mod test;

@@ -22,7 +22,7 @@ pub(super) struct ControlPlane {
     identity: Identity,
     admin_token: String,
     _etcd: Process,
-    _files: Folder,
+    files: Folder,
 }
 
 impl ControlPlane {
@@ -33,7 +33,7 @@ impl ControlPlane {
         let admin_token = format!("{:032x}", rand::random::<u128>());
         let mut apiserver_command = apiserver_command(host, &files, &identity, &admin_token);
         let apiserver = Process::spawn(apiserver_command.args(extra_flags));
-        let started = Self { apiserver, apiserver_command, host, identity, admin_token, _etcd: etcd, _files: files };
+        let started = Self { apiserver, apiserver_command, host, identity, admin_token, _etcd: etcd, files };
         started.wait_ready().await;
         started
     }
@@ -50,6 +50,11 @@ impl ControlPlane {
 
     pub fn admin_token(&self) -> &str {
         &self.admin_token
+    }
+
+    /// The PEM key with which ServiceAccount tokens are signed.
+    pub fn token_key(&self) -> String {
+        std::fs::read_to_string(self.files.path().join("service-account-signing-key-file")).expect("the token key")
     }
 
     pub fn kubeconfig(&self, token: &str) -> String {

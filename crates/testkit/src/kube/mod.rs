@@ -44,6 +44,11 @@ impl Kube {
         self.files.write(&format!("accounts/{namespace}/{account}"), self.control_plane.kubeconfig(token.trim()))
     }
 
+    /// A ServiceAccount token as it will be once it has expired. The API issues none for less than ten minutes.
+    pub fn expired(&self, token: &str) -> String {
+        crate::jwt::expire(token, &self.control_plane.token_key())
+    }
+
     /// For killing, pausing and resuming the API server. etcd keeps running meanwhile.
     pub fn apiserver(&self) -> &Process {
         self.control_plane.apiserver()

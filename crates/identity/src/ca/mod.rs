@@ -1,6 +1,7 @@
 //! A signing key with its chain and roots, as a Secret or a folder stores them.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -16,6 +17,9 @@ use rustls::sign::Signer;
 use crate::SpiffeId;
 use crate::bundle::TrustBundle;
 use crate::x509::{self, Certificate};
+
+#[cfg(test)]
+mod tests;
 
 /// File names with their contents.
 pub type CaFiles = BTreeMap<String, Vec<u8>>;
@@ -73,6 +77,10 @@ impl Ca {
     pub fn file_names() -> impl Iterator<Item = &'static str> {
         let names = |layout: Layout| [layout.certificate, layout.key, layout.chain, layout.roots];
         [ISTIO, KUBERNETES].into_iter().flat_map(names).chain([FORMAT_FILE])
+    }
+
+    pub fn is_stored_in(folder: &Path) -> bool {
+        folder.join(ISTIO.key).exists()
     }
 
     /// Succeeds only if what this CA signs is accepted under its own roots.

@@ -1,0 +1,125 @@
+//! Keeps the cert dir current.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use rcgen::KeyPair;
+use tokio::time::sleep;
+
+use super::Enrolment;
+use crate::bundle::TrustBundle;
+use crate::cert_dir;
+use crate::x509::{self, Certificate};
+
+/// Looking at the clock, rather than sleeping until renewal, is right after a VM was suspended too.
+const TICK: Duration = Duration::from_secs(1);
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+const LONGEST_RETRY: Duration = Duration::from_secs(10);
+
+pub struct Credentials {
+    enrolment: Enrolment,
+    folder: PathBuf,
+    bundle: TrustBundle,
+    issued: Issued,
+}
+
+struct Issued {
+    key: KeyPair,
+    chain: Vec<Certificate>,
+    renew_at: SystemTime,
+}
+
+impl Credentials {
+    /// Tries until rbacd signs. Only a fault that waiting would not cure is an error.
+    pub async fn obtain(enrolment: Enrolment, folder: PathBuf) -> Result<Self> {
+        let mut bundle = enrolment.read_bundle()?;
+        enrolment.read_authorization()?;
+        let mut backoff = Backoff::default();
+        loop {
+            match Issued::request(&enrolment, &bundle).await {
+                Ok(issued) => {
+                    issued.install(&folder, &bundle)?;
+                    return Ok(Self { enrolment, folder, bundle, issued });
+                }
+                Err(error) => tracing::warn!("{error:#}; trying again"),
+            }
+            sleep(backoff.next()).await;
+            bundle = enrolment.read_bundle().unwrap_or(bundle);
+        }
+    }
+
+    pub async fn keep_fresh(mut self) {
+        let mut backoff = Backoff::default();
+        let mut last_fault: Option<String> = None;
+        loop {
+            sleep(TICK).await;
+            let fault = self.follow_roots().err().map(|error| format!("{error:#}"));
+            if let Some(fault) = fault.as_ref().filter(|fault| last_fault.as_ref() != Some(*fault)) {
+                tracing::warn!("{fault}; the previous roots stay in use");
+            }
+            last_fault = fault;
+            if SystemTime::now() < self.issued.renew_at {
+                continue;
+            }
+            match self.renew().await {
+                Ok(()) => backoff = Backoff::default(),
+                Err(error) => {
+                    let expiry = x509::expiry(&self.issued.chain).ok();
+                    match expiry.and_then(|expiry| expiry.duration_since(SystemTime::now()).ok()) {
+                        Some(left) => tracing::warn!("{error:#}; the current one expires in {}s", left.as_secs()),
+                        None => tracing::error!("{error:#}; the current one has expired"),
+                    }
+                    self.issued.renew_at = SystemTime::now() + backoff.next();
+                }
+            }
+        }
+    }
+
+    fn follow_roots(&mut self) -> Result<()> {
+        let bundle = self.enrolment.read_bundle()?;
+        if bundle == self.bundle {
+            return Ok(());
+        }
+        self.issued.install(&self.folder, &bundle)?;
+        tracing::info!("the trusted roots changed");
+        if bundle.verify(&self.issued.chain).is_err() {
+            self.issued.renew_at = SystemTime::now();
+        }
+        self.bundle = bundle;
+        Ok(())
+    }
+
+    async fn renew(&mut self) -> Result<()> {
+        let issued = Issued::request(&self.enrolment, &self.bundle).await?;
+        issued.install(&self.folder, &self.bundle)?;
+        self.issued = issued;
+        Ok(())
+    }
+}
+
+impl Issued {
+    async fn request(enrolment: &Enrolment, bundle: &TrustBundle) -> Result<Self> {
+        let key = x509::new_key()?;
+        let chain = enrolment.request(&key, bundle).await?;
+        let now = SystemTime::now();
+        let life = x509::expiry(&chain)?.duration_since(now).unwrap_or_default();
+        tracing::info!("got a certificate for {}, valid for {}s", x509::spiffe_id(&chain[0])?, life.as_secs());
+        // Half the life is left to outlast an outage of rbacd. The spread keeps a rollout's Pods from renewing together.
+        Ok(Self { key, chain, renew_at: now + life.mul_f64(rand::random_range(0.4..0.5)) })
+    }
+
+    fn install(&self, folder: &Path, bundle: &TrustBundle) -> Result<()> {
+        cert_dir::install(folder, &self.chain, &self.key, bundle)
+    }
+}
+
+#[derive(Default)]
+struct Backoff(Duration);
+
+impl Backoff {
+    fn next(&mut self) -> Duration {
+        self.0 = (self.0 * 2).clamp(FIRST_RETRY, LONGEST_RETRY);
+        self.0.mul_f64(rand::random_range(0.5..1.0))
+    }
+}

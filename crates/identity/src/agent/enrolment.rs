@@ -1,0 +1,69 @@
+//! The client of the certificate service.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use rcgen::{CertificateParams, KeyPair};
+use tonic::Request;
+use tonic::metadata::{Ascii, MetadataValue};
+use tonic::transport::{self, ClientTlsConfig, Endpoint};
+
+use crate::bundle::TrustBundle;
+use crate::proto::SignRequest;
+use crate::proto::certificate_service_client::CertificateServiceClient;
+use crate::x509::{self, Certificate};
+
+const TIMEOUT: Duration = Duration::from_secs(15);
+
+/// Where and how a workload gets its key signed. Both files are read anew each time, since Kubernetes replaces them.
+pub struct Enrolment {
+    /// `HOST:PORT`.
+    pub address: String,
+    /// The name that rbacd's certificate must have.
+    pub server_name: String,
+    pub token_file: PathBuf,
+    pub root_cert_file: PathBuf,
+}
+
+impl Enrolment {
+    pub(super) fn read_bundle(&self) -> Result<TrustBundle> {
+        let read = || TrustBundle::read(&fs::read(&self.root_cert_file)?);
+        read().with_context(|| format!("cannot use the roots in {}", self.root_cert_file.display()))
+    }
+
+    pub(super) fn read_authorization(&self) -> Result<MetadataValue<Ascii>> {
+        let read = || {
+            let token = fs::read_to_string(&self.token_file)?;
+            let header = format!("Bearer {}", token.trim_start_matches('\u{feff}').trim());
+            let mut header: MetadataValue<Ascii> = header.parse().context("it must hold one token on one line")?;
+            header.set_sensitive(true);
+            anyhow::Ok(header)
+        };
+        read().with_context(|| format!("cannot use the token in {}", self.token_file.display()))
+    }
+
+    /// A chain for `key` that is valid under `bundle`. The token is sent only to a server that `bundle` vouches for.
+    pub(super) async fn request(&self, key: &KeyPair, bundle: &TrustBundle) -> Result<Vec<Certificate>> {
+        let csr = CertificateParams::default().serialize_request(key)?.der().to_vec();
+        let mut request = Request::new(SignRequest { csr });
+        request.metadata_mut().insert("authorization", self.read_authorization()?);
+        let answer = tokio::time::timeout(TIMEOUT, self.call(request, bundle)).await.context("no answer in time");
+        let pem = answer.flatten().with_context(|| format!("no certificate from {}", self.address))?;
+        let chain = x509::read_certificates(pem.as_bytes()).context("rbacd's answer is unusable")?;
+        bundle.verify(&chain).context("the new certificate is not valid here; check this host's clock and roots")?;
+        Ok(chain)
+    }
+
+    async fn call(&self, request: Request<SignRequest>, bundle: &TrustBundle) -> Result<String> {
+        let roots = transport::Certificate::from_pem(bundle.to_pem());
+        let tls = ClientTlsConfig::new().domain_name(&self.server_name).ca_certificate(roots);
+        let endpoint = Endpoint::from_shared(format!("https://{}", self.address))?.tls_config(tls)?;
+        // tonic's chain of causes repeats itself, and only the last one says anything.
+        let channel = endpoint.connect().await.map_err(|error| anyhow!("{}", anyhow!(error).root_cause()))?;
+        let answer = CertificateServiceClient::new(channel).sign(request).await;
+        let answer = answer.map_err(|status| anyhow!("{:?}: {}", status.code(), status.message()))?;
+        Ok(answer.into_inner().certificate_chain)
+    }
+}

@@ -1,0 +1,69 @@
+//! The Envoy process.
+
+use std::path::Path;
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::process::{Child, Command};
+use tokio::time::{sleep, timeout};
+
+use super::admin::Admin;
+
+/// Also how long a revoked caller keeps an open TCP connection. Envoy's default is ten minutes.
+const DRAIN_TIME: Duration = Duration::from_secs(10);
+const DRAIN_FLAG: &str = "--drain-time-s";
+const DRAIN_POLL: Duration = Duration::from_millis(100);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct Envoy {
+    child: Child,
+    drain_time: Duration,
+}
+
+impl Envoy {
+    pub fn start(command: std::process::Command, bootstrap: &Path, extra_args: &[String]) -> Result<Self> {
+        let mut command = Command::from(command);
+        command.arg("--config-path").arg(bootstrap);
+        // Envoy refuses a flag that is given twice.
+        let chosen_drain_time = extra_args.iter().skip_while(|arg| *arg != DRAIN_FLAG).nth(1);
+        if chosen_drain_time.is_none() {
+            command.args([DRAIN_FLAG, &DRAIN_TIME.as_secs().to_string()]);
+        }
+        command.arg("--disable-hot-restart").args(extra_args.iter().filter(|arg| *arg != "--disable-hot-restart"));
+        // In a group of its own, Envoy does not get a terminal's Ctrl-C, which would end it undrained.
+        command.stdin(Stdio::null()).process_group(0).kill_on_drop(true);
+        let drain_time =
+            chosen_drain_time.and_then(|seconds| seconds.parse().ok()).map_or(DRAIN_TIME, Duration::from_secs);
+        Ok(Self { child: command.spawn().context("cannot start Envoy")?, drain_time })
+    }
+
+    pub async fn ended(&mut self) -> Result<ExitStatus> {
+        self.child.wait().await.context("cannot wait for Envoy")
+    }
+
+    /// Stops Envoy once its last connection has closed, or after the drain time.
+    pub async fn drain_and_stop(mut self, admin: &Admin) -> Result<()> {
+        tracing::info!("draining Envoy for up to {:?}", self.drain_time);
+        let drained = async {
+            admin.start_draining().await?;
+            while admin.open_connections().await? > 0 {
+                sleep(DRAIN_POLL).await;
+            }
+            reqwest::Result::Ok(())
+        };
+        match timeout(self.drain_time, drained).await {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => tracing::warn!("cannot drain Envoy: {error}"),
+            Err(_) => tracing::warn!("closing the connections that are still open"),
+        }
+        if let Some(pid) = self.child.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
+            kill_process(pid, Signal::TERM).context("cannot stop Envoy")?;
+        }
+        if timeout(EXIT_TIMEOUT, self.child.wait()).await.is_err() {
+            self.child.kill().await.context("cannot kill Envoy")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,106 @@
+//! Runs one Envoy and keeps its certificate fresh.
+
+mod admin;
+mod credentials;
+mod enrolment;
+mod envoy;
+mod status;
+
+use std::fs::{self, File, TryLockError};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use axum::Router;
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use self::admin::Admin;
+use self::credentials::Credentials;
+pub use self::enrolment::Enrolment;
+use self::envoy::Envoy;
+use self::status::Readiness;
+
+const BOOTSTRAP_FILE: &str = "bootstrap.json";
+
+pub struct Agent {
+    pub enrolment: Enrolment,
+    pub work_dir: WorkDir,
+    /// Envoy's bootstrap, as JSON.
+    pub bootstrap: String,
+    /// Starts Envoy. The agent appends its own arguments, then `envoy_args`.
+    pub envoy: Command,
+    pub envoy_args: Vec<String>,
+    /// Where the bootstrap puts Envoy's admin interface.
+    pub admin_addr: SocketAddr,
+    pub status_addr: Option<SocketAddr>,
+    /// Served on the status address beside `/ready`.
+    pub status_routes: Router,
+}
+
+impl Agent {
+    /// Returns once `stop` is cancelled and Envoy has drained. It is an error if Envoy ends by itself: whatever
+    /// restarts the agent then also counts and paces the restarts.
+    pub async fn run(self, stop: CancellationToken) -> Result<()> {
+        let admin = Admin::new(self.admin_addr)?;
+        let readiness = Arc::new(Readiness::new(admin.clone()));
+        let _status_server = match self.status_addr {
+            Some(address) => {
+                let listener =
+                    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+                let routes = status::routes(readiness.clone()).merge(self.status_routes);
+                Some(AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, routes).into_future())))
+            }
+            None => None,
+        };
+        let first = Credentials::obtain(self.enrolment, self.work_dir.cert_dir());
+        let Some(credentials) = stop.run_until_cancelled(first).await.transpose()? else { return Ok(()) };
+        let _renewal = AbortOnDropHandle::new(tokio::spawn(credentials.keep_fresh()));
+
+        admin.check_vacant().await?;
+        let bootstrap = self.work_dir.write(BOOTSTRAP_FILE, &self.bootstrap)?;
+        let mut envoy = Envoy::start(self.envoy, &bootstrap, &self.envoy_args)?;
+        readiness.envoy_started();
+        if let Some(status) = stop.run_until_cancelled(envoy.ended()).await {
+            bail!("Envoy ended by itself ({})", status?);
+        }
+        readiness.stopping();
+        envoy.drain_and_stop(&admin).await
+    }
+}
+
+/// The folder for Envoy's files, which one agent has to itself.
+pub struct WorkDir {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl WorkDir {
+    pub fn claim(path: &Path) -> Result<Self> {
+        let open = || {
+            fs::create_dir_all(path)?;
+            std::io::Result::Ok((fs::canonicalize(path)?, File::create(path.join("lock"))?))
+        };
+        let (path, lock) = open().with_context(|| format!("cannot write to {}", path.display()))?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => bail!("another agent uses {}; give each its own folder", path.display()),
+            outcome => outcome.with_context(|| format!("cannot lock {}", path.display()))?,
+        }
+        Ok(Self { path, _lock: lock })
+    }
+
+    /// Where the agent keeps `cert-chain.pem`, `key.pem` and `root-cert.pem`.
+    pub fn cert_dir(&self) -> PathBuf {
+        self.path.join("certs")
+    }
+
+    /// Writes a file for Envoy to read when it starts, and returns its absolute path.
+    pub fn write(&self, name: &str, content: &str) -> Result<PathBuf> {
+        let path = self.path.join(name);
+        fs::write(&path, content).with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(path)
+    }
+}

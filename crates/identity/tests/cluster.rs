@@ -1,0 +1,215 @@
+//! The CA against a real Kubernetes API.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use axum::extract::ConnectInfo;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use prometheus_client::registry::Registry;
+use rbacd_identity::{Authority, LabCa, SpiffeId, TlsListener, TlsPeer};
+use rbacd_testkit::{Ca, Client, Folder, Identity, Kube, Loopback, Request, eventually, in_time};
+use serde_json::json;
+use tokio::net::{TcpListener, TcpStream};
+use tokio_util::sync::CancellationToken;
+
+const HOME: &str = "istio-system";
+const HOUR: Duration = Duration::from_hours(1);
+
+/// All that the CA may do.
+const PERMISSIONS: &str = "
+apiVersion: v1
+kind: List
+items:
+- apiVersion: rbac.authorization.k8s.io/v1
+  kind: ClusterRole
+  metadata: {name: ca}
+  rules:
+  - {apiGroups: [''], resources: [secrets], resourceNames: [cacerts, rbacd-ca], verbs: [list, watch]}
+  - {apiGroups: [''], resources: [configmaps], resourceNames: [rbacd-root-cert], verbs: [list, watch, update]}
+  - {apiGroups: [''], resources: [secrets, configmaps], verbs: [create]}
+  - {apiGroups: [''], resources: [namespaces, pods], verbs: [list, watch]}
+- apiVersion: rbac.authorization.k8s.io/v1
+  kind: ClusterRoleBinding
+  metadata: {name: ca}
+  roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: ca}
+  subjects: [{kind: ServiceAccount, name: rbacd, namespace: istio-system}]
+";
+
+struct Cluster {
+    kube: Kube,
+    client: kube::Client,
+}
+
+impl Cluster {
+    async fn start() -> Self {
+        let kube = Kube::start().await;
+        kube.create_service_account(HOME, "rbacd").await;
+        kube.apply(PERMISSIONS).await;
+        let kubeconfig = Kubeconfig::read_from(kube.kubeconfig_for(HOME, "rbacd").await).unwrap();
+        let mut config = kube::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await.unwrap();
+        config.proxy_url = None;
+        Self { kube, client: config.try_into().unwrap() }
+    }
+
+    async fn authority(&self, namespace: &str) -> anyhow::Result<Authority> {
+        in_time("the CA", Authority::start(self.client.clone(), namespace, "cluster.local", CancellationToken::new()))
+            .await
+    }
+
+    async fn kubectl(&self, line: &str) -> String {
+        self.kube.kubectl(&line.split(' ').collect::<Vec<_>>(), "").await.expect_success().stdout
+    }
+
+    /// Waits until exactly these namespaces hold the ConfigMap, all with this bundle.
+    async fn wait_published(&self, namespaces: &[&str], bundle: &str) {
+        let wanted: Vec<_> = namespaces.iter().map(|namespace| json!([namespace, bundle])).collect();
+        eventually("the bundle is published", async || {
+            let maps = self.kubectl("get configmaps -A --field-selector=metadata.name=rbacd-root-cert -o json").await;
+            let maps: serde_json::Value = serde_json::from_str(&maps).unwrap();
+            let summary = |map: &serde_json::Value| json!([map["metadata"]["namespace"], map["data"]["root-cert.pem"]]);
+            let found: Vec<_> = maps["items"].as_array().unwrap().iter().map(summary).collect();
+            if found == wanted { Ok(()) } else { Err(found) }
+        })
+        .await;
+    }
+
+    async fn put_cacerts(&self, signer: &Path, roots: &str) {
+        let data = json!({
+            "ca-cert.pem": read(signer, "ca-cert.pem"), "ca-key.pem": read(signer, "ca-key.pem"), "root-cert.pem": roots,
+        });
+        let metadata = json!({"namespace": HOME, "name": "cacerts"});
+        let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": data});
+        self.kube.apply(&secret.to_string()).await;
+    }
+}
+
+fn read(folder: &Path, name: &str) -> String {
+    fs::read_to_string(folder.join(name)).unwrap()
+}
+
+fn issue(ca: &Folder, trust_domain: &str, ttl: Duration, trusting: &str) -> Identity {
+    let (folder, id) = (Folder::new(), SpiffeId::new(trust_domain, "shop", "orders").unwrap());
+    LabCa::open(ca.path(), trust_domain).unwrap().issue(&id, ttl, folder.path()).unwrap();
+    let (cert_chain, key) = (read(folder.path(), "cert-chain.pem"), read(folder.path(), "key.pem"));
+    Identity { cert_chain, key, root_cert: trusting.to_owned() }
+}
+
+fn new_root() -> (Folder, String) {
+    let folder = Folder::new();
+    assert!(LabCa::open(folder.path(), "cluster.local").unwrap().is_new());
+    let root = read(folder.path(), "root-cert.pem");
+    (folder, root)
+}
+
+async fn wait_metric(authority: &Authority, line: &str) {
+    let mut registry = Registry::default();
+    authority.register_metrics(&mut registry);
+    eventually(line, async || {
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &registry).unwrap();
+        if text.lines().any(|found| found == line) { Ok(()) } else { Err(text) }
+    })
+    .await;
+}
+
+/// Answers with the caller's identity.
+async fn serve(authority: &Authority) -> SocketAddr {
+    let address = Loopback::unique().port(15012);
+    let certificate = authority.serving_certificate(&[address.ip().to_string()]).unwrap();
+    let listener = TlsListener::new(TcpListener::bind(address).await.unwrap(), certificate);
+    let who =
+        async |ConnectInfo(peer): ConnectInfo<TlsPeer>| peer.identity.map(|id| id.to_string()).unwrap_or_default();
+    let routes = axum::Router::new().fallback(who).into_make_service_with_connect_info::<TlsPeer>();
+    tokio::spawn(axum::serve(listener.identifying_workloads(&["alias".to_owned()]), routes).into_future());
+    address
+}
+
+#[tokio::test]
+async fn the_ca_follows_its_secrets() {
+    let cluster = Cluster::start().await;
+    an_unreadable_secret_is_left_alone(&cluster).await;
+
+    let replicas = futures::future::try_join_all((0..4).map(|_| cluster.authority(HOME))).await.unwrap();
+    let own_root = replicas[0].trust_bundle().borrow().clone();
+    assert!(replicas.iter().all(|replica| *replica.trust_bundle().borrow() == own_root), "replicas agree on one root");
+
+    replicas[..2].iter().for_each(Authority::publish_trust_bundle);
+    let namespaces = the_bundle_goes_where_it_is_needed(&cluster, &own_root).await;
+
+    let (operators, operators_root) = new_root();
+    cluster.put_cacerts(operators.path(), &operators_root).await;
+    cluster.wait_published(&namespaces, &operators_root).await;
+
+    // Neither a broken Secret nor the gap between deleting and creating one changes the root.
+    let mut bundle = replicas[0].trust_bundle();
+    in_time("the operator's root", bundle.wait_for(|pem| *pem == operators_root)).await.unwrap();
+    cluster.put_cacerts(operators.path(), &own_root).await;
+    wait_metric(&replicas[0], "ca_secret_usable 0").await;
+    cluster.kubectl("delete secret cacerts -n istio-system").await;
+    cluster.put_cacerts(operators.path(), &operators_root).await;
+    wait_metric(&replicas[0], "ca_secret_usable 1").await;
+    assert!(!bundle.has_changed().unwrap());
+
+    connections_last_as_long_as_trust(&cluster, &replicas[0], &operators, &operators_root).await;
+}
+
+async fn an_unreadable_secret_is_left_alone(cluster: &Cluster) {
+    cluster.kubectl("create secret generic rbacd-ca -n default --from-literal=format=2").await;
+    let before = cluster.kubectl("get secret rbacd-ca -n default -o json").await;
+    let error = format!("{:#}", cluster.authority("default").await.err().expect("a refusal to start"));
+    assert!(error.starts_with("cannot use the CA in Secret default/rbacd-ca: its `format` is not 1"), "{error}");
+    assert_eq!(cluster.kubectl("get secret rbacd-ca -n default -o json").await, before);
+}
+
+async fn the_bundle_goes_where_it_is_needed(cluster: &Cluster, root: &str) -> [&'static str; 4] {
+    cluster.wait_published(&[HOME], root).await;
+    let namespace =
+        |name, labels| json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}});
+    let items = [
+        namespace("disabled", json!({"istio-injection": "disabled"})),
+        namespace("labelled", json!({"istio-injection": "enabled"})),
+        namespace("revised", json!({"istio.io/rev": "default"})),
+    ];
+    cluster.kube.apply(&json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string()).await;
+    cluster.kube.create_service_account("with-pod", "default").await;
+    cluster.kubectl("run app -n with-pod --image=app --annotations=sidecar.istio.io/status=injected").await;
+    let namespaces = [HOME, "labelled", "revised", "with-pod"];
+    cluster.wait_published(&namespaces, root).await;
+
+    cluster.kubectl("delete configmap rbacd-root-cert -n labelled").await;
+    cluster.kubectl(r#"patch configmap rbacd-root-cert -n revised -p {"data":{"root-cert.pem":"edited"}}"#).await;
+    cluster.wait_published(&namespaces, root).await;
+    namespaces
+}
+
+async fn connections_last_as_long_as_trust(cluster: &Cluster, authority: &Authority, ca: &Folder, root: &str) {
+    let address = serve(authority).await;
+    let _never_speaks = TcpStream::connect(address).await.unwrap();
+    let client = |identity: Identity| Client::mtls(&identity).alpn(&["http/1.1"]);
+    let of_alias = client(issue(ca, "alias", HOUR, root));
+    assert_eq!(of_alias.get(address, "/").await.body(), "spiffe://alias/ns/shop/sa/orders");
+
+    let foreign = Identity { root_cert: root.to_owned(), ..Ca::new().issue("cluster.local/ns/shop/sa/orders") };
+    for stranger in [foreign, issue(ca, "other", HOUR, root)] {
+        assert_eq!(client(stranger).get(address, "/").await.status(), None);
+    }
+    wait_metric(authority, r#"identity_refusals_total{reason="foreign_certificate"} 2"#).await;
+
+    let (get, brief) = (Request::get("/"), client(issue(ca, "cluster.local", Duration::from_secs(4), root)));
+    let (mut expiring, mut lasting) = (brief.http1(address).await, of_alias.http1(address).await);
+    assert_eq!(expiring.send(&get).await.status(), Some(200));
+    eventually("the connection ends with its certificate", async || expiring.send(&get).await.status().is_none()).await;
+    eventually("a new one is refused", async || brief.get(address, "/").await.status().is_none()).await;
+    assert_eq!(lasting.send(&get).await.status(), Some(200));
+
+    let (next, next_root) = new_root();
+    let of_next = client(issue(&next, "cluster.local", HOUR, &next_root));
+    cluster.put_cacerts(next.path(), &format!("{root}{next_root}")).await;
+    eventually("rbacd serves under the next root", async || of_next.get(address, "/").await.status() == Some(200))
+        .await;
+    assert_eq!(lasting.send(&get).await.status(), Some(200));
+    cluster.put_cacerts(next.path(), &next_root).await;
+    eventually("the connection ends with its root", async || lasting.send(&get).await.status().is_none()).await;
+}
