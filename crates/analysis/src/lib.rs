@@ -1,10 +1,12 @@
 //! Explains, lints and tests policies without a proxy.
 
 mod explain;
+mod lint;
 mod tables;
 
 pub use explain::{
     BadToken, Explanation, HeaderLines, Mismatch, NearMiss, Question, QuestionError, RequestSummary, Resource,
     RulePlace, Step, StepOutcome, Token, Verdict, explain,
 };
+pub use lint::{lint, validate, validate_resource};
 pub use tables::{Table, TestReport, TestResult, read_tables, run_tables};

@@ -110,6 +110,10 @@ impl Catalog {
         authorizers.any(|authorizer| authorizer.service_name().as_ref() == Some(name))
     }
 
+    pub fn revision(&self) -> &str {
+        &self.revision
+    }
+
     pub fn mesh(&self) -> &Shared<MeshConfig> {
         &self.mesh
     }

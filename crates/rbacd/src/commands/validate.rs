@@ -33,7 +33,8 @@ enum Format {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let loaded = args.input.load().await?;
-    let found = &loaded.diagnostics;
+    let catalog = args.input.catalog(&loaded);
+    let found = &rbacd_analysis::validate(&catalog, &loaded.changes, &loaded.diagnostics);
     let errors = found.iter().filter(|diagnostic| diagnostic.is_error()).count();
     let warnings = found.len() - errors;
     match args.output {
@@ -44,7 +45,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             diagnostics::render(found, &loaded, output::has_color(&io::stdout())),
             counted(errors, "error"),
             counted(warnings, "warning"),
-            counted(args.input.catalog(&loaded).security_resources().count(), "security resource"),
+            counted(catalog.security_resources().count(), "security resource"),
         ))?,
     }
     Ok(output::exit_code(errors > 0 || (args.deny_warnings && warnings > 0)))

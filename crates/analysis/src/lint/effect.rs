@@ -1,0 +1,67 @@
+//! Policies that others cancel, or that do far more or less than they seem to.
+
+use rbacd_policy::{Action, AuthorizationPolicy, Protocol, Rule, covers};
+
+use super::{
+    findings::Findings,
+    ports::{matches_all_tcp, named_ports},
+    rules::complete,
+    world::{Group, World},
+};
+
+/// Each ALLOW rule is compared with at most this many DENY rules of a workload.
+const MAX_COMPARED: usize = 64;
+
+pub(super) fn check(world: &World<'_>, policy: &AuthorizationPolicy, groups: &[&Group<'_>], out: &mut Findings<'_>) {
+    let mesh = world.catalog.mesh();
+    match policy.action {
+        Action::Allow if policy.rules.is_empty() => {
+            let is_in_root = *policy.meta.name.namespace == *mesh.root_namespace;
+            refuses_everything(policy, is_in_root, groups, out);
+        }
+        Action::Allow => complete(policy).for_each(|rule| overruled(rule, groups, out)),
+        Action::Audit if mesh.access_log_file.is_empty() && !groups.is_empty() => {
+            let message = "an AUDIT policy only marks requests for an access log, and the mesh has none";
+            out.warn(policy.meta.position, "audit-not-logged", message, "set accessLogFile in the MeshConfig");
+        }
+        _ => {}
+    }
+}
+
+/// Default deny is what such a policy is for. It surprises in a dry run, and on a gateway.
+fn refuses_everything(policy: &AuthorizationPolicy, is_in_root: bool, groups: &[&Group<'_>], out: &mut Findings<'_>) {
+    let is_surprise = |group: &Group<'_>| policy.dry_run || (is_in_root && group.is_gateway());
+    let has_no_grant = |group: &Group<'_>| {
+        !group.profile.policies.iter().any(|other| other.action == Action::Allow && !other.rules.is_empty())
+    };
+    if let Some(group) = groups.iter().find(|group| is_surprise(group) && has_no_grant(group)) {
+        let message = match policy.dry_run {
+            true => format!("once enforced, this policy refuses all traffic to {group}, which no ALLOW rule selects"),
+            false => format!("this policy also selects the gateway {group}, which no ALLOW rule opens"),
+        };
+        out.warn(policy.meta.position, "refuses-everything", message, "add an ALLOW rule for its callers");
+    }
+}
+
+fn overruled(rule: &Rule, groups: &[&Group<'_>], out: &mut Findings<'_>) {
+    let remedy = "DENY is decided before ALLOW; make the exception in the DENY rule";
+    if let Some(deny) = on_all(groups, |_, deny| covers(&[deny], &[rule])) {
+        let message = format!("this rule never takes effect, because {} denies all that it allows", deny.meta.name);
+        return out.warn(rule.position, "overruled-allow", message, remedy);
+    }
+    for port in named_ports(rule) {
+        let closes = |group: &Group<'_>, deny: &Rule| {
+            group.profile.protocol(port) == Protocol::Tcp && matches_all_tcp(deny, port)
+        };
+        if let Some(deny) = on_all(groups, closes) {
+            let message = format!("this rule never opens TCP port {port}, because {} closes it", deny.meta.name);
+            out.warn(rule.position, "overruled-allow", message, remedy);
+        }
+    }
+}
+
+/// A policy with such a DENY rule, if every group has one.
+fn on_all<'a>(groups: &[&'a Group<'_>], fits: impl Fn(&Group<'_>, &Rule) -> bool) -> Option<&'a AuthorizationPolicy> {
+    let find = |group: &&'a Group<'_>| group.rules(Action::Deny).take(MAX_COMPARED).find(|(_, deny)| fits(group, deny));
+    groups.iter().map(find).collect::<Option<Vec<_>>>()?.first().map(|(policy, _)| *policy)
+}

@@ -1,0 +1,111 @@
+//! Warnings about valid resources that do not do what their author probably meant.
+//!
+//! A lint that needs workloads says nothing when the catalog has none.
+
+mod effect;
+mod findings;
+mod paths;
+mod ports;
+mod providers;
+mod references;
+mod rules;
+mod selection;
+mod tokens;
+mod values;
+mod world;
+
+use std::collections::HashMap;
+
+use findings::Findings;
+use rbacd_policy::{AuthorizationPolicy, Catalog, Change, Diagnostic, Meta, Object};
+use world::World;
+
+const IGNORE: &str = "rbacd.io/ignore";
+
+/// The lints of every security resource, without what reading it found and without those that it silences.
+pub fn lint(catalog: &Catalog) -> Vec<Diagnostic> {
+    let world = World::new(catalog, None);
+    (catalog.policies().cloned().map(Object::AuthorizationPolicy))
+        .chain(catalog.peer_authentications().cloned().map(Object::PeerAuthentication))
+        .chain(catalog.request_authentications().cloned().map(Object::RequestAuthentication))
+        .flat_map(|object| lint_object(&world, &object))
+        .collect()
+}
+
+/// Everything to say about an input, in the order of its files: `read`, which reading it as `changes` found,
+/// and the lints of the `catalog` that they give.
+pub fn validate(catalog: &Catalog, changes: &[Change], read: &[Diagnostic]) -> Vec<Diagnostic> {
+    let objects = changes.iter().filter_map(|change| match change {
+        Change::Put(object) => Some((object, object.meta()?)),
+        _ => None,
+    });
+    let by_name: HashMap<String, &Meta> =
+        objects.clone().map(|(object, meta)| (object.key().to_string(), meta)).collect();
+    let owner = |found: &Diagnostic| by_name.get(found.object.as_ref()?);
+    let mut all: Vec<Diagnostic> =
+        read.iter().filter(|found| owner(found).is_none_or(|meta| is_heard(meta, found))).cloned().collect();
+    all.extend(objects.flat_map(|(object, meta)| other_revision(catalog, object, meta)));
+    all.extend(lint(catalog));
+    all.sort_by(|a, b| (&a.file, a.line, a.column).cmp(&(&b.file, b.line, b.column)));
+    all
+}
+
+/// Everything to say about one resource if it were put into `catalog`: what reading it found, and its lints.
+pub fn validate_resource(catalog: &Catalog, object: &Object) -> Vec<Diagnostic> {
+    let Some(meta) = object.meta() else { return Vec::new() };
+    let mut all: Vec<Diagnostic> = meta.diagnostics.iter().filter(|found| is_heard(meta, found)).cloned().collect();
+    all.extend(other_revision(catalog, object, meta));
+    if meta.is_valid() && meta.is_seen_by(catalog.revision()) {
+        let mut after = catalog.clone();
+        after.apply(Change::Put(object.clone()));
+        let scope = Some(&*meta.name.namespace).filter(|namespace| *namespace != catalog.mesh().root_namespace);
+        all.extend(lint_object(&World::new(&after, scope), object));
+    }
+    all
+}
+
+fn lint_object(world: &World<'_>, object: &Object) -> Vec<Diagnostic> {
+    // An invalid resource is held in the form that fails closed, which is not what its author wrote.
+    let Some(meta) = object.meta().filter(|meta| meta.is_valid()) else { return Vec::new() };
+    let mut out = Findings::new(object.key(), meta);
+    match object {
+        Object::AuthorizationPolicy(policy) => lint_policy(world, policy, &mut out),
+        Object::PeerAuthentication(policy) => selection::peer_authentication(world, policy, &mut out),
+        Object::RequestAuthentication(policy) => selection::attachment(world, &policy.attachment, &mut out),
+        Object::Workload(_) | Object::Service(_) => {}
+    }
+    out.finish()
+}
+
+fn lint_policy(world: &World<'_>, policy: &AuthorizationPolicy, out: &mut Findings<'_>) {
+    let groups = world.selected_by(&out.key);
+    selection::attachment(world, &policy.attachment, out);
+    rules::check(policy, &groups, out);
+    providers::check(world, policy, &groups, out);
+    effect::check(world, policy, &groups, out);
+    tokens::check(world, policy, &groups, out);
+    for rule in rules::complete(policy) {
+        for condition in rule.conditions() {
+            values::check(world.catalog.mesh(), policy.action, condition, out);
+            paths::check(world.catalog.mesh(), policy.action, condition, out);
+            references::check(world, condition, out);
+        }
+        groups.iter().for_each(|group| ports::check(group, policy.action, rule, out));
+    }
+}
+
+fn other_revision(catalog: &Catalog, object: &Object, meta: &Meta) -> Vec<Diagnostic> {
+    let mut out = Findings::new(object.key(), meta);
+    if !meta.is_seen_by(catalog.revision()) {
+        let message =
+            format!("its istio.io/rev label is not {:?}, so this resource is not enforced", catalog.revision());
+        out.warn(meta.position, "other-revision", message, "remove the label, or run rbacd with that --revision");
+    }
+    out.finish()
+}
+
+/// Errors cannot be silenced.
+fn is_heard(meta: &Meta, found: &Diagnostic) -> bool {
+    let is_listed = |codes: &String| codes.split(',').any(|code| code.trim() == found.code);
+    found.is_error() || !meta.annotations.get(IGNORE).is_some_and(is_listed)
+}

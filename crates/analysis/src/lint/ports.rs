@@ -1,0 +1,153 @@
+//! Fields that the ports which a rule reaches cannot check, or cannot trust.
+
+use std::collections::BTreeSet;
+
+use rbacd_policy::{Action, Attribute, Condition, MtlsMode, Position, Protocol, Rule, Value};
+
+use super::{
+    findings::{Findings, listed},
+    world::Group,
+};
+
+/// Stands for every port that nothing names.
+const ANY_OTHER_PORT: u16 = 0;
+
+pub(super) fn check(group: &Group<'_>, action: Action, rule: &Rule, out: &mut Findings<'_>) {
+    let reached = reached_ports(group, rule);
+    identity_in_plaintext(group, action, rule, &reached, out);
+    http_on_tcp(group, action, rule, &reached, out);
+    forged_address(group, action, rule, &reached, out);
+    for condition in rule.conditions() {
+        ports_of(condition).for_each(|port| service_port(group, port, condition.position, out));
+    }
+}
+
+fn ports_of(condition: &Condition) -> impl Iterator<Item = u16> {
+    condition.values.iter().filter_map(|value| if let Value::Port(port) = value { Some(*port) } else { None })
+}
+
+/// The ports that the rule asks for by number.
+pub(super) fn named_ports(rule: &Rule) -> BTreeSet<u16> {
+    rule.conditions().filter(|condition| !condition.negated).flat_map(ports_of).collect()
+}
+
+fn admits(conditions: &[Condition], port: u16) -> bool {
+    let mut on_ports = conditions.iter().filter(|condition| condition.attribute == Attribute::Port);
+    on_ports.all(|condition| condition.values.contains(&Value::Port(port)) != condition.negated)
+}
+
+fn reaches(rule: &Rule, port: u16) -> bool {
+    admits(&rule.when, port) && (rule.to.is_empty() || rule.to.iter().any(|entry| admits(entry, port)))
+}
+
+/// Among the workload's known ports and those that the rule names.
+pub(super) fn reached_ports(group: &Group<'_>, rule: &Rule) -> Vec<u16> {
+    (&group.ports | &named_ports(rule)).into_iter().filter(|port| reaches(rule, *port)).collect()
+}
+
+/// Whether a DENY or CUSTOM rule matches every connection to a TCP port.
+pub(super) fn matches_all_tcp(rule: &Rule, port: u16) -> bool {
+    let says_nothing = |conditions: &Vec<Condition>| {
+        let is_moot =
+            |condition: &Condition| condition.attribute.is_http_only() || condition.attribute == Attribute::Port;
+        admits(conditions, port) && conditions.iter().all(is_moot)
+    };
+    let any_says_nothing = |entries: &[Vec<Condition>]| entries.is_empty() || entries.iter().any(says_nothing);
+    any_says_nothing(&rule.from) && any_says_nothing(&rule.to) && says_nothing(&rule.when)
+}
+
+/// `port 80`, `ports 80 and 81`.
+pub(super) fn port_list(ports: &[u16]) -> String {
+    format!("port{} {}", if ports.len() == 1 { "" } else { "s" }, listed(ports))
+}
+
+pub(super) fn service_port(group: &Group<'_>, port: u16, at: Option<Position>, out: &mut Findings<'_>) {
+    if let Some((service, target)) = group.service_ports.get(&port) {
+        let message = format!("{port} is a port of Service {service}, but policies see the port of {group}");
+        out.warn(at, "service-port", message, format!("write {target}"));
+    }
+}
+
+fn identity_in_plaintext(group: &Group<'_>, action: Action, rule: &Rule, reached: &[u16], out: &mut Findings<'_>) {
+    // The rule that says "no plaintext" is aware of it.
+    let asks_for_plaintext = |condition: &Condition| condition.negated && condition.texts().any(|text| text == "*");
+    let on_identity = |condition: &&Condition| condition.attribute.is_peer_identity() && !asks_for_plaintext(condition);
+    let opens = |condition: &&Condition| (action == Action::Allow) == condition.negated;
+    let Some(condition) = rule.conditions().filter(on_identity).min_by_key(|condition| !opens(condition)) else {
+        return;
+    };
+    let accepts_plaintext = |port: &u16| group.profile.mtls_mode(Some(*port)) != MtlsMode::Strict;
+    let open: Vec<u16> = reached.iter().copied().filter(accepts_plaintext).collect();
+    let place = match open.is_empty() {
+        false => port_list(&open),
+        true if reaches(rule, ANY_OTHER_PORT) && accepts_plaintext(&ANY_OTHER_PORT) => {
+            "its undeclared ports".to_owned()
+        }
+        true => return,
+    };
+    let effect = match (action, condition.negated) {
+        (Action::Allow, false) => "this rule never admits such a caller",
+        (Action::Allow, true) => "anyone gets past it by calling without a certificate",
+        (_, false) => "anyone escapes this rule by calling without a certificate",
+        (_, true) => "it matches every such caller",
+    };
+    let message = format!("`{}` needs mTLS, but {group} accepts plaintext on {place}: {effect}", condition.field);
+    out.warn(condition.position, "identity-without-mtls", message, "add a PeerAuthentication with mode STRICT");
+}
+
+fn http_on_tcp(group: &Group<'_>, action: Action, rule: &Rule, reached: &[u16], out: &mut Findings<'_>) {
+    // In an ALLOW rule, an HTTP field of one entry voids the entries for other ports too.
+    let http_field = |port: u16| {
+        let entries = rule.to.iter().filter(|entry| action == Action::Allow || admits(entry, port));
+        entries.chain(&rule.from).flatten().chain(&rule.when).find(|condition| condition.attribute.is_http_only())
+    };
+    let is_affected = |port: &u16| group.profile.protocol(*port) == Protocol::Tcp && http_field(*port).is_some();
+    let tcp: Vec<u16> = reached.iter().copied().filter(is_affected).collect();
+    let Some(condition) = tcp.first().and_then(|port| http_field(*port)) else { return };
+    let whom = match tcp.iter().all(|port| matches_all_tcp(rule, *port)) {
+        true => "every connection",
+        false => "every connection that fits its other fields",
+    };
+    let effect = match action {
+        Action::Allow => "allows nothing".to_owned(),
+        Action::Deny => format!("closes {whom}"),
+        Action::Audit => format!("marks {whom}"),
+        Action::Custom if super::providers::skips_tcp(group) => return,
+        Action::Custom => format!("applies to {whom}"),
+    };
+    let message = format!(
+        "`{}` cannot be checked on TCP {} of {group}, where this rule {effect}",
+        condition.field,
+        port_list(&tcp)
+    );
+    let remedy = "limit the rule to the HTTP ports with `ports`, and give TCP ports a rule of their own; if the port \
+                  does speak HTTP, say so in its Service";
+    out.warn(condition.position, "http-field-on-tcp", message, remedy);
+}
+
+fn forged_address(group: &Group<'_>, action: Action, rule: &Rule, reached: &[u16], out: &mut Findings<'_>) {
+    let has_http =
+        reaches(rule, ANY_OTHER_PORT) || reached.iter().any(|port| group.profile.protocol(*port) != Protocol::Tcp);
+    if group.profile.trusted_hops.is_some() || !has_http {
+        return;
+    }
+    // A header is as good as the caller that is known to have sent it.
+    let names_caller = |conditions: &[Condition]| {
+        let is_caller = |attribute: &Attribute| attribute.is_peer_identity() || *attribute == Attribute::SourceIp;
+        action == Action::Allow
+            && conditions.iter().any(|condition| !condition.negated && is_caller(&condition.attribute))
+    };
+    if names_caller(&rule.when) || (!rule.from.is_empty() && rule.from.iter().all(|entry| names_caller(entry))) {
+        return;
+    }
+    let mut unguarded = rule.from.iter().filter(|entry| !names_caller(entry)).flatten().chain(&rule.when);
+    if let Some(condition) = unguarded.find(|condition| condition.attribute == Attribute::RemoteIp) {
+        let message = format!(
+            "on {group}, `{}` reads the last X-Forwarded-For entry, which any caller can write",
+            condition.field
+        );
+        let remedy = "annotate the workload with rbacd.io/trusted-proxy-hops, check the address on the gateway, or \
+                      also require the gateway's principal";
+        out.warn(condition.position, "forgeable-remote-ip", message, remedy);
+    }
+}

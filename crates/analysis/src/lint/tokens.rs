@@ -1,0 +1,144 @@
+//! Conditions on tokens that no token satisfies.
+
+use rbacd_policy::{Action, Attribute, AuthorizationPolicy, Condition, Pattern, Rule};
+
+use super::{
+    findings::{Findings, listed},
+    rules::complete,
+    world::{Group, World},
+};
+
+const NUMERIC_CLAIMS: [&str; 5] = ["exp", "iat", "nbf", "auth_time", "updated_at"];
+const ALWAYS_SPLIT_CLAIMS: [&str; 2] = ["scope", "permission"];
+const SIGN_IN_WORDS: [&str; 4] = ["login", "signin", "sign-in", "refresh"];
+
+pub(super) fn check(world: &World<'_>, policy: &AuthorizationPolicy, groups: &[&Group<'_>], out: &mut Findings<'_>) {
+    for rule in complete(policy) {
+        for condition in rule.conditions().filter(|condition| condition.attribute.is_token()) {
+            claim(condition, out);
+            groups.iter().for_each(|group| issuers_of_group(condition, group, out));
+            if !world.has_workloads() {
+                issuers_in_reach(world, condition, out);
+            }
+        }
+        if policy.action == Action::Allow {
+            preflight(rule, out);
+            sign_in(rule, groups, out);
+        }
+    }
+}
+
+fn claim(condition: &Condition, out: &mut Findings<'_>) {
+    let Attribute::Claim(path) = &condition.attribute else { return };
+    let top = if let [name] = &path[..] { name.as_str() } else { "" };
+    let (message, remedy) = if NUMERIC_CLAIMS.contains(&top) {
+        (
+            format!("the claim {top} is a number, and only strings match, even for \"*\""),
+            "test a string claim such as sub".to_owned(),
+        )
+    } else if let Some(flag) = condition.texts().find(|text| ["true", "false"].contains(text)) {
+        (
+            format!("{flag:?} matches the string, never the JSON boolean"),
+            "have the issuer send a string or a list of strings".to_owned(),
+        )
+    } else if top.contains('.') && !top.contains([':', '/']) && !top.ends_with(".io") {
+        let nested = top.replace('.', "][");
+        (
+            format!("{top:?} names one claim with a dot in its name"),
+            format!("for a nested claim, write request.auth.claims[{nested}]"),
+        )
+    } else if let Some(words) = condition.texts().find(|text| ALWAYS_SPLIT_CLAIMS.contains(&top) && text.contains(' '))
+    {
+        (
+            format!("the claim {top} is split at spaces, so no part of it is {words:?}"),
+            "write one condition for each word".to_owned(),
+        )
+    } else {
+        return;
+    };
+    out.warn(condition.position, "claim-never-matches", message, remedy);
+}
+
+fn issuers_of_group(condition: &Condition, group: &Group<'_>, out: &mut Findings<'_>) {
+    let profile = &group.profile;
+    if !profile.token_rules.is_empty() {
+        issuers(
+            condition,
+            &profile.token_rules.iter().map(|token| token.rule().issuer.as_str()).collect::<Vec<_>>(),
+            out,
+        );
+    } else if !profile.request_authentications.iter().any(|resource| resource.fails_closed) {
+        let message = format!("no JWT rule selects {group}, so `{}` never sees a token there", condition.field);
+        out.warn(condition.position, "no-jwt-rule", message, "add a RequestAuthentication for the workload");
+    }
+}
+
+/// Without workloads, any RequestAuthentication that could share one with the policy counts.
+fn issuers_in_reach(world: &World<'_>, condition: &Condition, out: &mut Findings<'_>) {
+    let (own, root) = (&*out.meta.name.namespace, world.catalog.mesh().root_namespace.as_str());
+    let in_reach = (world.catalog.request_authentications())
+        .filter(|resource| own == root || [own, root].contains(&&*resource.meta.name.namespace));
+    let known: Vec<&str> = in_reach.flat_map(|resource| &resource.rules).map(|rule| rule.issuer.as_str()).collect();
+    if !known.is_empty() {
+        issuers(condition, &known, out);
+    }
+}
+
+fn issuers(condition: &Condition, known: &[&str], out: &mut Findings<'_>) {
+    for text in condition.texts() {
+        let issuer = match &condition.attribute {
+            Attribute::RequestPrincipal => Pattern::of_request_principal(text).0,
+            Attribute::Claim(path) if *path == ["iss"] => Pattern::of(text),
+            _ => return,
+        };
+        if known.iter().any(|known| known.is_empty() || issuer.matches(known)) {
+            continue;
+        }
+        let (Pattern::Exact(wanted) | Pattern::Prefix(wanted) | Pattern::Suffix(wanted)) = issuer else { continue };
+        let remedy = if let Some(known) = known.iter().find(|known| known.strip_suffix('/') == Some(wanted)) {
+            format!("the issuer is {known:?}: keep its final slash, which gives two before a subject")
+        } else if known
+            .iter()
+            .any(|known| wanted.strip_prefix(known).is_some_and(|rest| rest.len() > 1 && rest.starts_with('/')))
+        {
+            "a request principal is cut at its last slash; test the claims iss and sub instead".to_owned()
+        } else {
+            format!("the JWT rules accept {}", listed(known.iter().map(|known| format!("{known:?}"))))
+        };
+        let message = format!("{text:?} asks for the issuer {wanted:?}, which no JWT rule accepts");
+        out.warn(condition.position, "unknown-issuer", message, remedy);
+    }
+}
+
+fn requires_token(rule: &Rule) -> bool {
+    let on_token = |conditions: &Vec<Condition>| {
+        conditions.iter().any(|condition| condition.attribute.is_token() && !condition.negated)
+    };
+    on_token(&rule.when) || (!rule.from.is_empty() && rule.from.iter().all(on_token))
+}
+
+fn wanted<'a>(rule: &'a Rule, attribute: &'a Attribute) -> impl Iterator<Item = &'a Condition> {
+    rule.conditions().filter(move |condition| condition.attribute == *attribute && !condition.negated)
+}
+
+fn preflight(rule: &Rule, out: &mut Findings<'_>) {
+    let options = wanted(rule, &Attribute::Method).find(|methods| methods.texts().any(|method| method == "OPTIONS"));
+    if let Some(methods) = options.filter(|_| requires_token(rule)) {
+        let message = "this rule needs a token, and a browser's CORS preflight never has one that is read";
+        out.warn(methods.position, "preflight-needs-token", message, "allow OPTIONS in a rule without a token");
+    }
+}
+
+fn sign_in(rule: &Rule, groups: &[&Group<'_>], out: &mut Findings<'_>) {
+    let is_sign_in = |path: &&str| SIGN_IN_WORDS.iter().any(|word| path.contains(word));
+    for paths in wanted(rule, &Attribute::Path).filter(|_| !requires_token(rule)) {
+        if let Some(path) = paths.texts().find(is_sign_in)
+            && groups.iter().any(|group| !group.profile.token_rules.is_empty())
+        {
+            let message =
+                format!("{path:?} needs no token, but a client that still sends an expired one gets 401 there");
+            let remedy = "have clients drop their token before they sign in again, then silence this warning";
+            out.warn(paths.position, "stale-token-on-sign-in", message, remedy);
+        }
+    }
+}
