@@ -26,12 +26,24 @@ pub fn parse_documents(text: &str) -> Result<Vec<Node>, Box<Diagnostic>> {
     };
     match serde_saphyr::from_multiple_with_options::<Node>(text, options) {
         Ok(documents) => Ok(documents.into_iter().filter(|document| !document.is_null()).collect()),
-        Err(error) => {
-            let remedy = "indent with spaces, write each key once, and quote values that start with *, & or {";
-            let message = error.render_with_formatter(&UserMessageFormatter);
-            Err(Box::new(Diagnostic::error("syntax", message, remedy).at(error.location().and_then(position))))
-        }
+        Err(error) => Err(Box::new(syntax_error(&error, text))),
     }
+}
+
+fn syntax_error(error: &serde_saphyr::Error, text: &str) -> Diagnostic {
+    let message = error.render_with_formatter(&UserMessageFormatter);
+    let at = error.location().and_then(position);
+    // The parser names the value before a tab, which is on an earlier line.
+    let tab = at.filter(|_| message.contains("found a tab")).and_then(|at| {
+        let mut lines = text.lines().zip(1..).skip(at.line as usize - 1);
+        lines.find(|(line, _)| line.trim_start_matches(' ').starts_with('\t')).map(|(_, line)| line)
+    });
+    if let Some(line) = tab {
+        let fault = Diagnostic::error("syntax", "this line is indented with a tab", "indent with spaces");
+        return fault.at(Some(Position { line, column: 1 }));
+    }
+    let remedy = "indent with spaces, write each key once, and quote values that start with *, & or {";
+    Diagnostic::error("syntax", message, remedy).at(at)
 }
 
 fn position(location: Location) -> Option<Position> {
