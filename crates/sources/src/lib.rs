@@ -6,6 +6,8 @@ mod files;
 mod health;
 mod keys;
 mod loaded;
+#[cfg(test)]
+mod recorder;
 mod source;
 
 use std::{error::Error, iter::successors, sync::Arc};

@@ -139,12 +139,16 @@ impl Mirror {
     /// What to call the sink with. The first is the complete load, even if that is empty.
     pub fn begin_delivery(&mut self) -> Option<Vec<Change>> {
         self.delivering = true;
-        let is_complete = |collection: &Collection| collection.position.is_some() && collection.mesh_error().is_none();
-        if !self.loaded && !self.collections.iter().all(is_complete) {
+        let is_complete = |collection: &Collection| {
+            collection.position.is_some() && collection.fault.is_none() && collection.mesh_error().is_none()
+        };
+        if !self.loaded {
             for collection in &mut self.collections {
                 collection.unsent.retain(|_, change| !matches!(change, Change::Remove(_)));
             }
-            return None;
+            if !self.collections.iter().all(is_complete) {
+                return None;
+            }
         }
         let unsent = self.collections.iter_mut().flat_map(|collection| take(&mut collection.unsent).into_values());
         let changes: Vec<_> = unsent.collect();

@@ -11,6 +11,8 @@ mod item;
 mod mirror;
 mod reflector;
 mod resource;
+#[cfg(test)]
+mod tests;
 mod watch;
 
 use std::path::PathBuf;

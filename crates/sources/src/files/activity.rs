@@ -72,6 +72,7 @@ impl Activity {
         let state = match file {
             _ if file.is_writing() => WriteState::Writing,
             FileActivity { opens: 0, modified: false, serial: 1.. } => WriteState::Finished,
+            FileActivity { modified: true, .. } => WriteState::Unobserved,
             _ => WriteState::Unknown,
         };
         History { serial: file.serial.max(self.lost_at), state }

@@ -2,7 +2,8 @@
 
 use std::{
     collections::HashSet,
-    fs, io,
+    fs::{self, DirEntry},
+    io,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -35,7 +36,7 @@ pub(super) struct Listing {
     seen: HashSet<(Role, PathBuf)>,
 }
 
-/// Is told of each given path and each link, folder and manifest below it, before that is looked at.
+/// Is told of each given path and each link and folder below it, before that is looked at.
 pub(super) type Visitor<'a> = &'a mut dyn FnMut(&Path);
 
 impl Listing {
@@ -82,24 +83,31 @@ impl Listing {
     }
 
     fn add_folder(&mut self, folder: &Path, visit: Visitor) -> io::Result<()> {
+        let real_folder = folder.canonicalize()?;
         // This also ends a loop of links.
-        if !self.seen.insert((Role::Manifest, folder.canonicalize()?)) {
+        if !self.seen.insert((Role::Manifest, real_folder.clone())) {
             return Ok(());
         }
-        let mut paths = fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-        paths.sort();
-        for path in paths.iter().filter(|path| !is_hidden(path)) {
-            let added = self.add_entry(path, visit);
-            self.diagnostics.extend(added.err().map(|error| unreadable(path, &error)));
+        let mut entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
+        entries.sort_by_cached_key(DirEntry::file_name);
+        for entry in entries {
+            let path = entry.path();
+            if is_hidden(&path) {
+                continue;
+            }
+            if !entry.file_type().is_ok_and(|kind| kind.is_file()) {
+                let added = self.add_link_or_folder(&path, visit);
+                self.diagnostics.extend(added.err().map(|error| unreadable(&path, &error)));
+            } else if has_manifest_extension(&path) {
+                self.add_file(&path, Role::Manifest, Some(real_folder.join(entry.file_name())));
+            }
         }
         Ok(())
     }
 
-    fn add_entry(&mut self, path: &Path, visit: Visitor) -> io::Result<()> {
+    fn add_link_or_folder(&mut self, path: &Path, visit: Visitor) -> io::Result<()> {
         let is_manifest = has_manifest_extension(path);
-        if is_manifest || path.is_dir() || path.is_symlink() {
-            visit(path);
-        }
+        visit(path);
         match fs::metadata(path) {
             Ok(metadata) if metadata.is_dir() => self.add_folder(path, visit)?,
             Ok(_) if !is_manifest => {}

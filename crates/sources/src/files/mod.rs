@@ -13,6 +13,8 @@ mod listing;
 mod notifier;
 mod publisher;
 mod scanner;
+#[cfg(test)]
+mod tests;
 mod text;
 mod watch;
 mod writers;

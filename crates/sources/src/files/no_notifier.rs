@@ -25,6 +25,10 @@ impl Notifier {
         false
     }
 
+    pub fn has_relinked(&self) -> bool {
+        false
+    }
+
     pub async fn changed(&mut self) {
         std::future::pending().await
     }

@@ -3,7 +3,7 @@
 //! The queue is read directly, since a scan must know of every event up to the moment at which it reads a file.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
     ffi::{OsStr, OsString},
     fs,
     mem::{MaybeUninit, take},
@@ -33,7 +33,8 @@ const CONTENTS: WatchFlags =
 struct Concern {
     /// The folder is searched for manifests.
     listed: bool,
-    names: HashSet<OsString>,
+    /// The entries that some path leads through, and whether each is a link.
+    names: HashMap<OsString, bool>,
 }
 
 #[derive(Default)]
@@ -43,9 +44,10 @@ pub(super) struct Notifier {
     /// The watches that this scan has set up, by folder and by whether they cover the files' contents.
     descriptors: HashMap<(PathBuf, bool), Option<i32>>,
     /// The watches of the scan before.
-    earlier: Vec<i32>,
+    earlier: HashMap<i32, Concern>,
     activity: Activity,
     changed: bool,
+    relinked: bool,
     warned: bool,
 }
 
@@ -61,13 +63,15 @@ impl Notifier {
 
     pub fn begin_scan(&mut self) {
         self.drain();
-        self.changed = false;
+        (self.changed, self.relinked) = (false, false);
         self.descriptors.clear();
-        self.earlier = take(&mut self.concerns).into_keys().collect();
+        self.earlier = take(&mut self.concerns);
     }
 
     /// Watches each step on the way to `path`, through any links, and `path` itself.
     pub fn watch(&mut self, path: &Path) {
+        // The scan's own reads of thousands of folders would overflow the queue.
+        self.drain();
         let Ok(path) = std::path::absolute(path) else { return };
         let (mut real, mut links_left) = (PathBuf::new(), MAX_LINKS);
         if self.follow(&mut real, &path, &mut links_left).is_none() {
@@ -84,10 +88,13 @@ impl Notifier {
         for component in path.components() {
             match component {
                 Component::Normal(name) => {
-                    if let Some(concern) = self.concern(real, false) {
-                        concern.names.insert(name.to_owned());
+                    // Watched before it is looked at, so that no change falls in between.
+                    let concern = self.concern(real, false);
+                    let link = fs::read_link(real.join(name));
+                    if let Some(concern) = concern {
+                        concern.names.insert(name.to_owned(), link.is_ok());
                     }
-                    match fs::read_link(real.join(name)) {
+                    match link {
                         Ok(target) => {
                             *links_left = links_left.checked_sub(1)?;
                             self.follow(real, &target, links_left)?;
@@ -121,7 +128,9 @@ impl Notifier {
     /// Drops the watches that no path needs any more.
     pub fn end_scan(&mut self) {
         let Some(inotify) = &self.inotify else { return };
-        for descriptor in self.earlier.drain(..).filter(|descriptor| !self.concerns.contains_key(descriptor)) {
+        for descriptor in
+            take(&mut self.earlier).into_keys().filter(|descriptor| !self.concerns.contains_key(descriptor))
+        {
             // The watch of a deleted folder is gone already.
             let _ = inotify::remove_watch(inotify, descriptor);
             self.activity.forget_folder(descriptor);
@@ -142,6 +151,11 @@ impl Notifier {
     pub fn has_changed(&mut self) -> bool {
         self.drain();
         self.changed
+    }
+
+    /// Whether one of those changes was to a link, which may stand for many files.
+    pub fn has_relinked(&self) -> bool {
+        self.relinked
     }
 
     pub async fn changed(&mut self) {
@@ -166,7 +180,9 @@ impl Notifier {
                 self.activity.forget_all();
                 self.changed = true;
             }
-            let (Some(concern), Some(name)) = (self.concerns.get(&event.wd()), event.file_name()) else { continue };
+            let mut concerns =
+                self.concerns.get(&event.wd()).into_iter().chain(self.earlier.get(&event.wd())).peekable();
+            let (Some(_), Some(name)) = (concerns.peek(), event.file_name()) else { continue };
             let name = OsStr::from_bytes(name.to_bytes());
             let is_entry_event = flags.intersects(ReadFlags::from_bits_retain(ENTRIES.bits()));
             let is_change = if flags.contains(ReadFlags::ISDIR) {
@@ -176,7 +192,10 @@ impl Notifier {
             };
             // A new entry of any name may be a link to a folder.
             let is_listed = !is_hidden(name.as_ref()) && (is_entry_event || has_manifest_extension(name.as_ref()));
-            self.changed |= is_change && (concern.names.contains(name) || (concern.listed && is_listed));
+            for concern in concerns.filter(|_| is_change) {
+                self.changed |= concern.names.contains_key(name) || (concern.listed && is_listed);
+                self.relinked |= concern.names.get(name) == Some(&true);
+            }
         }
     }
 

@@ -15,11 +15,11 @@ use super::{
     content::Content,
     listing::{ListedFile, Listing, Role},
     notifier::Notifier,
-    read_text,
+    text::{MISSING, UNREADABLE, read_text},
     writers::{WriteState, open_for_writing},
 };
 
-/// How long a scan is repeated to get all files as of one moment, before it makes do with each file being whole.
+/// How long a scan is repeated to get all files as of one moment. Past it, one busy file no longer holds up the rest.
 const CONSISTENCY_PATIENCE: Duration = Duration::from_millis(500);
 /// Without events, a file counts as finished once it has been left alone this long.
 const QUIET_TIME: Duration = Duration::from_secs(1);
@@ -80,7 +80,8 @@ impl Scanner {
         let mut scan = self.pass();
         let started = Instant::now();
         // A ConfigMap swapped during a pass would otherwise give some old files and some new ones.
-        while self.notifier.has_changed() && started.elapsed() < CONSISTENCY_PATIENCE {
+        while self.notifier.has_changed() && (self.notifier.has_relinked() || started.elapsed() < CONSISTENCY_PATIENCE)
+        {
             scan = self.pass();
         }
         scan
@@ -123,7 +124,7 @@ impl Scanner {
             _ if is_unchanged && stamp.is_some() => return true,
             WriteState::Writing => return false,
             WriteState::Finished if has_events => {}
-            WriteState::Unwatched if is_recent() => return false,
+            WriteState::Unobserved if is_recent() => return false,
             _ if open.contains(real) => return false,
             _ => {}
         }
@@ -132,7 +133,7 @@ impl Scanner {
             return false;
         }
         // A failure to read may pass, so without a stamp the next scan tries again.
-        let stamp = stamp.filter(|_| text.is_ok());
+        let stamp = stamp.filter(|_| !text.as_ref().is_err_and(|fault| [MISSING, UNREADABLE].contains(&&*fault.code)));
         *known = Some(Known { stamp, serial: history.serial, content: Arc::new(Content::parse(file, &text)) });
         true
     }

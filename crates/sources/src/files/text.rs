@@ -11,6 +11,7 @@ use rbacd_policy::Diagnostic;
 
 const MAX_FILE_MIB: u64 = 64;
 pub(super) const MISSING: &str = "missing-file";
+pub(super) const UNREADABLE: &str = "unreadable-file";
 
 /// Reads UTF-8, or UTF-16 with a byte order mark, up to the size limit. `-` is standard input.
 pub fn read_text(path: &Path) -> Result<String, Box<Diagnostic>> {
@@ -55,11 +56,7 @@ pub(super) fn unreadable(path: &Path, error: &io::Error) -> Diagnostic {
             Diagnostic::error(MISSING, "this link leads nowhere", "restore its target, or remove the link")
         }
         io::ErrorKind::NotFound => Diagnostic::error(MISSING, "there is no such file or folder", "check the path"),
-        _ => Diagnostic::error(
-            "unreadable-file",
-            format!("cannot read it: {error}"),
-            "check the path and its permissions",
-        ),
+        _ => Diagnostic::error(UNREADABLE, format!("cannot read it: {error}"), "check the path and its permissions"),
     };
     fault.in_file(Some(name_of(path)))
 }

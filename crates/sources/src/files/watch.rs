@@ -19,6 +19,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     publisher::{Outcome, Publisher},
     scanner::{Scan, Scanner},
+    text::UNREADABLE,
 };
 use crate::{Sink, SourceHealth, SourceKind, SourceState, health::log_new};
 
@@ -58,7 +59,7 @@ impl FileWatch {
         };
         if thread::Builder::new().name("files".to_owned()).spawn(run).is_err() || has_started.recv().is_err() {
             let remedy = "raise the limits on threads and open files";
-            return Err(vec![Diagnostic::error("unreadable-file", "cannot start to watch the files", remedy)]);
+            return Err(vec![Diagnostic::error(UNREADABLE, "cannot start to watch the files", remedy)]);
         }
         Ok(Self { health, requests })
     }

@@ -24,9 +24,9 @@ pub(super) enum WriteState {
     Finished,
     /// A writer may have opened it before its folder was watched.
     Unknown,
-    /// Its folder gives no events.
+    /// No close can be counted on: its folder gives no events, or it changed without an open being seen.
     #[default]
-    Unwatched,
+    Unobserved,
 }
 
 /// The files that processes hold open for writing, as far as `/proc` shows them to this user.

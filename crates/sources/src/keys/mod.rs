@@ -2,6 +2,8 @@
 
 mod download;
 mod guard;
+#[cfg(test)]
+mod tests;
 
 use std::{
     collections::{BTreeMap, BTreeSet},

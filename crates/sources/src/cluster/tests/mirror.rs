@@ -1,0 +1,80 @@
+//! Orders of events that a real server cannot be made to give at will.
+
+use rbacd_policy::{Change, Name};
+use serde_json::{json, value::to_raw_value};
+
+use crate::{
+    KubeOptions,
+    cluster::{
+        api::{Event, Fault, Inventory, List},
+        item::{Item, Version},
+        mirror::{Mirror, Report, Update},
+        resource::Resource,
+    },
+};
+
+/// AuthorizationPolicy and PeerAuthentication.
+fn resources() -> Vec<Resource> {
+    Resource::all(&KubeOptions { mesh_config: None, mesh_config_map: Name::new("istio-system", "istio") })[..2].to_vec()
+}
+
+fn item(name: &str, version: Version) -> Item {
+    let Name { namespace, name } = name.parse().unwrap();
+    let object = json!({"metadata": {"namespace": namespace, "name": name, "resourceVersion": version.to_string()}});
+    Item::read(&resources()[0], &to_raw_value(&object).unwrap()).unwrap()
+}
+
+fn listed(version: Version, items: Vec<Item>) -> Report {
+    Report::Listed(List { api_version: "v1", version, items })
+}
+
+fn deliver(mirror: &mut Mirror, index: usize, report: Report) -> Option<Vec<String>> {
+    mirror.apply(Update::Resource(index, Box::new(report)));
+    let changes = mirror.begin_delivery();
+    mirror.end_delivery();
+    let show = |change| match change {
+        Change::Put(object) => format!("+{}", object.key().name),
+        Change::Remove(key) => format!("-{}", key.name),
+        other => panic!("{other:?}"),
+    };
+    changes.map(|changes| changes.into_iter().map(show).collect())
+}
+
+#[test]
+fn the_first_load_waits_until_all_resources_are_followed_at_once() {
+    let mut mirror = Mirror::new(&resources());
+    assert_eq!(deliver(&mut mirror, 0, listed(5, vec![item("shop/old", 1)])), None);
+    assert_eq!(deliver(&mut mirror, 0, Report::Failed(Fault::Unreachable("down".to_owned()))), None);
+    assert_eq!(deliver(&mut mirror, 1, Report::NotInstalled), None);
+    assert_eq!(deliver(&mut mirror, 0, listed(9, vec![item("shop/new", 8)])).unwrap(), ["+shop/new"]);
+}
+
+#[test]
+fn a_failure_changes_nothing_and_a_relist_is_one_change() {
+    let mut mirror = Mirror::new(&resources()[..1]);
+    deliver(&mut mirror, 0, listed(5, vec![item("shop/a", 1), item("shop/b", 2)]));
+    assert_eq!(deliver(&mut mirror, 0, Report::Failed(Fault::Forbidden { verb: "list" })), None);
+    let relist = listed(9, vec![item("shop/b", 7), item("shop/c", 8)]);
+    assert_eq!(deliver(&mut mirror, 0, relist).unwrap(), ["-shop/a", "+shop/b", "+shop/c"]);
+}
+
+#[test]
+fn an_inventory_is_passed_once_its_writes_and_deletions_have_been_delivered() {
+    let mut mirror = Mirror::new(&resources()[..1]);
+    deliver(&mut mirror, 0, listed(5, vec![item("shop/a", 1), item("shop/b", 2), item("other/c", 3)]));
+    let inventory = Inventory { version: 20, newest: 6, names: [Name::new("shop", "a")].into() };
+    let has_passed = |mirror: &Mirror| mirror.has_passed(0, Some("shop"), &inventory);
+    deliver(&mut mirror, 0, Report::Event(Event::Put(item("shop/a", 6))));
+    assert!(!has_passed(&mirror));
+
+    mirror.apply(Update::Resource(0, Box::new(Report::Event(Event::Delete(Name::new("shop", "b"), 7)))));
+    mirror.begin_delivery();
+    assert!(!has_passed(&mirror));
+    mirror.end_delivery();
+    assert!(has_passed(&mirror));
+    assert!(!mirror.has_passed(0, None, &inventory));
+    assert!(!mirror.has_passed(0, Some("shop"), &Inventory { newest: 8, names: inventory.names.clone(), ..inventory }));
+
+    deliver(&mut mirror, 0, Report::Event(Event::Put(item("shop/later", 21))));
+    assert!(has_passed(&mirror));
+}

@@ -1,0 +1,185 @@
+//! Only loopback mocks are ever called. Real forbidden addresses meet nothing but the check itself.
+
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use rbacd_policy::{Change, KeySource, Keys};
+use rbacd_testkit::{Loopback, MockReply, MockServer, eventually};
+use serde_json::json;
+use tokio_util::sync::CancellationToken;
+
+use super::{KeyFetcher, KeyHealth, KeyState, SCHEDULE, Schedule, download::Downloader, guard::Guard};
+
+const ONE: &str = r#"{"keys": [{"kty": "RSA", "kid": "one"}]}"#;
+const TWO: &str = r#"{"keys": [{"kty": "RSA", "kid": "two"}]}"#;
+const FOREVER: Duration = Duration::from_hours(1);
+const MOMENT: Duration = Duration::from_millis(10);
+const QUICK: Schedule = Schedule { refresh: MOMENT, first_retry: MOMENT, longest_retry: MOMENT, keep: FOREVER };
+
+fn known(text: &str) -> Keys {
+    Keys::Known(text.into())
+}
+
+fn source(url: String) -> KeySource {
+    KeySource { discovery: url.ends_with("/discovery"), url, timeout: FOREVER }
+}
+
+async fn server() -> MockServer {
+    let server = MockServer::start(Loopback::unique().port(0)).await;
+    server.set("/keys", MockReply::ok(ONE));
+    server
+}
+
+struct Fetching {
+    fetcher: KeyFetcher,
+    published: Arc<Mutex<Vec<Keys>>>,
+}
+
+impl Fetching {
+    fn start(schedule: Schedule, url: String, grace: Duration) -> Self {
+        let published = Arc::<Mutex<Vec<Keys>>>::default();
+        let log = published.clone();
+        let sink = Arc::new(move |changes: Vec<Change>| {
+            for change in changes {
+                let Change::Keys(_, keys) = change else { panic!("{change:?}") };
+                log.lock().push(keys);
+            }
+        });
+        let fetcher = KeyFetcher::with(Guard::default(), schedule, sink, CancellationToken::new());
+        fetcher.want([source(url)].into(), grace);
+        assert!(published.lock().is_empty());
+        assert_eq!(fetcher.health()[0].state, KeyState::Pending);
+        Self { fetcher, published }
+    }
+
+    async fn has_published(&self, expected: &[Keys]) {
+        eventually("the keys are published", async || self.published.lock().len() >= expected.len()).await;
+        assert_eq!(*self.published.lock(), expected);
+    }
+
+    async fn becomes(&self, state: KeyState) -> KeyHealth {
+        eventually("the state changes", async || self.fetcher.health().pop().filter(|now| now.state == state)).await
+    }
+}
+
+#[tokio::test]
+async fn only_changed_keys_are_published_and_the_last_good_ones_outlive_failures() {
+    let server = server().await;
+    let url = server.url("/keys?token=secret").replace("//", "//user:secret@");
+    let fetching = Fetching::start(QUICK, url, FOREVER);
+    eventually("several refreshes", async || server.hits("/keys") > 3).await;
+    server.set("/keys", MockReply::status(500));
+    let health = fetching.becomes(KeyState::Stale).await;
+    assert_eq!(health.url, server.url("/keys"));
+    assert!(health.last_success.is_some() && health.last_error.unwrap().contains("500"));
+    server.set("/keys", MockReply::ok(TWO));
+    assert_eq!(fetching.becomes(KeyState::Fresh).await.last_error, None);
+    server.set("/keys", MockReply::ok(r#"{"keys": []}"#));
+    fetching.has_published(&[known(ONE), known(TWO), Keys::Unavailable]).await;
+}
+
+#[tokio::test]
+async fn keys_that_cannot_be_refreshed_expire_in_the_end() {
+    let server = server().await;
+    let url = server.url("/keys?token=secret");
+    let fetching = Fetching::start(Schedule { keep: 5 * MOMENT, ..QUICK }, url, FOREVER);
+    fetching.becomes(KeyState::Fresh).await;
+    server.stop().await;
+    fetching.has_published(&[known(ONE), Keys::Unavailable]).await;
+    assert!(!format!("{:?}", fetching.fetcher.health()).contains("secret"));
+}
+
+#[tokio::test]
+async fn a_failing_source_is_unavailable_at_once_and_is_tried_again() {
+    let server = server().await;
+    let fetching = Fetching::start(QUICK, server.url("/later"), FOREVER);
+    fetching.has_published(&[Keys::Unavailable]).await;
+    server.set("/later", MockReply::ok(ONE));
+    fetching.has_published(&[Keys::Unavailable, known(ONE)]).await;
+}
+
+#[tokio::test]
+async fn a_silent_source_is_unavailable_after_the_grace_and_holds_up_no_other() {
+    let server = server().await;
+    server.set("/silent", MockReply::hang());
+    let fetching = Fetching::start(SCHEDULE, server.url("/silent"), MOMENT);
+    fetching.has_published(&[Keys::Unavailable]).await;
+    fetching.fetcher.want([source(server.url("/silent")), source(server.url("/keys"))].into(), FOREVER);
+    fetching.has_published(&[Keys::Unavailable, known(ONE)]).await;
+}
+
+#[tokio::test]
+async fn a_source_is_fetched_once_while_wanted_and_forgotten_when_dropped() {
+    let server = server().await;
+    let fetching = Fetching::start(SCHEDULE, server.url("/keys"), FOREVER);
+    let want = || fetching.fetcher.want([source(server.url("/keys"))].into(), FOREVER);
+    fetching.has_published(&[known(ONE)]).await;
+    want();
+    fetching.fetcher.want([].into(), FOREVER);
+    assert_eq!(fetching.fetcher.health(), []);
+    want();
+    fetching.has_published(&[known(ONE), Keys::Pending, known(ONE)]).await;
+    assert_eq!(server.hits("/keys"), 2);
+}
+
+#[tokio::test]
+async fn discovery_and_redirects_lead_to_the_keys() {
+    let server = server().await;
+    server.set("/discovery", MockReply::ok(json!({"jwks_uri": server.url("/moved")}).to_string()));
+    server.set("/moved", MockReply::redirect("/keys"));
+    assert_eq!(Downloader::new(Guard::default()).keys(&source(server.url("/discovery"))).await, Ok(known(ONE)));
+}
+
+#[tokio::test]
+async fn a_bad_answer_is_a_failure_with_its_cause() {
+    let (server, downloader) = (server().await, Downloader::new(Guard::default()));
+    let cases = [
+        ("/page", MockReply::ok("<html>"), "not JSON"),
+        ("/other", MockReply::ok("{}"), "no `keys`"),
+        ("/huge", MockReply::ok(" ".repeat(1 << 20) + ONE), "larger than 1024 KiB"),
+        ("/loop", MockReply::redirect("/loop"), "too many redirects"),
+        ("/discovery", MockReply::ok("{}"), "no `jwks_uri`"),
+        ("/discovery", MockReply::ok(r#"{"jwks_uri": "file:///keys"}"#), "only http and https"),
+    ];
+    for (path, reply, cause) in cases {
+        server.set(path, reply);
+        let error = downloader.keys(&source(server.url(path))).await.unwrap_err();
+        assert!(error.contains(cause), "{error}");
+    }
+    server.set("/silent", MockReply::hang());
+    let impatient = KeySource { timeout: MOMENT, ..source(server.url("/silent")) };
+    assert_eq!(downloader.keys(&impatient).await, Err("no answer within 10ms".to_owned()));
+}
+
+#[tokio::test]
+async fn no_route_leads_to_a_forbidden_address() {
+    let is_localhost =
+        |address| address == IpAddr::from([127, 0, 0, 1]) || address == IpAddr::from(1u128.to_be_bytes());
+    let downloader = Downloader::new(Guard { forbids: is_localhost });
+    let (allowed, forbidden) = (server().await, MockServer::start(([127, 0, 0, 1], 0).into()).await);
+    forbidden.set("/keys", MockReply::ok(ONE));
+    for host in ["127.0.0.1", "2130706433", "0x7f.1", "0177.0.0.1", "[::ffff:127.0.0.1]", "localhost"] {
+        let url = format!("http://{host}:{}/keys", forbidden.addr().port());
+        allowed.set("/moved", MockReply::redirect(&url));
+        allowed.set("/discovery", MockReply::ok(json!({"jwks_uri": url}).to_string()));
+        for url in [url, allowed.url("/moved"), allowed.url("/discovery")] {
+            let error = downloader.keys(&source(url.clone())).await.unwrap_err();
+            assert!(error.contains("is refused as"), "{host} by way of {url}: {error}");
+        }
+    }
+    assert_eq!(forbidden.hits("/keys"), 0);
+    assert_eq!(downloader.keys(&source(allowed.url("/keys"))).await, Ok(known(ONE)));
+    let by_name = source(format!("http://localhost:{}/keys", forbidden.addr().port()));
+    assert_eq!(Downloader::new(Guard::default()).keys(&by_name).await, Ok(known(ONE)));
+}
+
+#[test]
+fn the_check_refuses_link_local_and_metadata_addresses_only() {
+    let passes = |host: &str| Guard::default().check_url(&format!("http://{host}/").parse().unwrap()).is_ok();
+    let refused = "169.254.169.254 169.254.0.1 2852039166 0xa9fea9fe 0251.0376.0251.0376 169.254.43518 \
+        169.254.169.254. 100.100.100.200 168.63.129.16 192.0.0.192 [fe80::1] [febf::1] [fd00:ec2::254] \
+        [fd20:ce::254] [::ffff:169.254.169.254] [::169.254.169.254] [64:ff9b::a9fe:a9fe] [2002:a9fe:a9fe::]";
+    refused.split_whitespace().for_each(|host| assert!(!passes(host), "{host}"));
+    let allowed = "127.0.0.1 10.0.0.1 192.168.1.1 169.253.0.1 100.100.100.201 [::1] [fd00::1] [2001:db8::1] a.example";
+    allowed.split_whitespace().for_each(|host| assert!(passes(host), "{host}"));
+}
