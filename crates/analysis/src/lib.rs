@@ -1,12 +1,13 @@
 //! Explains, lints and tests policies without a proxy.
 
+pub mod diff;
 mod explain;
 mod lint;
 mod tables;
 
 pub use explain::{
     BadToken, Explanation, HeaderLines, Mismatch, NearMiss, Question, QuestionError, RequestSummary, Resource,
-    RulePlace, Step, StepOutcome, Token, Verdict, explain,
+    RulePlace, Step, StepOutcome, Token, Verdict, explain, find_workload,
 };
 pub use lint::{lint, validate, validate_resource};
 pub use tables::{Table, TestReport, TestResult, read_tables, run_tables};

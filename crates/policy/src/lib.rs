@@ -37,7 +37,7 @@ pub use diagnostic::{Diagnostic, Position, Severity, nearest};
 pub use document::{Node, parse_documents};
 pub use evaluate::{
     Decision, DryRun, Evaluation, HttpRequest, Matcher, Outcome, Request, RuleRef, Stage, StageKind, evaluate,
-    normalize_path,
+    is_joined_header, normalize_path,
 };
 pub use mesh::{MeshConfig, PathNormalization};
 pub use meta::{Labels, Meta, Name};

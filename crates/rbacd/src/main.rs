@@ -31,6 +31,10 @@ enum Command {
     Test(commands::test::Args),
     /// Issue a certificate for a lab without Kubernetes, from a root kept in a folder
     Cert(commands::cert::Args),
+    /// Show who gains and who loses access between two sets of policies, over all requests
+    Diff(commands::diff::Args),
+    /// List the callers that can reach a workload
+    WhoCan(commands::who_can::Args),
     /// Lead this network namespace's TCP traffic through a sidecar (a Pod's init container runs this)
     Capture(commands::capture::Args),
     /// Print a completion script for a shell
@@ -44,6 +48,8 @@ impl Command {
             Self::Explain(args) => block_on(commands::explain::run(*args)),
             Self::Test(args) => block_on(commands::test::run(args)),
             Self::Cert(args) => commands::cert::run(args),
+            Self::Diff(args) => block_on(commands::diff::run(args)),
+            Self::WhoCan(args) => block_on(commands::who_can::run(args)),
             Self::Capture(args) => commands::capture::run(args),
             Self::Completions(args) => commands::completions::run(args),
         }

@@ -5,7 +5,7 @@ mod near_miss;
 mod question;
 
 pub use answer::{Explanation, Mismatch, NearMiss, RequestSummary, Resource, RulePlace, Step, StepOutcome, Verdict};
-pub use question::{BadToken, HeaderLines, Question, QuestionError, Token};
+pub use question::{BadToken, HeaderLines, Question, QuestionError, Token, find_workload};
 use rbacd_policy::{
     Action, Catalog, Decision, DryRun, Evaluation, Keys, Kind, Meta, Outcome, Profile, Protocol, Request, StageKind,
     Transport, Workload, evaluate,

@@ -154,6 +154,11 @@ fn check_header(name: &str, values: &[String]) -> Result<(), QuestionError> {
     Ok(())
 }
 
+/// The error suggests a name that is near.
+pub fn find_workload<'a>(catalog: &'a Catalog, name: &Name) -> Result<&'a Workload, QuestionError> {
+    catalog.workload(name).map(|known| &**known).ok_or_else(|| unknown_workload(catalog, name, "add its manifest"))
+}
+
 fn unknown_workload(catalog: &Catalog, name: &Name, otherwise: &str) -> QuestionError {
     let wanted = name.to_string();
     let known: Vec<String> = catalog.workloads().map(|workload| workload.name.to_string()).collect();

@@ -10,7 +10,7 @@ use std::fmt;
 pub use matcher::Matcher;
 pub use path::normalize_path;
 use request::SeenRequest;
-pub use request::{HttpRequest, Request};
+pub use request::{HttpRequest, Request, is_joined_header};
 use serde::{Deserialize, Serialize};
 use token::{GOOD_TOKEN, TokenCheck};
 

@@ -23,6 +23,11 @@ const JOINED_HEADERS: [&str; 12] = [
     "x-forwarded-proto",
 ];
 
+/// Whether policies see all lines of this header as one value. `name` is in lower case.
+pub fn is_joined_header(name: &str) -> bool {
+    JOINED_HEADERS.contains(&name)
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request {
     /// The workload's port.
@@ -121,7 +126,7 @@ impl SeenRequest {
     }
 
     pub fn add(&mut self, name: &str, value: &str) {
-        match self.headers.iter_mut().find(|(known, _)| known == name && JOINED_HEADERS.contains(&name)) {
+        match self.headers.iter_mut().find(|(known, _)| known == name && is_joined_header(name)) {
             Some((_, joined)) if joined.is_empty() => joined.push_str(value),
             Some(_) if value.is_empty() => {}
             Some((_, joined)) => *joined = format!("{joined},{value}"),

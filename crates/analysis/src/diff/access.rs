@@ -1,0 +1,172 @@
+//! Who can reach a workload.
+
+use std::collections::{HashMap, HashSet};
+
+use rbacd_policy::{
+    Catalog, Decision, DryRun, MtlsMode, Name, Profile, Protocol, Request, Workload, evaluate, normalize_path,
+};
+use serde::Serialize;
+
+use super::{
+    Example, Unknown,
+    changes::reason,
+    engine::{Budget, Decided, Field, Form, Formulas, Model, Sample, Set, Term, Undecided},
+};
+
+/// What is left out may be anything.
+#[derive(Clone, Debug, Default)]
+pub struct Query {
+    /// Without one, each port that a Service declares; without those, each that a policy names and one other.
+    pub port: Option<u16>,
+    pub method: Option<String>,
+    pub path: Option<String>,
+    pub host: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Access {
+    #[serde(flatten)]
+    pub caller: Caller,
+    /// `allow`, or `external` if no request passes without the authorizer.
+    pub decision: Decision,
+    pub reason: String,
+    /// The plainest request that passes. It has a token, a header or a certain path only if one is needed.
+    pub request: Example,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case", tag = "kind", content = "caller")]
+pub enum Caller {
+    Workload(Name),
+    /// Identities like this one, which no known workload has.
+    Identity(String),
+    Plaintext,
+}
+
+/// The callers for which some request that fits `query` gets through to `target`, port by port.
+pub fn who_can(catalog: &Catalog, target: &Workload, query: &Query, budget: u64) -> Result<Vec<Access>, Unknown> {
+    let profile = catalog.profile(target);
+    search(catalog, &profile, query, Budget(budget))
+        .map_err(|Undecided(reason)| Unknown { workload: target.name.clone(), reason })
+}
+
+fn search(catalog: &Catalog, profile: &Profile, query: &Query, budget: Budget) -> Decided<Vec<Access>> {
+    let mut formulas = Formulas::new();
+    let asked = query.formula(&mut formulas, profile);
+    let model = Model::new(formulas, &[profile], budget)?;
+    let ports = match query.port {
+        Some(port) => vec![port],
+        None if profile.ports.is_empty() => model.ports(),
+        None => profile.ports.keys().copied().collect(),
+    };
+    let mut search = Search { profile, query, model, known: HashMap::new() };
+    let mut found = Vec::new();
+    for port in ports {
+        let on_port = search.model.space.having(&Field::Port, &Sample::Number(port))?;
+        let asked = search.model.space.set(asked);
+        let requests = search.model.space.and(asked, on_port)?;
+        search.callers(catalog, requests, profile.mtls_mode(Some(port)), &mut found)?;
+    }
+    Ok(found)
+}
+
+impl Query {
+    fn formula(&self, formulas: &mut Formulas, profile: &Profile) -> Term {
+        let mut parts = Vec::from_iter(self.port.map(|port| formulas.numbers(Field::Port, [port])));
+        // A path that Envoy refuses fits no request that gets through.
+        let path =
+            self.path.as_ref().map(|path| normalize_path(path, profile.mesh.path_normalization).unwrap_or_default());
+        let path = path.map(|path| path.split('?').next().unwrap_or_default().to_owned());
+        let host = self.host.as_ref().map(|host| host.to_ascii_lowercase());
+        let http: Vec<Term> = [(Field::Method, self.method.clone()), (Field::Path, path), (Field::Host, host)]
+            .into_iter()
+            .filter_map(|(field, value)| Some(formulas.equals(field, &value?)))
+            .collect();
+        if !http.is_empty() {
+            // A TCP port passes such a request on unread.
+            let tcp_ports = profile.ports.iter().filter(|(_, protocol)| **protocol == Protocol::Tcp);
+            let well_formed = formulas.form(Form::Http);
+            let either = [
+                formulas.all(http.into_iter().chain([well_formed])),
+                formulas.numbers(Field::Port, tcp_ports.map(|(port, _)| *port)),
+            ];
+            parts.push(formulas.any(either));
+        }
+        formulas.all(parts)
+    }
+}
+
+struct Search<'a> {
+    profile: &'a Profile,
+    query: &'a Query,
+    model: Model<'a>,
+    /// Callers that the policies do not tell apart share one search.
+    known: HashMap<Set, Option<Request>>,
+}
+
+impl Search<'_> {
+    fn callers(&mut self, catalog: &Catalog, requests: Set, mode: MtlsMode, found: &mut Vec<Access>) -> Decided<()> {
+        for workload in catalog.workloads() {
+            // A sidecar calls in plaintext where mTLS is disabled.
+            let principal =
+                Some(workload.principal(&self.profile.mesh.trust_domain)).filter(|_| mode != MtlsMode::Disable);
+            let address = workload.addresses.first().copied();
+            let space = &mut self.model.space;
+            let identity = space.having(&Field::Identity, &principal.clone().map_or(Sample::Absent, Sample::Text))?;
+            let source =
+                address.map_or(Ok(Set::ALL), |address| space.having(&Field::SourceIp, &Sample::Address(address)))?;
+            let own = space.intersection(&[requests, identity, source])?;
+            if let Some(request) = self.passing(own)? {
+                let request = Request { principal, source_ip: address.unwrap_or(request.source_ip), ..request };
+                found.push(self.confirm(Caller::Workload(workload.name.clone()), request)?);
+            }
+        }
+        let mut classes = vec![self.model.space.having(&Field::Identity, &Sample::Absent)?];
+        let known: HashSet<String> =
+            catalog.workloads().map(|it| it.principal(&self.profile.mesh.trust_domain)).collect();
+        let strangers = self.model.trusted_identities()?.into_iter().filter(|(identity, _)| !known.contains(identity));
+        classes.extend(strangers.map(|(_, class)| class));
+        for class in classes {
+            let own = self.model.space.and(requests, class)?;
+            if let Some(request) = self.passing(own)? {
+                found.push(
+                    self.confirm(request.principal.clone().map_or(Caller::Plaintext, Caller::Identity), request)?,
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn passing(&mut self, requests: Set) -> Decided<Option<Request>> {
+        if let Some(known) = self.known.get(&requests) {
+            return Ok(known.clone());
+        }
+        let mut passing = None;
+        for wanted in [Decision::Allow, Decision::External] {
+            let decided = self.model.deciding(0, |decision| decision == wanted)?;
+            let decided = self.model.space.and(requests, decided)?;
+            let confirm =
+                |request| Some(request).filter(|it| evaluate(self.profile, it, DryRun::Ignore).decision == wanted);
+            passing = self.model.space.example(decided, confirm)?;
+            if passing.is_some() {
+                break;
+            }
+        }
+        self.known.insert(requests, passing.clone());
+        Ok(passing)
+    }
+
+    fn confirm(&self, caller: Caller, mut request: Request) -> Decided<Access> {
+        if let (Some(http), Some(path)) = (&mut request.http, &self.query.path) {
+            http.path.clone_from(path);
+        }
+        let evaluation = evaluate(self.profile, &request, DryRun::Ignore);
+        let (decision, reason) = (evaluation.decision, reason(&evaluation));
+        match decision {
+            Decision::Allow | Decision::External => Ok(Access { caller, decision, reason, request: Example(request) }),
+            _ => {
+                Err(Undecided("the answer depends on the query string or on a header that the proxy writes".to_owned()))
+            }
+        }
+    }
+}

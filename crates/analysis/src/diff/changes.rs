@@ -1,0 +1,216 @@
+//! The requests on which two profiles disagree, in groups that each have a confirmed example.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rbacd_policy::{Action, Decision, DryRun, Evaluation, Name, Profile, Request, Transport, evaluate};
+
+use super::{
+    Change, Effect, Example,
+    engine::{Branch, Budget, Decided, Field, Form, Formulas, Model, Sample, Set, Term, Undecided},
+    meaning::changes_of_trust,
+};
+
+/// Past this many changes, each further port and pair of decisions gets only its first example.
+const MAX_CHANGES: usize = 200;
+const MAX_EXCEPTIONS: usize = 5;
+
+#[derive(Default)]
+pub struct Findings {
+    pub changes: Vec<Change>,
+    /// Why there may be further changes.
+    pub doubts: Vec<String>,
+    /// Some callers or rules were left out.
+    pub is_cut_short: bool,
+    /// The DENY rules with HTTP fields that newly refuse TCP, and their ports. `None` is every unnamed port.
+    pub closed_by_http_rules: BTreeMap<String, BTreeSet<Option<u16>>>,
+}
+
+impl Findings {
+    pub fn of(workload: &Name, before: &Profile, after: &Profile, budget: Budget) -> Self {
+        let mut findings = Self { doubts: changes_of_trust(before, after), ..Self::default() };
+        let searched = Model::new(Formulas::new(), &[before, after], budget).and_then(|model| {
+            let profiles = [before, after];
+            Search { workload, profiles, model, identities: Vec::new(), findings: &mut findings }.run()
+        });
+        findings.doubts.extend(searched.err().map(|Undecided(reason)| reason));
+        findings.changes.sort_by_key(|change| (change.effect, change.other_ports, change.request.0.port));
+        findings
+    }
+}
+
+struct Search<'a> {
+    workload: &'a Name,
+    profiles: [&'a Profile; 2],
+    model: Model<'a>,
+    /// The classes of usual identities that either handshake accepts.
+    identities: Vec<(String, Set)>,
+    findings: &'a mut Findings,
+}
+
+/// The requests to one port, in one form, that take one branch before and another after.
+#[derive(Clone, Copy)]
+struct Group {
+    port: u16,
+    other_ports: bool,
+    decisions: [Decision; 2],
+}
+
+/// A confirmed example.
+struct Found {
+    change: Change,
+    /// What the rules that decide it match.
+    rules: [Term; 2],
+    closes_tcp: bool,
+}
+
+impl Search<'_> {
+    fn run(mut self) -> Decided<()> {
+        let moves = self.moves()?;
+        if moves.is_empty() {
+            return Ok(());
+        }
+        self.identities = self.model.trusted_identities()?;
+        let (ports, mut unconfirmed) = (self.model.ports(), Vec::new());
+        for (index, port) in ports.iter().copied().enumerate() {
+            let on_port = self.model.space.having(&Field::Port, &Sample::Number(port))?;
+            let tcp = self.model.space.having(&Field::Form, &Sample::Number(Form::Tcp as u16))?;
+            for in_form in [self.model.space.minus(on_port, tcp)?, self.model.space.and(on_port, tcp)?] {
+                for (decisions, moved) in &moves {
+                    let group = Group { port, other_ports: index + 1 == ports.len(), decisions: *decisions };
+                    let requests = self.model.space.and(in_form, *moved)?;
+                    unconfirmed.extend(self.report(group, requests).err().map(|doubt| (group, doubt)));
+                }
+            }
+        }
+        // A doubt about a kind of change is settled by any example of it.
+        let is_shown = |group: &Group| {
+            let mut changes = self.findings.changes.iter();
+            changes
+                .any(|change| (change.request.0.port, [change.before, change.after]) == (group.port, group.decisions))
+        };
+        self.findings.is_cut_short |= self.model.space.budget.0 == 0;
+        unconfirmed.into_iter().find(|(group, _)| !is_shown(group)).map_or(Ok(()), |(_, doubt)| Err(doubt))
+    }
+
+    /// The pairs of branches with different decisions that some request may take.
+    fn moves(&mut self) -> Decided<Vec<([Decision; 2], Set)>> {
+        let Model { space, sides } = &mut self.model;
+        let mut moves = Vec::new();
+        for before in &sides[0].branches {
+            for after in sides[1].branches.iter().filter(|after| after.decision != before.decision) {
+                let [old, new] = [before, after].map(|branch: &Branch| space.set(branch.requests));
+                let moved = space.and(old, new)?;
+                if !space.is_empty(moved)? {
+                    moves.push(([before.decision, after.decision], moved));
+                }
+            }
+        }
+        Ok(moves)
+    }
+
+    /// Splits `left` by the rules that decide it.
+    fn report(&mut self, group: Group, mut left: Set) -> Decided<()> {
+        let mut is_first = true;
+        while let Some(found) = self.example(group, left)? {
+            if !is_first && self.is_full() {
+                break;
+            }
+            is_first = false;
+            let rules = found.rules.map(|rule| self.model.space.set(rule));
+            let same_rules = self.model.space.intersection(&[left, rules[0], rules[1]])?;
+            // Where the model is not exact, the evaluator may have named rules that the model did not expect.
+            let same_rules = if self.model.space.is_empty(same_rules)? { left } else { same_rules };
+            left = self.model.space.minus(left, same_rules)?;
+            if found.closes_tcp {
+                let ports = self.findings.closed_by_http_rules.entry(found.change.after_reason.clone()).or_default();
+                ports.insert(Some(group.port).filter(|_| !group.other_ports));
+            }
+            let reported = self.findings.changes.len();
+            let by_caller = self.report_callers(group, same_rules);
+            if self.findings.changes.len() == reported {
+                self.findings.changes.push(found.change);
+            }
+            by_caller?;
+        }
+        Ok(())
+    }
+
+    fn is_full(&mut self) -> bool {
+        self.findings.is_cut_short |= self.findings.changes.len() >= MAX_CHANGES;
+        self.findings.is_cut_short
+    }
+
+    /// One change for each class of callers, or one for all if that is shorter.
+    fn report_callers(&mut self, group: Group, requests: Set) -> Decided<()> {
+        let space = &mut self.model.space;
+        let requests = space.possible(requests)?;
+        let plaintext = space.having(&Field::Identity, &Sample::Absent)?;
+        let plaintext = space.and(requests, plaintext)?;
+        let stranger = Sample::Text(format!("{}/ns/~/sa/~", self.profiles[1].mesh.trust_domain));
+        let stranger = space.having(&Field::Identity, &stranger).unwrap_or(Set::EMPTY);
+        let (mut parts, mut exceptions) = (vec![plaintext], Vec::new());
+        for (identity, class) in &self.identities {
+            match space.and(requests, *class)? {
+                Set::EMPTY => exceptions.push(identity.as_str()),
+                part => parts.push(part),
+            }
+        }
+        if space.and(requests, stranger)? != Set::EMPTY && exceptions.len() <= MAX_EXCEPTIONS {
+            let all = if plaintext == Set::EMPTY { "any identity" } else { "anyone" };
+            let callers =
+                if exceptions.is_empty() { all.to_owned() } else { format!("{all} except {}", exceptions.join(", ")) };
+            let found = self.example(group, requests)?;
+            self.findings.changes.extend(found.map(|found| Change { callers, ..found.change }));
+            return Ok(());
+        }
+        for part in parts {
+            if self.is_full() {
+                break;
+            }
+            let found = self.example(group, part).unwrap_or_default();
+            self.findings.changes.extend(found.map(|found| found.change));
+        }
+        Ok(())
+    }
+
+    fn example(&mut self, group: Group, requests: Set) -> Decided<Option<Found>> {
+        let Model { space, sides } = &mut self.model;
+        space.example(requests, |request: Request| {
+            let [old, new] = self.profiles.map(|profile| evaluate(profile, &request, DryRun::Ignore));
+            let [before, after] =
+                Some([old.decision, new.decision]).filter(|decisions| *decisions == group.decisions)?;
+            let is_http_deny = new.deciding_rule().is_some_and(|rule| {
+                rule.policy.action == Action::Deny && rule.rule().conditions().any(|it| it.attribute.is_http_only())
+            });
+            let effect = Effect::of(before, after);
+            Some(Found {
+                rules: [sides[0].matching(old.deciding_rule()), sides[1].matching(new.deciding_rule())],
+                closes_tcp: is_http_deny && effect == Effect::Loss && new.transport == Transport::Tcp,
+                change: Change {
+                    workload: self.workload.clone(),
+                    effect,
+                    before,
+                    after,
+                    callers: request.principal.clone().unwrap_or_else(|| "plaintext".to_owned()),
+                    before_reason: reason(&old),
+                    after_reason: reason(&new),
+                    other_ports: group.other_ports,
+                    request: Example(request.clone()),
+                },
+            })
+        })
+    }
+}
+
+pub fn reason(evaluation: &Evaluation<'_>) -> String {
+    let asked = evaluation
+        .stages
+        .iter()
+        .filter(|_| evaluation.decision == Decision::External)
+        .find_map(|stage| stage.rule.as_ref());
+    match (asked.or(evaluation.deciding_rule()), evaluation.stages.last()) {
+        (Some(rule), _) => rule.name.clone(),
+        (None, Some(stage)) if evaluation.decision != Decision::Allow => stage.detail.clone(),
+        (None, _) => "no ALLOW policy applies".to_owned(),
+    }
+}

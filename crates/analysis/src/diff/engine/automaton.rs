@@ -1,0 +1,170 @@
+//! Runs many globs at once, to find every combination of them that some text fits.
+
+use std::collections::{HashSet, VecDeque};
+
+use super::{
+    Budget, Decided,
+    glob::{Bytes, Glob, Piece},
+    language::Language,
+};
+
+/// The tests that a value passes, ascending.
+pub type Signature = Vec<usize>;
+
+/// The globs share their common starts, so few nodes are active at a time however many globs there are.
+pub struct Automaton {
+    nodes: Vec<Node>,
+    /// The nodes before this one spell out the language.
+    test_root: usize,
+}
+
+#[derive(Default)]
+struct Node {
+    edges: Vec<(Bytes, usize)>,
+    /// Nodes that loop on these bytes, and are entered without reading any.
+    loops: Vec<(Bytes, usize)>,
+    marks: Vec<Mark>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mark {
+    Member,
+    Excluded,
+    DeadEnd,
+    Test(usize),
+}
+
+/// The active nodes, ascending.
+type State = Vec<usize>;
+
+impl Automaton {
+    /// Each test is a list of alternatives.
+    pub fn new(language: &Language, tests: &[&[Glob]]) -> Self {
+        let mut automaton = Self { nodes: vec![Node::default()], test_root: 0 };
+        language.members.iter().for_each(|glob| automaton.add(0, glob, Mark::Member));
+        let root = automaton.nodes.len();
+        automaton.test_root = root;
+        automaton.nodes.push(Node::default());
+        language.excluded.iter().for_each(|glob| automaton.add(root, glob, Mark::Excluded));
+        language.dead_ends.iter().for_each(|glob| automaton.add(root, glob, Mark::DeadEnd));
+        for (index, globs) in tests.iter().enumerate() {
+            globs.iter().for_each(|glob| automaton.add(root, glob, Mark::Test(index)));
+        }
+        automaton
+    }
+
+    fn add(&mut self, mut at: usize, glob: &Glob, mark: Mark) {
+        for piece in &glob.0 {
+            at = match piece {
+                Piece::Text(text) => text.bytes().fold(at, |at, byte| self.child(at, Bytes::one(byte), false)),
+                Piece::One(bytes) => self.child(at, *bytes, false),
+                Piece::Many(bytes) => self.child(at, *bytes, true),
+            };
+        }
+        self.nodes[at].marks.push(mark);
+    }
+
+    fn child(&mut self, parent: usize, bytes: Bytes, repeats: bool) -> usize {
+        let new = self.nodes.len();
+        let links = if repeats { &mut self.nodes[parent].loops } else { &mut self.nodes[parent].edges };
+        if let Some((_, known)) = links.iter().find(|(on, to)| *on == bytes && *to != parent) {
+            return *known;
+        }
+        links.push((bytes, new));
+        self.nodes.push(Node { edges: if repeats { vec![(bytes, new)] } else { Vec::new() }, ..Node::default() });
+        new
+    }
+
+    /// `None` if no member of the language can follow.
+    fn enter(&self, mut state: State) -> Option<State> {
+        let mut index = 0;
+        while index < state.len() {
+            let node = &self.nodes[state[index]];
+            if node.marks.contains(&Mark::DeadEnd) {
+                return None;
+            }
+            for (_, looping) in &node.loops {
+                state.push(*looping);
+            }
+            index += 1;
+        }
+        state.sort_unstable();
+        state.dedup();
+        (*state.first()? < self.test_root).then_some(state)
+    }
+
+    fn step(&self, state: &State, byte: u8) -> Option<State> {
+        let (byte, mut next) = (Bytes::one(byte), Vec::new());
+        for node in state {
+            for (on, to) in &self.nodes[*node].edges {
+                if on.meets(byte) {
+                    next.push(*to);
+                }
+            }
+        }
+        self.enter(next)
+    }
+
+    fn signature_at(&self, state: &State) -> Option<Signature> {
+        let (mut signature, mut is_member) = (Vec::new(), false);
+        for mark in state.iter().flat_map(|node| &self.nodes[*node].marks) {
+            match mark {
+                Mark::Member => is_member = true,
+                Mark::Excluded | Mark::DeadEnd => return None,
+                Mark::Test(test) => signature.push(*test),
+            }
+        }
+        signature.sort_unstable();
+        signature.dedup();
+        is_member.then_some(signature)
+    }
+
+    /// `None` if `text` is not in the language.
+    pub fn signature(&self, text: &str) -> Option<Signature> {
+        let start = self.enter(vec![0, self.test_root])?;
+        self.signature_at(&text.bytes().try_fold(start, |state, byte| self.step(&state, byte))?)
+    }
+
+    /// One byte for each way on from `state`, the plainest first.
+    fn choices(&self, state: &State) -> Vec<(usize, u8)> {
+        let (shaping, _) = state.split_at(state.partition_point(|node| *node < self.test_root));
+        let edges = |nodes| <[usize]>::iter(nodes).flat_map(|node| &self.nodes[*node].edges);
+        let mut parts = vec![edges(shaping).fold(Bytes::NONE, |all, (on, _)| all.or(*on))];
+        for (on, _) in edges(state) {
+            for index in 0..parts.len() {
+                let outside = parts[index].minus(*on);
+                if outside != Bytes::NONE && outside != parts[index] {
+                    parts.push(parts[index].and(*on));
+                    parts[index] = outside;
+                }
+            }
+        }
+        let mut choices: Vec<_> = parts.into_iter().filter_map(Bytes::plainest).collect();
+        choices.sort_unstable();
+        choices
+    }
+
+    /// Every signature that a member of the language has, with the shortest such member.
+    pub fn explore(&self, budget: &mut Budget) -> Decided<Vec<(Signature, String)>> {
+        let (mut found, mut signatures) = (Vec::new(), HashSet::new());
+        let mut seen: HashSet<State> = self.enter(vec![0, self.test_root]).into_iter().collect();
+        let mut queue: VecDeque<(State, Vec<u8>)> = seen.iter().map(|start| (start.clone(), Vec::new())).collect();
+        while let Some((state, text)) = queue.pop_front() {
+            if let Some(signature) = self.signature_at(&state)
+                && signatures.insert(signature.clone())
+            {
+                found.push((signature, String::from_utf8_lossy(&text).into_owned()));
+            }
+            for (_, byte) in self.choices(&state) {
+                budget.spend(1 + state.len() / 8 + text.len() / 128)?;
+                if let Some(next) = self.step(&state, byte)
+                    && !seen.contains(&next)
+                {
+                    seen.insert(next.clone());
+                    queue.push_back((next, [&text[..], &[byte]].concat()));
+                }
+            }
+        }
+        Ok(found)
+    }
+}

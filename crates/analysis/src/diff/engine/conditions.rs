@@ -1,0 +1,181 @@
+//! Rules and conditions as formulas.
+
+use std::collections::BTreeSet;
+
+use ipnet::{Ipv4Net, Ipv6Net};
+use rbacd_policy::{Action, Attribute, Condition, MeshConfig, Pattern, Rule, Value};
+
+use super::{
+    field::{Derived, Field, Fit, Form, Place},
+    formula::{Formula, Formulas, Term},
+    glob::Glob,
+    tokens::Tokens,
+};
+
+/// How one proxy sees requests at one point of its filter chain.
+pub struct View<'a> {
+    pub(super) mesh: &'a MeshConfig,
+    /// The request meets the HTTP filters, not the TCP ones.
+    pub(super) is_http: Term,
+    pub(super) trusted_hops: Option<u32>,
+    pub(super) tokens: Tokens<'a>,
+}
+
+impl<'a> View<'a> {
+    /// A workload of which nothing is known: whatever a rule can match anywhere, it can match here.
+    pub fn of_any_workload(formulas: &mut Formulas, mesh: &'a MeshConfig) -> Self {
+        let tcp = formulas.form(Form::Tcp);
+        Self { mesh, is_http: formulas.not(tcp), trusted_hops: None, tokens: Tokens::of_any_issuer() }
+    }
+
+    pub fn matches(&self, formulas: &mut Formulas, action: Action, rule: &Rule) -> Term {
+        if action == Action::Allow && rule.incomplete {
+            return Term::FALSE;
+        }
+        let mut parts = vec![self.all_hold(formulas, &rule.when)];
+        for entries in [&rule.from, &rule.to].into_iter().filter(|entries| !entries.is_empty()) {
+            let entries: Vec<Term> = entries.iter().map(|entry| self.all_hold(formulas, entry)).collect();
+            parts.push(formulas.any(entries));
+        }
+        if action == Action::Allow && rule.conditions().any(|condition| condition.attribute.is_http_only()) {
+            parts.push(self.is_http);
+        }
+        formulas.all(parts)
+    }
+
+    fn all_hold(&self, formulas: &mut Formulas, conditions: &[Condition]) -> Term {
+        let (mut always, mut on_http) = (Vec::new(), Vec::new());
+        for condition in conditions {
+            let fits = self.fits(formulas, condition);
+            let holds = if condition.negated { formulas.not(fits) } else { fits };
+            if condition.attribute.is_http_only() { on_http.push(holds) } else { always.push(holds) }
+        }
+        let either = [formulas.all(on_http), formulas.not(self.is_http)];
+        always.push(formulas.any(either));
+        formulas.all(always)
+    }
+
+    fn fits(&self, formulas: &mut Formulas, condition: &Condition) -> Term {
+        let plain = || condition.texts().map(|text| Glob::of_pattern(Pattern::of(text)));
+        let ranges = || {
+            let range = |value: &Value| if let Value::Range(range) = value { Some(*range) } else { None };
+            Fit::Ranges(condition.values.iter().filter_map(range).collect())
+        };
+        match &condition.attribute {
+            Attribute::Principal | Attribute::Namespace | Attribute::ServiceAccount | Attribute::TrustDomain => {
+                // One test for each value, so that callers are told apart even where a rule lists them together.
+                let values = self.mesh.expand_aliases(condition);
+                let globs =
+                    values.iter().filter_map(Value::text).map(|text| Glob::of_identity(&condition.attribute, text));
+                let tests: Vec<Term> = globs.map(|globs| formulas.texts(Field::Identity, globs)).collect();
+                formulas.any(tests)
+            }
+            Attribute::SourceIp => formulas.add(Formula::Test(Field::SourceIp, ranges())),
+            Attribute::DestinationIp => formulas.add(Formula::Test(Field::DestinationIp, ranges())),
+            Attribute::RemoteIp => self.remote_ip_fits(formulas, ranges()),
+            Attribute::Port => {
+                let port = |value: &Value| if let Value::Port(port) = value { Some(*port) } else { None };
+                formulas.numbers(Field::Port, condition.values.iter().filter_map(port))
+            }
+            Attribute::Sni => formulas.texts(Field::Sni, plain()),
+            Attribute::Path => {
+                let template =
+                    |value: &Value| if let Value::Template(it) = value { Some(Glob::of_template(it)) } else { None };
+                formulas.texts(Field::Path, plain().chain(condition.values.iter().filter_map(template)))
+            }
+            Attribute::Host => self.header_fits(formulas, "host", condition),
+            Attribute::Method => self.header_fits(formulas, ":method", condition),
+            Attribute::Header(name) => self.header_fits(formulas, &name.to_ascii_lowercase(), condition),
+            Attribute::RequestPrincipal => {
+                let fits = |text| {
+                    let (issuer, subject) = Pattern::of_request_principal(text);
+                    let halves = [("iss", issuer), ("sub", subject)].map(|(name, pattern)| {
+                        self.tokens.claim_fits(formulas, &[name.to_owned()], &[Glob::of_pattern(pattern)])
+                    });
+                    formulas.all(halves)
+                };
+                let principals: Vec<Term> = condition.texts().map(fits).collect();
+                formulas.any(principals)
+            }
+            Attribute::Claim(path) => self.tokens.claim_fits(formulas, path, &Vec::from_iter(plain())),
+            // Metadata comes from filters that rbacd does not configure.
+            Attribute::Metadata { .. } => Term::FALSE,
+        }
+    }
+
+    fn remote_ip_fits(&self, formulas: &mut Formulas, ranges: Fit) -> Term {
+        let peer_fits = formulas.add(Formula::Test(Field::SourceIp, ranges.clone()));
+        let Some(from_right) = self.trusted_hops.unwrap_or(1).checked_sub(1) else { return peer_fits };
+        let everywhere = Fit::Ranges(vec![Ipv4Net::default().into(), Ipv6Net::default().into()]);
+        let [is_named, named_fits] =
+            [everywhere, ranges].map(|fit| formulas.add(Formula::Test(Field::Forwarded(from_right), fit)));
+        let is_believed = formulas.all([self.is_http, is_named]);
+        formulas.choose(is_believed, named_fits, peer_fits)
+    }
+
+    fn header_fits(&self, formulas: &mut Formulas, name: &str, condition: &Condition) -> Term {
+        let globs: Vec<Glob> = condition.texts().map(Glob::of_header_value).collect();
+        let mut test = |field| formulas.texts(field, globs.clone());
+        let before_tokens = match name {
+            "host" | ":authority" => formulas
+                .texts(Field::Host, condition.texts().map(|text| Glob::of_header_value(&text.to_ascii_lowercase()))),
+            ":method" => test(Field::Method),
+            ":path" => test(Field::Derived(Derived::Target)),
+            "x-forwarded-for" if self.trusted_hops.is_some() => test(Field::Derived(Derived::ForwardedFor)),
+            "x-forwarded-client-cert" => {
+                let both = [test(Field::Header(name.to_owned())), formulas.present(Field::Identity)];
+                formulas.all(both)
+            }
+            ":scheme" | "x-forwarded-proto" => self.scheme_fits(formulas, condition, &globs),
+            _ => test(Field::Header(name.to_owned())),
+        };
+        self.tokens.header_fits(formulas, name, &globs, before_tokens)
+    }
+
+    fn scheme_fits(&self, formulas: &mut Formulas, condition: &Condition, globs: &[Glob]) -> Term {
+        let [secure, plain] = ["https", "http"].map(|scheme| {
+            if condition.texts().any(|text| Pattern::of(text).matches(scheme)) { Term::TRUE } else { Term::FALSE }
+        });
+        let is_mtls = formulas.present(Field::Identity);
+        let own_fits = formulas.choose(is_mtls, secure, plain);
+        if self.trusted_hops == Some(0) {
+            return own_fits;
+        }
+        let header = Field::Header("x-forwarded-proto".to_owned());
+        let (is_sent, sent_fits) = (formulas.present(header.clone()), formulas.texts(header, globs.to_vec()));
+        formulas.choose(is_sent, sent_fits, own_fits)
+    }
+}
+
+impl Formulas {
+    /// States how the fields in use limit each other.
+    pub(super) fn link_fields(&mut self) {
+        let fields: BTreeSet<Field> = self.tests().map(|(_, field, _)| field.clone()).collect();
+        if fields.contains(&Field::Sni) {
+            // Only TCP can carry the application's own TLS, which has a server name but gives no identity.
+            let excuses = [self.equals(Field::Sni, ""), self.present(Field::Identity), self.form(Form::Tcp)];
+            let fact = self.any(excuses);
+            self.facts.push(fact);
+        }
+        let (header, token) = (Field::Header("authorization".to_owned()), Field::Token(Place::bearer()));
+        if fields.contains(&header) && fields.contains(&token) {
+            let has_prefix = self.texts(header, [Glob::anything().text("Bearer ").any()]);
+            let has_none = self.numbers(token, [0]);
+            let has_some = self.not(has_none);
+            let fact = self.choose(has_prefix, has_some, has_none);
+            self.facts.push(fact);
+        }
+        // A claim holds either strings or other claims.
+        let claims = || {
+            fields.iter().filter_map(|field| if let Field::Claim(path, _) = field { Some((field, path)) } else { None })
+        };
+        for (inner, inner_path) in claims().filter(|(_, path)| path.len() > 1) {
+            for (outer, _) in claims().filter(|(_, path)| path.len() < inner_path.len() && inner_path.starts_with(path))
+            {
+                let both = [self.present(outer.clone()), self.present(inner.clone())];
+                let both = self.all(both);
+                self.rule_out(both);
+            }
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! The texts that a field can hold by the time policies see it.
+
+use rbacd_policy::{HttpRequest, PathNormalization};
+
+use super::{
+    Field,
+    glob::{Bytes, Glob},
+};
+
+#[derive(Default)]
+pub struct Language {
+    pub members: Vec<Glob>,
+    /// Texts that are no members after all.
+    pub excluded: Vec<Glob>,
+    /// No member starts with one of these.
+    pub dead_ends: Vec<Glob>,
+    /// Members that make better examples than the shortest ones. The first is the field's default.
+    pub favourites: Vec<String>,
+}
+
+impl Language {
+    fn new(member: Glob, favourites: &[&str]) -> Self {
+        Self {
+            members: vec![member],
+            favourites: favourites.iter().map(ToString::to_string).collect(),
+            ..Self::default()
+        }
+    }
+
+    pub fn of(field: &Field, normalization: PathNormalization) -> Self {
+        let usual = HttpRequest::default();
+        match field {
+            Field::Identity => Self::new(usual_identity(), &[]),
+            Field::Method => {
+                let bytes = Bytes::UPPER_AND_DIGITS.or(Bytes::of("!#$%&'*+-.^_`|~"));
+                let known = [&usual.method, "POST", "PUT", "DELETE", "PATCH", "HEAD", "OPTIONS", "TRACE"];
+                Self::new(Glob::default().some(bytes), &known)
+            }
+            // Hosts are compared in lower case.
+            Field::Host => {
+                let bytes = Bytes::of("abcdefghijklmnopqrstuvwxyz0123456789-._~!$&'()*+,;=:@[]%");
+                Self::new(Glob::default().some(bytes), &[&usual.host])
+            }
+            Field::Path => Self::of_paths(normalization),
+            Field::Sni => Self::new(Glob::anything(), &[""]),
+            Field::Header(_) => {
+                let blank = Bytes::of(" \t");
+                Self {
+                    excluded: vec![Glob::anything().one(blank)],
+                    dead_ends: vec![Glob::default().one(blank)],
+                    ..Self::new(Glob::default().many(Bytes::GRAPHIC.or(blank).or(Bytes::BEYOND_ASCII)), &["x"])
+                }
+            }
+            _ => Self::new(Glob::anything(), &["x"]),
+        }
+    }
+
+    /// What a certificate can name besides `DOMAIN/ns/NAMESPACE/sa/ACCOUNT`.
+    pub fn of_unusual_identities() -> Self {
+        Self { excluded: vec![usual_identity()], ..Self::new(Glob::default().some(Bytes::GRAPHIC), &[]) }
+    }
+
+    fn of_paths(normalization: PathNormalization) -> Self {
+        let raw = Bytes::GRAPHIC.minus(Bytes::of("?#"));
+        if normalization == PathNormalization::None {
+            return Self::new(Glob::exact("/").many(raw), &["/"]);
+        }
+        let ending = |text: &str| Glob::anything().text(text);
+        let escape = |high: &str, low: &str| ending("%").one(Bytes::of(high)).one(Bytes::of(low));
+        let mut dead_ends = vec![ending("/./"), ending("/../"), escape("0", "0")];
+        // The escapes of letters, digits and `-._~`, which are decoded.
+        dead_ends.extend([
+            escape("2", "dDeE"),
+            escape("3", "0123456789"),
+            escape("46", "123456789abcdefABCDEF"),
+            escape("5", "0123456789aAfF"),
+            escape("7", "0123456789aAeE"),
+        ]);
+        if normalization != PathNormalization::Base {
+            dead_ends.push(ending("//"));
+        }
+        if normalization == PathNormalization::DecodeAndMergeSlashes {
+            dead_ends.extend([escape("2", "fF"), escape("5", "cC")]);
+        }
+        let member = Glob::exact("/").many(raw.minus(Bytes::of("\\\"<>^`{|}")));
+        Self { excluded: vec![ending("/."), ending("/..")], dead_ends, ..Self::new(member, &["/"]) }
+    }
+}
+
+fn usual_identity() -> Glob {
+    let part = Bytes::GRAPHIC.minus(Bytes::one(b'/'));
+    Glob::default().some(part).text("/ns/").some(part).text("/sa/").some(part)
+}
+
+#[cfg(test)]
+mod tests {
+    use rbacd_policy::normalize_path;
+
+    use super::{super::automaton::Automaton, *};
+
+    /// A path that normalising can produce but the language lacks would be a hole in every proof.
+    #[test]
+    fn every_normalised_path_is_in_the_language() {
+        let parts = ["", "/", ".", "..", ";", "%", "2", "f", "%2e", "%2F", "%5c", "%41", "%66", "\\", "{", "?"];
+        for mode in [
+            PathNormalization::None,
+            PathNormalization::Base,
+            PathNormalization::MergeSlashes,
+            PathNormalization::DecodeAndMergeSlashes,
+        ] {
+            let automaton = Automaton::new(&Language::of(&Field::Path, mode), &[]);
+            let triples =
+                parts.iter().flat_map(|a| parts.iter().flat_map(move |b| parts.map(|c| format!("/{a}{b}{c}"))));
+            for raw in triples.chain((0..=255).map(|byte| format!("/%{byte:02x}"))) {
+                let Some(target) = normalize_path(&raw, mode) else { continue };
+                let path = target.split('?').next().unwrap_or_default();
+                assert!(automaton.signature(path).is_some(), "{raw} becomes {path} under {mode:?}");
+            }
+        }
+    }
+}

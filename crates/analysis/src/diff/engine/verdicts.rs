@@ -1,0 +1,190 @@
+//! A workload's whole filter chain as formulas: the symbolic twin of `rbacd_policy::evaluate`.
+
+use rbacd_policy::{Action, AuthorizationPolicy, AuthorizerProtocol, Decision, MtlsMode, Profile, Protocol, RuleRef};
+
+use super::{
+    Budget, Decided, Set, Space, Undecided,
+    conditions::View,
+    field::{Field, Form, Sample},
+    formula::{Formula, Formulas, Term},
+    glob::Glob,
+    tokens::Tokens,
+};
+
+/// Several profiles over one space of requests.
+pub struct Model<'a> {
+    pub space: Space,
+    pub sides: Vec<Verdicts<'a>>,
+}
+
+pub struct Verdicts<'a> {
+    /// Every request takes exactly one.
+    pub branches: Vec<Branch>,
+    /// The caller has an identity that the handshake trusts.
+    trusted: Term,
+    rules: Vec<(&'a AuthorizationPolicy, usize, Term)>,
+}
+
+/// The requests that one stage refuses in one way, or that pass them all.
+#[derive(Clone, Copy)]
+pub struct Branch {
+    pub decision: Decision,
+    pub requests: Term,
+}
+
+impl<'a> Model<'a> {
+    /// `formulas` holds whatever else the caller will ask about.
+    pub fn new(mut formulas: Formulas, profiles: &[&'a Profile], budget: Budget) -> Decided<Self> {
+        let normalization = profiles.first().map(|profile| profile.mesh.path_normalization).unwrap_or_default();
+        if profiles.iter().any(|profile| profile.mesh.path_normalization != normalization) {
+            return Err(Undecided("the mesh configurations normalise paths differently".to_owned()));
+        }
+        let sides = profiles.iter().map(|profile| Verdicts::new(&mut formulas, profile)).collect::<Decided<_>>()?;
+        limit_forms(&mut formulas, profiles);
+        Ok(Self { space: Space::new(formulas, normalization, budget)?, sides })
+    }
+
+    /// The requests to which one side gives a decision that is `wanted`.
+    pub fn deciding(&mut self, side: usize, wanted: impl Fn(Decision) -> bool) -> Decided<Set> {
+        let branches = self.sides[side].branches.iter().filter(|branch| wanted(branch.decision));
+        let sets: Vec<Set> = branches.map(|branch| self.space.set(branch.requests)).collect();
+        self.space.union(&sets)
+    }
+
+    /// The ports that anything names, and last one that stands for all others.
+    pub fn ports(&self) -> Vec<u16> {
+        let number = |sample: &Sample| if let Sample::Number(port) = sample { Some(*port) } else { None };
+        self.space.samples(&Field::Port).iter().filter_map(number).collect()
+    }
+
+    /// The classes of usual identities that some side's handshake accepts, each with a member.
+    pub fn trusted_identities(&mut self) -> Decided<Vec<(String, Set)>> {
+        let trusted = Vec::from_iter(self.sides.iter().map(|side| self.space.set(side.trusted)));
+        let (trusted, mut identities) = (self.space.union(&trusted)?, Vec::new());
+        for sample in self.space.samples(&Field::Identity).to_vec() {
+            let class = self.space.having(&Field::Identity, &sample)?;
+            if let Sample::Text(identity) = sample
+                && self.space.and(class, trusted)? != Set::EMPTY
+            {
+                identities.push((identity, class));
+            }
+        }
+        Ok(identities)
+    }
+}
+
+/// Where every side treats a port alike, what the caller speaks makes no difference.
+fn limit_forms(formulas: &mut Formulas, profiles: &[&Profile]) {
+    let [on_http, on_tcp] = [Protocol::Http, Protocol::Tcp]
+        .map(|protocol| Vec::from_iter(profiles.iter().map(|profile| ports_of(formulas, profile, protocol))));
+    let (tcp, plain_get) = (formulas.form(Form::Tcp), formulas.add(Formula::PlainGet));
+    let (always_http, always_tcp, ever_http) =
+        (formulas.all(on_http.clone()), formulas.all(on_tcp), formulas.any(on_http));
+    // The evaluator takes a bare connection to an HTTP port for `GET /`.
+    let bare = formulas.all([ever_http, tcp]);
+    for needless in [formulas.all([always_http, tcp]), formulas.minus(always_tcp, tcp), formulas.minus(bare, plain_get)]
+    {
+        formulas.rule_out(needless);
+    }
+}
+
+fn ports_of(formulas: &mut Formulas, profile: &Profile, protocol: Protocol) -> Term {
+    formulas.numbers(Field::Port, profile.ports.iter().filter(|(_, is)| **is == protocol).map(|(port, _)| *port))
+}
+
+fn in_mode(formulas: &mut Formulas, profile: &Profile, mode: MtlsMode) -> Term {
+    let is_default = profile.mtls_mode(None) == mode;
+    let ports = profile.configured_ports().into_iter();
+    let exceptions =
+        formulas.numbers(Field::Port, ports.filter(|port| (profile.mtls_mode(Some(*port)) == mode) != is_default));
+    if is_default { formulas.not(exceptions) } else { exceptions }
+}
+
+impl<'a> Verdicts<'a> {
+    fn new(formulas: &mut Formulas, profile: &'a Profile) -> Decided<Self> {
+        // A port gets a class of its own by being tested.
+        formulas.numbers(Field::Port, profile.configured_ports());
+        let domains = profile.mesh.accepted_trust_domains().map(|domain| Glob::exact(domain).text("/").any());
+        let domains: Vec<Term> = domains.map(|glob| formulas.texts(Field::Identity, [glob])).collect();
+        let mut verdicts = Self { branches: Vec::new(), trusted: formulas.any(domains), rules: Vec::new() };
+
+        let [on_http, on_tcp] = [Protocol::Http, Protocol::Tcp].map(|protocol| ports_of(formulas, profile, protocol));
+        let not_http = [formulas.form(Form::Tcp), on_tcp];
+        let not_http = formulas.any(not_http);
+        let is_http = [on_http, formulas.not(not_http)];
+        let is_http = formulas.any(is_http);
+        let mut view =
+            View { mesh: &profile.mesh, is_http, trusted_hops: profile.trusted_hops, tokens: Tokens::unread() };
+
+        let is_mtls = formulas.present(Field::Identity);
+        let [strict, disabled] = [MtlsMode::Strict, MtlsMode::Disable].map(|mode| in_mode(formulas, profile, mode));
+        let handshake = formulas.minus(verdicts.trusted, disabled);
+        let no_handshake = formulas.not(handshake);
+        let malformed = formulas.form(Form::Malformed);
+        let mut refusals = vec![
+            (Decision::Deny, formulas.choose(is_mtls, no_handshake, strict)),
+            (Decision::BadRequest, formulas.all([is_http, malformed])),
+        ];
+
+        let mut asks = Term::FALSE;
+        if let Some(authorizer) = &profile.authorizer {
+            let custom = |refuses| {
+                move |policy: &AuthorizationPolicy| {
+                    policy.action == Action::Custom && (authorizer.is_err() || policy.dry_run) == refuses
+                }
+            };
+            refusals.push((Decision::Deny, verdicts.any_rule(formulas, &view, profile, custom(true))));
+            let hears_tcp = authorizer.as_ref().is_ok_and(|authorizer| authorizer.protocol == AuthorizerProtocol::Grpc);
+            let matches = verdicts.any_rule(formulas, &view, profile, custom(false));
+            asks = if hears_tcp { matches } else { formulas.all([matches, is_http]) };
+        }
+
+        view.tokens = Tokens::new(formulas, profile)?;
+        let is_broken = profile.request_authentications.iter().any(|policy| policy.fails_closed);
+        refusals.push((
+            Decision::Deny,
+            if is_broken { is_http } else { formulas.all([is_http, view.tokens.wrong_audience]) },
+        ));
+        refusals.push((Decision::Unauthenticated, formulas.all([is_http, view.tokens.refused])));
+
+        let enforced = |action| move |policy: &AuthorizationPolicy| policy.action == action && !policy.dry_run;
+        refusals.push((Decision::Deny, verdicts.any_rule(formulas, &view, profile, enforced(Action::Deny))));
+        if profile.policies.iter().any(|policy| enforced(Action::Allow)(policy)) {
+            let allowed = verdicts.any_rule(formulas, &view, profile, enforced(Action::Allow));
+            refusals.push((Decision::Deny, formulas.not(allowed)));
+        }
+
+        let mut left = Term::TRUE;
+        for (decision, taken) in refusals.into_iter().chain([(Decision::External, asks), (Decision::Allow, Term::TRUE)])
+        {
+            verdicts.branches.push(Branch { decision, requests: formulas.all([left, taken]) });
+            left = formulas.minus(left, taken);
+        }
+        verdicts.branches.retain(|branch| branch.requests != Term::FALSE);
+        Ok(verdicts)
+    }
+
+    fn any_rule(
+        &mut self,
+        formulas: &mut Formulas,
+        view: &View<'_>,
+        profile: &'a Profile,
+        counts: impl Fn(&AuthorizationPolicy) -> bool,
+    ) -> Term {
+        let first = self.rules.len();
+        for policy in profile.policies.iter().filter(|policy| counts(policy)) {
+            for (index, rule) in policy.rules.iter().enumerate() {
+                self.rules.push((policy, index, view.matches(formulas, policy.action, rule)));
+            }
+        }
+        formulas.any(self.rules[first..].iter().map(|(.., matches)| *matches))
+    }
+
+    /// The requests that `rule` matches. Without a rule, all.
+    pub fn matching(&self, rule: Option<&RuleRef<'_>>) -> Term {
+        let is_it = |policy: &AuthorizationPolicy, index| {
+            rule.is_some_and(|rule| std::ptr::eq(rule.policy, policy) && rule.index == index)
+        };
+        self.rules.iter().find(|(policy, index, _)| is_it(policy, *index)).map_or(Term::TRUE, |(.., matches)| *matches)
+    }
+}

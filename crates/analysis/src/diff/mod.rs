@@ -1,0 +1,54 @@
+//! Questions about all requests at once: what a change does, who can reach a port, and which rules do nothing.
+//!
+//! Each answer is a proof, or a request that `rbacd_policy::evaluate` has confirmed, or "unknown".
+
+mod access;
+mod changes;
+mod engine;
+mod idle_rules;
+mod meaning;
+mod notices;
+mod opening;
+mod report;
+mod subjects;
+
+use std::collections::HashMap;
+
+pub use access::{Access, Caller, Query, who_can};
+pub use idle_rules::idle_rules;
+pub use opening::{Opening, find_opening};
+use rbacd_policy::{Catalog, Profile};
+pub use report::{Change, Diff, Effect, Example, Notice, Unknown};
+
+use self::{changes::Findings, engine::Budget, notices::Notices, subjects::Subjects};
+
+/// The steps that the question about one workload may take: about a second, and 100 MB.
+pub const DEFAULT_BUDGET: u64 = 2_000_000;
+
+/// Every way in which `new` decides requests otherwise than `old`.
+pub fn compare(old: &Catalog, new: &Catalog, budget: u64) -> Diff {
+    let subjects = Subjects::of(&[old, new]);
+    let mut notices = Notices::about_policies(old, new, &subjects);
+    let mut diff = Diff { compared: subjects.list.len(), ..Diff::default() };
+    let mut known: HashMap<&[Profile], Findings> = HashMap::new();
+    for subject in &subjects.list {
+        notices.add_presence(subject);
+        let ([before, after], [existed, true]) = (&subject.profiles[..], &subject.exists[..]) else { continue };
+        if meaning::same_profile(before, after) {
+            continue;
+        }
+        let findings = known
+            .entry(&subject.profiles)
+            .or_insert_with(|| Findings::of(&subject.name, before, after, Budget(budget)));
+        // Nobody can lose access to a workload that did not exist.
+        let changes = findings.changes.iter().filter(|change| *existed || change.effect == Effect::Gain);
+        diff.changes.extend(changes.map(|change| Change { workload: subject.name.clone(), ..change.clone() }));
+        diff.unknown.extend(
+            findings.doubts.iter().map(|reason| Unknown { workload: subject.name.clone(), reason: reason.clone() }),
+        );
+        if *existed {
+            notices.add_workload(&subject.name, before, after, findings);
+        }
+    }
+    Diff { notices: notices.into_list(), ..diff }
+}

@@ -1,0 +1,158 @@
+//! The consequences of a change that single requests do not show.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rbacd_policy::{Action, Catalog, Kind, Name, Profile, Protocol};
+
+use super::{
+    Effect, Notice,
+    changes::Findings,
+    meaning::{same_authentication, same_policy},
+    subjects::{Subject, Subjects},
+};
+
+/// The workloads that each code and message is about.
+#[derive(Default)]
+pub struct Notices(BTreeMap<(&'static str, String), Vec<Name>>);
+
+impl Notices {
+    pub fn into_list(self) -> Vec<Notice> {
+        self.0.into_iter().map(|((code, message), workloads)| Notice { code, message, workloads }).collect()
+    }
+
+    fn add(&mut self, code: &'static str, message: impl Into<String>, workload: Option<&Name>) {
+        self.0.entry((code, message.into())).or_default().extend(workload.cloned());
+    }
+
+    pub fn about_policies(old: &Catalog, new: &Catalog, subjects: &Subjects) -> Self {
+        let mut notices = Self::default();
+        if subjects.are_derived {
+            let message = "no workloads were given, so one stands in for each selector and `*` for the rest; \
+                           a workload that several selectors match may change in other ways";
+            notices.add("derived-workloads", message, None);
+        }
+        let mut reached: BTreeMap<(Kind, &Name), BTreeSet<&Name>> =
+            edited(old, new).map(|key| (key, BTreeSet::new())).collect();
+        for subject in &subjects.list {
+            for (kind, meta) in subject.profiles.iter().flat_map(Profile::resources) {
+                if let Some(workloads) = reached.get_mut(&(kind, &meta.name)) {
+                    workloads.insert(&subject.name);
+                }
+            }
+        }
+        for ((kind, name), workloads) in reached {
+            let namespaces: BTreeSet<&str> = workloads.iter().map(|workload| &*workload.namespace).collect();
+            if workloads.is_empty() {
+                notices.add(
+                    "selects-nothing",
+                    format!("{kind} {name} changes, but applies to no known workload"),
+                    None,
+                );
+            } else if *name.namespace == *new.mesh().root_namespace {
+                let reach = match subjects.are_derived {
+                    true => "every namespace".to_owned(),
+                    false => format!(
+                        "{} in {}",
+                        counted(workloads.len(), "workload"),
+                        counted(namespaces.len(), "namespace")
+                    ),
+                };
+                notices.add(
+                    "root-namespace",
+                    format!("{kind} {name} is in the root namespace and reaches {reach}"),
+                    None,
+                );
+            }
+            if kind == Kind::AuthorizationPolicy && new.policy(name).is_some_and(|policy| policy.dry_run) {
+                notices.add("dry-run", format!("{kind} {name} is in dry-run, so its rules decide nothing yet"), None);
+            }
+        }
+        notices
+    }
+
+    pub fn add_presence(&mut self, subject: &Subject) {
+        let (code, message) = match (&subject.exists[..], &subject.profiles[..]) {
+            ([false, _], [_, new]) if denies_by_default(new) => ("workload-added", "the workload is new"),
+            ([false, _], _) => ("workload-added", "the workload is new, and no ALLOW policy limits who may call it"),
+            ([_, false], _) => ("workload-removed", "the workload is removed"),
+            _ => return,
+        };
+        self.add(code, message, Some(&subject.name));
+    }
+
+    pub fn add_workload(&mut self, name: &Name, before: &Profile, after: &Profile, findings: &Findings) {
+        let mut add = |code, message: String| self.add(code, message, Some(name));
+        match (denies_by_default(before), denies_by_default(after)) {
+            (false, true) => {
+                add("default-deny-on", "default deny turns on: what no ALLOW rule matches is refused".to_owned())
+            }
+            (true, false) => {
+                add("default-deny-off", "default deny turns off: no ALLOW policy applies any more".to_owned())
+            }
+            _ => {}
+        }
+        for (rule, ports) in &findings.closed_by_http_rules {
+            let message =
+                format!("{rule} has HTTP fields, which count as true on TCP, so it closes TCP on {}", list(ports));
+            add("tcp-closed", message);
+        }
+        let drained = drained_ports(before, after, findings);
+        if !drained.is_empty() {
+            add("drain", format!("open TCP connections are drained on {}", list(&drained)));
+        }
+        for port in BTreeSet::from_iter(before.ports.keys().chain(after.ports.keys()).copied()) {
+            let (old, new) = (before.protocol(port), after.protocol(port));
+            if old != new {
+                add("protocol", format!("port {port} changes from {old} to {new}"));
+            }
+        }
+        if findings.is_cut_short {
+            add("cut-short", "more callers and rules are affected than are listed".to_owned());
+        }
+    }
+}
+
+fn drained_ports(before: &Profile, _after: &Profile, findings: &Findings) -> BTreeSet<Option<u16>> {
+    let losses =
+        findings.changes.iter().filter(|change| change.effect == Effect::Loss && change.request.0.http.is_none());
+    let on_tcp = losses.filter(|change| before.protocol(change.request.0.port) != Protocol::Http);
+    on_tcp.map(|change| Some(change.request.0.port).filter(|_| !change.other_ports)).collect()
+}
+
+fn denies_by_default(profile: &Profile) -> bool {
+    profile.policies.iter().any(|policy| policy.action == Action::Allow && !policy.dry_run)
+}
+
+/// The security resources that were added, removed or changed.
+fn edited<'a>(old: &'a Catalog, new: &'a Catalog) -> impl Iterator<Item = (Kind, &'a Name)> {
+    let one_way = |from: &'a Catalog, to: &'a Catalog| {
+        let policies = from.policies().filter(|a| to.policy(&a.meta.name).is_none_or(|b| !same_policy(a, b)));
+        let peers = from.peer_authentications().filter(|a| {
+            !to.peer_authentications().filter(|b| a.meta.name == b.meta.name).any(|b| {
+                (&a.attachment.selector, a.mode, &a.port_modes, a.fails_closed)
+                    == (&b.attachment.selector, b.mode, &b.port_modes, b.fails_closed)
+            })
+        });
+        let tokens = from
+            .request_authentications()
+            .filter(|a| !to.request_authentications().any(|b| a.meta.name == b.meta.name && same_authentication(a, b)));
+        (policies.map(|policy| (Kind::AuthorizationPolicy, &policy.meta.name)))
+            .chain(peers.map(|policy| (Kind::PeerAuthentication, &policy.meta.name)))
+            .chain(tokens.map(|policy| (Kind::RequestAuthentication, &policy.meta.name)))
+    };
+    one_way(old, new).chain(one_way(new, old))
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn list(ports: &BTreeSet<Option<u16>>) -> String {
+    let named: Vec<String> = ports.iter().flatten().map(u16::to_string).collect();
+    let noun = if named.len() == 1 { "port" } else { "ports" };
+    match (named.is_empty(), ports.contains(&None)) {
+        (true, _) => "undeclared ports".to_owned(),
+        (false, true) => format!("{noun} {} and undeclared ports", named.join(", ")),
+        (false, false) => format!("{noun} {}", named.join(", ")),
+    }
+}

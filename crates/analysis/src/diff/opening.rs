@@ -1,0 +1,60 @@
+//! Whether a state on the way between two policy sets lets through what both refuse.
+
+use std::collections::HashSet;
+
+use rbacd_policy::{Catalog, Decision, DryRun, Name, Profile, Request, evaluate};
+
+use super::{
+    Example, Unknown,
+    engine::{Budget, Decided, Formulas, Model, Undecided},
+    meaning::{changes_of_trust, same_profile},
+    report::openness,
+    subjects::Subjects,
+};
+
+#[derive(Clone, Debug)]
+pub struct Opening {
+    pub workload: Name,
+    pub request: Example,
+}
+
+/// A request that `between` treats more kindly than both `from` and `to` do. `None` proves that there is none.
+pub fn find_opening(between: &Catalog, from: &Catalog, to: &Catalog, budget: u64) -> Result<Option<Opening>, Unknown> {
+    let subjects = Subjects::of(&[between, from, to]);
+    let (mut seen, mut unknown) = (HashSet::new(), None);
+    for subject in subjects.list.iter().filter(|subject| subject.exists[0] && seen.insert(&subject.profiles)) {
+        let [between, from, to] = &subject.profiles[..] else { continue };
+        if same_profile(between, from) || same_profile(between, to) {
+            continue;
+        }
+        let workload = subject.name.clone();
+        match opened_request([between, from, to], Budget(budget)) {
+            Ok(Some(request)) => return Ok(Some(Opening { workload, request: Example(request) })),
+            Ok(None) => {}
+            Err(Undecided(reason)) => unknown = unknown.or(Some(Unknown { workload, reason })),
+        }
+    }
+    unknown.map_or(Ok(None), Err)
+}
+
+fn opened_request(profiles: [&Profile; 3], budget: Budget) -> Decided<Option<Request>> {
+    let mut model = Model::new(Formulas::new(), &profiles, budget)?;
+    let mut opened = Vec::new();
+    for level in [Decision::External, Decision::Allow].map(openness) {
+        let [between, from, to] = [0, 1, 2].map(|side| model.deciding(side, |decision| openness(decision) >= level));
+        let either = model.space.or(from?, to?)?;
+        opened.push(model.space.minus(between?, either)?);
+    }
+    let opened = model.space.union(&opened)?;
+    let found = model.space.example(opened, |request| {
+        let [between, from, to] =
+            profiles.map(|profile| openness(evaluate(profile, &request, DryRun::Ignore).decision));
+        (between > from.max(to)).then_some(request)
+    })?;
+    // The model takes one issuer's tokens to be well signed on every side, which holds only while its keys stay.
+    let doubt = profiles[1..].iter().flat_map(|end| changes_of_trust(end, profiles[0])).next();
+    match (found, doubt) {
+        (None, Some(reason)) => Err(Undecided(reason)),
+        (found, _) => Ok(found),
+    }
+}

@@ -1,0 +1,224 @@
+use rbacd_analysis::diff::{Caller, DEFAULT_BUDGET, Diff, Effect, Query, compare, find_opening, idle_rules, who_can};
+use rbacd_policy::{Catalog, Name};
+use serde_json::{Value, json};
+
+use super::{catalog, pod, policy, resource, service};
+
+fn bare(documents: &[Value]) -> Catalog {
+    catalog(&json!({}), documents)
+}
+
+fn shop(policies: &[Value]) -> Catalog {
+    bare(&[&[pod("orders"), service("http")], policies].concat())
+}
+
+fn diff(old: &[Value], new: &[Value]) -> Diff {
+    compare(&shop(old), &shop(new), DEFAULT_BUDGET)
+}
+
+fn allow(rule: Value) -> Value {
+    policy("allow", "ALLOW", json!([rule]))
+}
+
+fn from(field: &str, values: Value) -> Value {
+    json!({"from": [{"source": {field: values}}]})
+}
+
+fn to(field: &str, values: Value) -> Value {
+    json!({"to": [{"operation": {field: values}}]})
+}
+
+fn selecting(app: &str, mut policy: Value) -> Value {
+    policy["spec"]["selector"] = json!({"matchLabels": {"app": app}});
+    policy
+}
+
+fn jwt(rule: Value) -> Value {
+    resource("RequestAuthentication", "jwt", json!({"jwtRules": [rule]}))
+}
+
+fn notice<'a>(diff: &'a Diff, code: &str) -> &'a str {
+    let notice = diff.notices.iter().find(|notice| notice.code == code);
+    &notice.unwrap_or_else(|| panic!("no {code} in {:?}", diff.notices)).message
+}
+
+fn callers(diff: &Diff, effect: Effect) -> Vec<&str> {
+    let changes = diff.changes.iter().filter(|change| change.effect == effect && change.request.0.port == 8080);
+    changes.map(|change| change.callers.as_str()).collect()
+}
+
+#[track_caller]
+fn assert_same(diff: &Diff) {
+    assert!(diff.changes.is_empty() && diff.unknown.is_empty(), "{diff:#?}");
+}
+
+#[test]
+fn rewritten_rules_are_proved_equal() {
+    for (old, new) in [
+        (from("ipBlocks", json!(["10.0.0.0/8"])), from("ipBlocks", json!(["10.128.0.0/9", "10.0.0.0/9"]))),
+        (from("namespaces", json!(["*", "web"])), from("namespaces", json!(["*"]))),
+        (from("principals", json!(["*"])), from("trustDomains", json!(["cluster.local"]))),
+        (to("paths", json!(["/a/*", "/a/{*}/b", "/x/../y"])), to("paths", json!(["/a/*"]))),
+        (to("hosts", json!(["Shop.Test"])), to("hosts", json!(["shop.test"]))),
+    ] {
+        assert_same(&diff(&[allow(old)], &[allow(new)]));
+    }
+}
+
+#[test]
+fn a_template_is_narrower_than_a_prefix() {
+    let diff = diff(&[allow(to("paths", json!(["/a/{**}"])))], &[allow(to("paths", json!(["/a/*"])))]);
+    assert_eq!(
+        json!(diff.changes[0].request),
+        json!({"port": 8080, "method": "GET", "host": "localhost", "path": "/a/]"})
+    );
+    assert_eq!(diff.changes[0].effect, Effect::Gain);
+}
+
+#[test]
+fn each_caller_that_gains_or_loses_is_named() {
+    let accounts = |names| [allow(from("serviceAccounts", names))];
+    let diff = diff(&accounts(json!(["a", "b"])), &accounts(json!(["b", "c", "web/d"])));
+    assert_eq!(callers(&diff, Effect::Gain), ["cluster.local/ns/web/sa/d", "cluster.local/ns/shop/sa/c"]);
+    assert_eq!(callers(&diff, Effect::Loss), ["cluster.local/ns/shop/sa/a"]);
+}
+
+#[test]
+fn a_hundred_namespaces_stay_within_the_budget() {
+    let rule = |index| json!({"from": [{"source": {"namespaces": [format!("team-{index}")]}}], "to": [{"operation": {"paths": [format!("/{index}/*")]}}]});
+    let rules = |count| [policy("allow", "ALLOW", (0..count).map(rule).collect())];
+    let diff = diff(&rules(100), &rules(101));
+    assert!(diff.unknown.is_empty(), "{:?}", diff.unknown);
+    assert_eq!(callers(&diff, Effect::Gain), ["cluster.local/ns/team-100/sa/x"]);
+}
+
+#[test]
+fn default_deny_closed_tcp_and_root_reach_are_called_out() {
+    let nothing = [policy("nothing", "ALLOW", json!([]))];
+    assert!(notice(&diff(&[], &nothing), "default-deny-on").contains("turns on"));
+    assert_eq!(callers(&diff(&[], &nothing), Effect::Loss), ["anyone"]);
+    assert!(notice(&diff(&nothing, &[]), "default-deny-off").contains("turns off"));
+
+    let others = [pod("cart"), pod("web/front")];
+    let admin = [policy("istio-system/admin", "DENY", json!([to("paths", json!(["/admin*"]))]))];
+    let diff = diff(&others, &[&others[..], &admin].concat());
+    assert!(notice(&diff, "root-namespace").ends_with("reaches 3 workloads in 2 namespaces"));
+    assert!(notice(&diff, "tcp-closed").ends_with("closes TCP on port 9000 and undeclared ports"));
+    assert!(notice(&diff, "drain").ends_with("port 9000 and undeclared ports"));
+}
+
+#[test]
+fn what_cannot_be_decided_is_unknown() {
+    let paths = |path: &str| allow(to("paths", json!([path])));
+    let starved = compare(&shop(&[paths("/a")]), &shop(&[paths("/b")]), 10);
+    assert!(starved.unknown[0].reason.contains("budget"));
+
+    let elsewhere = jwt(json!({"issuer": "i", "fromHeaders": [{"name": "x-token"}]}));
+    let principals = |name: &str| [elsewhere.clone(), allow(from("requestPrincipals", json!([name])))];
+    assert!(diff(&principals("i/a"), &principals("i/b")).unknown[0].reason.contains("Bearer"));
+
+    let keys = |uri: &str| [jwt(json!({"issuer": "i", "jwksUri": uri}))];
+    assert!(diff(&keys("https://a.test/"), &keys("https://b.test/")).unknown[0].reason.contains("keys"));
+}
+
+#[test]
+fn workloads_come_go_and_change_labels() {
+    let guard = selecting("orders", policy("guard", "DENY", json!([{}])));
+    let mut relabelled = pod("orders");
+    relabelled["metadata"]["labels"]["app"] = json!("other");
+    let escaped = compare(&bare(&[pod("orders"), guard.clone()]), &bare(&[relabelled, guard.clone()]), DEFAULT_BUDGET);
+    assert_eq!(callers(&escaped, Effect::Gain), ["anyone"; 2], "over HTTP and over TCP");
+
+    // A rename must not hide that the policy went with it.
+    let mut renamed = pod("orders");
+    renamed["metadata"]["name"] = json!("orders-v2");
+    let moved = compare(&bare(&[pod("orders"), guard.clone()]), &bare(&[renamed]), DEFAULT_BUDGET);
+    assert_eq!(moved.changes[0].workload, Name::new("shop", "orders-v2"));
+    assert!(notice(&moved, "workload-added").contains("no ALLOW policy"));
+    assert!(notice(&moved, "workload-removed").contains("removed"));
+
+    let guarded = compare(&bare(&[pod("cart")]), &bare(&[pod("cart"), pod("orders"), guard.clone()]), DEFAULT_BUDGET);
+    assert_same(&guarded);
+    let missed = compare(&bare(&[pod("cart")]), &bare(&[pod("cart"), guard]), DEFAULT_BUDGET);
+    assert!(notice(&missed, "selects-nothing").contains("shop/guard"));
+}
+
+#[test]
+fn policies_alone_are_compared_on_borrowed_or_derived_workloads() {
+    let guard = [selecting("orders", policy("guard", "DENY", json!([{}])))];
+    let borrowed = compare(&shop(&[]), &bare(&guard), DEFAULT_BUDGET);
+    assert_eq!(borrowed.changes[0].workload, Name::new("shop", "orders"));
+    assert!(borrowed.notices.iter().all(|notice| notice.code != "protocol"));
+
+    let derived = compare(&bare(&[]), &bare(&guard), DEFAULT_BUDGET);
+    assert_eq!((derived.compared, derived.changes[0].workload.to_string()), (2, "shop/app=orders".to_owned()));
+    assert!(notice(&derived, "derived-workloads").starts_with("no workloads were given"));
+}
+
+#[test]
+fn swapping_allow_policies_opens_only_if_the_old_one_goes_first() {
+    let [old, new] = ["a", "b"].map(|name| policy(name, "ALLOW", json!([from("namespaces", json!([name]))])));
+    let ends = [&old, &new].map(|policy| shop(std::slice::from_ref(policy)));
+    let opening =
+        |between: &[Value]| find_opening(&shop(between), &ends[0], &ends[1], DEFAULT_BUDGET).expect("an answer");
+    assert!(opening(&[]).is_some());
+    assert!(opening(&[old, new]).is_none());
+}
+
+#[test]
+fn who_can_names_workloads_and_other_identities() {
+    let mut reads = from("namespaces", json!(["web"]));
+    reads["to"] = json!([{"operation": {"methods": ["GET"], "paths": ["/items/*"]}}]);
+    let rules = json!([reads, from("serviceAccounts", json!(["cart"]))]);
+    let catalog = shop(&[pod("cart"), pod("web/front"), pod("ops/cron"), policy("allow", "ALLOW", rules)]);
+    let target = catalog.workload(&Name::new("shop", "orders")).expect("the workload");
+    let callers = |method: &str, path: &str| {
+        let query =
+            Query { port: Some(8080), method: Some(method.to_owned()), path: Some(path.to_owned()), host: None };
+        Vec::from_iter(
+            who_can(&catalog, target, &query, DEFAULT_BUDGET).expect("an answer").into_iter().map(|it| it.caller),
+        )
+    };
+    let [cart, front] =
+        [("shop", "cart"), ("web", "front")].map(|(namespace, name)| Caller::Workload(Name::new(namespace, name)));
+    let strangers = Caller::Identity("cluster.local/ns/web/sa/x".to_owned());
+    assert_eq!(callers("GET", "/x/../items/7?q"), [cart.clone(), front, strangers]);
+    assert_eq!(callers("POST", "/items/7"), [cart]);
+    assert_eq!(callers("get", "/"), []);
+}
+
+#[test]
+fn idle_rules_are_found_and_useful_ones_left_alone() {
+    let found = |policies: &[Value]| {
+        Vec::from_iter(
+            idle_rules(&bare(policies)).into_iter().map(|it| format!("{} {}", it.code, it.object.unwrap_or_default())),
+        )
+    };
+    let paths = |name, action, path: &str| policy(name, action, json!([to("paths", json!([path]))]));
+    let never = json!({"to": [{"operation": {"ports": ["80"], "notPorts": ["80"]}}]});
+    assert_eq!(found(&[allow(never)]), ["unreachable-rule AuthorizationPolicy shop/allow"]);
+    assert_eq!(
+        found(&[paths("a", "ALLOW", "/x"), paths("b", "ALLOW", "/x")]),
+        ["redundant-rule AuthorizationPolicy shop/b"]
+    );
+    assert_eq!(
+        found(&[
+            paths("istio-system/admin", "DENY", "/admin*"),
+            selecting("orders", paths("ops", "ALLOW", "/admin/{*}"))
+        ]),
+        ["overridden-rule AuthorizationPolicy shop/ops"]
+    );
+
+    let mut draft = paths("draft", "DENY", "/x");
+    draft["metadata"]["annotations"] = json!({"istio.io/dry-run": "true"});
+    for quiet in [
+        [selecting("orders", paths("a", "DENY", "/x")), paths("b", "ALLOW", "/x")],
+        [selecting("orders", paths("a", "ALLOW", "/x")), selecting("cart", paths("b", "ALLOW", "/x"))],
+        [paths("istio-system/a", "DENY", "/x"), paths("b", "DENY", "/x")],
+        [paths("a", "DENY", "/x/admin"), paths("b", "ALLOW", "/x/*")],
+        [policy("nothing", "ALLOW", json!([])), paths("b", "ALLOW", "/x")],
+        [draft, paths("b", "ALLOW", "/x")],
+    ] {
+        assert_eq!(found(&quiet), [""; 0], "{quiet:?}");
+    }
+}

@@ -1,0 +1,40 @@
+mod cases;
+mod properties;
+mod universe;
+
+use rbacd_policy::{Catalog, Change, MeshConfig, Node, read_document};
+use serde_json::{Value, json};
+
+fn resource(kind: &str, name: &str, spec: Value) -> Value {
+    let (namespace, name) = name.split_once('/').unwrap_or(("shop", name));
+    json!({"apiVersion": "security.istio.io/v1", "kind": kind, "metadata": {"namespace": namespace, "name": name}, "spec": spec})
+}
+
+fn policy(name: &str, action: &str, rules: Value) -> Value {
+    resource("AuthorizationPolicy", name, json!({"action": action, "rules": rules}))
+}
+
+/// A Pod whose account and `app` label are its name.
+fn pod(name: &str) -> Value {
+    let (namespace, name) = name.split_once('/').unwrap_or(("shop", name));
+    let metadata = json!({"namespace": namespace, "name": name, "labels": {"app": name}});
+    json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"serviceAccountName": name}})
+}
+
+/// The Service of `shop/orders`: port 8080 with the given name, and TCP on 9000.
+fn service(protocol: &str) -> Value {
+    let ports = json!([{"name": protocol, "port": 8080}, {"name": "tcp-db", "port": 9000}]);
+    let spec = json!({"selector": {"app": "orders"}, "ports": ports});
+    json!({"apiVersion": "v1", "kind": "Service", "metadata": {"namespace": "shop", "name": "orders"}, "spec": spec})
+}
+
+fn catalog<'a>(mesh: &Value, documents: impl IntoIterator<Item = &'a Value>) -> Catalog {
+    let mut catalog = Catalog::new("");
+    catalog.apply(Change::Mesh(MeshConfig::parse(&mesh.to_string(), None).0.expect("a valid mesh configuration")));
+    for document in documents {
+        for (object, _) in read_document(&Node::from(document.clone()), None).objects {
+            catalog.apply(Change::Put(object));
+        }
+    }
+    catalog
+}

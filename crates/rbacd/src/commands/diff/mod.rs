@@ -1,0 +1,120 @@
+mod live;
+mod render;
+mod summary;
+
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+    slice,
+};
+
+use anyhow::{Result, bail};
+use clap::{ValueEnum, error::ErrorKind};
+use rbacd_analysis::diff::{DEFAULT_BUDGET, Effect, compare};
+use rbacd_policy::{Catalog, Name};
+use rbacd_sources::{Loaded, read_files};
+pub use summary::explain_flags;
+
+use crate::{diagnostics, input::Input, output};
+
+#[derive(clap::Args)]
+#[command(override_usage = "rbacd diff [OPTIONS] <OLD> <NEW>\n       rbacd diff [OPTIONS] --kube <NEW>")]
+pub struct Args {
+    /// The policies before and after the change, each a file, a folder or `-`; with --kube, only those after
+    #[arg(value_name = "PATH", num_args = 1..=2, required = true)]
+    paths: Vec<PathBuf>,
+    /// Take the cluster for OLD; NEW replaces the policies of the namespaces that it names
+    #[arg(long)]
+    kube: bool,
+    /// With --kube, NEW replaces the policies of every namespace
+    #[arg(long, requires = "kube")]
+    all_namespaces: bool,
+    /// Istio's MeshConfig, for both sides
+    #[arg(long, value_name = "FILE")]
+    mesh_config: Option<PathBuf>,
+    /// With --kube and without --mesh-config, the ConfigMap that holds the MeshConfig
+    #[arg(long, value_name = "NS/NAME", default_value = "istio-system/istio")]
+    mesh_config_map: Name,
+    /// Leave out resources whose istio.io/rev label names another revision; "" reads all
+    #[arg(long, default_value = "default")]
+    revision: String,
+    /// Which changes make the exit status 1; an unknown answer and invalid files always do
+    #[arg(long, value_enum, default_value_t = FailOn::Change)]
+    fail_on: FailOn,
+    /// The steps to spend on one workload before its answer is "unknown"
+    #[arg(long, value_name = "STEPS", default_value_t = DEFAULT_BUDGET)]
+    budget: u64,
+    /// The format of the result
+    #[arg(short, long, value_enum, default_value_t = Format::Text)]
+    output: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum FailOn {
+    /// Any request is decided differently
+    Change,
+    /// Some caller gains access
+    Widen,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Text,
+    Json,
+    /// For a comment on a pull request
+    Markdown,
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let (old, new, has_errors) = args.load().await?;
+    let diff = compare(&old, &new, args.budget);
+    match args.output {
+        Format::Json => output::print_json(&diff)?,
+        Format::Text => output::print(render::text(&diff))?,
+        Format::Markdown => output::print(render::markdown(&diff))?,
+    }
+    let fails = diff.changes.iter().any(|change| args.fail_on == FailOn::Change || change.effect == Effect::Gain);
+    Ok(output::exit_code(fails || !diff.unknown.is_empty() || has_errors))
+}
+
+impl Args {
+    /// Both sides, and whether their files have errors.
+    async fn load(&self) -> Result<(Catalog, Catalog, bool)> {
+        let usage = |kind, message: &str| clap::Error::raw(kind, format!("{message}\n")).into();
+        match (&self.paths[..], self.kube) {
+            ([old, new], false) if old == new && old == Path::new("-") => {
+                Err(usage(ErrorKind::ArgumentConflict, "standard input can be only one of OLD and NEW"))
+            }
+            ([old, new], false) => {
+                let (old, new) = (self.read(old)?, self.read(new)?);
+                Ok((old.catalog(&self.revision), new.catalog(&self.revision), old.has_errors() || new.has_errors()))
+            }
+            ([new], true) => {
+                let (mesh_config, mesh_config_map) = (self.mesh_config.clone(), self.mesh_config_map.clone());
+                let input = Input {
+                    files: Vec::new(),
+                    kube: true,
+                    mesh_config,
+                    mesh_config_map,
+                    revision: self.revision.clone(),
+                };
+                let (folder, cluster) = (self.read(new)?, input.load().await?);
+                diagnostics::report(&cluster);
+                let old = input.catalog(&cluster);
+                let new = live::applied(&old, &input.catalog(&folder), self.all_namespaces)?;
+                Ok((old, new, folder.has_errors()))
+            }
+            _ => Err(usage(ErrorKind::WrongNumberOfValues, "give OLD and NEW, or --kube and NEW")),
+        }
+    }
+
+    /// An invalid resource counts as it would be enforced. A file that cannot be read leaves nothing to compare.
+    fn read(&self, path: &PathBuf) -> Result<Loaded> {
+        let loaded = read_files(slice::from_ref(path), self.mesh_config.as_deref());
+        diagnostics::report(&loaded);
+        if loaded.diagnostics.iter().any(|found| found.is_error() && found.object.is_none()) {
+            bail!("nothing was compared, because not all of {} could be read", path.display());
+        }
+        Ok(loaded)
+    }
+}
