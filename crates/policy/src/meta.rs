@@ -77,6 +77,8 @@ impl From<Name> for String {
 pub struct Meta {
     pub name: Name,
     pub generation: Option<i64>,
+    /// A hash of the spec and the dry-run annotation. Unlike `generation` it sees that annotation, and files have one.
+    pub digest: Arc<str>,
     pub created: Option<Timestamp>,
     pub labels: Labels,
     pub annotations: BTreeMap<String, String>,
@@ -119,7 +121,10 @@ impl Meta {
         }
         let mut annotations = metadata.get("annotations").string_map();
         annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
+        let meaning = serde_json::json!([document.get("spec").to_json(), annotations.get(DRY_RUN)]).to_string();
+        let digest = ring::digest::digest(&ring::digest::SHA256, meaning.as_bytes());
         Self {
+            digest: digest.as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect::<String>().into(),
             name: Name::read(metadata),
             generation: metadata.get("generation").integer(),
             created: metadata.get("creationTimestamp").text().and_then(|text| text.parse().ok()),

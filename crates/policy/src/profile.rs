@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Action, AuthorizationPolicy, Authorizer, Catalog, JwtRule, Keys, Kind, MeshConfig, Meta, MtlsMode,
-    PeerAuthentication, Protocol, RequestAuthentication, Shared, Workload, catalog::Namespace,
+    PeerAuthentication, Protocol, RequestAuthentication, ServicePort, Shared, Workload, catalog::Namespace,
 };
 
 /// How one connection is handled, once any sniffing is done.
@@ -29,6 +29,8 @@ pub struct Profile {
     pub token_rules: Vec<TokenRule>,
     /// The workload's ports that a Service declares.
     pub ports: BTreeMap<u16, Protocol>,
+    /// Those of them on which the application speaks HTTP/2.
+    pub http2_ports: BTreeSet<u16>,
     /// For the CUSTOM policies, if there are any: whom to ask, or why their rules deny instead.
     pub authorizer: Option<Result<Authorizer, String>>,
     pub trusted_hops: Option<u32>,
@@ -108,11 +110,13 @@ impl Catalog {
             .cloned()
             .collect();
         request_authentications.sort_by(|a, b| a.meta.age_order().cmp(&b.meta.age_order()));
+        let declared = own.map(|space| declared_ports(space, workload)).unwrap_or_default();
         Profile {
             mesh: self.mesh().clone(),
             peer_authentications: peer_authentications(workload, own, root, is_in_root),
             token_rules: self.token_rules(&request_authentications),
-            ports: own.map(|space| declared_ports(space, workload)).unwrap_or_default(),
+            ports: declared.iter().map(|(number, port)| (*number, port.protocol)).collect(),
+            http2_ports: declared.iter().filter(|(_, port)| port.http2).map(|(number, _)| *number).collect(),
             authorizer: self.authorizer(&policies),
             trusted_hops: workload.trusted_hops.or(workload.gateway().map(|_| self.mesh().gateway_trusted_hops)),
             policies,
@@ -176,13 +180,13 @@ fn peer_authentications(
 }
 
 /// Where Services disagree about a port, the oldest wins.
-fn declared_ports(space: &Namespace, workload: &Workload) -> BTreeMap<u16, Protocol> {
+fn declared_ports<'a>(space: &'a Namespace, workload: &Workload) -> BTreeMap<u16, &'a ServicePort> {
     let mut services: Vec<_> = space.services.values().filter(|service| service.selects(workload)).collect();
     services.sort_by_key(|service| (service.created.is_none(), service.created));
     let mut ports = BTreeMap::new();
-    for port in services.iter().flat_map(|service| &service.ports) {
+    for port in services.into_iter().flat_map(|service| &service.ports) {
         if let Some(target) = port.target_on(workload) {
-            ports.entry(target).or_insert(port.protocol);
+            ports.entry(target).or_insert(port);
         }
     }
     ports

@@ -46,6 +46,8 @@ pub struct ServicePort {
     pub port: u16,
     pub target: TargetPort,
     pub protocol: Protocol,
+    /// The application speaks HTTP/2 on it.
+    pub http2: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -108,14 +110,15 @@ impl ServicePort {
             _ => TargetPort::Number(node.get("targetPort").integer().filter(|number| *number != 0).unwrap_or(port)),
         };
         let name = node.get("name").string();
-        let protocol = protocol_of(node.get("appProtocol").text().unwrap_or(&name), port);
-        Some(Self { name, port, target, protocol })
+        let label = node.get("appProtocol").text().unwrap_or(&name).to_ascii_lowercase();
+        let word = label.split('-').next().unwrap_or_default();
+        let http2 = matches!(word, "http2" | "grpc" | "kubernetes.io/h2c");
+        Some(Self { name, port, target, protocol: protocol_of(word, port), http2 })
     }
 }
 
-fn protocol_of(label: &str, service_port: u16) -> Protocol {
-    let label = label.to_ascii_lowercase();
-    match label.split('-').next().unwrap_or_default() {
+fn protocol_of(word: &str, service_port: u16) -> Protocol {
+    match word {
         "http" | "http2" | "grpc" | "http_proxy" | "kubernetes.io/h2c" | "kubernetes.io/ws" => Protocol::Http,
         "tcp" | "tls" | "https" | "mongo" | "redis" | "mysql" | "kubernetes.io/wss" => Protocol::Tcp,
         _ if SERVER_FIRST_PORTS.contains(&service_port) => Protocol::Tcp,

@@ -37,6 +37,8 @@ pub struct Workload {
     pub trusted_hops: Option<u32>,
     /// A sidecar was injected into it.
     pub has_sidecar: bool,
+    /// Ports that the sidecar's capture leaves alone, so that they speak no mTLS.
+    pub uncaptured_ports: Vec<u16>,
     /// It is in phase Running and not being deleted.
     pub running: bool,
     /// Services may send it traffic.
@@ -62,6 +64,7 @@ impl Workload {
             ports: Vec::new(),
             trusted_hops: None,
             has_sidecar: false,
+            uncaptured_ports: Vec::new(),
             running: false,
             ready: false,
         }
@@ -100,12 +103,14 @@ impl Workload {
         let is_ready = |condition: &Node| {
             condition.get("type").text() == Some("Ready") && condition.get("status").text() == Some("True")
         };
+        let excluded = metadata.get("annotations").get("traffic.sidecar.istio.io/excludeInboundPorts").string();
         let account = [spec.get("serviceAccountName"), spec.get("serviceAccount")];
         Self {
             kind,
             addresses,
             ports: ports.collect(),
             has_sidecar: metadata.get("annotations").entry("sidecar.istio.io/status").is_some(),
+            uncaptured_ports: excluded.split(',').filter_map(|port| port.trim().parse().ok()).collect(),
             running,
             ready: running && status.get("conditions").items().iter().any(is_ready),
             ..Self::read_common(document, metadata, &account, report)
@@ -122,6 +127,7 @@ impl Workload {
         Self {
             kind: WorkloadKind::Entry,
             ready: true,
+            has_sidecar: labels.get("security.istio.io/tlsMode").is_some_and(|mode| mode == "istio"),
             labels,
             addresses: spec.get("address").text().and_then(|address| address.parse().ok()).into_iter().collect(),
             ports: ports
