@@ -1,0 +1,62 @@
+//! What passes between a stream and its transport.
+
+use std::{fmt, sync::Arc};
+
+use crate::{Kind, Resource, Version};
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub kind: Kind,
+    /// Of the response that this answers, if any.
+    pub nonce: String,
+    pub error: Option<String>,
+    pub interest: Interest,
+}
+
+#[derive(Clone, Debug)]
+pub enum Interest {
+    StateOfTheWorld {
+        names: Vec<String>,
+        /// The last one that the proxy accepted.
+        version: String,
+    },
+    Delta {
+        subscribe: Vec<String>,
+        unsubscribe: Vec<String>,
+        /// Names and versions from an earlier stream.
+        held: Vec<(String, String)>,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Response {
+    pub kind: Kind,
+    pub nonce: u64,
+    /// Of all that the proxy holds of this kind once it accepts the response.
+    pub version: Version,
+    pub resources: Vec<Resource>,
+    /// Delta only.
+    pub removed: Vec<Arc<str>>,
+    /// The proxy may have rejected these very bytes on an earlier stream, and would now acknowledge them unread.
+    /// The transport must make them unique without changing their meaning.
+    pub needs_salt: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Receipt {
+    /// The request accepted (`Ok`) or rejected (`Err`, with the reason) a response.
+    pub answer: Option<Result<(), Arc<str>>>,
+    /// The proxy now asks for something else, so the offer should be reconsidered.
+    pub interest_changed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TooManyNames(pub usize);
+
+impl fmt::Display for TooManyNames {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a proxy may name at most {} resources of one type", self.0)
+    }
+}
+
+impl std::error::Error for TooManyNames {}
