@@ -1,1 +1,35 @@
-//! Turns a workload's policies into Envoy filters, listeners, clusters and bootstraps.
+//! Turns a workload's policies into Envoy filters, listeners, clusters and bootstraps. Equal input gives equal bytes.
+//!
+//! ```text
+//! Profile ─ Stages (Istio's shape) ─ Stages (for some ports) ─ filters ─ one HTTP resource, or four TCP ones
+//! Profile + Role ─ Layout ─ listeners, clusters and secrets, which hold no policy and name those resources
+//! ```
+
+mod bootstrap;
+mod chain;
+mod cluster;
+mod filter;
+mod json;
+mod layout;
+mod listener;
+mod names;
+mod node;
+mod outbound;
+mod proto;
+mod rules;
+mod salt;
+mod tls;
+
+pub use bootstrap::{Bootstrap, XdsProtocol};
+pub use chain::{TcpChain, http_resource, refusing_resource, render};
+pub use cluster::authorizer_cluster;
+pub use json::RenderError;
+pub use layout::{Epochs, Layout};
+pub use names::{FilterName, Ports, TcpSlot};
+pub use node::{Exposure, HostPort, NodeDescription, Role};
+pub use outbound::{Destination, DestinationName, Endpoint};
+pub use proto::Encoded;
+pub use salt::{salted_filter, salted_secret};
+
+/// The oldest Envoy whose composite filter can hold a chain.
+pub const MINIMUM_ENVOY: (u32, u32) = (1, 37);

@@ -1,0 +1,102 @@
+//! The file that Envoy starts from.
+
+use std::net::{IpAddr, SocketAddr};
+
+use serde_json::{Value, json};
+
+use crate::{HostPort, NodeDescription, Role};
+
+/// The static cluster that leads to rbacd.
+pub(crate) const XDS_CLUSTER: &str = "rbacd-xds";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum XdsProtocol {
+    #[default]
+    Delta,
+    StateOfTheWorld,
+}
+
+#[derive(Clone, Debug)]
+pub struct Bootstrap {
+    pub node: NodeDescription,
+    /// How status names the proxy.
+    pub id: String,
+    pub xds_addr: HostPort,
+    pub admin_addr: SocketAddr,
+    /// A sidecar needs delta.
+    pub protocol: XdsProtocol,
+}
+
+impl Bootstrap {
+    pub fn new(node: NodeDescription, xds_addr: HostPort, admin_addr: SocketAddr) -> Self {
+        let workload = format!("{}.{}", node.workload.name, node.workload.namespace);
+        let id = match &node.role {
+            Role::Sidecar => workload,
+            // No two Envoys on one host share an admin address.
+            _ => format!("{workload}@{admin_addr}"),
+        };
+        Self { node, id, xds_addr, admin_addr, protocol: XdsProtocol::default() }
+    }
+
+    pub fn to_json(&self) -> Value {
+        let from_ads = json!({"ads": {}, "resource_api_version": "V3", "initial_fetch_timeout": "0s"});
+        let mut bootstrap = json!({
+            "node": {"id": self.id, "cluster": self.node.workload, "metadata": self.node.to_metadata()},
+            "admin": {"address": address(&self.admin_addr.ip().to_string(), self.admin_addr.port())},
+            "dynamic_resources": {"ads_config": self.ads_config(), "cds_config": from_ads},
+            "static_resources": {"clusters": [self.xds_cluster()]},
+            "layered_runtime": {"layers": [
+                {"name": "rbacd", "static_layer": {
+                    // The regex for a long service account is over Envoy's default of 100.
+                    "re2.max_program_size.error_level": 32768,
+                    "envoy.reloadable_features.http_reject_path_with_fragment": false,
+                }},
+                {"name": "admin", "admin_layer": {}},
+            ]},
+        });
+        if self.node.role != Role::OwnListeners {
+            bootstrap["dynamic_resources"]["lds_config"] = from_ads;
+        }
+        if self.node.role == Role::Sidecar {
+            let kind = "type.googleapis.com/envoy.extensions.bootstrap.internal_listener.v3.InternalListener";
+            bootstrap["bootstrap_extensions"] =
+                json!([{"name": "envoy.bootstrap.internal_listener", "typed_config": {"@type": kind}}]);
+        }
+        bootstrap
+    }
+
+    fn ads_config(&self) -> Value {
+        let retry_policy = json!({"retry_back_off": {"base_interval": "0.25s", "max_interval": "3s"}});
+        json!({
+            "api_type": if self.protocol == XdsProtocol::Delta { "DELTA_GRPC" } else { "GRPC" },
+            "transport_api_version": "V3",
+            "set_node_on_first_message_only": true,
+            "grpc_services": [{"envoy_grpc": {"cluster_name": XDS_CLUSTER, "retry_policy": retry_policy}}],
+        })
+    }
+
+    fn xds_cluster(&self) -> Value {
+        let HostPort { host, port } = &self.xds_addr;
+        let options = "envoy.extensions.upstreams.http.v3.HttpProtocolOptions";
+        json!({
+            "name": XDS_CLUSTER,
+            "type": if host.parse::<IpAddr>().is_ok() { "STATIC" } else { "STRICT_DNS" },
+            "dns_lookup_family": "V4_PREFERRED",
+            "connect_timeout": "5s",
+            "load_assignment": {
+                "cluster_name": XDS_CLUSTER,
+                "endpoints": [{"lb_endpoints": [{"endpoint": {"address": address(host, *port)}}]}],
+            },
+            "typed_extension_protocol_options": {options: {
+                "@type": format!("type.googleapis.com/{options}"),
+                "explicit_http_config": {
+                    "http2_protocol_options": {"connection_keepalive": {"interval": "30s", "timeout": "10s"}},
+                },
+            }},
+        })
+    }
+}
+
+fn address(host: &str, port: u16) -> Value {
+    json!({"socket_address": {"address": host, "port_value": port}})
+}

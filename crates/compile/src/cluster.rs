@@ -1,0 +1,127 @@
+//! Clusters toward the application and external authorizers.
+
+use std::{net::IpAddr, time::Duration};
+
+use envoy_types::pb::envoy::{
+    config::{
+        cluster::v3::{
+            CircuitBreakers, Cluster,
+            circuit_breakers::Thresholds,
+            cluster::{ClusterDiscoveryType, DiscoveryType, DnsLookupFamily, LbPolicy},
+        },
+        core::v3::{Address, BindConfig, Http2ProtocolOptions, SocketAddress, socket_address::PortSpecifier},
+        endpoint::v3::{ClusterLoadAssignment, Endpoint, LbEndpoint, LocalityLbEndpoints, lb_endpoint::HostIdentifier},
+    },
+    extensions::upstreams::http::v3::{
+        HttpProtocolOptions,
+        http_protocol_options::{
+            ExplicitHttpConfig, UpstreamProtocolOptions, UseDownstreamHttpConfig, explicit_http_config::ProtocolConfig,
+        },
+    },
+};
+use prost::Name;
+use rbacd_policy::{Authorizer, AuthorizerProtocol};
+
+use crate::{
+    Encoded,
+    proto::{duration, number, pack, socket_address},
+};
+
+/// Capture lets traffic from this address reach the application.
+const SIDECAR_SOURCE: &str = "127.0.0.6";
+
+/// What Envoy speaks upstream when it proxies HTTP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum HttpVersion {
+    One,
+    Two,
+    AsReceived,
+}
+
+pub fn authorizer_cluster(authorizer: &Authorizer) -> Encoded {
+    let name = authorizer_cluster_name(authorizer);
+    let host = authorizer.address.map_or(authorizer.host.clone(), |address| address.to_string());
+    let version = if authorizer.protocol == AuthorizerProtocol::Grpc { HttpVersion::Two } else { HttpVersion::One };
+    Encoded::new(&name, &speaking(version, to_host(&name, &host, authorizer.port)))
+}
+
+pub fn authorizer_cluster_name(authorizer: &Authorizer) -> String {
+    format!("outbound|{}||{}", authorizer.port, authorizer.host)
+}
+
+pub fn to_host(name: &str, host: &str, port: u16) -> Cluster {
+    let cluster = to_endpoints(name, vec![endpoint(socket_address(host, port))]);
+    if host.parse::<IpAddr>().is_ok() {
+        return cluster;
+    }
+    Cluster {
+        cluster_discovery_type: Some(ClusterDiscoveryType::Type(DiscoveryType::StrictDns.into())),
+        dns_lookup_family: DnsLookupFamily::V4Preferred.into(),
+        ..cluster
+    }
+}
+
+pub fn endpoint(address: Option<Address>) -> LbEndpoint {
+    LbEndpoint {
+        host_identifier: Some(HostIdentifier::Endpoint(Endpoint { address, ..Default::default() })),
+        ..Default::default()
+    }
+}
+
+pub fn to_endpoints(name: &str, lb_endpoints: Vec<LbEndpoint>) -> Cluster {
+    let endpoints = vec![LocalityLbEndpoints { lb_endpoints, ..Default::default() }];
+    Cluster {
+        load_assignment: Some(ClusterLoadAssignment { cluster_name: name.to_owned(), endpoints, ..Default::default() }),
+        ..base(name, DiscoveryType::Static)
+    }
+}
+
+pub fn to_original_destination(name: &str) -> Cluster {
+    Cluster { lb_policy: LbPolicy::ClusterProvided.into(), ..base(name, DiscoveryType::OriginalDst) }
+}
+
+pub fn to_captured_application(name: &str) -> Cluster {
+    let source = SocketAddress {
+        address: SIDECAR_SOURCE.to_owned(),
+        port_specifier: Some(PortSpecifier::PortValue(0)),
+        ..Default::default()
+    };
+    Cluster {
+        upstream_bind_config: Some(BindConfig { source_address: Some(source), ..Default::default() }),
+        ..to_original_destination(name)
+    }
+}
+
+pub fn speaking(version: HttpVersion, mut cluster: Cluster) -> Cluster {
+    let options = match version {
+        HttpVersion::One => return cluster,
+        HttpVersion::Two => UpstreamProtocolOptions::ExplicitHttpConfig(ExplicitHttpConfig {
+            protocol_config: Some(ProtocolConfig::Http2ProtocolOptions(Http2ProtocolOptions::default())),
+        }),
+        HttpVersion::AsReceived => UpstreamProtocolOptions::UseDownstreamProtocolConfig(UseDownstreamHttpConfig {
+            http_protocol_options: Some(Default::default()),
+            http2_protocol_options: Some(Default::default()),
+            ..Default::default()
+        }),
+    };
+    let options = HttpProtocolOptions { upstream_protocol_options: Some(options), ..Default::default() };
+    cluster.typed_extension_protocol_options.insert(HttpProtocolOptions::full_name(), pack(&options));
+    cluster
+}
+
+fn base(name: &str, discovery: DiscoveryType) -> Cluster {
+    // Envoy's default of 1024 would make a proxy that only authorizes shed load.
+    let unlimited = Thresholds {
+        max_connections: number(u32::MAX),
+        max_pending_requests: number(u32::MAX),
+        max_requests: number(u32::MAX),
+        ..Default::default()
+    };
+    Cluster {
+        name: name.to_owned(),
+        cluster_discovery_type: Some(ClusterDiscoveryType::Type(discovery.into())),
+        connect_timeout: duration(Duration::from_secs(10)),
+        circuit_breakers: Some(CircuitBreakers { thresholds: vec![unlimited], ..Default::default() }),
+        ..Default::default()
+    }
+}

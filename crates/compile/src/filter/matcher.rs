@@ -1,0 +1,195 @@
+//! One rule to Envoy's permissions and principals.
+
+use envoy_types::pb::envoy::{
+    config::{
+        rbac::v3::{
+            Permission, Policy, Principal,
+            permission::{self, Rule as Is},
+            principal::{self, Authenticated, Identifier as Who},
+        },
+        route::v3::{HeaderMatcher, header_matcher::HeaderMatchSpecifier},
+    },
+    extensions::path::r#match::uri_template::v3::UriTemplateMatchConfig,
+    r#type::matcher::v3::{
+        ListMatcher, MetadataMatcher, OrMatcher, PathMatcher, StringMatcher, ValueMatcher, list_matcher,
+        metadata_matcher::{PathSegment, path_segment::Segment},
+        path_matcher,
+        value_matcher::MatchPattern,
+    },
+};
+use rbacd_policy::{Attribute, Condition, Pattern, Rule, Value};
+
+use super::{identity::uri_matcher, jwt};
+use crate::proto::{cidr, extension, matching};
+
+/// Permissions and principals are two trees of the same form.
+trait Tree: Sized {
+    fn any() -> Self;
+    fn all_of(members: Vec<Self>) -> Self;
+    fn one_of(members: Vec<Self>) -> Self;
+    fn not(self) -> Self;
+    /// Ignores `negated`.
+    fn fits(condition: &Condition) -> Self;
+}
+
+/// `None` matches nothing.
+pub fn policy(rule: Option<&Rule>) -> Policy {
+    let (permissions, principals) = match rule {
+        Some(rule) => {
+            let (about_target, about_caller): (Vec<_>, Vec<_>) = rule.when.iter().partition(|condition| {
+                use Attribute::{DestinationIp, Metadata, Port, Sni};
+                matches!(condition.attribute, DestinationIp | Port | Sni | Metadata { .. })
+            });
+            (alternatives(&rule.to, &about_target), alternatives(&rule.from, &about_caller))
+        }
+        None => (vec![Permission::any().not()], vec![Principal::any().not()]),
+    };
+    Policy { permissions, principals, ..Default::default() }
+}
+
+fn alternatives<T: Tree>(entries: &[Vec<Condition>], always: &[&Condition]) -> Vec<T> {
+    let conjunction = |entry: &Vec<Condition>| {
+        let holds =
+            |condition: &Condition| if condition.negated { T::fits(condition).not() } else { T::fits(condition) };
+        let members: Vec<T> = entry.iter().chain(always.iter().copied()).map(holds).collect();
+        T::all_of(if members.is_empty() { vec![T::any()] } else { members })
+    };
+    if entries.is_empty() { vec![conjunction(&Vec::new())] } else { entries.iter().map(conjunction).collect() }
+}
+
+fn permission(rule: Is) -> Permission {
+    Permission { rule: Some(rule) }
+}
+
+impl Tree for Permission {
+    fn any() -> Self {
+        permission(Is::Any(true))
+    }
+
+    fn all_of(rules: Vec<Self>) -> Self {
+        permission(Is::AndRules(permission::Set { rules }))
+    }
+
+    fn one_of(rules: Vec<Self>) -> Self {
+        permission(Is::OrRules(permission::Set { rules }))
+    }
+
+    fn not(self) -> Self {
+        permission(Is::NotRule(Box::new(self)))
+    }
+
+    #[expect(deprecated, reason = "Istio's filters use `metadata`")]
+    fn fits(condition: &Condition) -> Self {
+        if let Attribute::Metadata { filter, key } = &condition.attribute {
+            let value = |text: &str| match text.strip_prefix('[').and_then(|text| text.strip_suffix(']')) {
+                Some(member) => in_list(string_value(Pattern::of(member))),
+                None => string_value(Pattern::of(text)),
+            };
+            return permission(Is::Metadata(metadata(
+                filter,
+                [key.as_str()],
+                any_value(condition.texts().map(value).collect()),
+            )));
+        }
+        let fits_value = |value: &Value| match (&condition.attribute, value) {
+            (_, Value::Port(port)) => Is::DestinationPort((*port).into()),
+            (_, Value::Range(range)) => Is::DestinationIp(cidr(range)),
+            (_, Value::Template(template)) => Is::UriTemplate(extension(
+                "uri-template",
+                &UriTemplateMatchConfig { path_template: template.envoy_syntax() },
+            )),
+            (Attribute::Path, Value::Text(text)) => {
+                Is::UrlPath(PathMatcher { rule: Some(path_matcher::Rule::Path(matching(Pattern::of(text)))) })
+            }
+            (Attribute::Sni, Value::Text(text)) => Is::RequestedServerName(matching(Pattern::of(text))),
+            (attribute, Value::Text(text)) => Is::Header(header(attribute, text)),
+        };
+        Self::one_of(condition.values.iter().map(fits_value).map(permission).collect())
+    }
+}
+
+fn principal(identifier: Who) -> Principal {
+    Principal { identifier: Some(identifier) }
+}
+
+impl Tree for Principal {
+    fn any() -> Self {
+        principal(Who::Any(true))
+    }
+
+    fn all_of(ids: Vec<Self>) -> Self {
+        principal(Who::AndIds(principal::Set { ids }))
+    }
+
+    fn one_of(ids: Vec<Self>) -> Self {
+        principal(Who::OrIds(principal::Set { ids }))
+    }
+
+    fn not(self) -> Self {
+        principal(Who::NotId(Box::new(self)))
+    }
+
+    fn fits(condition: &Condition) -> Self {
+        if let Attribute::Claim(path) = &condition.attribute {
+            let one = any_value(condition.texts().map(|text| string_value(Pattern::of(text))).collect());
+            return claim(path.iter().map(String::as_str), any_value(vec![in_list(one.clone()), one]));
+        }
+        let fits_value = |value: &Value| match (&condition.attribute, value) {
+            (Attribute::SourceIp, Value::Range(range)) => principal(Who::DirectRemoteIp(cidr(range))),
+            (_, Value::Range(range)) => principal(Who::RemoteIp(cidr(range))),
+            (Attribute::RequestPrincipal, Value::Text(text)) => {
+                let (issuer, subject) = Pattern::of_request_principal(text);
+                Self::all_of(vec![claim(["iss"], string_value(issuer)), claim(["sub"], string_value(subject))])
+            }
+            (attribute @ Attribute::Header(_), value) => principal(Who::Header(header(attribute, &value.to_string()))),
+            (attribute, value) => principal(Who::Authenticated(Authenticated {
+                principal_name: Some(uri_matcher(attribute, &value.to_string())),
+            })),
+        };
+        Self::one_of(condition.values.iter().map(fits_value).collect())
+    }
+}
+
+fn header(attribute: &Attribute, value: &str) -> HeaderMatcher {
+    let name = match attribute {
+        Attribute::Header(name) if !attribute.is_host() => name,
+        Attribute::Method => ":method",
+        _ => ":authority",
+    };
+    let specifier = match Pattern::of(value) {
+        Pattern::Present => HeaderMatchSpecifier::PresentMatch(true),
+        pattern => {
+            HeaderMatchSpecifier::StringMatch(StringMatcher { ignore_case: attribute.is_host(), ..matching(pattern) })
+        }
+    };
+    HeaderMatcher { name: name.to_owned(), header_match_specifier: Some(specifier), ..Default::default() }
+}
+
+#[expect(deprecated, reason = "Istio's filters use `metadata`")]
+fn claim<'a>(path: impl IntoIterator<Item = &'a str>, value: ValueMatcher) -> Principal {
+    principal(Who::Metadata(metadata(jwt::FILTER, [jwt::PAYLOAD].into_iter().chain(path), value)))
+}
+
+pub fn metadata<'a>(filter: &str, path: impl IntoIterator<Item = &'a str>, value: ValueMatcher) -> MetadataMatcher {
+    let path = path.into_iter().map(|key| PathSegment { segment: Some(Segment::Key(key.to_owned())) }).collect();
+    MetadataMatcher { filter: filter.to_owned(), path, value: Some(value), invert: false }
+}
+
+pub fn string_value(pattern: Pattern<'_>) -> ValueMatcher {
+    ValueMatcher { match_pattern: Some(MatchPattern::StringMatch(matching(pattern))) }
+}
+
+fn in_list(member: ValueMatcher) -> ValueMatcher {
+    let list = ListMatcher { match_pattern: Some(list_matcher::MatchPattern::OneOf(Box::new(member))) };
+    ValueMatcher { match_pattern: Some(MatchPattern::ListMatch(Box::new(list))) }
+}
+
+/// Envoy refuses an `or_match` of one.
+fn any_value(value_matchers: Vec<ValueMatcher>) -> ValueMatcher {
+    match <[ValueMatcher; 1]>::try_from(value_matchers) {
+        Ok([only]) => only,
+        Err(value_matchers) => {
+            ValueMatcher { match_pattern: Some(MatchPattern::OrMatch(OrMatcher { value_matchers })) }
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! RBAC filters. envoy-types keeps policies in a hash map, which encodes in no fixed order, so the three messages
+//! that lead to that map are declared again here.
+
+use std::collections::BTreeMap;
+
+use envoy_types::pb::{
+    envoy::{
+        config::rbac::v3::{Policy, rbac::Action},
+        extensions::filters::{http::rbac::v3 as http, network::rbac::v3 as network},
+    },
+    google::protobuf::Any,
+};
+use prost::{Message, Name};
+use rbacd_policy::Transport;
+
+use super::matcher;
+use crate::rules::{Rules, Stage};
+
+pub const CUSTOM_PREFIX: &str = "istio_ext_authz_";
+const DRY_RUN_ALLOW_PREFIX: &str = "istio_dry_run_allow_";
+const DRY_RUN_DENY_PREFIX: &str = "istio_dry_run_deny_";
+pub const TCP_STAT_PREFIX: &str = "tcp.";
+
+#[derive(Clone, PartialEq, Message)]
+struct RuleSet {
+    #[prost(enumeration = "Action", tag = "1")]
+    action: i32,
+    #[prost(btree_map = "string, message", tag = "2")]
+    policies: BTreeMap<String, Policy>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct HttpRbac {
+    #[prost(message, optional, tag = "1")]
+    rules: Option<RuleSet>,
+    #[prost(message, optional, tag = "2")]
+    shadow_rules: Option<RuleSet>,
+    #[prost(string, tag = "3")]
+    shadow_rules_stat_prefix: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct NetworkRbac {
+    #[prost(message, optional, tag = "1")]
+    rules: Option<RuleSet>,
+    #[prost(message, optional, tag = "2")]
+    shadow_rules: Option<RuleSet>,
+    #[prost(string, tag = "3")]
+    stat_prefix: String,
+    #[prost(string, tag = "5")]
+    shadow_rules_stat_prefix: String,
+}
+
+/// The default decides nothing.
+#[derive(Default)]
+pub struct Rbac<'a> {
+    enforced: Option<(Action, &'a Rules)>,
+    shadow: Option<(Action, &'a Rules, &'static str)>,
+}
+
+impl<'a> Rbac<'a> {
+    pub fn allow(stage: &'a Stage) -> Self {
+        Self::of(stage, Action::Allow, DRY_RUN_ALLOW_PREFIX)
+    }
+
+    pub fn deny(stage: &'a Stage) -> Self {
+        Self::of(stage, Action::Deny, DRY_RUN_DENY_PREFIX)
+    }
+
+    pub fn audit(stage: &'a Stage) -> Self {
+        Self::of(stage, Action::Log, "")
+    }
+
+    pub fn refusing(rules: &'a Rules) -> Self {
+        Self { enforced: Some((Action::Deny, rules)), shadow: None }
+    }
+
+    /// Adds shadow rules whose match switches the external authorizer on.
+    pub fn marking_custom(self, rules: Option<&'a Rules>) -> Self {
+        Self { shadow: rules.map(|rules| (Action::Deny, rules, CUSTOM_PREFIX)).or(self.shadow), ..self }
+    }
+
+    fn of(stage: &'a Stage, action: Action, prefix: &'static str) -> Self {
+        Self {
+            enforced: stage.enforced.as_ref().map(|rules| (action, rules)),
+            shadow: stage.shadow.as_ref().map(|rules| (action, rules, prefix)),
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.enforced.is_none() && self.shadow.is_none()
+    }
+
+    pub fn encode(&self, transport: Transport) -> Any {
+        let rules = self.enforced.map(|(action, rules)| rule_set(action, rules));
+        let shadow_rules = self.shadow.map(|(action, rules, _)| rule_set(action, rules));
+        let shadow_rules_stat_prefix = self.shadow.map_or("", |(_, _, prefix)| prefix).to_owned();
+        match transport {
+            Transport::Http => Any {
+                type_url: http::Rbac::type_url(),
+                value: HttpRbac { rules, shadow_rules, shadow_rules_stat_prefix }.encode_to_vec(),
+            },
+            Transport::Tcp => Any {
+                type_url: network::Rbac::type_url(),
+                value: NetworkRbac {
+                    rules,
+                    shadow_rules,
+                    stat_prefix: TCP_STAT_PREFIX.to_owned(),
+                    shadow_rules_stat_prefix,
+                }
+                .encode_to_vec(),
+            },
+        }
+    }
+}
+
+/// Also the namespace of the metadata that every RBAC filter writes, whatever its name.
+pub fn filter_name(transport: Transport) -> &'static str {
+    match transport {
+        Transport::Http => "envoy.filters.http.rbac",
+        Transport::Tcp => "envoy.filters.network.rbac",
+    }
+}
+
+fn rule_set(action: Action, rules: &Rules) -> RuleSet {
+    let policies = rules.iter().map(|(name, rule)| (name.clone(), matcher::policy(rule.as_ref()))).collect();
+    RuleSet { action: action.into(), policies }
+}

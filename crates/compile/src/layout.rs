@@ -1,0 +1,130 @@
+//! Everything about a proxy's listeners and clusters. No rule is in it, so it survives policy edits and is shared by
+//! the proxies of many workloads.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use ipnet::IpNet;
+use rbacd_policy::{MeshConfig, MtlsMode, Profile, Protocol, Shared};
+
+use crate::{
+    Encoded, NodeDescription, Ports, Role,
+    cluster::{self, HttpVersion},
+    listener, outbound, tls,
+};
+
+/// The epoch of each TCP chain that has been drained. Any other is in epoch 0.
+pub type Epochs = BTreeMap<Ports, u32>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Layout {
+    pub(crate) role: Role,
+    pub(crate) mesh: Shared<MeshConfig>,
+    pub(crate) trusted_hops: Option<u32>,
+    pub(crate) inbound: Vec<Inbound>,
+    pub(crate) cluster_ranges: Arc<[IpNet]>,
+    cert_dir: Option<String>,
+}
+
+/// How some ports of the workload are served.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Inbound {
+    pub ports: Ports,
+    pub protocol: Protocol,
+    pub mode: MtlsMode,
+    upstream: HttpVersion,
+}
+
+impl Inbound {
+    pub fn cluster_name(&self) -> String {
+        match self.ports {
+            Ports::One(port) => format!("inbound|{port}||"),
+            Ports::AllBut(_) => "InboundPassthroughCluster".to_owned(),
+        }
+    }
+}
+
+impl Layout {
+    /// `cluster_ranges` are the Pod and Service addresses, for which a sidecar asks before it connects.
+    pub fn new(node: &NodeDescription, profile: &Profile, cluster_ranges: &Arc<[IpNet]>) -> Self {
+        let inbound = |ports: Ports| {
+            let port = if let Ports::One(port) = ports { Some(port) } else { None };
+            let protocol = port.map_or(Protocol::Sniffed, |port| profile.protocol(port));
+            let upstream = match protocol {
+                Protocol::Sniffed => HttpVersion::AsReceived,
+                _ if port.is_some_and(|port| profile.http2_ports.contains(&port)) => HttpVersion::Two,
+                _ => HttpVersion::One,
+            };
+            // Without certificates a STRICT port still listens, and its filters refuse everyone.
+            let mode = if node.cert_dir.is_some() { profile.mtls_mode(port) } else { MtlsMode::Disable };
+            Inbound { ports, protocol, mode, upstream }
+        };
+        let ports: BTreeSet<Ports> = match &node.role {
+            Role::OwnListeners => BTreeSet::new(),
+            Role::Standalone { listen, .. } => {
+                listen.iter().map(|exposure| Ports::One(exposure.workload_port)).collect()
+            }
+            Role::Sidecar => {
+                let mut own = profile.configured_ports();
+                own.retain(|port| !listener::RESERVED_PORTS.contains(port));
+                own.iter().copied().map(Ports::One).chain([Ports::AllBut(own.clone())]).collect()
+            }
+        };
+        Self {
+            role: node.role.clone(),
+            mesh: profile.mesh.clone(),
+            trusted_hops: profile.trusted_hops,
+            inbound: ports.into_iter().map(inbound).collect(),
+            cluster_ranges: if node.role == Role::Sidecar { cluster_ranges.clone() } else { Arc::default() },
+            cert_dir: node.cert_dir.clone(),
+        }
+    }
+
+    /// The HTTP chains that the listeners name.
+    pub fn http_ports(&self) -> impl Iterator<Item = &Ports> {
+        self.inbound.iter().filter(|inbound| inbound.protocol != Protocol::Tcp).map(|inbound| &inbound.ports)
+    }
+
+    /// The TCP chains that the listeners name.
+    pub fn tcp_ports(&self) -> impl Iterator<Item = &Ports> {
+        self.inbound.iter().filter(|inbound| inbound.protocol != Protocol::Http).map(|inbound| &inbound.ports)
+    }
+
+    pub fn listeners(&self, epochs: &Epochs) -> Vec<Encoded> {
+        let listeners = match &self.role {
+            Role::OwnListeners => Vec::new(),
+            Role::Standalone { listen, .. } => {
+                listen.iter().map(|exposure| listener::standalone(self, exposure, epochs)).collect()
+            }
+            Role::Sidecar => [listener::captured(self, epochs)]
+                .into_iter()
+                .chain(outbound::listeners(&self.cluster_ranges))
+                .collect(),
+        };
+        listeners.iter().map(|listener| Encoded::new(&listener.name, listener)).collect()
+    }
+
+    pub fn clusters(&self) -> Vec<Encoded> {
+        let application = |inbound: &Inbound| {
+            let name = inbound.cluster_name();
+            let cluster = match (&self.role, &inbound.ports) {
+                (Role::Standalone { app_host, .. }, Ports::One(port)) => cluster::to_host(&name, app_host, *port),
+                _ => cluster::to_captured_application(&name),
+            };
+            cluster::speaking(inbound.upstream, cluster)
+        };
+        let passthrough = (self.role == Role::Sidecar).then(|| cluster::to_original_destination(outbound::PASSTHROUGH));
+        self.inbound
+            .iter()
+            .map(application)
+            .chain(passthrough)
+            .map(|cluster| Encoded::new(&cluster.name, &cluster))
+            .collect()
+    }
+
+    pub fn secrets(&self) -> Vec<Encoded> {
+        self.cert_dir.as_deref().map(tls::secrets).unwrap_or_default()
+    }
+}

@@ -1,0 +1,122 @@
+//! The HTTP connection manager of an inbound port.
+
+use std::time::Duration;
+
+use envoy_types::pb::envoy::{
+    config::{
+        listener::v3::Filter,
+        route::v3::{
+            DirectResponseAction, FilterConfig, HeaderMatcher, Route, RouteAction, RouteConfiguration, RouteMatch,
+            VirtualHost, header_matcher::HeaderMatchSpecifier, route::Action, route_action::ClusterSpecifier,
+            route_match::PathSpecifier,
+        },
+    },
+    extensions::{
+        common::matching::v3::ExtensionWithMatcher,
+        filters::{
+            http::router::v3::Router,
+            network::http_connection_manager::v3::{
+                HttpConnectionManager, HttpFilter,
+                http_connection_manager::{
+                    ForwardClientCertDetails, PathWithEscapedSlashesAction, RouteSpecifier,
+                    SetCurrentClientCertDetails, UpgradeConfig,
+                },
+                http_filter::ConfigType,
+            },
+        },
+    },
+};
+use prost::Name;
+use rbacd_policy::{PathNormalization, Transport};
+
+use super::{access_log, filter_chain::discovery, network_filter};
+use crate::{
+    FilterName, Layout, Ports,
+    layout::Inbound,
+    proto::{duration, flag, pack, regex},
+};
+
+pub fn connection_manager(layout: &Layout, inbound: &Inbound) -> Filter {
+    let policies = FilterName::Http(inbound.ports.clone()).to_string();
+    let filter =
+        |name: &str, config| HttpFilter { name: name.to_owned(), config_type: Some(config), ..Default::default() };
+    let paths = layout.mesh.path_normalization;
+    let escaped_slashes = match paths {
+        PathNormalization::DecodeAndMergeSlashes => PathWithEscapedSlashesAction::UnescapeAndForward,
+        _ => PathWithEscapedSlashesAction::KeepUnchanged,
+    };
+    let client_certificate = match layout.trusted_hops {
+        Some(_) => ForwardClientCertDetails::SanitizeSet,
+        None => ForwardClientCertDetails::AppendForward,
+    };
+    let manager = HttpConnectionManager {
+        stat_prefix: match inbound.ports {
+            Ports::One(port) => format!("inbound_0.0.0.0_{port}"),
+            Ports::AllBut(_) => inbound.cluster_name(),
+        },
+        route_specifier: Some(RouteSpecifier::RouteConfig(routes(&inbound.cluster_name(), &policies))),
+        http_filters: vec![
+            filter(&policies, ConfigType::ConfigDiscovery(discovery(vec![ExtensionWithMatcher::type_url()]))),
+            filter("envoy.filters.http.router", ConfigType::TypedConfig(pack(&Router::default()))),
+        ],
+        normalize_path: flag(paths != PathNormalization::None),
+        merge_slashes: matches!(paths, PathNormalization::MergeSlashes | PathNormalization::DecodeAndMergeSlashes),
+        path_with_escaped_slashes_action: escaped_slashes.into(),
+        use_remote_address: flag(layout.trusted_hops.is_some()),
+        xff_num_trusted_hops: layout.trusted_hops.unwrap_or_default(),
+        forward_client_cert_details: client_certificate.into(),
+        set_current_client_cert_details: Some(SetCurrentClientCertDetails {
+            subject: flag(true),
+            uri: true,
+            dns: true,
+            ..Default::default()
+        }),
+        upgrade_configs: vec![UpgradeConfig { upgrade_type: "websocket".to_owned(), ..Default::default() }],
+        stream_idle_timeout: duration(Duration::ZERO),
+        access_log: access_log::logs(layout, Transport::Http),
+        ..Default::default()
+    };
+    network_filter("envoy.filters.network.http_connection_manager", &manager)
+}
+
+fn routes(cluster: &str, policies: &str) -> RouteConfiguration {
+    let all_paths = |headers| {
+        Some(RouteMatch { path_specifier: Some(PathSpecifier::Prefix("/".to_owned())), headers, ..Default::default() })
+    };
+    // HTTP/1.1 refuses `delete` in the codec. HTTP/2 would carry it past a DENY of DELETE.
+    let has_lower_case = HeaderMatcher {
+        name: ":method".to_owned(),
+        header_match_specifier: Some(HeaderMatchSpecifier::StringMatch(regex(".*[a-z].*".to_owned()))),
+        ..Default::default()
+    };
+    let refuse = Route {
+        name: "lower-case-method".to_owned(),
+        r#match: all_paths(vec![has_lower_case]),
+        action: Some(Action::DirectResponse(DirectResponseAction { status: 400, ..Default::default() })),
+        typed_per_filter_config: [(policies.to_owned(), pack(&FilterConfig { disabled: true, ..Default::default() }))]
+            .into(),
+        ..Default::default()
+    };
+    let forward = Route {
+        name: "default".to_owned(),
+        r#match: all_paths(Vec::new()),
+        action: Some(Action::Route(RouteAction {
+            cluster_specifier: Some(ClusterSpecifier::Cluster(cluster.to_owned())),
+            timeout: duration(Duration::ZERO),
+            ..Default::default()
+        })),
+        ..Default::default()
+    };
+    let host = VirtualHost {
+        name: "inbound".to_owned(),
+        domains: vec!["*".to_owned()],
+        routes: vec![refuse, forward],
+        ..Default::default()
+    };
+    RouteConfiguration {
+        name: cluster.to_owned(),
+        virtual_hosts: vec![host],
+        validate_clusters: flag(false),
+        ..Default::default()
+    }
+}

@@ -1,0 +1,127 @@
+//! Inbound listeners.
+
+mod access_log;
+mod filter_chain;
+mod http;
+
+use envoy_types::pb::envoy::{
+    config::{
+        core::v3::TrafficDirection,
+        listener::v3::{
+            Filter, FilterChain, FilterChainMatch, Listener, ListenerFilter, ListenerFilterChainMatchPredicate, filter,
+            listener_filter,
+            listener_filter_chain_match_predicate::{MatchSet, Rule},
+        },
+    },
+    extensions::filters::listener::{
+        http_inspector::v3::HttpInspector, original_dst::v3::OriginalDst, tls_inspector::v3::TlsInspector,
+    },
+    r#type::v3::Int32Range,
+};
+pub use filter_chain::{PLAINTEXT_HTTP, tcp_proxy};
+use prost::Name;
+use rbacd_policy::{MtlsMode, Protocol};
+
+use crate::{
+    Epochs, Exposure, Layout, Ports,
+    layout::Inbound,
+    proto::{duration, flag, number, pack, socket_address},
+};
+
+pub const INBOUND_PORT: u16 = 15006;
+pub const OUTBOUND_PORT: u16 = 15001;
+/// Passing a connection on to one of the sidecar's own ports would loop.
+pub const RESERVED_PORTS: [u16; 2] = [OUTBOUND_PORT, INBOUND_PORT];
+
+pub fn standalone(layout: &Layout, exposure: &Exposure, epochs: &Epochs) -> Listener {
+    let served = || layout.inbound.iter().filter(|inbound| inbound.ports == Ports::One(exposure.workload_port));
+    let tls = served().any(|inbound| inbound.mode != MtlsMode::Disable).then(tls_inspector);
+    let http = served().any(|inbound| inbound.protocol == Protocol::Sniffed).then(http_inspector);
+    let (host, port) = (exposure.address.ip(), exposure.address.port());
+    Listener {
+        name: format!("{host}_{port}"),
+        address: socket_address(host, port),
+        listener_filters: tls.into_iter().chain(http).collect(),
+        filter_chains: served().flat_map(|inbound| filter_chain::chains(layout, inbound, epochs)).collect(),
+        ..inbound_base(layout)
+    }
+}
+
+/// A sidecar's one listener, to which capture sends every port.
+pub fn captured(layout: &Layout, epochs: &Epochs) -> Listener {
+    let matching_port = |inbound: &Inbound| {
+        let mut chains = filter_chain::chains(layout, inbound, epochs);
+        if let Ports::One(port) = inbound.ports {
+            chains
+                .iter_mut()
+                .for_each(|chain| chain.filter_chain_match.get_or_insert_default().destination_port = number(port));
+        }
+        chains
+    };
+    let closed = RESERVED_PORTS.map(|port| FilterChain {
+        name: format!("closed_{port}"),
+        filter_chain_match: Some(FilterChainMatch { destination_port: number(port), ..Default::default() }),
+        ..Default::default()
+    });
+    // An inspector waits for the client's first bytes, which never come where the server speaks first.
+    let is_tcp = |inbound: &Inbound| inbound.protocol == Protocol::Tcp;
+    let skipping = |filter, skips: &dyn Fn(&Inbound) -> bool| ListenerFilter {
+        filter_disabled: on_ports(layout.inbound.iter().filter(|inbound| skips(inbound))),
+        ..filter
+    };
+    Listener {
+        name: "virtualInbound".to_owned(),
+        address: socket_address("0.0.0.0", INBOUND_PORT),
+        listener_filters: vec![
+            original_destination(),
+            skipping(tls_inspector(), &|inbound| is_tcp(inbound) && inbound.mode == MtlsMode::Disable),
+            skipping(http_inspector(), &is_tcp),
+        ],
+        filter_chains: layout.inbound.iter().flat_map(matching_port).chain(closed).collect(),
+        ..inbound_base(layout)
+    }
+}
+
+fn inbound_base(layout: &Layout) -> Listener {
+    Listener {
+        traffic_direction: TrafficDirection::Inbound.into(),
+        listener_filters_timeout: duration(layout.mesh.protocol_detection_timeout),
+        continue_on_listener_filters_timeout: true,
+        // With port reuse a second Envoy would share the port unnoticed, and both would be SYNCED.
+        enable_reuse_port: flag(false),
+        ..Default::default()
+    }
+}
+
+fn on_ports<'a>(served: impl Iterator<Item = &'a Inbound>) -> Option<ListenerFilterChainMatchPredicate> {
+    let predicate = |rule| ListenerFilterChainMatchPredicate { rule: Some(rule) };
+    let on_port = |inbound: &Inbound| match inbound.ports {
+        Ports::One(port) => {
+            Some(predicate(Rule::DestinationPortRange(Int32Range { start: port.into(), end: i32::from(port) + 1 })))
+        }
+        Ports::AllBut(_) => None,
+    };
+    let mut rules: Vec<_> = served.filter_map(on_port).collect();
+    if rules.len() > 1 { Some(predicate(Rule::OrMatch(MatchSet { rules }))) } else { rules.pop() }
+}
+
+fn tls_inspector() -> ListenerFilter {
+    listener_filter("envoy.filters.listener.tls_inspector", &TlsInspector::default())
+}
+
+pub fn http_inspector() -> ListenerFilter {
+    listener_filter("envoy.filters.listener.http_inspector", &HttpInspector::default())
+}
+
+pub fn original_destination() -> ListenerFilter {
+    listener_filter("envoy.filters.listener.original_dst", &OriginalDst::default())
+}
+
+fn listener_filter(name: &str, config: &impl Name) -> ListenerFilter {
+    let config_type = Some(listener_filter::ConfigType::TypedConfig(pack(config)));
+    ListenerFilter { name: name.to_owned(), config_type, filter_disabled: None }
+}
+
+pub fn network_filter(name: &str, config: &impl Name) -> Filter {
+    Filter { name: name.to_owned(), config_type: Some(filter::ConfigType::TypedConfig(pack(config))) }
+}

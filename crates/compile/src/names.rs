@@ -1,0 +1,91 @@
+//! The names of filter resources. Each says what it holds, so any replica can answer for any name.
+
+use std::{collections::BTreeSet, fmt};
+
+/// The workload ports that a filter chain guards.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Ports {
+    One(u16),
+    /// The exceptions are part of the name. Otherwise a port that gets a chain of its own would lose its rules on
+    /// connections that are still open on this one.
+    AllBut(BTreeSet<u16>),
+}
+
+/// The four filters of a TCP chain, in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum TcpSlot {
+    /// AUDIT rules, and the CUSTOM rules that switch the next filter on.
+    Mark,
+    Custom,
+    Deny,
+    Allow,
+}
+
+impl TcpSlot {
+    pub const ALL: [Self; 4] = [Self::Mark, Self::Custom, Self::Deny, Self::Allow];
+
+    fn word(self) -> &'static str {
+        match self {
+            Self::Mark => "mark",
+            Self::Custom => "custom",
+            Self::Deny => "deny",
+            Self::Allow => "allow",
+        }
+    }
+}
+
+/// `rbacd.http.8080`, `rbacd.tcp.9000.deny`, `rbacd.tcp.any-but-80-443.allow.2`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum FilterName {
+    Http(Ports),
+    /// A new epoch gives the chain new names, which makes Envoy swap it at once and drain the old one.
+    Tcp {
+        ports: Ports,
+        slot: TcpSlot,
+        epoch: u32,
+    },
+}
+
+impl FilterName {
+    pub fn parse(name: &str) -> Option<Self> {
+        let parts: Vec<&str> = name.strip_prefix("rbacd.")?.split('.').collect();
+        let ports = match *parts.get(1)? {
+            "any" => Ports::AllBut(BTreeSet::new()),
+            text => match text.strip_prefix("any-but-") {
+                Some(list) => Ports::AllBut(list.split('-').map(str::parse).collect::<Result<_, _>>().ok()?),
+                None => Ports::One(text.parse().ok()?),
+            },
+        };
+        let parsed = match parts[0] {
+            "http" => Self::Http(ports),
+            _ => Self::Tcp {
+                ports,
+                slot: TcpSlot::ALL.into_iter().find(|slot| parts.get(2) == Some(&slot.word()))?,
+                epoch: parts.get(3).map_or(Ok(0), |epoch| epoch.parse()).ok()?,
+            },
+        };
+        (parsed.to_string() == name).then_some(parsed)
+    }
+}
+
+impl fmt::Display for Ports {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::One(port) => port.fmt(f),
+            Self::AllBut(ports) => {
+                f.write_str(if ports.is_empty() { "any" } else { "any-but" })?;
+                ports.iter().try_for_each(|port| write!(f, "-{port}"))
+            }
+        }
+    }
+}
+
+impl fmt::Display for FilterName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Http(ports) => write!(f, "rbacd.http.{ports}"),
+            Self::Tcp { ports, slot, epoch: 0 } => write!(f, "rbacd.tcp.{ports}.{}", slot.word()),
+            Self::Tcp { ports, slot, epoch } => write!(f, "rbacd.tcp.{ports}.{}.{epoch}", slot.word()),
+        }
+    }
+}

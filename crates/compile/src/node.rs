@@ -1,0 +1,171 @@
+//! What a proxy says about itself in its node metadata.
+
+use std::{fmt, net::SocketAddr, str::FromStr};
+
+use rbacd_policy::{Labels, Name};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+/// Bootstraps are stored by users, so every later release reads this format.
+const FORMAT: u64 = 1;
+const SIDECAR_CERT_DIR: &str = "/var/run/rbacd/certs";
+const MAX_EXPOSURES: usize = 1024;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeDescription {
+    pub workload: Name,
+    #[serde(flatten)]
+    pub role: Role,
+    /// Holds `cert-chain.pem`, `key.pem` and `root-cert.pem`. Without it the proxy is plaintext only.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cert_dir: Option<String>,
+    /// Describes a workload that the source does not have. Believed only in file mode.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub labels: Option<Labels>,
+    /// Goes with `labels`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trusted_hops: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "kebab-case", rename_all_fields = "camelCase")]
+pub enum Role {
+    Sidecar,
+    Standalone { listen: Vec<Exposure>, app_host: String },
+    OwnListeners,
+}
+
+impl Role {
+    pub fn word(&self) -> &'static str {
+        match self {
+            Self::Sidecar => "sidecar",
+            Self::Standalone { .. } => "standalone",
+            Self::OwnListeners => "own-listeners",
+        }
+    }
+}
+
+impl NodeDescription {
+    pub fn new(workload: Name, role: Role) -> Self {
+        Self { workload, role, cert_dir: None, labels: None, trusted_hops: None }
+    }
+
+    /// `metadata` is the value under the key `rbacd`, or null. The error is for status.
+    pub fn read(node_id: &str, metadata: Value) -> Result<Self, String> {
+        if metadata.is_null() {
+            return Self::of_istio_sidecar(node_id).ok_or_else(|| {
+                "its node does not name a workload; make its bootstrap with `rbacd bootstrap`".to_owned()
+            });
+        }
+        if metadata["format"].as_u64() != Some(FORMAT) {
+            return Err(format!("its bootstrap has format {}, and this rbacd reads only {FORMAT}", metadata["format"]));
+        }
+        let description: Self =
+            serde_json::from_value(metadata).map_err(|error| format!("its node metadata is invalid: {error}"))?;
+        description.check().map(|()| description)
+    }
+
+    /// `sidecar~IP~NAME.NAMESPACE~DOMAIN`.
+    fn of_istio_sidecar(node_id: &str) -> Option<Self> {
+        let ["sidecar", _, pod, _] = node_id.split('~').collect::<Vec<_>>()[..] else { return None };
+        let (name, namespace) = pod.rsplit_once('.')?;
+        let workload = format!("{namespace}/{name}").parse().ok()?;
+        Some(Self { cert_dir: Some(SIDECAR_CERT_DIR.to_owned()), ..Self::new(workload, Role::Sidecar) })
+    }
+
+    pub fn check(&self) -> Result<(), String> {
+        let Role::Standalone { listen, app_host } = &self.role else {
+            let lacks_certificates = self.role == Role::Sidecar && self.cert_dir.is_none();
+            return if lacks_certificates { Err("a sidecar needs certificates".to_owned()) } else { Ok(()) };
+        };
+        if listen.is_empty() || listen.len() > MAX_EXPOSURES {
+            return Err(format!("a standalone proxy listens on 1 to {MAX_EXPOSURES} addresses"));
+        }
+        for (index, exposure) in listen.iter().enumerate() {
+            if listen[..index].iter().any(|earlier| earlier.address == exposure.address) {
+                return Err(format!("{} is listened on twice", exposure.address));
+            }
+            let address = exposure.address;
+            let is_app =
+                app_host.parse() == Ok(address.ip()) || (address.ip().is_unspecified() && app_host == "127.0.0.1");
+            if is_app && listen.iter().any(|other| other.workload_port == address.port()) {
+                return Err(format!("{address} is the application's own address; listen on another port"));
+            }
+        }
+        if is_host(app_host) { Ok(()) } else { Err(format!("{app_host:?} is neither an IP address nor a host name")) }
+    }
+
+    pub(crate) fn to_metadata(&self) -> Value {
+        let mut metadata = json!(self);
+        metadata["format"] = FORMAT.into();
+        json!({"rbacd": metadata})
+    }
+}
+
+fn is_host(text: &str) -> bool {
+    let is_name = !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
+    is_name || text.parse::<std::net::IpAddr>().is_ok()
+}
+
+/// `ADDR:PORT=WORKLOAD_PORT`: where Envoy listens, and the port of the workload that it stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Exposure {
+    pub address: SocketAddr,
+    pub workload_port: u16,
+}
+
+impl FromStr for Exposure {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parse = |(address, port): (&str, &str)| {
+            Some(Self { address: address.parse().ok()?, workload_port: port.parse().ok()? })
+        };
+        let exposure = text.split_once('=').and_then(parse).filter(|e| e.address.port() != 0 && e.workload_port != 0);
+        exposure.ok_or_else(|| format!("{text:?} is not ADDR:PORT=WORKLOAD_PORT, such as 127.0.0.1:10087=8110"))
+    }
+}
+
+impl TryFrom<String> for Exposure {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Exposure> for String {
+    fn from(exposure: Exposure) -> Self {
+        format!("{}={}", exposure.address, exposure.workload_port)
+    }
+}
+
+/// An IP address or a host name, with a port.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostPort {
+    pub host: String,
+    pub port: u16,
+}
+
+impl FromStr for HostPort {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parse = |(host, port): (&str, &str)| {
+            Some(Self { host: host.trim_matches(['[', ']']).to_owned(), port: port.parse().ok()? })
+        };
+        let address = text.rsplit_once(':').and_then(parse).filter(|address| is_host(&address.host));
+        address.ok_or_else(|| format!("{text:?} is not HOST:PORT, such as 127.0.0.1:15010"))
+    }
+}
+
+impl fmt::Display for HostPort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.host.contains(':') {
+            true => write!(f, "[{}]:{}", self.host, self.port),
+            false => write!(f, "{}:{}", self.host, self.port),
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Short ways to write the protobuf values that every module needs.
+
+use std::time::Duration;
+
+use envoy_types::pb::{
+    envoy::{
+        config::core::v3::{
+            Address, AggregatedConfigSource, ApiVersion, CidrRange, ConfigSource, DataSource, SocketAddress,
+            SubstitutionFormatString, TypedExtensionConfig, address, config_source::ConfigSourceSpecifier,
+            data_source::Specifier, socket_address::PortSpecifier, substitution_format_string::Format,
+        },
+        r#type::matcher::v3::{RegexMatcher, StringMatcher, string_matcher::MatchPattern},
+    },
+    google::protobuf::{self, Any, BoolValue, Struct, UInt32Value, value::Kind},
+    xds,
+};
+use ipnet::IpNet;
+use prost::{Message, Name};
+use rbacd_policy::Pattern;
+
+/// An xDS resource.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Encoded {
+    pub name: String,
+    pub body: Vec<u8>,
+}
+
+impl Encoded {
+    pub(crate) fn new(name: &str, message: &impl Message) -> Self {
+        Self { name: name.to_owned(), body: message.encode_to_vec() }
+    }
+}
+
+pub fn pack<M: Name>(message: &M) -> Any {
+    Any { type_url: M::type_url(), value: message.encode_to_vec() }
+}
+
+pub fn extension<M: Name>(name: &str, message: &M) -> TypedExtensionConfig {
+    TypedExtensionConfig { name: name.to_owned(), typed_config: Some(pack(message)) }
+}
+
+/// The twin of `extension` that the generic matcher takes.
+pub fn matcher_extension<M: Name>(name: &str, message: &M) -> xds::core::v3::TypedExtensionConfig {
+    xds::core::v3::TypedExtensionConfig { name: name.to_owned(), typed_config: Some(pack(message)) }
+}
+
+pub fn duration(span: Duration) -> Option<protobuf::Duration> {
+    Some(protobuf::Duration { seconds: span.as_secs() as i64, nanos: span.subsec_nanos() as i32 })
+}
+
+pub fn flag(value: bool) -> Option<BoolValue> {
+    Some(BoolValue { value })
+}
+
+pub fn number(value: impl Into<u32>) -> Option<UInt32Value> {
+    Some(UInt32Value { value: value.into() })
+}
+
+pub fn socket_address(host: impl ToString, port: u16) -> Option<Address> {
+    let port_specifier = Some(PortSpecifier::PortValue(port.into()));
+    let socket = SocketAddress { address: host.to_string(), port_specifier, ..Default::default() };
+    Some(Address { address: Some(address::Address::SocketAddress(socket)) })
+}
+
+pub fn cidr(range: &IpNet) -> CidrRange {
+    CidrRange { address_prefix: range.addr().to_string(), prefix_len: number(range.prefix_len()) }
+}
+
+pub fn data_source(specifier: Specifier) -> DataSource {
+    DataSource { specifier: Some(specifier), ..Default::default() }
+}
+
+pub fn text_format(text: &str) -> SubstitutionFormatString {
+    let format = Some(Format::TextFormatSource(data_source(Specifier::InlineString(text.to_owned()))));
+    SubstitutionFormatString { format, ..Default::default() }
+}
+
+/// With one field only, since more would be encoded in no fixed order.
+pub fn single_field(key: &str, text: &str) -> Struct {
+    Struct { fields: [(key.to_owned(), protobuf::Value { kind: Some(Kind::StringValue(text.to_owned())) })].into() }
+}
+
+/// ADS, waiting without end: a listener must not open before its filters have come.
+pub fn from_ads() -> Option<ConfigSource> {
+    Some(ConfigSource {
+        config_source_specifier: Some(ConfigSourceSpecifier::Ads(AggregatedConfigSource {})),
+        initial_fetch_timeout: duration(Duration::ZERO),
+        resource_api_version: ApiVersion::V3.into(),
+        ..Default::default()
+    })
+}
+
+fn string_matcher(pattern: MatchPattern) -> StringMatcher {
+    StringMatcher { match_pattern: Some(pattern), ignore_case: false }
+}
+
+pub fn regex(regex: String) -> StringMatcher {
+    string_matcher(MatchPattern::SafeRegex(RegexMatcher { regex, ..Default::default() }))
+}
+
+pub fn matching(pattern: Pattern<'_>) -> StringMatcher {
+    match pattern {
+        Pattern::Present => regex(".+".to_owned()),
+        Pattern::Suffix(text) => string_matcher(MatchPattern::Suffix(text.to_owned())),
+        Pattern::Prefix(text) => string_matcher(MatchPattern::Prefix(text.to_owned())),
+        Pattern::Exact(text) => string_matcher(MatchPattern::Exact(text.to_owned())),
+    }
+}

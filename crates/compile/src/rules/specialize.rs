@@ -1,0 +1,91 @@
+//! Narrows stages to the ports of one filter chain, so that an edit for other ports changes none of its bytes.
+
+use rbacd_policy::{Attribute, Condition, MtlsMode, Profile, Rule, Transport, Value};
+
+use super::{Rules, Stage, Stages};
+use crate::Ports;
+
+/// Sorts after every policy's rule, so it never takes the credit for one of theirs.
+const STRICT_MTLS_RULE: &str = "rbacd-strict-mtls";
+
+impl Stages {
+    /// The stages as they are served.
+    pub fn for_ports(profile: &Profile, transport: Transport, ports: &Ports) -> Self {
+        let mut stages = Self::new(profile, transport);
+        stages.deny_also(STRICT_MTLS_RULE.to_owned(), plaintext_on_strict_ports(profile));
+
+        let keep_if_any =
+            |rules: Option<Rules>| rules.map(|rules| narrow(rules, ports)).filter(|rules| !rules.is_empty());
+        let optional =
+            |stage: Stage| Stage { enforced: keep_if_any(stage.enforced), shadow: keep_if_any(stage.shadow) };
+        let default_deny = |rules: Option<Rules>| rules.map(|rules| narrow(rules, ports));
+        Self {
+            refusing: stages
+                .refusing
+                .into_iter()
+                .filter_map(|(name, rules)| Some((name, keep_if_any(Some(rules))?)))
+                .collect(),
+            custom: stages
+                .custom
+                .and_then(|custom| Some(super::Custom { rules: keep_if_any(Some(custom.rules))?, ..custom })),
+            audit: optional(stages.audit),
+            deny: optional(stages.deny),
+            allow: Stage { enforced: default_deny(stages.allow.enforced), shadow: default_deny(stages.allow.shadow) },
+        }
+    }
+}
+
+/// The listener refuses plaintext too, but it changes at another moment than the filters, drains slowly, and may be
+/// the user's own. With this rule a change of mode and of policy takes effect as one.
+fn plaintext_on_strict_ports(profile: &Profile) -> Rule {
+    let condition =
+        |attribute, negated, values| Condition { attribute, negated, values, field: String::new(), position: None };
+    let is_strict = |port| profile.mtls_mode(port) == MtlsMode::Strict;
+    let by_default = is_strict(None);
+    let exceptions = profile.configured_ports().into_iter().filter(|port| is_strict(Some(*port)) != by_default);
+    let when = vec![
+        condition(Attribute::Port, by_default, exceptions.map(Value::Port).collect()),
+        condition(Attribute::TrustDomain, true, vec![Value::Text("*".to_owned())]),
+    ];
+    Rule { when, ..Rule::default() }
+}
+
+fn narrow(rules: Rules, ports: &Ports) -> Rules {
+    let narrow_entry = |(name, rule): (String, Option<Rule>)| match rule {
+        Some(rule) => Some((name, Some(narrow_rule(rule, ports)?))),
+        None => Some((name, None)),
+    };
+    rules.into_iter().filter_map(narrow_entry).collect()
+}
+
+/// `None` if the rule cannot match on these ports.
+fn narrow_rule(rule: Rule, ports: &Ports) -> Option<Rule> {
+    let had_operations = !rule.to.is_empty();
+    let to: Vec<_> = rule.to.into_iter().filter_map(|entry| narrow_conditions(entry, ports)).collect();
+    if had_operations && to.is_empty() {
+        return None;
+    }
+    let to = if to.iter().any(Vec::is_empty) { Vec::new() } else { to };
+    Some(Rule { to, when: narrow_conditions(rule.when, ports)?, ..rule })
+}
+
+/// `None` if they cannot all hold on these ports.
+fn narrow_conditions(conditions: Vec<Condition>, ports: &Ports) -> Option<Vec<Condition>> {
+    let mut open = Vec::new();
+    for mut condition in conditions {
+        let listed = match ports {
+            _ if condition.attribute != Attribute::Port => None,
+            Ports::One(port) => Some(condition.values.contains(&Value::Port(*port))),
+            Ports::AllBut(others) => {
+                condition.values.retain(|value| !matches!(value, Value::Port(port) if others.contains(port)));
+                condition.values.is_empty().then_some(false)
+            }
+        };
+        match listed {
+            None => open.push(condition),
+            Some(listed) if listed == condition.negated => return None,
+            Some(_) => {}
+        }
+    }
+    Some(open)
+}
