@@ -1,1 +1,21 @@
-//! Turns changed objects into changed proxy configurations, and knows who holds which.
+//! Changed objects in, changed proxy configurations out; and who holds which.
+//!
+//! ```text
+//! Change ─ Index ─ Target (a Plan and a Frame, each compiled once and shared) ─ Proxy ─ Delivery ─ xds::Stream
+//! ```
+//!
+//! The index only decides which target each proxy has. Compiling happens later, outside its lock, when the proxy's
+//! transport or a status reader first needs the bytes. Lock the index before a proxy, never after.
+
+mod delivery;
+mod directory;
+mod index;
+mod proxy;
+mod rollout;
+mod status;
+mod target;
+
+pub use index::{Index, Options};
+pub use proxy::{Hello, Outcome, Peer, PeerIdentity, Proxy};
+pub use rollout::{Laggard, PolicyRollout, Rollout, Subject};
+pub use status::{PolicyRevision, ProxyState, ProxyStatus, TypeStatus};

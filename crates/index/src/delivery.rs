@@ -1,0 +1,215 @@
+//! Turns a target into the offers of one stream, in an order that is safe.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use jiff::Timestamp;
+use rbacd_compile::{Epochs, FilterName, Ports, TcpChain, TcpSlot, refusing_resource};
+use rbacd_xds::{Kind, Resource, Response, Standing, Stream};
+
+use crate::target::{Plan, Target, resource};
+
+/// Bounds the compiling that one proxy can ask for.
+const MAX_FILTERS: usize = 6_000;
+
+#[derive(Default)]
+pub(crate) struct Delivery {
+    pub stream: Stream,
+    /// On-demand clusters by name, which the directory keeps current.
+    pub destinations: BTreeMap<Arc<str>, Resource>,
+    /// Why the offers fall short of the target.
+    shortfall: Option<String>,
+    has_offered: bool,
+    has_seen_filters: bool,
+    /// Every cluster of a target on this stream. A draining listener or an unacknowledged filter may use an old one.
+    clusters: BTreeMap<Arc<str>, Resource>,
+    authorizer_cluster: Option<Arc<str>>,
+    /// Held so that other proxies in the same epochs share them.
+    listeners: Arc<Vec<Resource>>,
+    http_plan: Option<Arc<Plan>>,
+    tcp: BTreeMap<Ports, OfferedChain>,
+}
+
+struct OfferedChain {
+    epoch: u32,
+    chain: Arc<TcpChain>,
+}
+
+/// The filters that a proxy asks for.
+#[derive(Default)]
+struct Wanted {
+    http: BTreeSet<Ports>,
+    tcp: BTreeMap<Ports, BTreeSet<(u32, TcpSlot)>>,
+    unknown: Option<Arc<str>>,
+}
+
+impl Delivery {
+    pub fn offer(&mut self, target: &Target, has_own_listeners: bool) {
+        let Target { plan, frame } = target;
+        self.shortfall = plan.awaits_keys().then(|| "the keys of a JWT rule are being fetched".to_owned());
+        if !plan.awaits_keys() {
+            self.http_plan = Some(plan.clone());
+        }
+        let Some(http_plan) = self.http_plan.clone() else { return };
+        self.has_offered = true;
+        self.offer_clusters(target);
+        let secrets = self.stream.of_mut(Kind::Secret);
+        let named: Vec<Resource> =
+            frame.secrets.iter().filter(|secret| secrets.names().any(|name| *name == secret.name)).cloned().collect();
+        secrets.offer(named);
+
+        let wanted = self.wanted_filters();
+        // A draining listener keeps asking for its HTTP filters, and must keep getting the current ones.
+        let http_ports: BTreeSet<&Ports> = frame.layout.http_ports().chain(&wanted.http).collect();
+        let http: Vec<Resource> = http_ports.into_iter().map(|ports| http_plan.http(ports)).collect();
+        if has_own_listeners {
+            self.offer_to_own_listeners(plan, &wanted, http);
+        } else {
+            self.offer_with_listeners(target, &wanted, &http);
+        }
+    }
+
+    /// Closes a proxy that serves a workload which is gone. One that never held anything is sent nothing.
+    pub fn lock_down(&mut self) {
+        if !self.has_offered && !self.is_resumed() {
+            return;
+        }
+        let filters = self.stream.of_mut(Kind::Extension);
+        let names = filters.names().take(MAX_FILTERS).filter_map(|name| FilterName::parse(name));
+        let refusing: Vec<Resource> = names.map(|name| resource(refusing_resource(&name))).collect();
+        filters.offer(refusing);
+        self.stream.of_mut(Kind::Listener).offer([]);
+        self.tcp.clear();
+        (self.http_plan, self.authorizer_cluster) = (None, None);
+    }
+
+    pub fn next(&mut self, now: Timestamp) -> Option<Response> {
+        Kind::ALL.into_iter().find_map(|kind| if self.must_wait(kind) { None } else { self.stream.next(kind, now) })
+    }
+
+    pub fn standing(&self) -> Standing {
+        let own = if self.shortfall.is_some() || !self.has_offered { Standing::Pending } else { Standing::Held };
+        Kind::ALL.into_iter().map(|kind| self.stream.of(kind).standing()).fold(own, Standing::max)
+    }
+
+    pub fn shortfall(&self) -> Option<&str> {
+        self.shortfall.as_deref()
+    }
+
+    pub fn has_offered(&self) -> bool {
+        self.has_offered
+    }
+
+    fn is_resumed(&self) -> bool {
+        self.stream.of(Kind::Listener).is_resumed() || self.stream.of(Kind::Extension).is_resumed()
+    }
+
+    fn must_wait(&self, kind: Kind) -> bool {
+        let clusters = self.stream.of(Kind::Cluster);
+        match kind {
+            // Only the names of its filters tell which epochs a returning proxy is in.
+            Kind::Listener => self.stream.of(kind).is_resumed() && !self.stream.of(Kind::Extension).is_open(),
+            // A filter without its cluster cannot ask the authorizer, and may be set to fail open.
+            Kind::Extension => {
+                let is_pending = |name: &Arc<str>| clusters.standing_of(name) == Standing::Pending;
+                clusters.is_open() && self.authorizer_cluster.as_ref().is_some_and(is_pending)
+            }
+            Kind::Cluster | Kind::Secret => false,
+        }
+    }
+
+    fn offer_clusters(&mut self, Target { plan, frame }: &Target) {
+        for cluster in frame.clusters.iter().chain(&plan.authorizer_cluster) {
+            self.clusters.insert(cluster.name.clone(), cluster.clone());
+        }
+        self.authorizer_cluster = plan.authorizer_cluster.as_ref().map(|cluster| cluster.name.clone());
+        self.stream.of_mut(Kind::Cluster).offer(self.clusters.values().chain(self.destinations.values()).cloned());
+    }
+
+    fn wanted_filters(&self) -> Wanted {
+        let mut wanted = Wanted::default();
+        for (count, name) in self.stream.of(Kind::Extension).names().enumerate() {
+            match FilterName::parse(name).filter(|_| count < MAX_FILTERS) {
+                Some(FilterName::Http(ports)) => _ = wanted.http.insert(ports),
+                Some(FilterName::Tcp { ports, slot, epoch }) => {
+                    _ = wanted.tcp.entry(ports).or_default().insert((epoch, slot))
+                }
+                None => wanted.unknown = Some(name.clone()),
+            }
+        }
+        wanted
+    }
+
+    /// Such a listener cannot be swapped, so its TCP filters change in place.
+    fn offer_to_own_listeners(&mut self, plan: &Plan, wanted: &Wanted, mut filters: Vec<Resource>) {
+        for (ports, slots) in &wanted.tcp {
+            if TcpSlot::ALL.iter().all(|slot| slots.contains(&(0, *slot))) {
+                filters.extend(plan.tcp(ports, 0));
+            } else {
+                // The missing one may be the one that denies.
+                self.shortfall = Some(format!("it asks for only some of the four filters rbacd.tcp.{ports}.*"));
+            }
+        }
+        if let Some(name) = &wanted.unknown {
+            self.shortfall = Some(format!("it asks for {name:?}, which is no filter of rbacd's"));
+        } else if filters.is_empty() && wanted.tcp.is_empty() {
+            self.shortfall = Some("none of its listeners asks for a filter".to_owned());
+        } else if self.authorizer_cluster.is_some() && !self.stream.of(Kind::Cluster).is_open() {
+            self.shortfall = Some("it needs `cds_config` to reach the authorizer of a CUSTOM policy".to_owned());
+        }
+        self.stream.of_mut(Kind::Extension).offer(filters);
+    }
+
+    fn offer_with_listeners(&mut self, target: &Target, wanted: &Wanted, http: &[Resource]) {
+        if !self.has_seen_filters && self.stream.of(Kind::Extension).is_open() {
+            self.has_seen_filters = true;
+            if self.is_resumed() {
+                self.tcp.clear();
+            }
+        }
+        let mut inherited = Vec::new();
+        for ports in target.frame.layout.tcp_ports() {
+            let chain = target.plan.tcp_chain(ports);
+            let epoch = match (self.tcp.get(ports), wanted.tcp.get(ports).and_then(BTreeSet::last)) {
+                (Some(old), _) if Arc::ptr_eq(&old.chain, &chain) || chain.only_widens(&old.chain) => old.epoch,
+                (Some(old), _) => old.epoch.wrapping_add(1),
+                (None, Some((epoch, _))) => {
+                    inherited.push(ports);
+                    *epoch
+                }
+                (None, None) => 0,
+            };
+            self.tcp.insert(ports.clone(), OfferedChain { epoch, chain });
+        }
+        self.offer_filters(target, http);
+
+        // An inherited chain that is not the current one may have admitted anyone, so it is drained.
+        let filters = self.stream.of(Kind::Extension);
+        let is_held = |filter: &Resource| filters.standing_of(&filter.name) == Standing::Held;
+        let mut drained_any = false;
+        for (ports, offered) in self.tcp.iter_mut().filter(|(ports, _)| inherited.contains(ports)) {
+            if !target.plan.tcp(ports, offered.epoch).iter().all(is_held) {
+                offered.epoch = offered.epoch.wrapping_add(1);
+                drained_any = true;
+            }
+        }
+        if drained_any {
+            self.offer_filters(target, http);
+        }
+        self.listeners = target
+            .frame
+            .listeners(self.epochs(target).map(|(ports, epoch)| (ports.clone(), epoch)).collect::<Epochs>());
+        self.stream.of_mut(Kind::Listener).offer(self.listeners.iter().cloned());
+    }
+
+    fn epochs<'a>(&'a self, target: &'a Target) -> impl Iterator<Item = (&'a Ports, u32)> {
+        target.frame.layout.tcp_ports().filter_map(|ports| Some((ports, self.tcp.get(ports)?.epoch)))
+    }
+
+    fn offer_filters(&mut self, target: &Target, http: &[Resource]) {
+        let tcp: Vec<Resource> = self.epochs(target).flat_map(|(ports, epoch)| target.plan.tcp(ports, epoch)).collect();
+        self.stream.of_mut(Kind::Extension).offer(http.iter().cloned().chain(tcp));
+    }
+}

@@ -1,0 +1,265 @@
+//! One proxy: who it is, what it should hold, and how far it has come.
+
+use std::{
+    collections::BTreeSet,
+    net::SocketAddr,
+    sync::Arc,
+    task::{Context, Poll, Waker},
+};
+
+use jiff::{SignedDuration, Timestamp};
+use parking_lot::{Mutex, MutexGuard};
+use rbacd_compile::{DestinationName, MINIMUM_ENVOY, NodeDescription, Role};
+use rbacd_policy::Name;
+use rbacd_xds::{Kind, Request, Resource, Response, Standing, TooManyNames};
+
+use crate::{PolicyRevision, delivery::Delivery, target::Target};
+
+/// What the first request of a stream tells.
+#[derive(Clone, Debug)]
+pub struct Hello {
+    pub id: String,
+    /// The node metadata under the key `rbacd`, or null.
+    pub metadata: serde_json::Value,
+    pub envoy_version: Option<(u32, u32, u32)>,
+    pub delta: bool,
+    pub peer: Peer,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Peer {
+    pub address: Option<SocketAddr>,
+    /// What its certificate proves. With one, it is served only a workload of that account.
+    pub identity: Option<PeerIdentity>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PeerIdentity {
+    pub namespace: String,
+    pub service_account: String,
+}
+
+/// What a request brought about.
+#[derive(Debug, Default)]
+pub struct Outcome {
+    /// The proxy rejected a response, for this reason.
+    pub rejection: Option<Arc<str>>,
+    /// The proxy has caught up with a change that came this long ago.
+    pub caught_up_after: Option<SignedDuration>,
+    /// `Index::watch_destinations` must be called before the next response is pulled.
+    pub wants_destinations: bool,
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) enum Assignment {
+    /// The first load is not complete.
+    Waiting,
+    Unknown(String),
+    Refused(String),
+    Serve(Target),
+}
+
+pub struct Proxy {
+    pub(crate) serial: u64,
+    pub(crate) id: String,
+    pub(crate) node: Result<NodeDescription, String>,
+    pub(crate) envoy_version: Option<(u32, u32, u32)>,
+    pub(crate) delta: bool,
+    pub(crate) peer: Peer,
+    pub(crate) connected_since: Timestamp,
+    progress: Mutex<Progress>,
+}
+
+pub(crate) struct Progress {
+    pub assignment: Assignment,
+    pub delivery: Delivery,
+    /// The policies of the last target that the proxy held in full. `None` until it has held one on this stream.
+    pub enforced: Option<Arc<[PolicyRevision]>>,
+    /// Policies that differed in a target which the proxy may hold in part, and which has been replaced since.
+    pub overtaken: BTreeSet<Name>,
+    pub last_heard: Timestamp,
+    pub disconnected_at: Option<Timestamp>,
+    /// The oldest change that it has yet to catch up with.
+    changed_at: Option<Timestamp>,
+    needs_offer: bool,
+    waker: Option<Waker>,
+}
+
+impl Proxy {
+    pub(crate) fn new(serial: u64, hello: Hello, now: Timestamp) -> Self {
+        let progress = Progress {
+            assignment: Assignment::Waiting,
+            delivery: Delivery::default(),
+            enforced: None,
+            overtaken: BTreeSet::new(),
+            last_heard: now,
+            disconnected_at: None,
+            changed_at: None,
+            needs_offer: false,
+            waker: None,
+        };
+        let Hello { id, metadata, envoy_version, delta, peer } = hello;
+        let node = NodeDescription::read(&id, metadata);
+        let id = id.chars().take(1024).collect();
+        Self { serial, id, node, envoy_version, delta, peer, connected_since: now, progress: Mutex::new(progress) }
+    }
+
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// The workload that it claims to serve.
+    pub fn workload(&self) -> Option<&Name> {
+        self.node.as_ref().ok().map(|node| &node.workload)
+    }
+
+    /// Why it is being served nothing, unless that is only because the first load is not complete.
+    pub fn refusal(&self) -> Option<String> {
+        match &self.progress.lock().assignment {
+            Assignment::Unknown(reason) | Assignment::Refused(reason) => Some(reason.clone()),
+            Assignment::Waiting | Assignment::Serve(_) => self.too_old(),
+        }
+    }
+
+    pub fn receive(&self, request: Request, now: Timestamp) -> Result<Outcome, TooManyNames> {
+        let kind = request.kind;
+        let mut progress = self.progress.lock();
+        progress.last_heard = now;
+        let receipt = progress.delivery.stream.receive(request, now)?;
+        progress.needs_offer |= receipt.interest_changed;
+        let wants_destinations = receipt.interest_changed && kind == Kind::Cluster && self.has_role(&Role::Sidecar);
+        // An offer without the destinations would not match what a returning sidecar holds.
+        let changed_at = if wants_destinations { None } else { self.advance(&mut progress) };
+        Ok(Outcome {
+            caught_up_after: changed_at
+                .filter(|_| receipt.answer.is_some())
+                .map(|changed_at| now.duration_since(changed_at)),
+            rejection: receipt.answer.and_then(Result::err),
+            wants_destinations,
+        })
+    }
+
+    /// The response counts as sent, so poll only when the transport has room for it.
+    pub fn poll_response(&self, context: &mut Context<'_>, now: Timestamp) -> Poll<Response> {
+        let mut progress = self.progress.lock();
+        if progress.needs_offer {
+            self.advance(&mut progress);
+        }
+        let response = progress.delivery.next(now);
+        if response.is_none() {
+            progress.waker = Some(context.waker().clone());
+        }
+        response.map_or(Poll::Pending, Poll::Ready)
+    }
+
+    /// Its progress, with any new target taken into account.
+    pub(crate) fn progress(&self) -> MutexGuard<'_, Progress> {
+        let mut progress = self.progress.lock();
+        if progress.needs_offer {
+            self.advance(&mut progress);
+        }
+        progress
+    }
+
+    /// When it was last heard from, and when it disconnected. Compiles nothing.
+    pub(crate) fn presence(&self) -> (Timestamp, Option<Timestamp>) {
+        let progress = self.progress.lock();
+        (progress.last_heard, progress.disconnected_at)
+    }
+
+    pub(crate) fn assign(&self, assignment: Assignment, now: Timestamp) {
+        let mut progress = self.progress.lock();
+        if progress.assignment == assignment {
+            return;
+        }
+        if !progress.needs_offer {
+            let unsettled: Vec<Name> = progress.changing_policies().cloned().collect();
+            progress.overtaken.extend(unsettled);
+        }
+        if progress.enforced.is_some() {
+            progress.changed_at.get_or_insert(now);
+        }
+        if !matches!(assignment, Assignment::Serve(_)) {
+            progress.enforced = None;
+        }
+        progress.assignment = assignment;
+        progress.wake();
+    }
+
+    pub(crate) fn wanted_destinations(&self) -> Vec<DestinationName> {
+        let progress = self.progress.lock();
+        let unserved = progress
+            .delivery
+            .stream
+            .of(Kind::Cluster)
+            .names()
+            .filter(|name| !progress.delivery.destinations.contains_key(*name));
+        unserved.filter_map(|name| DestinationName::parse(name)).collect()
+    }
+
+    pub(crate) fn set_destination(&self, cluster: Resource) {
+        let mut progress = self.progress.lock();
+        progress.delivery.destinations.insert(cluster.name.clone(), cluster);
+        progress.wake();
+    }
+
+    pub(crate) fn destinations(&self) -> Vec<DestinationName> {
+        self.progress.lock().delivery.destinations.keys().filter_map(|name| DestinationName::parse(name)).collect()
+    }
+
+    pub(crate) fn mark_disconnected(&self, now: Timestamp) {
+        let mut progress = self.progress.lock();
+        (progress.disconnected_at, progress.waker) = (Some(now), None);
+    }
+
+    pub(crate) fn too_old(&self) -> Option<String> {
+        let (major, minor, patch) = self.envoy_version.filter(|(major, minor, _)| (*major, *minor) < MINIMUM_ENVOY)?;
+        let (least_major, least_minor) = MINIMUM_ENVOY;
+        Some(format!("Envoy {major}.{minor}.{patch} is too old; rbacd needs {least_major}.{least_minor} or later"))
+    }
+
+    fn has_role(&self, role: &Role) -> bool {
+        self.node.as_ref().is_ok_and(|node| node.role == *role)
+    }
+
+    /// Brings the offers up to date. If the proxy holds them all, returns the time of the change it caught up with.
+    fn advance(&self, progress: &mut Progress) -> Option<Timestamp> {
+        if std::mem::take(&mut progress.needs_offer) && self.too_old().is_none() {
+            match &progress.assignment {
+                Assignment::Waiting => {}
+                Assignment::Unknown(_) | Assignment::Refused(_) => progress.delivery.lock_down(),
+                Assignment::Serve(target) => progress.delivery.offer(target, self.has_role(&Role::OwnListeners)),
+            }
+        }
+        let Assignment::Serve(target) = &progress.assignment else { return None };
+        if progress.delivery.standing() != Standing::Held {
+            return None;
+        }
+        progress.enforced = Some(target.plan.policies.clone());
+        progress.overtaken.clear();
+        progress.changed_at.take()
+    }
+}
+
+impl Progress {
+    /// The policies whose revision in the target is not the one last enforced.
+    pub fn changing_policies(&self) -> impl Iterator<Item = &Name> {
+        let wanted: &[PolicyRevision] =
+            if let Assignment::Serve(target) = &self.assignment { &target.plan.policies } else { &[] };
+        let held = self.enforced.as_deref().unwrap_or_default();
+        let (wanted, held) = if std::ptr::eq(wanted, held) {
+            Default::default()
+        } else {
+            (BTreeSet::from_iter(wanted), BTreeSet::from_iter(held))
+        };
+        let differing: Vec<&PolicyRevision> = wanted.symmetric_difference(&held).copied().collect();
+        differing.into_iter().map(|policy| &policy.name)
+    }
+
+    fn wake(&mut self) {
+        self.needs_offer = true;
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
+    }
+}

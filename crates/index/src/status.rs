@@ -1,0 +1,209 @@
+//! What is known about a proxy, as the status API shows it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    net::SocketAddr,
+    sync::Arc,
+};
+
+use jiff::Timestamp;
+use rbacd_policy::{Kind, Meta, MtlsMode, Name};
+use rbacd_xds::{Standing, Subscription};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Proxy,
+    proxy::{Assignment, Progress},
+    target::Target,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum ProxyState {
+    /// It enforces the current configuration on every new request and connection.
+    Synced,
+    Stale,
+    Error,
+    #[serde(rename = "NOT SENT")]
+    NotSent,
+    Disconnected,
+}
+
+impl ProxyState {
+    pub const ALL: [Self; 5] = [Self::Synced, Self::Stale, Self::Error, Self::NotSent, Self::Disconnected];
+
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Synced => "SYNCED",
+            Self::Stale => "STALE",
+            Self::Error => "ERROR",
+            Self::NotSent => "NOT SENT",
+            Self::Disconnected => "DISCONNECTED",
+        }
+    }
+
+    fn of(standing: &Standing) -> Self {
+        match standing {
+            Standing::Held => Self::Synced,
+            Standing::Pending => Self::Stale,
+            Standing::Rejected(_) => Self::Error,
+        }
+    }
+}
+
+impl fmt::Display for ProxyState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.word())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PolicyRevision {
+    pub kind: String,
+    pub name: Name,
+    /// Kubernetes' count of edits to the spec. Files have none.
+    pub generation: Option<i64>,
+    /// Changes with the spec and with the dry-run annotation.
+    pub digest: Arc<str>,
+}
+
+impl PolicyRevision {
+    pub fn new(kind: Kind, meta: &Meta) -> Self {
+        Self {
+            kind: kind.to_string(),
+            name: meta.name.clone(),
+            generation: meta.generation,
+            digest: meta.digest.clone(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ProxyStatus {
+    pub id: String,
+    pub workload: Option<Name>,
+    pub state: ProxyState,
+    /// Why it is not SYNCED, or what else is worth knowing.
+    pub message: Option<String>,
+    /// `sidecar`, `standalone` or `own-listeners`.
+    pub kind: Option<String>,
+    pub address: Option<SocketAddr>,
+    pub envoy_version: Option<String>,
+    /// `delta` or `sotw`.
+    pub protocol: String,
+    pub connected_since: Timestamp,
+    pub disconnected_at: Option<Timestamp>,
+    /// Its workload is known, and it may have that workload's configuration.
+    pub assigned: bool,
+    /// The last that it acknowledged is the current configuration. A disconnected proxy can be current too.
+    pub current: bool,
+    /// The last set that it acknowledged in full. `None` if it has acknowledged none on this stream.
+    pub policies: Option<Arc<[PolicyRevision]>>,
+    /// The policies of which it may hold another revision than the current one.
+    pub pending_policies: BTreeSet<Name>,
+    /// By `cds`, `lds`, `ecds` and `sds`, for those that it asks for.
+    pub types: BTreeMap<String, TypeStatus>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TypeStatus {
+    pub state: ProxyState,
+    pub sent_version: Option<String>,
+    pub sent_nonce: Option<String>,
+    pub sent_at: Option<Timestamp>,
+    pub acked_version: Option<String>,
+    pub acked_nonce: Option<String>,
+    pub acked_at: Option<Timestamp>,
+    /// Envoy's reason for rejecting what is current.
+    pub error: Option<String>,
+}
+
+impl TypeStatus {
+    fn new(subscription: &Subscription) -> Self {
+        let (sent, accepted, standing) =
+            (subscription.last_sent(), subscription.last_accepted(), subscription.standing());
+        Self {
+            state: if sent.is_some() { ProxyState::of(&standing) } else { ProxyState::NotSent },
+            sent_version: sent.map(|sent| sent.version.to_string()),
+            sent_nonce: sent.map(|sent| sent.nonce.to_string()),
+            sent_at: sent.map(|sent| sent.at),
+            acked_version: accepted.map(|accepted| accepted.version.to_string()),
+            acked_nonce: accepted.map(|accepted| accepted.nonce.to_string()),
+            acked_at: accepted.map(|accepted| accepted.at),
+            error: if let Standing::Rejected(reason) = standing { Some(reason.to_string()) } else { None },
+        }
+    }
+}
+
+impl Proxy {
+    pub fn state(&self) -> ProxyState {
+        let progress = self.progress();
+        if progress.disconnected_at.is_some() { ProxyState::Disconnected } else { self.state_if_connected(&progress).0 }
+    }
+
+    pub fn status(&self) -> ProxyStatus {
+        let progress = self.progress();
+        let (state, message) = self.state_if_connected(&progress);
+        let subscriptions = rbacd_xds::Kind::ALL.map(|kind| (kind, progress.delivery.stream.of(kind)));
+        let open = subscriptions.into_iter().filter(|(_, subscription)| subscription.is_open());
+        ProxyStatus {
+            id: self.id.clone(),
+            workload: self.workload().cloned(),
+            state: if progress.disconnected_at.is_some() { ProxyState::Disconnected } else { state },
+            message,
+            kind: self.node.as_ref().ok().map(|node| node.role.word().to_owned()),
+            address: self.peer.address,
+            envoy_version: self.envoy_version.map(|(major, minor, patch)| format!("{major}.{minor}.{patch}")),
+            protocol: if self.delta { "delta" } else { "sotw" }.to_owned(),
+            connected_since: self.connected_since,
+            disconnected_at: progress.disconnected_at,
+            assigned: matches!(progress.assignment, Assignment::Serve(_)),
+            current: state == ProxyState::Synced,
+            policies: progress.enforced.clone(),
+            pending_policies: progress.changing_policies().chain(&progress.overtaken).cloned().collect(),
+            types: open
+                .map(|(kind, subscription)| (kind.service().to_owned(), TypeStatus::new(subscription)))
+                .collect(),
+        }
+    }
+
+    fn state_if_connected(&self, progress: &Progress) -> (ProxyState, Option<String>) {
+        let delivery = &progress.delivery;
+        match (&progress.assignment, self.too_old()) {
+            (_, Some(reason)) => (ProxyState::Error, Some(reason)),
+            (Assignment::Refused(reason), _) => (ProxyState::Error, Some(reason.clone())),
+            (Assignment::Unknown(reason), _) => (ProxyState::NotSent, Some(reason.clone())),
+            (Assignment::Waiting, _) => (ProxyState::NotSent, Some("rbacd has not loaded its source yet".to_owned())),
+            (Assignment::Serve(target), _) => match delivery.standing() {
+                Standing::Rejected(reason) => (ProxyState::Error, Some(reason.to_string())),
+                Standing::Held => (ProxyState::Synced, self.caveat(target)),
+                Standing::Pending => {
+                    let state = if delivery.has_offered() { ProxyState::Stale } else { ProxyState::NotSent };
+                    (state, delivery.shortfall().map(str::to_owned))
+                }
+            },
+        }
+    }
+
+    /// Why a synced proxy refuses more than its policies seem to say.
+    fn caveat(&self, target: &Target) -> Option<String> {
+        let profile = &target.plan.profile;
+        if let Some((kind, meta)) = profile.resources().find(|(_, meta)| !meta.is_valid()) {
+            return Some(format!("{kind} {} is invalid and fails closed", meta.name));
+        }
+        if let Some(Err(reason)) = &profile.authorizer {
+            return Some(format!("its CUSTOM rules deny because {reason}"));
+        }
+        let node = self.node.as_ref().ok()?;
+        let rbacd_compile::Role::Standalone { listen, .. } = &node.role else { return None };
+        let strict =
+            listen.iter().find(|exposure| profile.mtls_mode(Some(exposure.workload_port)) == MtlsMode::Strict)?;
+        node.cert_dir
+            .is_none()
+            .then(|| format!("port {} is STRICT, so without --cert-dir it refuses everyone", strict.workload_port))
+    }
+}
