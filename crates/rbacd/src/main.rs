@@ -1,11 +1,14 @@
 //! The `rbacd` binary: flags, wiring and output.
 
+mod client;
 mod commands;
 mod diagnostics;
 mod explanation;
 mod input;
+mod logging;
 mod output;
 mod sarif;
+mod table;
 
 use std::process::ExitCode;
 
@@ -23,6 +26,16 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Serve policies to Envoys over ADS, and their status over HTTP
+    Serve(Box<commands::serve::Args>),
+    /// Print a bootstrap for a standalone Envoy
+    Bootstrap(commands::bootstrap::Args),
+    /// Show what each proxy has acknowledged
+    Status(commands::status::Args),
+    /// Wait until every affected proxy enforces the current policies
+    Wait(commands::wait::Args),
+    /// Print the Envoy filters of a workload
+    Render(commands::render::Args),
     /// Check policies for errors and for mistakes that Istio accepts
     Validate(commands::validate::Args),
     /// Show how one request is decided, and by which rule
@@ -44,6 +57,11 @@ enum Command {
 impl Command {
     fn run(self) -> Result<ExitCode> {
         match self {
+            Self::Serve(args) => commands::serve::run(*args),
+            Self::Bootstrap(args) => commands::bootstrap::run(args),
+            Self::Status(args) => block_on(commands::status::run(args)),
+            Self::Wait(args) => block_on(commands::wait::run(args)),
+            Self::Render(args) => block_on(commands::render::run(args)),
             Self::Validate(args) => block_on(commands::validate::run(args)),
             Self::Explain(args) => block_on(commands::explain::run(*args)),
             Self::Test(args) => block_on(commands::test::run(args)),

@@ -1,1 +1,10 @@
-//! ADS and the status API over the index.
+//! ADS and the status API around the index.
+
+mod ads;
+mod api;
+mod control;
+mod metrics;
+
+pub use ads::serve_ads;
+pub use api::{ProxyFilter, ProxyList, RolloutAnswer, RolloutQuestion, serve_api};
+pub use control::Control;

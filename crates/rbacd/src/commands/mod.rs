@@ -1,10 +1,15 @@
 //! One module for each command.
 
+pub mod bootstrap;
 pub mod capture;
 pub mod cert;
 pub mod completions;
 pub mod diff;
 pub mod explain;
+pub mod render;
+pub mod serve;
+pub mod status;
 pub mod test;
 pub mod validate;
+pub mod wait;
 pub mod who_can;

@@ -1,0 +1,125 @@
+use std::{net::SocketAddr, process::ExitCode, sync::Arc, time::Duration};
+
+use anyhow::{Context, Error, Result, bail};
+use clap::error::ErrorKind;
+use futures::TryFutureExt;
+use ipnet::IpNet;
+use rbacd_index::Options;
+use rbacd_server::{Control, serve_ads, serve_api};
+use rbacd_sources::{Source, install_crypto_provider, kube_client};
+use tokio::{
+    net::{TcpListener, TcpSocket},
+    signal::unix::{SignalKind, signal},
+    task::JoinSet,
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::{input::Input, logging::Logging, output};
+
+/// A proxy that does not read must not hold up the exit.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
+/// A whole fleet reconnects at once. The kernel caps this at `net.core.somaxconn`.
+const BACKLOG: u32 = 65_535;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    input: Input,
+    /// Where to serve plaintext ADS
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:15010")]
+    xds_addr: SocketAddr,
+    /// Where to serve the status API
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:15014")]
+    http_addr: SocketAddr,
+    /// Allow plaintext ADS outside loopback, where anyone can read any workload's policies and pose as its proxy
+    #[arg(long)]
+    insecure: bool,
+    /// With --kube, the namespace in which rbacd keeps its own objects
+    #[arg(long, default_value = "istio-system")]
+    namespace: String,
+    /// A range of Pod or Service addresses, within which sidecars use mTLS; may be repeated
+    #[arg(long = "cluster-range", value_name = "CIDR")]
+    cluster_ranges: Vec<IpNet>,
+    /// How long a disconnected proxy stays listed
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = humantime::parse_duration)]
+    disconnected_retention: Duration,
+    #[command(flatten)]
+    logging: Logging,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    if !args.xds_addr.ip().to_canonical().is_loopback() && !args.insecure {
+        let message =
+            format!("plaintext ADS on {} is open to the network; add --insecure if that is meant\n", args.xds_addr);
+        return Err(clap::Error::raw(ErrorKind::MissingRequiredArgument, message).into());
+    }
+    args.logging.start();
+    install_crypto_provider();
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(serve(args));
+    runtime.shutdown_background();
+    outcome.map(|()| ExitCode::SUCCESS)
+}
+
+async fn serve(args: Args) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let stop = CancellationToken::new();
+    let options = Options {
+        revision: args.input.revision.clone(),
+        accept_described_workloads: !args.input.kube,
+        retention: args.disconnected_retention.try_into()?,
+    };
+    let control = Control::start(options, stop.clone());
+    let kube = if args.input.kube { Some(kube_client().await.map_err(Error::msg)?) } else { None };
+    start_source(&args, kube.clone(), &control, &stop)?;
+    control.set_cluster_ranges(&args.cluster_ranges);
+
+    let mut servers: JoinSet<Result<()>> = JoinSet::new();
+    let (ads, api) = (listen(args.xds_addr, "--xds-addr")?, listen(args.http_addr, "--http-addr")?);
+    tracing::info!(xds = %ads.local_addr()?, http = %api.local_addr()?, "listening");
+    servers.spawn(serve_ads(control.clone(), ads).err_into());
+    servers.spawn(serve_api(control.clone(), api).err_into());
+
+    tokio::select! {
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+        Some(ended) = servers.join_next() => ended??,
+    }
+    tracing::info!("stopping; proxies keep their configuration");
+    stop.cancel();
+    let _ = tokio::time::timeout(SHUTDOWN_GRACE, servers.join_all()).await;
+    Ok(())
+}
+
+fn start_source(
+    args: &Args,
+    kube: Option<kube::Client>,
+    control: &Arc<Control>,
+    stop: &CancellationToken,
+) -> Result<()> {
+    let (input, sink, stop) = (&args.input, control.sink(), stop.clone());
+    let source = match kube {
+        Some(client) => Source::watch_kube(client, input.kube_options(), sink, stop),
+        None => Source::watch_files(input.files.clone(), input.mesh_config.clone(), sink, stop),
+    };
+    match source {
+        Ok(source) => control.set_source(source),
+        Err(diagnostics) => {
+            for found in diagnostics.iter().filter(|found| found.is_error()) {
+                tracing::error!("{}", output::escape(&found.to_string()));
+            }
+            bail!("not starting, because the input has errors; `rbacd validate` shows them in place");
+        }
+    }
+    Ok(())
+}
+
+fn listen(address: SocketAddr, flag: &str) -> Result<TcpListener> {
+    let bind = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    bind().with_context(|| format!("cannot listen on {address} (set another with {flag})"))
+}

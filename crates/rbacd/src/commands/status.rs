@@ -1,0 +1,122 @@
+use std::{fmt::Write, process::ExitCode, time::Duration};
+
+use anyhow::Result;
+use jiff::Timestamp;
+use rbacd_index::{ProxyState, ProxyStatus};
+use rbacd_policy::Name;
+use rbacd_server::{ProxyFilter, ProxyList};
+use rbacd_sources::{KeyState, SourceState};
+use serde_json::Value;
+
+use crate::{
+    client::Server,
+    output::{self, Format, escape},
+    table::table,
+};
+
+const WATCH_INTERVAL: Duration = Duration::from_millis(500);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    server: Server,
+    /// Only the proxies of this namespace
+    #[arg(short, long)]
+    namespace: Option<String>,
+    /// Only the proxies of this workload
+    #[arg(long, value_name = "NS/NAME")]
+    workload: Option<Name>,
+    /// Only the proxies that this policy reaches
+    #[arg(long, value_name = "NS/NAME")]
+    policy: Option<Name>,
+    /// Only the proxies in this state: synced, stale, error, not-sent or disconnected
+    #[arg(long, value_parser = parse_state)]
+    state: Option<ProxyState>,
+    /// Print again whenever something changes
+    #[arg(short, long)]
+    watch: bool,
+    /// The format of the result; with --watch, JSON is one line for each change
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let client = args.server.connect().await?;
+    let filter =
+        ProxyFilter { namespace: args.namespace, workload: args.workload, state: args.state, policy: args.policy };
+    let show = |body: &Value| match args.output {
+        Format::Text => output::print(describe(&serde_json::from_value(body.clone())?)?),
+        Format::Json if args.watch => output::print(format_args!("{body}\n")),
+        Format::Json => output::print_json(body),
+    };
+    let mut last: Result<Value, String> = Ok(client.get("/v1/proxies", &filter).await?);
+    last.iter().try_for_each(show)?;
+    if !args.watch {
+        return Ok(ExitCode::SUCCESS);
+    }
+    loop {
+        tokio::time::sleep(WATCH_INTERVAL).await;
+        let next = client.get("/v1/proxies", &filter).await.map_err(|error| format!("{error:#}"));
+        match &next {
+            _ if next == last => {}
+            Ok(body) if args.output == Format::Text => output::print("\n").and_then(|()| show(body))?,
+            Ok(body) => show(body)?,
+            Err(reason) => output::note(format_args!("{}\n", escape(reason))),
+        }
+        last = next;
+    }
+}
+
+fn parse_state(text: &str) -> Result<ProxyState, &'static str> {
+    let found =
+        ProxyState::ALL.into_iter().find(|state| state.word().eq_ignore_ascii_case(&text.replace(['-', '_'], " ")));
+    found.ok_or("write synced, stale, error, not-sent or disconnected")
+}
+
+fn describe(list: &ProxyList) -> Result<String> {
+    let header = ["PROXY", "WORKLOAD", "STATE", "CDS", "LDS", "ECDS", "POLICIES", "ENVOY", "AGE"];
+    let mut text =
+        if list.proxies.is_empty() { "No proxies.\n".to_owned() } else { table(header, list.proxies.iter().map(row)) };
+    let about_proxies =
+        list.proxies.iter().filter_map(|proxy| Some(format!("{}: {}", proxy.id, proxy.message.as_ref()?)));
+    let about_source = list.source.iter().filter(|source| source.state != SourceState::Healthy).map(|source| {
+        let effect = if source.state == SourceState::Loading {
+            "nothing is served yet"
+        } else {
+            "proxies keep the last good state"
+        };
+        format!("warning: {effect}: {}", source.message.as_deref().unwrap_or("the source is loading"))
+    });
+    let about_keys = list.key_sets.iter().filter_map(|keys| {
+        let effect =
+            if keys.state == KeyState::Stale { "the last good keys are used" } else { "its tokens are refused" };
+        Some(format!("warning: cannot fetch {}, so {effect}: {}", keys.url, keys.last_error.as_ref()?))
+    });
+    let about_policies = list.diagnostics.iter().map(|found| format!("error: {found}"));
+    for (index, remark) in about_proxies.chain(about_source).chain(about_keys).chain(about_policies).enumerate() {
+        writeln!(text, "{}{}", if index == 0 { "\n" } else { "" }, escape(&remark))?;
+    }
+    Ok(text)
+}
+
+fn row(proxy: &ProxyStatus) -> [String; 9] {
+    let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".to_owned());
+    let of_type = |name: &str| or_dash(proxy.types.get(name).map(|status| status.state.to_string()));
+    let age = match Timestamp::now().duration_since(proxy.connected_since).as_secs().max(0) {
+        seconds @ ..120 => format!("{seconds}s"),
+        seconds @ ..7_200 => format!("{}m", seconds / 60),
+        seconds @ ..172_800 => format!("{}h", seconds / 3_600),
+        seconds => format!("{}d", seconds / 86_400),
+    };
+    [
+        proxy.id.clone(),
+        or_dash(proxy.workload.as_ref().map(Name::to_string)),
+        proxy.state.to_string(),
+        of_type("cds"),
+        of_type("lds"),
+        of_type("ecds"),
+        or_dash(proxy.policies.as_ref().map(|policies| policies.len().to_string())),
+        or_dash(proxy.envoy_version.clone()),
+        age,
+    ]
+}

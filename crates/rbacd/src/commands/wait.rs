@@ -1,0 +1,100 @@
+use std::{
+    fmt::Write,
+    process::ExitCode,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use rbacd_index::{PolicyRollout, Rollout};
+use rbacd_policy::Name;
+use rbacd_server::{RolloutAnswer, RolloutQuestion};
+use tokio::time::{sleep, timeout};
+
+use crate::{
+    client::{Client, Server},
+    output::{self, Format, escape},
+};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
+/// Beyond the timeout, for the server's last answer to arrive.
+const ANSWER_GRACE: Duration = Duration::from_secs(3);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The policies to wait for, present or just deleted [default: all]
+    #[arg(value_name = "NS/POLICY")]
+    policies: Vec<Name>,
+    #[command(flatten)]
+    server: Server,
+    /// Expect the policies to be gone, even if this rbacd never saw them
+    #[arg(long, requires = "policies")]
+    deleted: bool,
+    /// How long to wait before failing
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+    /// The format of the result
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let question = RolloutQuestion { policies: args.policies, deleted: args.deleted, timeout_ms: 0 };
+    let answer = await_rollout(&args.server.connect().await?, question, args.timeout).await;
+    match args.output {
+        Format::Json => output::print_json(&answer)?,
+        Format::Text => output::print(describe(&answer)?)?,
+    }
+    Ok(output::exit_code(!answer.rollout.done))
+}
+
+/// Keeps asking through restarts of rbacd and outages of its source, until it is done, hopeless or too late.
+pub async fn await_rollout(client: &Client, mut question: RolloutQuestion, patience: Duration) -> RolloutAnswer {
+    let started = Instant::now();
+    loop {
+        let left = patience.saturating_sub(started.elapsed());
+        question.timeout_ms = left.as_millis().try_into().unwrap_or(u64::MAX);
+        let unavailable = |reason: String| RolloutAnswer { rollout: Rollout::default(), unavailable: Some(reason) };
+        let answer = match timeout(left.saturating_add(ANSWER_GRACE), client.post("/v1/rollout", &question)).await {
+            Ok(Ok(answer)) => answer,
+            Ok(Err(error)) => unavailable(format!("{error:#}")),
+            Err(_) => unavailable("rbacd did not answer".to_owned()),
+        };
+        if answer.rollout.done || !answer.rollout.errors.is_empty() || started.elapsed() + RETRY_PAUSE >= patience {
+            return answer;
+        }
+        sleep(RETRY_PAUSE).await;
+    }
+}
+
+pub fn describe(answer: &RolloutAnswer) -> Result<String> {
+    let mut text = String::new();
+    for fault in answer.rollout.errors.iter().chain(&answer.unavailable) {
+        writeln!(text, "error: {}", escape(fault))?;
+    }
+    for policy in answer.rollout.policies.iter().filter(|_| answer.rollout.errors.is_empty()) {
+        writeln!(text, "{}", summary(policy))?;
+        for laggard in &policy.laggards {
+            let reason = laggard.message.as_ref().map(|message| format!(": {message}")).unwrap_or_default();
+            writeln!(text, "  {}", escape(&format!("{} is {}{reason}", laggard.id, laggard.state)))?;
+        }
+        let unnamed = (policy.affected - policy.enforced).saturating_sub(policy.laggards.len());
+        if unnamed > 0 {
+            writeln!(text, "  and {unnamed} more")?;
+        }
+    }
+    Ok(text)
+}
+
+fn summary(&PolicyRollout { ref name, deleted, affected, enforced, done, .. }: &PolicyRollout) -> String {
+    let share = format!("{enforced} of {affected} {}", if affected == 1 { "proxy" } else { "proxies" });
+    match name {
+        None if affected == 0 => "timed out: no proxy of a known workload is connected".to_owned(),
+        None if done => format!("the current state is enforced by {share}"),
+        None => format!("timed out: the current state is enforced by only {share}"),
+        Some(name) if deleted && done => format!("{name} is deleted, and no proxy enforces it"),
+        Some(name) if deleted => format!("timed out: {name} is deleted, but these proxies may still enforce it"),
+        Some(name) if affected == 0 => format!("timed out: {name} reaches no proxy; check its namespace and selector"),
+        Some(name) if done => format!("{name} is enforced by {share}"),
+        Some(name) => format!("timed out: {name} is enforced by only {share}"),
+    }
+}

@@ -1,0 +1,154 @@
+//! The gRPC side of ADS: a thin shell around each proxy's state machine.
+
+mod wire;
+
+mod pb {
+    #![allow(clippy::all)]
+    tonic::include_proto!("envoy.service.discovery.v3");
+}
+
+use std::{future::poll_fn, sync::Arc, time::Duration};
+
+use futures::stream::BoxStream;
+use jiff::Timestamp;
+use pb::aggregated_discovery_service_server::{AggregatedDiscoveryService, AggregatedDiscoveryServiceServer};
+use rbacd_index::{Peer, Proxy};
+use tokio::{net::TcpListener, time::timeout};
+use tonic::{
+    Request, Response, Status, Streaming,
+    transport::{Server, server::TcpIncoming},
+};
+use wire::Wire;
+
+use crate::Control;
+
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(20);
+const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(10);
+const HELLO_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Serves plaintext ADS until the control plane stops.
+pub async fn serve_ads(control: Arc<Control>, listener: TcpListener) -> Result<(), tonic::transport::Error> {
+    let stopped = control.stop.clone().cancelled_owned();
+    grpc_server()
+        .add_service(AggregatedDiscoveryServiceServer::new(Ads(control)))
+        .serve_with_incoming_shutdown(TcpIncoming::from(listener).with_nodelay(Some(true)), stopped)
+        .await
+}
+
+fn grpc_server() -> Server {
+    Server::builder()
+        .http2_keepalive_interval(Some(KEEPALIVE_INTERVAL))
+        .http2_keepalive_timeout(Some(KEEPALIVE_TIMEOUT))
+        .max_concurrent_streams(64)
+}
+
+struct Ads(Arc<Control>);
+
+type Responses<T> = BoxStream<'static, Result<T, Status>>;
+
+#[tonic::async_trait]
+impl AggregatedDiscoveryService for Ads {
+    type StreamAggregatedResourcesStream = Responses<pb::DiscoveryResponse>;
+    type DeltaAggregatedResourcesStream = Responses<pb::DeltaDiscoveryResponse>;
+
+    async fn stream_aggregated_resources(
+        &self,
+        request: Request<Streaming<pb::DiscoveryRequest>>,
+    ) -> Result<Response<Self::StreamAggregatedResourcesStream>, Status> {
+        Ok(Response::new(self.open(request)))
+    }
+
+    async fn delta_aggregated_resources(
+        &self,
+        request: Request<Streaming<pb::DeltaDiscoveryRequest>>,
+    ) -> Result<Response<Self::DeltaAggregatedResourcesStream>, Status> {
+        Ok(Response::new(self.open(request)))
+    }
+}
+
+impl Ads {
+    /// The stream runs only while the transport polls it, so a proxy that does not read has nothing queued for it.
+    fn open<R: Wire>(&self, request: Request<Streaming<R>>) -> Responses<R::Response> {
+        let peer = Peer { address: request.remote_addr(), identity: None };
+        let (control, mut requests) = (self.0.clone(), request.into_inner());
+        Box::pin(async_stream::try_stream! {
+            let first = timeout(HELLO_TIMEOUT, requests.message()).await.map_err(|_| Status::deadline_exceeded("no request came"))?;
+            let mut first = first?.ok_or_else(|| Status::invalid_argument("no request came"))?;
+            let session = Session::start(control, first.hello(peer)?);
+            session.receive(first)?;
+            while let Some(response) = session.next_response(&mut requests).await? {
+                yield R::encode(response);
+            }
+        })
+    }
+}
+
+/// Marks its proxy as disconnected however the stream ends.
+struct Session {
+    control: Arc<Control>,
+    proxy: Arc<Proxy>,
+}
+
+impl Session {
+    fn start(control: Arc<Control>, hello: rbacd_index::Hello) -> Self {
+        let proxy = control.index.write().connect(hello, Timestamp::now());
+        match proxy.refusal() {
+            Some(reason) => tracing::warn!(proxy = proxy.id(), reason, "a proxy connected that is not served"),
+            None => tracing::debug!(proxy = proxy.id(), "a proxy connected"),
+        }
+        Self { control, proxy }
+    }
+
+    /// `None` once the proxy has closed its side.
+    async fn next_response<R: Wire>(&self, requests: &mut Streaming<R>) -> Result<Option<rbacd_xds::Response>, Status> {
+        loop {
+            tokio::select! {
+                biased;
+                request = requests.message() => match request? {
+                    Some(request) => self.receive(request)?,
+                    None => return Ok(None),
+                },
+                response = poll_fn(|context| self.proxy.poll_response(context, Timestamp::now())) => {
+                    if !response.resources.is_empty() || !response.removed.is_empty() {
+                        self.control.metrics.count_push(response.kind);
+                    }
+                    return wire::salted(response).map(Some);
+                }
+                () = self.control.stop.cancelled() => return Err(Status::unavailable("rbacd is shutting down")),
+            }
+        }
+    }
+
+    fn receive(&self, request: impl Wire) -> Result<(), Status> {
+        // We serve no other types, and an empty answer would tell the proxy that they do not exist.
+        let Some(request) = request.decode() else { return Ok(()) };
+        let kind = request.kind;
+        let outcome = self
+            .proxy
+            .receive(request, Timestamp::now())
+            .map_err(|error| Status::resource_exhausted(error.to_string()))?;
+        if outcome.wants_destinations {
+            self.control.index.write().watch_destinations(&self.proxy);
+        }
+        if let Some(reason) = outcome.rejection {
+            self.control.metrics.count_rejection(kind);
+            tracing::warn!(
+                proxy = self.proxy.id(),
+                r#type = kind.service(),
+                reason = &*reason,
+                "a proxy rejected its configuration"
+            );
+        }
+        if let Some(delay) = outcome.caught_up_after {
+            self.control.metrics.change_to_ack.observe(delay.as_secs_f64());
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.control.index.write().disconnect(&self.proxy, Timestamp::now());
+        tracing::debug!(proxy = self.proxy.id(), "a proxy disconnected");
+    }
+}

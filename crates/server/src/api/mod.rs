@@ -1,0 +1,71 @@
+//! The HTTP routes.
+
+mod proxies;
+mod rollout;
+mod syncz;
+
+use std::{io, sync::Arc};
+
+use axum::{
+    Json, Router,
+    extract::State,
+    http::{StatusCode, header::CONTENT_TYPE},
+    response::{IntoResponse, Response},
+    routing::{get, post},
+};
+pub use proxies::{ProxyFilter, ProxyList};
+pub use rollout::{RolloutAnswer, RolloutQuestion};
+use serde_json::json;
+use tokio::net::TcpListener;
+
+use crate::Control;
+
+/// Serves until the control plane stops.
+pub async fn serve_api(control: Arc<Control>, listener: TcpListener) -> io::Result<()> {
+    let stopped = control.stop.clone().cancelled_owned();
+    axum::serve(listener, routes(control)).with_graceful_shutdown(stopped).await
+}
+
+fn routes(control: Arc<Control>) -> Router {
+    Router::new()
+        .route("/ready", get(ready))
+        .route("/metrics", get(metrics))
+        .route("/debug/syncz", get(syncz::get))
+        .route("/v1/proxies", get(proxies::get))
+        .route("/v1/rollout", post(rollout::post))
+        .with_state(control)
+}
+
+/// Answered as `{"error": ...}`.
+#[derive(Debug)]
+pub(crate) struct ApiError(pub StatusCode, pub String);
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        (self.0, Json(json!({"error": self.1}))).into_response()
+    }
+}
+
+impl ApiError {
+    fn internal(error: impl ToString) -> Self {
+        Self(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
+    }
+}
+
+/// Reads the whole fleet away from the threads that push.
+async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
+    tokio::task::spawn_blocking(work).await.map_err(ApiError::internal)
+}
+
+async fn ready(State(control): State<Arc<Control>>) -> (StatusCode, String) {
+    if control.is_ready() {
+        return (StatusCode::OK, "ready\n".to_owned());
+    }
+    let reason = control.source.get().and_then(|source| source.health().message);
+    (StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {}\n", reason.as_deref().unwrap_or("starting or stopping")))
+}
+
+async fn metrics(State(control): State<Arc<Control>>) -> Result<Response, ApiError> {
+    let text = off_thread(move || control.metrics_text()).await?.map_err(ApiError::internal)?;
+    Ok(([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text).into_response())
+}

@@ -1,0 +1,68 @@
+//! `GET /debug/syncz`, in the form that Istio's tools read.
+
+use std::sync::Arc;
+
+use axum::{
+    Json,
+    extract::{Query, State},
+};
+use rbacd_index::{ProxyState, ProxyStatus};
+use rbacd_xds::Kind;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::{ApiError, off_thread};
+use crate::Control;
+
+#[derive(Deserialize)]
+pub(super) struct Filter {
+    namespace: Option<String>,
+}
+
+pub(super) async fn get(
+    State(control): State<Arc<Control>>,
+    Query(filter): Query<Filter>,
+) -> Result<Json<Vec<Value>>, ApiError> {
+    off_thread(move || {
+        let proxies = control.statuses(filter.namespace.as_deref().filter(|namespace| !namespace.is_empty()));
+        Json(proxies.iter().filter(|proxy| proxy.state != ProxyState::Disconnected).map(entry).collect())
+    })
+    .await
+}
+
+fn entry(proxy: &ProxyStatus) -> Value {
+    let name = proxy
+        .workload
+        .as_ref()
+        .map_or(proxy.id.clone(), |workload| format!("{}.{}", workload.name, workload.namespace));
+    let mut entry = json!({"cluster_id": "Kubernetes", "proxy": name, "proxy_type": "sidecar", "istio_version": proxy.envoy_version});
+    let mut resources = Map::new();
+    for (kind, status) in Kind::ALL.into_iter().filter_map(|kind| Some((kind, proxy.types.get(kind.service())?))) {
+        // Istio's tools call a type synced if the two nonces are equal, but our last response is not always the
+        // only one outstanding, nor the last to be acknowledged.
+        let acked = match status.state {
+            ProxyState::Synced => status.sent_nonce.as_ref(),
+            _ => status.acked_nonce.as_ref().filter(|acked| Some(*acked) != status.sent_nonce.as_ref()),
+        };
+        let resource =
+            json!({"sent": status.sent_nonce, "acked": acked, "sentTime": status.sent_at, "lastError": status.error});
+        resources.insert(kind.type_url().to_owned(), without_nulls(resource));
+        let stem = match kind {
+            Kind::Cluster => "cluster",
+            Kind::Listener => "listener",
+            Kind::Extension => "extensionconfig",
+            Kind::Secret => continue,
+        };
+        entry[format!("{stem}_sent")] = json!(status.sent_nonce);
+        entry[format!("{stem}_acked")] = json!(acked);
+    }
+    entry["resources"] = resources.into();
+    without_nulls(entry)
+}
+
+fn without_nulls(mut object: Value) -> Value {
+    if let Some(fields) = object.as_object_mut() {
+        fields.retain(|_, value| !value.is_null());
+    }
+    object
+}

@@ -1,0 +1,116 @@
+//! The state that every route and stream shares.
+
+use std::{
+    sync::{Arc, OnceLock, Weak},
+    time::Duration,
+};
+
+use ipnet::IpNet;
+use jiff::Timestamp;
+use parking_lot::RwLock;
+use rbacd_index::{Index, Options, ProxyStatus};
+use rbacd_policy::{Change, Kind};
+use rbacd_sources::{KeyFetcher, Sink, Source};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::metrics::Metrics;
+
+/// How long a workload's HTTP filters wait for a new key set before they go out refusing its tokens. At start the
+/// wait is longer, because proxies still hold good keys from before.
+const KEY_GRACE: Duration = Duration::from_secs(1);
+const KEY_GRACE_AT_START: Duration = Duration::from_secs(10);
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct Control {
+    pub(crate) index: RwLock<Index>,
+    pub(crate) metrics: Metrics,
+    pub(crate) source: OnceLock<Source>,
+    pub(crate) keys: KeyFetcher,
+    pub(crate) stop: CancellationToken,
+    /// Counts the batches that the index has applied.
+    pub(crate) changes: watch::Sender<u64>,
+}
+
+impl Control {
+    /// Streams end and background work stops when `stop` is cancelled.
+    pub fn start(options: Options, stop: CancellationToken) -> Arc<Self> {
+        let control = Arc::new_cyclic(|weak| Self {
+            index: RwLock::new(Index::new(options)),
+            metrics: Metrics::new(),
+            source: OnceLock::new(),
+            keys: KeyFetcher::new(sink_of(weak.clone()), stop.clone()),
+            stop: stop.clone(),
+            changes: watch::Sender::new(0),
+        });
+        tokio::spawn(stop.run_until_cancelled_owned(control.clone().expire_proxies()));
+        control
+    }
+
+    /// Where a source puts its changes. The first batch must be the complete load.
+    pub fn sink(self: &Arc<Self>) -> Sink {
+        sink_of(Arc::downgrade(self))
+    }
+
+    /// Names the source that feeds `sink`, for status and `wait`. Only the first call counts.
+    pub fn set_source(&self, source: Source) {
+        self.source.get_or_init(|| source);
+    }
+
+    /// The Pod and Service addresses. Sidecars wait for the first call.
+    pub fn set_cluster_ranges(&self, ranges: &[IpNet]) {
+        self.index.write().set_cluster_ranges(ranges, Timestamp::now());
+    }
+
+    pub(crate) fn is_ready(&self) -> bool {
+        *self.changes.borrow() > 0 && !self.stop.is_cancelled()
+    }
+
+    /// Of this process's proxies, by workload. Takes a while for a large fleet, but holds up no push.
+    pub(crate) fn statuses(&self, namespace: Option<&str>) -> Vec<ProxyStatus> {
+        let proxies = self.index.read().proxies(namespace);
+        let mut statuses: Vec<ProxyStatus> = proxies.iter().map(|proxy| proxy.status()).collect();
+        statuses.sort_by(|a, b| (&a.workload, &a.id, a.connected_since).cmp(&(&b.workload, &b.id, b.connected_since)));
+        statuses
+    }
+
+    fn apply(&self, changes: Vec<Change>) {
+        let may_change_keys = changes.iter().any(|change| match change {
+            Change::Put(object) => object.key().kind == Kind::RequestAuthentication,
+            Change::Remove(key) => key.kind == Kind::RequestAuthentication,
+            Change::Mesh(_) | Change::Keys(..) => false,
+        });
+        let mut index = self.index.write();
+        let is_first = !index.is_loaded();
+        index.apply(changes, Timestamp::now());
+        if may_change_keys {
+            self.keys.want(index.catalog().key_sources(), if is_first { KEY_GRACE_AT_START } else { KEY_GRACE });
+        }
+        if is_first {
+            let catalog = index.catalog();
+            tracing::info!(
+                policies = catalog.security_resources().count(),
+                workloads = catalog.workloads().count(),
+                "loaded"
+            );
+        }
+        drop(index);
+        self.changes.send_modify(|count| *count += 1);
+    }
+
+    async fn expire_proxies(self: Arc<Self>) {
+        let mut ticks = tokio::time::interval(EXPIRY_INTERVAL);
+        loop {
+            ticks.tick().await;
+            self.index.write().expire(Timestamp::now());
+        }
+    }
+}
+
+fn sink_of(control: Weak<Control>) -> Sink {
+    Arc::new(move |changes| {
+        if let Some(control) = control.upgrade() {
+            control.apply(changes);
+        }
+    })
+}

@@ -1,0 +1,112 @@
+use parking_lot::Mutex;
+use prometheus_client::{
+    encoding::text::encode,
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::{Metric, Registry},
+};
+use rbacd_index::ProxyState;
+use rbacd_sources::{KeyState, SourceState};
+use rbacd_xds::Kind;
+
+use crate::Control;
+
+type Label = [(&'static str, &'static str); 1];
+
+pub(crate) struct Metrics {
+    registry: Mutex<Registry>,
+    pushes: Family<Label, Counter>,
+    rejections: Family<Label, Counter>,
+    pub change_to_ack: Histogram,
+    proxies: Family<Label, Gauge>,
+    source_healthy: Gauge,
+    invalid_policies: Gauge,
+    failing_key_sets: Gauge,
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+            registry.register(name, help, metric.clone());
+            metric
+        }
+        let mut registry = Registry::with_prefix("rbacd");
+        let r = &mut registry;
+        let latencies = Histogram::new(exponential_buckets(0.001, 2.0, 16));
+        let metrics = Self {
+            pushes: add(r, "pushes", "Responses sent that name a resource", Family::default()),
+            rejections: add(r, "nacks", "Responses that a proxy rejected", Family::default()),
+            change_to_ack: add(
+                r,
+                "change_to_ack_seconds",
+                "From a change to a proxy's last acknowledgement of it",
+                latencies,
+            ),
+            proxies: add(r, "proxies", "Proxies of this replica", Family::default()),
+            source_healthy: add(
+                r,
+                "source_healthy",
+                "1 while the source is loaded, valid and reachable",
+                Gauge::default(),
+            ),
+            invalid_policies: add(
+                r,
+                "invalid_policies",
+                "Stored security resources that have errors",
+                Gauge::default(),
+            ),
+            failing_key_sets: add(r, "failing_key_sets", "JWT key sets whose last fetch failed", Gauge::default()),
+            registry: Mutex::new(registry),
+        };
+        // A series that appears only with its first event hides that event from `increase()`.
+        for kind in Kind::ALL {
+            metrics.pushes.get_or_create(&of_type(kind)).inc_by(0);
+            metrics.rejections.get_or_create(&of_type(kind)).inc_by(0);
+        }
+        metrics
+    }
+
+    pub fn count_push(&self, kind: Kind) {
+        self.pushes.get_or_create(&of_type(kind)).inc();
+    }
+
+    pub fn count_rejection(&self, kind: Kind) {
+        self.rejections.get_or_create(&of_type(kind)).inc();
+    }
+}
+
+fn of_type(kind: Kind) -> Label {
+    [("type", kind.service())]
+}
+
+impl Control {
+    /// Adds a metric of another component. Its name gets the prefix `rbacd_`.
+    pub fn register_metric(&self, name: &str, help: &str, metric: impl Metric) {
+        self.metrics.registry.lock().register(name, help, metric);
+    }
+
+    pub(crate) fn metrics_text(&self) -> Result<String, std::fmt::Error> {
+        let (proxies, invalid) = {
+            let index = self.index.read();
+            (index.proxies(None), index.catalog().security_resources().filter(|(_, meta)| !meta.is_valid()).count())
+        };
+        let states: Vec<ProxyState> = proxies.iter().map(|proxy| proxy.state()).collect();
+        let metrics = &self.metrics;
+        for state in ProxyState::ALL {
+            let count = states.iter().filter(|each| **each == state).count();
+            metrics.proxies.get_or_create(&[("state", state.word())]).set(count as i64);
+        }
+        let is_healthy = self.source.get().is_some_and(|source| source.health().state == SourceState::Healthy);
+        metrics.source_healthy.set(is_healthy.into());
+        metrics.invalid_policies.set(invalid as i64);
+        let failing =
+            self.keys.health().into_iter().filter(|keys| matches!(keys.state, KeyState::Stale | KeyState::Unavailable));
+        metrics.failing_key_sets.set(failing.count() as i64);
+        let mut text = String::new();
+        encode(&mut text, &metrics.registry.lock()).map(|()| text)
+    }
+}
