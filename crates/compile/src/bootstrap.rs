@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde_json::{Value, json};
 
-use crate::{HostPort, NodeDescription, Role};
+use crate::{HostPort, NodeDescription, Role, XdsTls};
 
 /// The static cluster that leads to rbacd.
 pub(crate) const XDS_CLUSTER: &str = "rbacd-xds";
@@ -25,6 +25,8 @@ pub struct Bootstrap {
     pub admin_addr: SocketAddr,
     /// A sidecar needs delta.
     pub protocol: XdsProtocol,
+    /// Without it, ADS is plaintext.
+    pub tls: Option<XdsTls>,
 }
 
 impl Bootstrap {
@@ -35,7 +37,7 @@ impl Bootstrap {
             // No two Envoys on one host share an admin address.
             _ => format!("{workload}@{admin_addr}"),
         };
-        Self { node, id, xds_addr, admin_addr, protocol: XdsProtocol::default() }
+        Self { node, id, xds_addr, admin_addr, protocol: XdsProtocol::default(), tls: None }
     }
 
     pub fn to_json(&self) -> Value {
@@ -78,7 +80,7 @@ impl Bootstrap {
     fn xds_cluster(&self) -> Value {
         let HostPort { host, port } = &self.xds_addr;
         let options = "envoy.extensions.upstreams.http.v3.HttpProtocolOptions";
-        json!({
+        let mut cluster = json!({
             "name": XDS_CLUSTER,
             "type": if host.parse::<IpAddr>().is_ok() { "STATIC" } else { "STRICT_DNS" },
             "dns_lookup_family": "V4_PREFERRED",
@@ -93,7 +95,11 @@ impl Bootstrap {
                     "http2_protocol_options": {"connection_keepalive": {"interval": "30s", "timeout": "10s"}},
                 },
             }},
-        })
+        });
+        if let Some(tls) = &self.tls {
+            cluster["transport_socket"] = tls.transport_socket();
+        }
+        cluster
     }
 }
 

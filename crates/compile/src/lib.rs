@@ -19,6 +19,7 @@ mod proto;
 mod rules;
 mod salt;
 mod tls;
+mod xds_tls;
 
 pub use bootstrap::{Bootstrap, XdsProtocol};
 pub use chain::{TcpChain, http_resource, refusing_resource, render};
@@ -30,6 +31,7 @@ pub use node::{Exposure, HostPort, NodeDescription, Role};
 pub use outbound::{Destination, DestinationName, Endpoint};
 pub use proto::Encoded;
 pub use salt::{salted_filter, salted_secret};
+pub use xds_tls::XdsTls;
 
 /// The oldest Envoy whose composite filter can hold a chain.
 pub const MINIMUM_ENVOY: (u32, u32) = (1, 37);

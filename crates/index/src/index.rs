@@ -216,10 +216,7 @@ impl Index {
             && (identity.namespace != *name.namespace
                 || workload.is_some_and(|known| known.service_account != identity.service_account))
         {
-            let account = format!("{}/{}", identity.namespace, identity.service_account);
-            return Assignment::Refused(format!(
-                "its certificate is for account {account}, which {name} does not run as"
-            ));
+            return Assignment::Refused(identity.is_not_for(name));
         }
         let Some(workload) = workload else {
             let hint = match (self.options.accept_described_workloads, &node.labels) {

@@ -39,6 +39,14 @@ pub struct PeerIdentity {
     pub service_account: String,
 }
 
+impl PeerIdentity {
+    /// The reason for refusing it a workload.
+    pub fn is_not_for(&self, workload: &Name) -> String {
+        let Self { namespace, service_account } = self;
+        format!("its certificate is for account {namespace}/{service_account}, which {workload} does not run as")
+    }
+}
+
 /// What a request brought about.
 #[derive(Debug, Default)]
 pub struct Outcome {
@@ -119,6 +127,11 @@ impl Proxy {
             Assignment::Unknown(reason) | Assignment::Refused(reason) => Some(reason.clone()),
             Assignment::Waiting | Assignment::Serve(_) => self.too_old(),
         }
+    }
+
+    /// Whether it claims a workload that its certificate is not for.
+    pub fn is_impostor(&self) -> bool {
+        matches!(self.progress.lock().assignment, Assignment::Refused(_))
     }
 
     pub fn receive(&self, request: Request, now: Timestamp) -> Result<Outcome, TooManyNames> {

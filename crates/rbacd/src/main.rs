@@ -42,6 +42,10 @@ enum Command {
     Explain(Box<commands::explain::Args>),
     /// Run tables of requests and expected verdicts against policies
     Test(commands::test::Args),
+    /// Run Envoy with a certificate from rbacd, as a sidecar or on a VM
+    Agent(Box<commands::agent::Args>),
+    #[command(name = commands::agent::TETHER, hide = true)]
+    Tether(commands::agent::TetherArgs),
     /// Issue a certificate for a lab without Kubernetes, from a root kept in a folder
     Cert(commands::cert::Args),
     /// Show who gains and who loses access between two sets of policies, over all requests
@@ -65,6 +69,8 @@ impl Command {
             Self::Validate(args) => block_on(commands::validate::run(args)),
             Self::Explain(args) => block_on(commands::explain::run(*args)),
             Self::Test(args) => block_on(commands::test::run(args)),
+            Self::Agent(args) => block_on(commands::agent::run(*args)),
+            Self::Tether(args) => commands::agent::tether(args),
             Self::Cert(args) => commands::cert::run(args),
             Self::Diff(args) => block_on(commands::diff::run(args)),
             Self::WhoCan(args) => block_on(commands::who_can::run(args)),

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 use parking_lot::RwLock;
 use rbacd_index::{Index, Options, ProxyStatus};
-use rbacd_policy::{Change, Kind};
+use rbacd_policy::{Change, Kind, MeshConfig};
 use rbacd_sources::{KeyFetcher, Sink, Source};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -30,6 +30,8 @@ pub struct Control {
     pub(crate) stop: CancellationToken,
     /// Counts the batches that the index has applied.
     pub(crate) changes: watch::Sender<u64>,
+    /// Each further reference is a part of the server that is still starting.
+    starting: Arc<()>,
 }
 
 impl Control {
@@ -42,6 +44,7 @@ impl Control {
             keys: KeyFetcher::new(sink_of(weak.clone()), stop.clone()),
             stop: stop.clone(),
             changes: watch::Sender::new(0),
+            starting: Arc::default(),
         });
         tokio::spawn(stop.run_until_cancelled_owned(control.clone().expire_proxies()));
         control
@@ -62,8 +65,20 @@ impl Control {
         self.index.write().set_cluster_ranges(ranges, Timestamp::now());
     }
 
+    /// The MeshConfig, once the first load is complete.
+    pub async fn loaded_mesh(&self) -> MeshConfig {
+        // It cannot fail while `self` holds the sender.
+        let _ = self.changes.subscribe().wait_for(|batches| *batches > 0).await;
+        MeshConfig::clone(self.index.read().catalog().mesh())
+    }
+
+    /// The server is not ready until the result is dropped.
+    pub fn hold_readiness(&self) -> impl Send + use<> {
+        self.starting.clone()
+    }
+
     pub(crate) fn is_ready(&self) -> bool {
-        *self.changes.borrow() > 0 && !self.stop.is_cancelled()
+        *self.changes.borrow() > 0 && Arc::strong_count(&self.starting) == 1 && !self.stop.is_cancelled()
     }
 
     /// Of this process's proxies, by workload. Takes a while for a large fleet, but holds up no push.

@@ -5,6 +5,6 @@ mod api;
 mod control;
 mod metrics;
 
-pub use ads::serve_ads;
+pub use ads::{serve_ads, serve_tls_ads};
 pub use api::{ProxyFilter, ProxyList, RolloutAnswer, RolloutQuestion, serve_api};
 pub use control::Control;

@@ -92,6 +92,11 @@ impl WorkDir {
         Ok(Self { path, _lock: lock })
     }
 
+    /// Absolute.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// Where the agent keeps `cert-chain.pem`, `key.pem` and `root-cert.pem`.
     pub fn cert_dir(&self) -> PathBuf {
         self.path.join("certs")

@@ -74,7 +74,8 @@ impl Authority {
     pub fn refuse(&self, caller: Option<SocketAddr>, refusal: Refusal) -> Refusal {
         self.metrics.refused(refusal.reason);
         let caller = caller.map(tracing::field::display);
-        tracing::warn!(caller, reason = refusal.reason.label(), "refused a caller: {refusal}");
+        // As a field, the text is escaped: it may hold a name that the caller chose.
+        tracing::warn!(caller, reason = refusal.reason.label(), detail = refusal.to_string(), "refused a caller");
         refusal
     }
 

@@ -1,5 +1,6 @@
 //! One module for each command.
 
+pub mod agent;
 pub mod bootstrap;
 pub mod capture;
 pub mod cert;

@@ -1,3 +1,5 @@
+mod tls;
+
 use std::{net::SocketAddr, process::ExitCode, sync::Arc, time::Duration};
 
 use anyhow::{Context, Error, Result, bail};
@@ -44,6 +46,8 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = humantime::parse_duration)]
     disconnected_retention: Duration,
     #[command(flatten)]
+    tls: tls::Args,
+    #[command(flatten)]
     logging: Logging,
 }
 
@@ -78,6 +82,11 @@ async fn serve(args: Args) -> Result<()> {
     let (ads, api) = (listen(args.xds_addr, "--xds-addr")?, listen(args.http_addr, "--http-addr")?);
     tracing::info!(xds = %ads.local_addr()?, http = %api.local_addr()?, "listening");
     servers.spawn(serve_ads(control.clone(), ads).err_into());
+    if let Some(client) = &kube
+        && let Some(serving) = args.tls.bind(client, &args.namespace, &control, &stop)?
+    {
+        servers.spawn(serving);
+    }
     servers.spawn(serve_api(control.clone(), api).err_into());
 
     tokio::select! {

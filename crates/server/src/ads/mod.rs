@@ -1,5 +1,6 @@
 //! The gRPC side of ADS: a thin shell around each proxy's state machine.
 
+mod admission;
 mod wire;
 
 mod pb {
@@ -9,10 +10,12 @@ mod pb {
 
 use std::{future::poll_fn, sync::Arc, time::Duration};
 
+use admission::Admission;
 use futures::stream::BoxStream;
 use jiff::Timestamp;
 use pb::aggregated_discovery_service_server::{AggregatedDiscoveryService, AggregatedDiscoveryServiceServer};
-use rbacd_index::{Peer, Proxy};
+use rbacd_identity::{Authority, TlsListener};
+use rbacd_index::Proxy;
 use tokio::{net::TcpListener, time::timeout};
 use tonic::{
     Request, Response, Status, Streaming,
@@ -30,8 +33,26 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(60);
 pub async fn serve_ads(control: Arc<Control>, listener: TcpListener) -> Result<(), tonic::transport::Error> {
     let stopped = control.stop.clone().cancelled_owned();
     grpc_server()
-        .add_service(AggregatedDiscoveryServiceServer::new(Ads(control)))
+        .add_service(AggregatedDiscoveryServiceServer::new(Ads { control, admission: Admission::Open }))
         .serve_with_incoming_shutdown(TcpIncoming::from(listener).with_nodelay(Some(true)), stopped)
+        .await
+}
+
+/// Serves the certificate service to anyone, and ADS to those who show a certificate, until the control plane stops.
+pub async fn serve_tls_ads(
+    control: Arc<Control>,
+    listener: TlsListener,
+    authority: Authority,
+    certificate_ttl: Duration,
+) -> Result<(), tonic::transport::Error> {
+    let stopped = control.stop.clone().cancelled_owned();
+    grpc_server()
+        .add_routes(authority.certificate_service(certificate_ttl))
+        .add_service(AggregatedDiscoveryServiceServer::new(Ads {
+            control,
+            admission: Admission::Certified(authority.into()),
+        }))
+        .serve_with_incoming_shutdown(listener.into_stream(), stopped)
         .await
 }
 
@@ -42,7 +63,10 @@ fn grpc_server() -> Server {
         .max_concurrent_streams(64)
 }
 
-struct Ads(Arc<Control>);
+struct Ads {
+    control: Arc<Control>,
+    admission: Admission,
+}
 
 type Responses<T> = BoxStream<'static, Result<T, Status>>;
 
@@ -55,31 +79,34 @@ impl AggregatedDiscoveryService for Ads {
         &self,
         request: Request<Streaming<pb::DiscoveryRequest>>,
     ) -> Result<Response<Self::StreamAggregatedResourcesStream>, Status> {
-        Ok(Response::new(self.open(request)))
+        self.open(request).map(Response::new)
     }
 
     async fn delta_aggregated_resources(
         &self,
         request: Request<Streaming<pb::DeltaDiscoveryRequest>>,
     ) -> Result<Response<Self::DeltaAggregatedResourcesStream>, Status> {
-        Ok(Response::new(self.open(request)))
+        self.open(request).map(Response::new)
     }
 }
 
 impl Ads {
     /// The stream runs only while the transport polls it, so a proxy that does not read has nothing queued for it.
-    fn open<R: Wire>(&self, request: Request<Streaming<R>>) -> Responses<R::Response> {
-        let peer = Peer { address: request.remote_addr(), identity: None };
-        let (control, mut requests) = (self.0.clone(), request.into_inner());
-        Box::pin(async_stream::try_stream! {
+    fn open<R: Wire>(&self, request: Request<Streaming<R>>) -> Result<Responses<R::Response>, Status> {
+        let peer = self.admission.peer(&request)?;
+        let (control, admission, mut requests) = (self.control.clone(), self.admission.clone(), request.into_inner());
+        Ok(Box::pin(async_stream::try_stream! {
             let first = timeout(HELLO_TIMEOUT, requests.message()).await.map_err(|_| Status::deadline_exceeded("no request came"))?;
             let mut first = first?.ok_or_else(|| Status::invalid_argument("no request came"))?;
-            let session = Session::start(control, first.hello(peer)?);
+            let (address, hello) = (peer.address, first.hello(peer)?);
+            admission.check_namespace(&hello)?;
+            let session = Session::start(control, hello);
+            admission.count_impostor(&session.proxy, address);
             session.receive(first)?;
             while let Some(response) = session.next_response(&mut requests).await? {
                 yield R::encode(response);
             }
-        })
+        }))
     }
 }
 

@@ -1,0 +1,162 @@
+use std::{
+    env,
+    ffi::OsString,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    os::unix::process::{CommandExt, parent_id},
+    path::PathBuf,
+    process::{self, Command, ExitCode},
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::{ArgGroup, error::ErrorKind};
+use rbacd_compile::{Bootstrap, Exposure, HostPort, NodeDescription, Role, XdsTls};
+use rbacd_identity::{Agent, Enrolment, WorkDir};
+use rbacd_mesh::probes::Probes;
+use rbacd_policy::Name;
+use rbacd_sources::install_crypto_provider;
+use rustix::process::{Signal, set_parent_process_death_signal};
+use rustls::pki_types::ServerName;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use crate::logging::Logging;
+
+/// The hidden command through which the agent starts Envoy.
+pub const TETHER: &str = "agent-tether";
+const SIDECAR_STATUS_ADDR: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 15021);
+
+#[derive(clap::Args)]
+#[command(group = ArgGroup::new("role").required(true))]
+pub struct Args {
+    /// The Pod or WorkloadEntry that the proxy protects
+    #[arg(long, value_name = "NS/NAME")]
+    workload: Name,
+    /// Where rbacd serves certificates and ADS over TLS
+    #[arg(long, value_name = "HOST:PORT")]
+    xds_addr: HostPort,
+    /// The name that rbacd's certificate must have [default: the host of --xds-addr]
+    #[arg(long, value_name = "NAME", value_parser = server_name)]
+    server_name: Option<String>,
+    /// A token of the workload's ServiceAccount for the audience `rbacd`
+    #[arg(long, value_name = "FILE")]
+    token_file: PathBuf,
+    /// The trusted roots, as in ConfigMap rbacd-root-cert
+    #[arg(long, value_name = "FILE")]
+    root_cert: PathBuf,
+    /// A folder for the key, the certificate and Envoy's bootstrap
+    #[arg(long, value_name = "DIR")]
+    work_dir: PathBuf,
+    /// Run as a sidecar, behind traffic capture
+    #[arg(long, group = "role", requires = "pod_ip")]
+    sidecar: bool,
+    /// The address of the sidecar's Pod
+    #[arg(long, value_name = "IP", conflicts_with = "listen")]
+    pod_ip: Option<IpAddr>,
+    /// The application's probes, as injection writes them
+    #[arg(long, value_name = "JSON", conflicts_with = "listen")]
+    probes: Option<Probes>,
+    /// Listen on ADDR:PORT for a port of the workload; may be repeated
+    #[arg(long, value_name = "ADDR:PORT=WORKLOAD_PORT", group = "role")]
+    listen: Vec<Exposure>,
+    /// With --listen, where the application runs
+    #[arg(long, value_name = "HOST", default_value = "127.0.0.1", conflicts_with = "sidecar")]
+    app_host: String,
+    /// Where to serve GET /ready [default for a sidecar: 0.0.0.0:15021]
+    #[arg(long, value_name = "ADDR")]
+    status_addr: Option<SocketAddr>,
+    /// Where Envoy serves its admin interface
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:15000")]
+    admin_addr: SocketAddr,
+    /// The Envoy binary
+    #[arg(long, value_name = "PATH", default_value = "envoy")]
+    envoy: PathBuf,
+    #[command(flatten)]
+    logging: Logging,
+    /// More arguments for Envoy
+    #[arg(last = true)]
+    envoy_args: Vec<String>,
+}
+
+pub fn server_name(text: &str) -> Result<String, String> {
+    ServerName::try_from(text).map(|_| text.to_owned()).map_err(|_| "neither a DNS name nor an IP address".to_owned())
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    args.logging.start();
+    install_crypto_provider();
+    let stop = stop_on_signal()?;
+    args.into_agent()?.run(stop).await.map(|()| ExitCode::SUCCESS)
+}
+
+impl Args {
+    fn into_agent(self) -> Result<Agent> {
+        let usage = |reason: String| clap::Error::raw(ErrorKind::ValueValidation, reason + "\n");
+        if self.admin_addr.port() == 0 {
+            return Err(usage("--admin-addr needs a fixed port, where the agent can ask Envoy".to_owned()).into());
+        }
+        let role = match self.sidecar {
+            true => Role::Sidecar,
+            false => Role::Standalone { listen: self.listen, app_host: self.app_host },
+        };
+        let work_dir = WorkDir::claim(&self.work_dir)?;
+        let tls = XdsTls {
+            server_name: self.server_name.unwrap_or_else(|| self.xds_addr.host.clone()),
+            cert_dir: work_dir.cert_dir().display().to_string(),
+            secrets_dir: work_dir.path().display().to_string(),
+        };
+        let node =
+            NodeDescription { cert_dir: Some(tls.cert_dir.clone()), ..NodeDescription::new(self.workload, role) };
+        node.check().map_err(usage)?;
+        for (name, secret) in tls.secret_files() {
+            work_dir.write(&name, &format!("{secret:#}\n"))?;
+        }
+        let enrolment = Enrolment {
+            address: self.xds_addr.to_string(),
+            server_name: tls.server_name.clone(),
+            token_file: self.token_file,
+            root_cert_file: self.root_cert,
+        };
+        let bootstrap = Bootstrap { tls: Some(tls), ..Bootstrap::new(node, self.xds_addr, self.admin_addr) };
+        let mut envoy = Command::new(env::current_exe().context("cannot find rbacd's own binary")?);
+        envoy.args([TETHER, &process::id().to_string(), "--"]).arg(self.envoy);
+        let probes = self.probes.zip(self.pod_ip).map(|(probes, pod_ip)| probes.router(pod_ip));
+        Ok(Agent {
+            enrolment,
+            work_dir,
+            bootstrap: format!("{:#}\n", bootstrap.to_json()),
+            envoy,
+            envoy_args: self.envoy_args,
+            admin_addr: self.admin_addr,
+            status_addr: self.status_addr.or(self.sidecar.then_some(SIDECAR_STATUS_ADDR)),
+            status_routes: probes.transpose()?.unwrap_or_default(),
+        })
+    }
+}
+
+fn stop_on_signal() -> Result<CancellationToken> {
+    let stop = CancellationToken::new();
+    for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
+        let (mut signals, stop) = (signal(kind)?, stop.clone());
+        tokio::spawn(async move {
+            signals.recv().await;
+            stop.cancel();
+        });
+    }
+    Ok(stop)
+}
+
+#[derive(clap::Args)]
+pub struct TetherArgs {
+    agent_pid: u32,
+    program: PathBuf,
+    arguments: Vec<OsString>,
+}
+
+/// Becomes Envoy, set to die with the agent. An Envoy left behind would go on sharing its ports with the next one,
+/// under a certificate that nobody renews. Setting this between fork and exec would take `unsafe`.
+pub fn tether(args: TetherArgs) -> Result<ExitCode> {
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    ensure!(parent_id() == args.agent_pid, "the agent has ended");
+    let error = Command::new(&args.program).args(args.arguments).exec();
+    Err(error).with_context(|| format!("cannot run {} (name Envoy's binary with --envoy)", args.program.display()))
+}

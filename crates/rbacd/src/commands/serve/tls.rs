@@ -1,0 +1,60 @@
+//! The CA, and every port that serves under its certificate.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use rbacd_identity::{Authority, TlsListener};
+use rbacd_server::{Control, serve_tls_ads};
+use tokio_util::sync::CancellationToken;
+
+use super::listen;
+use crate::commands::{agent::server_name, cert::ttl};
+
+#[derive(clap::Args)]
+#[group(id = "tls")]
+pub struct Args {
+    /// With --kube, be the mesh's CA, and serve certificates and ADS over TLS here
+    #[arg(long, value_name = "ADDR", conflicts_with = "files", requires = "server_names")]
+    tls_xds_addr: Option<SocketAddr>,
+    /// A DNS name or IP address for rbacd's own certificate; may be repeated
+    #[arg(long = "server-name", value_name = "NAME", value_parser = server_name, requires = "tls_xds_addr")]
+    server_names: Vec<String>,
+    /// How long a workload's certificate is valid
+    #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = ttl)]
+    workload_cert_ttl: Duration,
+}
+
+impl Args {
+    /// Takes the ports now, so that a clash stops the start. The result loads the CA and then serves them.
+    pub fn bind(
+        self,
+        client: &kube::Client,
+        namespace: &str,
+        control: &Arc<Control>,
+        stop: &CancellationToken,
+    ) -> Result<Option<impl Future<Output = Result<()>> + use<>>> {
+        let Some(xds_addr) = self.tls_xds_addr else { return Ok(None) };
+        let ads = listen(xds_addr, "--tls-xds-addr")?;
+        let (client, namespace, control, stop) = (client.clone(), namespace.to_owned(), control.clone(), stop.clone());
+        let starting = control.hold_readiness();
+        Ok(Some(async move {
+            let load = async {
+                let mesh = control.loaded_mesh().await;
+                let authority = Authority::start(client, &namespace, &mesh.trust_domain, stop.clone()).await;
+                authority.map(|authority| (authority, mesh))
+            };
+            let Some(loaded) = stop.run_until_cancelled(load).await.filter(|_| !stop.is_cancelled()) else {
+                return Ok(());
+            };
+            let (authority, mesh) = loaded?;
+            let certificate = authority.serving_certificate(&self.server_names)?;
+            authority.publish_trust_bundle();
+            control.register_metrics_of(&authority);
+            tracing::info!(xds = %ads.local_addr()?, "listening with TLS");
+            drop(starting);
+
+            let ads = TlsListener::new(ads, certificate).identifying_workloads(&mesh.trust_domain_aliases);
+            Ok(serve_tls_ads(control, ads, authority, self.workload_cert_ttl).await?)
+        }))
+    }
+}

@@ -1,0 +1,52 @@
+//! Who may open a stream.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use rbacd_compile::NodeDescription;
+use rbacd_identity::{Authority, Reason, Refusal, TlsPeer};
+use rbacd_index::{Hello, Peer, PeerIdentity, Proxy};
+use tonic::Request;
+
+#[derive(Clone)]
+pub enum Admission {
+    /// On the plaintext port a proxy is whatever it claims to be.
+    Open,
+    Certified(Arc<Authority>),
+}
+
+impl Admission {
+    pub fn peer<T>(&self, request: &Request<T>) -> Result<Peer, Refusal> {
+        let Self::Certified(authority) = self else {
+            return Ok(Peer { address: request.remote_addr(), identity: None });
+        };
+        let tls = request.extensions().get::<TlsPeer>();
+        let address = tls.map(|peer| peer.address);
+        let Some(id) = tls.and_then(|peer| peer.identity.as_ref()) else {
+            let advice = "ADS needs a workload certificate here; run Envoy with `rbacd agent`";
+            return Err(authority.refuse(address, Refusal::new(Reason::NoCertificate, advice)));
+        };
+        let identity = PeerIdentity { namespace: id.namespace().into(), service_account: id.service_account().into() };
+        Ok(Peer { address, identity: Some(identity) })
+    }
+
+    /// The index would serve such a proxy nothing, but it would list it in the status of someone else's namespace.
+    pub fn check_namespace(&self, hello: &Hello) -> Result<(), Refusal> {
+        let (Self::Certified(authority), Some(identity)) = (self, &hello.peer.identity) else { return Ok(()) };
+        match NodeDescription::read(&hello.id, hello.metadata.clone()) {
+            Ok(node) if *node.workload.namespace != identity.namespace => {
+                let refusal = Refusal::new(Reason::OtherWorkload, identity.is_not_for(&node.workload));
+                Err(authority.refuse(hello.peer.address, refusal))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Its stream stays open, so that the index can lock down what it may hold from before its workload changed account.
+    pub fn count_impostor(&self, proxy: &Proxy, address: Option<SocketAddr>) {
+        if let Self::Certified(authority) = self
+            && proxy.is_impostor()
+        {
+            authority.refuse(address, Refusal::new(Reason::OtherWorkload, proxy.refusal().unwrap_or_default()));
+        }
+    }
+}
