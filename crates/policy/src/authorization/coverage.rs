@@ -69,22 +69,39 @@ fn includes(attribute: &Attribute, outer: &Value, inner: &Value) -> bool {
     let (outer, inner) = match (outer, inner) {
         _ if outer == inner => return true,
         (Value::Range(outer), Value::Range(inner)) => return outer.contains(inner),
-        (Value::Text(outer), Value::Text(inner)) => (Pattern::of(outer), Pattern::of(inner)),
+        (Value::Text(outer), Value::Text(inner)) => (outer.as_str(), inner.as_str()),
         _ => return false,
     };
     match attribute {
-        Attribute::Principal | Attribute::Sni => match (outer, inner) {
-            (Pattern::Present, _) => true,
-            (_, Pattern::Exact(value)) => outer.matches(value),
-            (Pattern::Prefix(outer), Pattern::Prefix(inner)) => inner.starts_with(outer),
-            (Pattern::Suffix(outer), Pattern::Suffix(inner)) => inner.ends_with(outer),
-            _ => false,
-        },
-        Attribute::Namespace | Attribute::TrustDomain => match (outer, inner) {
-            (Pattern::Present, _) => true,
-            (_, Pattern::Exact(value)) => !value.contains(['*', '/']) && outer.matches(value),
-            _ => false,
-        },
+        Attribute::Principal => outer == "*" || principal_includes(outer, inner),
+        Attribute::Sni => pattern_includes(outer, inner),
+        Attribute::Namespace => outer == "*" || (!inner.contains(['*', '/']) && pattern_includes(outer, inner)),
+        // A plain domain may stand for aliases that a pattern does not fit.
+        Attribute::TrustDomain => outer == "*",
+        _ => false,
+    }
+}
+
+/// Holds under any trust domain aliases, which replace the first part of some principals and not of others.
+fn principal_includes(outer: &str, inner: &str) -> bool {
+    fn replaceable_domain(principal: &str) -> Option<&str> {
+        let (domain, rest) = principal.split_once('/')?;
+        (domain != "*" && rest.matches('/').count() == 3).then_some(domain)
+    }
+    match (replaceable_domain(outer), replaceable_domain(inner)) {
+        (None, Some(domain)) => {
+            outer.starts_with('*') && !inner.contains('*') && pattern_includes(outer, &inner[domain.len()..])
+        }
+        (outer_domain, inner_domain) => outer_domain == inner_domain && pattern_includes(outer, inner),
+    }
+}
+
+fn pattern_includes(outer: &str, inner: &str) -> bool {
+    match (Pattern::of(outer), Pattern::of(inner)) {
+        (Pattern::Present, _) => true,
+        (outer, Pattern::Exact(value)) => outer.matches(value),
+        (Pattern::Prefix(outer), Pattern::Prefix(inner)) => inner.starts_with(outer),
+        (Pattern::Suffix(outer), Pattern::Suffix(inner)) => inner.ends_with(outer),
         _ => false,
     }
 }
