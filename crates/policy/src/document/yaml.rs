@@ -1,6 +1,6 @@
 //! YAML and JSON text to nodes, within fixed limits.
 
-use std::fmt;
+use std::{fmt, panic, thread};
 
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::{Location, Spanned, UserMessageFormatter};
@@ -11,9 +11,20 @@ use crate::{Diagnostic, Position};
 const MAX_DOCUMENTS: usize = 200_000;
 const MAX_NODES: usize = 8_000_000;
 const MAX_DEPTH: usize = 64;
+/// Keys and values that aliases may copy, in one file.
+const MAX_ALIASED: usize = 250_000;
+/// The parser recurses, and at `MAX_DEPTH` can need more than the stack of the caller's thread.
+const STACK_BYTES: usize = 16 << 20;
 
 /// Every non-empty document in `text`. The error has a position but no file.
 pub fn parse_documents(text: &str) -> Result<Vec<Node>, Box<Diagnostic>> {
+    thread::scope(|scope| match thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, || parse(text)) {
+        Ok(parser) => parser.join().unwrap_or_else(|cause| panic::resume_unwind(cause)),
+        Err(_) => parse(text),
+    })
+}
+
+fn parse(text: &str) -> Result<Vec<Node>, Box<Diagnostic>> {
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! {
             max_documents: MAX_DOCUMENTS,
@@ -22,6 +33,7 @@ pub fn parse_documents(text: &str) -> Result<Vec<Node>, Box<Diagnostic>> {
             max_depth: MAX_DEPTH,
             enforce_alias_anchor_ratio: false,
         },
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: MAX_ALIASED },
         with_snippet: false,
     };
     match serde_saphyr::from_multiple_with_options::<Node>(text, options) {
