@@ -9,6 +9,8 @@ use super::{
 };
 
 const NUMERIC_CLAIMS: [&str; 5] = ["exp", "iat", "nbf", "auth_time", "updated_at"];
+const TEXT_CLAIMS: [&str; 12] =
+    ["iss", "sub", "aud", "azp", "jti", "email", "name", "client_id", "scope", "permission", "groups", "roles"];
 const ALWAYS_SPLIT_CLAIMS: [&str; 2] = ["scope", "permission"];
 const SIGN_IN_WORDS: [&str; 4] = ["login", "signin", "sign-in", "refresh"];
 
@@ -54,6 +56,12 @@ fn claim(condition: &Condition, out: &mut Findings<'_>) {
             "write one condition for each word".to_owned(),
         )
     } else {
+        if condition.texts().any(|text| text == "*") && !path.last().is_some_and(|name| TEXT_CLAIMS.contains(&&**name))
+        {
+            let message =
+                "\"*\" finds this claim only if it is a string or a list of them, not a number, boolean or object";
+            out.warn(condition.position, "claim-presence", message, "if it is a string, silence this warning");
+        }
         return;
     };
     out.warn(condition.position, "claim-never-matches", message, remedy);
