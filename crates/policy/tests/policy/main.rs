@@ -1,0 +1,8 @@
+mod coverage;
+mod documents;
+mod fails_closed;
+mod matching;
+mod paths;
+mod selection;
+mod support;
+mod tokens;
