@@ -53,7 +53,9 @@ impl RuleReader<'_> {
                 format!("give `{part}` a field, or remove the entry"),
             );
         }
-        let conditions: Vec<Condition> = fields.into_iter().filter_map(|field| self.field(field)).collect();
+        let mut conditions: Vec<Condition> = fields.into_iter().filter_map(|field| self.field(field)).collect();
+        // The order of keys in a mapping means nothing, and must not change a filter's bytes.
+        conditions.sort_by(|a, b| (&a.attribute, a.negated).cmp(&(&b.attribute, b.negated)));
         let uses = |wanted: &[Attribute]| conditions.iter().any(|condition| wanted.contains(&condition.attribute));
         if uses(&[Attribute::ServiceAccount]) && uses(&[Attribute::Principal, Attribute::Namespace]) {
             let message = "serviceAccounts cannot share a source with principals or namespaces";
