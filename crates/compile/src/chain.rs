@@ -3,16 +3,9 @@
 use envoy_types::pb::{
     envoy::{
         config::core::v3::TypedExtensionConfig,
-        extensions::{
-            common::matching::v3::ExtensionWithMatcher,
-            filters::http::composite::v3::{Composite, ExecuteFilterAction, FilterChainConfiguration},
-        },
+        extensions::filters::http::filter_chain::v3::{FilterChain, FilterChainConfig},
     },
     google::protobuf::Any,
-    xds::r#type::matcher::v3::{
-        Matcher,
-        matcher::{OnMatch, on_match},
-    },
 };
 use rbacd_policy::{Profile, Rule, Transport, covers};
 
@@ -24,7 +17,7 @@ use crate::{
         rbac::{Rbac, filter_name},
     },
     json,
-    proto::{extension, matcher_extension, pack},
+    proto::pack,
     rules::{Rules, Stages},
 };
 
@@ -75,7 +68,7 @@ fn served_http_filters(profile: &Profile, ports: &Ports) -> Vec<TypedExtensionCo
 /// The whole HTTP chain as one resource, so that no request meets the new DENY with the old ALLOW or the reverse.
 pub fn http_resource(profile: &Profile, ports: &Ports) -> Encoded {
     let name = FilterName::Http(ports.clone()).to_string();
-    Encoded::new(&name, &named(&name, composite(served_http_filters(profile, ports))))
+    Encoded::new(&name, &named(&name, as_one_filter(served_http_filters(profile, ports))))
 }
 
 /// For a proxy whose workload is gone: whatever `name` is for, it refuses everything.
@@ -83,28 +76,20 @@ pub fn refusing_resource(name: &FilterName) -> Encoded {
     let everything = Rules::from([("rbacd-unknown-workload".to_owned(), Some(Rule::default()))]);
     let refusing = Rbac::refusing(&everything);
     let config = match name {
-        FilterName::Http(_) => composite(vec![named("istio_authz_deny", refusing.encode(Transport::Http))]),
+        FilterName::Http(_) => as_one_filter(vec![named("istio_authz_deny", refusing.encode(Transport::Http))]),
         FilterName::Tcp { .. } => refusing.encode(Transport::Tcp),
     };
     Encoded::new(&name.to_string(), &named(&name.to_string(), config))
 }
 
-fn composite(mut filters: Vec<TypedExtensionConfig>) -> Any {
+/// Not the composite filter: when a filter inside it pauses, as `ext_authz` does, the request resumes after the
+/// composite and skips DENY and ALLOW.
+fn as_one_filter(mut filters: Vec<TypedExtensionConfig>) -> Any {
     if filters.is_empty() {
         // Envoy rejects an empty chain.
         filters.push(named(filter_name(Transport::Http), Rbac::default().encode(Transport::Http)));
     }
-    let chain = ExecuteFilterAction {
-        filter_chain: Some(FilterChainConfiguration { typed_config: filters }),
-        ..Default::default()
-    };
-    let always =
-        OnMatch { on_match: Some(on_match::OnMatch::Action(matcher_extension("chain", &chain))), ..Default::default() };
-    pack(&ExtensionWithMatcher {
-        extension_config: Some(extension("composite", &Composite::default())),
-        xds_matcher: Some(Matcher { on_no_match: Some(Box::new(always)), matcher_type: None }),
-        ..Default::default()
-    })
+    pack(&FilterChainConfig { default_filter_chain: Some(FilterChain { filters }) })
 }
 
 /// The filters of a TCP chain. Envoy has no way to change them as one, or to check an open connection again.

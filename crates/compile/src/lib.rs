@@ -33,5 +33,5 @@ pub use proto::Encoded;
 pub use salt::{salted_filter, salted_secret};
 pub use xds_tls::XdsTls;
 
-/// The oldest Envoy whose composite filter can hold a chain.
-pub const MINIMUM_ENVOY: (u32, u32) = (1, 37);
+/// The oldest Envoy with the `filter_chain` HTTP filter.
+pub const MINIMUM_ENVOY: (u32, u32) = (1, 39);

@@ -11,18 +11,15 @@ use envoy_types::pb::envoy::{
             route_match::PathSpecifier,
         },
     },
-    extensions::{
-        common::matching::v3::ExtensionWithMatcher,
-        filters::{
-            http::router::v3::Router,
-            network::http_connection_manager::v3::{
-                HttpConnectionManager, HttpFilter,
-                http_connection_manager::{
-                    ForwardClientCertDetails, PathWithEscapedSlashesAction, RouteSpecifier,
-                    SetCurrentClientCertDetails, UpgradeConfig,
-                },
-                http_filter::ConfigType,
+    extensions::filters::{
+        http::{filter_chain::v3::FilterChainConfig, router::v3::Router},
+        network::http_connection_manager::v3::{
+            HttpConnectionManager, HttpFilter,
+            http_connection_manager::{
+                ForwardClientCertDetails, PathWithEscapedSlashesAction, RouteSpecifier, SetCurrentClientCertDetails,
+                UpgradeConfig,
             },
+            http_filter::ConfigType,
         },
     },
 };
@@ -56,7 +53,7 @@ pub fn connection_manager(layout: &Layout, inbound: &Inbound) -> Filter {
         },
         route_specifier: Some(RouteSpecifier::RouteConfig(routes(&inbound.cluster_name(), &policies))),
         http_filters: vec![
-            filter(&policies, ConfigType::ConfigDiscovery(discovery(vec![ExtensionWithMatcher::type_url()]))),
+            filter(&policies, ConfigType::ConfigDiscovery(discovery(vec![FilterChainConfig::type_url()]))),
             filter("envoy.filters.http.router", ConfigType::TypedConfig(pack(&Router::default()))),
         ],
         normalize_path: flag(paths != PathNormalization::None),
