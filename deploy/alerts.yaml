@@ -23,7 +23,7 @@ groups:
           summary: "{{ $labels.instance }} cannot read its policies, so edits do not reach its proxies."
           description: Its log gives the cause.
       - alert: RbacdRootCertificateExpiring
-        expr: rbacd_certificate_expiry_timestamp_seconds{certificate!="server"} - time() < 30 * 86400
+        expr: rbacd_certificate_expiry_timestamp_seconds{certificate=~"root|issuer"} - time() < 30 * 86400
         labels: { severity: warning }
         annotations:
           summary: The CA's {{ $labels.certificate }} certificate ends within 30 days.
@@ -35,6 +35,13 @@ groups:
         annotations:
           summary: The {{ $labels.certificate }} certificate of {{ $labels.instance }} ends within an hour.
           description: Its log says why it was not renewed.
+      - alert: RbacdCaSecretUnusable
+        expr: rbacd_ca_secret_usable == 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: The CA's Secret cannot be used. Running replicas keep the previous CA, and new ones cannot start.
+          description: The log of {{ $labels.instance }} says what is wrong with it.
       - alert: RbacdDown
         expr: absent(rbacd_source_healthy)
         for: 5m

@@ -29,6 +29,12 @@ impl Process {
         Self { name, child: Mutex::new(child), log }
     }
 
+    /// For a program that is started through another.
+    pub(crate) fn named(mut self, name: String) -> Self {
+        self.name = name;
+        self
+    }
+
     pub fn pid(&self) -> u32 {
         self.child().id()
     }

@@ -48,6 +48,8 @@ impl Injector {
             // The kubelet would expand `$(NAME)` and `$$` in an argument.
             args.push(format!("{PROBES_FLAG}{}", json!(probes).to_string().replace('$', "\\u0024")));
         }
+        // Envoy would start a worker for each of the node's processors, whatever the container's limits.
+        args.extend(["--", "--concurrency", "2"].map(str::to_owned));
         let field = |name, path| json!({ "name": name, "valueFrom": { "fieldRef": { "fieldPath": path } } });
         let ready = |period, failures| {
             let request = json!({ "path": "/ready", "port": STATUS_PORT });

@@ -1,4 +1,5 @@
 mod tls;
+mod webhooks;
 
 use std::{net::SocketAddr, process::ExitCode, sync::Arc, time::Duration};
 
@@ -83,7 +84,7 @@ async fn serve(args: Args) -> Result<()> {
     tracing::info!(xds = %ads.local_addr()?, http = %api.local_addr()?, "listening");
     servers.spawn(serve_ads(control.clone(), ads).err_into());
     if let Some(client) = &kube
-        && let Some(serving) = args.tls.bind(client, &args.namespace, &control, &stop)?
+        && let Some(serving) = args.tls.bind(client, &args.namespace, &args.input.revision, &control, &stop)?
     {
         servers.spawn(serving);
     }

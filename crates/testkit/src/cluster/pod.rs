@@ -74,10 +74,11 @@ impl RunningPod {
             run(command, "").await.expect_success();
             return;
         }
-        let (name, process) = (text(&spec["name"]), Process::spawn(&mut command));
+        let name = text(&spec["name"]);
+        let process = Process::spawn(&mut command).named(format!("{name} of {}", self.name()));
         for probe in ["/startupProbe", "/livenessProbe", "/readinessProbe"] {
             if spec.pointer(probe).is_some() {
-                process.eventually(&format!("({name}) passes {probe}"), async || self.passes(spec, probe).await).await;
+                process.eventually(&format!("passes {probe}"), async || self.passes(spec, probe).await).await;
             }
         }
         self.processes.push((name.to_owned(), process, files));

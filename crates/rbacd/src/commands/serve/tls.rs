@@ -3,11 +3,13 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Result;
+use futures::TryFutureExt;
 use rbacd_identity::{Authority, TlsListener};
-use rbacd_server::{Control, serve_tls_ads};
+use rbacd_server::{Control, serve_tls_ads, serve_webhooks};
+use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use super::listen;
+use super::{listen, webhooks};
 use crate::commands::{agent::server_name, cert::ttl};
 
 #[derive(clap::Args)]
@@ -22,6 +24,8 @@ pub struct Args {
     /// How long a workload's certificate is valid
     #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = ttl)]
     workload_cert_ttl: Duration,
+    #[command(flatten)]
+    webhooks: webhooks::Args,
 }
 
 impl Args {
@@ -30,17 +34,19 @@ impl Args {
         self,
         client: &kube::Client,
         namespace: &str,
+        revision: &str,
         control: &Arc<Control>,
         stop: &CancellationToken,
     ) -> Result<Option<impl Future<Output = Result<()>> + use<>>> {
         let Some(xds_addr) = self.tls_xds_addr else { return Ok(None) };
         let ads = listen(xds_addr, "--tls-xds-addr")?;
+        let webhooks = self.webhooks.bind(&self.server_names[0], ads.local_addr()?.port(), revision)?;
         let (client, namespace, control, stop) = (client.clone(), namespace.to_owned(), control.clone(), stop.clone());
         let starting = control.hold_readiness();
         Ok(Some(async move {
             let load = async {
                 let mesh = control.loaded_mesh().await;
-                let authority = Authority::start(client, &namespace, &mesh.trust_domain, stop.clone()).await;
+                let authority = Authority::start(client.clone(), &namespace, &mesh.trust_domain, stop.clone()).await;
                 authority.map(|authority| (authority, mesh))
             };
             let Some(loaded) = stop.run_until_cancelled(load).await.filter(|_| !stop.is_cancelled()) else {
@@ -53,8 +59,17 @@ impl Args {
             tracing::info!(xds = %ads.local_addr()?, "listening with TLS");
             drop(starting);
 
+            let mut servers: JoinSet<Result<()>> = JoinSet::new();
+            if let Some((listener, injector)) = webhooks {
+                let (listener, bundle) = (TlsListener::new(listener, certificate.clone()), authority.trust_bundle());
+                servers.spawn(serve_webhooks(control.clone(), listener, injector, client, bundle).err_into());
+            }
             let ads = TlsListener::new(ads, certificate).identifying_workloads(&mesh.trust_domain_aliases);
-            Ok(serve_tls_ads(control, ads, authority, self.workload_cert_ttl).await?)
+            servers.spawn(serve_tls_ads(control, ads, authority, self.workload_cert_ttl).err_into());
+            while let Some(ended) = servers.join_next().await {
+                ended??;
+            }
+            Ok(())
         }))
     }
 }

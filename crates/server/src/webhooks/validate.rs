@@ -1,0 +1,74 @@
+//! `rbacd validate` for one resource on its way into the cluster.
+
+use std::{sync::Arc, time::Duration};
+
+use kube::{ResourceExt, api::DynamicObject, core::admission::AdmissionResponse};
+use rbacd_analysis::validate_resource;
+use rbacd_policy::{Diagnostic, Object, read_document};
+use serde_json::json;
+use tokio::{sync::Semaphore, task::spawn_blocking, time::timeout};
+
+use super::Request;
+use crate::Control;
+
+/// Lints only advise. They may neither use up the API server's ten seconds nor take the processors from pushes.
+const LINT_TIMEOUT: Duration = Duration::from_secs(3);
+const CONCURRENT_LINTS: usize = 2;
+const MOST_FINDINGS: usize = 20;
+
+pub(super) struct Validator {
+    control: Arc<Control>,
+    turns: Arc<Semaphore>,
+}
+
+impl Validator {
+    pub fn new(control: Arc<Control>) -> Self {
+        Self { control, turns: Arc::new(Semaphore::new(CONCURRENT_LINTS)) }
+    }
+
+    pub async fn review(&self, request: &Request) -> AdmissionResponse {
+        let mut response = AdmissionResponse::from(request);
+        let is_edit =
+            |new: &&DynamicObject| request.sub_resource.is_none() && new.metadata.deletion_timestamp.is_none();
+        let Some(new) = request.object.as_ref().filter(is_edit) else { return response };
+
+        let reading = read_document(&json!(new).into(), None);
+        let mut found = reading.diagnostics;
+        let mut notes = Vec::new();
+        if let Some((object, _)) = reading.objects.into_iter().next() {
+            match timeout(LINT_TIMEOUT, self.lint(object)).await {
+                Ok(Some(all)) => found = all,
+                _ => notes.push("rbacd had no time for its lints; `rbacd validate --kube` shows them".to_owned()),
+            }
+        }
+        // Controllers and tools must be able to keep their own labels on something that is already stored.
+        let is_bookkeeping = request.old_object.as_ref().is_some_and(|old| meaning(old) == meaning(new));
+        let (errors, warnings): (Vec<_>, Vec<_>) = found.iter().partition(|found| found.is_error() && !is_bookkeeping);
+        response.warnings = Some(notes.into_iter().chain(lines(&warnings)).collect());
+        if errors.is_empty() { response } else { response.deny(lines(&errors).join("\n")) }
+    }
+
+    async fn lint(&self, object: Object) -> Option<Vec<Diagnostic>> {
+        let (turn, control) = (self.turns.clone().acquire_owned().await.ok()?, self.control.clone());
+        let work = move || {
+            let _turn = turn;
+            let catalog = control.index.read().catalog().clone();
+            validate_resource(&catalog, &object)
+        };
+        spawn_blocking(work).await.ok()
+    }
+}
+
+fn meaning(object: &DynamicObject) -> impl PartialEq {
+    (&object.data["spec"], object.annotations().get("istio.io/dry-run"))
+}
+
+/// The API server drops a warning that holds a control character.
+fn lines(found: &[&Diagnostic]) -> Vec<String> {
+    let line = |found: &&Diagnostic| {
+        format!("{} [{}]; {}", found.message, found.code, found.remedy).replace(char::is_control, " ")
+    };
+    let rest = found.len().saturating_sub(MOST_FINDINGS);
+    let more = (rest > 0).then(|| format!("and {rest} more; `rbacd validate` shows all"));
+    found.iter().take(MOST_FINDINGS).map(line).chain(more).collect()
+}
