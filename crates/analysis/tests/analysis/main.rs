@@ -1,1 +1,5 @@
 mod diff;
+mod explain;
+mod lint;
+mod support;
+mod tables;

@@ -1,5 +1,6 @@
 //! The HTTP routes.
 
+mod explain;
 mod proxies;
 mod rollout;
 mod syncz;
@@ -8,7 +9,7 @@ use std::{io, sync::Arc};
 
 use axum::{
     Json, Router,
-    extract::State,
+    extract::{DefaultBodyLimit, State},
     http::{StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
     routing::{get, post},
@@ -31,6 +32,7 @@ fn routes(control: Arc<Control>) -> Router {
         .route("/ready", get(ready))
         .route("/metrics", get(metrics))
         .route("/debug/syncz", get(syncz::get))
+        .route("/v1/explain", post(explain::post).layer(DefaultBodyLimit::max(explain::MAX_BODY_BYTES)))
         .route("/v1/proxies", get(proxies::get))
         .route("/v1/rollout", post(rollout::post))
         .with_state(control)

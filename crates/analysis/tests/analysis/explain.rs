@@ -1,0 +1,132 @@
+use rbacd_analysis::{Explanation, QuestionError, explain};
+use rbacd_policy::{Decision, StageKind, Transport};
+use serde_json::{Value, json};
+
+use crate::support::{WORKLOADS, dry_run, issuer, peers, policy, read};
+
+const READERS: &str = "apiVersion: security.istio.io/v1
+kind: AuthorizationPolicy
+metadata: {name: readers, namespace: lib}
+spec:
+  rules:
+    - to: [{operation: {paths: [/health]}}]
+    - from: [{source: {serviceAccounts: [web/front]}}]
+      to:
+        - operation: {methods: [PUT], paths: ['/loans/*']}
+        - operation:
+            methods: [GET, HEAD]
+            paths: ['/books/*']
+";
+
+fn try_ask(documents: &[String], mut question: Value) -> Result<Explanation, QuestionError> {
+    for (key, default) in [("workload", json!("lib/books")), ("port", json!(8080))] {
+        question.as_object_mut().unwrap().entry(key).or_insert(default);
+    }
+    explain(&read(&[&[WORKLOADS.to_owned()], documents].concat()).catalog, &serde_json::from_value(question).unwrap())
+}
+
+fn ask(documents: &[String], question: Value) -> Explanation {
+    try_ask(documents, question).unwrap()
+}
+
+#[test]
+fn the_deciding_rule_has_its_file_and_line() {
+    let answer = ask(&[READERS.to_owned()], json!({"from": "web/site", "path": "/books/1"}));
+    let rule = answer.verdict.rule.as_ref().unwrap();
+    assert_eq!(answer.verdict.decision, Decision::Allow);
+    assert_eq!(
+        (&*rule.name, rule.file.as_deref(), rule.line),
+        ("ns[lib]-policy[readers]-rule[1]", Some("1.yaml"), Some(7))
+    );
+    assert_eq!(answer.request.from.as_deref(), Some("cluster.local/ns/web/sa/front"));
+    assert_eq!(answer.request.source_ip.to_string(), "10.0.0.7");
+    assert_eq!(answer.request.host.as_deref(), Some("books.lib.svc.cluster.local"));
+    let stages: Vec<StageKind> = answer.verdict.stages.iter().map(|step| step.stage).collect();
+    assert_eq!(stages, [StageKind::Connection, StageKind::Http, StageKind::Allow]);
+    assert_eq!(serde_json::from_value::<Explanation>(json!(answer)).unwrap(), answer);
+}
+
+#[test]
+fn a_missed_allow_names_the_nearest_rule_and_its_failed_field() {
+    for (question, index, failed) in [
+        (
+            json!({"from": "web/site", "method": "POST", "path": "/books/1"}),
+            1,
+            json!({"field": "methods", "expected": ["GET", "HEAD"], "actual": "POST", "line": 11}),
+        ),
+        (
+            json!({"path": "/books/1"}),
+            1,
+            json!({"field": "serviceAccounts", "actual": null, "hint": "a caller in plaintext has no identity"}),
+        ),
+        (json!({"path": "/health/"}), 0, json!({"field": "paths", "hint": "a final slash matters"})),
+        (json!({"port": 5432}), 0, json!({"field": "paths", "actual": null})),
+    ] {
+        let nearest = ask(&[READERS.to_owned()], question.clone()).verdict.nearest.unwrap();
+        assert_eq!((nearest.rule.index, nearest.failed.len()), (index, 1), "{question}: {nearest:?}");
+        for (key, value) in failed.as_object().unwrap() {
+            assert_eq!(&json!(nearest.failed[0])[key], value, "{question}: {key}");
+        }
+    }
+}
+
+#[test]
+fn dry_run_policies_get_a_verdict_of_their_own() {
+    assert_eq!(ask(&[], json!({})).dry_run, None);
+    let answer = ask(&[dry_run("soon", "action: DENY, rules: [{}]")], json!({}));
+    let enforced = answer.dry_run.unwrap();
+    assert_eq!((answer.verdict.decision, enforced.decision), (Decision::Allow, Decision::Deny));
+    assert_eq!(enforced.rule.unwrap().policy, "lib/soon");
+}
+
+#[test]
+fn every_decision_can_be_asked_for() {
+    let provider = "mesh: extensionProviders: [{name: gate, envoyExtAuthzGrpc: {service: 10.0.0.1, port: 9}}]";
+    let custom = policy("c", "action: CUSTOM, provider: {name: gate}, rules: [{to: [{operation: {paths: [/ask]}}]}]");
+    let documents = [provider.to_owned(), custom, issuer("id.test")];
+    for (question, decision) in [
+        (json!({"jwt": {"iss": "id.test"}}), Decision::Allow),
+        (json!({"jwt": "expired"}), Decision::Unauthenticated),
+        (json!({"path": "/%00"}), Decision::BadRequest),
+        (json!({"path": "/ask"}), Decision::External),
+        (json!({"from": "spiffe://far.test/a"}), Decision::Deny),
+    ] {
+        assert_eq!(ask(&documents, question.clone()).verdict.decision, decision, "{question}");
+    }
+}
+
+#[test]
+fn notes_point_out_a_question_that_asks_something_else() {
+    for (documents, question, transport, note) in [
+        (vec![], json!({"port": 7000}), Transport::Tcp, "is sniffed"),
+        (vec![], json!({"port": 5432, "path": "/"}), Transport::Tcp, "declares port 5432 as TCP"),
+        (vec![], json!({"port": 80, "path": "/"}), Transport::Http, "the workload's port, 8080"),
+        (vec![peers("mtls: {mode: DISABLE}")], json!({"from": "web/site"}), Transport::Http, "sends plaintext"),
+    ] {
+        let answer = ask(&documents, question);
+        assert_eq!(answer.request.transport, transport);
+        assert!(matches!(&answer.notes[..], [only] if only.contains(note)), "{:?}", answer.notes);
+    }
+}
+
+#[test]
+fn labels_stand_in_for_a_manifest() {
+    let closed = [policy("p", "selector: {matchLabels: {app: films}}")];
+    let answer = ask(&closed, json!({"workload": "lib/new", "labels": {"app": "films"}}));
+    assert_eq!((answer.verdict.decision, answer.verdict.nearest), (Decision::Deny, None));
+}
+
+#[test]
+fn a_question_that_cannot_be_answered_says_why() {
+    for (question, words) in [
+        (json!({"workload": "lib/book"}), "did you mean lib/books?"),
+        (json!({"from": "shop/site"}), "did you mean web/site?"),
+        (json!({"from": "front"}), "neither a workload nor a principal"),
+        (json!({"port": 0}), "not a port"),
+        (json!({"headers": {"Host": "a"}}), "cannot be given as a header"),
+        (json!({"headers": {"a": "b\nc"}}), "no client can send"),
+    ] {
+        let error = try_ask(&[], question).unwrap_err().to_string();
+        assert!(error.contains(words), "{error}");
+    }
+}

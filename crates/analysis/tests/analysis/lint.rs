@@ -1,0 +1,294 @@
+use rbacd_analysis::{lint, validate, validate_resource};
+use rbacd_policy::{Change, Diagnostic};
+
+use crate::support::{WORKLOADS, dry_run, issuer, peers, policy, read, resource};
+
+fn findings(documents: &[String]) -> Vec<Diagnostic> {
+    let input = read(documents);
+    assert!(!input.diagnostics.iter().any(Diagnostic::is_error), "{:?}", input.diagnostics);
+    lint(&input.catalog)
+}
+
+/// `expected` is empty, or the one finding's code followed by words of its message or remedy.
+#[track_caller]
+fn check(documents: &[String], expected: &str) {
+    let found = findings(documents);
+    let (code, words) = expected.split_once(' ').unwrap_or((expected, ""));
+    let codes: Vec<&str> = found.iter().map(|found| found.code.as_str()).collect();
+    assert_eq!(codes.join(" "), code, "{documents:#?}\n{found:#?}");
+    assert!(found.iter().all(|found| found.to_string().contains(words)), "no {words:?} in {}", found[0]);
+}
+
+/// With the workloads, which are STRICT unless `documents` replace `lib/peers`.
+#[track_caller]
+fn check_in_mesh(documents: &[String], expected: &str) {
+    check(&[&[WORKLOADS.to_owned(), peers("mtls: {mode: STRICT}")], documents].concat(), expected);
+}
+
+fn rule(action: &str, rule: &str) -> String {
+    policy("p", &format!("action: {action}, rules: [{{{rule}}}]"))
+}
+
+fn source(action: &str, fields: &str) -> String {
+    rule(action, &format!("from: [{{source: {{{fields}}}}}], to: [{{operation: {{ports: ['8080']}}}}]"))
+}
+
+fn operation(action: &str, fields: &str) -> String {
+    rule(action, &format!("to: [{{operation: {{{fields}}}}}]"))
+}
+
+fn when(key: &str, value: &str) -> String {
+    rule("ALLOW", &format!("to: [{{operation: {{ports: ['8080']}}}}], when: [{{key: '{key}', values: ['{value}']}}]"))
+}
+
+#[test]
+fn identities_on_ports_that_accept_plaintext() {
+    let open_port = |port: u16| {
+        peers(&format!(
+            "selector: {{matchLabels: {{app: books}}}}, mtls: {{mode: STRICT}}, portLevelMtls: {{{port}: {{mode: DISABLE}}}}"
+        ))
+    };
+    for (policy, peers, expected) in [
+        (source("DENY", "namespaces: [web]"), peers(""), "identity-without-mtls port 8080: anyone escapes"),
+        (source("ALLOW", "notNamespaces: [web]"), peers(""), "identity-without-mtls anyone gets past"),
+        (source("ALLOW", "namespaces: [web]"), open_port(8080), "identity-without-mtls never admits"),
+        (source("ALLOW", "namespaces: [web]"), open_port(5432), ""),
+        (source("DENY", "notPrincipals: ['*']"), peers(""), ""),
+    ] {
+        check_in_mesh(&[policy, peers], expected);
+    }
+}
+
+#[test]
+fn paths() {
+    for (action, fields, expected) in [
+        ("DENY", "paths: [/a/b]", "path-evasion //a/b, /a%2Fb, /a;x/b, /a/b;x"),
+        ("ALLOW", "notPaths: ['*.env']", "path-evasion /x.env;x"),
+        ("DENY", "paths: ['/u/{*}']", "path-evasion /u/[x]"),
+        ("DENY", "paths: ['/*']", ""),
+        ("DENY", "notPaths: [/a]", ""),
+        ("ALLOW", "paths: [/a, '/b/*', '*.css', '/index.*', '/.well-known/*', '/u/{*}']", ""),
+        ("ALLOW", "paths: ['/a?b=1']", "path-never-matches query"),
+        ("ALLOW", "paths: ['api/*']", "path-never-matches starts with a slash"),
+        ("ALLOW", "paths: ['/a/../b/*']", "path-never-matches write \"/b/*\""),
+        ("ALLOW", "paths: ['/a/*/b']", "literal-star {*}"),
+        ("ALLOW", "paths: ['*/a/*']", "literal-star only the first star"),
+        ("ALLOW", "paths: ['/a/[0-9]+']", "regex-syntax"),
+        ("ALLOW", "paths: ['/a/.*']", "regex-syntax"),
+    ] {
+        check(&[operation(action, fields)], expected);
+    }
+    let decoding = "mesh: pathNormalization: {normalization: DECODE_AND_MERGE_SLASHES}".to_owned();
+    check(&[decoding.clone(), operation("DENY", "paths: ['/admin*']")], "");
+    check(&[decoding, operation("DENY", "paths: [/admin]")], "path-evasion but not /admin;x");
+}
+
+#[test]
+fn values() {
+    for (policy, expected) in [
+        (source("ALLOW", "principals: ['spiffe://cluster.local/ns/a/sa/b']"), "spiffe-prefix"),
+        (source("ALLOW", "principals: [front]"), "malformed-principal"),
+        (source("ALLOW", "principals: [cluster.local/ns/web]"), "malformed-principal"),
+        (source("ALLOW", "principals: ['cluster.local/ns/*/sa/b']"), "literal-star"),
+        (source("ALLOW", "principals: ['cluster.local/ns/web/*', '*/sa/b', partner.test/billing]"), ""),
+        (source("ALLOW", "namespaces: ['*a']"), "broad-namespace every namespace"),
+        (source("ALLOW", "namespaces: ['team-*s*']"), "broad-namespace starts with \"team-\""),
+        (source("ALLOW", "namespaces: ['*-beta', 'data*', 'a*b', '*s', '*']"), ""),
+        (operation("ALLOW", "methods: [get]"), "not-a-method write GET"),
+        (operation("ALLOW", "methods: [/lib.Books/List]"), "not-a-method gRPC"),
+        (operation("DENY", "methods: [POST, PUT]"), "method-blocklist PATCH and DELETE"),
+        (operation("DENY", "methods: [TRACE]"), ""),
+        (operation("DENY", "hosts: [a.test]"), "host-without-port gets past"),
+        (operation("ALLOW", "hosts: ['*.a.test']"), "host-without-port x.a.test:8080"),
+        (operation("ALLOW", "hosts: [a.test, 'a.test:*', 'b.*']"), ""),
+        (when("request.headers[x-user-groups]", "staff"), "header-list"),
+        (when("request.auth.claims[exp]", "*"), "claim-never-matches number"),
+        (when("request.auth.claims[admin]", "true"), "claim-never-matches boolean"),
+        (when("request.auth.claims[realm.roles]", "a"), "claim-never-matches [realm][roles]"),
+        (when("request.auth.claims[scope]", "a b"), "claim-never-matches split"),
+        (when("request.auth.claims[rank]", "*"), "claim-presence"),
+        (when("request.auth.claims[https://a.test/roles]", "auth0|1"), ""),
+    ] {
+        check(&[policy], expected);
+    }
+    let renamed = "mesh: trustDomain: new.test".to_owned();
+    check(&[renamed, source("ALLOW", "principals: ['cluster.local/ns/web/*']")], "unaliased-principal new.test");
+}
+
+#[test]
+fn what_ports_cannot_check() {
+    for (policy, expected) in [
+        (
+            operation("ALLOW", "methods: [GET]"),
+            "http-field-on-tcp port 5432 of lib/books, where this rule allows nothing",
+        ),
+        (operation("DENY", "methods: [TRACE]"), "http-field-on-tcp closes every connection ["),
+        (operation("DENY", "methods: [TRACE], notPorts: ['5432']"), ""),
+        (rule("DENY", "to: [{operation: {methods: [TRACE], ports: ['8080']}}, {operation: {ports: ['5432']}}]"), ""),
+        (
+            rule("ALLOW", "to: [{operation: {methods: [GET], ports: ['8080']}}, {operation: {ports: ['5432']}}]"),
+            "http-field-on-tcp allows nothing",
+        ),
+        (operation("ALLOW", "ports: ['80']"), "service-port write 8080"),
+        (source("ALLOW", "remoteIpBlocks: [10.0.0.1]"), "forgeable-remote-ip"),
+        (source("ALLOW", "remoteIpBlocks: [10.0.0.1], namespaces: [web]"), ""),
+        (operation("ALLOW", "hosts: ['books:*'], ports: ['8080']"), "host-as-selector"),
+    ] {
+        check_in_mesh(&[policy], expected);
+    }
+    let edge = "{apiVersion: v1, kind: Pod, metadata: {name: books, namespace: lib, \
+                annotations: {rbacd.io/trusted-proxy-hops: '1'}}}";
+    check_in_mesh(&[edge.to_owned(), source("ALLOW", "remoteIpBlocks: [10.0.0.1]")], "");
+}
+
+#[test]
+fn names_that_nothing_has() {
+    let selecting = |namespace: &str, labels: &str| {
+        let spec = format!("selector: {{matchLabels: {{{labels}}}}}");
+        resource("AuthorizationPolicy", &format!("name: p, namespace: {namespace}"), &spec)
+    };
+    for (policy, expected) in [
+        (selecting("lib", "app: book"), "selects-nothing the nearest is lib/books, which has app=books"),
+        (selecting("lib", "name: books"), "selects-nothing which has app=books"),
+        (selecting("lib", "app: books, version: v2"), "selects-nothing no label version"),
+        (selecting("web", "app: books"), "selects-nothing lib/books has these labels"),
+        (selecting("istio-system", "app: books"), ""),
+        (resource("AuthorizationPolicy", "name: p, namespace: libs", ""), "selects-nothing namespace lib?"),
+        (source("ALLOW", "namespaces: [wbe]"), "unknown-namespace did you mean web?"),
+        (source("ALLOW", "serviceAccounts: [web/frnt]"), "unknown-account did you mean front?"),
+        (source("ALLOW", "principals: [cluster.local/ns/web/sa/back]"), "unknown-account"),
+        (source("ALLOW", "principals: [far.test/ns/web/sa/front]"), "unknown-trust-domain"),
+        (source("ALLOW", "principals: ['cluster.local/ns/web/sa/*', cluster.local/ns/istio-system/sa/gateway]"), ""),
+        (source("ALLOW", "requestPrincipals: ['*']"), "no-jwt-rule"),
+    ] {
+        check_in_mesh(std::slice::from_ref(&policy), expected);
+        check(&[policy], "");
+    }
+}
+
+#[test]
+fn issuers() {
+    for (configured, value, expected) in [
+        ("https://id.test", "https://id.test/*", ""),
+        ("https://id.test", "*/ann", ""),
+        ("https://id.test/", "https://id.test/*", "unknown-issuer final slash"),
+        ("https://id.test", "https://id.test/team/ann", "unknown-issuer last slash"),
+        ("https://id.test", "https://other.test/*", "unknown-issuer accept \"https://id.test\""),
+    ] {
+        let documents = [issuer(configured), source("ALLOW", &format!("requestPrincipals: ['{value}']"))];
+        check_in_mesh(&documents, expected);
+        check(&documents, expected);
+    }
+    let preflight = "from: [{source: {requestPrincipals: ['*']}}], to: [{operation: {methods: [GET, OPTIONS]}}]";
+    check(&[rule("ALLOW", preflight)], "preflight-needs-token");
+    check_in_mesh(&[issuer("a"), operation("ALLOW", "paths: [/login], ports: ['8080']")], "stale-token-on-sign-in");
+}
+
+#[test]
+fn providers() {
+    let custom = |port: u16| {
+        policy(
+            "p",
+            &format!(
+                "action: CUSTOM, provider: {{name: gate}}, rules: [{{to: [{{operation: {{ports: ['{port}']}}}}]}}]"
+            ),
+        )
+    };
+    for (provider, port, expected) in [
+        ("name: gate, envoyExtAuthzGrpc: {service: 10.0.0.1, port: 9, failOpen: true}", 5432, ""),
+        ("name: gate, envoyExtAuthzHttp: {service: 10.0.0.1, port: 9}", 8080, ""),
+        ("name: gate, envoyExtAuthzHttp: {service: 10.0.0.1, port: 9}", 5432, "provider-skips-tcp port 5432"),
+        ("name: gate, envoyExtAuthzHttp: {service: 10.0.0.1, port: 9}", 7000, "provider-skips-tcp port 7000"),
+        ("name: gates, envoyExtAuthzGrpc: {service: 10.0.0.1, port: 9}", 8080, "unknown-provider did you mean gates?"),
+        ("name: gate, envoyExtAuthzGrpc: {service: a.b.svc.cluster.local, port: 9}", 8080, "unusable-provider b/a"),
+        ("name: gate, envoyExtAuthzGrpc: {service: gate.test, port: 9, failOpen: true}", 8080, "fail-open-ignored"),
+    ] {
+        check_in_mesh(&[format!("mesh: extensionProviders: [{{{provider}}}]"), custom(port)], expected);
+    }
+    check(&[custom(8080)], "");
+}
+
+#[test]
+fn rules_and_their_effect() {
+    const FROM: &str = "{from: [{source: {namespaces: [web]}}]}";
+    const TO: &str = "{to: [{operation: {ports: ['5432']}}]}";
+    let gateway = "{apiVersion: v1, kind: Pod, metadata: {name: edge, namespace: in, labels: {istio: ingressgateway}}}";
+    let mesh_default = || resource("AuthorizationPolicy", "name: none, namespace: istio-system", "");
+    let deny = |rules: &str| policy("d", &format!("action: DENY, rules: [{rules}]"));
+    for (documents, expected) in [
+        (vec![policy("p", &format!("rules: [{FROM}, {TO}]"))], "split-rule remove the dash before `to`"),
+        (vec![policy("p", &format!("rules: [{TO}, {FROM}]"))], ""),
+        (vec![policy("p", "rules: [{}]"), policy("q", &format!("rules: [{FROM}]"))], "empty-rule lib/q has no effect"),
+        (vec![deny("{}")], ""),
+        (vec![deny(FROM), source("ALLOW", "namespaces: [web]")], "overruled-allow lib/d denies all"),
+        (vec![deny(TO), operation("ALLOW", "ports: ['8080', '5432']")], "overruled-allow TCP port 5432"),
+        (vec![deny(TO), operation("ALLOW", "ports: ['8080']")], ""),
+        (vec![dry_run("p", "")], "refuses-everything once enforced"),
+        (vec![dry_run("p", ""), policy("q", &format!("rules: [{FROM}]"))], ""),
+        (vec![mesh_default(), gateway.to_owned()], "refuses-everything in/edge"),
+        (vec![mesh_default()], ""),
+        (vec![rule("AUDIT", "")], "audit-not-logged"),
+        (vec![rule("AUDIT", ""), "mesh: accessLogFile: /dev/stdout".to_owned()], ""),
+    ] {
+        check_in_mesh(&documents, expected);
+    }
+}
+
+#[test]
+fn resources_that_no_proxy_enforces() {
+    let peer = |metadata: &str, labels: &str| {
+        resource("PeerAuthentication", metadata, &format!("selector: {{matchLabels: {{{labels}}}}}"))
+    };
+    check(&[policy("p", "targetRefs: [{kind: Service, name: books}]")], "needs-waypoint Service books");
+    check(&[peer("name: a, namespace: istio-system", "app: books")], "ignored-peer-authentication root namespace");
+    check(
+        &[peers(""), resource("PeerAuthentication", "name: z, namespace: lib", "")],
+        "ignored-peer-authentication lib/peers",
+    );
+    let overlapping = [peer("name: a, namespace: lib", "app: books"), peer("name: b, namespace: lib", "tier: back")];
+    check(&overlapping, "");
+    let pod = "{apiVersion: v1, kind: Pod, metadata: {name: both, namespace: lib, labels: {app: books, tier: back}}}";
+    check(&[&overlapping[..], &[pod.to_owned()]].concat(), "ignored-peer-authentication on lib/both");
+    let on_gateway = "targetRef: {group: gateway.networking.k8s.io, kind: Gateway, name: edge}";
+    check_in_mesh(&[policy("p", on_gateway)], "selects-nothing Gateway edge");
+}
+
+fn validated(metadata: &str, spec: &str) -> Vec<String> {
+    let input = read(&[resource("AuthorizationPolicy", &format!("name: p, {metadata}"), spec)]);
+    validate(&input.catalog, &input.changes, &input.diagnostics).into_iter().map(|found| found.code).collect()
+}
+
+#[test]
+fn an_annotation_silences_warnings_but_no_error() {
+    let spec = "action: DENY, rules: [{to: [{operation: {paths: [/a]}}]}]";
+    let ignoring = |codes: &str| format!("annotations: {{rbacd.io/ignore: '{codes}'}}");
+    assert_eq!(validated("", spec), ["deny-closes-tcp", "path-evasion"]);
+    assert_eq!(validated(&ignoring("path-evasion"), spec), ["deny-closes-tcp"]);
+    assert_eq!(validated(&ignoring("path-evasion, deny-closes-tcp"), spec), [""; 0]);
+    assert_eq!(validated(&ignoring("missing-rules"), "action: DENY"), ["missing-rules"]);
+    assert_eq!(validated("labels: {istio.io/rev: canary}", ""), ["other-revision"]);
+}
+
+#[test]
+fn one_new_resource_is_judged_against_the_catalog() {
+    let live = read(&[WORKLOADS.to_owned(), operation("ALLOW", "ports: ['80']")]).catalog;
+    for (new, expected) in [
+        (policy("q", "selector: {matchLabels: {app: book}}"), &["selects-nothing"][..]),
+        (source("ALLOW", "serviceAccounts: [web/front]"), &["identity-without-mtls"]),
+        (resource("AuthorizationPolicy", "name: q, namespace: istio-system", "rules: [{}]"), &["empty-rule"]),
+        (operation("ALLOW", "ports: [http]"), &["invalid-port"]),
+        (operation("ALLOW", "ports: ['8080']"), &[]),
+    ] {
+        let Change::Put(object) = &read(&[&new]).changes[0] else { panic!("{new}") };
+        let codes: Vec<String> = validate_resource(&live, object).into_iter().map(|found| found.code).collect();
+        assert_eq!(codes, expected, "{new}");
+    }
+}
+
+#[test]
+fn a_mistake_is_told_once_for_many_workloads() {
+    let pod =
+        |n| format!("{{apiVersion: v1, kind: Pod, metadata: {{name: p{n}, namespace: lib, labels: {{n: '{n}'}}}}}}");
+    let documents: Vec<String> = (0..50).map(pod).chain([source("DENY", "namespaces: [lib]")]).collect();
+    check(&documents, "identity-without-mtls lib/p0 (and 49 more)");
+}
