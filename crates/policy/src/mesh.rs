@@ -130,6 +130,14 @@ impl MeshConfig {
         std::iter::once(&self.trust_domain).chain(&self.trust_domain_aliases).map(String::as_str)
     }
 
+    /// False only if `expand_aliases` changes nothing, which is much quicker to find out.
+    pub(crate) fn may_rewrite(&self, condition: &Condition) -> bool {
+        let is_plain_mesh = self.trust_domain_aliases.is_empty() && self.trust_domain == DEFAULT_TRUST_DOMAIN;
+        let has_plain_domain = |text: &str| text.starts_with(DEFAULT_TRUST_DOMAIN) && !text.contains("*/");
+        matches!(condition.attribute, Attribute::Principal | Attribute::TrustDomain)
+            && !(is_plain_mesh && condition.texts().all(has_plain_domain))
+    }
+
     /// The domains whose certificates a handshake accepts.
     pub fn accepted_trust_domains(&self) -> impl Iterator<Item = &str> {
         self.own_trust_domains().chain(self.federated_trust_domains.iter().map(String::as_str))

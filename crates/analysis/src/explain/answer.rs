@@ -19,7 +19,7 @@ pub struct Explanation {
     /// The verdict if every dry-run policy were enforced. `None` if none selects the workload.
     pub dry_run: Option<Verdict>,
     pub notes: Vec<String>,
-    /// The errors of the resources in `policies`.
+    /// Errors that may bear on the verdict.
     pub diagnostics: Vec<Diagnostic>,
 }
 

@@ -21,7 +21,7 @@ impl Matcher<'_> {
         let all_hold =
             |conditions: &Vec<Condition>| conditions.iter().all(|condition| self.holds(condition).unwrap_or(true));
         let any_holds = |entries: &[Vec<Condition>]| entries.is_empty() || entries.iter().any(all_hold);
-        any_holds(&rule.to) && any_holds(&rule.from) && all_hold(&rule.when) && !self.is_void(action, rule)
+        any_holds(&rule.from) && any_holds(&rule.to) && all_hold(&rule.when) && !self.is_void(action, rule)
     }
 
     /// An ALLOW rule allows nothing if it is incomplete, or if any part of it cannot be checked on TCP.
@@ -36,8 +36,7 @@ impl Matcher<'_> {
             return None;
         }
         let any_fits = |values: &[Value]| values.iter().any(|value| self.fits(&condition.attribute, value));
-        let has_aliases = matches!(condition.attribute, Attribute::Principal | Attribute::TrustDomain);
-        let fits = match has_aliases && self.request.principal.is_some() {
+        let fits = match self.request.principal.is_some() && self.mesh.may_rewrite(condition) {
             true => any_fits(&self.mesh.expand_aliases(condition)),
             false => any_fits(&condition.values),
         };
@@ -57,7 +56,8 @@ impl Matcher<'_> {
             Attribute::Sni => Some(self.request.sni.clone()).filter(|sni| !sni.is_empty()),
             Attribute::Path => Some(self.http.as_ref()?.target().0.to_owned()),
             Attribute::Host | Attribute::Method | Attribute::Header(_) => {
-                Some(self.header_values(attribute)).filter(|values| !values.is_empty()).map(|values| values.join(", "))
+                let values: Vec<&str> = self.header_values(attribute).collect();
+                (!values.is_empty()).then(|| values.join(", "))
             }
             Attribute::RequestPrincipal => {
                 let part = |name| self.claim(&[name]).and_then(Json::as_str);
@@ -88,7 +88,7 @@ impl Matcher<'_> {
             Attribute::Sni => pattern.matches(&self.request.sni),
             Attribute::Path => self.http.as_ref().is_some_and(|http| pattern.matches(http.target().0)),
             Attribute::Host | Attribute::Method | Attribute::Header(_) => {
-                self.header_values(attribute).iter().any(|value| {
+                self.header_values(attribute).any(|value| {
                     pattern == Pattern::Present
                         || match attribute.is_host() {
                             true => Pattern::of(&text.to_ascii_lowercase()).matches(&value.to_ascii_lowercase()),
@@ -120,13 +120,13 @@ impl Matcher<'_> {
         }
     }
 
-    fn header_values<'a>(&'a self, attribute: &Attribute) -> Vec<&'a str> {
+    fn header_values<'a>(&'a self, attribute: &Attribute) -> impl Iterator<Item = &'a str> {
         let name = match attribute {
             Attribute::Header(name) if !attribute.is_host() => name,
             Attribute::Method => ":method",
             _ => ":authority",
         };
-        self.http.iter().flat_map(|http| http.values(name)).collect()
+        self.http.iter().flat_map(move |http| http.values(name))
     }
 
     fn claim(&self, path: &[impl AsRef<str>]) -> Option<&Json> {

@@ -18,6 +18,8 @@ fn identity_fields() {
         ("principals", "cluster.local/ns/web/sa/front", true),
         ("principals", "cluster.local/ns/web/*", true),
         ("principals", "*/sa/front", true),
+        ("principals", "clu*/ns/web/sa/front", true),
+        ("principals", "cluster.local*/ns/web/sa/front", true),
         ("principals", "*", true),
         ("principals", "cluster.local/ns/*/sa/front", false),
         ("principals", "spiffe://cluster.local/ns/web/sa/front", false),

@@ -1,11 +1,14 @@
 use std::{collections::BTreeMap, net::IpAddr, process::ExitCode};
 
 use anyhow::Result;
-use rbacd_analysis::{HeaderLines, Question, Token};
+use rbacd_analysis::{Explanation, HeaderLines, Question, Token, explain};
 use rbacd_policy::Name;
+use rbacd_sources::Loaded;
+use reqwest::Url;
 use serde_json::{Map, Value};
 
 use crate::{
+    client::{Client, parse_url},
     diagnostics, explanation,
     input::Input,
     output::{self, Format},
@@ -15,11 +18,15 @@ use crate::{
 pub struct Args {
     #[command(flatten)]
     input: Input,
-    #[command(flatten)]
-    request: RequestArgs,
+    /// Ask a running rbacd at its HTTP API
+    #[arg(long, value_name = "URL", group = "source", value_parser = parse_url)]
+    #[arg(conflicts_with_all = ["mesh_config", "mesh_config_map", "revision"])]
+    server: Option<Url>,
     /// The format of the result
     #[arg(short, long, value_enum, default_value_t)]
     output: Format,
+    #[command(flatten)]
+    request: RequestArgs,
 }
 
 #[derive(clap::Args)]
@@ -100,12 +107,26 @@ impl RequestArgs {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let loaded = args.input.load().await?;
-    diagnostics::report(&loaded);
-    let answer = rbacd_analysis::explain(&args.input.catalog(&loaded), &args.request.question())?;
+    let question = args.request.question();
+    let (answer, has_errors) = match args.server {
+        Some(url) => {
+            let answer: Explanation = Client::new(url)?.post("/v1/explain", &question).await?;
+            let loaded = Loaded { diagnostics: answer.diagnostics.clone(), ..Loaded::default() };
+            diagnostics::report(&loaded);
+            (answer, loaded.has_errors())
+        }
+        None => {
+            let loaded = args.input.load().await?;
+            diagnostics::report(&loaded);
+            let mut answer = explain(&args.input.catalog(&loaded), &question)?;
+            // A file that cannot be read may hold a policy of this workload.
+            answer.diagnostics = loaded.diagnostics.iter().filter(|found| found.is_error()).cloned().collect();
+            (answer, loaded.has_errors())
+        }
+    };
     match args.output {
         Format::Json => output::print_json(&answer)?,
         Format::Text => output::print(explanation::render(&answer, usize::MAX))?,
     }
-    Ok(output::exit_code(loaded.has_errors()))
+    Ok(output::exit_code(has_errors))
 }
