@@ -87,15 +87,13 @@ impl Matcher<'_> {
         match attribute {
             Attribute::Sni => pattern.matches(&self.request.sni),
             Attribute::Path => self.http.as_ref().is_some_and(|http| pattern.matches(http.target().0)),
-            Attribute::Host | Attribute::Method | Attribute::Header(_) => {
-                self.header_values(attribute).any(|value| {
-                    pattern == Pattern::Present
-                        || match attribute.is_host() {
-                            true => Pattern::of(&text.to_ascii_lowercase()).matches(&value.to_ascii_lowercase()),
-                            false => pattern.matches(value),
-                        }
-                })
-            }
+            Attribute::Host | Attribute::Method | Attribute::Header(_) => self.header_values(attribute).any(|value| {
+                pattern == Pattern::Present
+                    || match attribute.is_host() {
+                        true => Pattern::of(&text.to_ascii_lowercase()).matches(&value.to_ascii_lowercase()),
+                        false => pattern.matches(value),
+                    }
+            }),
             Attribute::RequestPrincipal => {
                 let (issuer, subject) = Pattern::of_request_principal(text);
                 [("iss", issuer), ("sub", subject)]

@@ -1,0 +1,3 @@
+//! Tests that drive the `rbacd` binary.
+
+mod offline;
