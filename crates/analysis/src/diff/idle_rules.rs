@@ -2,9 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rbacd_policy::{
-    Action, Attribute, AuthorizationPolicy, Catalog, Diagnostic, Key, Kind, Labels, PathNormalization, Rule,
-};
+use rbacd_policy::{Action, Attribute, AuthorizationPolicy, Catalog, Labels, Name, PathNormalization, Position, Rule};
 
 use super::{
     DEFAULT_BUDGET,
@@ -16,8 +14,17 @@ const TOTAL_BUDGET: u64 = 2 * DEFAULT_BUDGET;
 const GROUP_BUDGET: u64 = DEFAULT_BUDGET / 4;
 const MAX_NAMED: usize = 3;
 
+pub type IdleRules = BTreeMap<Name, Vec<(Option<Position>, Warning)>>;
+
+pub struct Warning {
+    pub code: &'static str,
+    pub message: String,
+    pub remedy: &'static str,
+}
+
 /// Rules that match nothing, that other rules make needless, or that allow only what a DENY refuses.
-pub fn idle_rules(catalog: &Catalog) -> Vec<Diagnostic> {
+/// With `only`, the policies that share that one's selector are checked, and no others.
+pub fn idle_rules(catalog: &Catalog, only: Option<&Name>) -> IdleRules {
     let mut by_namespace: BTreeMap<&str, BTreeMap<&Labels, Vec<&AuthorizationPolicy>>> = BTreeMap::new();
     let mut targeted = Vec::new();
     for policy in catalog.policies().filter(|policy| policy.meta.is_valid()) {
@@ -28,8 +35,10 @@ pub fn idle_rules(catalog: &Catalog) -> Vec<Diagnostic> {
             targeted.push(vec![&**policy]);
         }
     }
-    let (mut found, mut left) = (Vec::new(), TOTAL_BUDGET);
-    for group in by_namespace.values().flat_map(BTreeMap::values).chain(&targeted) {
+    let (mut found, mut left) = (IdleRules::new(), TOTAL_BUDGET);
+    let is_wanted =
+        |group: &&Vec<&AuthorizationPolicy>| only.is_none_or(|name| group.iter().any(|it| it.meta.name == *name));
+    for group in by_namespace.values().flat_map(BTreeMap::values).chain(&targeted).filter(is_wanted) {
         let (namespace, attachment) = (&*group[0].meta.name.namespace, &group[0].attachment);
         let root = Some(catalog.mesh().root_namespace.as_str()).filter(|root| *root != namespace);
         let is_wider =
@@ -99,7 +108,7 @@ impl<'a> Check<'a> {
     }
 
     /// Goes backwards and forgets each rule that it warns of, so that of two equal rules the first stays.
-    fn run(&mut self, found: &mut Vec<Diagnostic>) -> Decided<()> {
+    fn run(&mut self, found: &mut IdleRules) -> Decided<()> {
         for at in (0..self.entries.len()).rev() {
             let entry = self.entries[at];
             if !entry.is_own {
@@ -110,27 +119,30 @@ impl<'a> Check<'a> {
                 self.entries[at] = entry;
                 continue;
             };
-            let Entry { policy, index, .. } = entry;
-            let key = Key { kind: Kind::AuthorizationPolicy, name: policy.meta.name.clone() };
-            found.push(warning.at(policy.rules[index].position).in_file(policy.meta.file.clone()).about(key));
+            let position = entry.policy.rules[entry.index].position;
+            found.entry(entry.policy.meta.name.clone()).or_default().push((position, warning));
         }
         Ok(())
     }
 
-    fn fault_of(&mut self, entry: &Entry<'_>) -> Decided<Option<Diagnostic>> {
-        let (policy, requests) = (entry.policy, self.space.set(entry.matches));
+    fn fault_of(&mut self, entry: &Entry<'_>) -> Decided<Option<Warning>> {
+        let (policy, index, requests) = (entry.policy, entry.index, self.space.set(entry.matches));
         if self.space.is_empty(requests)? {
-            let message = "no request can meet all of this rule's conditions, so it never matches";
-            let remedy =
-                "the fields of one entry and all of `when` must hold at once; put alternatives in separate entries";
-            return Ok(Some(Diagnostic::warning("unreachable-rule", message, remedy)));
+            return Ok(Some(Warning {
+                code: "unreachable-rule",
+                message: format!("no request can meet all the conditions of rule[{index}], so it never matches"),
+                remedy: "one entry's fields and all of `when` must hold at once; put alternatives in separate entries",
+            }));
         }
         let denies = |other: &AuthorizationPolicy| other.action == Action::Deny && !other.dry_run;
         if policy.action == Action::Allow
             && let Some(rules) = self.covering(requests, denies)?
         {
-            let message = format!("all that this rule allows is denied first, by {rules}");
-            return Ok(Some(Diagnostic::warning("overridden-rule", message, "narrow the DENY, or remove this rule")));
+            return Ok(Some(Warning {
+                code: "overruled-allow",
+                message: format!("all that rule[{index}] allows is denied first, by {rules}"),
+                remedy: "DENY is decided before ALLOW; make the exception in the DENY rule",
+            }));
         }
         // Another namespace has other owners, and a dry run is a draft that is meant to overlap.
         let is_peer = |other: &AuthorizationPolicy| {
@@ -138,13 +150,10 @@ impl<'a> Check<'a> {
                 == (policy.action, &policy.provider, &policy.meta.name.namespace)
                 && (std::ptr::eq(other, policy) || !(other.dry_run || policy.dry_run))
         };
-        Ok(self.covering(requests, is_peer)?.map(|rules| {
-            let message = format!("all that this rule matches is already matched by {rules}");
-            Diagnostic::warning(
-                "redundant-rule",
-                message,
-                "remove it, or narrow the other rule if it is wider than meant",
-            )
+        Ok(self.covering(requests, is_peer)?.map(|rules| Warning {
+            code: "redundant-rule",
+            message: format!("all that rule[{index}] matches is already matched by {rules}"),
+            remedy: "remove it, or narrow the other rule if that is wider than meant",
         }))
     }
 
@@ -169,7 +178,7 @@ impl<'a> Check<'a> {
         let (whole, mut names) = (requests, Vec::new());
         for other in others {
             let (matched, name) =
-                (self.space.set(other.matches), format!("rule {} of {}", other.index, other.policy.meta.name));
+                (self.space.set(other.matches), format!("rule[{}] of {}", other.index, other.policy.meta.name));
             let beyond = self.space.minus(whole, matched)?;
             if self.space.is_empty(beyond)? {
                 return Ok(Some(name));

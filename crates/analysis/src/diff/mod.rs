@@ -15,7 +15,7 @@ mod subjects;
 use std::collections::HashMap;
 
 pub use access::{Access, Caller, Query, who_can};
-pub use idle_rules::idle_rules;
+pub(crate) use idle_rules::{IdleRules, idle_rules};
 pub use opening::{Opening, find_opening};
 use rbacd_policy::{Catalog, Profile};
 pub use report::{Change, Diff, Effect, Example, Notice, Unknown};

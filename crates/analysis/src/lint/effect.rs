@@ -8,6 +8,7 @@ use super::{
     rules::complete,
     world::{Group, World},
 };
+use crate::diff::IdleRules;
 
 /// Each ALLOW rule is compared with at most this many DENY rules of a workload.
 const MAX_COMPARED: usize = 64;
@@ -25,6 +26,20 @@ pub(super) fn check(world: &World<'_>, policy: &AuthorizationPolicy, groups: &[&
             out.warn(policy.meta.position, "audit-not-logged", message, "set accessLogFile in the MeshConfig");
         }
         _ => {}
+    }
+}
+
+/// Call it last: it leaves out what another lint has already traced to its cause.
+pub(super) fn idle(idle: &IdleRules, policy: &AuthorizationPolicy, out: &mut Findings<'_>) {
+    for (position, warning) in idle.get(&policy.meta.name).into_iter().flatten().rev() {
+        let causes: &[&str] = match warning.code {
+            "unreachable-rule" => &["not-a-method", "path-never-matches", "regex-syntax", "claim-never-matches"],
+            "redundant-rule" => &["empty-rule", "split-rule"],
+            _ => &[],
+        };
+        if !causes.iter().any(|cause| out.has(cause)) {
+            out.warn(*position, warning.code, &warning.message, warning.remedy);
+        }
     }
 }
 

@@ -42,6 +42,10 @@ impl<'a> Findings<'a> {
         }
     }
 
+    pub fn has(&self, code: &str) -> bool {
+        self.found.iter().any(|found| found.code == code)
+    }
+
     pub fn finish(self) -> Vec<Diagnostic> {
         self.found
     }

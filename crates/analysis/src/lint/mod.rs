@@ -20,15 +20,17 @@ use findings::Findings;
 use rbacd_policy::{AuthorizationPolicy, Catalog, Change, Diagnostic, Meta, Object};
 use world::World;
 
+use crate::diff::{IdleRules, idle_rules};
+
 const IGNORE: &str = "rbacd.io/ignore";
 
 /// The lints of every security resource, without what reading it found and without those that it silences.
 pub fn lint(catalog: &Catalog) -> Vec<Diagnostic> {
-    let world = World::new(catalog, None);
+    let (world, idle) = (World::new(catalog, None), idle_rules(catalog, None));
     (catalog.policies().cloned().map(Object::AuthorizationPolicy))
         .chain(catalog.peer_authentications().cloned().map(Object::PeerAuthentication))
         .chain(catalog.request_authentications().cloned().map(Object::RequestAuthentication))
-        .flat_map(|object| lint_object(&world, &object))
+        .flat_map(|object| lint_object(&world, &idle, &object))
         .collect()
 }
 
@@ -59,17 +61,20 @@ pub fn validate_resource(catalog: &Catalog, object: &Object) -> Vec<Diagnostic> 
         let mut after = catalog.clone();
         after.apply(Change::Put(object.clone()));
         let scope = Some(&*meta.name.namespace).filter(|namespace| *namespace != catalog.mesh().root_namespace);
-        all.extend(lint_object(&World::new(&after, scope), object));
+        all.extend(lint_object(&World::new(&after, scope), &idle_rules(&after, Some(&meta.name)), object));
     }
     all
 }
 
-fn lint_object(world: &World<'_>, object: &Object) -> Vec<Diagnostic> {
+fn lint_object(world: &World<'_>, idle: &IdleRules, object: &Object) -> Vec<Diagnostic> {
     // An invalid resource is held in the form that fails closed, which is not what its author wrote.
     let Some(meta) = object.meta().filter(|meta| meta.is_valid()) else { return Vec::new() };
     let mut out = Findings::new(object.key(), meta);
     match object {
-        Object::AuthorizationPolicy(policy) => lint_policy(world, policy, &mut out),
+        Object::AuthorizationPolicy(policy) => {
+            lint_policy(world, policy, &mut out);
+            effect::idle(idle, policy, &mut out);
+        }
         Object::PeerAuthentication(policy) => selection::peer_authentication(world, policy, &mut out),
         Object::RequestAuthentication(policy) => selection::attachment(world, &policy.attachment, &mut out),
         Object::Workload(_) | Object::Service(_) => {}

@@ -1,8 +1,8 @@
-use rbacd_analysis::diff::{Caller, DEFAULT_BUDGET, Diff, Effect, Query, compare, find_opening, idle_rules, who_can};
+use rbacd_analysis::diff::{Caller, DEFAULT_BUDGET, Diff, Effect, Query, compare, find_opening, who_can};
 use rbacd_policy::{Catalog, Name};
 use serde_json::{Value, json};
 
-use super::{catalog, pod, policy, resource, service};
+use super::{catalog, idle_rules, pod, policy, resource, service};
 
 fn bare(documents: &[Value]) -> Catalog {
     catalog(&json!({}), documents)
@@ -206,12 +206,15 @@ fn idle_rules_are_found_and_useful_ones_left_alone() {
             paths("istio-system/admin", "DENY", "/admin*"),
             selecting("orders", paths("ops", "ALLOW", "/admin/{*}"))
         ]),
-        ["overridden-rule AuthorizationPolicy shop/ops"]
+        ["overruled-allow AuthorizationPolicy shop/ops"]
     );
 
     let mut draft = paths("draft", "DENY", "/x");
     draft["metadata"]["annotations"] = json!({"istio.io/dry-run": "true"});
+    let mut silenced = paths("b", "ALLOW", "/x");
+    silenced["metadata"]["annotations"] = json!({"rbacd.io/ignore": "redundant-rule"});
     for quiet in [
+        [paths("a", "ALLOW", "/x"), silenced],
         [selecting("orders", paths("a", "DENY", "/x")), paths("b", "ALLOW", "/x")],
         [selecting("orders", paths("a", "ALLOW", "/x")), selecting("cart", paths("b", "ALLOW", "/x"))],
         [paths("istio-system/a", "DENY", "/x"), paths("b", "DENY", "/x")],

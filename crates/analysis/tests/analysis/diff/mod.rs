@@ -2,8 +2,13 @@ mod cases;
 mod properties;
 mod universe;
 
-use rbacd_policy::{Catalog, Change, MeshConfig, Node, read_document};
+use rbacd_policy::{Catalog, Change, Diagnostic, MeshConfig, Node, read_document};
 use serde_json::{Value, json};
+
+/// The lints that come from the engine.
+fn idle_rules(catalog: &Catalog) -> Vec<Diagnostic> {
+    rbacd_analysis::lint(catalog).into_iter().filter(|found| found.message.contains("rule[")).collect()
+}
 
 fn resource(kind: &str, name: &str, spec: Value) -> Value {
     let (namespace, name) = name.split_once('/').unwrap_or(("shop", name));

@@ -2,14 +2,14 @@
 
 use std::{collections::BTreeSet, env, ops::Range};
 
-use rbacd_analysis::diff::{Caller, DEFAULT_BUDGET, Query, compare, find_opening, idle_rules, who_can};
+use rbacd_analysis::diff::{Caller, DEFAULT_BUDGET, Query, compare, find_opening, who_can};
 use rbacd_policy::{
     Action, Catalog, Change, Decision, DryRun, Name, Profile, Request, Rule, Shared, Value, evaluate, parse_documents,
     read_document,
 };
 use serde_json::json;
 
-use super::universe::Universe;
+use super::{idle_rules, universe::Universe};
 
 fn seeds(usual: u64) -> Range<u64> {
     0..env::var("RBACD_SEEDS").map_or(usual, |count| count.parse().expect("a number of seeds"))
