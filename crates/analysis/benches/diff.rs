@@ -1,6 +1,6 @@
 //! Times reading, comparing and linting 1,000 policies and 500 workloads after one edit.
 
-use std::time::Instant;
+use std::{collections::BTreeSet, time::Instant};
 
 use rbacd_analysis::diff::{DEFAULT_BUDGET, compare};
 use rbacd_policy::{Catalog, Change, parse_documents, read_document};
@@ -75,13 +75,13 @@ fn main() {
         let start = Instant::now();
         let (old, new) = (read(&old), read(&new));
         let reading = start.elapsed();
-        let diff = compare(&old, &new, DEFAULT_BUDGET);
+        let diff = compare(&old, &new, DEFAULT_BUDGET, |_, _| BTreeSet::new());
         let comparing = start.elapsed() - reading;
         assert!(!diff.changes.is_empty() && diff.unknown.is_empty());
         println!("editing {edit}: reading {reading:.2?}, comparing {comparing:.2?}, {} changes", diff.changes.len());
     }
     let catalog = read(&old);
     let start = Instant::now();
-    let warnings = rbacd_analysis::lint(&catalog).len();
-    println!("linting {} policies: {:.2?}, {warnings} warnings", catalog.policies().count(), start.elapsed());
+    let codes = BTreeSet::from_iter(rbacd_analysis::lint(&catalog).into_iter().map(|warning| warning.code));
+    println!("linting {} policies: {:.2?}, warning of {codes:?}", catalog.policies().count(), start.elapsed());
 }

@@ -8,6 +8,7 @@
 mod bootstrap;
 mod chain;
 mod cluster;
+mod drain;
 mod filter;
 mod json;
 mod layout;
@@ -24,6 +25,7 @@ mod xds_tls;
 pub use bootstrap::{Bootstrap, XdsProtocol};
 pub use chain::{TcpChain, http_resource, refusing_resource, render};
 pub use cluster::authorizer_cluster;
+pub use drain::drained_ports;
 pub use json::RenderError;
 pub use layout::{Epochs, Layout};
 pub use names::{FilterName, Ports, TcpSlot};

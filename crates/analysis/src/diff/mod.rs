@@ -12,7 +12,7 @@ mod opening;
 mod report;
 mod subjects;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 pub use access::{Access, Caller, Query, who_can};
 pub(crate) use idle_rules::{IdleRules, idle_rules};
@@ -25,21 +25,24 @@ use self::{changes::Findings, engine::Budget, notices::Notices, subjects::Subjec
 /// The steps that the question about one workload may take: about a second, and 100 MB.
 pub const DEFAULT_BUDGET: u64 = 2_000_000;
 
+/// The ports whose open TCP connections an edit closes, with `None` for undeclared ones. Only the compiler knows.
+pub type DrainedPorts = fn(&Profile, &Profile) -> BTreeSet<Option<u16>>;
+
 /// Every way in which `new` decides requests otherwise than `old`.
-pub fn compare(old: &Catalog, new: &Catalog, budget: u64) -> Diff {
+pub fn compare(old: &Catalog, new: &Catalog, budget: u64, drained_ports: DrainedPorts) -> Diff {
     let subjects = Subjects::of(&[old, new]);
     let mut notices = Notices::about_policies(old, new, &subjects);
     let mut diff = Diff { compared: subjects.list.len(), ..Diff::default() };
-    let mut known: HashMap<&[Profile], Findings> = HashMap::new();
+    let mut known: HashMap<&[Profile], _> = HashMap::new();
     for subject in &subjects.list {
         notices.add_presence(subject);
         let ([before, after], [existed, true]) = (&subject.profiles[..], &subject.exists[..]) else { continue };
         if meaning::same_profile(before, after) {
             continue;
         }
-        let findings = known
-            .entry(&subject.profiles)
-            .or_insert_with(|| Findings::of(&subject.name, before, after, Budget(budget)));
+        let (findings, drained) = known.entry(&subject.profiles).or_insert_with(|| {
+            (Findings::of(&subject.name, before, after, Budget(budget)), drained_ports(before, after))
+        });
         // Nobody can lose access to a workload that did not exist.
         let changes = findings.changes.iter().filter(|change| *existed || change.effect == Effect::Gain);
         diff.changes.extend(changes.map(|change| Change { workload: subject.name.clone(), ..change.clone() }));
@@ -48,6 +51,7 @@ pub fn compare(old: &Catalog, new: &Catalog, budget: u64) -> Diff {
         );
         if *existed {
             notices.add_workload(&subject.name, before, after, findings);
+            notices.add_drain(&subject.name, drained);
         }
     }
     Diff { notices: notices.into_list(), ..diff }

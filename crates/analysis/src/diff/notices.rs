@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rbacd_policy::{Action, Catalog, Kind, Name, Profile, Protocol};
+use rbacd_policy::{Action, Catalog, Kind, Name, Profile};
 
 use super::{
-    Effect, Notice,
+    Notice,
     changes::Findings,
     meaning::{same_authentication, same_policy},
     subjects::{Subject, Subjects},
@@ -80,6 +80,12 @@ impl Notices {
         self.add(code, message, Some(&subject.name));
     }
 
+    pub fn add_drain(&mut self, name: &Name, ports: &BTreeSet<Option<u16>>) {
+        if !ports.is_empty() {
+            self.add("drain", format!("open TCP connections are drained on {}", list(ports)), Some(name));
+        }
+    }
+
     pub fn add_workload(&mut self, name: &Name, before: &Profile, after: &Profile, findings: &Findings) {
         let mut add = |code, message: String| self.add(code, message, Some(name));
         match (denies_by_default(before), denies_by_default(after)) {
@@ -96,10 +102,6 @@ impl Notices {
                 format!("{rule} has HTTP fields, which count as true on TCP, so it closes TCP on {}", list(ports));
             add("tcp-closed", message);
         }
-        let drained = drained_ports(before, after, findings);
-        if !drained.is_empty() {
-            add("drain", format!("open TCP connections are drained on {}", list(&drained)));
-        }
         for port in BTreeSet::from_iter(before.ports.keys().chain(after.ports.keys()).copied()) {
             let (old, new) = (before.protocol(port), after.protocol(port));
             if old != new {
@@ -110,13 +112,6 @@ impl Notices {
             add("cut-short", "more callers and rules are affected than are listed".to_owned());
         }
     }
-}
-
-fn drained_ports(before: &Profile, _after: &Profile, findings: &Findings) -> BTreeSet<Option<u16>> {
-    let losses =
-        findings.changes.iter().filter(|change| change.effect == Effect::Loss && change.request.0.http.is_none());
-    let on_tcp = losses.filter(|change| before.protocol(change.request.0.port) != Protocol::Http);
-    on_tcp.map(|change| Some(change.request.0.port).filter(|_| !change.other_ports)).collect()
 }
 
 fn denies_by_default(profile: &Profile) -> bool {

@@ -1,3 +1,4 @@
 //! Tests that drive the `rbacd` binary.
 
+mod diff;
 mod offline;

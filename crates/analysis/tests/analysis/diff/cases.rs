@@ -1,8 +1,8 @@
-use rbacd_analysis::diff::{Caller, DEFAULT_BUDGET, Diff, Effect, Query, compare, find_opening, who_can};
+use rbacd_analysis::diff::{Caller, DEFAULT_BUDGET, Diff, Effect, Query, find_opening, who_can};
 use rbacd_policy::{Catalog, Name};
 use serde_json::{Value, json};
 
-use super::{catalog, idle_rules, pod, policy, resource, service};
+use super::{catalog, compare, idle_rules, pod, policy, resource, service};
 
 fn bare(documents: &[Value]) -> Catalog {
     catalog(&json!({}), documents)
@@ -13,7 +13,7 @@ fn shop(policies: &[Value]) -> Catalog {
 }
 
 fn diff(old: &[Value], new: &[Value]) -> Diff {
-    compare(&shop(old), &shop(new), DEFAULT_BUDGET)
+    compare(&shop(old), &shop(new))
 }
 
 fn allow(rule: Value) -> Value {
@@ -104,13 +104,12 @@ fn default_deny_closed_tcp_and_root_reach_are_called_out() {
     let diff = diff(&others, &[&others[..], &admin].concat());
     assert!(notice(&diff, "root-namespace").ends_with("reaches 3 workloads in 2 namespaces"));
     assert!(notice(&diff, "tcp-closed").ends_with("closes TCP on port 9000 and undeclared ports"));
-    assert!(notice(&diff, "drain").ends_with("port 9000 and undeclared ports"));
 }
 
 #[test]
 fn what_cannot_be_decided_is_unknown() {
     let paths = |path: &str| allow(to("paths", json!([path])));
-    let starved = compare(&shop(&[paths("/a")]), &shop(&[paths("/b")]), 10);
+    let starved = rbacd_analysis::diff::compare(&shop(&[paths("/a")]), &shop(&[paths("/b")]), 10, |_, _| [].into());
     assert!(starved.unknown[0].reason.contains("budget"));
 
     let elsewhere = jwt(json!({"issuer": "i", "fromHeaders": [{"name": "x-token"}]}));
@@ -126,31 +125,31 @@ fn workloads_come_go_and_change_labels() {
     let guard = selecting("orders", policy("guard", "DENY", json!([{}])));
     let mut relabelled = pod("orders");
     relabelled["metadata"]["labels"]["app"] = json!("other");
-    let escaped = compare(&bare(&[pod("orders"), guard.clone()]), &bare(&[relabelled, guard.clone()]), DEFAULT_BUDGET);
+    let escaped = compare(&bare(&[pod("orders"), guard.clone()]), &bare(&[relabelled, guard.clone()]));
     assert_eq!(callers(&escaped, Effect::Gain), ["anyone"; 2], "over HTTP and over TCP");
 
     // A rename must not hide that the policy went with it.
     let mut renamed = pod("orders");
     renamed["metadata"]["name"] = json!("orders-v2");
-    let moved = compare(&bare(&[pod("orders"), guard.clone()]), &bare(&[renamed]), DEFAULT_BUDGET);
+    let moved = compare(&bare(&[pod("orders"), guard.clone()]), &bare(&[renamed]));
     assert_eq!(moved.changes[0].workload, Name::new("shop", "orders-v2"));
     assert!(notice(&moved, "workload-added").contains("no ALLOW policy"));
     assert!(notice(&moved, "workload-removed").contains("removed"));
 
-    let guarded = compare(&bare(&[pod("cart")]), &bare(&[pod("cart"), pod("orders"), guard.clone()]), DEFAULT_BUDGET);
+    let guarded = compare(&bare(&[pod("cart")]), &bare(&[pod("cart"), pod("orders"), guard.clone()]));
     assert_same(&guarded);
-    let missed = compare(&bare(&[pod("cart")]), &bare(&[pod("cart"), guard]), DEFAULT_BUDGET);
+    let missed = compare(&bare(&[pod("cart")]), &bare(&[pod("cart"), guard]));
     assert!(notice(&missed, "selects-nothing").contains("shop/guard"));
 }
 
 #[test]
 fn policies_alone_are_compared_on_borrowed_or_derived_workloads() {
     let guard = [selecting("orders", policy("guard", "DENY", json!([{}])))];
-    let borrowed = compare(&shop(&[]), &bare(&guard), DEFAULT_BUDGET);
+    let borrowed = compare(&shop(&[]), &bare(&guard));
     assert_eq!(borrowed.changes[0].workload, Name::new("shop", "orders"));
     assert!(borrowed.notices.iter().all(|notice| notice.code != "protocol"));
 
-    let derived = compare(&bare(&[]), &bare(&guard), DEFAULT_BUDGET);
+    let derived = compare(&bare(&[]), &bare(&guard));
     assert_eq!((derived.compared, derived.changes[0].workload.to_string()), (2, "shop/app=orders".to_owned()));
     assert!(notice(&derived, "derived-workloads").starts_with("no workloads were given"));
 }

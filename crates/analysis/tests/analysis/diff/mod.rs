@@ -2,8 +2,13 @@ mod cases;
 mod properties;
 mod universe;
 
+use rbacd_analysis::diff::{self, DEFAULT_BUDGET, Diff};
 use rbacd_policy::{Catalog, Change, Diagnostic, MeshConfig, Node, read_document};
 use serde_json::{Value, json};
+
+fn compare(old: &Catalog, new: &Catalog) -> Diff {
+    diff::compare(old, new, DEFAULT_BUDGET, |_, _| [].into())
+}
 
 /// The lints that come from the engine.
 fn idle_rules(catalog: &Catalog) -> Vec<Diagnostic> {

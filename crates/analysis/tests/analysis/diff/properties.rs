@@ -2,14 +2,14 @@
 
 use std::{collections::BTreeSet, env, ops::Range};
 
-use rbacd_analysis::diff::{Caller, DEFAULT_BUDGET, Query, compare, find_opening, who_can};
+use rbacd_analysis::diff::{Caller, DEFAULT_BUDGET, Query, find_opening, who_can};
 use rbacd_policy::{
     Action, Catalog, Change, Decision, DryRun, Name, Profile, Request, Rule, Shared, Value, evaluate, parse_documents,
     read_document,
 };
 use serde_json::json;
 
-use super::{idle_rules, universe::Universe};
+use super::{compare, idle_rules, universe::Universe};
 
 fn seeds(usual: u64) -> Range<u64> {
     0..env::var("RBACD_SEEDS").map_or(usual, |count| count.parse().expect("a number of seeds"))
@@ -44,7 +44,7 @@ fn diff_misses_no_change_and_reports_no_false_one() {
         let new = universe.edited(&old);
         let case = format!("seed {seed}:\n{}\n{}", json!(old.policies), json!(new.policies));
         let catalogs = [&old, &new].map(|side| universe.catalog(side));
-        let (diff, profiles) = (compare(&catalogs[0], &catalogs[1], DEFAULT_BUDGET), catalogs.each_ref().map(profile));
+        let (diff, profiles) = (compare(&catalogs[0], &catalogs[1]), catalogs.each_ref().map(profile));
         let decisions = |request: &Request| profiles.each_ref().map(|profile| decide(profile, request));
 
         for change in &diff.changes {

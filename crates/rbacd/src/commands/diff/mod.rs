@@ -67,7 +67,7 @@ enum Format {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let (old, new, has_errors) = args.load().await?;
-    let diff = compare(&old, &new, args.budget);
+    let diff = compare(&old, &new, args.budget, rbacd_compile::drained_ports);
     match args.output {
         Format::Json => output::print_json(&diff)?,
         Format::Text => output::print(render::text(&diff))?,
