@@ -121,17 +121,18 @@ impl Search<'_> {
                 found.push(self.confirm(Caller::Workload(workload.name.clone()), request)?);
             }
         }
-        let mut classes = vec![self.model.space.having(&Field::Identity, &Sample::Absent)?];
         let known: HashSet<String> =
             catalog.workloads().map(|it| it.principal(&self.profile.mesh.trust_domain)).collect();
-        let strangers = self.model.trusted_identities()?.into_iter().filter(|(identity, _)| !known.contains(identity));
-        classes.extend(strangers.map(|(_, class)| class));
-        for class in classes {
+        let mut others = vec![(None, self.model.space.having(&Field::Identity, &Sample::Absent)?)];
+        for class in self.model.trusted_identities()? {
+            let stranger = [class.first].into_iter().chain(class.second).find(|identity| !known.contains(identity));
+            others.extend(stranger.map(|identity| (Some(identity), class.requests)));
+        }
+        for (principal, class) in others {
             let own = self.model.space.and(requests, class)?;
             if let Some(request) = self.passing(own)? {
-                found.push(
-                    self.confirm(request.principal.clone().map_or(Caller::Plaintext, Caller::Identity), request)?,
-                );
+                let caller = principal.clone().map_or(Caller::Plaintext, Caller::Identity);
+                found.push(self.confirm(caller, Request { principal, ..request })?);
             }
         }
         Ok(())

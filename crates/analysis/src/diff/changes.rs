@@ -6,13 +6,14 @@ use rbacd_policy::{Action, Decision, DryRun, Evaluation, Name, Profile, Request,
 
 use super::{
     Change, Effect, Example,
-    engine::{Branch, Budget, Decided, Field, Form, Formulas, Model, Sample, Set, Term, Undecided},
+    engine::{Branch, Budget, Decided, Field, Form, Formulas, IdentityClass, Model, Sample, Set, Term, Undecided},
     meaning::changes_of_trust,
 };
 
 /// Past this many changes, each further port and pair of decisions gets only its first example.
 const MAX_CHANGES: usize = 200;
 const MAX_EXCEPTIONS: usize = 5;
+const PLAINTEXT: &str = "any plaintext caller";
 
 #[derive(Default)]
 pub struct Findings {
@@ -43,7 +44,7 @@ struct Search<'a> {
     profiles: [&'a Profile; 2],
     model: Model<'a>,
     /// The classes of usual identities that either handshake accepts.
-    identities: Vec<(String, Set)>,
+    identities: Vec<IdentityClass>,
     findings: &'a mut Findings,
 }
 
@@ -148,11 +149,11 @@ impl Search<'_> {
         let plaintext = space.and(requests, plaintext)?;
         let stranger = Sample::Text(format!("{}/ns/~/sa/~", self.profiles[1].mesh.trust_domain));
         let stranger = space.having(&Field::Identity, &stranger).unwrap_or(Set::EMPTY);
-        let (mut parts, mut exceptions) = (vec![plaintext], Vec::new());
-        for (identity, class) in &self.identities {
-            match space.and(requests, *class)? {
-                Set::EMPTY => exceptions.push(identity.as_str()),
-                part => parts.push(part),
+        let (mut parts, mut exceptions) = (vec![(PLAINTEXT.to_owned(), plaintext)], Vec::new());
+        for class in &self.identities {
+            match space.and(requests, class.requests)? {
+                Set::EMPTY => exceptions.push(class.label()),
+                part => parts.push((class.label(), part)),
             }
         }
         if space.and(requests, stranger)? != Set::EMPTY && exceptions.len() <= MAX_EXCEPTIONS {
@@ -163,12 +164,12 @@ impl Search<'_> {
             self.findings.changes.extend(found.map(|found| Change { callers, ..found.change }));
             return Ok(());
         }
-        for part in parts {
+        for (callers, part) in parts {
             if self.is_full() {
                 break;
             }
             let found = self.example(group, part).unwrap_or_default();
-            self.findings.changes.extend(found.map(|found| found.change));
+            self.findings.changes.extend(found.map(|found| Change { callers, ..found.change }));
         }
         Ok(())
     }
@@ -191,7 +192,7 @@ impl Search<'_> {
                     effect,
                     before,
                     after,
-                    callers: request.principal.clone().unwrap_or_else(|| "plaintext".to_owned()),
+                    callers: request.principal.as_deref().map_or(PLAINTEXT.to_owned(), odd_caller),
                     before_reason: reason(&old),
                     after_reason: reason(&new),
                     other_ports: group.other_ports,
@@ -199,6 +200,14 @@ impl Search<'_> {
                 },
             })
         })
+    }
+}
+
+/// The label of a caller that falls in none of the classes that are listed by name.
+fn odd_caller(principal: &str) -> String {
+    match Vec::from_iter(principal.split('/'))[..] {
+        [_, "ns", namespace, "sa", account] if !namespace.is_empty() && !account.is_empty() => principal.to_owned(),
+        _ => format!("an identity of unusual form like {principal}"),
     }
 }
 

@@ -29,7 +29,7 @@ pub(super) use diagram::Set;
 pub(super) use field::{Field, Form, Sample};
 pub(super) use formula::{Formulas, Term};
 pub(super) use space::Space;
-pub(super) use verdicts::{Branch, Model};
+pub(super) use verdicts::{Branch, IdentityClass, Model};
 
 /// Why a question has no answer, as the end of a sentence.
 #[derive(Clone, Debug)]

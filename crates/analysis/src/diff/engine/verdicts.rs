@@ -32,6 +32,20 @@ pub struct Branch {
     pub requests: Term,
 }
 
+/// Identities that no policy tells apart.
+pub struct IdentityClass {
+    pub first: String,
+    /// Another member, if the class stems from a wildcard or a namespace.
+    pub second: Option<String>,
+    pub requests: Set,
+}
+
+impl IdentityClass {
+    pub fn label(&self) -> String {
+        if self.second.is_some() { format!("any identity like {}", self.first) } else { self.first.clone() }
+    }
+}
+
 impl<'a> Model<'a> {
     /// `formulas` holds whatever else the caller will ask about.
     pub fn new(mut formulas: Formulas, profiles: &[&'a Profile], budget: Budget) -> Decided<Self> {
@@ -57,8 +71,8 @@ impl<'a> Model<'a> {
         self.space.samples(&Field::Port).iter().filter_map(number).collect()
     }
 
-    /// The classes of usual identities that some side's handshake accepts, each with a member.
-    pub fn trusted_identities(&mut self) -> Decided<Vec<(String, Set)>> {
+    /// The classes of usual identities that some side's handshake accepts.
+    pub fn trusted_identities(&mut self) -> Decided<Vec<IdentityClass>> {
         let trusted = Vec::from_iter(self.sides.iter().map(|side| self.space.set(side.trusted)));
         let (trusted, mut identities) = (self.space.union(&trusted)?, Vec::new());
         for sample in self.space.samples(&Field::Identity).to_vec() {
@@ -66,7 +80,16 @@ impl<'a> Model<'a> {
             if let Sample::Text(identity) = sample
                 && self.space.and(class, trusted)? != Set::EMPTY
             {
-                identities.push((identity, class));
+                let longer = [
+                    identity.replacen("/sa/", "/sa/x", 1),
+                    identity.replacen("/sa/", "x/sa/", 1),
+                    identity.replacen("/ns/", "/ns/x", 1),
+                ];
+                let is_member = |other: &String| {
+                    self.space.having(&Field::Identity, &Sample::Text(other.clone())).is_ok_and(|set| set == class)
+                };
+                let second = [format!("{identity}x")].into_iter().chain(longer).find(is_member);
+                identities.push(IdentityClass { first: identity, second, requests: class });
             }
         }
         Ok(identities)

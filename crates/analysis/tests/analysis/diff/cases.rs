@@ -84,12 +84,19 @@ fn each_caller_that_gains_or_loses_is_named() {
 }
 
 #[test]
+fn a_service_account_is_wider_than_its_principal() {
+    let principal = allow(from("principals", json!(["cluster.local/ns/shop/sa/a"])));
+    let diff = diff(&[principal], &[allow(from("serviceAccounts", json!(["a"])))]);
+    assert_eq!(callers(&diff, Effect::Gain), ["an identity of unusual form like cluster.local/ns/shop/sa/a/"]);
+}
+
+#[test]
 fn a_hundred_namespaces_stay_within_the_budget() {
     let rule = |index| json!({"from": [{"source": {"namespaces": [format!("team-{index}")]}}], "to": [{"operation": {"paths": [format!("/{index}/*")]}}]});
     let rules = |count| [policy("allow", "ALLOW", (0..count).map(rule).collect())];
     let diff = diff(&rules(100), &rules(101));
     assert!(diff.unknown.is_empty(), "{:?}", diff.unknown);
-    assert_eq!(callers(&diff, Effect::Gain), ["cluster.local/ns/team-100/sa/x"]);
+    assert_eq!(callers(&diff, Effect::Gain), ["any identity like cluster.local/ns/team-100/sa/x"]);
 }
 
 #[test]
