@@ -139,3 +139,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    # py-rattler's threads outlive its calls, and abort an interpreter that is shutting down when they wake.
+    os._exit(0)
