@@ -10,10 +10,14 @@ MESH_NEEDS := the mesh tests need root, the right to make namespaces, nft, ip an
 CAN_TEST_MESH := unshare --net --mount --pid --fork --mount-proc \
   sh -c 'nft list ruleset && ip link && curl --version' >/dev/null 2>&1
 
-.PHONY: test tools envoy lint cargo-test test-mesh test-mesh-if-possible conformance
+.PHONY: demo test tools envoy lint cargo-test test-mesh test-mesh-if-possible conformance
 .NOTPARALLEL:
 
 test: tools lint cargo-test conformance test-mesh-if-possible
+
+demo: envoy
+	cargo build --locked --bin rbacd
+	$(WITH_TOOLS) $(PYTHON) examples/lab-1/demo.py "$(CARGO_TARGET_DIR)/debug/rbacd"
 
 tools:
 	$(PYTHON) tests/install_tools.py "$(TOOLS)"

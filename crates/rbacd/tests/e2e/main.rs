@@ -1,4 +1,11 @@
-//! Tests that drive the `rbacd` binary.
+//! Tests of the `rbacd` binary against real Envoy and a real Kubernetes API.
 
+mod authentication;
 mod diff;
+mod differential;
+mod lab1;
 mod offline;
+mod own_listeners;
+mod site;
+mod status;
+mod updates;

@@ -1,0 +1,159 @@
+//! Generated requests for generated policy sets, decided by real Envoy and by the evaluator.
+//!
+//! The server runs in this process, because a file source refuses the invalid policies that a cluster can hold.
+//! `DIFFERENTIAL_SETS` and `DIFFERENTIAL_SEED` make a longer or another run.
+
+mod generate;
+
+use std::{collections::BTreeMap, env};
+
+use generate::{CALLERS, Generator};
+use rbacd_index::Options;
+use rbacd_policy::{
+    Catalog, Change, Decision, DryRun, Key, MeshConfig, Name, Node, Outcome, Profile, Request, evaluate, read_document,
+};
+use rbacd_server::{Control, serve_ads, serve_api};
+use rbacd_testkit::{Authorizer, Ca, Client, Envoy, Folder, Identity, JwtIssuer, Rbacd, Verdict, eventually};
+use serde_json::Value;
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+
+use crate::site::{Host, RBACD, SNIFFED};
+
+const REQUESTS_PER_SET: usize = 50;
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn envoy_and_the_evaluator_agree() {
+    compare(setting("DIFFERENTIAL_SETS", 120), false).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn invalid_values_never_make_envoy_reject_or_disagree() {
+    compare(setting("DIFFERENTIAL_SETS", 120) / 2, true).await;
+}
+
+fn setting(name: &str, default: u64) -> u64 {
+    env::var(name).map_or(default, |text| text.parse().unwrap())
+}
+
+struct Bench {
+    host: Host,
+    /// Only lends its addresses and its client side to the server in this process.
+    rbacd: Rbacd,
+    sink: rbacd_sources::Sink,
+    stored: Vec<Key>,
+    callers: BTreeMap<&'static str, Identity>,
+    issuer: JwtIssuer,
+}
+
+async fn compare(sets: u64, with_invalid: bool) {
+    let (host, rbacd, ca, certs) = (Host::start().await, Rbacd::new(RBACD), Ca::new(), Folder::new());
+    ca.issue("cluster.local/ns/shop/sa/orders").write_to(&certs);
+    let authorizers = (Authorizer::http(host.ip.port(7001)).await, Authorizer::grpc(host.ip.port(7002)).await);
+    authorizers.1.approve_tcp(true);
+    rbacd_sources::install_crypto_provider();
+    let options = Options { revision: String::new(), accept_described_workloads: false, retention: Default::default() };
+    let control = Control::start(options, CancellationToken::new());
+    tokio::spawn(serve_ads(control.clone(), TcpListener::bind(rbacd.xds_addr()).await.unwrap()));
+    tokio::spawn(serve_api(control.clone(), TcpListener::bind(rbacd.http_addr()).await.unwrap()));
+    let envoy = Envoy::spawn(&host.bootstrap(&rbacd, &["--cert-dir", certs.as_str()]).await).await;
+    let callers = CALLERS.into_iter().map(|principal| (principal, ca.issue(principal))).collect();
+    let mut bench =
+        Bench { host, rbacd, sink: control.sink(), stored: Vec::new(), callers, issuer: JwtIssuer::new("unused") };
+
+    let mut tally: BTreeMap<(&str, Decision), usize> = BTreeMap::new();
+    let first_seed = setting("DIFFERENTIAL_SEED", 1);
+    for seed in first_seed..first_seed + sets {
+        let mut generator = Generator::new(seed, with_invalid, &bench.issuer.jwks());
+        let (mesh, objects) = (generator.mesh(&bench.host.ip.to_string()), generator.objects());
+        let profile = bench.load(&mesh, &objects, with_invalid).await;
+        envoy.wait_ready().await;
+        let requests: Vec<_> = (0..REQUESTS_PER_SET)
+            .map(|_| (generator.request(bench.host.proxy(0).ip()), generator.chance(0.5)))
+            .collect();
+        let answers =
+            futures::future::join_all(requests.iter().map(|(request, http2)| bench.send(request, *http2))).await;
+        for ((request, _), (protocol, answer)) in requests.iter().zip(answers) {
+            let expected = expected(&profile, request);
+            assert_eq!(answer, Ok(expected), "seed {seed}, {protocol}\n{request:?}\n{mesh}\n{}", Value::from(objects));
+            *tally.entry((protocol, expected)).or_default() += 1;
+        }
+    }
+    println!("{sets} policy sets, {} requests: {tally:?}", tally.values().sum::<usize>());
+    for protocol in ["HTTP/1.1", "HTTP/2", "TCP"] {
+        for decision in [Decision::Allow, Decision::Deny] {
+            assert!(tally.get(&(protocol, decision)) >= Some(&(sets as usize)), "too few {decision} over {protocol}");
+        }
+    }
+}
+
+fn expected(profile: &Profile, request: &Request) -> Decision {
+    let evaluation = evaluate(profile, request, DryRun::Ignore);
+    let is_approved = request.http.as_ref().is_none_or(|http| http.headers.iter().any(|(name, _)| name == "x-gate"));
+    match evaluation.decision {
+        _ if !is_approved && evaluation.stages.iter().any(|stage| stage.outcome == Outcome::Ask) => Decision::Deny,
+        Decision::External => Decision::Allow,
+        decision => decision,
+    }
+}
+
+impl Bench {
+    async fn load(&mut self, mesh: &Value, objects: &[Value], with_invalid: bool) -> Profile {
+        let mut changes = vec![Change::Mesh(MeshConfig::parse(&mesh.to_string(), None).0.unwrap())];
+        changes.extend(self.stored.drain(..).map(Change::Remove));
+        for object in objects {
+            let reading = read_document(&Node::from(object.clone()), None);
+            assert!(
+                with_invalid || !reading.diagnostics.iter().any(|found| found.is_error()),
+                "{:?}",
+                reading.diagnostics
+            );
+            self.stored.extend(reading.objects.iter().map(|(object, _)| object.key()));
+            changes.extend(reading.objects.into_iter().map(|(object, _)| Change::Put(object)));
+        }
+        let mut catalog = Catalog::new("");
+        changes.iter().for_each(|change| _ = catalog.apply(change.clone()));
+        (self.sink)(changes);
+        eventually("the set is enforced", async || {
+            let proxy = self.rbacd.get_json("/v1/proxies").await["proxies"][0].take();
+            assert_ne!(proxy["state"], "ERROR", "{}\n{}", proxy["message"], Value::from(objects));
+            proxy["state"] == "SYNCED"
+        })
+        .await;
+        catalog.profile(catalog.workload(&Name::new("shop", "orders")).unwrap())
+    }
+
+    async fn send(&self, request: &Request, prefers_http2: bool) -> (&'static str, Result<Decision, Verdict>) {
+        let mut client = request
+            .principal
+            .as_deref()
+            .map_or(Client::plaintext(), |principal| Client::mtls(&self.callers[principal]));
+        if !request.sni.is_empty() {
+            client = client.sni(&request.sni);
+        }
+        let (client, address) = (client.source_ip(request.source_ip), self.host.proxy(request.port));
+        let (protocol, verdict) = match &request.http {
+            None => ("TCP", client.tcp(address).await.round_trip().await),
+            Some(http) => {
+                let mut sent = rbacd_testkit::Request::new(&http.method, &http.path).host(&http.host);
+                sent = http.headers.iter().fold(sent, |sent, (name, value)| sent.header(name, value));
+                if let Some(claims) = &http.claims {
+                    sent = sent.bearer(&self.issuer.token(&claims.clone().into()));
+                }
+                // A lower-case method is no HTTP/1.1, so a sniffer would take it for TCP.
+                match (prefers_http2 || (request.port == SNIFFED && http.method == "delete")) && sent.fits_http2() {
+                    true => ("HTTP/2", client.http2(address).await.send(&sent).await.verdict()),
+                    false => ("HTTP/1.1", client.send(address, &sent).await.verdict()),
+                }
+            }
+        };
+        let decision = match verdict {
+            Verdict::Allow => Ok(Decision::Allow),
+            Verdict::Deny | Verdict::Closed => Ok(Decision::Deny),
+            Verdict::Unauthenticated => Ok(Decision::Unauthenticated),
+            Verdict::BadRequest => Ok(Decision::BadRequest),
+            other => Err(other),
+        };
+        (protocol, decision)
+    }
+}

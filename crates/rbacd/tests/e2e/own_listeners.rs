@@ -1,0 +1,58 @@
+//! The documented listeners in `examples/own-listeners`.
+
+use rbacd_testkit::{Client, Envoy, Request, Verdict};
+use serde_json::{Value, json};
+
+use crate::site::{HTTP, Site, TCP, paths, policy, proxy_in_state};
+
+const EXAMPLE: &str = include_str!("../../../../examples/own-listeners/listeners.yaml");
+
+pub async fn bootstrap(site: &Site) -> Value {
+    let port = |port| site.host.proxy(port).port().to_string();
+    let ours = EXAMPLE.replace("127.0.0.1", &site.host.ip.to_string()).replace("8110", &HTTP.to_string());
+    let ours: Value = serde_saphyr::from_str(&ours.replace("10087", &port(HTTP)).replace("10088", &port(TCP))).unwrap();
+    let mut bootstrap = site.rbacd.bootstrap(&["--workload=shop/orders"]).await;
+    let resources = &mut bootstrap["static_resources"];
+    resources["listeners"] = ours["static_resources"]["listeners"].clone();
+    resources["clusters"]
+        .as_array_mut()
+        .unwrap()
+        .extend(ours["static_resources"]["clusters"].as_array().unwrap().clone());
+    bootstrap
+}
+
+#[tokio::test]
+async fn no_spelling_gets_past_a_deny() {
+    let no_delete = json!([{"to": [{"operation": {"ports": [HTTP.to_string()], "methods": ["DELETE"]}}]}]);
+    let site = Site::start(&[policy("admin", "DENY", paths(&["/admin"])), policy("delete", "DENY", no_delete)]).await;
+    let _envoy = Envoy::start(&bootstrap(&site).await).await;
+    site.wait().await;
+    assert_eq!(site.host.get("/").await, Verdict::Allow);
+    for path in
+        ["/admin", "/x/../admin", "/%61dmin", "//admin", "/x/..%2fadmin", "/x/%2e%2e/admin", "/admin#x", "/admin?x"]
+    {
+        assert_eq!(site.host.get(path).await, Verdict::Deny, "{path}");
+    }
+    let http2 = Client::plaintext().http2(site.host.proxy(HTTP)).await;
+    assert_eq!(http2.send(&Request::new("delete", "/")).await.verdict(), Verdict::BadRequest);
+
+    let connect = async || Client::plaintext().tcp(site.host.proxy(TCP)).await.round_trip().await;
+    assert_eq!(connect().await, Verdict::Allow);
+    site.apply(&[policy("admin", "ALLOW", json!([])), policy("delete", "ALLOW", json!([]))]).await;
+    assert_eq!((connect().await, site.host.get("/").await), (Verdict::Closed, Verdict::Deny));
+}
+
+#[tokio::test]
+async fn a_tcp_listener_that_leaves_out_a_filter_stays_closed() {
+    let site = Site::start(&[]).await;
+    let mut bootstrap = bootstrap(&site).await;
+    bootstrap["static_resources"]["listeners"][1]["filter_chains"][0]["filters"].as_array_mut().unwrap().remove(2);
+    let envoy = Envoy::spawn(&bootstrap).await;
+    rbacd_testkit::eventually("status names the fault", async || {
+        proxy_in_state(&site.rbacd, "STALE").await["message"]
+            .as_str()
+            .is_some_and(|message| message.contains("rbacd.tcp.9000.*"))
+    })
+    .await;
+    assert!(!envoy.is_ready().await);
+}
