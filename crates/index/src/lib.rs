@@ -9,13 +9,15 @@
 
 mod delivery;
 mod directory;
+mod fleet;
 mod index;
 mod proxy;
 mod rollout;
 mod status;
 mod target;
 
+pub use fleet::merge;
 pub use index::{Index, Options};
 pub use proxy::{Hello, Outcome, Peer, PeerIdentity, Proxy};
-pub use rollout::{Laggard, PolicyRollout, Rollout, Subject};
+pub use rollout::{AbsentPod, Laggard, PolicyRollout, Rollout, Subject};
 pub use status::{PolicyRevision, ProxyState, ProxyStatus, TypeStatus};

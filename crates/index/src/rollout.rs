@@ -1,6 +1,8 @@
 //! Whether policies are live: the question behind `rbacd wait`.
 
-use rbacd_policy::Name;
+use std::collections::BTreeSet;
+
+use rbacd_policy::{Catalog, Meta, Name, Workload};
 use serde::{Deserialize, Serialize};
 
 use crate::{Index, PolicyRevision, ProxyState, ProxyStatus};
@@ -48,13 +50,35 @@ pub struct Subject {
     errors: Vec<String>,
 }
 
+/// A Pod that runs with a sidecar which no replica knows. What it enforces is unknown.
+#[derive(Clone, Debug)]
+pub struct AbsentPod {
+    pub name: Name,
+    /// Those that select it.
+    policies: Vec<Name>,
+}
+
+impl AbsentPod {
+    /// `None` unless a proxy is expected of `workload`.
+    pub fn new(catalog: &Catalog, workload: &Workload) -> Option<Self> {
+        let policies = || catalog.profile(workload).resources().map(|(_, meta)| meta.name.clone()).collect();
+        (workload.has_sidecar && workload.running).then(|| Self { name: workload.name.clone(), policies: policies() })
+    }
+}
+
 impl Index {
+    /// Asks about everything, but reports only the faults of policies in `namespaces`.
+    pub fn subject_within(&self, namespaces: &BTreeSet<String>) -> Subject {
+        let resources = self.catalog().security_resources().map(|(_, meta)| meta);
+        let within = resources.filter(|meta| namespaces.contains(&*meta.name.namespace));
+        Subject { name: None, revisions: Vec::new(), reaches_all_namespaces: true, errors: first_errors(within) }
+    }
+
     /// No name asks about everything. `expect_deleted` accepts a name that was never seen, as after a restart.
     pub fn subject(&self, name: Option<&Name>, expect_deleted: bool) -> Subject {
         let resources =
             || self.catalog().security_resources().filter(|(_, meta)| name.is_none_or(|name| meta.name == *name));
-        let first_errors = resources().filter_map(|(_, meta)| meta.diagnostics.iter().find(|found| found.is_error()));
-        let mut errors: Vec<String> = first_errors.take(MAX_LAGGARDS).map(ToString::to_string).collect();
+        let mut errors = first_errors(resources().map(|(_, meta)| meta));
         let revisions: Vec<_> =
             resources().filter(|_| name.is_some()).map(|(kind, meta)| PolicyRevision::new(kind, meta)).collect();
         match name {
@@ -69,6 +93,11 @@ impl Index {
         let reaches_all_namespaces = name.is_none_or(|name| *name.namespace == *self.catalog().mesh().root_namespace);
         Subject { name: name.cloned(), revisions, reaches_all_namespaces, errors }
     }
+}
+
+fn first_errors<'a>(resources: impl Iterator<Item = &'a Meta>) -> Vec<String> {
+    let errors = resources.filter_map(|meta| meta.diagnostics.iter().find(|found| found.is_error()));
+    errors.take(MAX_LAGGARDS).map(ToString::to_string).collect()
 }
 
 impl Subject {
@@ -97,7 +126,7 @@ impl Subject {
                 .all(|policy| self.revisions.contains(policy))
     }
 
-    fn progress(&self, proxies: &[ProxyStatus]) -> PolicyRollout {
+    fn progress(&self, proxies: &[ProxyStatus], absent: &[AbsentPod]) -> PolicyRollout {
         let (enforcing, lagging): (Vec<_>, Vec<_>) =
             proxies.iter().filter(|proxy| self.affects(proxy)).partition(|proxy| self.is_enforced_by(proxy));
         let deleted = self.name.is_some() && self.revisions.is_empty();
@@ -107,21 +136,36 @@ impl Subject {
             state: proxy.state,
             message: proxy.message.clone(),
         };
+        let may_hold_it = |pod: &&AbsentPod| {
+            self.namespace().is_none_or(|own| *pod.name.namespace == *own)
+                && self.name.as_ref().is_none_or(|name| deleted || pod.policies.contains(name))
+        };
+        let absent: Vec<&AbsentPod> = absent.iter().filter(may_hold_it).collect();
+        let absentee = |pod: &&AbsentPod| Laggard {
+            id: pod.name.to_string(),
+            workload: Some(pod.name.clone()),
+            state: ProxyState::Disconnected,
+            message: Some("the Pod runs with a sidecar, which is connected to no replica".to_owned()),
+        };
         PolicyRollout {
             name: self.name.clone(),
             deleted,
-            done: lagging.is_empty() && (deleted || !enforcing.is_empty()),
-            affected: enforcing.len() + lagging.len(),
+            done: lagging.is_empty() && absent.is_empty() && (deleted || !enforcing.is_empty()),
+            affected: enforcing.len() + lagging.len() + absent.len(),
             enforced: enforcing.len(),
-            laggards: lagging.iter().take(MAX_LAGGARDS).map(laggard).collect(),
+            laggards: lagging.iter().map(laggard).chain(absent.iter().map(absentee)).take(MAX_LAGGARDS).collect(),
         }
     }
 }
 
 impl Rollout {
     pub fn new(subjects: &[Subject], proxies: &[ProxyStatus]) -> Self {
+        Self::with_absent(subjects, proxies, &[])
+    }
+
+    pub fn with_absent(subjects: &[Subject], proxies: &[ProxyStatus], absent: &[AbsentPod]) -> Self {
         let errors: Vec<String> = subjects.iter().flat_map(|subject| subject.errors.iter().cloned()).collect();
-        let policies: Vec<PolicyRollout> = subjects.iter().map(|subject| subject.progress(proxies)).collect();
+        let policies: Vec<PolicyRollout> = subjects.iter().map(|subject| subject.progress(proxies, absent)).collect();
         Self { done: errors.is_empty() && policies.iter().all(|policy| policy.done), errors, policies }
     }
 }

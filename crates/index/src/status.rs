@@ -147,9 +147,19 @@ impl Proxy {
 
     pub fn status(&self) -> ProxyStatus {
         let progress = self.progress();
-        let (state, message) = self.state_if_connected(&progress);
         let subscriptions = rbacd_xds::Kind::ALL.map(|kind| (kind, progress.delivery.stream.of(kind)));
         let open = subscriptions.into_iter().filter(|(_, subscription)| subscription.is_open());
+        let types = open.map(|(kind, subscription)| (kind.service().to_owned(), TypeStatus::new(subscription)));
+        ProxyStatus { types: types.collect(), ..self.summarise(&progress) }
+    }
+
+    /// Without `types`, which are most of a status.
+    pub fn brief_status(&self) -> ProxyStatus {
+        self.summarise(&self.progress())
+    }
+
+    fn summarise(&self, progress: &Progress) -> ProxyStatus {
+        let (state, message) = self.state_if_connected(progress);
         ProxyStatus {
             id: self.id.clone(),
             workload: self.workload().cloned(),
@@ -165,9 +175,7 @@ impl Proxy {
             current: state == ProxyState::Synced,
             policies: progress.enforced.clone(),
             pending_policies: progress.changing_policies().chain(&progress.overtaken).cloned().collect(),
-            types: open
-                .map(|(kind, subscription)| (kind.service().to_owned(), TypeStatus::new(subscription)))
-                .collect(),
+            types: BTreeMap::new(),
         }
     }
 

@@ -14,7 +14,7 @@ use rbacd_sources::{KeyFetcher, Sink, Source};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use crate::metrics::Metrics;
+use crate::{Access, metrics::Metrics, replicas::Replicas};
 
 /// How long a workload's HTTP filters wait for a new key set before they go out refusing its tokens. At start the
 /// wait is longer, because proxies still hold good keys from before.
@@ -27,6 +27,8 @@ pub struct Control {
     pub(crate) metrics: Metrics,
     pub(crate) source: OnceLock<Source>,
     pub(crate) keys: KeyFetcher,
+    pub(crate) access: OnceLock<Access>,
+    pub(crate) replicas: Replicas,
     pub(crate) stop: CancellationToken,
     /// Counts the batches that the index has applied.
     pub(crate) changes: watch::Sender<u64>,
@@ -42,6 +44,8 @@ impl Control {
             metrics: Metrics::new(),
             source: OnceLock::new(),
             keys: KeyFetcher::new(sink_of(weak.clone()), stop.clone()),
+            access: OnceLock::new(),
+            replicas: Replicas::new(),
             stop: stop.clone(),
             changes: watch::Sender::new(0),
             starting: Arc::default(),
@@ -58,6 +62,11 @@ impl Control {
     /// Names the source that feeds `sink`, for status and `wait`. Only the first call counts.
     pub fn set_source(&self, source: Source) {
         self.source.get_or_init(|| source);
+    }
+
+    /// Until the first call, which alone counts, the status API answers only on loopback.
+    pub fn set_access(&self, access: Access) {
+        self.access.get_or_init(|| access);
     }
 
     /// The Pod and Service addresses. Sidecars wait for the first call.

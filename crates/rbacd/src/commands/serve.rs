@@ -8,7 +8,7 @@ use clap::error::ErrorKind;
 use futures::TryFutureExt;
 use ipnet::IpNet;
 use rbacd_index::Options;
-use rbacd_server::{Control, serve_ads, serve_api};
+use rbacd_server::{Access, Control, Reviews, serve_ads, serve_api};
 use rbacd_sources::{Source, install_crypto_provider, kube_client};
 use tokio::{
     net::{TcpListener, TcpSocket},
@@ -34,7 +34,7 @@ pub struct Args {
     /// Where to serve the status API
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:15014")]
     http_addr: SocketAddr,
-    /// Allow plaintext ADS outside loopback, where anyone can read any workload's policies and pose as its proxy
+    /// Open plaintext ADS and status beyond loopback, where anyone can read any workload's policies and pose as its proxy
     #[arg(long)]
     insecure: bool,
     /// With --kube, the namespace in which rbacd keeps its own objects
@@ -76,6 +76,11 @@ async fn serve(args: Args) -> Result<()> {
     };
     let control = Control::start(options, stop.clone());
     let kube = if args.input.kube { Some(kube_client().await.map_err(Error::msg)?) } else { None };
+    control.set_access(match &kube {
+        _ if args.insecure => Access::Open,
+        Some(client) => Access::Kubernetes(Reviews::new(client.clone())),
+        None => Access::LoopbackOnly,
+    });
     start_source(&args, kube.clone(), &control, &stop)?;
     control.set_cluster_ranges(&args.cluster_ranges);
 

@@ -93,7 +93,10 @@ fn describe(list: &ProxyList) -> Result<String> {
         Some(format!("warning: cannot fetch {}, so {effect}: {}", keys.url, keys.last_error.as_ref()?))
     });
     let about_policies = list.diagnostics.iter().map(|found| format!("error: {found}"));
-    for (index, remark) in about_proxies.chain(about_source).chain(about_keys).chain(about_policies).enumerate() {
+    let about_replicas = list.unasked.iter().map(|unasked| format!("warning: {unasked}"));
+    for (index, remark) in
+        about_proxies.chain(about_replicas).chain(about_source).chain(about_keys).chain(about_policies).enumerate()
+    {
         writeln!(text, "{}{}", if index == 0 { "\n" } else { "" }, escape(&remark))?;
     }
     Ok(text)

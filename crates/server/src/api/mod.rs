@@ -2,39 +2,57 @@
 
 mod explain;
 mod proxies;
+mod reviews;
 mod rollout;
 mod syncz;
+mod viewer;
 
-use std::{io, sync::Arc};
+use std::{io, net::SocketAddr, sync::Arc};
 
 use axum::{
     Json, Router,
     extract::{DefaultBodyLimit, State},
     http::{StatusCode, header::CONTENT_TYPE},
+    middleware::from_fn_with_state,
     response::{IntoResponse, Response},
     routing::{get, post},
 };
 pub use proxies::{ProxyFilter, ProxyList};
+use rbacd_identity::TlsListener;
+pub use reviews::{Reviews, STATUS_AUDIENCE};
 pub use rollout::{RolloutAnswer, RolloutQuestion};
 use serde_json::json;
 use tokio::net::TcpListener;
+use viewer::Port;
+pub(crate) use viewer::Viewer;
+pub use viewer::{Access, TOKEN_HEADER};
 
 use crate::Control;
 
 /// Serves until the control plane stops.
 pub async fn serve_api(control: Arc<Control>, listener: TcpListener) -> io::Result<()> {
     let stopped = control.stop.clone().cancelled_owned();
-    axum::serve(listener, routes(control)).with_graceful_shutdown(stopped).await
+    let routes = routes(control, Port::Plaintext).into_make_service_with_connect_info::<SocketAddr>();
+    axum::serve(listener, routes).with_graceful_shutdown(stopped).await
 }
 
-fn routes(control: Arc<Control>) -> Router {
+/// The same routes for callers who show a token, also on loopback.
+pub async fn serve_tls_api(control: Arc<Control>, listener: TlsListener) -> io::Result<()> {
+    let stopped = control.stop.clone().cancelled_owned();
+    axum::serve(listener, routes(control, Port::Tls)).with_graceful_shutdown(stopped).await
+}
+
+fn routes(control: Arc<Control>, port: Port) -> Router {
     Router::new()
-        .route("/ready", get(ready))
-        .route("/metrics", get(metrics))
         .route("/debug/syncz", get(syncz::get))
         .route("/v1/explain", post(explain::post).layer(DefaultBodyLimit::max(explain::MAX_BODY_BYTES)))
         .route("/v1/proxies", get(proxies::get))
         .route("/v1/rollout", post(rollout::post))
+        .route(rollout::PART_ROUTE, post(rollout::post_part))
+        // The routes above know their `Viewer`. Those below are open to anyone.
+        .route_layer(from_fn_with_state((control.clone(), port), viewer::admit))
+        .route("/ready", get(ready))
+        .route("/metrics", get(metrics))
         .with_state(control)
 }
 

@@ -5,14 +5,20 @@ use std::sync::Arc;
 use axum::{
     Json,
     extract::{Query, State},
+    response::{AppendHeaders, IntoResponse, Response},
 };
 use rbacd_index::{ProxyState, ProxyStatus};
 use rbacd_xds::Kind;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{ApiError, off_thread};
+use super::{
+    ApiError, Viewer,
+    proxies::{ProxyFilter, gather},
+};
 use crate::Control;
+
+const UNASKED_HEADER: &str = "x-rbacd-unasked-replica";
 
 #[derive(Deserialize)]
 pub(super) struct Filter {
@@ -21,11 +27,16 @@ pub(super) struct Filter {
 
 pub(super) async fn get(
     State(control): State<Arc<Control>>,
+    viewer: Viewer,
     Query(filter): Query<Filter>,
-) -> Result<Json<Vec<Value>>, ApiError> {
-    off_thread(move || {
-        let proxies = control.statuses(filter.namespace.as_deref().filter(|namespace| !namespace.is_empty()));
-        Json(proxies.iter().filter(|proxy| proxy.state != ProxyState::Disconnected).map(entry).collect())
+) -> Result<Response, ApiError> {
+    let namespace = filter.namespace.filter(|namespace| !namespace.is_empty());
+    let list = gather(&control, &viewer, ProxyFilter { namespace, ..ProxyFilter::default() }).await?;
+    super::off_thread(move || {
+        let connected = list.proxies.iter().filter(|proxy| proxy.state != ProxyState::Disconnected);
+        // Istio's form has no place for this in the body.
+        let unasked = list.unasked.iter().map(|unasked| (UNASKED_HEADER, unasked.replica.clone()));
+        (AppendHeaders(unasked), Json(connected.map(entry).collect::<Vec<_>>())).into_response()
     })
     .await
 }

@@ -1,0 +1,139 @@
+//! Kubernetes' word on who a token stands for and what they may read, remembered briefly.
+
+use std::{
+    collections::HashMap,
+    hash::Hash,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use axum::http::StatusCode;
+use k8s_openapi::api::{
+    authentication::v1::UserInfo,
+    authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec},
+};
+use kube::{Api, api::PostParams};
+use parking_lot::Mutex;
+use rbacd_identity::{Reason, review_token};
+use tokio::{sync::Semaphore, time::timeout};
+
+use super::ApiError;
+use crate::replicas::fingerprint;
+
+/// A token for this audience reads status and nothing else: neither the API server nor the CA takes it.
+pub const STATUS_AUDIENCE: &str = "rbacd-status";
+const MEMORY: Duration = Duration::from_secs(10);
+const MAX_REMEMBERED: usize = 20_000;
+const MAX_TOKEN_BYTES: usize = 16 * 1024;
+const MAX_NAMESPACE_BYTES: usize = 63;
+/// Of each kind, so that callers without a good token cannot crowd out those with one.
+const MAX_OPEN_REVIEWS: usize = 32;
+const API_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct Reviews(Arc<Inner>);
+
+struct Inner {
+    client: kube::Client,
+    users: Memory<String, Arc<User>>,
+    verdicts: Memory<(String, String), bool>,
+    token_reviews: Semaphore,
+    access_reviews: Semaphore,
+}
+
+pub(super) struct User {
+    info: UserInfo,
+    token_fingerprint: String,
+}
+
+impl User {
+    pub fn name(&self) -> &str {
+        self.info.username.as_deref().unwrap_or_default()
+    }
+}
+
+impl Reviews {
+    pub fn new(client: kube::Client) -> Self {
+        Self(Arc::new(Inner {
+            client,
+            users: Memory(Mutex::default()),
+            verdicts: Memory(Mutex::default()),
+            token_reviews: Semaphore::new(MAX_OPEN_REVIEWS),
+            access_reviews: Semaphore::new(MAX_OPEN_REVIEWS),
+        }))
+    }
+
+    pub(super) async fn identify(&self, token: &str) -> Result<Arc<User>, ApiError> {
+        if token.len() > MAX_TOKEN_BYTES {
+            return Err(ApiError(StatusCode::UNAUTHORIZED, format!("the token is over {MAX_TOKEN_BYTES} bytes")));
+        }
+        let token_fingerprint = fingerprint(token);
+        if let Some(user) = self.0.users.get(&token_fingerprint) {
+            return Ok(user);
+        }
+        let busy = |_| ApiError(StatusCode::TOO_MANY_REQUESTS, "too many tokens await review; try again".to_owned());
+        let _permit = self.0.token_reviews.try_acquire().map_err(busy)?;
+        let reviewed = match review_token(&self.0.client, token, Some(STATUS_AUDIENCE)).await {
+            Err(refusal) if matches!(refusal.reason, Reason::WrongAudience | Reason::InvalidToken) => {
+                review_token(&self.0.client, token, None).await
+            }
+            reviewed => reviewed,
+        };
+        let info = reviewed.map_err(|refusal| match refusal.reason {
+            Reason::Unavailable => ApiError(StatusCode::SERVICE_UNAVAILABLE, refusal.to_string()),
+            _ => ApiError(StatusCode::UNAUTHORIZED, refusal.to_string()),
+        })?;
+        let user = Arc::new(User { info, token_fingerprint });
+        self.0.users.put(user.token_fingerprint.clone(), user.clone());
+        Ok(user)
+    }
+
+    /// The empty namespace asks about all.
+    pub(super) async fn may_read(&self, user: &User, namespace: &str) -> Result<bool, ApiError> {
+        if namespace.len() > MAX_NAMESPACE_BYTES {
+            return Ok(false);
+        }
+        let key = (user.token_fingerprint.clone(), namespace.to_owned());
+        if let Some(verdict) = self.0.verdicts.get(&key) {
+            return Ok(verdict);
+        }
+        let UserInfo { username, uid, groups, extra } = user.info.clone();
+        let resource_attributes = Some(ResourceAttributes {
+            group: Some("security.istio.io".to_owned()),
+            resource: Some("authorizationpolicies".to_owned()),
+            verb: Some("list".to_owned()),
+            namespace: Some(namespace.to_owned()),
+            ..Default::default()
+        });
+        let spec =
+            SubjectAccessReviewSpec { user: username, uid, groups, extra, resource_attributes, ..Default::default() };
+        let review = SubjectAccessReview { spec, ..Default::default() };
+        let ask = async {
+            let _permit = self.0.access_reviews.acquire().await;
+            Api::all(self.0.client.clone()).create(&PostParams::default(), &review).await
+        };
+        let Ok(Ok(answer)) = timeout(API_TIMEOUT, ask).await else {
+            let message = "rbacd could not have Kubernetes review the caller's access".to_owned();
+            return Err(ApiError(StatusCode::SERVICE_UNAVAILABLE, message));
+        };
+        let verdict = answer.status.is_some_and(|status| status.allowed);
+        self.0.verdicts.put(key, verdict);
+        Ok(verdict)
+    }
+}
+
+struct Memory<K, V>(Mutex<HashMap<K, (Instant, V)>>);
+
+impl<K: Eq + Hash, V: Clone> Memory<K, V> {
+    fn get(&self, key: &K) -> Option<V> {
+        self.0.lock().get(key).filter(|(since, _)| since.elapsed() < MEMORY).map(|(_, value)| value.clone())
+    }
+
+    fn put(&self, key: K, value: V) {
+        let mut entries = self.0.lock();
+        if entries.len() >= MAX_REMEMBERED {
+            entries.clear();
+        }
+        entries.insert(key, (Instant::now(), value));
+    }
+}
