@@ -34,7 +34,8 @@ pub(crate) struct Delivery {
 
 struct OfferedChain {
     epoch: u32,
-    chain: Arc<TcpChain>,
+    /// `None` once no listener has the chain. Its filters fall behind while it drains, so it never comes back.
+    chain: Option<Arc<TcpChain>>,
 }
 
 /// The filters that a proxy asks for.
@@ -169,11 +170,16 @@ impl Delivery {
                 self.tcp.clear();
             }
         }
+        let layout = &target.frame.layout;
+        for (_, gone) in self.tcp.iter_mut().filter(|(ports, _)| !layout.tcp_ports().any(|served| served == *ports)) {
+            gone.chain = None;
+        }
         let mut inherited = Vec::new();
-        for ports in target.frame.layout.tcp_ports() {
+        for ports in layout.tcp_ports() {
             let chain = target.plan.tcp_chain(ports);
+            let may_replace = |old: &Arc<TcpChain>| Arc::ptr_eq(old, &chain) || chain.only_widens(old);
             let epoch = match (self.tcp.get(ports), wanted.tcp.get(ports).and_then(BTreeSet::last)) {
-                (Some(old), _) if Arc::ptr_eq(&old.chain, &chain) || chain.only_widens(&old.chain) => old.epoch,
+                (Some(old), _) if old.chain.as_ref().is_some_and(may_replace) => old.epoch,
                 (Some(old), _) => old.epoch.wrapping_add(1),
                 (None, Some((epoch, _))) => {
                     inherited.push(ports);
@@ -181,7 +187,7 @@ impl Delivery {
                 }
                 (None, None) => 0,
             };
-            self.tcp.insert(ports.clone(), OfferedChain { epoch, chain });
+            self.tcp.insert(ports.clone(), OfferedChain { epoch, chain: Some(chain) });
         }
         self.offer_filters(target, http);
 

@@ -25,7 +25,17 @@ impl Stream {
     }
 
     pub fn receive(&mut self, request: Request, now: Timestamp) -> Result<Receipt, TooManyNames> {
-        self.of_mut(request.kind).receive(request, now)
+        let kind = request.kind;
+        let receipt = self.of_mut(kind).receive(request, now)?;
+        // Envoy rejects a new listener for as long as it names a filter whose last bytes were rejected.
+        match kind {
+            Kind::Listener if matches!(receipt.answer, Some(Err(_))) => {
+                self.of_mut(Kind::Extension).send_inherited_again();
+            }
+            Kind::Extension if self.of_mut(kind).take_mended() => self.of_mut(Kind::Listener).forget_rejections(),
+            _ => {}
+        }
+        Ok(receipt)
     }
 
     /// The next response of this kind that is due. It counts as sent.

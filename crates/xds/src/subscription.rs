@@ -59,6 +59,8 @@ struct Flight {
     version: Version,
     /// `None` removes.
     contents: Vec<(Arc<str>, Option<Version>)>,
+    /// It replaces bytes that the proxy has rejected, or may have on an earlier stream.
+    may_mend: bool,
 }
 
 #[derive(Debug)]
@@ -72,6 +74,7 @@ pub struct Subscription {
     claimed: Option<Version>,
     resumed: bool,
     has_offer: bool,
+    has_mended: bool,
     slots: BTreeMap<Arc<str>, Slot>,
     flights: Vec<Flight>,
     sent: Option<Exchange>,
@@ -104,6 +107,7 @@ impl Subscription {
             claimed: None,
             resumed: false,
             has_offer: false,
+            has_mended: false,
             slots: BTreeMap::new(),
             flights: Vec::new(),
             sent: None,
@@ -252,9 +256,33 @@ impl Subscription {
             }
         }
         if answer.is_ok() {
+            self.has_mended |= flight.may_mend;
             self.accepted = Some(Exchange { nonce, version: flight.version, at: now });
         }
         Some(answer)
+    }
+
+    /// What the proxy holds from an earlier stream may have been followed there by bytes that it rejected.
+    pub(crate) fn send_inherited_again(&mut self) {
+        let inherited = self.slots.values_mut().filter(|slot| slot.named && !slot.sent_before);
+        inherited.for_each(|slot| slot.held = Holding::Unknown);
+    }
+
+    /// True once, when the proxy has accepted the last of some responses that may have mended a rejection.
+    pub(crate) fn take_mended(&mut self) -> bool {
+        self.has_mended && self.flights.is_empty() && self.first_due().is_none() && std::mem::take(&mut self.has_mended)
+    }
+
+    pub(crate) fn forget_rejections(&mut self) {
+        self.slots.values_mut().for_each(|slot| slot.rejected = None);
+    }
+
+    fn sendable(&self) -> impl Iterator<Item = (&Arc<str>, &Slot)> {
+        self.slots.iter().filter(|(_, slot)| self.is_wanted(slot) && self.counts(slot) && !slot.in_flight)
+    }
+
+    fn first_due(&self) -> Option<&Arc<str>> {
+        self.sendable().find(|(_, slot)| slot.standing() == Standing::Pending).map(|(name, _)| name)
     }
 
     fn replace_names(&mut self, mut names: Vec<String>, is_first: bool) -> bool {
@@ -294,23 +322,23 @@ impl Subscription {
         if !self.is_open() || !(self.flights.is_empty() || may_overlap) {
             return None;
         }
-        let eligible =
-            || self.slots.iter().filter(|(_, slot)| self.is_wanted(slot) && self.counts(slot) && !slot.in_flight);
-        let due = eligible().find(|(_, slot)| slot.standing() == Standing::Pending);
-        let names: Vec<Arc<str>> = match due {
+        let names: Vec<Arc<str>> = match self.first_due() {
             None if !self.owes_first_response() => return None,
             // Envoy applies part of a response that it rejects and does not say which, so each travels alone.
-            Some((name, _)) if !self.kind.is_wildcard() => vec![name.clone()],
-            _ => eligible()
+            Some(name) if !self.kind.is_wildcard() => vec![name.clone()],
+            _ => self
+                .sendable()
                 .filter(|(_, slot)| !self.delta || slot.standing() != Standing::Held)
                 .map(|(name, _)| name.clone())
                 .collect(),
         };
 
-        let (mut resources, mut removed, mut contents, mut needs_salt) = (Vec::new(), Vec::new(), Vec::new(), false);
+        let (mut resources, mut removed, mut contents) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut needs_salt, mut may_mend) = (false, false);
         for name in names {
             let slot = self.slots.get_mut(&name)?;
             needs_salt |= !slot.sent_before && !self.kind.is_wildcard();
+            may_mend |= !slot.sent_before || slot.rejected.is_some();
             (slot.in_flight, slot.sent_before) = (true, true);
             match &slot.offered {
                 Some(resource) => resources.push(resource.clone()),
@@ -320,7 +348,7 @@ impl Subscription {
             contents.push((name, slot.target()));
         }
         let version = self.version_once_accepted();
-        self.flights.push(Flight { nonce, version, contents });
+        self.flights.push(Flight { nonce, version, contents, may_mend });
         self.sent = Some(Exchange { nonce, version, at: now });
         Some(Response { kind: self.kind, nonce, version, resources, removed, needs_salt })
     }

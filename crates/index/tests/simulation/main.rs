@@ -1,0 +1,45 @@
+//! Seeded schedules of edits and faults, through the real `index` and `xds` and a model of Envoy.
+//!
+//! `SIMULATION_SCHEDULES` sets how many run, and `SIMULATION_SEED` the first seed.
+
+mod config;
+mod envoy;
+mod invariants;
+mod schedule;
+mod world;
+
+use invariants::Violation;
+use schedule::{Fault, run};
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().expect(name))
+}
+
+#[test]
+fn no_schedule_breaks_an_invariant() {
+    let first = setting("SIMULATION_SEED", 0);
+    for seed in first..first + setting("SIMULATION_SCHEDULES", 1_000) {
+        if let Err((violation, steps)) = run(seed, None) {
+            panic!("{steps}\nseed {seed}: {violation:?}");
+        }
+    }
+}
+
+#[test]
+fn planted_faults_are_caught() {
+    type Expected = fn(&Violation) -> bool;
+    let is_false_status: Expected = |found| matches!(found, Violation::FalselySynced | Violation::FalselyEnforced(_));
+    let is_wrong_allow: Expected = |found| matches!(found, Violation::WrongAllow(_));
+    let planted: [(Fault, Expected); 6] = [
+        (Fault::NoSalt, is_false_status),
+        (Fault::RejectionTakenForAcceptance, is_false_status),
+        (Fault::RelistInPieces, is_wrong_allow),
+        (Fault::ServingBeforeTheLoad, is_wrong_allow),
+        (Fault::IdentityIgnored, |found| matches!(found, Violation::AnothersRule(_))),
+        (Fault::LostResponse, |found| *found == Violation::NoConvergence),
+    ];
+    for (fault, is_expected) in planted {
+        let is_caught = (0..1_000).any(|seed| run(seed, Some(fault)).is_err_and(|(found, _)| is_expected(&found)));
+        assert!(is_caught, "{fault:?} went unnoticed");
+    }
+}
