@@ -12,22 +12,26 @@ use rbacd_policy::{Profile, Rule, Transport, covers};
 use crate::{
     Encoded, FilterName, Ports, RenderError, TcpSlot,
     filter::{
-        ext_authz,
+        Shape, ext_authz,
         jwt::{self, KeySets},
         rbac::{Rbac, filter_name},
     },
     json,
-    proto::pack,
+    proto::{named, pack},
     rules::{Rules, Stages},
 };
 
 /// The workload's filters as canonical proto JSON. With a port, those that are served on it; otherwise Istio's.
 pub fn render(profile: &Profile, transport: Transport, port: Option<u16>) -> Result<serde_json::Value, RenderError> {
     let filters = match (port.map(Ports::One), transport) {
-        (None, _) => in_istio_order(&Stages::new(profile, transport), profile, transport, KeySets::AsGiven),
+        (None, _) => {
+            let rbac = |name: &str, rbac: Rbac<'_>| Vec::from_iter(rbac.filter(name, transport, Shape::Istio));
+            in_istio_order(&Stages::new(profile, transport), profile, transport, KeySets::AsGiven, rbac)
+        }
         (Some(ports), Transport::Http) => served_http_filters(profile, &ports),
         (Some(ports), Transport::Tcp) => {
-            let (chain, idle) = (TcpChain::new(profile, &ports), Rbac::default().encode(Transport::Tcp));
+            let (chain, idle) =
+                (TcpChain::new(profile, &ports), Rbac::default().encode(Transport::Tcp, Shape::Guarded));
             let slots = TcpSlot::ALL.map(|slot| chain.filter(slot, 0));
             slots.into_iter().filter(|filter| filter.typed_config.as_ref() != Some(&idle)).collect()
         }
@@ -40,10 +44,10 @@ fn in_istio_order(
     profile: &Profile,
     transport: Transport,
     keys: KeySets,
+    rbac: impl Fn(&str, Rbac<'_>) -> Vec<TypedExtensionConfig>,
 ) -> Vec<TypedExtensionConfig> {
-    let rbac = |name: &str, rbac: Rbac<'_>| (!rbac.is_idle()).then(|| named(name, rbac.encode(transport)));
     let mut filters = Vec::new();
-    filters.extend(stages.refusing.values().filter_map(|rules| rbac("istio_authz_custom_deny", Rbac::refusing(rules))));
+    filters.extend(stages.refusing.values().flat_map(|rules| rbac("istio_authz_custom_deny", Rbac::refusing(rules))));
     if let Some(custom) = &stages.custom {
         filters.extend(rbac("istio_authz_custom", Rbac::default().marking_custom(Some(&custom.rules))));
         filters.push(ext_authz::filter(custom, transport));
@@ -57,12 +61,10 @@ fn in_istio_order(
     filters
 }
 
-fn named(name: &str, config: Any) -> TypedExtensionConfig {
-    TypedExtensionConfig { name: name.to_owned(), typed_config: Some(config) }
-}
-
 fn served_http_filters(profile: &Profile, ports: &Ports) -> Vec<TypedExtensionConfig> {
-    in_istio_order(&Stages::for_ports(profile, Transport::Http, ports), profile, Transport::Http, KeySets::AlwaysUsable)
+    let stages = Stages::for_ports(profile, Transport::Http, ports);
+    let rbac = |name: &str, rbac: Rbac<'_>| rbac.optimised(name, &profile.mesh);
+    in_istio_order(&stages, profile, Transport::Http, KeySets::AlwaysUsable, rbac)
 }
 
 /// The whole HTTP chain as one resource, so that no request meets the new DENY with the old ALLOW or the reverse.
@@ -76,8 +78,10 @@ pub fn refusing_resource(name: &FilterName) -> Encoded {
     let everything = Rules::from([("rbacd-unknown-workload".to_owned(), Some(Rule::default()))]);
     let refusing = Rbac::refusing(&everything);
     let config = match name {
-        FilterName::Http(_) => as_one_filter(vec![named("istio_authz_deny", refusing.encode(Transport::Http))]),
-        FilterName::Tcp { .. } => refusing.encode(Transport::Tcp),
+        FilterName::Http(_) => {
+            as_one_filter(vec![named("istio_authz_deny", refusing.encode(Transport::Http, Shape::Guarded))])
+        }
+        FilterName::Tcp { .. } => refusing.encode(Transport::Tcp, Shape::Guarded),
     };
     Encoded::new(&name.to_string(), &named(&name.to_string(), config))
 }
@@ -87,7 +91,7 @@ pub fn refusing_resource(name: &FilterName) -> Encoded {
 fn as_one_filter(mut filters: Vec<TypedExtensionConfig>) -> Any {
     if filters.is_empty() {
         // Envoy rejects an empty chain.
-        filters.push(named(filter_name(Transport::Http), Rbac::default().encode(Transport::Http)));
+        filters.push(named(filter_name(Transport::Http), Rbac::default().encode(Transport::Http, Shape::Guarded)));
     }
     pack(&FilterChainConfig { default_filter_chain: Some(FilterChain { filters }) })
 }
@@ -124,7 +128,7 @@ impl TcpChain {
             (TcpSlot::Deny, _) => Rbac::deny(deny),
             (TcpSlot::Allow, _) => Rbac::allow(allow),
         };
-        named(&name, rbac.encode(Transport::Tcp))
+        named(&name, rbac.encode(Transport::Tcp, Shape::Guarded))
     }
 
     /// Whether each filter alone admits all that it did in `old`. Then no open connection needs closing, and any mix

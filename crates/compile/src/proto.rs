@@ -35,8 +35,12 @@ pub fn pack<M: Name>(message: &M) -> Any {
     Any { type_url: M::type_url(), value: message.encode_to_vec() }
 }
 
+pub fn named(name: &str, config: Any) -> TypedExtensionConfig {
+    TypedExtensionConfig { name: name.to_owned(), typed_config: Some(config) }
+}
+
 pub fn extension<M: Name>(name: &str, message: &M) -> TypedExtensionConfig {
-    TypedExtensionConfig { name: name.to_owned(), typed_config: Some(pack(message)) }
+    named(name, pack(message))
 }
 
 /// The twin of `extension` that the generic matcher takes.
@@ -96,6 +100,10 @@ fn string_matcher(pattern: MatchPattern) -> StringMatcher {
 
 pub fn regex(regex: String) -> StringMatcher {
     string_matcher(MatchPattern::SafeRegex(RegexMatcher { regex, ..Default::default() }))
+}
+
+pub fn containing(text: &str) -> StringMatcher {
+    string_matcher(MatchPattern::Contains(text.to_owned()))
 }
 
 pub fn matching(pattern: Pattern<'_>) -> StringMatcher {

@@ -14,6 +14,7 @@ use envoy_types::pb::{
             },
         },
         extensions::{
+            common::matching::v3::ExtensionWithMatcher,
             filters::{
                 http::{
                     filter_chain::v3::FilterChainConfig,
@@ -52,6 +53,10 @@ fn add_salt(config: &mut Any, salt: &str) -> Result<(), DecodeError> {
         let first = chain.default_filter_chain.iter_mut().flat_map(|chain| &mut chain.filters).next();
         first.map(|filter| add_salt(filter.typed_config.get_or_insert_default(), salt)).transpose()?;
         config.value = chain.encode_to_vec();
+    } else if config.type_url == ExtensionWithMatcher::type_url() {
+        // Envoy finds the filter inside by its type, not by its name.
+        let extension_config = Some(TypedExtensionConfig { name: salt.to_owned(), typed_config: None });
+        config.value.extend(ExtensionWithMatcher { extension_config, ..Default::default() }.encode_to_vec());
     } else if config.type_url == JwtAuthentication::type_url() {
         // No route refers to this requirement.
         let requirement_map = [(salt.to_owned(), JwtRequirement::default())].into();

@@ -17,9 +17,9 @@ use envoy_types::pb::envoy::{
         value_matcher::MatchPattern,
     },
 };
-use rbacd_policy::{Attribute, Condition, Pattern, Rule, Value};
+use rbacd_policy::{Attribute, Condition, Pattern, Rule, Template, Value};
 
-use super::{identity::uri_matcher, jwt};
+use super::{Shape, identity::uri_matchers, jwt};
 use crate::proto::{cidr, extension, matching};
 
 /// Permissions and principals are two trees of the same form.
@@ -29,30 +29,57 @@ trait Tree: Sized {
     fn one_of(members: Vec<Self>) -> Self;
     fn not(self) -> Self;
     /// Ignores `negated`.
-    fn fits(condition: &Condition) -> Self;
+    fn fits(condition: &Condition, shape: Shape) -> Self;
+}
+
+/// `members` joined by `set`, unless there is only one.
+fn joined<T>(members: Vec<T>, set: fn(Vec<T>) -> T) -> T {
+    <[T; 1]>::try_from(members).map_or_else(set, |[only]| only)
+}
+
+/// Istio keeps a set of one.
+fn grouped<T>(members: Vec<T>, set: fn(Vec<T>) -> T, shape: Shape) -> T {
+    if shape == Shape::Istio { set(members) } else { joined(members, set) }
+}
+
+/// Roughly what Envoy spends on a condition that does not hold.
+fn cost(condition: &Condition) -> usize {
+    let each = match condition.attribute {
+        Attribute::Port | Attribute::SourceIp | Attribute::RemoteIp | Attribute::DestinationIp => 1,
+        Attribute::Method | Attribute::Host | Attribute::Header(_) | Attribute::Sni | Attribute::Path => 2,
+        Attribute::Principal | Attribute::Namespace | Attribute::ServiceAccount | Attribute::TrustDomain => 3,
+        Attribute::RequestPrincipal | Attribute::Claim(_) | Attribute::Metadata { .. } => 6,
+    };
+    each * condition.values.len()
 }
 
 /// `None` matches nothing.
-pub fn policy(rule: Option<&Rule>) -> Policy {
+pub fn policy(rule: Option<&Rule>, shape: Shape) -> Policy {
     let (permissions, principals) = match rule {
         Some(rule) => {
             let (about_target, about_caller): (Vec<_>, Vec<_>) = rule.when.iter().partition(|condition| {
                 use Attribute::{DestinationIp, Metadata, Port, Sni};
                 matches!(condition.attribute, DestinationIp | Port | Sni | Metadata { .. })
             });
-            (alternatives(&rule.to, &about_target), alternatives(&rule.from, &about_caller))
+            (alternatives(&rule.to, &about_target, shape), alternatives(&rule.from, &about_caller, shape))
         }
         None => (vec![Permission::any().not()], vec![Principal::any().not()]),
     };
     Policy { permissions, principals, ..Default::default() }
 }
 
-fn alternatives<T: Tree>(entries: &[Vec<Condition>], always: &[&Condition]) -> Vec<T> {
+fn alternatives<T: Tree>(entries: &[Vec<Condition>], always: &[&Condition], shape: Shape) -> Vec<T> {
     let conjunction = |entry: &Vec<Condition>| {
-        let holds =
-            |condition: &Condition| if condition.negated { T::fits(condition).not() } else { T::fits(condition) };
-        let members: Vec<T> = entry.iter().chain(always.iter().copied()).map(holds).collect();
-        T::all_of(if members.is_empty() { vec![T::any()] } else { members })
+        let mut conditions: Vec<&Condition> = entry.iter().chain(always.iter().copied()).collect();
+        if shape != Shape::Istio {
+            conditions.sort_by_key(|condition| cost(condition));
+        }
+        let holds = |condition: &Condition| {
+            let fits = T::fits(condition, shape);
+            if condition.negated { fits.not() } else { fits }
+        };
+        let members: Vec<T> = conditions.into_iter().map(holds).collect();
+        grouped(if members.is_empty() { vec![T::any()] } else { members }, T::all_of, shape)
     };
     if entries.is_empty() { vec![conjunction(&Vec::new())] } else { entries.iter().map(conjunction).collect() }
 }
@@ -79,7 +106,7 @@ impl Tree for Permission {
     }
 
     #[expect(deprecated, reason = "Istio's filters use `metadata`")]
-    fn fits(condition: &Condition) -> Self {
+    fn fits(condition: &Condition, shape: Shape) -> Self {
         if let Attribute::Metadata { filter, key } = &condition.attribute {
             let value = |text: &str| match text.strip_prefix('[').and_then(|text| text.strip_suffix(']')) {
                 Some(member) => in_list(string_value(Pattern::of(member))),
@@ -94,18 +121,29 @@ impl Tree for Permission {
         let fits_value = |value: &Value| match (&condition.attribute, value) {
             (_, Value::Port(port)) => Is::DestinationPort((*port).into()),
             (_, Value::Range(range)) => Is::DestinationIp(cidr(range)),
-            (_, Value::Template(template)) => Is::UriTemplate(extension(
-                "uri-template",
-                &UriTemplateMatchConfig { path_template: template.envoy_syntax() },
-            )),
-            (Attribute::Path, Value::Text(text)) => {
-                Is::UrlPath(PathMatcher { rule: Some(path_matcher::Rule::Path(matching(Pattern::of(text)))) })
-            }
+            (_, Value::Template(template)) => fits_template(template, shape),
+            (Attribute::Path, Value::Text(text)) => path(Pattern::of(text)),
             (Attribute::Sni, Value::Text(text)) => Is::RequestedServerName(matching(Pattern::of(text))),
             (attribute, Value::Text(text)) => Is::Header(header(attribute, text)),
         };
-        Self::one_of(condition.values.iter().map(fits_value).map(permission).collect())
+        grouped(condition.values.iter().map(fits_value).map(permission).collect(), Self::one_of, shape)
     }
+}
+
+fn path(pattern: Pattern<'_>) -> Is {
+    Is::UrlPath(PathMatcher { rule: Some(path_matcher::Rule::Path(matching(pattern))) })
+}
+
+/// Envoy makes a regex of a template. The guard stops before any character that the two matchers might read differently.
+fn fits_template(template: &Template, shape: Shape) -> Is {
+    let path_template = template.envoy_syntax();
+    let is_ordinary = |c: &char| c.is_ascii_alphanumeric() || "/-._~".contains(*c);
+    let start: String = path_template.chars().take_while(is_ordinary).collect();
+    let exact = Is::UriTemplate(extension("uri-template", &UriTemplateMatchConfig { path_template }));
+    if shape == Shape::Istio || start.len() <= 1 {
+        return exact;
+    }
+    Is::AndRules(permission::Set { rules: vec![permission(path(Pattern::Prefix(&start))), permission(exact)] })
 }
 
 fn principal(identifier: Who) -> Principal {
@@ -129,7 +167,7 @@ impl Tree for Principal {
         principal(Who::NotId(Box::new(self)))
     }
 
-    fn fits(condition: &Condition) -> Self {
+    fn fits(condition: &Condition, shape: Shape) -> Self {
         if let Attribute::Claim(path) = &condition.attribute {
             let one = any_value(condition.texts().map(|text| string_value(Pattern::of(text))).collect());
             return claim(path.iter().map(String::as_str), any_value(vec![in_list(one.clone()), one]));
@@ -142,11 +180,15 @@ impl Tree for Principal {
                 Self::all_of(vec![claim(["iss"], string_value(issuer)), claim(["sub"], string_value(subject))])
             }
             (attribute @ Attribute::Header(_), value) => principal(Who::Header(header(attribute, &value.to_string()))),
-            (attribute, value) => principal(Who::Authenticated(Authenticated {
-                principal_name: Some(uri_matcher(attribute, &value.to_string())),
-            })),
+            (attribute, value) => {
+                let named = |name| principal(Who::Authenticated(Authenticated { principal_name: Some(name) }));
+                joined(
+                    uri_matchers(attribute, &value.to_string(), shape).into_iter().map(named).collect(),
+                    Self::all_of,
+                )
+            }
         };
-        Self::one_of(condition.values.iter().map(fits_value).collect())
+        grouped(condition.values.iter().map(fits_value).collect(), Self::one_of, shape)
     }
 }
 
@@ -185,11 +227,8 @@ fn in_list(member: ValueMatcher) -> ValueMatcher {
 }
 
 /// Envoy refuses an `or_match` of one.
-fn any_value(value_matchers: Vec<ValueMatcher>) -> ValueMatcher {
-    match <[ValueMatcher; 1]>::try_from(value_matchers) {
-        Ok([only]) => only,
-        Err(value_matchers) => {
-            ValueMatcher { match_pattern: Some(MatchPattern::OrMatch(OrMatcher { value_matchers })) }
-        }
-    }
+fn any_value(members: Vec<ValueMatcher>) -> ValueMatcher {
+    joined(members, |value_matchers| ValueMatcher {
+        match_pattern: Some(MatchPattern::OrMatch(OrMatcher { value_matchers })),
+    })
 }

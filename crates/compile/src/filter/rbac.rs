@@ -5,16 +5,22 @@ use std::collections::BTreeMap;
 
 use envoy_types::pb::{
     envoy::{
-        config::rbac::v3::{Policy, rbac::Action},
+        config::{
+            core::v3::TypedExtensionConfig,
+            rbac::v3::{Policy, rbac::Action},
+        },
         extensions::filters::{http::rbac::v3 as http, network::rbac::v3 as network},
     },
     google::protobuf::Any,
 };
 use prost::{Message, Name};
-use rbacd_policy::Transport;
+use rbacd_policy::{MeshConfig, Transport};
 
-use super::matcher;
-use crate::rules::{Rules, Stage};
+use super::{Shape, lookup, matcher};
+use crate::{
+    proto::named,
+    rules::{ByCaller, Rules, Stage},
+};
 
 pub const CUSTOM_PREFIX: &str = "istio_ext_authz_";
 const DRY_RUN_ALLOW_PREFIX: &str = "istio_dry_run_allow_";
@@ -87,13 +93,31 @@ impl<'a> Rbac<'a> {
         }
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.enforced.is_none() && self.shadow.is_none()
+    /// `None` if it has no rules of either kind.
+    pub fn filter(&self, name: &str, transport: Transport, shape: Shape) -> Option<TypedExtensionConfig> {
+        (self.enforced.is_some() || self.shadow.is_some()).then(|| named(name, self.encode(transport, shape)))
     }
 
-    pub fn encode(&self, transport: Transport) -> Any {
-        let rules = self.enforced.map(|(action, rules)| rule_set(action, rules));
-        let shadow_rules = self.shadow.map(|(action, rules, _)| rule_set(action, rules));
+    /// The cheapest HTTP filters that do the work of this one.
+    pub fn optimised(&self, name: &str, mesh: &MeshConfig) -> Vec<TypedExtensionConfig> {
+        let large = self.enforced.and_then(|(action, rules)| Some((action, rules, ByCaller::new(rules, mesh)?)));
+        let Some((action, rules, by_caller)) = large else {
+            return Vec::from_iter(self.filter(name, Transport::Http, Shape::Guarded));
+        };
+        let enforcing = |rules: &Rules, shape| {
+            named(name, Rbac { enforced: Some((action, rules)), shadow: None }.encode(Transport::Http, shape))
+        };
+        let lookup = lookup::for_plain_callers(&by_caller, |rules| enforcing(rules, Shape::ForPlainCallers));
+        let list = lookup::for_other_callers(&by_caller, enforcing(rules, Shape::Guarded));
+        // First, as within one filter, so that a refused request still gets its dry-run result.
+        let dry_run =
+            Self { enforced: None, ..*self }.filter(&format!("{name}.dry_run"), Transport::Http, Shape::Guarded);
+        dry_run.into_iter().chain([named(&format!("{name}.by_caller"), lookup), named(name, list)]).collect()
+    }
+
+    pub fn encode(&self, transport: Transport, shape: Shape) -> Any {
+        let rules = self.enforced.map(|(action, rules)| rule_set(action, rules, shape));
+        let shadow_rules = self.shadow.map(|(action, rules, _)| rule_set(action, rules, shape));
         let shadow_rules_stat_prefix = self.shadow.map_or("", |(_, _, prefix)| prefix).to_owned();
         match transport {
             Transport::Http => Any {
@@ -122,7 +146,7 @@ pub fn filter_name(transport: Transport) -> &'static str {
     }
 }
 
-fn rule_set(action: Action, rules: &Rules) -> RuleSet {
-    let policies = rules.iter().map(|(name, rule)| (name.clone(), matcher::policy(rule.as_ref()))).collect();
+fn rule_set(action: Action, rules: &Rules, shape: Shape) -> RuleSet {
+    let policies = rules.iter().map(|(name, rule)| (name.clone(), matcher::policy(rule.as_ref(), shape))).collect();
     RuleSet { action: action.into(), policies }
 }

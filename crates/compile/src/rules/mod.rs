@@ -1,9 +1,11 @@
 //! A workload's rules, sorted into the stages of Istio's filter chain.
 
+mod by_caller;
 mod specialize;
 
 use std::collections::BTreeMap;
 
+pub use by_caller::ByCaller;
 use rbacd_policy::{Action, AuthorizationPolicy, Authorizer, AuthorizerProtocol, Condition, Profile, Rule, Transport};
 
 /// Rules by the name that Envoy logs. `None` stands for a policy without rules, which matches nothing.
