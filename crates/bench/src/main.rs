@@ -1,0 +1,34 @@
+//! Benchmarks that time the `rbacd` binary. Progress goes to standard error, and the results to standard output.
+
+mod offline;
+mod results;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+/// Times an rbacd binary
+#[derive(Parser)]
+struct Cli {
+    /// The binary to time
+    #[arg(long, global = true, value_name = "PATH", default_value = "target/release/rbacd")]
+    rbacd: PathBuf,
+    #[command(subcommand)]
+    benchmark: Benchmark,
+}
+
+#[derive(Subcommand)]
+enum Benchmark {
+    /// `rbacd test` and `rbacd diff` on 1,000 policies
+    Offline(offline::Args),
+}
+
+fn main() -> Result<()> {
+    let Cli { rbacd, benchmark } = Cli::parse();
+    let rows = match benchmark {
+        Benchmark::Offline(args) => offline::run(&rbacd, &args)?,
+    };
+    println!("{}", results::table(&rows));
+    Ok(())
+}
