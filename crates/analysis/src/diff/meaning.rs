@@ -1,6 +1,11 @@
 //! Equality that overlooks where in which file something was written.
 
-use rbacd_policy::{Attachment, AuthorizationPolicy, Condition, JwtRule, Profile, RequestAuthentication, Rule};
+use std::collections::BTreeSet;
+
+use rbacd_policy::{
+    Attachment, AuthorizationPolicy, Authorizer, Catalog, Condition, JwtRule, Kind, Name, Profile,
+    RequestAuthentication, Rule, Workload,
+};
 
 fn pairwise<T>(a: &[T], b: &[T], same: impl Fn(&T, &T) -> bool) -> bool {
     a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b))
@@ -17,11 +22,31 @@ pub fn same_profile(a: &Profile, b: &Profile) -> bool {
         && pairwise(&a.token_rules, &b.token_rules, |a, b| same_jwt_rule(a.rule(), b.rule()))
 }
 
-pub fn same_policy(a: &AuthorizationPolicy, b: &AuthorizationPolicy) -> bool {
+/// The security resources that were added, removed or changed.
+pub fn edited<'a>(old: &'a Catalog, new: &'a Catalog) -> impl Iterator<Item = (Kind, &'a Name)> {
+    let one_way = |from: &'a Catalog, to: &'a Catalog| {
+        let policies = from.policies().filter(|a| to.policy(&a.meta.name).is_none_or(|b| !same_policy(a, b)));
+        let peers = from.peer_authentications().filter(|a| {
+            !to.peer_authentications().filter(|b| a.meta.name == b.meta.name).any(|b| {
+                (&a.attachment.selector, a.mode, &a.port_modes, a.fails_closed, a.meta.created)
+                    == (&b.attachment.selector, b.mode, &b.port_modes, b.fails_closed, b.meta.created)
+            })
+        });
+        let tokens = from
+            .request_authentications()
+            .filter(|a| !to.request_authentications().any(|b| a.meta.name == b.meta.name && same_authentication(a, b)));
+        (policies.map(|policy| (Kind::AuthorizationPolicy, &policy.meta.name)))
+            .chain(peers.map(|policy| (Kind::PeerAuthentication, &policy.meta.name)))
+            .chain(tokens.map(|policy| (Kind::RequestAuthentication, &policy.meta.name)))
+    };
+    one_way(old, new).chain(one_way(new, old))
+}
+
+fn same_policy(a: &AuthorizationPolicy, b: &AuthorizationPolicy) -> bool {
     same_rules(a, b) && same_attachment(&a.attachment, &b.attachment)
 }
 
-pub fn same_authentication(a: &RequestAuthentication, b: &RequestAuthentication) -> bool {
+fn same_authentication(a: &RequestAuthentication, b: &RequestAuthentication) -> bool {
     a.fails_closed == b.fails_closed
         && same_attachment(&a.attachment, &b.attachment)
         && pairwise(&a.rules, &b.rules, same_jwt_rule)
@@ -49,17 +74,32 @@ fn same_rule(a: &Rule, b: &Rule) -> bool {
         && pairwise(&a.to, &b.to, same_entry)
 }
 
+/// Ports that start or stop meeting the proxy. No request shows that, since verdicts are the proxy's.
+pub fn changes_of_capture(before: &Workload, after: &Workload) -> impl Iterator<Item = String> {
+    let [old, new] = [before, after].map(|workload| BTreeSet::from_iter(workload.uncaptured_ports.iter().copied()));
+    (&old ^ &new).into_iter().map(move |port| match new.contains(&port) {
+        true => format!("port {port} is newly excluded from capture, so no policy guards it"),
+        false => format!("port {port} is no longer excluded from capture, so policies start to apply to it"),
+    })
+}
+
 /// Changes in whom the proxy believes. Their effect on requests depends on keys and servers, not on policies.
 pub fn changes_of_trust(before: &Profile, after: &Profile) -> Vec<String> {
     let mut reasons = Vec::new();
     if let (Some(Ok(old)), Some(Ok(new))) = (&before.authorizer, &after.authorizer)
-        && (&old.host, old.port, old.fail_open, &old.protocol) != (&new.host, new.port, new.fail_open, &new.protocol)
+        && *old != (Authorizer { address: old.address, ..new.clone() })
     {
         reasons.push("its external authorizer changes, and may answer differently".to_owned());
     }
     for issuer in after.token_rules.iter().map(|token| &token.rule().issuer) {
         let (old, new) = (key_sets(before, issuer), key_sets(after, issuer));
         let is_same = old.iter().all(|keys| new.contains(keys)) && new.iter().all(|keys| old.contains(keys));
+        // The model has one well-signed token, so it cannot see which rule goes with which keys.
+        let has_several = new.iter().any(|keys| *keys != new[0]);
+        let rules = [before, after].map(|profile| Vec::from_iter(rules_for(profile, issuer)));
+        if is_same && has_several && !pairwise(&rules[0], &rules[1], |a, b| same_jwt_rule(a, b)) {
+            reasons.push(format!("the issuer {issuer:?} has several key sets, and its JWT rules change"));
+        }
         if !old.is_empty() && !is_same {
             reasons.push(format!("the keys for the issuer {issuer:?} change, so other tokens may be well signed"));
         }
@@ -70,11 +110,15 @@ pub fn changes_of_trust(before: &Profile, after: &Profile) -> Vec<String> {
 
 /// Inline key sets as JSON, so that their layout does not count, and the addresses of the others.
 fn key_sets(profile: &Profile, issuer: &str) -> Vec<serde_json::Value> {
-    let rules = profile.token_rules.iter().map(|token| token.rule());
     let keys = |rule: &JwtRule| match &rule.jwks {
         Some(inline) => serde_json::from_str(inline).unwrap_or_else(|_| (**inline).into()),
         None => rule.key_source.as_ref().map(|source| source.url.as_str()).into(),
     };
-    // A rule without an issuer accepts every issuer's name.
-    rules.filter(|rule| rule.issuer == issuer || rule.issuer.is_empty() || issuer.is_empty()).map(keys).collect()
+    rules_for(profile, issuer).map(keys).collect()
+}
+
+/// A rule without an issuer accepts every issuer's name.
+fn rules_for<'a>(profile: &'a Profile, issuer: &'a str) -> impl Iterator<Item = &'a JwtRule> {
+    let rules = profile.token_rules.iter().map(|token| token.rule());
+    rules.filter(move |rule| rule.issuer == issuer || rule.issuer.is_empty() || issuer.is_empty())
 }

@@ -10,6 +10,7 @@ mod meaning;
 mod notices;
 mod opening;
 mod report;
+mod stand_ins;
 mod subjects;
 
 use std::collections::{BTreeSet, HashMap};
@@ -32,11 +33,16 @@ pub type DrainedPorts = fn(&Profile, &Profile) -> BTreeSet<Option<u16>>;
 pub fn compare(old: &Catalog, new: &Catalog, budget: u64, drained_ports: DrainedPorts) -> Diff {
     let subjects = Subjects::of(&[old, new]);
     let mut notices = Notices::about_policies(old, new, &subjects);
-    let mut diff = Diff { compared: subjects.list.len(), ..Diff::default() };
+    let mut diff = Diff { compared: subjects.list.len(), unknown: subjects.doubts.clone(), ..Diff::default() };
     let mut known: HashMap<&[Profile], _> = HashMap::new();
     for subject in &subjects.list {
         notices.add_presence(subject);
-        let ([before, after], [existed, true]) = (&subject.profiles[..], &subject.exists[..]) else { continue };
+        let ([before, after], [was, Some(is)]) = (&subject.profiles[..], &subject.workloads[..]) else { continue };
+        let existed = was.is_some();
+        if let Some(was) = was {
+            let reasons = meaning::changes_of_capture(was, is);
+            diff.unknown.extend(reasons.map(|reason| Unknown { workload: subject.name.clone(), reason }));
+        }
         if meaning::same_profile(before, after) {
             continue;
         }
@@ -44,12 +50,12 @@ pub fn compare(old: &Catalog, new: &Catalog, budget: u64, drained_ports: Drained
             (Findings::of(&subject.name, before, after, Budget(budget)), drained_ports(before, after))
         });
         // Nobody can lose access to a workload that did not exist.
-        let changes = findings.changes.iter().filter(|change| *existed || change.effect == Effect::Gain);
+        let changes = findings.changes.iter().filter(|change| existed || change.effect == Effect::Gain);
         diff.changes.extend(changes.map(|change| Change { workload: subject.name.clone(), ..change.clone() }));
         diff.unknown.extend(
             findings.doubts.iter().map(|reason| Unknown { workload: subject.name.clone(), reason: reason.clone() }),
         );
-        if *existed {
+        if existed {
             notices.add_workload(&subject.name, before, after, findings);
             notices.add_drain(&subject.name, drained);
         }

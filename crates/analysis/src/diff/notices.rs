@@ -7,7 +7,7 @@ use rbacd_policy::{Action, Catalog, Kind, Name, Profile};
 use super::{
     Notice,
     changes::Findings,
-    meaning::{same_authentication, same_policy},
+    meaning::edited,
     subjects::{Subject, Subjects},
 };
 
@@ -27,8 +27,7 @@ impl Notices {
     pub fn about_policies(old: &Catalog, new: &Catalog, subjects: &Subjects) -> Self {
         let mut notices = Self::default();
         if subjects.are_derived {
-            let message = "no workloads were given, so one stands in for each selector and `*` for the rest; \
-                           a workload that several selectors match may change in other ways";
+            let message = "no workloads were given, so one stands in for each set of selectors, and `*` for the rest";
             notices.add("derived-workloads", message, None);
         }
         let mut reached: BTreeMap<(Kind, &Name), BTreeSet<&Name>> =
@@ -71,10 +70,16 @@ impl Notices {
     }
 
     pub fn add_presence(&mut self, subject: &Subject) {
-        let (code, message) = match (&subject.exists[..], &subject.profiles[..]) {
-            ([false, _], [_, new]) if denies_by_default(new) => ("workload-added", "the workload is new"),
-            ([false, _], _) => ("workload-added", "the workload is new, and no ALLOW policy limits who may call it"),
-            ([_, false], _) => ("workload-removed", "the workload is removed"),
+        let (code, message) = match (&subject.workloads[..], &subject.profiles[..]) {
+            ([None, _], [_, new]) if denies_by_default(new) => ("workload-added", "the workload is new".to_owned()),
+            ([None, _], _) => {
+                ("workload-added", "the workload is new, and no ALLOW policy limits who may call it".to_owned())
+            }
+            ([_, None], _) => ("workload-removed", "the workload is removed".to_owned()),
+            ([Some(old), Some(new)], _) if old.service_account != new.service_account => {
+                let (old, new) = (&old.service_account, &new.service_account);
+                ("account", format!("the workload runs as {new} instead of {old}, and may call what that account may"))
+            }
             _ => return,
         };
         self.add(code, message, Some(&subject.name));
@@ -116,26 +121,6 @@ impl Notices {
 
 fn denies_by_default(profile: &Profile) -> bool {
     profile.policies.iter().any(|policy| policy.action == Action::Allow && !policy.dry_run)
-}
-
-/// The security resources that were added, removed or changed.
-fn edited<'a>(old: &'a Catalog, new: &'a Catalog) -> impl Iterator<Item = (Kind, &'a Name)> {
-    let one_way = |from: &'a Catalog, to: &'a Catalog| {
-        let policies = from.policies().filter(|a| to.policy(&a.meta.name).is_none_or(|b| !same_policy(a, b)));
-        let peers = from.peer_authentications().filter(|a| {
-            !to.peer_authentications().filter(|b| a.meta.name == b.meta.name).any(|b| {
-                (&a.attachment.selector, a.mode, &a.port_modes, a.fails_closed)
-                    == (&b.attachment.selector, b.mode, &b.port_modes, b.fails_closed)
-            })
-        });
-        let tokens = from
-            .request_authentications()
-            .filter(|a| !to.request_authentications().any(|b| a.meta.name == b.meta.name && same_authentication(a, b)));
-        (policies.map(|policy| (Kind::AuthorizationPolicy, &policy.meta.name)))
-            .chain(peers.map(|policy| (Kind::PeerAuthentication, &policy.meta.name)))
-            .chain(tokens.map(|policy| (Kind::RequestAuthentication, &policy.meta.name)))
-    };
-    one_way(old, new).chain(one_way(new, old))
 }
 
 fn counted(count: usize, noun: &str) -> String {

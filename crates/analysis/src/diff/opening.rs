@@ -21,8 +21,10 @@ pub struct Opening {
 /// A request that `between` treats more kindly than both `from` and `to` do. `None` proves that there is none.
 pub fn find_opening(between: &Catalog, from: &Catalog, to: &Catalog, budget: u64) -> Result<Option<Opening>, Unknown> {
     let subjects = Subjects::of(&[between, from, to]);
-    let (mut seen, mut unknown) = (HashSet::new(), None);
-    for subject in subjects.list.iter().filter(|subject| subject.exists[0] && seen.insert(&subject.profiles)) {
+    let (mut seen, mut unknown) = (HashSet::new(), subjects.doubts.first().cloned());
+    for subject in
+        subjects.list.iter().filter(|subject| subject.workloads[0].is_some() && seen.insert(&subject.profiles))
+    {
         let [between, from, to] = &subject.profiles[..] else { continue };
         if same_profile(between, from) || same_profile(between, to) {
             continue;

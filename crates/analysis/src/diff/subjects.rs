@@ -2,30 +2,33 @@
 
 use std::{borrow::Cow, collections::BTreeSet};
 
-use rbacd_policy::{Attachment, Catalog, Change, Labels, Name, Object, Profile, Service, Shared, Workload};
+use rbacd_policy::{Catalog, Change, Name, Object, Profile, Service, Shared, Workload};
 
-const GATEWAY_LABEL: &str = "gateway.networking.k8s.io/gateway-name";
-/// In the name of a derived workload: any other namespace, or no labels.
-const ANY: &str = "*";
+use super::{Unknown, stand_ins::StandIns};
 
 pub struct Subjects {
     pub list: Vec<Subject>,
     /// No catalog has a workload, so these were made up from selectors.
     pub are_derived: bool,
+    /// Where made-up workloads do not stand for all possible ones.
+    pub doubts: Vec<Unknown>,
 }
 
-/// Both lists follow the order of the catalogs.
+/// The lists follow the order of the catalogs.
 pub struct Subject {
     pub name: Name,
     /// Where the workload does not exist, the profile that it would have.
     pub profiles: Vec<Profile>,
-    pub exists: Vec<bool>,
+    pub workloads: Vec<Option<Shared<Workload>>>,
 }
 
 impl Subjects {
     pub fn of(catalogs: &[&Catalog]) -> Self {
         let donor = catalogs.iter().find(|catalog| catalog.workloads().next().is_some());
-        let workloads = donor.map_or_else(|| derive(catalogs), |donor| donor.workloads().cloned().collect());
+        let StandIns { workloads, doubts } = match donor {
+            Some(donor) => StandIns { workloads: donor.workloads().cloned().collect(), doubts: Vec::new() },
+            None => StandIns::of(catalogs),
+        };
         let catalogs: Vec<Cow<'_, Catalog>> =
             catalogs.iter().map(|catalog| populated(catalog, &workloads, donor.copied())).collect();
         let names: BTreeSet<&Name> =
@@ -39,14 +42,18 @@ impl Subjects {
                     known.workload(name).map(|it| Profile { ports: known.profile(it).ports, ..catalog.profile(it) })
                 }
             };
-            let exists = catalogs.iter().map(|catalog| catalog.workload(name).is_some()).collect();
-            Some(Subject { name: name.clone(), profiles: catalogs.iter().map(profile).collect::<Option<_>>()?, exists })
+            let workloads = catalogs.iter().map(|catalog| catalog.workload(name).cloned()).collect();
+            Some(Subject {
+                name: name.clone(),
+                profiles: catalogs.iter().map(profile).collect::<Option<_>>()?,
+                workloads,
+            })
         };
-        Self { list: names.into_iter().filter_map(subject).collect(), are_derived: donor.is_none() }
+        Self { list: names.into_iter().filter_map(subject).collect(), are_derived: donor.is_none(), doubts }
     }
 }
 
-fn services(catalog: &Catalog) -> impl Iterator<Item = &Shared<Service>> {
+pub fn services(catalog: &Catalog) -> impl Iterator<Item = &Shared<Service>> {
     catalog.namespaces().flat_map(|namespace| catalog.services_in(namespace))
 }
 
@@ -61,46 +68,4 @@ fn populated<'a>(catalog: &'a Catalog, workloads: &[Shared<Workload>], donor: Op
         populated.apply(Change::Put(object));
     }
     Cow::Owned(populated)
-}
-
-/// For each namespace, a workload without labels and one for each selector that reaches it.
-fn derive(catalogs: &[&Catalog]) -> Vec<Shared<Workload>> {
-    let mut selectors: BTreeSet<(&str, Labels)> = BTreeSet::new();
-    for catalog in catalogs {
-        let root = catalog.mesh().root_namespace.as_str();
-        let attached = (catalog.policies().map(|policy| (&policy.meta, &policy.attachment)))
-            .chain(catalog.peer_authentications().map(|policy| (&policy.meta, &policy.attachment)))
-            .chain(catalog.request_authentications().map(|policy| (&policy.meta, &policy.attachment)));
-        for (meta, attachment) in attached {
-            let namespace = &*meta.name.namespace;
-            let is_mesh_wide = namespace == root && attachment.targets.is_empty();
-            let namespaces: Vec<&str> = match is_mesh_wide {
-                true => catalogs
-                    .iter()
-                    .flat_map(|catalog| catalog.namespaces())
-                    .filter(|it| *it != root)
-                    .chain([ANY])
-                    .collect(),
-                false => vec![namespace],
-            };
-            for labels in label_sets(attachment).into_iter().chain([Labels::new()]) {
-                selectors.extend(namespaces.iter().map(|namespace| (*namespace, labels.clone())));
-            }
-        }
-        selectors.extend(services(catalog).map(|service| (&*service.name.namespace, service.selector.clone())));
-    }
-    let workload = |(namespace, labels): (&str, Labels)| {
-        let pairs: Vec<String> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
-        let name = if pairs.is_empty() { ANY.to_owned() } else { pairs.join(",") };
-        Shared::new(Workload::described(Name::new(namespace, &name), labels))
-    };
-    selectors.into_iter().map(workload).collect()
-}
-
-fn label_sets(attachment: &Attachment) -> Vec<Labels> {
-    if attachment.targets.is_empty() {
-        return vec![attachment.selector.clone()];
-    }
-    let gateways = attachment.targets.iter().filter(|target| target.is_gateway());
-    gateways.map(|target| Labels::from([(GATEWAY_LABEL.to_owned(), target.name.clone())])).collect()
 }

@@ -4,11 +4,13 @@ mod answer;
 mod near_miss;
 mod question;
 
+use std::collections::BTreeSet;
+
 pub use answer::{Explanation, Mismatch, NearMiss, RequestSummary, Resource, RulePlace, Step, StepOutcome, Verdict};
 pub use question::{BadToken, HeaderLines, Question, QuestionError, Token, find_workload};
 use rbacd_policy::{
-    Action, Catalog, Decision, DryRun, Evaluation, Keys, Kind, Meta, Outcome, Profile, Protocol, Request, StageKind,
-    Transport, Workload, evaluate,
+    Action, Attribute, Catalog, Decision, DryRun, Evaluation, Keys, Kind, Meta, Outcome, Profile, Protocol, Request,
+    Rule, StageKind, Transport, Workload, evaluate,
 };
 
 pub fn explain(catalog: &Catalog, question: &Question) -> Result<Explanation, QuestionError> {
@@ -127,6 +129,14 @@ impl Scene<'_> {
         if question.from.is_some() && self.request.principal.is_none() {
             notes.push(format!("port {port} has mTLS disabled, so the calling workload sends plaintext"));
         }
+        if self.target.uncaptured_ports.contains(&port) {
+            notes.push(format!("excludeInboundPorts lists port {port}, so requests bypass a sidecar and all policies"));
+        }
+        let conditions = self.profile.policies.iter().flat_map(|policy| &policy.rules).flat_map(Rule::conditions);
+        let written: BTreeSet<String> = conditions.filter_map(|it| header_of_proxy(&it.attribute)).collect();
+        notes.extend(written.iter().filter(|_| transport == Transport::Http).map(|name| {
+            format!("a rule tests {name}, which the proxy may write; only what the caller sends is considered here")
+        }));
         let without_keys = self.profile.token_rules.iter().filter(|token| token.keys == Keys::Unavailable);
         notes.extend(without_keys.filter(|_| question.jwt.is_some()).map(|token| {
             format!("the keys of {:?} could not be fetched, so proxies answer its tokens with 401", token.rule().issuer)
@@ -143,4 +153,10 @@ impl Scene<'_> {
             Some((service.name.to_string(), target))
         })
     }
+}
+
+fn header_of_proxy(attribute: &Attribute) -> Option<String> {
+    let Attribute::Header(name) = attribute else { return None };
+    let name = name.to_ascii_lowercase();
+    (matches!(&*name, "x-forwarded-client-cert" | "x-request-id") || name.starts_with("x-envoy-")).then_some(name)
 }

@@ -130,3 +130,12 @@ fn a_question_that_cannot_be_answered_says_why() {
         assert!(error.contains(words), "{error}");
     }
 }
+
+#[test]
+fn what_the_verdict_leaves_out_is_noted() {
+    let pod = "{apiVersion: v1, kind: Pod, metadata: {name: db, namespace: lib,
+        annotations: {traffic.sidecar.istio.io/excludeInboundPorts: '8080'}}}";
+    let by_header = policy("p", "rules: [{when: [{key: 'request.headers[X-Forwarded-Client-Cert]', values: ['*']}]}]");
+    let notes = ask(&[pod.to_owned(), by_header], json!({"workload": "lib/db", "path": "/"})).notes;
+    assert!(notes[0].contains("bypass a sidecar") && notes[1].contains("x-forwarded-client-cert"), "{notes:?}");
+}

@@ -1,7 +1,6 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use comfy_table::{Table, presets::NOTHING};
 use rbacd_analysis::{
     diff::{Access, Caller, DEFAULT_BUDGET, Query, who_can},
     find_workload,
@@ -13,7 +12,8 @@ use super::diff::explain_flags;
 use crate::{
     diagnostics,
     input::Input,
-    output::{self, Format, escape},
+    output::{self, Format},
+    table::table,
 };
 
 #[derive(clap::Args)]
@@ -48,29 +48,24 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     diagnostics::report(&loaded);
     let catalog = args.input.catalog(&loaded);
     let query = Query { port: args.port, method: args.method, path: args.path, host: args.host };
-    let callers = who_can(&catalog, find_workload(&catalog, &args.workload)?, &query, args.budget)?;
+    let target = find_workload(&catalog, &args.workload)?;
+    let callers = who_can(&catalog, target, &query, args.budget)?;
+    for port in target.uncaptured_ports.iter().filter(|port| args.port.is_none_or(|asked| asked == **port)) {
+        output::note(format_args!("note: excludeInboundPorts lists port {port}, where anyone bypasses a sidecar\n"));
+    }
     match args.output {
         Format::Json => output::print_json(&json!({"workload": args.workload, "callers": callers}))?,
         Format::Text if callers.is_empty() => output::print("Nobody can.\n")?,
-        Format::Text => output::print(table(&callers) + "\n")?,
+        Format::Text => output::print(table(["CALLER", "DECISION", "BECAUSE", "SUCH AS"], callers.iter().map(row)))?,
     }
     Ok(output::exit_code(loaded.has_errors()))
 }
 
-fn table(callers: &[Access]) -> String {
-    let mut table = Table::new();
-    table.load_style(NOTHING).set_header(["CALLER", "DECISION", "BECAUSE", "SUCH AS"]);
-    for access in callers {
-        let caller = match &access.caller {
-            Caller::Workload(name) => name.to_string(),
-            Caller::Identity(identity) => format!("identities like {identity}"),
-            Caller::Plaintext => "plaintext callers".to_owned(),
-        };
-        let cells = [caller, access.decision.to_string(), access.reason.clone(), explain_flags(&access.request.0)];
-        table.add_row(cells.map(|cell| escape(&cell)));
-    }
-    table.column_iter_mut().for_each(|column| {
-        column.set_padding((0, 2));
-    });
-    table.trim_fmt()
+fn row(access: &Access) -> [String; 4] {
+    let caller = match &access.caller {
+        Caller::Workload(name) => name.to_string(),
+        Caller::Identity(identity) => format!("identities like {identity}"),
+        Caller::Plaintext => "plaintext callers".to_owned(),
+    };
+    [caller, access.decision.to_string(), access.reason.clone(), explain_flags(&access.request.0)]
 }

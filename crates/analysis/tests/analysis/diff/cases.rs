@@ -162,6 +162,41 @@ fn policies_alone_are_compared_on_borrowed_or_derived_workloads() {
 }
 
 #[test]
+fn a_workload_that_several_selectors_match_is_not_overlooked() {
+    let labelled = |key: &str, mut policy: Value| {
+        policy["spec"]["selector"] = json!({"matchLabels": {key: "x"}});
+        policy
+    };
+    let closed = |key: &str| labelled(key, policy(key, "ALLOW", json!([])));
+    // Alone, it allows what was allowed anyway.
+    let open = labelled("tier", policy("open", "ALLOW", json!([{}])));
+    let opening = |old: &[Value]| compare(&bare(old), &bare(&[old, std::slice::from_ref(&open)].concat()));
+    let diff = opening(&[closed("app")]);
+    assert_eq!(callers(&diff, Effect::Gain), ["anyone"; 2]);
+    assert!(diff.changes.iter().all(|change| change.workload.to_string() == "shop/app=x,tier=x"));
+
+    let crowded = Vec::from_iter((0..12).map(|index| closed(&format!("key-{index}"))));
+    assert!(opening(&crowded).unknown[0].reason.contains("manifests"));
+    assert_same(&compare(&bare(&crowded), &bare(&crowded)));
+}
+
+#[test]
+fn edits_that_no_request_shows_are_not_passed_over() {
+    let edited = |pointer: &str, key: &str, value: Value| {
+        let mut new = pod("orders");
+        new.pointer_mut(pointer).expect("a part of the Pod")[key] = value;
+        compare(&bare(&[pod("orders")]), &bare(&[new]))
+    };
+    let excluded = edited("/metadata", "annotations", json!({"traffic.sidecar.istio.io/excludeInboundPorts": "9000"}));
+    assert!(excluded.unknown[0].reason.contains("port 9000 is newly excluded"));
+    assert!(notice(&edited("/spec", "serviceAccountName", json!("admin")), "account").contains("runs as admin"));
+
+    let rule = |audience, host| json!({"issuer": "i", "audiences": [audience], "jwksUri": format!("https://{host}/")});
+    let keys = |a, b| [resource("RequestAuthentication", "jwt", json!({"jwtRules": [rule("a", a), rule("b", b)]}))];
+    assert!(diff(&keys("one", "two"), &keys("two", "one")).unknown[0].reason.contains("several key sets"));
+}
+
+#[test]
 fn swapping_allow_policies_opens_only_if_the_old_one_goes_first() {
     let [old, new] = ["a", "b"].map(|name| policy(name, "ALLOW", json!([from("namespaces", json!([name]))])));
     let ends = [&old, &new].map(|policy| shop(std::slice::from_ref(policy)));

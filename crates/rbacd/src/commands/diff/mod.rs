@@ -32,6 +32,9 @@ pub struct Args {
     /// Istio's MeshConfig, for both sides
     #[arg(long, value_name = "FILE")]
     mesh_config: Option<PathBuf>,
+    /// The MeshConfig of OLD, if the change edits it
+    #[arg(long, value_name = "FILE", requires = "mesh_config", conflicts_with = "kube")]
+    old_mesh_config: Option<PathBuf>,
     /// With --kube and without --mesh-config, the ConfigMap that holds the MeshConfig
     #[arg(long, value_name = "NS/NAME", default_value = "istio-system/istio")]
     mesh_config_map: Name,
@@ -86,7 +89,8 @@ impl Args {
                 Err(usage(ErrorKind::ArgumentConflict, "standard input can be only one of OLD and NEW"))
             }
             ([old, new], false) => {
-                let (old, new) = (self.read(old)?, self.read(new)?);
+                let old_mesh_config = self.old_mesh_config.as_ref().or(self.mesh_config.as_ref());
+                let (old, new) = (read(old, old_mesh_config)?, read(new, self.mesh_config.as_ref())?);
                 Ok((old.catalog(&self.revision), new.catalog(&self.revision), old.has_errors() || new.has_errors()))
             }
             ([new], true) => {
@@ -98,7 +102,7 @@ impl Args {
                     mesh_config_map,
                     revision: self.revision.clone(),
                 };
-                let (folder, cluster) = (self.read(new)?, input.load().await?);
+                let (folder, cluster) = (read(new, self.mesh_config.as_ref())?, input.load().await?);
                 diagnostics::report(&cluster);
                 let old = input.catalog(&cluster);
                 let new = live::applied(&old, &input.catalog(&folder), self.all_namespaces)?;
@@ -107,14 +111,14 @@ impl Args {
             _ => Err(usage(ErrorKind::WrongNumberOfValues, "give OLD and NEW, or --kube and NEW")),
         }
     }
+}
 
-    /// An invalid resource counts as it would be enforced. A file that cannot be read leaves nothing to compare.
-    fn read(&self, path: &PathBuf) -> Result<Loaded> {
-        let loaded = read_files(slice::from_ref(path), self.mesh_config.as_deref());
-        diagnostics::report(&loaded);
-        if loaded.diagnostics.iter().any(|found| found.is_error() && found.object.is_none()) {
-            bail!("nothing was compared, because not all of {} could be read", path.display());
-        }
-        Ok(loaded)
+/// An invalid resource counts as it would be enforced. A file that cannot be read leaves nothing to compare.
+fn read(path: &PathBuf, mesh_config: Option<&PathBuf>) -> Result<Loaded> {
+    let loaded = read_files(slice::from_ref(path), mesh_config.map(PathBuf::as_path));
+    diagnostics::report(&loaded);
+    if loaded.diagnostics.iter().any(|found| found.is_error() && found.object.is_none()) {
+        bail!("nothing was compared, because not all of {} could be read", path.display());
     }
+    Ok(loaded)
 }

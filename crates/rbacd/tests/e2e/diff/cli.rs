@@ -39,6 +39,16 @@ async fn the_exit_status_gates_a_pull_request() {
 }
 
 #[tokio::test]
+async fn an_edit_of_the_mesh_configuration_is_compared() {
+    let (folder, meshes) = (shop(&[allow_namespaces(&["a"])]), Folder::new());
+    let old = format!("--old-mesh-config={}", meshes.write("old.yaml", "{}").display());
+    let new = format!("--mesh-config={}", meshes.write("new.yaml", "trustDomainAliases: [other.test]").display());
+    diff(&folder, &folder, &[&new]).await.expect_success();
+    let changes = &diff(&folder, &folder, &[&old, &new, "-o", "json"]).await.expect_code(1).json()["changes"];
+    assert_eq!(changes[0]["request"]["from"], "other.test/ns/a/sa/x");
+}
+
+#[tokio::test]
 async fn only_an_edit_that_may_revoke_on_tcp_drains() {
     let [narrow, wide] = [&["a"][..], &["a", "b"]].map(|names| shop(&[allow_namespaces(names)]));
     let drains = async |old, new| notices(&diff(old, new, &["-o", "json"]).await, "drain");
