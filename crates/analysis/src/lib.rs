@@ -7,7 +7,7 @@ mod tables;
 
 pub use explain::{
     BadToken, Explanation, HeaderLines, Mismatch, NearMiss, Question, QuestionError, RequestSummary, Resource,
-    RulePlace, Step, StepOutcome, Token, Verdict, explain, find_workload,
+    RulePlace, Step, StepOutcome, Token, Verdict, explain, find_workload, notes_on_port,
 };
 pub use lint::{lint, validate, validate_resource};
 pub use tables::{Table, TestReport, TestResult, read_tables, run_tables};

@@ -13,9 +13,10 @@ const MAX_SHOWN_LINE: usize = 1000;
 
 /// Shows the faults of the input on standard error, for a command whose result is something else.
 pub fn report(loaded: &Loaded) {
-    let errors_only = |found: &&Diagnostic| found.is_error() || found.code == "fails-closed";
-    let errors: Vec<Diagnostic> = loaded.diagnostics.iter().filter(errors_only).cloned().collect();
-    output::note(render(&errors, loaded, output::has_color(&io::stderr())));
+    // A warning about no resource, such as an unused mesh configuration, casts doubt on the whole result.
+    let matters = |found: &&Diagnostic| found.is_error() || found.object.is_none() || found.code == "fails-closed";
+    let faults: Vec<Diagnostic> = loaded.diagnostics.iter().filter(matters).cloned().collect();
+    output::note(render(&faults, loaded, output::has_color(&io::stderr())));
 }
 
 /// Each diagnostic with its source line, if `loaded` has that file's text.

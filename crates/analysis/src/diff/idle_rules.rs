@@ -68,6 +68,11 @@ fn is_understood(rule: &Rule) -> bool {
     !rule.incomplete && !rule.conditions().any(|condition| matches!(condition.attribute, Attribute::Metadata { .. }))
 }
 
+/// Such a policy is the mistake, not the rules that it makes needless, and `empty-rule` says so.
+fn opens_everything(policy: &AuthorizationPolicy) -> bool {
+    policy.action == Action::Allow && policy.rules.iter().any(|rule| rule.conditions().next().is_none())
+}
+
 #[derive(Clone, Copy)]
 struct Entry<'a> {
     policy: &'a AuthorizationPolicy,
@@ -146,8 +151,9 @@ impl<'a> Check<'a> {
         }
         // Another namespace has other owners, and a dry run is a draft that is meant to overlap.
         let is_peer = |other: &AuthorizationPolicy| {
-            (other.action, &other.provider, &other.meta.name.namespace)
-                == (policy.action, &policy.provider, &policy.meta.name.namespace)
+            !opens_everything(other)
+                && (other.action, &other.provider, &other.meta.name.namespace)
+                    == (policy.action, &policy.provider, &policy.meta.name.namespace)
                 && (std::ptr::eq(other, policy) || !(other.dry_run || policy.dry_run))
         };
         Ok(self.covering(requests, is_peer)?.map(|rules| Warning {

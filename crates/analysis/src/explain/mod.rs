@@ -2,11 +2,14 @@
 
 mod answer;
 mod near_miss;
+mod port;
 mod question;
 
 use std::collections::BTreeSet;
 
 pub use answer::{Explanation, Mismatch, NearMiss, RequestSummary, Resource, RulePlace, Step, StepOutcome, Verdict};
+pub use port::notes_on_port;
+pub(crate) use port::service_port_mixup;
 pub use question::{BadToken, HeaderLines, Question, QuestionError, Token, find_workload};
 use rbacd_policy::{
     Action, Attribute, Catalog, Decision, DryRun, Evaluation, Keys, Kind, Meta, Outcome, Profile, Protocol, Request,
@@ -123,14 +126,9 @@ impl Scene<'_> {
             }
             _ => {}
         }
-        if let Some((service, target)) = self.service_port_behind(port) {
-            notes.push(format!("{port} is the port of Service {service}; policies see the workload's port, {target}"));
-        }
+        notes.extend(notes_on_port(self.catalog, self.target, port));
         if question.from.is_some() && self.request.principal.is_none() {
             notes.push(format!("port {port} has mTLS disabled, so the calling workload sends plaintext"));
-        }
-        if self.target.uncaptured_ports.contains(&port) {
-            notes.push(format!("excludeInboundPorts lists port {port}, so requests bypass a sidecar and all policies"));
         }
         let conditions = self.profile.policies.iter().flat_map(|policy| &policy.rules).flat_map(Rule::conditions);
         let written: BTreeSet<String> = conditions.filter_map(|it| header_of_proxy(&it.attribute)).collect();
@@ -142,16 +140,6 @@ impl Scene<'_> {
             format!("the keys of {:?} could not be fetched, so proxies answer its tokens with 401", token.rule().issuer)
         }));
         notes
-    }
-
-    fn service_port_behind(&self, port: u16) -> Option<(String, u16)> {
-        let services = self.catalog.services_in(&self.target.name.namespace);
-        let mut services =
-            services.filter(|service| !self.profile.ports.contains_key(&port) && service.selects(self.target));
-        services.find_map(|service| {
-            let target = service.ports.iter().find(|declared| declared.port == port)?.target_on(self.target)?;
-            Some((service.name.to_string(), target))
-        })
     }
 }
 

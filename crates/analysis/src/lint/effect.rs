@@ -34,7 +34,7 @@ pub(super) fn idle(idle: &IdleRules, policy: &AuthorizationPolicy, out: &mut Fin
     for (position, warning) in idle.get(&policy.meta.name).into_iter().flatten().rev() {
         let causes: &[&str] = match warning.code {
             "unreachable-rule" => &["not-a-method", "path-never-matches", "regex-syntax", "claim-never-matches"],
-            "redundant-rule" => &["empty-rule", "split-rule"],
+            "redundant-rule" => &["split-rule"],
             _ => &[],
         };
         if !causes.iter().any(|cause| out.has(cause)) {

@@ -24,7 +24,7 @@ pub(super) fn check(world: &World<'_>, policy: &AuthorizationPolicy, groups: &[&
             }
         }
         if policy.action == Action::Allow {
-            preflight(rule, out);
+            preflight(rule, groups, out);
             sign_in(rule, groups, out);
         }
     }
@@ -129,11 +129,25 @@ fn wanted<'a>(rule: &'a Rule, attribute: &'a Attribute) -> impl Iterator<Item = 
     rule.conditions().filter(move |condition| condition.attribute == *attribute && !condition.negated)
 }
 
-fn preflight(rule: &Rule, out: &mut Findings<'_>) {
+fn preflight(rule: &Rule, groups: &[&Group<'_>], out: &mut Findings<'_>) {
     let options = wanted(rule, &Attribute::Method).find(|methods| methods.texts().any(|method| method == "OPTIONS"));
     if let Some(methods) = options.filter(|_| requires_token(rule)) {
         let message = "this rule needs a token, and a browser's CORS preflight never has one that is read";
         out.warn(methods.position, "preflight-needs-token", message, "allow OPTIONS in a rule without a token");
+    }
+    // A rule that names its methods or the calling workloads has given thought to who calls how.
+    let is_narrowed = |it: &Condition| it.attribute == Attribute::Method || it.attribute.is_peer_identity();
+    if !requires_token(rule) || rule.conditions().any(is_narrowed) {
+        return;
+    }
+    let shuts_out_preflights = |group: &&&Group<'_>| {
+        !group.profile.token_rules.is_empty() && group.rules(Action::Allow).all(|(_, rule)| requires_token(rule))
+    };
+    if let Some(group) = groups.iter().find(shuts_out_preflights).filter(|_| !out.has("preflight-needs-token")) {
+        let message = format!("every ALLOW rule of {group} needs a token, so a browser's CORS preflight gets 403");
+        let remedy =
+            "allow OPTIONS in a rule without a token; if no page of another origin calls, silence this warning";
+        out.warn(rule.position, "preflight-needs-token", message, remedy);
     }
 }
 

@@ -13,7 +13,10 @@ use rbacd_policy::{
 use serde::Serialize;
 
 use super::{Table, Test};
-use crate::{Explanation, QuestionError, RulePlace, explain::Scene};
+use crate::{
+    Explanation, QuestionError, RulePlace,
+    explain::{Scene, service_port_mixup},
+};
 
 #[derive(Debug, Default, Serialize)]
 pub struct TestReport {
@@ -83,6 +86,10 @@ impl<'a> Runner<'a> {
                 message: format!("port {} is sniffed, so this is a TCP connection, which has no headers", request.port),
                 remedy: "add a method, path or host".to_owned(),
             });
+        }
+        // Such a test would pass for the wrong reason if it expects a denial.
+        if let Some(message) = service_port_mixup(catalog, target, request.port) {
+            return Err(QuestionError { message, remedy: "write the workload's port".to_owned() });
         }
         let evaluation = evaluate(profile, request, self.dry_run);
         record_coverage(profile, &evaluation, &mut self.covered);

@@ -175,12 +175,18 @@ fn issuers() {
         ("https://id.test", "https://id.test/team/ann", "unknown-issuer last slash"),
         ("https://id.test", "https://other.test/*", "unknown-issuer accept \"https://id.test\""),
     ] {
-        let documents = [issuer(configured), source("ALLOW", &format!("requestPrincipals: ['{value}']"))];
+        let from = format!("from: [{{source: {{requestPrincipals: ['{value}']}}}}]");
+        let reading = rule("ALLOW", &format!("{from}, to: [{{operation: {{ports: ['8080'], methods: [GET]}}}}]"));
+        let documents = [issuer(configured), reading];
         check_in_mesh(&documents, expected);
         check(&documents, expected);
     }
     let preflight = "from: [{source: {requestPrincipals: ['*']}}], to: [{operation: {methods: [GET, OPTIONS]}}]";
     check(&[rule("ALLOW", preflight)], "preflight-needs-token");
+    let signed_in = source("ALLOW", "requestPrincipals: ['*']");
+    check_in_mesh(&[issuer("a"), signed_in.clone()], "preflight-needs-token every ALLOW rule of lib/books");
+    let options = policy("cors", "rules: [{to: [{operation: {ports: ['8080'], methods: [OPTIONS]}}]}]");
+    check_in_mesh(&[issuer("a"), signed_in, options], "");
     check_in_mesh(&[issuer("a"), operation("ALLOW", "paths: [/login], ports: ['8080']")], "stale-token-on-sign-in");
 }
 

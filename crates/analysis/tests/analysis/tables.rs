@@ -58,9 +58,11 @@ fn dry_run_policies_can_be_enforced() {
 
 #[test]
 fn a_test_that_cannot_run_is_an_error() {
-    let report =
-        run("- {workload: lib/gone, expect: deny}\n- {port: 7000, jwt: {iss: a}, expect: deny}", DryRun::Ignore);
-    assert_eq!(report.diagnostics.iter().map(|found| found.line).collect::<Vec<_>>(), [Some(5), Some(6)]);
+    let report = run(
+        "- {workload: lib/gone, expect: deny}\n- {port: 7000, jwt: {iss: a}, expect: deny}\n- {port: 80, expect: deny}",
+        DryRun::Ignore,
+    );
+    assert_eq!(report.diagnostics.iter().map(|found| found.line).collect::<Vec<_>>(), [Some(5), Some(6), Some(7)]);
     assert!(report.tests.is_empty());
 }
 

@@ -3,9 +3,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use rbacd_analysis::{
     diff::{Access, Caller, DEFAULT_BUDGET, Query, who_can},
-    find_workload,
+    find_workload, notes_on_port,
 };
-use rbacd_policy::Name;
+use rbacd_policy::{Name, PathNormalization, normalize_path};
 use serde_json::json;
 
 use super::diff::explain_flags;
@@ -27,10 +27,10 @@ pub struct Args {
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     port: Option<u16>,
     /// The HTTP method [default: any]
-    #[arg(long)]
+    #[arg(long, value_parser = method)]
     method: Option<String>,
     /// The path as a client sends it [default: any]
-    #[arg(long)]
+    #[arg(long, value_parser = path)]
     path: Option<String>,
     /// The Host header [default: any]
     #[arg(long)]
@@ -43,6 +43,17 @@ pub struct Args {
     output: Format,
 }
 
+/// Nobody can send a malformed request, and that answer to a typo would reassure falsely.
+fn method(text: &str) -> Result<String, &'static str> {
+    let is_usual = !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'-');
+    is_usual.then(|| text.to_owned()).ok_or("write one method in upper case, or leave the flag out for any")
+}
+
+fn path(text: &str) -> Result<String, &'static str> {
+    let is_sendable = normalize_path(text, PathNormalization::Base).is_some();
+    is_sendable.then(|| text.to_owned()).ok_or("start it with a slash, and percent-encode spaces and what is not ASCII")
+}
+
 pub async fn run(args: Args) -> Result<ExitCode> {
     let loaded = args.input.load().await?;
     diagnostics::report(&loaded);
@@ -50,8 +61,9 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let query = Query { port: args.port, method: args.method, path: args.path, host: args.host };
     let target = find_workload(&catalog, &args.workload)?;
     let callers = who_can(&catalog, target, &query, args.budget)?;
-    for port in target.uncaptured_ports.iter().filter(|port| args.port.is_none_or(|asked| asked == **port)) {
-        output::note(format_args!("note: excludeInboundPorts lists port {port}, where anyone bypasses a sidecar\n"));
+    let ports = args.port.map_or_else(|| target.uncaptured_ports.clone(), |port| vec![port]);
+    for note in ports.into_iter().flat_map(|port| notes_on_port(&catalog, target, port)) {
+        output::note(format_args!("note: {}\n", output::escape(&note)));
     }
     match args.output {
         Format::Json => output::print_json(&json!({"workload": args.workload, "callers": callers}))?,

@@ -31,6 +31,9 @@ async fn the_exit_status_gates_a_pull_request() {
     let unknown = diff(&wide, &narrow, &["--fail-on", "widen", "--budget", "10"]).await.expect_code(1);
     assert!(unknown.stdout.ends_with("the answer is unknown for 1.\n"), "{}", unknown.stdout);
 
+    let empty = Folder::new();
+    assert!(diff(&empty, &empty, &[]).await.stderr.contains("warning[empty-folder]"));
+
     reordered.write("cut.yaml", "kind: [");
     assert_eq!(diff(&wide, &reordered, &[]).await.expect_code(1).stdout, "");
     for usage in [&["diff", wide.as_str()][..], &["diff", "-", "-"], &["diff", "--kube", "a", "b"]] {
@@ -90,6 +93,9 @@ async fn who_can_lists_workloads_and_other_callers() {
     );
     assert_eq!(callers, [json!(["workload", "shop/orders"]), json!(["identity", "cluster.local/ns/shop/sa/x"])]);
     assert!(who_can(&["--workload", "shop/order"]).await.expect_code(1).stderr.contains("did you mean shop/orders?"));
+    for typo in ["--method=get", "--path=orders"] {
+        who_can(&["--workload", "shop/orders", typo]).await.expect_code(2);
+    }
 }
 
 #[tokio::test]

@@ -25,12 +25,14 @@ fn the_docs_list_exactly_the_codes_in_the_source() {
         read_sources(&member.unwrap().path().join("src"), &mut source);
     }
     let docs = fs::read_to_string(crates.join("../docs/diagnostics.md")).unwrap();
-    let documented = captures(r"(?m)^\| `([a-z-]+)` \|", &docs);
+    let (_, tables) = docs.split_once("## Errors").unwrap();
+    let documented = captures(r"(?m)^\| `([a-z-]+)` \|", tables);
 
-    // A code is the first argument of a constructor, or follows the position.
+    // A code is the first argument of a constructor, follows the position, or is a field.
     let calls = [
         r#"(?:Diagnostic::(?:error|warning)|refuse)\(\s*"([a-z-]+)","#,
         r#"\.(?:error|warn)\(\s*[^,";]+(?:"\w+"\))?,\s*"([a-z-]+)","#,
+        r#"Warning \{\s*code: "([a-z-]+)","#,
     ];
     let mut used: BTreeSet<&str> = calls.iter().flat_map(|call| captures(call, &source)).collect();
     for constant in captures(r"Diagnostic::(?:error|warning)\(\s*([A-Z_]+),", &source) {

@@ -1,4 +1,4 @@
-use std::{io, process::Stdio};
+use std::{fs, io, process::Stdio};
 
 use serde_json::json;
 
@@ -32,6 +32,20 @@ async fn warnings_fail_only_when_denied() {
     let folder = folder_with(&BOOKS.replace("GET", "get"));
     assert_says(&run_on(&folder, "validate").await.expect_success().stdout, &["warning[not-a-method]"]);
     run_on(&folder, "validate --deny-warnings").await.expect_code(1);
+}
+
+#[tokio::test]
+async fn the_examples_draw_only_the_warnings_that_they_teach() {
+    let mut found = Vec::new();
+    for example in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples")).unwrap() {
+        let folder = example.unwrap().path();
+        if folder.is_dir() {
+            let report = rbacd().run(&["validate", "-o", "json", "-f", folder.to_str().unwrap()]).await.json();
+            found.extend(report["diagnostics"].as_array().unwrap().iter().map(|it| json!([it["object"], it["code"]])));
+        }
+    }
+    let deny_admin = |code| json!(["AuthorizationPolicy default/deny-admin", code]);
+    assert_eq!(found, ["deny-closes-tcp", "path-evasion"].map(deny_admin));
 }
 
 #[tokio::test]

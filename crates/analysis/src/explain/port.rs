@@ -1,0 +1,21 @@
+//! Ports about which a verdict misleads.
+
+use rbacd_policy::{Catalog, Workload};
+
+pub fn notes_on_port(catalog: &Catalog, target: &Workload, port: u16) -> Vec<String> {
+    let uncaptured = (target.uncaptured_ports.contains(&port))
+        .then(|| format!("excludeInboundPorts lists port {port}, so requests bypass a sidecar and all policies"));
+    service_port_mixup(catalog, target, port).into_iter().chain(uncaptured).collect()
+}
+
+/// Says so if `port` is only a Service's number for another port of the workload.
+pub(crate) fn service_port_mixup(catalog: &Catalog, target: &Workload, port: u16) -> Option<String> {
+    let services = catalog.services_in(&target.name.namespace).filter(|service| service.selects(target));
+    let routes: Vec<_> = services
+        .flat_map(|service| service.ports.iter().map(move |declared| (&service.name, declared)))
+        .filter_map(|(service, declared)| Some((service, declared.port, declared.target_on(target)?)))
+        .collect();
+    let is_own = routes.iter().any(|(.., own)| *own == port) || target.ports.iter().any(|own| own.number == port);
+    let (service, _, own) = routes.iter().find(|(_, declared, _)| *declared == port && !is_own)?;
+    Some(format!("{port} is the port of Service {service}; policies see the workload's port, {own}"))
+}
