@@ -3,6 +3,7 @@
 mod authentication;
 mod diff;
 mod differential;
+mod identity;
 mod lab1;
 mod offline;
 mod own_listeners;

@@ -1,0 +1,87 @@
+//! The life of an agent, from refusal to drain.
+
+use rbacd_testkit::{Client, Process, Request, Signal, Verdict, eventually};
+use serde_json::json;
+
+use super::{
+    cluster::{Agent, Cluster},
+    read, refusals,
+};
+
+#[tokio::test]
+async fn agents_enrol_enforce_and_drain() {
+    let cluster = Cluster::start(&[]).await;
+    cluster.allow(json!({"namespaces": ["shop"]})).await;
+    let mut orders = cluster.enrol("orders").await;
+    orders.wait_verdict(&orders.identity(), Verdict::Allow).await;
+    let mut connection = Client::mtls(&orders.identity()).http1(orders.addr()).await;
+    assert_eq!(connection.server_certificate().unwrap().uri_sans(), ["spiffe://cluster.local/ns/shop/sa/orders"]);
+    assert_eq!(Client::plaintext().get(orders.addr(), "/").await.verdict(), Verdict::Deny);
+    for certificate in ["root", "issuer", "server"] {
+        let expiry =
+            cluster.rbacd.metric("rbacd_certificate_expiry_timestamp_seconds", &[("certificate", certificate)]).await;
+        assert!(expiry.unwrap() > jiff::Timestamp::now().as_second() as f64 + 3600.0, "{certificate}");
+    }
+
+    refusals::only_a_live_token_for_rbacd_earns_a_certificate(&cluster).await;
+    refusals::a_proxy_gets_only_its_own_workload(&cluster).await;
+    refusals::ads_needs_this_meshs_certificate(&cluster, &orders).await;
+    refusals::envoy_checks_rbacds_name(&orders).await;
+    a_rejected_first_filter_is_not_ready(&cluster).await;
+    the_agent_and_envoy_end_together(&cluster).await;
+    no_secret_is_shown(&cluster, &orders).await;
+
+    let twin = Process::spawn(&mut orders.command);
+    assert_eq!(twin.exited().await.code(), Some(1));
+    assert!(twin.log().contains("another agent uses"), "{}", twin.log());
+
+    assert!(cluster.rbacd.process().terminate().await.success());
+    assert_eq!(orders.readiness().await, Ok(()), "Envoy enforces without rbacd");
+
+    orders.process.signal(Signal::TERM);
+    orders.process.eventually("drains", async || orders.readiness().await.is_err()).await;
+    assert_eq!(connection.send(&Request::get("/")).await.verdict(), Verdict::Allow);
+    drop(connection);
+    assert!(orders.process.exited().await.success());
+    assert!(!orders.process.log().contains("still open"), "it leaves with the last connection");
+    assert_eq!(orders.envoy_admin("/ready").await, None);
+}
+
+async fn a_rejected_first_filter_is_not_ready(cluster: &Cluster) {
+    // A `namespaces` rule is a regex, and this Envoy accepts none.
+    let layer = json!({"name": "no-regex", "static_layer": {"re2.max_program_size.error_level": 1}});
+    let overlay = json!({"layered_runtime": {"layers": [layer]}}).to_string();
+    let (token, roots) = (cluster.token("shop", "client", "rbacd").await, cluster.published_bundle().await);
+    let agent = cluster.spawn_agent("shop/client", &token, &roots, &["--config-yaml", &overlay]).await;
+    let claims_to_be_ready = async || agent.envoy_admin("/ready").await.is_some_and(|state| state.trim() == "LIVE");
+    agent.process.eventually("has a live Envoy", claims_to_be_ready).await;
+    assert!(agent.readiness().await.unwrap_err().contains("lacks part of its configuration"));
+
+    cluster.allow(json!({"principals": ["cluster.local/ns/shop/sa/orders"]})).await;
+    agent.wait_ready().await;
+}
+
+async fn the_agent_and_envoy_end_together(cluster: &Cluster) {
+    let mut agent = cluster.enrol("client").await;
+    agent.signal_envoy(Signal::KILL);
+    assert_eq!(agent.process.exited().await.code(), Some(1));
+    assert!(agent.process.log().contains("Envoy ended by itself"));
+
+    agent.process = Process::spawn(&mut agent.command);
+    agent.wait_ready().await;
+    agent.process.kill().await;
+    eventually("Envoy is gone too", async || agent.envoy_admin("/ready").await.is_none()).await;
+}
+
+async fn no_secret_is_shown(cluster: &Cluster, agent: &Agent) {
+    let (token, key) = (read(agent.files.path().join("token")), agent.identity().key);
+    let secrets = [token.trim().rsplit('.').next().unwrap(), key.lines().nth(2).unwrap(), "PRIVATE KEY", "eyJhbGci"];
+    for text in [
+        cluster.rbacd.process().log(),
+        cluster.rbacd.get_text("/v1/proxies").await,
+        agent.process.log(),
+        agent.envoy_admin("/config_dump").await.unwrap(),
+    ] {
+        assert_eq!(secrets.iter().position(|secret| text.contains(secret)), None);
+    }
+}
