@@ -22,6 +22,9 @@ pub enum Reason {
     ForeignCertificate,
     ExpiredCertificate,
     OtherWorkload,
+    TooLarge,
+    /// From this one caller.
+    TooManyRequests,
     Overloaded,
     /// rbacd could not decide or sign. It is not the caller's fault.
     Unavailable,
@@ -34,7 +37,7 @@ impl Refusal {
 }
 
 impl Reason {
-    pub(crate) const ALL: [Self; 12] = [
+    pub(crate) const ALL: [Self; 14] = [
         Self::NoToken,
         Self::InvalidToken,
         Self::ExpiredToken,
@@ -45,6 +48,8 @@ impl Reason {
         Self::ForeignCertificate,
         Self::ExpiredCertificate,
         Self::OtherWorkload,
+        Self::TooLarge,
+        Self::TooManyRequests,
         Self::Overloaded,
         Self::Unavailable,
     ];
@@ -61,6 +66,8 @@ impl Reason {
             Self::ForeignCertificate => "foreign_certificate",
             Self::ExpiredCertificate => "expired_certificate",
             Self::OtherWorkload => "other_workload",
+            Self::TooLarge => "too_large",
+            Self::TooManyRequests => "too_many_requests",
             Self::Overloaded => "overloaded",
             Self::Unavailable => "unavailable",
         }
@@ -72,7 +79,7 @@ impl From<Refusal> for Status {
         let code = match refusal.reason {
             Reason::BadRequest => Code::InvalidArgument,
             Reason::OtherWorkload => Code::PermissionDenied,
-            Reason::Overloaded => Code::ResourceExhausted,
+            Reason::TooLarge | Reason::TooManyRequests | Reason::Overloaded => Code::ResourceExhausted,
             Reason::Unavailable => Code::Unavailable,
             _ => Code::Unauthenticated,
         };

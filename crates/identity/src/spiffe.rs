@@ -4,7 +4,7 @@ use std::str::FromStr;
 use anyhow::{Result, bail, ensure};
 
 /// A workload's identity: `spiffe://TRUST_DOMAIN/ns/NAMESPACE/sa/SERVICE_ACCOUNT`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct SpiffeId {
     trust_domain: String,
     namespace: String,

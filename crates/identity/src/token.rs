@@ -54,8 +54,15 @@ fn revoked() -> Refusal {
     Refusal::new(Reason::RevokedToken, "the token's Pod or ServiceAccount was deleted or replaced")
 }
 
-/// The identity of the ServiceAccount that a token for rbacd's audience belongs to.
-pub(crate) async fn identify(client: &Client, token: &str, trust_domain: &str) -> Result<SpiffeId, Refusal> {
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Holder {
+    pub id: SpiffeId,
+    /// If the token is bound to a Pod.
+    pub pod_uid: Option<String>,
+}
+
+/// Whom a token for rbacd's audience belongs to.
+pub(crate) async fn identify(client: &Client, token: &str, trust_domain: &str) -> Result<Holder, Refusal> {
     let user = review_token(client, token, Some(AUDIENCE)).await?;
     let account =
         user.username.as_deref().and_then(|name| name.strip_prefix("system:serviceaccount:")?.split_once(':'));
@@ -72,7 +79,7 @@ pub(crate) async fn identify(client: &Client, token: &str, trust_domain: &str) -
             return Err(revoked());
         }
     }
-    Ok(id)
+    Ok(Holder { id, pod_uid: extra(POD_UID).cloned() })
 }
 
 async fn ask<T>(purpose: &str, request: impl Future<Output = kube::Result<T>>) -> Result<T, Refusal> {

@@ -2,6 +2,7 @@
 
 mod metrics;
 mod publisher;
+mod quota;
 mod secrets;
 mod service;
 

@@ -1,11 +1,15 @@
 //! The certificate service.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use axum::extract::State;
+use axum::middleware::{self, Next};
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tonic::service::Routes;
-use tonic::{Request, Response, Status};
+use tonic::{Code, Request, Response, Status};
 
+use super::quota::Quota;
 use crate::proto::certificate_service_server::{CertificateService, CertificateServiceServer};
 use crate::proto::{SignRequest, SignResponse};
 use crate::{Authority, Reason, Refusal, TlsPeer, token, x509};
@@ -18,11 +22,29 @@ struct Signer {
     authority: Authority,
     ttl: Duration,
     reviews: Semaphore,
+    quota: Mutex<Quota>,
 }
 
 pub fn routes(authority: Authority, ttl: Duration) -> Routes {
-    let signer = Signer { authority, ttl, reviews: Semaphore::new(MAX_CONCURRENT_REVIEWS) };
-    Routes::new(CertificateServiceServer::new(signer).max_decoding_message_size(MAX_REQUEST_BYTES))
+    let (reviews, quota) = (Semaphore::new(MAX_CONCURRENT_REVIEWS), Mutex::new(Quota::new(Instant::now())));
+    let signer = Signer { authority: authority.clone(), ttl, reviews, quota };
+    let routes = Routes::new(CertificateServiceServer::new(signer).max_decoding_message_size(MAX_REQUEST_BYTES));
+    routes.into_axum_router().route_layer(middleware::from_fn_with_state(authority, count_oversized)).into()
+}
+
+/// tonic refuses these by their stated length, before the signer sees them.
+async fn count_oversized(
+    State(authority): State<Authority>,
+    request: axum::extract::Request,
+    next: Next,
+) -> axum::response::Response {
+    let caller = request.extensions().get::<TlsPeer>().map(|peer| peer.address);
+    let response = next.run(request).await;
+    if Status::from_header_map(response.headers()).is_none_or(|status| status.code() != Code::OutOfRange) {
+        return response;
+    }
+    let refusal = Refusal::new(Reason::TooLarge, format!("a signing request has at most {MAX_REQUEST_BYTES} bytes"));
+    Status::from(authority.refuse(caller, refusal)).into_http()
 }
 
 impl Signer {
@@ -32,7 +54,9 @@ impl Signer {
         let _permit = permit.map_err(|_| Refusal::new(Reason::Overloaded, "too many requests at once; try again"))?;
         let header = request.metadata().get("authorization").and_then(|value| value.to_str().ok());
         let token = header.and_then(|value| value.strip_prefix("Bearer ")).unwrap_or_default();
-        let id = token::identify(client, token, trust_domain).await?;
+        let holder = token::identify(client, token, trust_domain).await?;
+        self.quota.lock().charge(&holder, Instant::now())?;
+        let id = holder.id;
         let key = x509::requested_key(&request.get_ref().csr)
             .map_err(|error| Refusal::new(Reason::BadRequest, format!("the signing request is unusable: {error}")))?;
         let ca = ca.borrow().clone();

@@ -1,13 +1,15 @@
 //! The admission webhooks: `/inject` for Pods and `/validate` for policies.
 
 mod ca_bundle;
+mod outcomes;
 mod validate;
 
 use std::{io, sync::Arc};
 
 use axum::{
     Json, Router,
-    extract::{DefaultBodyLimit, State},
+    extract::{DefaultBodyLimit, State, rejection::JsonRejection},
+    http::StatusCode,
     routing::post,
 };
 use kube::{
@@ -21,6 +23,7 @@ use serde_json::json;
 use tokio::sync::watch;
 
 use crate::Control;
+use outcomes::Outcomes;
 use validate::Validator;
 
 /// An update carries two objects, and the API server accepts 3 MiB for one.
@@ -39,25 +42,40 @@ pub async fn serve_webhooks(
 ) -> io::Result<()> {
     let stop = control.stop.clone();
     tokio::spawn(stop.clone().run_until_cancelled_owned(ca_bundle::keep_current(client, trust_bundle)));
-    let inject = async |State(injector): State<Arc<Injector>>, review| {
-        answer(review, async |request| inject(&injector, &request)).await
+    let [injections, validations] = Outcomes::register(&control, ["inject", "validate"]);
+    let inject = async |State((injector, injections)): State<(Arc<Injector>, Outcomes)>, review| {
+        answer(&injections, review, async |request| inject(&injector, &request)).await
     };
-    let validate = async |State(validator): State<Arc<Validator>>, review| {
-        answer(review, async |request| validator.review(&request).await).await
+    let validate = async |State((validator, validations)): State<(Arc<Validator>, Outcomes)>, review| {
+        answer(&validations, review, async |request| validator.review(&request).await).await
     };
     let routes = Router::new()
-        .route("/inject", post(inject).with_state(Arc::new(injector)))
-        .route("/validate", post(validate).with_state(Arc::new(Validator::new(control))))
+        .route("/inject", post(inject).with_state((Arc::new(injector), injections)))
+        .route("/validate", post(validate).with_state((Arc::new(Validator::new(control)), validations)))
         .layer(DefaultBodyLimit::max(LARGEST_REVIEW));
     axum::serve(listener, routes).with_graceful_shutdown(stop.cancelled_owned()).await
 }
 
-async fn answer(Json(review): Review, decide: impl AsyncFnOnce(Request) -> AdmissionResponse) -> Review {
-    let response = match review.try_into() {
-        Ok(request) => decide(request).await,
-        Err(error) => AdmissionResponse::invalid(error),
+async fn answer(
+    outcomes: &Outcomes,
+    review: Result<Review, JsonRejection>,
+    decide: impl AsyncFnOnce(Request) -> AdmissionResponse,
+) -> Result<Review, (StatusCode, String)> {
+    let request = match review.map(|Json(review)| review.try_into()) {
+        Ok(request) => request.map_err(|error| format!("{error}")),
+        Err(rejection) if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE => {
+            outcomes.too_large.inc();
+            return Err((rejection.status(), format!("an AdmissionReview has at most {LARGEST_REVIEW} bytes\n")));
+        }
+        Err(rejection) => Err(rejection.body_text()),
     };
-    Json(response.into_review())
+    let request = request.map_err(|cause| {
+        outcomes.malformed.inc();
+        (StatusCode::BAD_REQUEST, format!("this is no AdmissionReview: {cause}\n"))
+    })?;
+    let response = decide(request).await;
+    if response.allowed { &outcomes.allowed } else { &outcomes.denied }.inc();
+    Ok(Json(response.into_review()))
 }
 
 fn inject(injector: &Injector, request: &Request) -> AdmissionResponse {
