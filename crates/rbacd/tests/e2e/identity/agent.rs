@@ -10,7 +10,8 @@ use super::{
 
 #[tokio::test]
 async fn agents_enrol_enforce_and_drain() {
-    let cluster = Cluster::start(&[]).await;
+    let mut cluster = Cluster::start(&[]).await;
+    a_server_killed_as_it_makes_the_root_leaves_one_or_none(&mut cluster).await;
     cluster.allow(json!({"namespaces": ["shop"]})).await;
     let mut orders = cluster.enrol("orders").await;
     orders.wait_verdict(&orders.identity(), Verdict::Allow).await;
@@ -45,6 +46,22 @@ async fn agents_enrol_enforce_and_drain() {
     assert!(orders.process.exited().await.success());
     assert!(!orders.process.log().contains("still open"), "it leaves with the last connection");
     assert_eq!(orders.envoy_admin("/ready").await, None);
+}
+
+/// The root is written between these two lines of the log.
+async fn a_server_killed_as_it_makes_the_root_leaves_one_or_none(cluster: &mut Cluster) {
+    let stored_root = "get secret rbacd-ca -n istio-system --ignore-not-found -o=jsonpath={.data.root-cert\\.pem}";
+    for moment in ["loaded", "made a self-signed root"] {
+        cluster.rbacd.kill().await;
+        cluster.kubectl("delete -n istio-system --ignore-not-found secret/rbacd-ca configmap/rbacd-root-cert").await;
+        cluster.rbacd.respawn().await;
+        cluster.rbacd.process().wait_for_log(moment).await;
+        cluster.rbacd.kill().await;
+        let left = cluster.kubectl(stored_root).await;
+        cluster.rbacd.restart().await;
+        assert!(cluster.kubectl(stored_root).await == left || (left.is_empty() && moment == "loaded"), "{moment}");
+        cluster.published_bundle().await;
+    }
 }
 
 async fn a_rejected_first_filter_is_not_ready(cluster: &Cluster) {

@@ -1,8 +1,8 @@
 //! `rbacd cert`.
 
-use std::{fs, os::unix::fs::PermissionsExt};
+use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 
-use rbacd_testkit::{App, Client, Envoy, Folder, Loopback, Rbacd, Verdict, eventually};
+use rbacd_testkit::{App, Client, Envoy, Folder, Loopback, Rbacd, Verdict, eventually, run};
 
 use super::{identity_in, read};
 
@@ -51,6 +51,39 @@ async fn lab_certificates_work_with_envoy_and_can_be_reissued() {
         async || Client::mtls(&client).http1(host.port(8443)).await.server_certificate().unwrap().belongs_to(&reissued);
     eventually("Envoy serves the new certificate", is_served).await;
     assert_eq!(fs::read_dir(&cert_dir).unwrap().count(), 6, "three names, the link to them and two versions");
+}
+
+/// The kernel kills a process that writes past its file size limit, as abruptly as `kill -9` and at a known place.
+#[tokio::test]
+async fn a_killed_cert_leaves_everything_whole() {
+    let lab = Folder::new();
+    let (ca_dir, cert_dir) = (lab.path().join("ca"), lab.path().join("orders"));
+    let issue = async |most_bytes: &str| {
+        let mut command = Command::new("prlimit");
+        command.args([
+            "--core=0",
+            &format!("--fsize={most_bytes}"),
+            env!("CARGO_BIN_EXE_rbacd"),
+            "cert",
+            "shop/orders",
+        ]);
+        command.arg("--ca-dir").arg(&ca_dir).arg("--cert-dir").arg(&cert_dir);
+        run(command, "").await.code
+    };
+    for most_bytes in ["0", "100", "400"] {
+        assert_eq!(issue(most_bytes).await, None, "a signal ends it");
+        assert!(!ca_dir.exists() && !cert_dir.exists());
+    }
+    assert_eq!(issue("unlimited").await, Some(0));
+    let first = identity_in(&cert_dir);
+    for most_bytes in ["0", "100", "400"] {
+        assert_eq!(issue(most_bytes).await, None, "a signal ends it");
+        let now = identity_in(&cert_dir);
+        assert!(now.key == first.key && now.cert_chain == first.cert_chain);
+    }
+    assert_eq!(issue("unlimited").await, Some(0));
+    assert_eq!(identity_in(&cert_dir).root_cert, first.root_cert);
+    assert_eq!(fs::read_dir(&cert_dir).unwrap().count(), 6, "what the killed ones left is cleared away");
 }
 
 #[tokio::test]

@@ -60,8 +60,12 @@ pub async fn a_proxy_gets_only_its_own_workload(cluster: &Cluster) {
         // Another namespace must not even see such a proxy in its status.
         let is_listed = cluster.rbacd.get_text("/v1/proxies").await.contains(other);
         assert_eq!(is_listed, other.starts_with("shop/"));
-        let told = if is_listed { cluster.rbacd.process() } else { &agent.process };
-        told.wait_for_log(&format!("its certificate is for account shop/orders, which {other} does not run as")).await;
+        let reason = format!("its certificate is for account shop/orders, which {other} does not run as");
+        cluster.rbacd.process().wait_for_log(&reason).await;
+        if !is_listed {
+            // Envoy logs a gRPC message as it was on the wire.
+            agent.process.wait_for_log(&reason.replace(' ', "%20")).await;
+        }
         assert!(agent.readiness().await.is_err());
         assert_eq!(agent.envoy_admin("/listeners").await.as_deref(), Some(""));
     }
