@@ -24,7 +24,7 @@ pub use ca::{Ca, Identity};
 pub use client::{
     Client, Http1Connection, Http2Connection, Reply, Request, Response, ServerCertificate, TcpConnection, Verdict,
 };
-pub use cluster::{Cluster, Host, HostApp, Node, RunningPod, isolated};
+pub use cluster::{Cluster, Host, HostApp, HostConnection, Node, RunningPod, isolated};
 pub use command::{Output, run};
 pub use envoy::{Envoy, EnvoyOptions};
 pub use folder::Folder;

@@ -22,7 +22,7 @@ pub struct Process {
 impl Process {
     pub fn spawn(command: &mut Command) -> Self {
         let name = Path::new(command.get_program()).file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let log = NamedTempFile::new().expect("a log file");
+        let log = tempfile::Builder::new().append(true).tempfile().expect("a log file");
         let output = || log.as_file().try_clone().expect("a handle on the log file");
         let spawned = command.stdin(Stdio::null()).stdout(output()).stderr(output()).spawn();
         let child = spawned.unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));

@@ -1,5 +1,17 @@
 //! Tests that make network namespaces, and so need root. `make test-mesh` runs them.
 
+mod admission;
 mod capture;
+mod certificates;
+mod chart;
+mod install;
+mod lab2;
+mod limits;
+mod traffic;
 
 const RBACD: &str = env!("CARGO_BIN_EXE_rbacd");
+
+/// A path in the repository.
+fn path(relative: &str) -> String {
+    format!("{}/../../{relative}", env!("CARGO_MANIFEST_DIR"))
+}

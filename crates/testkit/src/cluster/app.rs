@@ -33,12 +33,20 @@ impl HostApp {
 
     /// How many HTTP requests arrived on `port`.
     pub async fn requests(&self, port: u16) -> u64 {
+        self.counts(port).await.0
+    }
+
+    pub async fn connections(&self, port: u16) -> u64 {
+        self.counts(port).await.1
+    }
+
+    async fn counts(&self, port: u16) -> (u64, u64) {
         let read = async || {
             let mut text = String::new();
             UnixStream::connect(&self.counters).await?.read_to_string(&mut text).await.map(|_| text)
         };
         let text = self.process.eventually("tells its counts", read).await;
-        serde_json::from_str::<BTreeMap<u16, u64>>(&text).expect("counts by port")[&port]
+        serde_json::from_str::<BTreeMap<u16, (u64, u64)>>(&text).expect("counts by port")[&port]
     }
 }
 
@@ -53,7 +61,8 @@ pub(super) async fn serve_if_asked() {
     let listener = UnixListener::bind(counters).expect("a socket for the counts");
     loop {
         let (mut stream, _) = listener.accept().await.expect("a connection from the test");
-        let counts: BTreeMap<_, _> = apps.iter().map(|app| (app.addr().port(), app.requests())).collect();
+        let counts: BTreeMap<_, _> =
+            apps.iter().map(|app| (app.addr().port(), (app.requests(), app.connections()))).collect();
         stream.write_all(serde_json::json!(counts).to_string().as_bytes()).await.ok();
     }
 }

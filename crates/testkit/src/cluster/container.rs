@@ -15,10 +15,12 @@ const ENTER: &str = r#"set -e
 mount --bind "$2" "$1/bin/rbacd"
 mount --bind "$3" "$1/bin/envoy"
 mount --bind "$1/hosts" /etc/hosts
+for volume in $4; do mount -t tmpfs -o size=1m tmpfs "$1/$volume"; done
 mount --rbind "$1" /run
 mount -o remount,bind,ro /
+chmod a+w /dev/stdout
 cd /
-shift 3
+shift 4
 exec "$@""#;
 
 pub(super) struct Container<'a> {
@@ -34,8 +36,13 @@ impl Container<'_> {
             files.write(mount_point, "");
         }
         files.write("hosts", self.cluster.hosts_file().await);
+        let mut in_memory = Vec::new();
         for mount in items(&self.spec["volumeMounts"]) {
-            self.fill_volume(mount, files).await;
+            let folder = text(&mount["mountPath"]).strip_prefix("/var/run/").expect("a mount path below /var/run");
+            let mut volumes = items(&self.pod["spec"]["volumes"]).iter();
+            let volume = volumes.find(|volume| volume["name"] == mount["name"]).expect("the mounted volume");
+            self.fill_volume(volume, folder, files).await;
+            in_memory.extend((volume["emptyDir"]["medium"] == "Memory").then_some(folder));
         }
         let user = self.security("runAsUser").to_string();
         let mut chown = Command::new("chown");
@@ -47,7 +54,7 @@ impl Container<'_> {
         let added: String = added.iter().map(|name| format!(",+{}", text(name).to_lowercase())).collect();
         let mut command = host.command("unshare");
         command.args(["--mount", "sh", "-c", ENTER, "sh"]);
-        command.arg(files.path()).arg(&self.cluster.rbacd).arg(Tool::Envoy.path());
+        command.arg(files.path()).arg(&self.cluster.rbacd).arg(Tool::Envoy.path()).arg(in_memory.join(" "));
         command.args(["setpriv", "--no-new-privs", "--clear-groups", "--reuid", &user]);
         command.args(["--regid", &self.security("runAsGroup").to_string(), &format!("--bounding-set=-all{added}")]);
         for word in items(&self.spec["command"]).iter().chain(items(&self.spec["args"])) {
@@ -77,11 +84,8 @@ impl Container<'_> {
         text(text(&source["fieldRef"]["fieldPath"]).split('.').fold(self.pod, |object, key| &object[key]))
     }
 
-    async fn fill_volume(&self, mount: &Value, files: &Folder) {
-        let folder = text(&mount["mountPath"]).strip_prefix("/var/run/").expect("a mount path below /var/run");
+    async fn fill_volume(&self, volume: &Value, folder: &str, files: &Folder) {
         std::fs::create_dir_all(files.path().join(folder)).expect("a volume's folder");
-        let volumes = items(&self.pod["spec"]["volumes"]);
-        let volume = volumes.iter().find(|volume| volume["name"] == mount["name"]).expect("the mounted volume");
         let write = |name: &str, content: &str| files.write(&format!("{folder}/{name}"), content);
         for source in items(&volume["projected"]["sources"]).iter().chain([volume]) {
             if let Some(wish) = source.get("serviceAccountToken") {

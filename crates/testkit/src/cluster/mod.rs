@@ -4,6 +4,7 @@
 //! kube-proxy and DNS, each only when the test asks.
 
 mod app;
+mod connection;
 mod container;
 mod isolate;
 mod network;
@@ -12,6 +13,7 @@ mod pod;
 use std::path::PathBuf;
 
 pub use app::HostApp;
+pub use connection::HostConnection;
 pub use isolate::isolated;
 pub use network::{Host, Node};
 pub use pod::RunningPod;

@@ -118,7 +118,11 @@ impl Host {
 
     /// One request from this host on a new connection, and the body of the answer.
     pub async fn send(&self, method: &str, url: &str) -> (Verdict, String) {
-        curl(self.command("curl"), &["--request", method, url]).await
+        self.curl(&["--request", method, url]).await
+    }
+
+    pub async fn curl(&self, args: &[&str]) -> (Verdict, String) {
+        curl(self.command("curl"), args).await
     }
 }
 

@@ -48,7 +48,11 @@ impl RunningPod {
 
     /// How many HTTP requests reached the application on `port`.
     pub async fn requests(&self, port: u16) -> u64 {
-        self.app.as_ref().expect("the Pod has an application").requests(port).await
+        self.application().requests(port).await
+    }
+
+    pub fn application(&self) -> &HostApp {
+        self.app.as_ref().expect("the Pod has an application")
     }
 
     /// Whether a container's `httpGet` probe or hook, at a place such as `/readinessProbe`, passes from the node.

@@ -129,10 +129,12 @@ impl Kube {
         }
     }
 
-    /// A server-side apply under a manager of its own leaves the fields that a test has set alone.
+    /// Not an apply, which would take away the labels of a namespace that a test has applied.
     async fn create_missing(&self, objects: &[Value]) {
         let list = json!({ "apiVersion": "v1", "kind": "List", "items": objects }).to_string();
-        self.kubectl(&["apply", "--server-side", "--field-manager=testkit", "-f", "-"], &list).await.expect_success();
+        let created = self.kubectl(&["create", "--save-config", "-f", "-"], &list).await;
+        let is_harmless = |line: &str| line.contains("(AlreadyExists)");
+        assert!(created.succeeded() || created.stderr.lines().all(is_harmless), "{created:#?}");
     }
 
     fn kubectl_command(&self) -> Command {

@@ -1,0 +1,108 @@
+//! The chart, installed by Helm, with its replicas running from their own Pod template.
+
+use rbacd_testkit::{Cluster, Node, Output, RunningPod, eventually, run};
+use serde_json::{Value, json};
+
+use crate::{RBACD, path};
+
+pub const SYSTEM: &str = "rbacd-system";
+
+const RANGES: &str = "--set=clusterRanges={10.244.0.0/16,10.96.0.0/16}";
+
+pub struct Mesh {
+    pub replicas: Vec<RunningPod>,
+    pub cluster: Cluster,
+}
+
+impl Mesh {
+    pub async fn install(node: Node, replicas: usize, values: &[&str]) -> Self {
+        let mut mesh = Self { replicas: Vec::new(), cluster: Cluster::start(node, RBACD).await };
+        mesh.namespace(SYSTEM, json!({ "pod-security.kubernetes.io/enforce": "restricted" })).await;
+        mesh.helm("install", values).await.expect_success();
+        for _ in 0..replicas {
+            mesh.add_replica().await;
+        }
+        mesh
+    }
+
+    pub async fn helm(&self, verb: &str, args: &[&str]) -> Output {
+        let chart = path("deploy");
+        let fixed = [verb, "rbacd", &chart, "-n", SYSTEM, "--set=image.repository=rbacd", RANGES];
+        self.cluster.kube.helm(&[&fixed, args].concat()).await
+    }
+
+    /// Returns once the API server can call both webhooks.
+    pub async fn add_replica(&mut self) {
+        let cluster = &self.cluster;
+        let mut template = cluster.pod_of(SYSTEM, "rbacd").await;
+        template["spec"]["containers"][0]["args"].as_array_mut().unwrap().retain(|a| {
+            !["--replica-name", "--advertise-ip", "--tls-http"].iter().any(|f| a.as_str().unwrap().starts_with(f))
+        });
+        self.replicas.push(cluster.run(&template, &[]).await);
+        cluster.route_services().await;
+        cluster.kube.create_service_account("default", "default").await;
+        let pod = pod("default", "trial", json!({ "labels": { "sidecar.istio.io/inject": "true" } }));
+        for object in [pod, policy("default", "trial", json!({}))] {
+            let admitted = async || Some(cluster.admit(&object).await).filter(Output::succeeded);
+            eventually(&format!("the webhook for a {} answers", object["kind"]), admitted).await;
+        }
+    }
+
+    /// Also makes the namespace's default account, as a controller would.
+    pub async fn namespace(&self, name: &str, labels: Value) {
+        self.cluster.kube.create_service_account(name, "default").await;
+        let metadata = json!({ "name": name, "labels": labels });
+        self.apply(&json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": metadata })).await;
+    }
+
+    pub async fn apply(&self, object: &Value) {
+        self.cluster.kube.apply(&object.to_string()).await;
+    }
+
+    pub async fn kubectl(&self, args: &[&str]) -> Output {
+        self.cluster.kube.kubectl(args, "").await.expect_success()
+    }
+
+    /// What a command prints as JSON beside each replica.
+    pub async fn ask_replicas(&self, args: &[&str]) -> Vec<Value> {
+        let mut answers = Vec::new();
+        for replica in &self.replicas {
+            let mut command = replica.command(RBACD);
+            command.args(args).arg("-o=json");
+            answers.push(run(command, "").await.json());
+        }
+        answers
+    }
+
+    /// Until every proxy enforces what Kubernetes holds.
+    pub async fn wait(&self) {
+        for answer in self.ask_replicas(&["wait", "--timeout=60s"]).await {
+            assert_eq!(answer["done"], true, "{answer:#}");
+        }
+    }
+
+    /// Of the first replica.
+    pub async fn metrics(&self) -> String {
+        self.replicas[0].send("GET", "http://127.0.0.1:15014/metrics").await.1
+    }
+
+    /// A missing permission is often only a warning, so the logs are where it shows.
+    pub fn assert_nothing_was_forbidden(&self) {
+        for replica in &self.replicas {
+            let log = replica.process("rbacd").log();
+            assert!(!log.to_lowercase().contains("forbidden"), "the chart lacks a permission:\n{log}");
+        }
+    }
+}
+
+pub fn pod(namespace: &str, name: &str, mut metadata: Value) -> Value {
+    metadata["namespace"] = namespace.into();
+    metadata["name"] = name.into();
+    let spec = json!({ "containers": [{ "name": "app", "image": "app" }] });
+    json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec })
+}
+
+pub fn policy(namespace: &str, name: &str, spec: Value) -> Value {
+    let metadata = json!({ "namespace": namespace, "name": name });
+    json!({ "apiVersion": "security.istio.io/v1", "kind": "AuthorizationPolicy", "metadata": metadata, "spec": spec })
+}
