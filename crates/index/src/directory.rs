@@ -12,6 +12,9 @@ use rbacd_xds::Resource;
 
 use crate::{Proxy, target::resource};
 
+/// A sidecar's readiness and probes, which capture leaves alone.
+const AGENT_PORT: u16 = 15021;
+
 #[derive(Default)]
 pub(crate) struct Directory {
     /// An address can have two owners for a moment, when a new Pod takes it over.
@@ -154,7 +157,8 @@ fn to_workloads<'a>(
 ) -> Destination {
     let mut destination = Destination { sni, ..Default::default() };
     for (workload, address) in members {
-        let is_captured = workload.has_sidecar && !workload.uncaptured_ports.contains(&address.port());
+        let is_agent = workload.kind == WorkloadKind::Pod && address.port() == AGENT_PORT;
+        let is_captured = workload.has_sidecar && !is_agent && !workload.uncaptured_ports.contains(&address.port());
         let profile = is_captured.then(|| catalog.profile(workload));
         let mut identities = Vec::new();
         if let Some(profile) = profile.filter(|profile| profile.mtls_mode(Some(address.port())) != MtlsMode::Disable) {
