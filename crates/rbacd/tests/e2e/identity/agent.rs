@@ -12,7 +12,7 @@ use super::{
 async fn agents_enrol_enforce_and_drain() {
     let mut cluster = Cluster::start(&[]).await;
     a_server_killed_as_it_makes_the_root_leaves_one_or_none(&mut cluster).await;
-    cluster.allow(json!({"namespaces": ["shop"]})).await;
+    cluster.allow(json!({"namespaces": ["sho*"]})).await;
     let mut orders = cluster.enrol("orders").await;
     orders.wait_verdict(&orders.identity(), Verdict::Allow).await;
     let mut connection = Client::mtls(&orders.identity()).http1(orders.addr()).await;
@@ -65,14 +65,14 @@ async fn a_server_killed_as_it_makes_the_root_leaves_one_or_none(cluster: &mut C
 }
 
 async fn a_rejected_first_filter_is_not_ready(cluster: &Cluster) {
-    // A `namespaces` rule is a regex, and this Envoy accepts none.
-    let layer = json!({"name": "no-regex", "static_layer": {"re2.max_program_size.error_level": 1}});
+    // The policy's rule is a regex, and this Envoy accepts only the listener's own short one.
+    let layer = json!({"name": "short-regex", "static_layer": {"re2.max_program_size.error_level": 10}});
     let overlay = json!({"layered_runtime": {"layers": [layer]}}).to_string();
     let (token, roots) = (cluster.token("shop", "client", "rbacd").await, cluster.published_bundle().await);
     let agent = cluster.spawn_agent("shop/client", &token, &roots, &["--config-yaml", &overlay]).await;
     let claims_to_be_ready = async || agent.envoy_admin("/ready").await.is_some_and(|state| state.trim() == "LIVE");
     agent.process.eventually("has a live Envoy", claims_to_be_ready).await;
-    assert!(agent.readiness().await.unwrap_err().contains("lacks part of its configuration"));
+    assert!(agent.readiness().await.unwrap_err().contains("config_reload is 0"));
 
     cluster.allow(json!({"principals": ["cluster.local/ns/shop/sa/orders"]})).await;
     agent.wait_ready().await;
