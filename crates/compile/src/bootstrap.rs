@@ -91,6 +91,8 @@ impl Bootstrap {
             },
             "typed_extension_protocol_options": {options: {
                 "@type": format!("type.googleapis.com/{options}"),
+                // A stream that rbacd ends to rebalance must not come back over the same connection.
+                "common_http_protocol_options": {"max_requests_per_connection": 1},
                 "explicit_http_config": {
                     "http2_protocol_options": {"connection_keepalive": {"interval": "30s", "timeout": "10s"}},
                 },

@@ -173,7 +173,7 @@ impl Index {
         }
     }
 
-    fn claimants(&self, workload: &Name) -> impl Iterator<Item = &Arc<Proxy>> + use<'_> {
+    pub(crate) fn claimants(&self, workload: &Name) -> impl Iterator<Item = &Arc<Proxy>> + use<'_> {
         let range = (workload.name.clone(), 0)..=(workload.name.clone(), u64::MAX);
         self.proxies
             .get(&workload.namespace)

@@ -11,6 +11,7 @@ mod delivery;
 mod directory;
 mod fleet;
 mod index;
+mod ledger;
 mod proxy;
 mod rollout;
 mod status;
@@ -18,6 +19,7 @@ mod target;
 
 pub use fleet::merge;
 pub use index::{Index, Options};
+pub use ledger::{Ledger, Tally};
 pub use proxy::{Hello, Outcome, Peer, PeerIdentity, Proxy};
 pub use rollout::{AbsentPod, Laggard, PolicyRollout, Rollout, Subject};
 pub use status::{PolicyRevision, ProxyState, ProxyStatus, TypeStatus};

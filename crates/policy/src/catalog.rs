@@ -156,6 +156,19 @@ impl Catalog {
         self.namespace(&name.namespace)?.policies.get(&name.name)
     }
 
+    /// `None` for a workload or a Service too.
+    pub fn security_resource(&self, Key { kind, name }: &Key) -> Option<Object> {
+        let (space, name) = (self.namespace(&name.namespace)?, &name.name);
+        match kind {
+            Kind::AuthorizationPolicy => space.policies.get(name).cloned().map(Object::AuthorizationPolicy),
+            Kind::PeerAuthentication => space.peer_authentications.get(name).cloned().map(Object::PeerAuthentication),
+            Kind::RequestAuthentication => {
+                space.request_authentications.get(name).cloned().map(Object::RequestAuthentication)
+            }
+            Kind::Workload(_) | Kind::Service => None,
+        }
+    }
+
     pub fn policies(&self) -> impl Iterator<Item = &Shared<AuthorizationPolicy>> {
         self.namespaces.values().flat_map(|space| space.policies.values())
     }

@@ -3,8 +3,8 @@
 use std::{fmt, sync::Arc};
 
 use crate::{
-    AuthorizationPolicy, Diagnostic, Meta, Name, Node, PeerAuthentication, Position, RequestAuthentication, Service,
-    Shared, Workload, WorkloadKind, authentication, authorization,
+    Attachment, AuthorizationPolicy, Diagnostic, Meta, Name, Node, PeerAuthentication, Position, RequestAuthentication,
+    Service, Shared, Workload, WorkloadKind, authentication, authorization,
     diagnostic::Report,
     document::{
         Shape::{self, Any, Closed},
@@ -85,6 +85,16 @@ impl Object {
             Self::Service(service) => (Kind::Service, &service.name),
         };
         Key { kind, name: name.clone() }
+    }
+
+    /// Only security resources have one.
+    pub fn attachment(&self) -> Option<&Attachment> {
+        match self {
+            Self::AuthorizationPolicy(policy) => Some(&policy.attachment),
+            Self::PeerAuthentication(policy) => Some(&policy.attachment),
+            Self::RequestAuthentication(policy) => Some(&policy.attachment),
+            Self::Workload(_) | Self::Service(_) => None,
+        }
     }
 
     /// Only security resources have one.

@@ -7,14 +7,20 @@ use std::{
 
 use ipnet::IpNet;
 use jiff::Timestamp;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use rbacd_index::{Index, Options, ProxyStatus};
 use rbacd_policy::{Change, Kind, MeshConfig};
 use rbacd_sources::{KeyFetcher, Sink, Source};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use crate::{Access, metrics::Metrics, replicas::Replicas};
+use crate::{
+    Access,
+    metrics::Metrics,
+    policy_status::{Journal, Marks},
+    ranges::Ranges,
+    replicas::{Replicas, Streams},
+};
 
 /// How long a workload's HTTP filters wait for a new key set before they go out refusing its tokens. At start the
 /// wait is longer, because proxies still hold good keys from before.
@@ -29,17 +35,24 @@ pub struct Control {
     pub(crate) keys: KeyFetcher,
     pub(crate) access: OnceLock<Access>,
     pub(crate) replicas: Replicas,
+    pub(crate) streams: Streams,
+    pub(crate) journal: Journal,
+    /// `None` unless they are being discovered. Lock `index` first.
+    pub(crate) ranges: Mutex<Option<Ranges>>,
     pub(crate) stop: CancellationToken,
     /// Counts the batches that the index has applied.
     pub(crate) changes: watch::Sender<u64>,
-    /// Each further reference is a part of the server that is still starting.
-    starting: Arc<()>,
+    /// Each receiver is a part of the server that is still starting.
+    starting: watch::Sender<()>,
 }
 
 impl Control {
     /// Streams end and background work stops when `stop` is cancelled.
     pub fn start(options: Options, stop: CancellationToken) -> Arc<Self> {
         let control = Arc::new_cyclic(|weak| Self {
+            journal: Journal::new(options.retention.unsigned_abs()),
+            streams: Streams::default(),
+            ranges: Mutex::default(),
             index: RwLock::new(Index::new(options)),
             metrics: Metrics::new(),
             source: OnceLock::new(),
@@ -48,7 +61,7 @@ impl Control {
             replicas: Replicas::new(),
             stop: stop.clone(),
             changes: watch::Sender::new(0),
-            starting: Arc::default(),
+            starting: watch::Sender::default(),
         });
         tokio::spawn(stop.run_until_cancelled_owned(control.clone().expire_proxies()));
         control
@@ -83,11 +96,16 @@ impl Control {
 
     /// The server is not ready until the result is dropped.
     pub fn hold_readiness(&self) -> impl Send + use<> {
-        self.starting.clone()
+        self.starting.subscribe()
+    }
+
+    pub(crate) async fn until_ready(&self) {
+        self.loaded_mesh().await;
+        self.starting.closed().await;
     }
 
     pub(crate) fn is_ready(&self) -> bool {
-        *self.changes.borrow() > 0 && Arc::strong_count(&self.starting) == 1 && !self.stop.is_cancelled()
+        *self.changes.borrow() > 0 && self.starting.is_closed() && !self.stop.is_cancelled()
     }
 
     /// Of this process's proxies, by workload. Takes a while for a large fleet, but holds up no push.
@@ -106,7 +124,12 @@ impl Control {
         });
         let mut index = self.index.write();
         let is_first = !index.is_loaded();
+        if let Some(ranges) = self.ranges.lock().as_mut().and_then(|ranges| ranges.cover_changes(&changes)) {
+            index.set_cluster_ranges(&ranges, Timestamp::now());
+        }
+        let marks = if is_first { Marks::everything() } else { Marks::of(index.catalog(), &changes) };
         index.apply(changes, Timestamp::now());
+        self.journal.add(marks);
         if may_change_keys {
             self.keys.want(index.catalog().key_sources(), if is_first { KEY_GRACE_AT_START } else { KEY_GRACE });
         }
@@ -126,7 +149,9 @@ impl Control {
         let mut ticks = tokio::time::interval(EXPIRY_INTERVAL);
         loop {
             ticks.tick().await;
+            let now = tokio::time::Instant::now();
             self.index.write().expire(Timestamp::now());
+            self.journal.mark_expired(now);
         }
     }
 }

@@ -4,7 +4,8 @@ mod ads;
 mod api;
 mod control;
 mod metrics;
-#[allow(dead_code, reason = "nothing joins the replicas yet")]
+mod policy_status;
+mod ranges;
 mod replicas;
 mod webhooks;
 
@@ -12,5 +13,7 @@ pub use ads::{serve_ads, serve_tls_ads};
 pub use api::{Access, Reviews, STATUS_AUDIENCE, TOKEN_HEADER, serve_tls_api};
 pub use api::{ProxyFilter, ProxyList, RolloutAnswer, RolloutQuestion, serve_api};
 pub use control::Control;
-pub use replicas::Unasked;
+pub use policy_status::write_policy_status;
+pub use ranges::discover_ranges;
+pub use replicas::{Address, Unasked, join_replicas, replica_urls, trust_replicas};
 pub use webhooks::serve_webhooks;

@@ -12,7 +12,7 @@ mod source;
 
 use std::{error::Error, iter::successors, sync::Arc};
 
-pub use cluster::{KubeOptions, kube_client, read_cluster};
+pub use cluster::{KubeOptions, Statuses, StoredStatus, WriteFault, kube_client, read_cluster};
 pub use files::{read_files, read_text};
 pub use health::{SourceHealth, SourceKind, SourceState};
 pub use keys::{KeyFetcher, KeyHealth, KeyState};

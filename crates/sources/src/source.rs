@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::Arc};
 use rbacd_policy::Diagnostic;
 use tokio_util::sync::CancellationToken;
 
-use crate::{KubeOptions, Sink, SourceHealth, cluster::ClusterWatch, files::FileWatch};
+use crate::{KubeOptions, Sink, SourceHealth, Statuses, cluster::ClusterWatch, files::FileWatch};
 
 /// A source that keeps its sink up to date until it is stopped.
 #[derive(Clone)]
@@ -42,6 +42,14 @@ impl Source {
         match &*self.0 {
             Watch::Files(files) => files.health(),
             Watch::Cluster(cluster) => cluster.health(),
+        }
+    }
+
+    /// `None` for files.
+    pub fn statuses(&self) -> Option<Arc<Statuses>> {
+        match &*self.0 {
+            Watch::Files(_) => None,
+            Watch::Cluster(cluster) => Some(cluster.statuses.clone()),
         }
     }
 

@@ -46,6 +46,17 @@ impl Ca {
     pub fn issue_for(&self, names: &[&str]) -> Identity {
         let mut params = params_valid_now();
         params.subject_alt_names = names.iter().map(|name| subject_alt_name(name)).collect();
+        self.sign(params)
+    }
+
+    /// An identity that Kubernetes takes for this user's.
+    pub fn issue_user(&self, name: &str) -> Identity {
+        let mut params = params_valid_now();
+        params.distinguished_name.push(rcgen::DnType::CommonName, name);
+        self.sign(params)
+    }
+
+    fn sign(&self, mut params: CertificateParams) -> Identity {
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
         params.use_authority_key_identifier_extension = true;

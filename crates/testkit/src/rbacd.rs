@@ -116,7 +116,10 @@ impl Rbacd {
         // A test that names no cluster must not find the developer's own.
         command.env("KUBECONFIG", "/nonexistent/kubeconfig").env_remove("KUBERNETES_SERVICE_HOST");
         command.env("NO_PROXY", "127.0.0.0/8").envs(self.env.iter().cloned()).args(args);
-        if matches!(args.first(), Some(&("status" | "wait"))) && !has_flag(args, "--server") {
+        if matches!(args.first(), Some(&("status" | "wait")))
+            && !has_flag(args, "--server")
+            && !has_flag(args, "--kube")
+        {
             command.args(["--server", &format!("http://{}", self.http_addr())]);
         }
         command

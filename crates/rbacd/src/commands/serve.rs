@@ -1,3 +1,4 @@
+mod replicas;
 mod tls;
 mod webhooks;
 
@@ -5,10 +6,12 @@ use std::{net::SocketAddr, process::ExitCode, sync::Arc, time::Duration};
 
 use anyhow::{Context, Error, Result, bail};
 use clap::error::ErrorKind;
-use futures::TryFutureExt;
+use futures::{FutureExt, TryFutureExt};
 use ipnet::IpNet;
 use rbacd_index::Options;
-use rbacd_server::{Access, Control, Reviews, serve_ads, serve_api};
+use rbacd_server::{
+    Access, Control, Reviews, discover_ranges, join_replicas, serve_ads, serve_api, write_policy_status,
+};
 use rbacd_sources::{Source, install_crypto_provider, kube_client};
 use tokio::{
     net::{TcpListener, TcpSocket},
@@ -40,7 +43,7 @@ pub struct Args {
     /// With --kube, the namespace in which rbacd keeps its own objects
     #[arg(long, default_value = "istio-system")]
     namespace: String,
-    /// A range of Pod or Service addresses, within which sidecars use mTLS; may be repeated
+    /// A range of Pod or Service addresses, within which sidecars use mTLS; may be repeated [default with --kube: discovered]
     #[arg(long = "cluster-range", value_name = "CIDR")]
     cluster_ranges: Vec<IpNet>,
     /// How long a disconnected proxy stays listed
@@ -48,6 +51,8 @@ pub struct Args {
     disconnected_retention: Duration,
     #[command(flatten)]
     tls: tls::Args,
+    #[command(flatten)]
+    replicas: replicas::Args,
     #[command(flatten)]
     logging: Logging,
 }
@@ -82,16 +87,25 @@ async fn serve(args: Args) -> Result<()> {
         None => Access::LoopbackOnly,
     });
     start_source(&args, kube.clone(), &control, &stop)?;
-    control.set_cluster_ranges(&args.cluster_ranges);
+    match &kube {
+        Some(client) if args.cluster_ranges.is_empty() => {
+            _ = tokio::spawn(discover_ranges(control.clone(), client.clone()))
+        }
+        _ => control.set_cluster_ranges(&args.cluster_ranges),
+    }
 
     let mut servers: JoinSet<Result<()>> = JoinSet::new();
     let (ads, api) = (listen(args.xds_addr, "--xds-addr")?, listen(args.http_addr, "--http-addr")?);
     tracing::info!(xds = %ads.local_addr()?, http = %api.local_addr()?, "listening");
     servers.spawn(serve_ads(control.clone(), ads).err_into());
-    if let Some(client) = &kube
-        && let Some(serving) = args.tls.bind(client, &args.namespace, &args.input.revision, &control, &stop)?
-    {
-        servers.spawn(serving);
+    if let Some(client) = &kube {
+        let (name, (address, tls_api)) =
+            (args.replicas.name(api.local_addr()?), args.replicas.bind(api.local_addr()?)?);
+        if let Some(serving) = args.tls.bind(client, &args.namespace, &args.input.revision, tls_api, &control, &stop)? {
+            servers.spawn(serving);
+        }
+        servers.spawn(join_replicas(control.clone(), client.clone(), &args.namespace, name, address).map(Ok));
+        tokio::spawn(write_policy_status(control.clone()));
     }
     servers.spawn(serve_api(control.clone(), api).err_into());
 

@@ -7,6 +7,7 @@ mod identity;
 mod lab1;
 mod offline;
 mod own_listeners;
+mod replicas;
 mod site;
 mod status;
 mod updates;

@@ -17,6 +17,7 @@ use pb::aggregated_discovery_service_server::{AggregatedDiscoveryService, Aggreg
 use rbacd_identity::{Authority, TlsListener};
 use rbacd_index::Proxy;
 use tokio::{net::TcpListener, time::timeout};
+use tokio_util::sync::CancellationToken;
 use tonic::{
     Request, Response, Status, Streaming,
     transport::{Server, server::TcpIncoming},
@@ -114,6 +115,8 @@ impl Ads {
 struct Session {
     control: Arc<Control>,
     proxy: Arc<Proxy>,
+    number: u64,
+    end: CancellationToken,
 }
 
 impl Session {
@@ -123,7 +126,9 @@ impl Session {
             Some(reason) => tracing::warn!(proxy = proxy.id(), reason, "a proxy connected that is not served"),
             None => tracing::debug!(proxy = proxy.id(), "a proxy connected"),
         }
-        Self { control, proxy }
+        control.journal.mark(proxy.workload());
+        let end = control.stop.child_token();
+        Self { number: control.streams.add(end.clone()), end, control, proxy }
     }
 
     /// `None` once the proxy has closed its side.
@@ -141,7 +146,7 @@ impl Session {
                     }
                     return wire::salted(response).map(Some);
                 }
-                () = self.control.stop.cancelled() => return Err(Status::unavailable("rbacd is shutting down")),
+                () = self.end.cancelled() => return Err(Status::unavailable("this rbacd is stopping or rebalancing")),
             }
         }
     }
@@ -157,6 +162,7 @@ impl Session {
         if outcome.wants_destinations {
             self.control.index.write().watch_destinations(&self.proxy);
         }
+        self.control.journal.mark(self.proxy.workload());
         if let Some(reason) = outcome.rejection {
             self.control.metrics.count_rejection(kind);
             tracing::warn!(
@@ -176,6 +182,8 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         self.control.index.write().disconnect(&self.proxy, Timestamp::now());
+        self.control.streams.remove(self.number);
+        self.control.journal.mark_departure(self.proxy.workload());
         tracing::debug!(proxy = self.proxy.id(), "a proxy disconnected");
     }
 }

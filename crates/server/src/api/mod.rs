@@ -27,7 +27,10 @@ use viewer::Port;
 pub(crate) use viewer::Viewer;
 pub use viewer::{Access, TOKEN_HEADER};
 
-use crate::Control;
+use crate::{
+    Control,
+    policy_status::{FEED_ROUTE, post_feed},
+};
 
 /// Serves until the control plane stops.
 pub async fn serve_api(control: Arc<Control>, listener: TcpListener) -> io::Result<()> {
@@ -49,6 +52,7 @@ fn routes(control: Arc<Control>, port: Port) -> Router {
         .route("/v1/proxies", get(proxies::get))
         .route("/v1/rollout", post(rollout::post))
         .route(rollout::PART_ROUTE, post(rollout::post_part))
+        .route(FEED_ROUTE, post(post_feed))
         // The routes above know their `Viewer`. Those below are open to anyone.
         .route_layer(from_fn_with_state((control.clone(), port), viewer::admit))
         .route("/ready", get(ready))
@@ -73,7 +77,7 @@ impl ApiError {
 }
 
 /// Reads the whole fleet away from the threads that push.
-async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
+pub(crate) async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
     tokio::task::spawn_blocking(work).await.map_err(ApiError::internal)
 }
 

@@ -38,7 +38,11 @@ impl Replicas {
         route: &str,
         complete: impl Fn(RequestBuilder) -> RequestBuilder,
     ) -> Answers<T> {
-        let others = self.others.borrow().clone();
+        if self.others.borrow().is_none() {
+            let reason = "the Leases that name the replicas have not been read".to_owned();
+            return Answers { answers: Vec::new(), unasked: vec![Unasked { replica: "*".to_owned(), reason }] };
+        }
+        let others = self.serving();
         let asking =
             others.iter().map(|member| async { answer(complete(self.request(member, method.clone(), route)?)).await });
         let mut all = Answers { answers: Vec::new(), unasked: Vec::new() };

@@ -1,6 +1,10 @@
 //! The other replicas, and how to ask them.
 
 mod ask;
+mod balance;
+mod leases;
+mod member;
+mod roster;
 
 use std::{
     fmt::Write,
@@ -8,9 +12,16 @@ use std::{
 };
 
 pub use ask::Unasked;
+pub(crate) use ask::answer;
+pub(crate) use balance::Streams;
+pub use leases::join_replicas;
+pub(crate) use member::Member;
+pub use member::{Address, replica_urls};
 use parking_lot::RwLock;
-use serde::{Deserialize, Serialize};
+use reqwest::{Certificate, redirect::Policy};
 use tokio::sync::watch;
+
+use crate::Control;
 
 /// Names the replica that a request is for, and asks for its own answer alone.
 pub(crate) const ADDRESSEE_HEADER: &str = "x-rbacd-replica";
@@ -20,20 +31,11 @@ pub(crate) const KEY_HEADER: &str = "x-rbacd-replica-key";
 pub(crate) struct Replicas {
     own_name: OnceLock<String>,
     key: String,
-    pub others: watch::Sender<Arc<[Member]>>,
+    /// `None` until the Leases have been read.
+    pub others: watch::Sender<Option<Vec<Member>>>,
     /// Trusts the mesh's roots alone, once there are any.
     http: RwLock<Option<reqwest::Client>>,
     leading: watch::Sender<bool>,
-}
-
-/// What a replica says about itself in its Lease.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct Member {
-    pub name: String,
-    /// `None` if it has neither a TLS port nor one on loopback.
-    url: Option<String>,
-    key_fingerprint: String,
 }
 
 impl Replicas {
@@ -41,7 +43,7 @@ impl Replicas {
         Self {
             own_name: OnceLock::new(),
             key: hex(&rand::random::<[u8; 32]>()),
-            others: watch::Sender::default(),
+            others: watch::Sender::new(Some(Vec::new())),
             http: RwLock::default(),
             leading: watch::Sender::new(false),
         }
@@ -54,11 +56,48 @@ impl Replicas {
 
     pub fn knows_key(&self, key: &str) -> bool {
         let shown = fingerprint(key);
-        self.others.borrow().iter().any(|member| member.key_fingerprint == shown)
+        self.others.borrow().iter().flatten().any(|member| member.key_fingerprint == shown)
+    }
+
+    /// The other replicas that may have proxies.
+    pub fn serving(&self) -> Vec<Member> {
+        self.others.borrow().iter().flatten().filter(|member| member.ready).cloned().collect()
+    }
+
+    fn introduce(&self, name: String, address: Address) -> Member {
+        let advertised = matches!(address, Address::Tls(_));
+        if !advertised {
+            self.trust("");
+        }
+        self.set_others(None);
+        let (name, key_fingerprint) = (self.own_name.get_or_init(|| name).clone(), fingerprint(&self.key));
+        Member { name, url: address.url(), advertised, key_fingerprint, ready: false, streams: 0 }
+    }
+
+    fn set_others(&self, others: Option<Vec<Member>>) {
+        self.others.send_if_modified(|current| std::mem::replace(current, others) != *current);
+    }
+
+    fn trust(&self, roots: &str) {
+        let builder = reqwest::Client::builder().no_proxy().redirect(Policy::none());
+        match Certificate::from_pem_bundle(roots.as_bytes()).and_then(|roots| builder.tls_certs_only(roots).build()) {
+            Ok(http) => *self.http.write() = Some(http),
+            Err(error) => tracing::error!("cannot make a client for the other replicas: {error}"),
+        }
     }
 }
 
-impl crate::Control {
+/// Has other replicas' certificates checked against `bundle`, now and as it changes.
+pub fn trust_replicas(control: Arc<Control>, mut bundle: watch::Receiver<String>) {
+    control.replicas.trust(&bundle.borrow_and_update());
+    tokio::spawn(control.stop.clone().run_until_cancelled_owned(async move {
+        while bundle.changed().await.is_ok() {
+            control.replicas.trust(&bundle.borrow_and_update());
+        }
+    }));
+}
+
+impl Control {
     /// Whether this replica holds the leader's Lease. Two may think so for a moment, so writes need preconditions.
     pub fn leadership(&self) -> watch::Receiver<bool> {
         self.replicas.leading.subscribe()

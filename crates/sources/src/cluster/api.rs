@@ -3,7 +3,10 @@
 use std::{collections::HashSet, time::Duration};
 
 use futures::{AsyncBufReadExt, Stream, StreamExt};
-use http::{Request, header::ACCEPT};
+use http::{
+    Request,
+    header::{ACCEPT, CONTENT_TYPE},
+};
 use kube::core::Status;
 use rbacd_policy::Name;
 use serde::Deserialize;
@@ -49,7 +52,7 @@ impl Fault {
             401 => Self::Unreachable("it refuses the credentials".to_owned()),
             403 => Self::Forbidden { verb },
             404 => Self::NotServed,
-            410 => Self::Expired,
+            409 | 410 => Self::Expired,
             code => Self::Unreachable(format!("it answers {code}: {}", status.message.escape_debug())),
         }
     }
@@ -95,7 +98,7 @@ pub(super) struct Inventory {
 }
 
 pub(super) enum Event {
-    Put(Item),
+    Put(Box<Item>),
     Delete(Name, Version),
     Bookmark(Version),
 }
@@ -103,7 +106,8 @@ pub(super) enum Event {
 impl Event {
     pub fn version(&self) -> Version {
         match self {
-            Self::Put(Item { version, .. }) | Self::Delete(_, version) | Self::Bookmark(version) => *version,
+            Self::Put(item) => item.version,
+            Self::Delete(_, version) | Self::Bookmark(version) => *version,
         }
     }
 
@@ -116,7 +120,7 @@ impl Event {
         let Line { r#type, object } = serde_json::from_str(line)?;
         let metadata = || serde_json::from_str(object.get()).map(|head: Head| head.metadata);
         match r#type {
-            "ADDED" | "MODIFIED" => Ok(Self::Put(Item::read(resource, object)?)),
+            "ADDED" | "MODIFIED" => Ok(Self::Put(Item::read(resource, object)?.into())),
             "DELETED" => Ok(metadata().and_then(|gone| Ok(Self::Delete(gone.name(), gone.version()?)))?),
             "BOOKMARK" => Ok(Self::Bookmark(metadata()?.version()?)),
             _ => Err(Fault::of_status(&serde_json::from_str(object.get())?, "watch")),
@@ -189,6 +193,13 @@ impl Api {
             }
         }
         Err(Fault::NotServed)
+    }
+
+    /// A merge patch. A conflict counts as `Expired`.
+    pub async fn patch(&self, url: &str, patch: &serde_json::Value) -> Result<(), Fault> {
+        let request = Request::patch(url).header(CONTENT_TYPE, "application/merge-patch+json").header(ACCEPT, JSON);
+        let request = request.body(patch.to_string().into()).map_err(|error| Fault::Unreachable(error.to_string()))?;
+        in_time(self.0.request_text(request), "patch").await.map(drop)
     }
 
     /// The events after `version`.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rbacd_policy::{Change, Diagnostic, Key, Kind, MeshConfig, Name, Node, read_document};
+use rbacd_policy::{Change, Diagnostic, Key, MeshConfig, Name, Node, read_document};
 use serde::Deserialize;
 use serde_json::{Map, Value, json, value::RawValue};
 
@@ -46,6 +46,8 @@ pub(super) struct Item {
     /// `None` for a mesh configuration with errors, which leaves the one before it in force.
     pub change: Option<Change>,
     pub diagnostics: Vec<Diagnostic>,
+    /// Of a security resource, as JSON.
+    pub status: Option<Box<str>>,
 }
 
 type Members<'a> = BTreeMap<String, &'a RawValue>;
@@ -67,7 +69,8 @@ impl Item {
             }
             Content::MeshConfig(_) => read_mesh_config(&head.name(), &members),
         };
-        Ok(Self { name: head.name(), version: head.version()?, change, diagnostics })
+        let status = resource.security_kind().and(members.get("status")).map(|status| status.get().into());
+        Ok(Self { name: head.name(), version: head.version()?, change, diagnostics, status })
     }
 }
 
@@ -84,7 +87,7 @@ fn read_object(
     // Items of a list of a built-in kind do not say what they are.
     let mut document = json!({"apiVersion": resource.api_version(), "kind": key.kind.to_string()});
     document["metadata"] = metadata.into();
-    let is_security = !matches!(key.kind, Kind::Workload(_) | Kind::Service);
+    let is_security = resource.security_kind().is_some();
     if !is_security {
         document["status"] = parse(members, "status").unwrap_or_default();
     }

@@ -55,7 +55,7 @@ impl Collection {
             Report::Event(event) => {
                 self.position = Some(event.version());
                 match event {
-                    Event::Put(item) => self.put(item),
+                    Event::Put(item) => self.put(*item),
                     Event::Delete(name, _) => self.remove(name),
                     Event::Bookmark(_) => {}
                 }
@@ -74,7 +74,7 @@ impl Collection {
         (self.position, self.fault) = (Some(version), None);
     }
 
-    fn put(&mut self, Item { name, version, change, diagnostics }: Item) {
+    fn put(&mut self, Item { name, version, change, diagnostics, .. }: Item) {
         log_new(&self.diagnostics.remove(&name).unwrap_or_default(), &diagnostics);
         if !diagnostics.is_empty() {
             self.diagnostics.insert(name.clone(), diagnostics);

@@ -11,6 +11,7 @@ mod item;
 mod mirror;
 mod reflector;
 mod resource;
+mod statuses;
 #[cfg(test)]
 mod tests;
 mod watch;
@@ -20,6 +21,7 @@ use std::path::PathBuf;
 use futures::future::join_all;
 use kube::config::{Config, InferConfigError};
 use rbacd_policy::Name;
+pub use statuses::{Statuses, StoredStatus, WriteFault};
 pub(crate) use watch::ClusterWatch;
 
 use self::{

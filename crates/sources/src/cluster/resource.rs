@@ -72,6 +72,20 @@ impl Resource {
         format!("{root}/{version}{scope}/{}?{}", self.plural, pairs.finish())
     }
 
+    pub fn security_kind(&self) -> Option<Kind> {
+        match self.content {
+            Content::Objects(Kind::Workload(_) | Kind::Service) | Content::MeshConfig(_) => None,
+            Content::Objects(kind) => Some(kind),
+        }
+    }
+
+    pub fn status_url(&self, version: &str, Name { namespace, name }: &Name) -> String {
+        format!(
+            "/apis/{}/{version}/namespaces/{namespace}/{}/{name}/status?fieldManager=rbacd",
+            self.group, self.plural
+        )
+    }
+
     /// What it means that its object of this name is gone.
     pub fn removal(&self, name: Name) -> Change {
         match self.content {

@@ -11,7 +11,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    KubeOptions,
+    KubeOptions, Statuses,
     api::Api,
     catch_up::catch_up,
     mirror::{Mirror, Update},
@@ -28,6 +28,7 @@ pub(crate) struct ClusterWatch {
     resources: Vec<Resource>,
     mirror: watch::Receiver<Mirror>,
     mesh_file: Option<FileWatch>,
+    pub statuses: Arc<Statuses>,
 }
 
 impl ClusterWatch {
@@ -54,8 +55,9 @@ impl ClusterWatch {
         }
         tokio::spawn(stop.clone().run_until_cancelled_owned(probe(api.clone(), updates, recovered)));
         let (shared, mirror) = watch::channel(Mirror::new(&resources));
-        tokio::spawn(stop.run_until_cancelled_owned(forward(received, shared, gate)));
-        Ok(Self { api, resources, mirror, mesh_file })
+        let statuses = Arc::new(Statuses::new(api.clone(), resources.clone()));
+        tokio::spawn(stop.run_until_cancelled_owned(forward(received, shared, gate, statuses.clone())));
+        Ok(Self { api, resources, mirror, mesh_file, statuses })
     }
 
     pub fn health(&self) -> SourceHealth {
@@ -100,9 +102,15 @@ impl Gate {
 }
 
 /// A lone event goes out at once. Those that arrive meanwhile go out together.
-async fn forward(mut received: mpsc::Receiver<Update>, mirror: watch::Sender<Mirror>, gate: Arc<Gate>) {
+async fn forward(
+    mut received: mpsc::Receiver<Update>,
+    mirror: watch::Sender<Mirror>,
+    gate: Arc<Gate>,
+    statuses: Arc<Statuses>,
+) {
     let mut updates = Vec::new();
     while received.recv_many(&mut updates, QUEUE_LENGTH).await > 0 {
+        updates.iter_mut().for_each(|update| statuses.observe(update));
         let mut changes = None;
         mirror.send_if_modified(|mirror| {
             updates.drain(..).for_each(|update| mirror.apply(update));

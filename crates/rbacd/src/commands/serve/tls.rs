@@ -5,11 +5,11 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 use anyhow::Result;
 use futures::TryFutureExt;
 use rbacd_identity::{Authority, TlsListener};
-use rbacd_server::{Control, serve_tls_ads, serve_webhooks};
+use rbacd_server::{Control, serve_tls_ads, serve_tls_api, serve_webhooks, trust_replicas};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use super::{listen, webhooks};
+use super::{listen, replicas::TlsPort, webhooks};
 use crate::commands::{agent::server_name, cert::ttl};
 
 #[derive(clap::Args)]
@@ -35,6 +35,7 @@ impl Args {
         client: &kube::Client,
         namespace: &str,
         revision: &str,
+        api: Option<TlsPort>,
         control: &Arc<Control>,
         stop: &CancellationToken,
     ) -> Result<Option<impl Future<Output = Result<()>> + use<>>> {
@@ -53,7 +54,10 @@ impl Args {
                 return Ok(());
             };
             let (authority, mesh) = loaded?;
-            let certificate = authority.serving_certificate(&self.server_names)?;
+            let advertised = api.as_ref().and_then(|api| api.advertised_ip).map(|ip| ip.to_string());
+            let names: Vec<String> = self.server_names.into_iter().chain(advertised).collect();
+            let certificate = authority.serving_certificate(&names)?;
+            trust_replicas(control.clone(), authority.trust_bundle());
             authority.publish_trust_bundle();
             control.register_metrics_of(&authority);
             tracing::info!(xds = %ads.local_addr()?, "listening with TLS");
@@ -63,6 +67,10 @@ impl Args {
             if let Some((listener, injector)) = webhooks {
                 let (listener, bundle) = (TlsListener::new(listener, certificate.clone()), authority.trust_bundle());
                 servers.spawn(serve_webhooks(control.clone(), listener, injector, client, bundle).err_into());
+            }
+            if let Some(TlsPort { listener, .. }) = api {
+                servers
+                    .spawn(serve_tls_api(control.clone(), TlsListener::new(listener, certificate.clone())).err_into());
             }
             let ads = TlsListener::new(ads, certificate).identifying_workloads(&mesh.trust_domain_aliases);
             servers.spawn(serve_tls_ads(control, ads, authority, self.workload_cert_ttl).err_into());

@@ -64,7 +64,7 @@ fn an_inventory_is_passed_once_its_writes_and_deletions_have_been_delivered() {
     deliver(&mut mirror, 0, listed(5, vec![item("shop/a", 1), item("shop/b", 2), item("other/c", 3)]));
     let inventory = Inventory { version: 20, newest: 6, names: [Name::new("shop", "a")].into() };
     let has_passed = |mirror: &Mirror| mirror.has_passed(0, Some("shop"), &inventory);
-    deliver(&mut mirror, 0, Report::Event(Event::Put(item("shop/a", 6))));
+    deliver(&mut mirror, 0, Report::Event(Event::Put(item("shop/a", 6).into())));
     assert!(!has_passed(&mirror));
 
     mirror.apply(Update::Resource(0, Box::new(Report::Event(Event::Delete(Name::new("shop", "b"), 7)))));
@@ -75,6 +75,6 @@ fn an_inventory_is_passed_once_its_writes_and_deletions_have_been_delivered() {
     assert!(!mirror.has_passed(0, None, &inventory));
     assert!(!mirror.has_passed(0, Some("shop"), &Inventory { newest: 8, names: inventory.names.clone(), ..inventory }));
 
-    deliver(&mut mirror, 0, Report::Event(Event::Put(item("shop/later", 21))));
+    deliver(&mut mirror, 0, Report::Event(Event::Put(item("shop/later", 21).into())));
     assert!(has_passed(&mirror));
 }

@@ -1,0 +1,85 @@
+//! One way to a status API.
+
+use std::time::Duration;
+
+use anyhow::{Error, Result, anyhow, bail};
+use rbacd_server::TOKEN_HEADER;
+use reqwest::{Certificate, Method, RequestBuilder, Response, Url, header::HeaderValue, redirect::Policy};
+use tokio::time::timeout;
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(90);
+
+#[derive(Clone)]
+pub struct Endpoint {
+    http: reqwest::Client,
+    base: Url,
+    /// The API server that relays each request, and the path under which it does.
+    relay: Option<(kube::Client, String)>,
+    token: Option<HeaderValue>,
+}
+
+impl Endpoint {
+    /// Without `roots`, the system's are trusted.
+    pub fn direct(base: Url, roots: Option<Vec<Certificate>>) -> Result<Self> {
+        rbacd_sources::install_crypto_provider();
+        let builder = reqwest::Client::builder().no_proxy().redirect(Policy::none());
+        let http = if let Some(roots) = roots { builder.tls_certs_only(roots) } else { builder }.build()?;
+        Ok(Self { http, base, relay: None, token: None })
+    }
+
+    pub fn through_api(client: kube::Client, namespace: &str) -> Result<Self> {
+        let path = format!("/api/v1/namespaces/{namespace}/services/https:rbacd:https-status/proxy");
+        let base = format!("https://rbacd.{namespace}.svc").parse()?;
+        Ok(Self { relay: Some((client, path)), ..Self::direct(base, Some(Vec::new()))? })
+    }
+
+    pub fn with_token(self, token: &str) -> Result<Self> {
+        let mut token = HeaderValue::from_str(token)?;
+        token.set_sensitive(true);
+        Ok(Self { token: Some(token), ..self })
+    }
+
+    pub fn base(&self) -> &Url {
+        &self.base
+    }
+
+    pub fn request(&self, method: Method, route: &str) -> Result<RequestBuilder> {
+        let request = self.http.request(method, self.base.join(route)?).timeout(REQUEST_TIMEOUT);
+        Ok(self.token.iter().fold(request, |request, token| request.header(TOKEN_HEADER, token)))
+    }
+
+    /// Any status but a success is an error.
+    pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        let response = match &self.relay {
+            Some((client, path)) => timeout(REQUEST_TIMEOUT, relay(client, path, request.build()?)).await?,
+            None => request.send().await.map_err(Error::new),
+        };
+        let response = response.map_err(|cause| {
+            anyhow!(
+                "cannot reach rbacd at {}: {}; is it running, and is that its address?",
+                self.base,
+                cause.root_cause()
+            )
+        })?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        let body = response.text().await?;
+        let json: serde_json::Value = serde_json::from_str(&body).unwrap_or_default();
+        match json["message"].as_str().filter(|_| self.relay.is_some()) {
+            Some(message) => bail!("Kubernetes answered {status}: {message}"),
+            None => bail!("rbacd answered {status}: {}", json["error"].as_str().unwrap_or(body.trim())),
+        }
+    }
+}
+
+async fn relay(client: &kube::Client, path: &str, request: reqwest::Request) -> Result<Response> {
+    let url = request.url();
+    let uri = format!("{path}{}?{}", url.path(), url.query().unwrap_or_default());
+    let body = request.body().and_then(reqwest::Body::as_bytes).unwrap_or_default().to_vec();
+    let mut relayed = http::Request::builder().method(request.method()).uri(uri).body(body.into())?;
+    *relayed.headers_mut() = request.headers().clone();
+    let (head, body) = client.send(relayed).await?.into_parts();
+    Ok(http::Response::from_parts(head, body.collect_bytes().await?).into())
+}

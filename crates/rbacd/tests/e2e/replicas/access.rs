@@ -1,0 +1,125 @@
+use std::path::Path;
+
+use rbacd_testkit::{Ca, Client, Folder, Output, Pod, Rbacd, Request, eventually, in_time};
+use reqwest::{Certificate, RequestBuilder};
+use serde_json::{Value, json};
+
+use super::fleet::{Fleet, SYSTEM, TLS_PORT, deploy};
+use crate::site::RBACD;
+
+async fn run_as(kubeconfig: &Path, args: &str) -> Output {
+    Rbacd::new(RBACD).env("KUBECONFIG", kubeconfig).run(&args.split(' ').chain(["--kube"]).collect::<Vec<_>>()).await
+}
+
+async fn proxies_seen_by(kubeconfig: &Path) -> usize {
+    run_as(kubeconfig, "status -o=json").await.expect_success().json()["proxies"].as_array().unwrap().len()
+}
+
+pub async fn a_tenant_sees_only_its_namespace(fleet: &Fleet) {
+    let (kube, role) = (&fleet.kube, deploy("tenant-role.yaml").display().to_string());
+    kube.create_pod(&Pod::new("other", "orders-9")).await;
+    for namespace in ["shop", "other"] {
+        kube.kubectl(&["apply", "-n", namespace, "-f", &role], "").await.expect_success();
+    }
+    let owner = kube.kubeconfig_for("shop", "policy-deployer").await;
+    assert_eq!(proxies_seen_by(&owner).await, 2);
+    assert!(run_as(&owner, "wait shop/guard --timeout=100s").await.expect_success().stdout.contains("2 of 2"));
+
+    let stranger = kube.kubeconfig_for("other", "policy-deployer").await;
+    assert_eq!(proxies_seen_by(&stranger).await, 0);
+    let refusal = run_as(&stranger, "status -n=shop").await.expect_code(1).stderr;
+    assert!(refusal.contains("may not list AuthorizationPolicies in \"shop\""), "{refusal}");
+
+    let (api, token) = (Caller::new(fleet).await, token(fleet, "other", "policy-deployer").await);
+    let ask = async |request: RequestBuilder| send(request.bearer_auth(&token)).await;
+    assert_eq!(ask(api.get("/debug/syncz")).await, (200, "[]".to_owned()));
+    assert_eq!(ask(api.post("/v1/rollout", json!({"policies": ["shop/guard"]}))).await.0, 403);
+    assert_eq!(ask(api.post("/v1/explain", json!({"workload": "shop/orders-0", "port": 80}))).await.0, 403);
+    assert_eq!(ask(api.post("/v1/explain", json!({"workload": "other/orders-9", "port": 80}))).await.0, 200);
+    for route in ["/internal/v1/rollout", "/internal/v1/feed"] {
+        assert_eq!(ask(api.post(route, json!({})).header("x-rbacd-replica", "replica-0")).await.0, 403, "{route}");
+    }
+    for request in
+        [api.post("/v1/rollout", json!({})), api.post("/v1/explain", json!({"workload": "other/orders-0", "port": 80}))]
+    {
+        let (_, body) = ask(request).await;
+        assert!(!body.contains("shop") && !body.contains("\"affected\":2"), "{body}");
+    }
+}
+
+pub async fn a_client_certificate_is_enough(fleet: &Fleet, users: &Ca) {
+    let (files, identity) = (Folder::new(), users.issue_user("operator"));
+    identity.write_to(&files);
+    let mut config: Value = serde_json::from_slice(&std::fs::read(fleet.kube.kubeconfig()).unwrap()).unwrap();
+    config["users"][0]["user"] = json!({"client-certificate": "cert-chain.pem", "client-key": "key.pem"});
+    let kubeconfig = files.write("config", config.to_string());
+    let refusal = run_as(&kubeconfig, "status").await.expect_code(1).stderr;
+    assert!(refusal.contains(&format!("create tokens for ServiceAccount {SYSTEM}/rbacd-status")), "{refusal}");
+
+    fleet
+        .kubectl("create clusterrolebinding operator --clusterrole=cluster-admin --user=operator")
+        .await
+        .expect_success();
+    eventually("the operator is let in", async || run_as(&kubeconfig, "status").await.succeeded()).await;
+    assert_eq!(proxies_seen_by(&kubeconfig).await, 2);
+}
+
+pub async fn no_route_answers_without_a_good_token(fleet: &Fleet) {
+    let (api, good) = (Caller::new(fleet).await, token(fleet, SYSTEM, "rbacd-status").await);
+    let posts = ["/v1/rollout", "/v1/explain", "/internal/v1/rollout", "/internal/v1/feed"]
+        .map(|route| api.post(route, json!({})));
+    for request in posts.into_iter().chain(["/v1/proxies", "/debug/syncz"].map(|route| api.get(route))) {
+        let copy = || request.try_clone().unwrap();
+        for attempt in
+            [copy(), copy().bearer_auth(fleet.kube.expired(&good)), copy().header("x-rbacd-replica-key", "0")]
+        {
+            assert_eq!(send(attempt).await.0, 401, "{request:?}");
+        }
+    }
+    for request in [api.get("/ready"), api.get("/metrics"), api.get("/v1/proxies").bearer_auth(&good)] {
+        assert_eq!(send(request).await.0, 200);
+    }
+    let from_elsewhere = Request::get("/v1/proxies").host("rbacd.example").bearer(&good);
+    assert_eq!(Client::plaintext().send(fleet.replicas[0].http_addr(), &from_elsewhere).await.status(), Some(403));
+    assert!(!fleet.replicas[0].process().log().contains(&good));
+}
+
+async fn token(fleet: &Fleet, namespace: &str, account: &str) -> String {
+    fleet
+        .kube
+        .kubectl(&["create", "token", account, "-n", namespace], "")
+        .await
+        .expect_success()
+        .stdout
+        .trim()
+        .to_owned()
+}
+
+/// For the TLS port of the first replica.
+struct Caller {
+    http: reqwest::Client,
+    base: String,
+}
+
+impl Caller {
+    async fn new(fleet: &Fleet) -> Self {
+        rbacd_sources::install_crypto_provider();
+        let map = fleet.kube.get(&["configmap/rbacd-root-cert", "-n", SYSTEM]).await;
+        let roots = Certificate::from_pem_bundle(map["data"]["root-cert.pem"].as_str().unwrap().as_bytes()).unwrap();
+        let http = reqwest::Client::builder().no_proxy().tls_certs_only(roots).build().unwrap();
+        Self { http, base: format!("https://{}:{TLS_PORT}", fleet.replicas[0].http_addr().ip()) }
+    }
+
+    fn get(&self, route: &str) -> RequestBuilder {
+        self.http.get(format!("{}{route}", self.base))
+    }
+
+    fn post(&self, route: &str, body: Value) -> RequestBuilder {
+        self.http.post(format!("{}{route}", self.base)).json(&body)
+    }
+}
+
+async fn send(request: RequestBuilder) -> (u16, String) {
+    let response = in_time("an answer", request.send()).await.unwrap();
+    (response.status().as_u16(), response.text().await.unwrap())
+}

@@ -1,0 +1,98 @@
+//! What the status of a policy says.
+
+use jiff::Timestamp;
+use rbacd_index::Tally;
+use rbacd_policy::Meta;
+use serde_json::{Value, json};
+
+const NAMED_LAGGARDS: usize = 5;
+const QUOTED_DIAGNOSTICS: usize = 3;
+const MAX_MESSAGE_CHARS: usize = 2_000;
+
+pub(super) struct Facts<'a> {
+    pub meta: &'a Meta,
+    pub is_dry_run: bool,
+    pub tally: &'a Tally,
+    /// A replica whose proxies are unknown.
+    pub unasked: Option<&'a str>,
+}
+
+struct Condition {
+    kind: &'static str,
+    status: &'static str,
+    reason: &'static str,
+    message: String,
+}
+
+impl Facts<'_> {
+    /// Whether nothing is under way that would change the status again.
+    pub fn is_settled(&self) -> bool {
+        self.tally.lagging == 0 && self.unasked.is_none()
+    }
+
+    /// The members of the status to write, or `None` if `stored` says it all.
+    pub fn update(&self, stored: &Value, now: Timestamp) -> Option<Value> {
+        let before = stored["conditions"].as_array().map_or(&[][..], Vec::as_slice);
+        let mut conditions = before.to_vec();
+        for Condition { kind, status, reason, message } in [self.accepted(), self.enforced()] {
+            let place = conditions.iter().position(|condition| condition["type"] == kind);
+            let unchanged = place.map(|place| &conditions[place]).filter(|old| old["status"] == status);
+            let since = unchanged.and_then(|old| old["lastTransitionTime"].as_str());
+            let condition = json!({
+                "type": kind,
+                "status": status,
+                "reason": reason,
+                "message": message.chars().take(MAX_MESSAGE_CHARS).collect::<String>(),
+                // kubectl ignores it unless it is a number.
+                "observedGeneration": self.meta.generation,
+                "lastTransitionTime": since.map_or_else(|| format!("{now:.0}"), str::to_owned),
+            });
+            match place {
+                Some(place) => conditions[place] = condition,
+                None => conditions.push(condition),
+            }
+        }
+        (conditions != before || stored["observedGeneration"].as_i64() != self.meta.generation)
+            .then(|| json!({"observedGeneration": self.meta.generation, "conditions": conditions}))
+    }
+
+    fn accepted(&self) -> Condition {
+        let is_valid = self.meta.is_valid();
+        let (status, reason, opening) = match is_valid {
+            true => ("True", "Valid", "the policy is valid"),
+            false => ("False", "Invalid", "the policy is invalid and fails closed"),
+        };
+        let found = self.meta.diagnostics.iter().filter(|found| is_valid || found.is_error());
+        let remarks = found.take(QUOTED_DIAGNOSTICS).map(|found| format!("; {} [{}]", found.message, found.code));
+        Condition { kind: "Accepted", status, reason, message: opening.to_owned() + &remarks.collect::<String>() }
+    }
+
+    fn enforced(&self) -> Condition {
+        let Tally { enforcing, lagging, laggards } = self.tally;
+        let (status, reason) = match () {
+            () if !self.meta.is_valid() => ("False", "Invalid"),
+            () if *lagging > 0 => ("False", "Lagging"),
+            () if self.unasked.is_some() => ("Unknown", "ReplicaUnreachable"),
+            () if *enforcing == 0 => ("False", "NoProxies"),
+            () if self.is_dry_run => ("True", "DryRun"),
+            () => ("True", "Enforced"),
+        };
+        let verb = match (self.is_dry_run, self.meta.is_valid()) {
+            (true, _) => "hold it as a dry run",
+            (false, true) => "enforce it",
+            (false, false) => "fail closed on it",
+        };
+        let mut message = format!("{enforcing} of {} proxies {verb}", enforcing + lagging);
+        if !laggards.is_empty() {
+            let named = laggards.iter().take(NAMED_LAGGARDS).map(|(workload, state)| format!("{workload} ({state})"));
+            message += &format!("; lagging: {}", named.collect::<Vec<_>>().join(", "));
+        }
+        if laggards.len() > NAMED_LAGGARDS {
+            message += &format!(" and {} more", laggards.len() - NAMED_LAGGARDS);
+        }
+        if let Some(replica) = self.unasked {
+            message += &format!("; replica {replica} could not be asked");
+        }
+        Condition { kind: "Enforced", status, reason, message }
+    }
+}
