@@ -24,10 +24,8 @@ pub enum Violation {
     NoConvergence,
 }
 
-pub fn always(schedule: &mut Schedule) -> Result<(), Violation> {
-    for node in &mut schedule.nodes {
-        of_node(node)?;
-    }
+pub fn status(schedule: &mut Schedule) -> Result<(), Violation> {
+    schedule.nodes.iter_mut().try_for_each(synced)?;
     if !schedule.index.is_loaded() {
         return Ok(());
     }
@@ -43,15 +41,17 @@ pub fn always(schedule: &mut Schedule) -> Result<(), Violation> {
     Ok(())
 }
 
-pub fn of_node(node: &mut Node) -> Result<(), Violation> {
+pub fn verdicts(node: &Node) -> Result<(), Violation> {
     let passing = node.envoy.admitted();
     if let Some(call) = passing.first_outside(node.may_pass) {
         return Err(Violation::WrongAllow(call));
     }
-    if let Some(call) = node.must_pass.first_outside(passing) {
-        return Err(Violation::WrongRefusal(call));
-    }
+    node.must_pass.first_outside(passing).map_or(Ok(()), |call| Err(Violation::WrongRefusal(call)))
+}
+
+pub fn synced(node: &mut Node) -> Result<(), Violation> {
     if is_synced(node) {
+        let passing = node.envoy.admitted();
         if passing != node.allowed {
             return Err(Violation::FalselySynced);
         }

@@ -53,6 +53,8 @@ pub struct Node {
 pub struct Schedule {
     random: StdRng,
     fault: Option<Fault>,
+    /// Reading status makes the server compile, so some schedules must go long without it.
+    status_probability: f64,
     now: Timestamp,
     pub world: World,
     pub index: Index,
@@ -104,7 +106,18 @@ impl Schedule {
             }
         };
         let nodes = PODS.map(&mut node).into();
-        Self { random, fault, now, world, index: empty_index(now), nodes, half_open: Vec::new(), log: Vec::new() }
+        let status_probability = if random.random_bool(0.4) { 1.0 } else { 0.15 };
+        Self {
+            random,
+            fault,
+            status_probability,
+            now,
+            world,
+            index: empty_index(now),
+            nodes,
+            half_open: Vec::new(),
+            log: Vec::new(),
+        }
     }
 
     fn play(&mut self) -> Result<(), Violation> {
@@ -115,7 +128,7 @@ impl Schedule {
         for _ in 0..STEPS {
             self.now += SignedDuration::from_millis(1);
             self.step()?;
-            invariants::always(self)?;
+            self.check()?;
         }
         self.log.push("faults stop".into());
         self.world.remove_poison();
@@ -133,7 +146,7 @@ impl Schedule {
             self.settle(node)?;
             invariants::converged(self, node)?;
         }
-        Ok(())
+        invariants::status(self)
     }
 
     fn step(&mut self) -> Result<(), Violation> {
@@ -176,7 +189,12 @@ impl Schedule {
         self.log.push(format!("the policies become {:?}", self.world));
         self.note_new_policies();
         self.index.apply(changes, self.now);
-        invariants::always(self)
+        self.check()
+    }
+
+    fn check(&mut self) -> Result<(), Violation> {
+        self.nodes.iter().try_for_each(invariants::verdicts)?;
+        if self.random.random_bool(self.status_probability) { invariants::status(self) } else { Ok(()) }
     }
 
     fn note_new_policies(&mut self) {
@@ -296,6 +314,10 @@ impl Schedule {
             }
             _ => return Ok(false),
         }
-        invariants::of_node(node).map(|()| true)
+        invariants::verdicts(node)?;
+        if self.random.random_bool(self.status_probability) {
+            invariants::synced(node)?;
+        }
+        Ok(true)
     }
 }
