@@ -89,3 +89,19 @@ impl fmt::Display for FilterName {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_filter_has_one_spelling() {
+        for name in ["rbacd.http.80", "rbacd.http.any", "rbacd.tcp.9000.deny", "rbacd.tcp.any-but-80-443.allow.2"] {
+            assert_eq!(FilterName::parse(name).unwrap().to_string(), name);
+        }
+        let near_misses = ["http.080", "http.+80", "http.80.1", "http.65536", "udp.1.deny", "tcp.1", "tcp.1.deny.0"];
+        for name in near_misses.into_iter().chain(["http.any-but-", "http.any-but-443-80", ""]) {
+            assert_eq!(FilterName::parse(&format!("rbacd.{name}")), None, "{name}");
+        }
+    }
+}

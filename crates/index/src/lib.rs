@@ -16,6 +16,8 @@ mod proxy;
 mod rollout;
 mod status;
 mod target;
+#[cfg(test)]
+mod tests;
 
 pub use fleet::merge;
 pub use index::{Index, Options};

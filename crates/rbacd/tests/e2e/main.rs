@@ -10,4 +10,5 @@ mod own_listeners;
 mod replicas;
 mod site;
 mod status;
+mod stored;
 mod updates;
