@@ -1,6 +1,7 @@
 //! The gRPC side of ADS: a thin shell around each proxy's state machine.
 
 mod admission;
+mod framing;
 mod wire;
 
 mod pb {
@@ -8,20 +9,28 @@ mod pb {
     tonic::include_proto!("envoy.service.discovery.v3");
 }
 
-use std::{future::poll_fn, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    future::{Ready, poll_fn, ready},
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
 
 use admission::Admission;
-use futures::stream::BoxStream;
+use framing::Requests;
 use jiff::Timestamp;
-use pb::aggregated_discovery_service_server::{AggregatedDiscoveryService, AggregatedDiscoveryServiceServer};
 use rbacd_identity::{Authority, TlsListener};
 use rbacd_index::Proxy;
 use tokio::{net::TcpListener, time::timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::{
-    Request, Response, Status, Streaming,
+    Request, Status,
+    body::Body,
+    server::NamedService,
     transport::{Server, server::TcpIncoming},
 };
+use tower::Service;
 use wire::Wire;
 
 use crate::Control;
@@ -34,7 +43,7 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(60);
 pub async fn serve_ads(control: Arc<Control>, listener: TcpListener) -> Result<(), tonic::transport::Error> {
     let stopped = control.stop.clone().cancelled_owned();
     grpc_server()
-        .add_service(AggregatedDiscoveryServiceServer::new(Ads { control, admission: Admission::Open }))
+        .add_service(Ads { control, admission: Admission::Open })
         .serve_with_incoming_shutdown(TcpIncoming::from(listener).with_nodelay(Some(true)), stopped)
         .await
 }
@@ -49,10 +58,7 @@ pub async fn serve_tls_ads(
     let stopped = control.stop.clone().cancelled_owned();
     grpc_server()
         .add_routes(authority.certificate_service(certificate_ttl))
-        .add_service(AggregatedDiscoveryServiceServer::new(Ads {
-            control,
-            admission: Admission::Certified(authority.into()),
-        }))
+        .add_service(Ads { control, admission: Admission::Certified(authority.into()) })
         .serve_with_incoming_shutdown(listener.into_stream(), stopped)
         .await
 }
@@ -64,48 +70,51 @@ fn grpc_server() -> Server {
         .max_concurrent_streams(64)
 }
 
+#[derive(Clone)]
 struct Ads {
     control: Arc<Control>,
     admission: Admission,
 }
 
-type Responses<T> = BoxStream<'static, Result<T, Status>>;
+impl NamedService for Ads {
+    const NAME: &str = "envoy.service.discovery.v3.AggregatedDiscoveryService";
+}
 
-#[tonic::async_trait]
-impl AggregatedDiscoveryService for Ads {
-    type StreamAggregatedResourcesStream = Responses<pb::DiscoveryResponse>;
-    type DeltaAggregatedResourcesStream = Responses<pb::DeltaDiscoveryResponse>;
+impl Service<http::Request<Body>> for Ads {
+    type Response = http::Response<Body>;
+    type Error = Infallible;
+    type Future = Ready<Result<Self::Response, Infallible>>;
 
-    async fn stream_aggregated_resources(
-        &self,
-        request: Request<Streaming<pb::DiscoveryRequest>>,
-    ) -> Result<Response<Self::StreamAggregatedResourcesStream>, Status> {
-        self.open(request).map(Response::new)
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
     }
 
-    async fn delta_aggregated_resources(
-        &self,
-        request: Request<Streaming<pb::DeltaDiscoveryRequest>>,
-    ) -> Result<Response<Self::DeltaAggregatedResourcesStream>, Status> {
-        self.open(request).map(Response::new)
+    fn call(&mut self, request: http::Request<Body>) -> Self::Future {
+        let opened = match request.uri().path().rsplit('/').next() {
+            Some("StreamAggregatedResources") => self.open::<pb::DiscoveryRequest>(Request::from_http(request)),
+            Some("DeltaAggregatedResources") => self.open::<pb::DeltaDiscoveryRequest>(Request::from_http(request)),
+            _ => Err(Status::unimplemented("ADS has no such method")),
+        };
+        ready(Ok(opened.unwrap_or_else(Status::into_http)))
     }
 }
 
 impl Ads {
     /// The stream runs only while the transport polls it, so a proxy that does not read has nothing queued for it.
-    fn open<R: Wire>(&self, request: Request<Streaming<R>>) -> Result<Responses<R::Response>, Status> {
+    fn open<R: Wire>(&self, request: Request<Body>) -> Result<http::Response<Body>, Status> {
         let peer = self.admission.peer(&request)?;
-        let (control, admission, mut requests) = (self.control.clone(), self.admission.clone(), request.into_inner());
-        Ok(Box::pin(async_stream::try_stream! {
-            let first = timeout(HELLO_TIMEOUT, requests.message()).await.map_err(|_| Status::deadline_exceeded("no request came"))?;
+        let (control, admission, mut requests) =
+            (self.control.clone(), self.admission.clone(), Requests::new(request.into_inner()));
+        Ok(framing::response(async_stream::try_stream! {
+            let first = timeout(HELLO_TIMEOUT, requests.next::<R>()).await.map_err(|_| Status::deadline_exceeded("no request came"))?;
             let mut first = first?.ok_or_else(|| Status::invalid_argument("no request came"))?;
             let (address, hello) = (peer.address, first.hello(peer)?);
             admission.check_namespace(&hello)?;
             let session = Session::start(control, hello);
             admission.count_impostor(&session.proxy, address);
             session.receive(first)?;
-            while let Some(response) = session.next_response(&mut requests).await? {
-                yield R::encode(response);
+            while let Some(response) = session.next_response::<R>(&mut requests).await? {
+                yield R::response_message(response);
             }
         }))
     }
@@ -132,11 +141,11 @@ impl Session {
     }
 
     /// `None` once the proxy has closed its side.
-    async fn next_response<R: Wire>(&self, requests: &mut Streaming<R>) -> Result<Option<rbacd_xds::Response>, Status> {
+    async fn next_response<R: Wire>(&self, requests: &mut Requests) -> Result<Option<rbacd_xds::Response>, Status> {
         loop {
             tokio::select! {
                 biased;
-                request = requests.message() => match request? {
+                request = requests.next::<R>() => match request? {
                     Some(request) => self.receive(request)?,
                     None => return Ok(None),
                 },
@@ -153,7 +162,7 @@ impl Session {
 
     fn receive(&self, request: impl Wire) -> Result<(), Status> {
         // We serve no other types, and an empty answer would tell the proxy that they do not exist.
-        let Some(request) = request.decode() else { return Ok(()) };
+        let Some(request) = request.into_request() else { return Ok(()) };
         let kind = request.kind;
         let outcome = self
             .proxy

@@ -10,14 +10,14 @@ use tonic::Status;
 
 use super::pb;
 
-pub trait Wire: Send + Sized + 'static {
-    type Response: Send + 'static;
+pub trait Wire: Message + Default + 'static {
+    type Response: Message + 'static;
     const IS_DELTA: bool;
 
     fn take_node(&mut self) -> Option<pb::Node>;
     /// `None` for a type that rbacd does not serve.
-    fn decode(self) -> Option<Request>;
-    fn encode(response: Response) -> Self::Response;
+    fn into_request(self) -> Option<Request>;
+    fn response_message(response: Response) -> Self::Response;
 
     fn hello(&mut self, peer: Peer) -> Result<Hello, Status> {
         let node = self.take_node().ok_or_else(|| Status::invalid_argument("the first request has no node"))?;
@@ -42,12 +42,12 @@ impl Wire for pb::DiscoveryRequest {
         self.node.take()
     }
 
-    fn decode(self) -> Option<Request> {
+    fn into_request(self) -> Option<Request> {
         let interest = Interest::StateOfTheWorld { names: self.resource_names, version: self.version_info };
         request(&self.type_url, self.response_nonce, self.error_detail, interest)
     }
 
-    fn encode(Response { kind, nonce, version, resources, .. }: Response) -> Self::Response {
+    fn response_message(Response { kind, nonce, version, resources, .. }: Response) -> Self::Response {
         pb::DiscoveryResponse {
             version_info: version.to_string(),
             resources: resources.into_iter().map(|resource| packed(kind, resource)).collect(),
@@ -65,7 +65,7 @@ impl Wire for pb::DeltaDiscoveryRequest {
         self.node.take()
     }
 
-    fn decode(self) -> Option<Request> {
+    fn into_request(self) -> Option<Request> {
         let interest = Interest::Delta {
             subscribe: self.resource_names_subscribe,
             unsubscribe: self.resource_names_unsubscribe,
@@ -74,7 +74,7 @@ impl Wire for pb::DeltaDiscoveryRequest {
         request(&self.type_url, self.response_nonce, self.error_detail, interest)
     }
 
-    fn encode(Response { kind, nonce, version, resources, removed, .. }: Response) -> Self::Response {
+    fn response_message(Response { kind, nonce, version, resources, removed, .. }: Response) -> Self::Response {
         let versioned = |resource: Resource| pb::Resource {
             name: resource.name.to_string(),
             version: resource.version.to_string(),
