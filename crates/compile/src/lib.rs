@@ -28,6 +28,7 @@ pub use cluster::authorizer_cluster;
 pub use drain::drained_ports;
 pub use json::RenderError;
 pub use layout::{Epochs, Layout};
+pub use listener::TCP_REPORT_INTERVAL;
 pub use names::{FilterName, Ports, TcpSlot};
 pub use node::{Exposure, HostPort, NodeDescription, Role};
 pub use outbound::{Destination, DestinationName, Endpoint};

@@ -1,6 +1,7 @@
 //! The catalog and the proxies, and which target each proxy has.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
     sync::Arc,
 };
@@ -160,6 +161,15 @@ impl Index {
         }
     }
 
+    /// The workload that a proxy claims, if the source has it or the proxy may describe it.
+    pub fn workload_of(&self, node: &NodeDescription) -> Option<Cow<'_, Workload>> {
+        let name = &node.workload;
+        self.catalog.workload(name).map(|known| Cow::Borrowed(&**known)).or_else(|| {
+            let labels = node.labels.clone().filter(|_| self.options.accept_described_workloads)?;
+            Some(Cow::Owned(Workload { trusted_hops: node.trusted_hops, ..Workload::described(name.clone(), labels) }))
+        })
+    }
+
     pub(crate) fn was_deleted(&self, name: &Name) -> bool {
         self.deletions.contains(name)
     }
@@ -202,16 +212,8 @@ impl Index {
 
     fn assignment(&mut self, proxy: &Proxy, node: &NodeDescription) -> Assignment {
         let name = &node.workload;
-        let described;
-        let workload: Option<&Workload> = match (self.catalog.workload(name), &node.labels) {
-            (Some(workload), _) => Some(workload),
-            (None, Some(labels)) if self.options.accept_described_workloads => {
-                described =
-                    Workload { trusted_hops: node.trusted_hops, ..Workload::described(name.clone(), labels.clone()) };
-                Some(&described)
-            }
-            (None, _) => None,
-        };
+        let workload = self.workload_of(node);
+        let workload = workload.as_deref();
         if let Some(identity) = &proxy.peer.identity
             && (identity.namespace != *name.namespace
                 || workload.is_some_and(|known| known.service_account != identity.service_account))

@@ -8,6 +8,7 @@ use std::{
 use ipnet::IpNet;
 use jiff::Timestamp;
 use parking_lot::{Mutex, RwLock};
+use rbacd_evidence::Store;
 use rbacd_index::{Index, Options, ProxyStatus};
 use rbacd_policy::{Change, Kind, MeshConfig};
 use rbacd_sources::{KeyFetcher, Sink, Source};
@@ -30,6 +31,7 @@ const EXPIRY_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Control {
     pub(crate) index: RwLock<Index>,
+    pub(crate) evidence: Mutex<Store>,
     pub(crate) metrics: Metrics,
     pub(crate) source: OnceLock<Source>,
     pub(crate) keys: KeyFetcher,
@@ -54,6 +56,7 @@ impl Control {
             streams: Streams::default(),
             ranges: Mutex::default(),
             index: RwLock::new(Index::new(options)),
+            evidence: Mutex::new(Store::new(format!("{:x}", rand::random::<u64>()), Timestamp::now())),
             metrics: Metrics::new(),
             source: OnceLock::new(),
             keys: KeyFetcher::new(sink_of(weak.clone()), stop.clone()),

@@ -1,5 +1,6 @@
 //! ADS and the status API around the index.
 
+mod access_log;
 mod ads;
 mod api;
 mod control;

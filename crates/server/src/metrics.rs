@@ -22,6 +22,8 @@ pub(crate) struct Metrics {
     pushes: Family<Label, Counter>,
     rejections: Family<Label, Counter>,
     pub change_to_ack: Histogram,
+    pub reports: Counter,
+    dropped_reports: Counter,
     proxies: Family<Label, Gauge>,
     source_healthy: Gauge,
     invalid_policies: Gauge,
@@ -46,6 +48,8 @@ impl Metrics {
                 "From a change to a proxy's last acknowledgement of it",
                 latencies,
             ),
+            reports: add(r, "decision_reports", "Access log entries that proxies sent", Counter::default()),
+            dropped_reports: add(r, "dropped_decisions", "Reported decisions that were not kept", Counter::default()),
             proxies: add(r, "proxies", "Proxies of this replica", Family::default()),
             source_healthy: add(
                 r,
@@ -110,6 +114,9 @@ impl Control {
         let failing =
             self.keys.health().into_iter().filter(|keys| matches!(keys.state, KeyState::Stale | KeyState::Unavailable));
         metrics.failing_key_sets.set(failing.count() as i64);
+        let evidence = self.evidence.lock();
+        metrics.dropped_reports.inc_by(evidence.dropped() - metrics.dropped_reports.get());
+        drop(evidence);
         let mut text = String::new();
         encode(&mut text, &metrics.registry.lock()).map(|()| text)
     }

@@ -4,7 +4,7 @@ pub mod ext_authz;
 mod identity;
 pub mod jwt;
 mod lookup;
-mod matcher;
+pub mod matcher;
 pub mod rbac;
 
 /// How rules are written. The verdict, and the rule that is named for it, are the same in each.

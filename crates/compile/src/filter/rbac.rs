@@ -43,6 +43,8 @@ struct HttpRbac {
     shadow_rules: Option<RuleSet>,
     #[prost(string, tag = "3")]
     shadow_rules_stat_prefix: String,
+    #[prost(string, tag = "6")]
+    rules_stat_prefix: String,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -62,6 +64,8 @@ struct NetworkRbac {
 pub struct Rbac<'a> {
     enforced: Option<(Action, &'a Rules)>,
     shadow: Option<(Action, &'a Rules, &'static str)>,
+    /// Only on HTTP.
+    enforced_prefix: &'static str,
 }
 
 impl<'a> Rbac<'a> {
@@ -78,7 +82,12 @@ impl<'a> Rbac<'a> {
     }
 
     pub fn refusing(rules: &'a Rules) -> Self {
-        Self { enforced: Some((Action::Deny, rules)), shadow: None }
+        Self { enforced: Some((Action::Deny, rules)), ..Self::default() }
+    }
+
+    /// Keeps a later filter from overwriting the name of the AUDIT rule that matched.
+    pub fn naming_audit_rule(self) -> Self {
+        Self { enforced_prefix: "audit_", ..self }
     }
 
     /// Adds shadow rules whose match switches the external authorizer on.
@@ -90,6 +99,7 @@ impl<'a> Rbac<'a> {
         Self {
             enforced: stage.enforced.as_ref().map(|rules| (action, rules)),
             shadow: stage.shadow.as_ref().map(|rules| (action, rules, prefix)),
+            ..Self::default()
         }
     }
 
@@ -119,10 +129,11 @@ impl<'a> Rbac<'a> {
         let rules = self.enforced.map(|(action, rules)| rule_set(action, rules, shape));
         let shadow_rules = self.shadow.map(|(action, rules, _)| rule_set(action, rules, shape));
         let shadow_rules_stat_prefix = self.shadow.map_or("", |(_, _, prefix)| prefix).to_owned();
+        let rules_stat_prefix = self.enforced_prefix.to_owned();
         match transport {
             Transport::Http => Any {
                 type_url: http::Rbac::type_url(),
-                value: HttpRbac { rules, shadow_rules, shadow_rules_stat_prefix }.encode_to_vec(),
+                value: HttpRbac { rules, shadow_rules, shadow_rules_stat_prefix, rules_stat_prefix }.encode_to_vec(),
             },
             Transport::Tcp => Any {
                 type_url: network::Rbac::type_url(),

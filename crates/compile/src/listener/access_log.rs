@@ -1,22 +1,114 @@
-//! The access log that the mesh configuration's `accessLogFile` turns on.
+//! The access logs: decisions to rbacd, and every request to the mesh configuration's `accessLogFile`.
+
+use std::time::Duration;
 
 use envoy_types::pb::envoy::{
-    config::accesslog::v3::{AccessLog, access_log::ConfigType},
-    extensions::access_loggers::file::v3::{FileAccessLog, file_access_log::AccessLogFormat},
+    config::{
+        accesslog::v3::{
+            AccessLog, AccessLogFilter, AndFilter, ComparisonFilter, ExtensionFilter, LogTypeFilter, MetadataFilter,
+            OrFilter, ResponseFlagFilter, StatusCodeFilter, access_log::ConfigType,
+            access_log_filter::FilterSpecifier as When, comparison_filter::Op, extension_filter,
+        },
+        core::v3::{
+            ApiVersion, GrpcService, RuntimeUInt32,
+            grpc_service::{EnvoyGrpc, TargetSpecifier},
+        },
+    },
+    data::accesslog::v3::AccessLogType,
+    extensions::{
+        access_loggers::{
+            file::v3::{FileAccessLog, file_access_log::AccessLogFormat},
+            filters::cel::v3::ExpressionFilter,
+            grpc::v3::{CommonGrpcAccessLogConfig, HttpGrpcAccessLogConfig, TcpGrpcAccessLogConfig},
+        },
+        filters::network::tcp_proxy::v3::tcp_proxy::TcpAccessLogOptions,
+    },
+    r#type::matcher::v3::{ValueMatcher, value_matcher::MatchPattern},
 };
 use rbacd_policy::Transport;
 
 use crate::{
     Layout,
-    filter::rbac::filter_name,
-    proto::{pack, text_format},
+    bootstrap::XDS_CLUSTER,
+    filter::{matcher::metadata, rbac::filter_name},
+    proto::{duration, flag, pack, text_format},
 };
 
+/// How often an open TCP connection is reported. Otherwise one that never closes would never be seen.
+pub const TCP_REPORT_INTERVAL: Duration = Duration::from_secs(5);
+
 pub fn logs(layout: &Layout, transport: Transport) -> Vec<AccessLog> {
-    let path = layout.mesh.access_log_file.clone();
-    if path.is_empty() {
-        return Vec::new();
+    [decisions(transport)].into_iter().chain(file(layout, transport)).collect()
+}
+
+pub fn tcp_options() -> Option<TcpAccessLogOptions> {
+    Some(TcpAccessLogOptions { access_log_flush_interval: duration(TCP_REPORT_INTERVAL), ..Default::default() })
+}
+
+/// The same on every port, so that each of Envoy's workers needs one stream for HTTP and one for TCP.
+fn decisions(transport: Transport) -> AccessLog {
+    let target = TargetSpecifier::EnvoyGrpc(EnvoyGrpc { cluster_name: XDS_CLUSTER.to_owned(), ..Default::default() });
+    let common_config = Some(CommonGrpcAccessLogConfig {
+        log_name: "rbacd".to_owned(),
+        grpc_service: Some(GrpcService { target_specifier: Some(target), ..Default::default() }),
+        transport_api_version: ApiVersion::V3.into(),
+        ..Default::default()
+    });
+    let (name, config) = match transport {
+        Transport::Http => {
+            // The entry's own field knows only the common methods.
+            let additional_request_headers_to_log = vec![":method".to_owned()];
+            let log = HttpGrpcAccessLogConfig { common_config, additional_request_headers_to_log, ..Default::default() };
+            ("envoy.access_loggers.http_grpc", pack(&log))
+        }
+        Transport::Tcp => ("envoy.access_loggers.tcp_grpc", pack(&TcpGrpcAccessLogConfig { common_config })),
+    };
+    let rbac = filter_name(transport);
+    let reasons = [
+        has_metadata(rbac, "istio_dry_run_deny_shadow_effective_policy_id", MatchPattern::PresentMatch(true)),
+        // A match counts too: it may be another policy's than the one that is enforced first.
+        has_metadata(rbac, "istio_dry_run_allow_shadow_engine_result", MatchPattern::PresentMatch(true)),
+        has_metadata("envoy.common", "access_log_hint", MatchPattern::BoolMatch(true)),
+        When::ResponseFlagFilter(ResponseFlagFilter { flags: vec!["UAEX".to_owned()] }),
+        is_refused(transport),
+    ];
+    AccessLog {
+        name: name.to_owned(),
+        config_type: Some(ConfigType::TypedConfig(config)),
+        filter: Some(only(When::OrFilter(OrFilter { filters: reasons.map(only).into() }))),
     }
+}
+
+fn is_refused(transport: Transport) -> When {
+    if transport == Transport::Tcp {
+        return expression("connection.termination_details.startsWith('rbac_')");
+    }
+    // The status comes first, so that ordinary requests do not pay for the expression.
+    let value = Some(RuntimeUInt32 { default_value: 401, ..Default::default() });
+    let failed = When::StatusCodeFilter(StatusCodeFilter { comparison: Some(ComparisonFilter { op: Op::Ge.into(), value }) });
+    let by_a_filter = expression("response.code_details.startsWith('rbac_')||response.code_details.startsWith('jwt_')");
+    When::AndFilter(AndFilter { filters: vec![only(failed), only(by_a_filter)] })
+}
+
+fn has_metadata(namespace: &str, key: &str, pattern: MatchPattern) -> When {
+    let matcher = Some(metadata(namespace, [key], ValueMatcher { match_pattern: Some(pattern) }));
+    When::MetadataFilter(MetadataFilter { matcher, match_if_key_not_found: flag(false) })
+}
+
+fn expression(text: &str) -> When {
+    let config = pack(&ExpressionFilter { expression: text.to_owned(), ..Default::default() });
+    When::ExtensionFilter(ExtensionFilter {
+        name: "envoy.access_loggers.extension_filters.cel".to_owned(),
+        config_type: Some(extension_filter::ConfigType::TypedConfig(config)),
+    })
+}
+
+fn only(when: When) -> AccessLogFilter {
+    AccessLogFilter { filter_specifier: Some(when) }
+}
+
+fn file(layout: &Layout, transport: Transport) -> Option<AccessLog> {
+    let path = Some(layout.mesh.access_log_file.clone()).filter(|path| !path.is_empty())?;
     let request = match transport {
         Transport::Http => {
             "method=%REQ(:METHOD)% path=%PATH(NQ:PATH)% status=%RESPONSE_CODE% details=%RESPONSE_CODE_DETAILS%"
@@ -33,9 +125,10 @@ pub fn logs(layout: &Layout, transport: Transport) -> Vec<AccessLog> {
         dry_run("allow", "engine_result"),
     );
     let log = FileAccessLog { path, access_log_format: Some(AccessLogFormat::LogFormat(text_format(&line))) };
-    vec![AccessLog {
+    let once = When::LogTypeFilter(LogTypeFilter { types: vec![AccessLogType::TcpPeriodic.into()], exclude: true });
+    Some(AccessLog {
         name: "envoy.access_loggers.file".to_owned(),
         config_type: Some(ConfigType::TypedConfig(pack(&log))),
-        filter: None,
-    }]
+        filter: Some(only(once)),
+    })
 }

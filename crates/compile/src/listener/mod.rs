@@ -4,6 +4,7 @@ mod access_log;
 mod filter_chain;
 mod http;
 
+pub use access_log::TCP_REPORT_INTERVAL;
 use envoy_types::pb::envoy::{
     config::{
         core::v3::TrafficDirection,

@@ -5,6 +5,7 @@ use std::{net::SocketAddr, sync::Arc};
 use rbacd_compile::NodeDescription;
 use rbacd_identity::{Authority, Reason, Refusal, TlsPeer};
 use rbacd_index::{Hello, Peer, PeerIdentity, Proxy};
+use rbacd_policy::Workload;
 use tonic::Request;
 
 #[derive(Clone)]
@@ -39,6 +40,14 @@ impl Admission {
             }
             _ => Ok(()),
         }
+    }
+
+    pub fn check_account(&self, peer: &Peer, workload: &Workload) -> Result<(), Refusal> {
+        let (Self::Certified(authority), Some(identity)) = (self, &peer.identity) else { return Ok(()) };
+        if identity.namespace == *workload.name.namespace && identity.service_account == workload.service_account {
+            return Ok(());
+        }
+        Err(authority.refuse(peer.address, Refusal::new(Reason::OtherWorkload, identity.is_not_for(&workload.name))))
     }
 
     /// Its stream stays open, so that the index can lock down what it may hold from before its workload changed account.

@@ -17,7 +17,7 @@ use std::{
     time::Duration,
 };
 
-use admission::Admission;
+pub(crate) use admission::Admission;
 use framing::Requests;
 use jiff::Timestamp;
 use rbacd_identity::{Authority, TlsListener};
@@ -32,23 +32,26 @@ use tonic::{
 };
 use tower::Service;
 use wire::Wire;
+pub(crate) use wire::read_hello;
 
-use crate::Control;
+use crate::{Control, access_log};
 
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(20);
 const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(10);
-const HELLO_TIMEOUT: Duration = Duration::from_secs(60);
+pub(crate) const HELLO_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Serves plaintext ADS until the control plane stops.
+/// Serves plaintext ADS and the access log service until the control plane stops.
 pub async fn serve_ads(control: Arc<Control>, listener: TcpListener) -> Result<(), tonic::transport::Error> {
     let stopped = control.stop.clone().cancelled_owned();
     grpc_server()
+        .add_service(access_log::service(control.clone(), Admission::Open))
         .add_service(Ads { control, admission: Admission::Open })
         .serve_with_incoming_shutdown(TcpIncoming::from(listener).with_nodelay(Some(true)), stopped)
         .await
 }
 
-/// Serves the certificate service to anyone, and ADS to those who show a certificate, until the control plane stops.
+/// Serves the certificate service to anyone, and ADS and the access log service to those who show a certificate,
+/// until the control plane stops.
 pub async fn serve_tls_ads(
     control: Arc<Control>,
     listener: TlsListener,
@@ -56,9 +59,11 @@ pub async fn serve_tls_ads(
     certificate_ttl: Duration,
 ) -> Result<(), tonic::transport::Error> {
     let stopped = control.stop.clone().cancelled_owned();
+    let (certificates, admission) = (authority.certificate_service(certificate_ttl), Admission::Certified(authority.into()));
     grpc_server()
-        .add_routes(authority.certificate_service(certificate_ttl))
-        .add_service(Ads { control, admission: Admission::Certified(authority.into()) })
+        .add_routes(certificates)
+        .add_service(access_log::service(control.clone(), admission.clone()))
+        .add_service(Ads { control, admission })
         .serve_with_incoming_shutdown(listener.into_stream(), stopped)
         .await
 }

@@ -1,7 +1,7 @@
 //! The two variants of the protocol, to and from the state machine's messages.
 
 use envoy_types::pb::google::protobuf::{self, Struct, value::Kind as ValueKind};
-use prost::Message;
+use prost::{Message, bytes::Bytes};
 use rbacd_compile::{salted_filter, salted_secret};
 use rbacd_index::{Hello, Peer};
 use rbacd_xds::{Interest, Kind, Request, Resource, Response};
@@ -21,17 +21,25 @@ pub trait Wire: Message + Default + 'static {
 
     fn hello(&mut self, peer: Peer) -> Result<Hello, Status> {
         let node = self.take_node().ok_or_else(|| Status::invalid_argument("the first request has no node"))?;
-        let mut metadata =
-            Struct::decode(&*node.metadata).map_err(|error| Status::invalid_argument(error.to_string()))?;
-        let version = node.user_agent_build_version.and_then(|build| build.version);
-        Ok(Hello {
-            id: node.id,
-            metadata: metadata.fields.remove("rbacd").map_or(Value::Null, to_json),
-            envoy_version: version.map(|version| (version.major_number, version.minor_number, version.patch)),
-            delta: Self::IS_DELTA,
-            peer,
-        })
+        hello(node, Self::IS_DELTA, peer)
     }
+}
+
+/// From the encoded node of a stream that is not ADS.
+pub fn read_hello(node: Bytes, peer: Peer) -> Result<Hello, Status> {
+    hello(pb::Node::decode(node).map_err(|error| Status::invalid_argument(error.to_string()))?, false, peer)
+}
+
+fn hello(node: pb::Node, delta: bool, peer: Peer) -> Result<Hello, Status> {
+    let mut metadata = Struct::decode(&*node.metadata).map_err(|error| Status::invalid_argument(error.to_string()))?;
+    let version = node.user_agent_build_version.and_then(|build| build.version);
+    Ok(Hello {
+        id: node.id,
+        metadata: metadata.fields.remove("rbacd").map_or(Value::Null, to_json),
+        envoy_version: version.map(|version| (version.major_number, version.minor_number, version.patch)),
+        delta,
+        peer,
+    })
 }
 
 impl Wire for pb::DiscoveryRequest {

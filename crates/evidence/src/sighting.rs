@@ -1,0 +1,162 @@
+//! One request or connection, as a proxy reports it.
+
+use std::{
+    fmt,
+    hash::{DefaultHasher, Hash, Hasher},
+    net::IpAddr,
+    str::FromStr,
+};
+
+use rbacd_policy::{Action, Profile};
+use serde::{Deserialize, Serialize};
+
+const MAX_PATH: usize = 256;
+
+/// All that is kept of a request itself.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Call {
+    /// The workload's port.
+    pub port: u16,
+    /// The identity in its certificate, without `spiffe://`. `None` is plaintext.
+    pub caller: Option<String>,
+    /// Kept only for a caller without an identity.
+    pub source_ip: Option<IpAddr>,
+    /// `None` on TCP, as is `path`.
+    pub method: Option<String>,
+    pub path: Option<String>,
+    /// `path` is only how the real ones start.
+    pub path_is_prefix: bool,
+}
+
+impl Call {
+    pub fn tcp(port: u16, caller: Option<String>, source_ip: Option<IpAddr>) -> Self {
+        let source_ip = source_ip.filter(|_| caller.is_none());
+        Self { port, caller, source_ip, method: None, path: None, path_is_prefix: false }
+    }
+
+    /// Leaves out the query, and the parameters after a `;`, where sessions are often named.
+    pub fn with_request(self, method: String, target: &[u8]) -> Self {
+        let path = target.split(|byte| b"?#".contains(byte)).next().unwrap_or_default();
+        let readable = path.iter().take(MAX_PATH).take_while(|byte| byte.is_ascii_graphic()).count();
+        let kept = path[..readable].iter().position(|byte| *byte == b';').map_or(readable, |at| at + 1);
+        let text = String::from_utf8_lossy(&path[..kept]).into_owned();
+        Self { method: Some(method), path: Some(text), path_is_prefix: kept < path.len(), ..self }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Sighting {
+    pub call: Call,
+    pub verdict: Verdict,
+    /// The first rule by name that matched, of all dry-run DENY policies.
+    pub dry_run_deny: Option<String>,
+    pub dry_run_allow: DryRunAllow,
+    pub audit_rule: Option<String>,
+    pub under: PolicySet,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Verdict {
+    Passed,
+    NoAllowRule,
+    /// A DENY rule, or the CUSTOM rule whose authorizer did not agree.
+    RefusedBy(String),
+    Unauthenticated,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum DryRunAllow {
+    /// There was no such policy, or the request was refused before it.
+    NotAsked,
+    Missed,
+    /// The first rule by name that matched.
+    Matched(String),
+}
+
+/// Stands for the policies that selected a workload at some time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PolicySet {
+    fingerprint: u64,
+    pub(crate) denies_by_default: bool,
+}
+
+impl PolicySet {
+    pub fn of(profile: &Profile) -> Self {
+        let mut hasher = DefaultHasher::new();
+        profile.resources().for_each(|(_, meta)| (&meta.name, &meta.digest).hash(&mut hasher));
+        let denies_by_default = profile.policies.iter().any(|policy| policy.action == Action::Allow && !policy.dry_run);
+        Self { fingerprint: hasher.finish(), denies_by_default }
+    }
+}
+
+/// The "would" outcomes suppose that all dry-run policies are enforced together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Outcome {
+    Denied,
+    Unauthenticated,
+    WouldDeny,
+    WouldAllow,
+    Audited,
+    /// Reported only because a dry-run ALLOW policy selects the workload.
+    Allowed,
+}
+
+impl Outcome {
+    const ALL: [Self; 6] =
+        [Self::Denied, Self::Unauthenticated, Self::WouldDeny, Self::WouldAllow, Self::Audited, Self::Allowed];
+
+    fn word(self) -> &'static str {
+        match self {
+            Self::Denied => "denied",
+            Self::Unauthenticated => "unauthenticated",
+            Self::WouldDeny => "would-deny",
+            Self::WouldAllow => "would-allow",
+            Self::Audited => "audited",
+            Self::Allowed => "allowed",
+        }
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.word())
+    }
+}
+
+impl FromStr for Outcome {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let found = Self::ALL.into_iter().find(|outcome| outcome.word() == text);
+        found.ok_or_else(|| format!("write one of {}", Self::ALL.map(Self::word).join(", ")))
+    }
+}
+
+impl Sighting {
+    /// With the rule behind it, if there is one.
+    pub(crate) fn outcome(&self) -> (Outcome, Option<&String>) {
+        match (&self.verdict, &self.dry_run_deny, &self.dry_run_allow) {
+            (Verdict::Unauthenticated, ..) => (Outcome::Unauthenticated, None),
+            (Verdict::RefusedBy(rule), ..) => (Outcome::Denied, Some(rule)),
+            (Verdict::NoAllowRule, None, DryRunAllow::Matched(rule)) => (Outcome::WouldAllow, Some(rule)),
+            (Verdict::NoAllowRule, ..) => (Outcome::Denied, None),
+            (Verdict::Passed, Some(rule), _) => (Outcome::WouldDeny, Some(rule)),
+            // Beside an enforced ALLOW that let it pass, a dry-run ALLOW that misses changes nothing.
+            (Verdict::Passed, None, DryRunAllow::Missed) if !self.under.denies_by_default => (Outcome::WouldDeny, None),
+            (Verdict::Passed, ..) if self.audit_rule.is_some() => (Outcome::Audited, self.audit_rule.as_ref()),
+            (Verdict::Passed, None, DryRunAllow::Matched(rule)) => (Outcome::Allowed, Some(rule)),
+            (Verdict::Passed, ..) => (Outcome::Allowed, None),
+        }
+    }
+
+    /// A request that is marked for audit counts as audited whatever else became of it.
+    pub(crate) fn has_outcome(&self, wanted: Outcome) -> bool {
+        self.outcome().0 == wanted || (wanted == Outcome::Audited && self.audit_rule.is_some())
+    }
+}

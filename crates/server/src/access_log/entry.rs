@@ -1,0 +1,132 @@
+//! One access log entry to the little that is kept of it.
+
+use std::net::{IpAddr, SocketAddr};
+
+use envoy_types::pb::envoy::data::accesslog::v3::AccessLogType;
+use prost::{Message, bytes::Bytes};
+use rbacd_compile::{Role, TCP_REPORT_INTERVAL};
+use rbacd_evidence::{Call, DryRunAllow, PolicySet, Sighting, Verdict};
+use rbacd_policy::{DryRun, Profile, Request, StageKind, Transport, Workload, evaluate};
+
+use super::pb;
+
+/// More than any real identity or rule name has.
+const MAX_NAME: usize = 512;
+const MAX_METHOD: usize = 32;
+
+/// The proxy at the other end of a stream.
+pub(super) struct Reporter<'a> {
+    pub workload: Workload,
+    role: &'a Role,
+    profile: Profile,
+    policies: PolicySet,
+}
+
+impl<'a> Reporter<'a> {
+    pub fn new(role: &'a Role, profile: Profile, workload: Workload) -> Self {
+        Self { workload, role, policies: PolicySet::of(&profile), profile }
+    }
+
+    /// Also tells whether the entry is about a connection that has been reported before.
+    pub fn read(&self, transport: Transport, entry: Bytes) -> Option<(Sighting, bool)> {
+        match transport {
+            Transport::Http => Some((self.request(pb::HttpEntry::decode(entry).ok()?)?, false)),
+            Transport::Tcp => self.connection(&pb::TcpEntry::decode(entry).ok()?.common_properties?),
+        }
+    }
+
+    fn request(&self, entry: pb::HttpEntry) -> Option<Sighting> {
+        let (common, request) = (entry.common_properties?, entry.request?);
+        let details = entry.response.unwrap_or_default().response_code_details;
+        let findings = findings(&common, "envoy.filters.http.rbac");
+        let seen = self.sighting(&common, &findings, &details)?;
+        let method = text(request.request_headers.get(":method")?, MAX_METHOD);
+        let audit_rule = finding(&findings, "audit_enforced_effective_policy_id");
+        Some(Sighting { call: seen.call.with_request(method, &request.path), audit_rule, ..seen })
+    }
+
+    fn connection(&self, common: &pb::Common) -> Option<(Sighting, bool)> {
+        let rbac = findings(common, "envoy.filters.network.rbac");
+        let mut seen = self.sighting(common, &rbac, &common.connection_termination_details)?;
+        if findings(common, "envoy.common").fields.get("access_log_hint").is_some_and(|hint| hint.bool_value) {
+            seen.audit_rule = Some(self.audit_rule(common, &seen.call).unwrap_or_else(|| "unknown".to_owned()));
+        }
+        let intervals = common.duration.map_or(0, |age| age.seconds) / TCP_REPORT_INTERVAL.as_secs() as i64;
+        let is_open = common.access_log_type == AccessLogType::TcpPeriodic as i32;
+        // A refusal ends the connection, so it is reported only once however long the caller was silent.
+        let is_repeat = seen.verdict == Verdict::Passed && intervals > i64::from(is_open);
+        Some((seen, is_repeat))
+    }
+
+    fn sighting(&self, common: &pb::Common, findings: &pb::Findings, details: &[u8]) -> Option<Sighting> {
+        let names = common.tls_properties.iter().flat_map(|tls| &tls.peer_certificate_properties);
+        let uri = names.flat_map(|peer| &peer.subject_alt_name).map(|name| &name.uri).find(|uri| !uri.is_empty());
+        let caller = uri.map(|uri| text(uri.strip_prefix(b"spiffe://").unwrap_or(uri), MAX_NAME));
+        let source = address(&common.downstream_direct_remote_address).map(|source| source.ip());
+        let port = self.workload_port(address(&common.downstream_local_address)?)?;
+
+        let authorizer_refused = common.response_flags.as_ref().is_some_and(|it| it.unauthorized_details.is_some());
+        let matched = details.strip_prefix(b"rbac_access_denied_matched_policy[").and_then(|it| it.strip_suffix(b"]"));
+        let verdict = match matched {
+            Some(b"none") => Verdict::NoAllowRule,
+            Some(rule) => Verdict::RefusedBy(text(rule, MAX_NAME)),
+            None if details.starts_with(b"jwt_authn_access_denied") => Verdict::Unauthenticated,
+            None if authorizer_refused => {
+                Verdict::RefusedBy(finding(findings, "istio_ext_authz_shadow_effective_policy_id")?)
+            }
+            None => Verdict::Passed,
+        };
+        let dry_run_allow = match finding(findings, "istio_dry_run_allow_shadow_effective_policy_id") {
+            Some(rule) => DryRunAllow::Matched(rule),
+            None if findings.fields.contains_key("istio_dry_run_allow_shadow_engine_result") => DryRunAllow::Missed,
+            None => DryRunAllow::NotAsked,
+        };
+        Some(Sighting {
+            call: Call::tcp(port, caller, source),
+            verdict,
+            dry_run_deny: finding(findings, "istio_dry_run_deny_shadow_effective_policy_id"),
+            dry_run_allow,
+            audit_rule: None,
+            under: self.policies,
+        })
+    }
+
+    fn workload_port(&self, local: SocketAddr) -> Option<u16> {
+        let Role::Standalone { listen, .. } = self.role else { return Some(local.port()) };
+        let on_port = || listen.iter().filter(|exposure| exposure.address.port() == local.port());
+        let exact = on_port().find(|exposure| exposure.address.ip().to_canonical() == local.ip());
+        Some(exact.or_else(|| on_port().find(|exposure| exposure.address.ip().is_unspecified()))?.workload_port)
+    }
+
+    /// Envoy does not name it on TCP, but here the entry holds all that a rule can look at.
+    fn audit_rule(&self, common: &pb::Common, call: &Call) -> Option<String> {
+        let request = Request {
+            port: call.port,
+            principal: call.caller.clone(),
+            source_ip: address(&common.downstream_direct_remote_address)?.ip(),
+            destination_ip: address(&common.downstream_local_address)?.ip(),
+            sni: common.tls_properties.as_ref().map(|tls| text(&tls.tls_sni_hostname, MAX_NAME)).unwrap_or_default(),
+            http: None,
+        };
+        let stages = evaluate(&self.profile, &request, DryRun::Ignore).stages;
+        Some(stages.into_iter().find(|stage| stage.kind == StageKind::Audit)?.rule?.name)
+    }
+}
+
+fn findings(common: &pb::Common, namespace: &str) -> pb::Findings {
+    let encoded = common.metadata.as_ref().and_then(|metadata| metadata.filter_metadata.get(namespace));
+    encoded.and_then(|encoded| pb::Findings::decode(encoded.clone()).ok()).unwrap_or_default()
+}
+
+fn finding(findings: &pb::Findings, key: &str) -> Option<String> {
+    findings.fields.get(key).map(|found| text(&found.string_value, MAX_NAME)).filter(|text| !text.is_empty())
+}
+
+fn address(address: &Option<pb::Address>) -> Option<SocketAddr> {
+    let socket = address.as_ref()?.socket_address.as_ref()?;
+    Some(SocketAddr::new(socket.address.parse::<IpAddr>().ok()?.to_canonical(), socket.port_value.try_into().ok()?))
+}
+
+fn text(bytes: &[u8], limit: usize) -> String {
+    String::from_utf8_lossy(&bytes[..bytes.len().min(limit)]).into_owned()
+}
