@@ -1,0 +1,59 @@
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use rbacd_evidence::Suggestion;
+use rbacd_policy::Name;
+use rbacd_server::{Gathered, SuggestQuestion};
+use serde_json::json;
+
+use super::{Since, time, warn_of_gaps};
+use crate::{
+    client::Server,
+    output::{self, Format, escape},
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "Exits with 1 if nothing was seen, or if the policies may not admit all that was.")]
+pub struct Args {
+    #[command(flatten)]
+    server: Server,
+    /// Only for this namespace
+    #[arg(short, long)]
+    namespace: Option<String>,
+    /// Only from requests to this workload
+    #[arg(long, value_name = "NS/NAME")]
+    workload: Option<Name>,
+    #[command(flatten)]
+    since: Since,
+    /// Annotate the policies with istio.io/dry-run
+    #[arg(long)]
+    dry_run: bool,
+    /// Text is YAML, and JSON is a List; kubectl applies both
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let question =
+        SuggestQuestion { namespace: args.namespace, workload: args.workload, since_seconds: args.since.seconds() };
+    let found: Gathered<Suggestion> = args.server.connect().await?.get("/v1/suggest", &question).await?;
+    let Suggestion { mut policies, notes, omitted, coverage } = found.answer;
+    notes.iter().for_each(|note| output::note(format_args!("note: {}\n", escape(note))));
+    omitted.iter().for_each(|omission| output::note(format_args!("warning: {}\n", escape(omission))));
+    let has_gaps = warn_of_gaps(coverage, &found.unasked) || !omitted.is_empty();
+    if policies.is_empty() {
+        bail!(
+            "no usable traffic was reported since {}; apply an ALLOW policy that has no rules and the annotation \
+             istio.io/dry-run, and let traffic flow",
+            time(coverage.collected_since)
+        );
+    }
+    for policy in policies.iter_mut().filter(|_| args.dry_run) {
+        policy["metadata"]["annotations"] = json!({"istio.io/dry-run": "true"});
+    }
+    match args.output {
+        Format::Json => output::print_json(&json!({"apiVersion": "v1", "kind": "List", "items": policies}))?,
+        Format::Text => output::print(serde_saphyr::to_string_multiple(&policies)?)?,
+    }
+    Ok(output::exit_code(has_gaps))
+}

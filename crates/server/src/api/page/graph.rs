@@ -1,0 +1,155 @@
+//! `GET /page/graph`: who may call a screenful of applications.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, hash_map::Entry},
+    sync::Arc,
+};
+
+use axum::{
+    Extension, Json,
+    extract::{Query, State},
+};
+use rbacd_analysis::diff::{self, Access, Caller, Example, who_can};
+use rbacd_evidence::application_labels;
+use rbacd_policy::{Catalog, Change, Decision, Name, Object, Shared, Workload};
+use serde::{Deserialize, Serialize};
+
+use super::Slice;
+use crate::{
+    Control,
+    api::{ApiError, Viewer, evidence::require_loaded, off_thread, proxies::readable_namespaces},
+};
+
+const TARGETS: usize = 8;
+const MAX_CALLERS: usize = 12;
+const BUDGET: u64 = diff::DEFAULT_BUDGET / 10;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct View {
+    namespace: Option<String>,
+    search: String,
+    offset: usize,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Target {
+    workload: Name,
+    pods: usize,
+    callers: Vec<Edge>,
+    more_callers: usize,
+    /// Why the callers are not known.
+    unknown: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Edge {
+    #[serde(flatten)]
+    from: Origin,
+    ports: BTreeSet<u16>,
+    /// Only if an external authorizer agrees.
+    external: bool,
+    example: Option<Example>,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case", tag = "kind", content = "name")]
+enum Origin {
+    Plaintext,
+    EveryWorkload,
+    Namespace(String),
+    Workload(Name),
+    /// Unnamed where it might come from a policy that the viewer may not read.
+    Identity(Option<String>),
+}
+
+pub(super) async fn get(
+    State(control): State<Arc<Control>>,
+    Extension(shared): Extension<Arc<super::Shared>>,
+    viewer: Viewer,
+    Query(view): Query<View>,
+) -> Result<Json<Slice<Target>>, ApiError> {
+    require_loaded(&control)?;
+    let readable = match viewer.sees_all() {
+        true => None,
+        false => Some(readable_namespaces(&control, &viewer, None, &[]).await?),
+    };
+    let turn = shared.drawing.clone().acquire_owned().await.map_err(ApiError::internal)?;
+    off_thread(move || {
+        let _turn = turn;
+        let mut catalog = control.index.read().catalog().clone();
+        let may_read = |namespace: &str| readable.as_ref().is_none_or(|readable| readable.contains(namespace));
+        let names_identities = may_read(&catalog.mesh().root_namespace);
+        let mut targets = reduce_to_applications(&mut catalog, may_read);
+        targets.retain(|(workload, _)| {
+            view.namespace.as_ref().is_none_or(|wanted| **wanted == *workload.name.namespace)
+                && workload.name.to_string().contains(&view.search)
+        });
+        let draw = |(workload, pods): (Shared<Workload>, usize)| target(&catalog, &workload, pods, names_identities);
+        Json(Slice::of(targets, view.offset, TARGETS).map(draw))
+    })
+    .await
+}
+
+/// Leaves one workload for all that share an application, an account and their policies, and tells how many those are.
+fn reduce_to_applications(catalog: &mut Catalog, may_read: impl Fn(&str) -> bool) -> Vec<(Shared<Workload>, usize)> {
+    let (mut applications, mut places, mut surplus) = (Vec::new(), HashMap::new(), Vec::new());
+    for workload in catalog.workloads() {
+        if may_read(&workload.name.namespace) {
+            let (namespace, account) = (&workload.name.namespace, &workload.service_account);
+            match places.entry((namespace, account, application_labels(&workload.labels), catalog.profile(workload))) {
+                Entry::Vacant(place) => {
+                    place.insert(applications.len());
+                    applications.push((workload.clone(), 1));
+                    continue;
+                }
+                Entry::Occupied(place) => applications[*place.get()].1 += 1,
+            }
+        }
+        surplus.push(Object::Workload(workload.clone()).key());
+    }
+    surplus.into_iter().for_each(|key| _ = catalog.apply(Change::Remove(key)));
+    applications
+}
+
+fn target(catalog: &Catalog, workload: &Workload, pods: usize, names_identities: bool) -> Target {
+    let found = who_can(catalog, workload, &diff::Query::default(), BUDGET);
+    let unknown = found.as_ref().err().map(|unknown| unknown.reason.clone());
+    let mut by_port = BTreeMap::<u16, Vec<Access>>::new();
+    found.into_iter().flatten().for_each(|access| by_port.entry(access.request.0.port).or_default().push(access));
+
+    let mut edges = BTreeMap::<Origin, Edge>::new();
+    for (port, accesses) in by_port {
+        for (from, access) in origins(catalog, &accesses, names_identities) {
+            let example = names_identities.then(|| access.request.clone());
+            let edge = edges.entry(from.clone()).or_insert(Edge { from, ports: BTreeSet::new(), external: true, example });
+            edge.ports.insert(port);
+            edge.external &= access.decision == Decision::External;
+        }
+    }
+    let more_callers = edges.len().saturating_sub(MAX_CALLERS);
+    let callers = edges.into_values().take(MAX_CALLERS).collect();
+    Target { workload: workload.name.clone(), pods, callers, more_callers, unknown }
+}
+
+/// Names a namespace, or everyone, in place of all their workloads.
+fn origins<'a>(catalog: &Catalog, accesses: &'a [Access], names_identities: bool) -> Vec<(Origin, &'a Access)> {
+    let mut admitted = HashMap::<&str, usize>::new();
+    for access in accesses {
+        if let Caller::Workload(name) = &access.caller {
+            *admitted.entry(&name.namespace).or_default() += 1;
+        }
+    }
+    let total: usize = admitted.values().sum();
+    let is_everyone = total > 1 && total == catalog.workloads().count();
+    admitted.retain(|namespace, count| *count > 1 && *count == catalog.workloads_in(namespace).count());
+    let origin = |caller: &Caller| match caller {
+        Caller::Plaintext => Origin::Plaintext,
+        Caller::Workload(_) if is_everyone => Origin::EveryWorkload,
+        Caller::Workload(name) if admitted.contains_key(&*name.namespace) => Origin::Namespace(name.namespace.to_string()),
+        Caller::Workload(name) => Origin::Workload(name.clone()),
+        Caller::Identity(identity) => Origin::Identity(Some(identity.clone()).filter(|_| names_identities && !is_everyone)),
+    };
+    accesses.iter().map(|access| (origin(&access.caller), access)).collect()
+}
