@@ -24,7 +24,9 @@ pub struct Decided {
 /// The last seen come first.
 pub fn decisions(evidence: &Evidence) -> Vec<Decided> {
     let records = evidence.files.iter().flat_map(|file| {
-        file.records.iter().map(|(seen, tally)| ((&file.workload, &seen.call, seen.outcome(), &seen.audit_rule), *tally))
+        file.records
+            .iter()
+            .map(|(seen, tally)| ((&file.workload, &seen.call, seen.outcome(), &seen.audit_rule), *tally))
     });
     let rows = summed(records).into_iter().map(|((workload, call, (outcome, rule), audit_rule), tally)| Decided {
         workload: workload.clone(),

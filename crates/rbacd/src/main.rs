@@ -52,6 +52,12 @@ enum Command {
     Diff(commands::diff::Args),
     /// List the callers that can reach a workload
     WhoCan(commands::who_can::Args),
+    /// Show the requests that proxies denied, would deny or marked for audit
+    Decisions(commands::evidence::decisions::Args),
+    /// Show which reported requests a dry-run policy would change if it were enforced
+    DryRun(commands::evidence::dry_run::Args),
+    /// Write ALLOW policies for the traffic seen under a dry-run allow-nothing policy
+    Suggest(commands::evidence::suggest::Args),
     /// Lead this network namespace's TCP traffic through a sidecar (a Pod's init container runs this)
     Capture(commands::capture::Args),
     /// Print a completion script for a shell
@@ -74,6 +80,9 @@ impl Command {
             Self::Cert(args) => commands::cert::run(args),
             Self::Diff(args) => block_on(commands::diff::run(args)),
             Self::WhoCan(args) => block_on(commands::who_can::run(args)),
+            Self::Decisions(args) => block_on(commands::evidence::decisions::run(args)),
+            Self::DryRun(args) => block_on(commands::evidence::dry_run::run(args)),
+            Self::Suggest(args) => block_on(commands::evidence::suggest::run(args)),
             Self::Capture(args) => commands::capture::run(args),
             Self::Completions(args) => commands::completions::run(args),
         }

@@ -12,6 +12,7 @@ mod webhooks;
 
 pub use ads::{serve_ads, serve_tls_ads};
 pub use api::{Access, Reviews, STATUS_AUDIENCE, TOKEN_HEADER, serve_tls_api};
+pub use api::{DecisionFilter, DecisionList, DryRunQuestion, Gathered, MAX_DECISIONS, SuggestQuestion};
 pub use api::{ProxyFilter, ProxyList, RolloutAnswer, RolloutQuestion, serve_api};
 pub use control::Control;
 pub use policy_status::write_policy_status;

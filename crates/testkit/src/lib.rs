@@ -4,6 +4,7 @@
 //! Nothing here uses the product's crates, so that a fault in them cannot hide itself.
 
 mod apps;
+mod browser;
 mod ca;
 mod client;
 mod cluster;
@@ -20,6 +21,7 @@ mod wait;
 mod web;
 
 pub use apps::{APP_HEADER, APPROVAL_HEADER, App, Authorizer, MockReply, MockServer};
+pub use browser::Browser;
 pub use ca::{Ca, Identity};
 pub use client::{
     Client, Http1Connection, Http2Connection, Reply, Request, Response, ServerCertificate, TcpConnection, Verdict,

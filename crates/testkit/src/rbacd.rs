@@ -110,13 +110,13 @@ impl Rbacd {
         sum_samples(&self.get_text("/metrics").await, name, labels)
     }
 
-    /// A subcommand with this fixture's environment. `status` and `wait` are pointed at this server.
+    /// A subcommand with this fixture's environment. Those that ask a server are pointed at this one.
     pub fn command(&self, args: &[&str]) -> Command {
         let mut command = Command::new(&self.binary);
         // A test that names no cluster must not find the developer's own.
         command.env("KUBECONFIG", "/nonexistent/kubeconfig").env_remove("KUBERNETES_SERVICE_HOST");
         command.env("NO_PROXY", "127.0.0.0/8").envs(self.env.iter().cloned()).args(args);
-        if matches!(args.first(), Some(&("status" | "wait")))
+        if matches!(args.first(), Some(&("status" | "wait" | "decisions" | "dry-run" | "suggest")))
             && !has_flag(args, "--server")
             && !has_flag(args, "--kube")
         {

@@ -2,9 +2,11 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-/// A program that `make tools` installs.
+/// A program that `make tools` installs, or the browser.
 #[derive(Clone, Copy, Debug)]
 pub enum Tool {
+    Chromedriver,
+    Chromium,
     Envoy,
     Etcd,
     Helm,
@@ -22,9 +24,13 @@ impl Tool {
             let found = if chosen.components().count() > 1 { file(workspace().join(chosen)) } else { on_path(chosen) };
             return found.unwrap_or_else(|| panic!("${variable} names {}, which does not exist", chosen.display()));
         }
+        let remedy = match self {
+            Self::Chromedriver | Self::Chromium => "install the packages chromium and chromium-driver",
+            _ => "run `make tools`",
+        };
         file(workspace().join(".tools/bin").join(program))
             .or_else(|| on_path(Path::new(program)))
-            .unwrap_or_else(|| panic!("{program} is missing: run `make tools` or set ${variable}"))
+            .unwrap_or_else(|| panic!("{program} is missing: {remedy} or set ${variable}"))
     }
 
     pub fn command(self) -> Command {
@@ -33,6 +39,8 @@ impl Tool {
 
     fn program_and_variable(self) -> (&'static str, &'static str) {
         match self {
+            Self::Chromedriver => ("chromedriver", "CHROMEDRIVER"),
+            Self::Chromium => ("chromium", "CHROMIUM"),
             Self::Envoy => ("envoy", "ENVOY"),
             Self::Etcd => ("etcd", "ETCD"),
             Self::Helm => ("helm", "HELM"),

@@ -58,7 +58,8 @@ fn decisions(transport: Transport) -> AccessLog {
         Transport::Http => {
             // The entry's own field knows only the common methods.
             let additional_request_headers_to_log = vec![":method".to_owned()];
-            let log = HttpGrpcAccessLogConfig { common_config, additional_request_headers_to_log, ..Default::default() };
+            let log =
+                HttpGrpcAccessLogConfig { common_config, additional_request_headers_to_log, ..Default::default() };
             ("envoy.access_loggers.http_grpc", pack(&log))
         }
         Transport::Tcp => ("envoy.access_loggers.tcp_grpc", pack(&TcpGrpcAccessLogConfig { common_config })),
@@ -85,7 +86,8 @@ fn is_refused(transport: Transport) -> When {
     }
     // The status comes first, so that ordinary requests do not pay for the expression.
     let value = Some(RuntimeUInt32 { default_value: 401, ..Default::default() });
-    let failed = When::StatusCodeFilter(StatusCodeFilter { comparison: Some(ComparisonFilter { op: Op::Ge.into(), value }) });
+    let failed =
+        When::StatusCodeFilter(StatusCodeFilter { comparison: Some(ComparisonFilter { op: Op::Ge.into(), value }) });
     let by_a_filter = expression("response.code_details.startsWith('rbac_')||response.code_details.startsWith('jwt_')");
     When::AndFilter(AndFilter { filters: vec![only(failed), only(by_a_filter)] })
 }

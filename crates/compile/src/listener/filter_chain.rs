@@ -88,7 +88,11 @@ fn tcp_filters(layout: &Layout, inbound: &Inbound, epochs: &Epochs) -> Vec<Filte
         }
     };
     let cluster = inbound.cluster_name();
-    let proxy = TcpProxy { access_log: access_log::logs(layout, Transport::Tcp), access_log_options: access_log::tcp_options(), ..tcp_proxy(&cluster, &cluster) };
+    let proxy = TcpProxy {
+        access_log: access_log::logs(layout, Transport::Tcp),
+        access_log_options: access_log::tcp_options(),
+        ..tcp_proxy(&cluster, &cluster)
+    };
     TcpSlot::ALL
         .into_iter()
         .map(discovered)

@@ -60,7 +60,8 @@ pub fn suggest(catalog: &Catalog, evidence: &Evidence) -> Suggestion {
     let mut remarks = Remarks::default();
     for file in &evidence.files {
         let sightings = file.records.iter().map(|(sighting, _)| sighting);
-        let observed = sightings.filter(|it| it.verdict == Verdict::Passed && it.dry_run_allow != DryRunAllow::NotAsked);
+        let observed =
+            sightings.filter(|it| it.verdict == Verdict::Passed && it.dry_run_allow != DryRunAllow::NotAsked);
         let calls: Vec<&Call> = observed.map(|sighting| &sighting.call).collect();
         let selector = application_labels(&file.workload(catalog).labels);
         if calls.is_empty() {
@@ -114,10 +115,13 @@ fn unused_name(namespace: &str, selector: &Labels, taken: &mut BTreeSet<Name>) -
 
 fn note_bystanders(catalog: &Catalog, policy: &Name, selector: &Labels, seen: &Application<'_>, remarks: &mut Remarks) {
     if *policy.namespace == *catalog.mesh().root_namespace {
-        remarks.notes.insert(format!("{policy} is in the root namespace, so it selects such labels in every namespace"));
+        remarks
+            .notes
+            .insert(format!("{policy} is in the root namespace, so it selects such labels in every namespace"));
     }
     let mut bystanders = catalog.workloads_in(&policy.namespace).filter(|workload| {
-        !seen.workloads.contains(&workload.name) && selector.iter().all(|(key, value)| workload.labels.get(key) == Some(value))
+        !seen.workloads.contains(&workload.name)
+            && selector.iter().all(|(key, value)| workload.labels.get(key) == Some(value))
     });
     if let Some(first) = bystanders.next() {
         let more = Some(bystanders.count()).filter(|count| *count > 0).map(|count| format!(" and {count} more"));

@@ -18,7 +18,8 @@ pub(super) fn patterns(calls: &[&Call]) -> BTreeSet<String> {
             None => exact.insert(path),
         };
     }
-    let has_prefix = |path: &str, longest: usize| (1..=longest).any(|end| path.get(..end).is_some_and(|it| prefixes.contains(it)));
+    let has_prefix =
+        |path: &str, longest: usize| (1..=longest).any(|end| path.get(..end).is_some_and(|it| prefixes.contains(it)));
     let mut families = BTreeMap::<String, Vec<&str>>::new();
     for path in exact.into_iter().filter(|path| !has_prefix(path, path.len())) {
         families.entry(template(path).unwrap_or_else(|| path.to_owned())).or_default().push(path);

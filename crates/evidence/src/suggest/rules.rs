@@ -16,7 +16,12 @@ pub(super) fn admitting(policy: &Name, calls: &BTreeSet<&Call>, remarks: &mut Re
     for call in calls {
         match source(call) {
             Ok((field, value)) => {
-                by_source.entry((field, value, call.port)).or_default().entry(call.method.as_deref()).or_default().push(call);
+                by_source
+                    .entry((field, value, call.port))
+                    .or_default()
+                    .entry(call.method.as_deref())
+                    .or_default()
+                    .push(call);
             }
             Err(what) => _ = remarks.omitted.insert(format!("{policy} leaves out {what}")),
         }
@@ -30,13 +35,15 @@ pub(super) fn admitting(policy: &Name, calls: &BTreeSet<&Call>, remarks: &mut Re
         }
         sources.entry((port, field, json!(operations).to_string())).or_insert((operations, Vec::new())).1.push(value);
     }
-    let rule = |((_, field, _), (to, values))| json!({"from": [{"source": {field: values}}], "to": to});
-    sources.into_iter().map(rule).collect()
+    let rules = sources.into_iter();
+    rules.map(|((_, field, _), (to, values))| json!({"from": [{"source": {field: values}}], "to": to})).collect()
 }
 
 /// The field and value that name the caller, or what cannot be named.
 fn source(call: &Call) -> Result<(&'static str, String), String> {
-    let is_plain = |method: &&String| !method.is_empty() && method.bytes().all(|byte| byte.is_ascii_uppercase() || b"-_".contains(&byte));
+    let is_plain = |method: &&String| {
+        !method.is_empty() && method.bytes().all(|byte| byte.is_ascii_uppercase() || b"-_".contains(&byte))
+    };
     if let Some(method) = call.method.as_ref().filter(|method| !is_plain(method)) {
         return Err(format!("the method {method:?}"));
     }

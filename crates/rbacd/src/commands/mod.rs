@@ -6,6 +6,7 @@ pub mod capture;
 pub mod cert;
 pub mod completions;
 pub mod diff;
+pub mod evidence;
 pub mod explain;
 pub mod render;
 pub mod serve;

@@ -4,6 +4,7 @@ mod authentication;
 mod diff;
 mod differential;
 mod identity;
+mod evidence;
 mod lab1;
 mod offline;
 mod own_listeners;

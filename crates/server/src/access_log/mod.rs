@@ -79,7 +79,8 @@ impl AccessLogs {
     /// A proxy reports for the workload whose policies it would be served, and for no other.
     fn reporter<'a>(&self, node: &'a NodeDescription, peer: &Peer) -> Result<Reporter<'a>, Status> {
         let index = self.control.index.read();
-        let workload = index.workload_of(node).ok_or_else(|| Status::permission_denied("no such workload is served"))?;
+        let workload =
+            index.workload_of(node).ok_or_else(|| Status::permission_denied("no such workload is served"))?;
         self.admission.check_account(peer, &workload)?;
         Ok(Reporter::new(&node.role, index.catalog().profile(&workload), workload.into_owned()))
     }

@@ -59,7 +59,8 @@ pub async fn serve_tls_ads(
     certificate_ttl: Duration,
 ) -> Result<(), tonic::transport::Error> {
     let stopped = control.stop.clone().cancelled_owned();
-    let (certificates, admission) = (authority.certificate_service(certificate_ttl), Admission::Certified(authority.into()));
+    let (certificates, admission) =
+        (authority.certificate_service(certificate_ttl), Admission::Certified(authority.into()));
     grpc_server()
         .add_routes(certificates)
         .add_service(access_log::service(control.clone(), admission.clone()))

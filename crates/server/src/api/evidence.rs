@@ -19,7 +19,7 @@ use crate::{Control, Unasked};
 /// Between replicas only.
 pub(super) const PART_ROUTE: &str = "/internal/v1/evidence";
 const DEFAULT_LIMIT: usize = 100;
-const MAX_LIMIT: usize = 10_000;
+pub const MAX_DECISIONS: usize = 10_000;
 const HIDDEN_RULE: &str = "a rule of another namespace";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -72,8 +72,8 @@ pub(super) async fn decisions(
     Query(filter): Query<DecisionFilter>,
 ) -> Result<Response, ApiError> {
     let limit = filter.limit.unwrap_or(DEFAULT_LIMIT);
-    if !(1..=MAX_LIMIT).contains(&limit) {
-        return Err(ApiError(StatusCode::BAD_REQUEST, format!("the limit must be from 1 to {MAX_LIMIT}")));
+    if !(1..=MAX_DECISIONS).contains(&limit) {
+        return Err(ApiError(StatusCode::BAD_REQUEST, format!("the limit must be from 1 to {MAX_DECISIONS}")));
     }
     let after = filter.after.as_deref().map(read_cursor).transpose()?;
     let selection = Selection {
@@ -91,7 +91,9 @@ pub(super) async fn decisions(
         let truncated = evidence.truncated || decisions.len() > limit;
         decisions.truncate(limit);
         let rules = decisions.iter_mut().flat_map(|row| [&mut row.rule, &mut row.audit_rule]).flatten();
-        rules.filter(|rule| hidden.as_ref().is_some_and(|it| rule.contains(it))).for_each(|it| *it = HIDDEN_RULE.into());
+        rules
+            .filter(|rule| hidden.as_ref().is_some_and(|it| rule.contains(it)))
+            .for_each(|it| *it = HIDDEN_RULE.into());
         // A replica that did not answer is asked from the same place next time.
         let mut cursor = after.filter(|_| !unasked.is_empty()).unwrap_or_default();
         cursor.extend(evidence.cursor.clone());

@@ -1,6 +1,8 @@
 //! The HTTP routes.
 
+mod evidence;
 mod explain;
+mod page;
 mod proxies;
 mod reviews;
 mod rollout;
@@ -17,6 +19,7 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{get, post},
 };
+pub use evidence::{DecisionFilter, DecisionList, DryRunQuestion, Gathered, MAX_DECISIONS, SuggestQuestion};
 pub use proxies::{ProxyFilter, ProxyList};
 use rbacd_identity::TlsListener;
 pub use reviews::{Reviews, STATUS_AUDIENCE};
@@ -46,6 +49,11 @@ pub async fn serve_tls_api(control: Arc<Control>, listener: TlsListener) -> io::
 }
 
 fn routes(control: Arc<Control>, port: Port) -> Router {
+    // A browser must load the page before it can be asked for a token.
+    let (guarded_page, open_page) = match port {
+        Port::Plaintext => (page::assets(), Router::new()),
+        Port::Tls => (Router::new(), page::assets()),
+    };
     Router::new()
         .route("/debug/syncz", get(syncz::get))
         .route("/v1/explain", post(explain::post).layer(DefaultBodyLimit::max(explain::MAX_BODY_BYTES)))
@@ -53,8 +61,15 @@ fn routes(control: Arc<Control>, port: Port) -> Router {
         .route("/v1/rollout", post(rollout::post))
         .route(rollout::PART_ROUTE, post(rollout::post_part))
         .route(FEED_ROUTE, post(post_feed))
+        .route("/v1/decisions", get(evidence::decisions))
+        .route("/v1/dry-run", get(evidence::dry_run))
+        .route("/v1/suggest", get(evidence::suggest))
+        .route(evidence::PART_ROUTE, post(evidence::post_part))
+        .merge(page::data())
+        .merge(guarded_page)
         // The routes above know their `Viewer`. Those below are open to anyone.
         .route_layer(from_fn_with_state((control.clone(), port), viewer::admit))
+        .merge(open_page)
         .route("/ready", get(ready))
         .route("/metrics", get(metrics))
         .with_state(control)

@@ -73,7 +73,12 @@ pub async fn run(args: Args) -> Result<ExitCode> {
 }
 
 /// Goes on through restarts of rbacd, and ends when nobody reads.
-async fn follow(client: &Client, first: DecisionFilter, mut found: Gathered<DecisionList>, format: Format) -> Result<ExitCode> {
+async fn follow(
+    client: &Client,
+    first: DecisionFilter,
+    mut found: Gathered<DecisionList>,
+    format: Format,
+) -> Result<ExitCode> {
     let mut filter = DecisionFilter { limit: Some(MAX_DECISIONS), ..first };
     let (mut last_fault, mut unasked) = (None, Vec::new());
     loop {

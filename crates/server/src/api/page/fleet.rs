@@ -53,8 +53,10 @@ pub(super) async fn get(
     off_thread(move || {
         let (revision, catalog) = (*control.changes.borrow(), control.index.read().catalog().clone());
         let may_read = |namespace: &str| readable.as_ref().is_none_or(|readable| readable.contains(namespace));
-        let is_shown = |namespace: &str| may_read(namespace) && view.namespace.as_ref().is_none_or(|it| it == namespace);
-        let proxies: Vec<&ProxyStatus> = snapshot.proxies.iter().filter(|proxy| is_shown(namespace_of(proxy))).collect();
+        let is_shown =
+            |namespace: &str| may_read(namespace) && view.namespace.as_ref().is_none_or(|it| it == namespace);
+        let proxies: Vec<&ProxyStatus> =
+            snapshot.proxies.iter().filter(|proxy| is_shown(namespace_of(proxy))).collect();
 
         let claimed = snapshot.proxies.iter().map(namespace_of).filter(|namespace| !namespace.is_empty());
         let namespaces: BTreeSet<&str> = catalog.namespaces().chain(claimed).filter(|it| may_read(it)).collect();

@@ -123,7 +123,8 @@ fn target(catalog: &Catalog, workload: &Workload, pods: usize, names_identities:
     for (port, accesses) in by_port {
         for (from, access) in origins(catalog, &accesses, names_identities) {
             let example = names_identities.then(|| access.request.clone());
-            let edge = edges.entry(from.clone()).or_insert(Edge { from, ports: BTreeSet::new(), external: true, example });
+            let edge =
+                edges.entry(from.clone()).or_insert(Edge { from, ports: BTreeSet::new(), external: true, example });
             edge.ports.insert(port);
             edge.external &= access.decision == Decision::External;
         }
@@ -147,9 +148,13 @@ fn origins<'a>(catalog: &Catalog, accesses: &'a [Access], names_identities: bool
     let origin = |caller: &Caller| match caller {
         Caller::Plaintext => Origin::Plaintext,
         Caller::Workload(_) if is_everyone => Origin::EveryWorkload,
-        Caller::Workload(name) if admitted.contains_key(&*name.namespace) => Origin::Namespace(name.namespace.to_string()),
+        Caller::Workload(name) if admitted.contains_key(&*name.namespace) => {
+            Origin::Namespace(name.namespace.to_string())
+        }
         Caller::Workload(name) => Origin::Workload(name.clone()),
-        Caller::Identity(identity) => Origin::Identity(Some(identity.clone()).filter(|_| names_identities && !is_everyone)),
+        Caller::Identity(identity) => {
+            Origin::Identity(Some(identity.clone()).filter(|_| names_identities && !is_everyone))
+        }
     };
     accesses.iter().map(|access| (origin(&access.caller), access)).collect()
 }
