@@ -55,8 +55,7 @@ fn in_istio_order(
     if transport == Transport::Http {
         filters.extend(jwt::filter(profile, keys));
     }
-    let (audit, is_served) = (Rbac::audit(&stages.audit), matches!(keys, KeySets::AlwaysUsable));
-    filters.extend(rbac("istio_authz_audit", if is_served { audit.naming_audit_rule() } else { audit }));
+    filters.extend(rbac("istio_authz_audit", Rbac::audit(&stages.audit)));
     filters.extend(rbac("istio_authz_deny", Rbac::deny(&stages.deny)));
     filters.extend(rbac(filter_name(transport), Rbac::allow(&stages.allow)));
     filters

@@ -25,6 +25,8 @@ use crate::{
 pub const CUSTOM_PREFIX: &str = "istio_ext_authz_";
 const DRY_RUN_ALLOW_PREFIX: &str = "istio_dry_run_allow_";
 const DRY_RUN_DENY_PREFIX: &str = "istio_dry_run_deny_";
+/// Keeps a later HTTP filter from overwriting the name of the AUDIT rule that matched.
+const AUDIT_PREFIX: &str = "audit_";
 pub const TCP_STAT_PREFIX: &str = "tcp.";
 
 #[derive(Clone, PartialEq, Message)]
@@ -64,8 +66,6 @@ struct NetworkRbac {
 pub struct Rbac<'a> {
     enforced: Option<(Action, &'a Rules)>,
     shadow: Option<(Action, &'a Rules, &'static str)>,
-    /// Only on HTTP.
-    enforced_prefix: &'static str,
 }
 
 impl<'a> Rbac<'a> {
@@ -82,12 +82,7 @@ impl<'a> Rbac<'a> {
     }
 
     pub fn refusing(rules: &'a Rules) -> Self {
-        Self { enforced: Some((Action::Deny, rules)), ..Self::default() }
-    }
-
-    /// Keeps a later filter from overwriting the name of the AUDIT rule that matched.
-    pub fn naming_audit_rule(self) -> Self {
-        Self { enforced_prefix: "audit_", ..self }
+        Self { enforced: Some((Action::Deny, rules)), shadow: None }
     }
 
     /// Adds shadow rules whose match switches the external authorizer on.
@@ -99,7 +94,6 @@ impl<'a> Rbac<'a> {
         Self {
             enforced: stage.enforced.as_ref().map(|rules| (action, rules)),
             shadow: stage.shadow.as_ref().map(|rules| (action, rules, prefix)),
-            ..Self::default()
         }
     }
 
@@ -129,7 +123,8 @@ impl<'a> Rbac<'a> {
         let rules = self.enforced.map(|(action, rules)| rule_set(action, rules, shape));
         let shadow_rules = self.shadow.map(|(action, rules, _)| rule_set(action, rules, shape));
         let shadow_rules_stat_prefix = self.shadow.map_or("", |(_, _, prefix)| prefix).to_owned();
-        let rules_stat_prefix = self.enforced_prefix.to_owned();
+        let is_served_audit = shape != Shape::Istio && matches!(self.enforced, Some((Action::Log, _)));
+        let rules_stat_prefix = if is_served_audit { AUDIT_PREFIX } else { "" }.to_owned();
         match transport {
             Transport::Http => Any {
                 type_url: http::Rbac::type_url(),

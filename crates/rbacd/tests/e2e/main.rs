@@ -3,8 +3,8 @@
 mod authentication;
 mod diff;
 mod differential;
-mod identity;
 mod evidence;
+mod identity;
 mod lab1;
 mod offline;
 mod own_listeners;
