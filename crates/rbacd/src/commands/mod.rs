@@ -1,6 +1,7 @@
 //! One module for each command.
 
 pub mod agent;
+pub mod audit;
 pub mod bootstrap;
 pub mod capture;
 pub mod cert;
