@@ -188,6 +188,33 @@ impl Catalog {
             .chain(self.request_authentications().map(|policy| (Kind::RequestAuthentication, &policy.meta)))
     }
 
+    pub fn security_resources_in(&self, namespace: &str) -> impl Iterator<Item = (Kind, &Meta)> + use<'_> {
+        self.namespace(namespace).into_iter().flat_map(|space| {
+            (space.policies.values().map(|it| (Kind::AuthorizationPolicy, &it.meta)))
+                .chain(space.peer_authentications.values().map(|it| (Kind::PeerAuthentication, &it.meta)))
+                .chain(space.request_authentications.values().map(|it| (Kind::RequestAuthentication, &it.meta)))
+        })
+    }
+
+    /// The workloads that the policies of `namespace` reach, with all that bears on their verdicts.
+    pub fn reached_from(&self, namespace: &str) -> Self {
+        let root = self.mesh.root_namespace.as_str();
+        if namespace == root {
+            return self.clone();
+        }
+        let mut part = Self {
+            namespaces: BTreeMap::new(),
+            revision: self.revision.clone(),
+            mesh: self.mesh.clone(),
+            keys: self.keys.clone(),
+        };
+        part.namespaces.extend(self.namespace(namespace).map(|own| (namespace.into(), own.clone())));
+        let only_policies =
+            |root: &Namespace| Namespace { services: ByName::new(), workloads: BTreeMap::new(), ..root.clone() };
+        part.namespaces.extend(self.namespace(root).map(|space| (root.into(), only_policies(space))));
+        part
+    }
+
     /// The key sets that some rule needs fetched.
     pub fn key_sources(&self) -> BTreeSet<KeySource> {
         self.request_authentications()

@@ -40,7 +40,7 @@ pub use evaluate::{
     is_joined_header, normalize_path,
 };
 pub use mesh::{MeshConfig, PathNormalization};
-pub use meta::{Labels, Meta, Name};
+pub use meta::{DRY_RUN, Labels, Meta, Name};
 pub use object::{Key, Kind, Object, Reading, read_document};
 pub use pattern::{Pattern, Template};
 pub use profile::{Profile, TokenRule, Transport};

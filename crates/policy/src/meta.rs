@@ -79,6 +79,8 @@ pub struct Meta {
     pub generation: Option<i64>,
     /// A hash of the spec and the dry-run annotation. Unlike `generation` it sees that annotation, and files have one.
     pub digest: Arc<str>,
+    /// The spec as it was written, faults included, in JSON.
+    pub spec: Arc<str>,
     pub created: Option<Timestamp>,
     pub labels: Labels,
     pub annotations: BTreeMap<String, String>,
@@ -87,7 +89,8 @@ pub struct Meta {
     pub diagnostics: Vec<Diagnostic>,
 }
 
-pub(crate) const DRY_RUN: &str = "istio.io/dry-run";
+/// The annotation that puts a policy in shadow.
+pub const DRY_RUN: &str = "istio.io/dry-run";
 const RESERVED_ANNOTATIONS: [&str; 3] =
     ["internal.istio.io/parents", "internal.istio.io/parent-namespace", "internal.istio.io/webhook-always-reject"];
 
@@ -111,7 +114,7 @@ pub(crate) const METADATA: Shape = Closed(&[
 ]);
 
 impl Meta {
-    pub(crate) fn read(document: &Node, file: Option<Arc<str>>, report: &mut Report) -> Self {
+    pub(crate) fn read(document: &Node, written_spec: &Node, file: Option<Arc<str>>, report: &mut Report) -> Self {
         let metadata = document.get("metadata");
         for reserved in RESERVED_ANNOTATIONS {
             if let Some(entry) = metadata.get("annotations").entry(reserved) {
@@ -125,6 +128,7 @@ impl Meta {
         let digest = ring::digest::digest(&ring::digest::SHA256, meaning.as_bytes());
         Self {
             digest: digest.as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect::<String>().into(),
+            spec: written_spec.to_json().to_string().into(),
             name: Name::read(metadata),
             generation: metadata.get("generation").integer(),
             created: metadata.get("creationTimestamp").text().and_then(|text| text.parse().ok()),

@@ -149,8 +149,9 @@ fn read_into(document: &Node, file: &Option<Arc<str>>, reading: &mut Reading) {
     // The resource keeps its own findings, for whoever asks about it later.
     macro_rules! security_resource {
         ($kind:ident, $shape:expr) => {{
+            let written_spec = document.get("spec");
             let document = conform(document, &$shape, "", &mut report);
-            let meta = Meta::read(&document, file.clone(), &mut report);
+            let meta = Meta::read(&document, written_spec, file.clone(), &mut report);
             let mut resource = $kind::read(&document, meta, &mut report);
             resource.meta.diagnostics = locate(std::mem::take(&mut report));
             reading.diagnostics.extend(resource.meta.diagnostics.iter().cloned());

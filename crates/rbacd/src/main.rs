@@ -58,6 +58,10 @@ enum Command {
     DryRun(commands::evidence::dry_run::Args),
     /// Write ALLOW policies for the traffic seen under a dry-run allow-nothing policy
     Suggest(commands::evidence::suggest::Args),
+    /// List the recorded revisions of a namespace's policies
+    History(commands::history::Args),
+    /// Restore an earlier revision, in an order that never lets through what both revisions refuse
+    Rollback(commands::rollback::Args),
     /// List who can write policies, and policies that are unowned, expired or name absent accounts
     Audit(commands::audit::Args),
     /// Lead this network namespace's TCP traffic through a sidecar (a Pod's init container runs this)
@@ -85,6 +89,8 @@ impl Command {
             Self::Decisions(args) => block_on(commands::evidence::decisions::run(args)),
             Self::DryRun(args) => block_on(commands::evidence::dry_run::run(args)),
             Self::Suggest(args) => block_on(commands::evidence::suggest::run(args)),
+            Self::History(args) => block_on(commands::history::run(args)),
+            Self::Rollback(args) => block_on(commands::rollback::run(args)),
             Self::Audit(args) => block_on(commands::audit::run(args)),
             Self::Capture(args) => commands::capture::run(args),
             Self::Completions(args) => commands::completions::run(args),

@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     Access,
+    history::{History, edited_namespaces},
     metrics::Metrics,
     policy_status::{Journal, Marks},
     ranges::Ranges,
@@ -34,6 +35,7 @@ pub struct Control {
     pub(crate) evidence: Mutex<Store>,
     pub(crate) metrics: Metrics,
     pub(crate) source: OnceLock<Source>,
+    pub(crate) history: OnceLock<Arc<History>>,
     pub(crate) keys: KeyFetcher,
     pub(crate) access: OnceLock<Access>,
     pub(crate) replicas: Replicas,
@@ -59,6 +61,7 @@ impl Control {
             evidence: Mutex::new(Store::new(format!("{:x}", rand::random::<u64>()), Timestamp::now())),
             metrics: Metrics::new(),
             source: OnceLock::new(),
+            history: OnceLock::new(),
             keys: KeyFetcher::new(sink_of(weak.clone()), stop.clone()),
             access: OnceLock::new(),
             replicas: Replicas::new(),
@@ -131,6 +134,7 @@ impl Control {
             index.set_cluster_ranges(&ranges, Timestamp::now());
         }
         let marks = if is_first { Marks::everything() } else { Marks::of(index.catalog(), &changes) };
+        let edited = self.history.get().map(|history| (history, edited_namespaces(index.catalog(), &changes)));
         index.apply(changes, Timestamp::now());
         self.journal.add(marks);
         if may_change_keys {
@@ -145,6 +149,9 @@ impl Control {
             );
         }
         drop(index);
+        if let Some((history, namespaces)) = edited.filter(|(_, namespaces)| !namespaces.is_empty()) {
+            history.note_edits(namespaces);
+        }
         self.changes.send_modify(|count| *count += 1);
     }
 

@@ -17,7 +17,7 @@ use std::collections::{BTreeSet, HashMap};
 
 pub use access::{Access, Caller, Query, who_can};
 pub(crate) use idle_rules::{IdleRules, idle_rules};
-pub use opening::{Opening, find_opening};
+pub use opening::{Opening, find_closing, find_opening};
 use rbacd_policy::{Catalog, Profile};
 pub use report::{Change, Diff, Effect, Example, Notice, Unknown};
 

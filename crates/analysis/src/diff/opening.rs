@@ -1,4 +1,4 @@
-//! Whether a state on the way between two policy sets lets through what both refuse.
+//! Whether a state on the way between two policy sets lets through what both refuse, or the reverse.
 
 use std::collections::HashSet;
 
@@ -20,7 +20,19 @@ pub struct Opening {
 
 /// A request that `between` treats more kindly than both `from` and `to` do. `None` proves that there is none.
 pub fn find_opening(between: &Catalog, from: &Catalog, to: &Catalog, budget: u64) -> Result<Option<Opening>, Unknown> {
-    let subjects = Subjects::of(&[between, from, to]);
+    find([between, from, to], budget, |level, decision| openness(decision) >= level)
+}
+
+/// A request that `between` treats more harshly than both `from` and `to` do. `None` proves that there is none.
+pub fn find_closing(between: &Catalog, from: &Catalog, to: &Catalog, budget: u64) -> Result<Option<Opening>, Unknown> {
+    find([between, from, to], budget, |level, decision| openness(decision) < level)
+}
+
+/// Whether a decision lies on the unwanted side of a level of openness.
+type IsBeyond = fn(u8, Decision) -> bool;
+
+fn find(catalogs: [&Catalog; 3], budget: u64, is_beyond: IsBeyond) -> Result<Option<Opening>, Unknown> {
+    let subjects = Subjects::of(&catalogs);
     let (mut seen, mut unknown) = (HashSet::new(), subjects.doubts.first().cloned());
     for subject in
         subjects.list.iter().filter(|subject| subject.workloads[0].is_some() && seen.insert(&subject.profiles))
@@ -30,7 +42,7 @@ pub fn find_opening(between: &Catalog, from: &Catalog, to: &Catalog, budget: u64
             continue;
         }
         let workload = subject.name.clone();
-        match opened_request([between, from, to], Budget(budget)) {
+        match stray_request([between, from, to], Budget(budget), is_beyond) {
             Ok(Some(request)) => return Ok(Some(Opening { workload, request: Example(request) })),
             Ok(None) => {}
             Err(Undecided(reason)) => unknown = unknown.or(Some(Unknown { workload, reason })),
@@ -39,19 +51,20 @@ pub fn find_opening(between: &Catalog, from: &Catalog, to: &Catalog, budget: u64
     unknown.map_or(Ok(None), Err)
 }
 
-fn opened_request(profiles: [&Profile; 3], budget: Budget) -> Decided<Option<Request>> {
+fn stray_request(profiles: [&Profile; 3], budget: Budget, is_beyond: IsBeyond) -> Decided<Option<Request>> {
     let mut model = Model::new(Formulas::new(), &profiles, budget)?;
-    let mut opened = Vec::new();
-    for level in [Decision::External, Decision::Allow].map(openness) {
-        let [between, from, to] = [0, 1, 2].map(|side| model.deciding(side, |decision| openness(decision) >= level));
+    let levels = [Decision::External, Decision::Allow].map(openness);
+    let mut strays = Vec::new();
+    for level in levels {
+        let [between, from, to] = [0, 1, 2].map(|side| model.deciding(side, |decision| is_beyond(level, decision)));
         let either = model.space.or(from?, to?)?;
-        opened.push(model.space.minus(between?, either)?);
+        strays.push(model.space.minus(between?, either)?);
     }
-    let opened = model.space.union(&opened)?;
-    let found = model.space.example(opened, |request| {
-        let [between, from, to] =
-            profiles.map(|profile| openness(evaluate(profile, &request, DryRun::Ignore).decision));
-        (between > from.max(to)).then_some(request)
+    let strays = model.space.union(&strays)?;
+    let found = model.space.example(strays, |request| {
+        let [between, from, to] = profiles.map(|profile| evaluate(profile, &request, DryRun::Ignore).decision);
+        let strays_at = |level| is_beyond(level, between) && !is_beyond(level, from) && !is_beyond(level, to);
+        levels.into_iter().any(strays_at).then_some(request)
     })?;
     // The model takes one issuer's tokens to be well signed on every side, which holds only while its keys stay.
     let doubt = profiles[1..].iter().flat_map(|end| changes_of_trust(end, profiles[0])).next();

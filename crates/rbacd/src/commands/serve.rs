@@ -43,6 +43,9 @@ pub struct Args {
     /// With --kube, the namespace in which rbacd keeps its own objects
     #[arg(long, default_value = "istio-system")]
     namespace: String,
+    /// With --kube, do not record the revisions that `rbacd rollback` restores
+    #[arg(long)]
+    no_history: bool,
     /// A range of Pod or Service addresses, within which sidecars use mTLS; may be repeated [default with --kube: discovered]
     #[arg(long = "cluster-range", value_name = "CIDR")]
     cluster_ranges: Vec<IpNet>,
@@ -86,6 +89,9 @@ async fn serve(args: Args) -> Result<()> {
         Some(client) => Access::Kubernetes(Reviews::new(client.clone())),
         None => Access::LoopbackOnly,
     });
+    if let Some(client) = kube.clone().filter(|_| !args.no_history) {
+        control.keep_history(client, &args.namespace, super::diff::text);
+    }
     start_source(&args, kube.clone(), &control, &stop)?;
     match &kube {
         Some(client) if args.cluster_ranges.is_empty() => {

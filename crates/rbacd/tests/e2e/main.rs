@@ -5,6 +5,7 @@ mod authentication;
 mod diff;
 mod differential;
 mod evidence;
+mod history;
 mod identity;
 mod lab1;
 mod offline;

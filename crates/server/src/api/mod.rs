@@ -3,6 +3,7 @@
 mod evidence;
 mod explain;
 mod page;
+mod history;
 mod proxies;
 mod reviews;
 mod rollout;
@@ -20,6 +21,7 @@ use axum::{
     routing::{get, post},
 };
 pub use evidence::{DecisionFilter, DecisionList, DryRunQuestion, Gathered, MAX_DECISIONS, SuggestQuestion};
+pub use history::{HistoryAnswer, HistoryQuestion, RollbackPlan};
 pub use proxies::{ProxyFilter, ProxyList};
 use rbacd_identity::TlsListener;
 pub use reviews::{Reviews, STATUS_AUDIENCE};
@@ -57,6 +59,8 @@ fn routes(control: Arc<Control>, port: Port) -> Router {
     Router::new()
         .route("/debug/syncz", get(syncz::get))
         .route("/v1/explain", post(explain::post).layer(DefaultBodyLimit::max(explain::MAX_BODY_BYTES)))
+        .route("/v1/history", get(history::get))
+        .route("/v1/rollback-plan", get(history::get_plan))
         .route("/v1/proxies", get(proxies::get))
         .route("/v1/rollout", post(rollout::post))
         .route(rollout::PART_ROUTE, post(rollout::post_part))

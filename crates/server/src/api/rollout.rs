@@ -145,10 +145,12 @@ fn namespaces_that_matter(control: &Control, question: &RolloutQuestion) -> Vec<
     namespaces
 }
 
-async fn catch_up(control: &Control, namespaces: &[String], patience: Duration) -> Result<(), String> {
+pub(super) async fn catch_up(control: &Control, namespaces: &[String], patience: Duration) -> Result<(), String> {
     let source = control.source.get().ok_or("rbacd is starting")?;
     let caught_up = timeout(patience, source.catch_up(namespaces)).await;
-    caught_up.map_err(|_| "rbacd could not catch up with its source in time".to_owned())?
+    caught_up.map_err(|_| "rbacd could not catch up with its source in time".to_owned())??;
+    control.checkpoint(namespaces);
+    Ok(())
 }
 
 fn subjects(control: &Control, question: &RolloutQuestion, readable: Option<&BTreeSet<String>>) -> Vec<Subject> {

@@ -13,6 +13,7 @@ use clap::{ValueEnum, error::ErrorKind};
 use rbacd_analysis::diff::{DEFAULT_BUDGET, Effect, compare};
 use rbacd_policy::{Catalog, Name};
 use rbacd_sources::{Loaded, read_files};
+pub use render::text;
 pub use summary::explain_flags;
 
 use crate::{diagnostics, input::Input, output};
@@ -73,7 +74,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let diff = compare(&old, &new, args.budget, rbacd_compile::drained_ports);
     match args.output {
         Format::Json => output::print_json(&diff)?,
-        Format::Text => output::print(render::text(&diff))?,
+        Format::Text => output::print(text(&diff))?,
         Format::Markdown => output::print(render::markdown(&diff))?,
     }
     let fails = diff.changes.iter().any(|change| args.fail_on == FailOn::Change || change.effect == Effect::Gain);

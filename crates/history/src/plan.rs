@@ -1,0 +1,101 @@
+//! What a rollback changes, and in which order it may write.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use rbacd_analysis::diff::{DEFAULT_BUDGET, Diff, DrainedPorts, compare};
+use rbacd_policy::{Catalog, Change, Key, Name, Node, read_document};
+use serde_json::json;
+
+use crate::{PolicySet, Resource, ResourceKind, Step, Verb, order::find_order};
+
+const MAX_STEPS: usize = 1_000;
+
+pub struct Plan {
+    pub diff: Diff,
+    /// Unless it is refused, no state on the way lets through a request that both ends refuse.
+    pub steps: Vec<Step>,
+    pub warnings: Vec<String>,
+    /// Why the steps must not be taken.
+    pub refusal: Option<String>,
+}
+
+impl Plan {
+    /// From what `now` holds in `namespace` to `target`. The search gives up once `is_late` says so.
+    pub fn new(
+        now: &Catalog,
+        namespace: &str,
+        target: &PolicySet,
+        drained_ports: DrainedPorts,
+        is_late: &dyn Fn() -> bool,
+    ) -> Self {
+        let mut steps = PolicySet::of(now, namespace).steps_to(target);
+        // The search tries this order first. It has few changes of kind, each of which costs a wait.
+        steps.sort_by_key(|step| (step.edit.kind, step.edit.verb));
+        let changes: Vec<Change> = steps.iter().map(|step| change(namespace, step)).collect();
+        let then = with(now, changes.iter().cloned());
+        let diff = compare(now, &then, DEFAULT_BUDGET, drained_ports);
+        let order = match steps.len() {
+            ..=MAX_STEPS => check_ages(&then, namespace, target, &steps, is_late),
+            count => Err(format!("it takes {count} writes, and the limit is {MAX_STEPS}")),
+        }
+        .and_then(|()| find_order(now, &then, &steps, &changes, is_late));
+        match order {
+            Ok(order) => {
+                let steps = order.indices.into_iter().map(|index| steps[index].clone()).collect();
+                Self { diff, steps, warnings: order.warnings, refusal: None }
+            }
+            Err(reason) => Self { diff, steps, warnings: Vec::new(), refusal: Some(reason) },
+        }
+    }
+}
+
+pub(crate) fn with(catalog: &Catalog, changes: impl IntoIterator<Item = Change>) -> Catalog {
+    let mut changed = catalog.clone();
+    changes.into_iter().for_each(|change| drop(changed.apply(change)));
+    changed
+}
+
+/// An update keeps a resource's age, and a creation makes it the newest.
+fn change(namespace: &str, Step { edit, before, after }: &Step) -> Change {
+    let put = after.as_ref().and_then(|after| put(namespace, after, before.as_ref().and_then(|it| it.created)));
+    put.unwrap_or_else(|| Change::Remove(Key { kind: edit.kind.into(), name: Name::new(namespace, &edit.name) }))
+}
+
+fn put(namespace: &str, resource: &Resource, created: Option<Timestamp>) -> Option<Change> {
+    let mut manifest = resource.manifest(namespace);
+    manifest["metadata"]["creationTimestamp"] = json!(created);
+    read_document(&Node::from(manifest), None).objects.pop().map(|(object, _)| Change::Put(object))
+}
+
+/// Of two PeerAuthentications for one workload the older counts, and no write can restore an age.
+fn check_ages(
+    then: &Catalog,
+    namespace: &str,
+    target: &PolicySet,
+    steps: &[Step],
+    is_late: &dyn Fn() -> bool,
+) -> Result<(), String> {
+    let is_peer = |resource: &&Resource| resource.kind == ResourceKind::PeerAuthentication;
+    if target.resources().filter(is_peer).count() < 2 {
+        return Ok(());
+    }
+    let recorded = with(then, target.resources().filter(is_peer).filter_map(|it| put(namespace, it, it.created)));
+    // Any of those that are created may turn out the oldest of them.
+    let created = steps.iter().filter(|step| step.edit.verb == Verb::Create).flat_map(|step| &step.after);
+    let just_before_the_rest = Timestamp::from_second(Timestamp::MAX.as_second() - 1).ok();
+    let firsts = created.filter(is_peer).map(|first| put(namespace, first, just_before_the_rest));
+    for first in firsts.chain([None]) {
+        if is_late() {
+            return Err("there was no time to check all its PeerAuthentications".to_owned());
+        }
+        let diff = compare(&recorded, &with(then, first), DEFAULT_BUDGET, |_, _| BTreeSet::new());
+        let workloads = diff.changes.iter().map(|it| &it.workload).chain(diff.unknown.iter().map(|it| &it.workload));
+        if let Some(workload) = workloads.min() {
+            return Err(format!(
+                "several PeerAuthentications select {workload}; the oldest counts, and a rollback cannot restore ages"
+            ));
+        }
+    }
+    Ok(())
+}

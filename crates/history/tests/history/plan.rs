@@ -1,0 +1,136 @@
+use std::collections::{BTreeMap, BTreeSet};
+
+use rbacd_history::Plan;
+use rbacd_policy::{Decision, DryRun, HttpRequest, Name, Request, evaluate};
+use serde_json::{Value, json};
+
+use crate::{catalog, policy, resource, set};
+
+fn plan(from: &[Value], to: &[Value]) -> Plan {
+    Plan::new(&catalog(from), "shop", &set(to), |_, _| BTreeSet::new(), &|| false)
+}
+
+#[track_caller]
+fn order(from: &[Value], to: &[Value]) -> Vec<String> {
+    let plan = plan(from, to);
+    assert_eq!((plan.refusal, plan.warnings), (None, Vec::new()));
+    plan.steps.into_iter().map(|step| step.edit.name).collect()
+}
+
+fn peer(name: &str, mode: &str, day: u8) -> Value {
+    let mut peer = resource("PeerAuthentication", name, json!({"mtls": {"mode": mode}}));
+    peer["metadata"]["creationTimestamp"] = format!("2020-01-0{day}T00:00:00Z").into();
+    peer
+}
+
+#[test]
+fn a_guard_goes_only_once_another_stands() {
+    let (open, guarded) =
+        (policy("a", "ALLOW", &["/public"]), [policy("a", "ALLOW", &["/*"]), policy("z", "DENY", &["/admin"])]);
+    assert_eq!(order(std::slice::from_ref(&open), &guarded), ["z", "a"]);
+    assert_eq!(order(&guarded, &[open]), ["a", "z"]);
+}
+
+#[test]
+fn callers_that_both_sets_allow_are_spared() {
+    let closed = [policy("a-nothing", "ALLOW", &[]), policy("client", "ALLOW", &["/"])];
+    assert_eq!(order(&[], &closed), ["client", "a-nothing"]);
+    assert_eq!(order(&closed, &[]), ["a-nothing", "client"]);
+}
+
+#[test]
+fn the_order_spans_kinds() {
+    let identified = resource(
+        "AuthorizationPolicy",
+        "identified",
+        json!({"rules": [{"from": [{"source": {"principals": ["*"]}}]}]}),
+    );
+    let (by_policy, by_mtls) = ([identified], [peer("strict", "STRICT", 1)]);
+    assert_eq!(order(&by_policy, &by_mtls), ["strict", "identified"]);
+    assert_eq!(order(&by_mtls, &by_policy), ["identified", "strict"]);
+}
+
+#[test]
+fn policies_that_swap_their_rules_are_refused_with_a_request() {
+    let pair = |a, b| [policy("a", "DENY", &[a]), policy("b", "DENY", &[b])];
+    let refusal = plan(&pair("/x", "/y"), &pair("/y", "/x")).refusal.unwrap();
+    assert!(refusal.contains("`update AuthorizationPolicy a`, shop/orders would let through"), "{refusal}");
+    assert!(refusal.contains(r#""path":"/x""#), "{refusal}");
+}
+
+#[test]
+fn a_search_that_runs_out_of_time_refuses() {
+    let target = set(&[policy("a", "DENY", &["/x"]), policy("b", "DENY", &["/y"])]);
+    assert!(
+        Plan::new(&catalog(&[]), "shop", &target, |_, _| BTreeSet::new(), &|| true)
+            .refusal
+            .unwrap()
+            .contains("in time")
+    );
+}
+
+#[test]
+fn a_peer_authentication_that_won_by_its_age_cannot_come_back() {
+    let rivals = [peer("a", "STRICT", 1), peer("b", "PERMISSIVE", 2)];
+    for remaining in [&rivals[1..], &[]] {
+        assert!(plan(remaining, &rivals).refusal.unwrap().contains("the oldest counts"));
+    }
+    assert_eq!(order(&rivals[..1], &rivals), ["b"]);
+}
+
+const PATHS: [&str; 3] = ["/x", "/y", "/other"];
+const NAMES: [&str; 3] = ["a", "b", "c"];
+type State = BTreeMap<&'static str, Value>;
+
+/// Each name is absent, or an ALLOW or DENY of some of the first two paths.
+fn state(seed: usize) -> State {
+    let choose = |(place, name): (u32, &'static str)| {
+        let digit = (seed / 9usize.pow(place) % 9).checked_sub(1)?;
+        let paths = Vec::from_iter((0..2).filter(|bit| digit >> bit & 1 == 1).map(|bit| PATHS[bit]));
+        let action = if digit > 4 { "DENY" } else { "ALLOW" };
+        Some((name, policy(name, action, &paths)))
+    };
+    (0..).zip(NAMES).filter_map(choose).collect()
+}
+
+fn documents(state: &State) -> Vec<Value> {
+    state.values().cloned().collect()
+}
+
+/// For each path, and for a TCP connection.
+fn allowed(state: &State) -> Vec<bool> {
+    let catalog = catalog(&documents(state));
+    let profile = catalog.profile(catalog.workload(&Name::new("shop", "orders")).unwrap());
+    let http = |path: &str| Some(HttpRequest { path: path.to_owned(), ..HttpRequest::default() });
+    let requests = PATHS.map(http).into_iter().chain([None]).map(|http| Request { http, ..Request::to_port(80) });
+    let requests = requests.chain([Request::to_port(81)]);
+    requests.map(|request| evaluate(&profile, &request, DryRun::Ignore).decision == Decision::Allow).collect()
+}
+
+fn is_safe<'a>(from: &State, to: &State, order: impl IntoIterator<Item = &'a str>) -> bool {
+    let (mut between, ends) = (from.clone(), [allowed(from), allowed(to)]);
+    let never_opens = order.into_iter().all(|name| {
+        between.retain(|own, _| *own != name);
+        between.extend(to.get_key_value(name).map(|(name, policy)| (*name, policy.clone())));
+        allowed(&between).iter().enumerate().all(|(index, is_allowed)| !is_allowed || ends[0][index] || ends[1][index])
+    });
+    never_opens && between == *to
+}
+
+#[test]
+fn an_order_is_found_exactly_when_brute_force_finds_one() {
+    let mut refused = 0;
+    for round in 0..300 {
+        let (from, to) = (state(round * 7_919), state(round * round * 31 + 400));
+        let plan = plan(&documents(&from), &documents(&to));
+        if plan.refusal.is_none() {
+            assert!(is_safe(&from, &to, plan.steps.iter().map(|step| &*step.edit.name)), "{from:?} to {to:?}");
+            continue;
+        }
+        refused += 1;
+        for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
+            assert!(!is_safe(&from, &to, order.map(|index| NAMES[index])), "{from:?} to {to:?}: {:?}", plan.refusal);
+        }
+    }
+    assert!((1..100).contains(&refused), "{refused}");
+}

@@ -1,0 +1,68 @@
+use std::process::ExitCode;
+
+use anyhow::Result;
+use rbacd_history::Revision;
+use rbacd_server::{HistoryAnswer, HistoryQuestion};
+use serde_json::json;
+
+use crate::{
+    client::Server,
+    output::{self, Format, escape},
+    table::table,
+};
+
+const MAX_CHANGES_SHOWN: usize = 3;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The namespace whose policies to list the revisions of
+    #[arg(short, long, value_name = "NS")]
+    namespace: String,
+    /// Print this revision's resources, in a form that kubectl applies
+    #[arg(long, value_name = "REVISION")]
+    show: Option<u64>,
+    #[command(flatten)]
+    server: Server,
+    /// The format of the result
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let question = HistoryQuestion { namespace: args.namespace, revision: args.show };
+    let answer: HistoryAnswer = args.server.connect().await?.get("/v1/history", &question).await?;
+    answer.warnings.iter().for_each(|warning| output::note(format_args!("warning: {}\n", escape(warning))));
+    match (&answer.manifests, args.output) {
+        (Some(items), Format::Json) => output::print_json(&json!({"apiVersion": "v1", "kind": "List", "items": items})),
+        (Some(items), Format::Text) => output::print(serde_saphyr::to_string_multiple(items)?),
+        (None, Format::Json) => output::print_json(&answer),
+        (None, Format::Text) => output::print(describe(&answer)),
+    }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn describe(answer: &HistoryAnswer) -> String {
+    if answer.revisions.is_empty() {
+        return format!("No policies have been recorded in {}.\n", escape(&answer.namespace));
+    }
+    let row = |revision: &Revision| {
+        let is_current = answer.current == Some(revision.number);
+        [
+            format!("{}{}", revision.number, if is_current { " (current)" } else { "" }),
+            format!("{:.0}", revision.time),
+            revision.resources.to_string(),
+            revision.same_as.map_or_else(|| "-".to_owned(), |number| number.to_string()),
+            changes(revision),
+        ]
+    };
+    table(["REVISION", "TIME", "RESOURCES", "SAME AS", "CHANGES"], answer.revisions.iter().map(row))
+}
+
+fn changes(Revision { changes, .. }: &Revision) -> String {
+    let shown = Vec::from_iter(changes.iter().take(MAX_CHANGES_SHOWN).map(ToString::to_string)).join(", ");
+    match changes.len() {
+        0 => "-".to_owned(),
+        ..=MAX_CHANGES_SHOWN => shown,
+        count => format!("{shown} and {} more", count - MAX_CHANGES_SHOWN),
+    }
+}

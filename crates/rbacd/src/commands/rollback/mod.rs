@@ -1,0 +1,176 @@
+mod enforcement;
+mod owners;
+mod write;
+
+use std::{collections::BTreeSet, process::ExitCode, time::Duration};
+
+use anyhow::{Context, Error, Result, ensure};
+use enforcement::{Proxies, await_enforcement, count_proxies};
+use rbacd_history::Edit;
+use rbacd_server::{HistoryQuestion, RollbackPlan};
+use rbacd_sources::kube_client;
+use serde::Serialize;
+use serde_json::Value;
+use write::Writer;
+
+use crate::{
+    client::{Client, Server},
+    output::{self, Format, counted, escape},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The namespace whose policies to restore
+    #[arg(short, long, value_name = "NS")]
+    namespace: String,
+    /// The revision to restore, from `rbacd history` [default: the one before the present state]
+    #[arg(long, value_name = "REVISION")]
+    to: Option<u64>,
+    /// Show the diff and the writes, and have Kubernetes check them, but change nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    server: Server,
+    /// How long to wait for the proxies, after the writes of each kind of resource
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+    /// The format of the result
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Report<'a> {
+    namespace: &'a str,
+    from: Option<u64>,
+    to: u64,
+    outcome: Outcome,
+    /// Why it was refused, or stopped.
+    reason: Option<String>,
+    diff: &'a Value,
+    writes: Vec<&'a Edit>,
+    /// How many of `writes` were made.
+    written: usize,
+    warnings: Vec<String>,
+    proxies: Option<Proxies>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Outcome {
+    Unchanged,
+    Planned,
+    Restored,
+    /// Before any write.
+    Refused,
+    /// After some or all writes.
+    Stopped,
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let client = args.server.connect().await?;
+    let question = HistoryQuestion { namespace: args.namespace.clone(), revision: args.to };
+    let plan: RollbackPlan = client.get("/v1/rollback-plan", &question).await?;
+    let mut report = Report {
+        namespace: &args.namespace,
+        from: plan.from,
+        to: plan.to,
+        outcome: Outcome::Refused,
+        reason: None,
+        diff: &plan.diff,
+        writes: plan.steps.iter().map(|step| &step.edit).collect(),
+        written: 0,
+        warnings: plan.warnings.clone(),
+        proxies: None,
+    };
+    match roll_back(&args, &client, &plan, &mut report).await {
+        Ok(outcome) => report.outcome = outcome,
+        Err(error) => report.reason = Some(format!("{error:#}")),
+    }
+    args.say(conclusion(&report))?;
+    if args.output == Format::Json {
+        output::print_json(&report)?;
+    }
+    Ok(output::exit_code(report.reason.is_some()))
+}
+
+async fn roll_back(args: &Args, client: &Client, plan: &RollbackPlan, report: &mut Report<'_>) -> Result<Outcome> {
+    if plan.steps.is_empty() {
+        return Ok(Outcome::Unchanged);
+    }
+    args.say(plan.diff_text.lines().chain([""]))?;
+    let checked = check(args, plan, &mut report.warnings).await;
+    args.say(report.warnings.iter().map(|warning| format!("warning: {warning}")))?;
+    let writer = checked?;
+    if args.dry_run {
+        args.say(plan.steps.iter().map(|step| format!("would {}", step.edit)))?;
+        return Ok(Outcome::Planned);
+    }
+    // Each kind has a watch of its own, and mTLS modes reach a proxy apart from its filters. So order holds across
+    // kinds only if the proxies have one kind's writes before the next kind's are made.
+    for steps in plan.steps.chunk_by(|a, b| a.edit.kind == b.edit.kind) {
+        for step in steps {
+            writer.write(step).await.with_context(|| format!("cannot {}", step.edit))?;
+            (report.written, report.outcome) = (report.written + 1, Outcome::Stopped);
+            args.say([step.edit.to_string()])?;
+        }
+        await_enforcement(client, &args.namespace, steps, args.timeout).await?;
+    }
+    report.proxies = Some(count_proxies(client, (!plan.is_root_namespace).then_some(&args.namespace)).await?);
+    let question = HistoryQuestion { namespace: args.namespace.clone(), revision: Some(plan.to) };
+    let left: RollbackPlan = client.get("/v1/rollback-plan", &question).await?;
+    ensure!(left.steps.is_empty(), "something else has changed the namespace's policies meanwhile");
+    Ok(Outcome::Restored)
+}
+
+/// Finds out before the first write whether all of them can be made.
+async fn check(args: &Args, plan: &RollbackPlan, warnings: &mut Vec<String>) -> Result<Writer> {
+    if let Some(refusal) = &plan.refusal {
+        return Err(Error::msg(refusal.clone()));
+    }
+    let writer = Writer::new(kube_client().await.map_err(Error::msg)?, &args.namespace);
+    let mut managed = BTreeSet::new();
+    for step in &plan.steps {
+        let object = writer.rehearse(step).await.with_context(|| format!("cannot {}", step.edit))?;
+        managed.extend(
+            owners::owner(&object.metadata).map(|owner| (owner, format!("{} {}", step.edit.kind, step.edit.name))),
+        );
+    }
+    let warning = |(owner, object)| format!("{owner} manages {object} and may undo this; change it at its source too");
+    warnings.extend(managed.into_iter().map(warning));
+    Ok(writer)
+}
+
+impl Args {
+    fn say(&self, lines: impl IntoIterator<Item = impl AsRef<str>>) -> Result<()> {
+        match self.output {
+            Format::Text => {
+                output::print(String::from_iter(lines.into_iter().map(|line| escape(line.as_ref()) + "\n")))
+            }
+            Format::Json => Ok(()),
+        }
+    }
+}
+
+fn conclusion(report: &Report<'_>) -> Vec<String> {
+    let Report { namespace, to, written, .. } = report;
+    let reason = report.reason.as_deref().unwrap_or_default();
+    let mut lines = vec![match report.outcome {
+        Outcome::Unchanged => format!("{namespace} already has the policies of revision {to}."),
+        Outcome::Planned => format!("That would restore revision {to} of {namespace}. Nothing was changed."),
+        Outcome::Restored => format!("Restored revision {to} of {namespace}."),
+        Outcome::Refused => format!("Refused, and nothing was changed: {reason}"),
+        Outcome::Stopped => format!("Stopped after {written} of {}: {reason}", counted(report.writes.len(), "write")),
+    }];
+    match (report.outcome, &report.proxies) {
+        (Outcome::Restored, Some(Proxies { current, total })) => {
+            lines
+                .push(format!("It is held by {current} of {total} {}.", if *total == 1 { "proxy" } else { "proxies" }));
+        }
+        (Outcome::Stopped, _) => lines.push(format!("Once the proxies have caught up, go on with --to {to}.")),
+        _ => {}
+    }
+    lines.extend(report.from.filter(|_| *written > 0).map(|from| format!("To undo it, roll back with --to {from}.")));
+    lines
+}
