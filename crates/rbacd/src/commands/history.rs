@@ -62,7 +62,7 @@ fn changes(Revision { changes, .. }: &Revision) -> String {
     let shown = Vec::from_iter(changes.iter().take(MAX_CHANGES_SHOWN).map(ToString::to_string)).join(", ");
     match changes.len() {
         0 => "-".to_owned(),
-        ..=MAX_CHANGES_SHOWN => shown,
+        1..=MAX_CHANGES_SHOWN => shown,
         count => format!("{shown} and {} more", count - MAX_CHANGES_SHOWN),
     }
 }
