@@ -7,7 +7,7 @@ use rbacd_policy::{Action, Decision, DryRun, Evaluation, Name, Profile, Request,
 use super::{
     Change, Effect, Example,
     engine::{Branch, Budget, Decided, Field, Form, Formulas, IdentityClass, Model, Sample, Set, Term, Undecided},
-    meaning::changes_of_trust,
+    meaning::outside_influences,
 };
 
 /// Past this many changes, each further port and pair of decisions gets only its first example.
@@ -28,7 +28,7 @@ pub struct Findings {
 
 impl Findings {
     pub fn of(workload: &Name, before: &Profile, after: &Profile, budget: Budget) -> Self {
-        let mut findings = Self { doubts: changes_of_trust(before, after), ..Self::default() };
+        let mut findings = Self { doubts: outside_influences(before, after), ..Self::default() };
         let searched = Model::new(Formulas::new(), &[before, after], budget).and_then(|model| {
             let profiles = [before, after];
             Search { workload, profiles, model, identities: Vec::new(), findings: &mut findings }.run()

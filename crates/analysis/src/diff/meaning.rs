@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use rbacd_policy::{
-    Attachment, AuthorizationPolicy, Authorizer, Catalog, Condition, JwtRule, Kind, Name, Profile,
+    Attachment, Attribute, AuthorizationPolicy, Authorizer, Catalog, Condition, JwtRule, Kind, Name, Profile,
     RequestAuthentication, Rule, Workload,
 };
 
@@ -83,13 +83,19 @@ pub fn changes_of_capture(before: &Workload, after: &Workload) -> impl Iterator<
     })
 }
 
-/// Changes in whom the proxy believes. Their effect on requests depends on keys and servers, not on policies.
-pub fn changes_of_trust(before: &Profile, after: &Profile) -> Vec<String> {
+/// Why the effect of an edit depends on keys, servers or filters, and not on policies alone.
+pub fn outside_influences(before: &Profile, after: &Profile) -> Vec<String> {
     let mut reasons = Vec::new();
     if let (Some(Ok(old)), Some(Ok(new))) = (&before.authorizer, &after.authorizer)
         && *old != (Authorizer { address: old.address, ..new.clone() })
     {
         reasons.push("its external authorizer changes, and may answer differently".to_owned());
+    }
+    // Where rbacd makes the listeners there is no metadata, but the user's own may have filters that set it.
+    let enforced = before.policies.iter().chain(&after.policies).filter(|policy| !policy.dry_run);
+    let mut conditions = enforced.flat_map(|policy| &policy.rules).flat_map(Rule::conditions);
+    if conditions.any(|condition| matches!(condition.attribute, Attribute::Metadata { .. })) {
+        reasons.push("a rule tests another filter's metadata, and only requests without any were compared".to_owned());
     }
     for issuer in after.token_rules.iter().map(|token| &token.rule().issuer) {
         let (old, new) = (key_sets(before, issuer), key_sets(after, issuer));

@@ -7,7 +7,7 @@ use rbacd_policy::{Catalog, Decision, DryRun, Name, Profile, Request, evaluate};
 use super::{
     Example, Unknown,
     engine::{Budget, Decided, Formulas, Model, Undecided},
-    meaning::{changes_of_trust, same_profile},
+    meaning::{outside_influences, same_profile},
     report::openness,
     subjects::Subjects,
 };
@@ -67,7 +67,7 @@ fn stray_request(profiles: [&Profile; 3], budget: Budget, is_beyond: IsBeyond) -
         levels.into_iter().any(strays_at).then_some(request)
     })?;
     // The model takes one issuer's tokens to be well signed on every side, which holds only while its keys stay.
-    let doubt = profiles[1..].iter().flat_map(|end| changes_of_trust(end, profiles[0])).next();
+    let doubt = profiles[1..].iter().flat_map(|end| outside_influences(end, profiles[0])).next();
     match (found, doubt) {
         (None, Some(reason)) => Err(Undecided(reason)),
         (found, _) => Ok(found),

@@ -14,6 +14,14 @@ fn a_syntax_error_names_its_line() {
 }
 
 #[test]
+fn marks_of_a_web_page_are_named() {
+    for (text, cause) in [("a:\u{a0}1\nb: 2\n", "no-break space"), ("```yaml\na: 1\n```\n", "code fence")] {
+        let fault = parse_documents(text).unwrap_err();
+        assert!(fault.line == Some(1) && fault.message.contains(cause), "{fault}");
+    }
+}
+
+#[test]
 fn anchors_and_merge_keys_work() {
     let documents = parse_documents("base: &base {a: [1]}\nmore: {<<: *base, b: 2}\n---\n# nothing\n").unwrap();
     assert_eq!(documents.len(), 1);

@@ -194,7 +194,7 @@ impl Space {
             }
             set = self.minus(set, tried)?;
         }
-        if !self.is_empty(unsendable)? {
+        if doubt.is_none() && !self.is_empty(unsendable)? {
             let reason = "the answer depends on a token outside `Authorization: Bearer`, which no example can carry";
             return Err(Undecided(reason.to_owned()));
         }

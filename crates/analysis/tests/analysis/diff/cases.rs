@@ -123,6 +123,9 @@ fn what_cannot_be_decided_is_unknown() {
     let principals = |name: &str| [elsewhere.clone(), allow(from("requestPrincipals", json!([name])))];
     assert!(diff(&principals("i/a"), &principals("i/b")).unknown[0].reason.contains("Bearer"));
 
+    let metadata = json!([{"when": [{"key": "experimental.envoy.filters.http.lua[role]", "values": ["guest"]}]}]);
+    assert!(diff(&[policy("deny", "DENY", metadata)], &[]).unknown[0].reason.contains("metadata"));
+
     let keys = |uri: &str| [jwt(json!({"issuer": "i", "jwksUri": uri}))];
     assert!(diff(&keys("https://a.test/"), &keys("https://b.test/")).unknown[0].reason.contains("keys"));
 }
