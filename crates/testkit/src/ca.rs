@@ -44,7 +44,15 @@ impl Ca {
 
     /// An identity with these SANs, each a URI, an IP address or a DNS name.
     pub fn issue_for(&self, names: &[&str]) -> Identity {
+        self.issue_with_subject("", names)
+    }
+
+    /// The subject is `common_name`, or empty if that is.
+    pub fn issue_with_subject(&self, common_name: &str, names: &[&str]) -> Identity {
         let mut params = params_valid_now();
+        if !common_name.is_empty() {
+            params.distinguished_name.push(DnType::CommonName, common_name);
+        }
         params.subject_alt_names = names.iter().map(|name| subject_alt_name(name)).collect();
         self.sign(params)
     }

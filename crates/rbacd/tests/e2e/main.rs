@@ -9,6 +9,7 @@ mod history;
 mod identity;
 mod lab1;
 mod offline;
+mod optimiser;
 mod own_listeners;
 mod replicas;
 mod site;

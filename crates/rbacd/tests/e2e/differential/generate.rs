@@ -1,5 +1,7 @@
 //! Seeded policy sets and requests, drawn from pools small enough that they often meet.
 
+mod large;
+
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use rbacd_policy::{HttpRequest, Request};
 use serde_json::{Map, Value, json};
@@ -152,7 +154,7 @@ impl Generator {
         self.random.random_bool(probability)
     }
 
-    fn pick<T: Clone>(&mut self, pool: &[T]) -> T {
+    pub fn pick<T: Clone>(&mut self, pool: &[T]) -> T {
         pool.choose(&mut self.random).unwrap().clone()
     }
 

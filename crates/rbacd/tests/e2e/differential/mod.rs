@@ -4,8 +4,9 @@
 //! `DIFFERENTIAL_SETS` and `DIFFERENTIAL_SEED` make a longer or another run.
 
 mod generate;
+mod shapes;
 
-use std::{collections::BTreeMap, env};
+use std::{collections::BTreeMap, env, net::SocketAddr};
 
 use generate::{CALLERS, Generator};
 use rbacd_index::Options;
@@ -65,7 +66,10 @@ async fn compare(sets: u64, with_invalid: bool) {
     let first_seed = setting("DIFFERENTIAL_SEED", 1);
     for seed in first_seed..first_seed + sets {
         let mut generator = Generator::new(seed, with_invalid, &bench.issuer.jwks());
-        let (mesh, objects) = (generator.mesh(&bench.host.ip.to_string()), generator.objects());
+        let (mesh, mut objects) = (generator.mesh(&bench.host.ip.to_string()), generator.objects());
+        if seed.is_multiple_of(6) {
+            objects.extend(generator.large_policies());
+        }
         let profile = bench.load(&mesh, &objects, with_invalid).await;
         envoy.wait_ready().await;
         let requests: Vec<_> = (0..REQUESTS_PER_SET)
@@ -99,20 +103,13 @@ fn expected(profile: &Profile, request: &Request) -> Decision {
 
 impl Bench {
     async fn load(&mut self, mesh: &Value, objects: &[Value], with_invalid: bool) -> Profile {
-        let mut changes = vec![Change::Mesh(MeshConfig::parse(&mesh.to_string(), None).0.unwrap())];
-        changes.extend(self.stored.drain(..).map(Change::Remove));
-        for object in objects {
-            let reading = read_document(&Node::from(object.clone()), None);
-            assert!(
-                with_invalid || !reading.diagnostics.iter().any(|found| found.is_error()),
-                "{:?}",
-                reading.diagnostics
-            );
-            self.stored.extend(reading.objects.iter().map(|(object, _)| object.key()));
-            changes.extend(reading.objects.into_iter().map(|(object, _)| Change::Put(object)));
-        }
-        let mut catalog = Catalog::new("");
-        changes.iter().for_each(|change| _ = catalog.apply(change.clone()));
+        let puts = changes_for(mesh, objects, with_invalid);
+        let profile = profile_of(&puts);
+        let mut changes: Vec<Change> = self.stored.drain(..).map(Change::Remove).collect();
+        self.stored.extend(
+            puts.iter().filter_map(|change| if let Change::Put(object) = change { Some(object.key()) } else { None }),
+        );
+        changes.extend(puts);
         (self.sink)(changes);
         eventually("the set is enforced", async || {
             let proxy = self.rbacd.get_json("/v1/proxies").await["proxies"][0].take();
@@ -120,40 +117,64 @@ impl Bench {
             proxy["state"] == "SYNCED"
         })
         .await;
-        catalog.profile(catalog.workload(&Name::new("shop", "orders")).unwrap())
+        profile
     }
 
     async fn send(&self, request: &Request, prefers_http2: bool) -> (&'static str, Result<Decision, Verdict>) {
-        let mut client = request
-            .principal
-            .as_deref()
-            .map_or(Client::plaintext(), |principal| Client::mtls(&self.callers[principal]));
-        if !request.sni.is_empty() {
-            client = client.sni(&request.sni);
-        }
-        let (client, address) = (client.source_ip(request.source_ip), self.host.proxy(request.port));
-        let (protocol, verdict) = match &request.http {
-            None => ("TCP", client.tcp(address).await.round_trip().await),
-            Some(http) => {
-                let mut sent = rbacd_testkit::Request::new(&http.method, &http.path).host(&http.host);
-                sent = http.headers.iter().fold(sent, |sent, (name, value)| sent.header(name, value));
-                if let Some(claims) = &http.claims {
-                    sent = sent.bearer(&self.issuer.token(&claims.clone().into()));
-                }
-                // A lower-case method is no HTTP/1.1, so a sniffer would take it for TCP.
-                match (prefers_http2 || (request.port == SNIFFED && http.method == "delete")) && sent.fits_http2() {
-                    true => ("HTTP/2", client.http2(address).await.send(&sent).await.verdict()),
-                    false => ("HTTP/1.1", client.send(address, &sent).await.verdict()),
-                }
-            }
-        };
-        let decision = match verdict {
-            Verdict::Allow => Ok(Decision::Allow),
-            Verdict::Deny | Verdict::Closed => Ok(Decision::Deny),
-            Verdict::Unauthenticated => Ok(Decision::Unauthenticated),
-            Verdict::BadRequest => Ok(Decision::BadRequest),
-            other => Err(other),
-        };
-        (protocol, decision)
+        let identity = request.principal.as_deref().map(|principal| &self.callers[principal]);
+        send(request, identity, self.host.proxy(request.port), &self.issuer, prefers_http2).await
     }
+}
+
+pub fn changes_for(mesh: &Value, objects: &[Value], with_invalid: bool) -> Vec<Change> {
+    let mut changes = vec![Change::Mesh(MeshConfig::parse(&mesh.to_string(), None).0.unwrap())];
+    for object in objects {
+        let reading = read_document(&Node::from(object.clone()), None);
+        assert!(with_invalid || !reading.diagnostics.iter().any(|found| found.is_error()), "{:?}", reading.diagnostics);
+        changes.extend(reading.objects.into_iter().map(|(object, _)| Change::Put(object)));
+    }
+    changes
+}
+
+pub fn profile_of(changes: &[Change]) -> Profile {
+    let mut catalog = Catalog::new("");
+    changes.iter().for_each(|change| _ = catalog.apply(change.clone()));
+    catalog.profile(catalog.workload(&Name::new("shop", "orders")).unwrap())
+}
+
+async fn send(
+    request: &Request,
+    identity: Option<&Identity>,
+    address: SocketAddr,
+    issuer: &JwtIssuer,
+    prefers_http2: bool,
+) -> (&'static str, Result<Decision, Verdict>) {
+    let mut client = identity.map_or(Client::plaintext(), Client::mtls);
+    if !request.sni.is_empty() {
+        client = client.sni(&request.sni);
+    }
+    let client = client.source_ip(request.source_ip);
+    let (protocol, verdict) = match &request.http {
+        None => ("TCP", client.tcp(address).await.round_trip().await),
+        Some(http) => {
+            let mut sent = rbacd_testkit::Request::new(&http.method, &http.path).host(&http.host);
+            sent = http.headers.iter().fold(sent, |sent, (name, value)| sent.header(name, value));
+            if let Some(claims) = &http.claims {
+                sent = sent.bearer(&issuer.token(&claims.clone().into()));
+            }
+            // A lower-case method is no HTTP/1.1, so a sniffer would take it for TCP.
+            match (prefers_http2 || (request.port == SNIFFED && http.method == "delete")) && sent.fits_http2() {
+                true => ("HTTP/2", client.http2(address).await.send(&sent).await.verdict()),
+                false => ("HTTP/1.1", client.send(address, &sent).await.verdict()),
+            }
+        }
+    };
+    let decision = match verdict {
+        Verdict::Allow => Ok(Decision::Allow),
+        Verdict::Deny | Verdict::Closed => Ok(Decision::Deny),
+        Verdict::Unauthenticated => Ok(Decision::Unauthenticated),
+        Verdict::BadRequest => Ok(Decision::BadRequest),
+        other => Err(other),
+    };
+    (protocol, decision)
 }
