@@ -10,7 +10,7 @@ MESH_NEEDS := the mesh tests need root, the right to make namespaces, nft, ip an
 CAN_TEST_MESH := unshare --net --mount --pid --fork --mount-proc \
   sh -c 'nft list ruleset && ip link && curl --version' >/dev/null 2>&1
 
-.PHONY: demo test tools envoy lint cargo-test test-mesh test-mesh-if-possible conformance
+.PHONY: demo test tools envoy lint cargo-test test-mesh test-mesh-if-possible test-cluster conformance
 .NOTPARALLEL:
 
 test: tools lint cargo-test conformance test-mesh-if-possible
@@ -44,6 +44,12 @@ test-mesh: tools
 test-mesh-if-possible:
 	@if [ "$$CI" = true ] || { $(CAN_TEST_MESH); }; then $(MAKE) test-mesh; \
 	else echo "NOT RUN: $(MESH_NEEDS) Run them with: sudo -E env PATH=\"\$$PATH\" make test-mesh"; fi
+
+# The chart and injected Pods under a real kubelet. Needs root, and is no part of `make test`.
+# RBACD names a binary for the image, in place of a release build.
+test-cluster: tools
+	$(if $(RBACD),,cargo build --release --locked --bin rbacd)
+	tests/cluster/run "$(or $(RBACD),$(CARGO_TARGET_DIR)/release/rbacd)"
 
 # Every suite runs even after one has failed, so that one run shows all faults.
 conformance: tools

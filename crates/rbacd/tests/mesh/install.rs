@@ -1,13 +1,13 @@
 //! The chart, installed by Helm, with its replicas running from their own Pod template.
 
+use std::process::Command;
+
 use rbacd_testkit::{Cluster, Node, Output, RunningPod, eventually, run};
 use serde_json::{Value, json};
 
 use crate::{RBACD, path};
 
 pub const SYSTEM: &str = "rbacd-system";
-
-const RANGES: &str = "--set=clusterRanges={10.244.0.0/16,10.96.0.0/16}";
 
 pub struct Mesh {
     pub replicas: Vec<RunningPod>,
@@ -27,18 +27,14 @@ impl Mesh {
 
     pub async fn helm(&self, verb: &str, args: &[&str]) -> Output {
         let chart = path("deploy");
-        let fixed = [verb, "rbacd", &chart, "-n", SYSTEM, "--set=image.repository=rbacd", RANGES];
+        let fixed = [verb, "rbacd", &chart, "-n", SYSTEM, "--set=image.repository=rbacd"];
         self.cluster.kube.helm(&[&fixed, args].concat()).await
     }
 
     /// Returns once the API server can call both webhooks.
     pub async fn add_replica(&mut self) {
         let cluster = &self.cluster;
-        let mut template = cluster.pod_of(SYSTEM, "rbacd").await;
-        template["spec"]["containers"][0]["args"].as_array_mut().unwrap().retain(|a| {
-            !["--replica-name", "--advertise-ip", "--tls-http"].iter().any(|f| a.as_str().unwrap().starts_with(f))
-        });
-        self.replicas.push(cluster.run(&template, &[]).await);
+        self.replicas.push(cluster.run(&cluster.pod_of(SYSTEM, "rbacd").await, &[]).await);
         cluster.route_services().await;
         cluster.kube.create_service_account("default", "default").await;
         let pod = pod("default", "trial", json!({ "labels": { "sidecar.istio.io/inject": "true" } }));
@@ -63,22 +59,16 @@ impl Mesh {
         self.cluster.kube.kubectl(args, "").await.expect_success()
     }
 
-    /// What a command prints as JSON beside each replica.
-    pub async fn ask_replicas(&self, args: &[&str]) -> Vec<Value> {
-        let mut answers = Vec::new();
-        for replica in &self.replicas {
-            let mut command = replica.command(RBACD);
-            command.args(args).arg("-o=json");
-            answers.push(run(command, "").await.json());
-        }
-        answers
+    /// A command of the operator, who has a kubeconfig and nothing else.
+    pub async fn rbacd(&self, args: &[&str]) -> Output {
+        let mut command = Command::new(RBACD);
+        command.env_clear().env("KUBECONFIG", self.cluster.kube.kubeconfig()).args(args).arg("--kube");
+        run(command, "").await
     }
 
     /// Until every proxy enforces what Kubernetes holds.
     pub async fn wait(&self) {
-        for answer in self.ask_replicas(&["wait", "--timeout=60s"]).await {
-            assert_eq!(answer["done"], true, "{answer:#}");
-        }
+        self.rbacd(&["wait", "--timeout=100s"]).await.expect_success();
     }
 
     /// Of the first replica.

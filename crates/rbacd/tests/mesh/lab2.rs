@@ -39,7 +39,7 @@ impl Lab {
 #[ignore = "needs root: run `make test-mesh`"]
 fn from_observation_to_default_deny() {
     isolated(async |node| {
-        let mesh = Mesh::install(node, 1, &["--set=meshConfig.accessLogFile=/dev/stdout"]).await;
+        let mesh = Mesh::install(node, 2, &["--set=meshConfig.accessLogFile=/dev/stdout"]).await;
         mesh.kubectl(&["apply", "-f", &path("examples/lab-2/workloads.yaml")]).await;
         let cluster = &mesh.cluster;
         let run = async |name, ports: &[u16]| cluster.run(&cluster.pod_of(LAB, name).await, ports).await;
@@ -55,7 +55,7 @@ fn from_observation_to_default_deny() {
 
         // 1. No policy.
         mesh.wait().await;
-        let status = mesh.ask_replicas(&["status"]).await.remove(0);
+        let status = mesh.rbacd(&["status", "-o", "json"]).await.expect_success().json();
         let states: Vec<_> = status["proxies"].as_array().unwrap().iter().map(|proxy| &proxy["state"]).collect();
         assert_eq!(states, ["SYNCED"; 4], "{status:#}");
         let (verdict, body) = client.send("GET", &format!("http://{}/", lab.service)).await;
@@ -93,7 +93,8 @@ fn from_observation_to_default_deny() {
         }
 
         // 5. One caller, one operation.
-        lab.apply("allow-client.yaml").await;
+        mesh.kubectl(&["apply", "-f", &path("examples/lab-2/allow-client.yaml")]).await;
+        mesh.kubectl(&["wait", "-n", LAB, "ap/allow-client", "--for=condition=Enforced", "--timeout=100s"]).await;
         assert_eq!(lab.handled(100, &client, "GET", "/", Verdict::Allow).await, 100);
         assert_eq!(lab.handled(20, &wrong_client, "GET", "/", Verdict::Deny).await, 0);
         assert_eq!(lab.handled(20, &client, "POST", "/", Verdict::Deny).await, 0);

@@ -131,6 +131,11 @@ impl Shop {
         }
 
         let mixed = self.service("mixed", 80).await;
+        let holds_mixed = async || {
+            let (_, clusters) = client.send("GET", "http://127.0.0.1:15000/clusters").await;
+            clusters.contains(mixed.trim_start_matches("http://").trim_end_matches('/'))
+        };
+        assert!(!holds_mixed().await, "a sidecar holds only what it has called");
         let count = async || (server.requests(DECLARED).await, legacy.requests(DECLARED).await);
         let (before, mut over_mtls, mut in_plaintext) = (count().await, 0, 0);
         eventually("both endpoints of the partly meshed Service were called", async || {
@@ -143,6 +148,7 @@ impl Shop {
         })
         .await;
         assert_eq!(count().await, (before.0 + over_mtls, before.1 + in_plaintext));
+        assert!(holds_mixed().await);
     }
 
     async fn other_protocols_pass(&self) {
