@@ -1,5 +1,6 @@
 //! Benchmarks that time the `rbacd` binary. Progress goes to standard error, and the results to standard output.
 
+mod fleet;
 mod offline;
 mod results;
 
@@ -22,12 +23,21 @@ struct Cli {
 enum Benchmark {
     /// `rbacd test` and `rbacd diff` on 1,000 policies
     Offline(offline::Args),
+    /// Edits, churn, renewals and faults on one fleet of simulated sidecars
+    Fleet(fleet::Args),
+    /// Ten times the policies, rules, Pods and namespaces, one at a time
+    Growth(fleet::GrowthArgs),
+    /// Edits, churn and reconnections for a long time, with rbacd's memory
+    Soak(fleet::SoakArgs),
 }
 
 fn main() -> Result<()> {
     let Cli { rbacd, benchmark } = Cli::parse();
     let rows = match benchmark {
         Benchmark::Offline(args) => offline::run(&rbacd, &args)?,
+        Benchmark::Fleet(args) => fleet::run(&rbacd, &args)?,
+        Benchmark::Growth(args) => fleet::run_growth(&rbacd, &args)?,
+        Benchmark::Soak(args) => fleet::run_soak(&rbacd, &args)?,
     };
     println!("{}", results::table(&rows));
     Ok(())

@@ -1,0 +1,57 @@
+//! Results, which are also shown as they come, so that a later failure loses none.
+
+use std::{fmt, time::Duration};
+
+use crate::results::Row;
+
+#[derive(Default)]
+pub struct Report {
+    pub rows: Vec<Row>,
+    section: String,
+}
+
+impl Report {
+    pub fn begin(&mut self, section: &str) {
+        eprintln!("{section}");
+        section.clone_into(&mut self.section);
+    }
+
+    pub fn add(&mut self, measure: &str, result: impl fmt::Display) {
+        self.add_with_goal(measure, result, "");
+    }
+
+    pub fn add_with_goal(&mut self, measure: &str, result: impl fmt::Display, goal: &str) {
+        eprintln!("  {measure}: {result}");
+        let measure = format!("{}: {measure}", self.section);
+        self.rows.push(Row { measure, result: result.to_string(), goal: goal.to_owned() });
+    }
+}
+
+/// In ascending order.
+#[derive(Default)]
+pub struct Times(Vec<Duration>);
+
+impl Times {
+    pub fn push(&mut self, time: Duration) {
+        self.0.insert(self.0.partition_point(|other| *other < time), time);
+    }
+
+    pub fn median(&self) -> Duration {
+        self.0.get(self.0.len() / 2).copied().unwrap_or_default()
+    }
+}
+
+impl FromIterator<Duration> for Times {
+    fn from_iter<I: IntoIterator<Item = Duration>>(times: I) -> Self {
+        let mut times = Vec::from_iter(times);
+        times.sort();
+        Self(times)
+    }
+}
+
+impl fmt::Display for Times {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(worst) = self.0.last() else { return f.write_str("none finished") };
+        write!(f, "median {:.1?}, worst {worst:.1?} of {}", self.median(), self.0.len())
+    }
+}
