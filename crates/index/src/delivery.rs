@@ -6,7 +6,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use rbacd_compile::{Epochs, FilterName, Ports, TcpChain, TcpSlot, refusing_resource};
+use rbacd_compile::{DestinationName, Epochs, FilterName, Ports, TcpChain, TcpSlot, refusing_resource};
 use rbacd_xds::{Kind, Resource, Response, Standing, Stream};
 
 use crate::target::{Plan, Target, resource};
@@ -49,6 +49,13 @@ struct Wanted {
 impl Delivery {
     pub fn offer(&mut self, target: &Target, has_own_listeners: bool) {
         let Target { plan, frame } = target;
+        let wanted = self.wanted_filters();
+        let (chains, most) = (wanted.http.len().max(wanted.tcp.len()).max(frame.chains), plan.most_chains);
+        if chains > most {
+            self.lock_down();
+            self.shortfall = Some(format!("it needs filters for {chains} ports, and at their size the limit is {most}"));
+            return;
+        }
         self.shortfall = plan.awaits_keys().then(|| "the keys of a JWT rule are being fetched".to_owned());
         if !plan.awaits_keys() {
             self.http_plan = Some(plan.clone());
@@ -61,7 +68,6 @@ impl Delivery {
             frame.secrets.iter().filter(|secret| secrets.names().any(|name| *name == secret.name)).cloned().collect();
         secrets.offer(named);
 
-        let wanted = self.wanted_filters();
         // A draining listener keeps asking for its HTTP filters, and must keep getting the current ones.
         let http_ports: BTreeSet<&Ports> = frame.layout.http_ports().chain(&wanted.http).collect();
         let http: Vec<Resource> = http_ports.into_iter().map(|ports| http_plan.http(ports)).collect();
@@ -93,6 +99,11 @@ impl Delivery {
     pub fn standing(&self) -> Standing {
         let own = if self.shortfall.is_some() || !self.has_offered { Standing::Pending } else { Standing::Held };
         Kind::ALL.into_iter().map(|kind| self.stream.of(kind).standing()).fold(own, Standing::max)
+    }
+
+    pub fn unserved_destinations(&self) -> Vec<DestinationName> {
+        let unserved = self.stream.of(Kind::Cluster).names().filter(|name| !self.destinations.contains_key(*name));
+        unserved.filter_map(|name| DestinationName::parse(name)).collect()
     }
 
     pub fn shortfall(&self) -> Option<&str> {
@@ -177,7 +188,7 @@ impl Delivery {
         let mut inherited = Vec::new();
         for ports in layout.tcp_ports() {
             let chain = target.plan.tcp_chain(ports);
-            let may_replace = |old: &Arc<TcpChain>| Arc::ptr_eq(old, &chain) || chain.only_widens(old);
+            let may_replace = |old: &Arc<TcpChain>| Arc::ptr_eq(old, &chain) || target.plan.only_widens(ports, old);
             let epoch = match (self.tcp.get(ports), wanted.tcp.get(ports).and_then(BTreeSet::last)) {
                 (Some(old), _) if old.chain.as_ref().is_some_and(may_replace) => old.epoch,
                 (Some(old), _) => old.epoch.wrapping_add(1),

@@ -23,6 +23,8 @@ pub(crate) struct Directory {
     watched: HashMap<IpAddr, BTreeMap<DestinationName, Watched>>,
     stale_addresses: BTreeSet<IpAddr>,
     stale_namespaces: BTreeSet<Arc<str>>,
+    /// Those whose PeerAuthentications changed. One of them may be the root.
+    stale_modes: BTreeSet<Arc<str>>,
     all_stale: bool,
 }
 
@@ -42,7 +44,7 @@ impl Directory {
         };
         match key.kind {
             Kind::AuthorizationPolicy | Kind::RequestAuthentication => return,
-            Kind::PeerAuthentication => return self.all_stale = true,
+            Kind::PeerAuthentication => return _ = self.stale_modes.insert(key.name.namespace),
             Kind::Workload(_) | Kind::Service => self.stale_namespaces.insert(key.name.namespace.clone()),
         };
         for address in self.addresses.remove(&key).unwrap_or_default() {
@@ -64,6 +66,8 @@ impl Directory {
 
     pub fn refresh(&mut self, catalog: &Catalog) {
         let mut stale = std::mem::take(&mut self.stale_addresses);
+        self.all_stale |= self.stale_modes.contains(&*catalog.mesh().root_namespace);
+        self.stale_namespaces.append(&mut self.stale_modes);
         let namespaces = std::mem::take(&mut self.stale_namespaces);
         if std::mem::take(&mut self.all_stale) || self.watched.is_empty() {
             stale = self.watched.keys().copied().collect();

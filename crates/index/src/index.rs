@@ -84,6 +84,7 @@ impl Index {
                 Reach::Nothing => {}
                 Reach::Workload(name) => _ = workloads.insert(name),
                 Reach::Namespace(namespace) => _ = namespaces.insert(namespace),
+                Reach::Namespaces(names) => namespaces.extend(names),
                 Reach::Everything => everything = true,
             }
         }

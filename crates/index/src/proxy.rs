@@ -1,7 +1,7 @@
 //! One proxy: who it is, what it should hold, and how far it has come.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     net::SocketAddr,
     sync::Arc,
     task::{Context, Poll, Waker},
@@ -75,7 +75,23 @@ pub struct Proxy {
     pub(crate) delta: bool,
     pub(crate) peer: Peer,
     pub(crate) connected_since: Timestamp,
+    /// Held while compiling, so the index never locks it. Lock it before `inbox`.
     progress: Mutex<Progress>,
+    inbox: Mutex<Inbox>,
+}
+
+/// All that the index reads and writes of a proxy. It is never held for long.
+struct Inbox {
+    assignment: Assignment,
+    /// When `assignment` first changed after the progress last took it.
+    assigned_at: Option<Timestamp>,
+    /// On-demand clusters that the proxy has asked for and the directory has yet to hear of.
+    wanted: Vec<DestinationName>,
+    watched: BTreeSet<DestinationName>,
+    new_destinations: BTreeMap<Arc<str>, Resource>,
+    last_heard: Timestamp,
+    disconnected_at: Option<Timestamp>,
+    waker: Option<Waker>,
 }
 
 pub(crate) struct Progress {
@@ -85,12 +101,10 @@ pub(crate) struct Progress {
     pub enforced: Option<Arc<[PolicyRevision]>>,
     /// Policies that differed in a target which the proxy may hold in part, and which has been replaced since.
     pub overtaken: BTreeSet<Name>,
-    pub last_heard: Timestamp,
     pub disconnected_at: Option<Timestamp>,
     /// The oldest change that it has yet to catch up with.
     changed_at: Option<Timestamp>,
     needs_offer: bool,
-    waker: Option<Waker>,
 }
 
 impl Proxy {
@@ -100,16 +114,24 @@ impl Proxy {
             delivery: Delivery::default(),
             enforced: None,
             overtaken: BTreeSet::new(),
-            last_heard: now,
             disconnected_at: None,
             changed_at: None,
             needs_offer: false,
-            waker: None,
         };
+        let inbox = Mutex::new(Inbox {
+            assignment: Assignment::Waiting,
+            assigned_at: None,
+            wanted: Vec::new(),
+            watched: BTreeSet::new(),
+            new_destinations: BTreeMap::new(),
+            last_heard: now,
+            disconnected_at: None,
+            waker: None,
+        });
         let Hello { id, metadata, envoy_version, delta, peer } = hello;
         let node = NodeDescription::read(&id, metadata);
         let id = id.chars().take(1024).collect();
-        Self { serial, id, node, envoy_version, delta, peer, connected_since: now, progress: Mutex::new(progress) }
+        Self { serial, id, node, envoy_version, delta, peer, connected_since: now, progress: Mutex::new(progress), inbox }
     }
 
     pub fn id(&self) -> &str {
@@ -123,7 +145,7 @@ impl Proxy {
 
     /// Why it is being served nothing, unless that is only because the first load is not complete.
     pub fn refusal(&self) -> Option<String> {
-        match &self.progress.lock().assignment {
+        match &self.inbox.lock().assignment {
             Assignment::Unknown(reason) | Assignment::Refused(reason) => Some(reason.clone()),
             Assignment::Waiting | Assignment::Serve(_) => self.too_old(),
         }
@@ -131,16 +153,25 @@ impl Proxy {
 
     /// Whether it claims a workload that its certificate is not for.
     pub fn is_impostor(&self) -> bool {
-        matches!(self.progress.lock().assignment, Assignment::Refused(_))
+        matches!(self.inbox.lock().assignment, Assignment::Refused(_))
+    }
+
+    /// Its configuration is so large that `receive` and `poll_response` may take long.
+    pub fn is_heavy(&self) -> bool {
+        matches!(&self.inbox.lock().assignment, Assignment::Serve(target) if target.is_heavy())
     }
 
     pub fn receive(&self, request: Request, now: Timestamp) -> Result<Outcome, TooManyNames> {
         let kind = request.kind;
-        let mut progress = self.progress.lock();
-        progress.last_heard = now;
+        self.inbox.lock().last_heard = now;
+        let mut progress = self.read_inbox();
         let receipt = progress.delivery.stream.receive(request, now)?;
         progress.needs_offer |= receipt.interest_changed;
         let wants_destinations = receipt.interest_changed && kind == Kind::Cluster && self.has_role(&Role::Sidecar);
+        if wants_destinations {
+            let wanted = progress.delivery.unserved_destinations();
+            self.inbox.lock().wanted = wanted;
+        }
         // An offer without the destinations would not match what a returning sidecar holds.
         let changed_at = if wants_destinations { None } else { self.advance(&mut progress) };
         Ok(Outcome {
@@ -154,75 +185,71 @@ impl Proxy {
 
     /// The response counts as sent, so poll only when the transport has room for it.
     pub fn poll_response(&self, context: &mut Context<'_>, now: Timestamp) -> Poll<Response> {
-        let mut progress = self.progress.lock();
-        if progress.needs_offer {
-            self.advance(&mut progress);
-        }
-        let response = progress.delivery.next(now);
-        if response.is_none() {
-            progress.waker = Some(context.waker().clone());
-        }
-        response.map_or(Poll::Pending, Poll::Ready)
+        // Before the inbox is read, so that no change falls between the two.
+        self.inbox.lock().waker = Some(context.waker().clone());
+        self.progress().delivery.next(now).map_or(Poll::Pending, Poll::Ready)
     }
 
     /// Its progress, with any new target taken into account.
     pub(crate) fn progress(&self) -> MutexGuard<'_, Progress> {
-        let mut progress = self.progress.lock();
+        let mut progress = self.read_inbox();
         if progress.needs_offer {
             self.advance(&mut progress);
         }
         progress
     }
 
-    /// When it was last heard from, and when it disconnected. Compiles nothing.
+    fn read_inbox(&self) -> MutexGuard<'_, Progress> {
+        let mut progress = self.progress.lock();
+        let mut inbox = self.inbox.lock();
+        progress.disconnected_at = inbox.disconnected_at;
+        let assigned = inbox.assigned_at.take().map(|since| (inbox.assignment.clone(), since));
+        let destinations = std::mem::take(&mut inbox.new_destinations);
+        drop(inbox);
+        if let Some((assignment, since)) = assigned {
+            progress.assign(assignment, since);
+        }
+        progress.needs_offer |= !destinations.is_empty();
+        progress.delivery.destinations.extend(destinations);
+        progress
+    }
+
+    /// When it was last heard from, and when it disconnected.
     pub(crate) fn presence(&self) -> (Timestamp, Option<Timestamp>) {
-        let progress = self.progress.lock();
-        (progress.last_heard, progress.disconnected_at)
+        let inbox = self.inbox.lock();
+        (inbox.last_heard, inbox.disconnected_at)
     }
 
     pub(crate) fn assign(&self, assignment: Assignment, now: Timestamp) {
-        let mut progress = self.progress.lock();
-        if progress.assignment == assignment {
-            return;
+        let mut inbox = self.inbox.lock();
+        if inbox.assignment != assignment {
+            inbox.assignment = assignment;
+            inbox.assigned_at.get_or_insert(now);
+            inbox.wake();
         }
-        if !progress.needs_offer {
-            let unsettled: Vec<Name> = progress.changing_policies().cloned().collect();
-            progress.overtaken.extend(unsettled);
-        }
-        if progress.enforced.is_some() {
-            progress.changed_at.get_or_insert(now);
-        }
-        if !matches!(assignment, Assignment::Serve(_)) {
-            progress.enforced = None;
-        }
-        progress.assignment = assignment;
-        progress.wake();
     }
 
+    /// From now on they count as watched.
     pub(crate) fn wanted_destinations(&self) -> Vec<DestinationName> {
-        let progress = self.progress.lock();
-        let unserved = progress
-            .delivery
-            .stream
-            .of(Kind::Cluster)
-            .names()
-            .filter(|name| !progress.delivery.destinations.contains_key(*name));
-        unserved.filter_map(|name| DestinationName::parse(name)).collect()
+        let mut inbox = self.inbox.lock();
+        let wanted = std::mem::take(&mut inbox.wanted);
+        inbox.watched.extend(&wanted);
+        wanted
     }
 
     pub(crate) fn set_destination(&self, cluster: Resource) {
-        let mut progress = self.progress.lock();
-        progress.delivery.destinations.insert(cluster.name.clone(), cluster);
-        progress.wake();
+        let mut inbox = self.inbox.lock();
+        inbox.new_destinations.insert(cluster.name.clone(), cluster);
+        inbox.wake();
     }
 
     pub(crate) fn destinations(&self) -> Vec<DestinationName> {
-        self.progress.lock().delivery.destinations.keys().filter_map(|name| DestinationName::parse(name)).collect()
+        self.inbox.lock().watched.iter().copied().collect()
     }
 
     pub(crate) fn mark_disconnected(&self, now: Timestamp) {
-        let mut progress = self.progress.lock();
-        (progress.disconnected_at, progress.waker) = (Some(now), None);
+        let mut inbox = self.inbox.lock();
+        (inbox.disconnected_at, inbox.waker) = (Some(now), None);
     }
 
     pub(crate) fn too_old(&self) -> Option<String> {
@@ -255,6 +282,29 @@ impl Proxy {
 }
 
 impl Progress {
+    fn assign(&mut self, assignment: Assignment, since: Timestamp) {
+        if self.assignment == assignment {
+            return;
+        }
+        if !self.needs_offer {
+            let unsettled: Vec<Name> = self.changing_policies().cloned().collect();
+            self.overtaken.extend(unsettled);
+        }
+        if self.enforced.is_some() {
+            self.changed_at.get_or_insert(since);
+        }
+        if !matches!(assignment, Assignment::Serve(_)) {
+            self.enforced = None;
+        }
+        (self.assignment, self.needs_offer) = (assignment, true);
+    }
+
+    /// The policies that select its workload, but that a limit keeps from it.
+    pub fn left_out(&self) -> impl Iterator<Item = &Name> {
+        let excess = if let Assignment::Serve(target) = &self.assignment { target.plan.profile.excess.as_ref() } else { None };
+        excess.into_iter().flat_map(|excess| excess.left_out()).map(|(_, meta)| &meta.name)
+    }
+
     /// The policies whose revision in the target is not the one last enforced.
     pub fn changing_policies(&self) -> impl Iterator<Item = &Name> {
         let wanted: &[PolicyRevision] =
@@ -268,9 +318,10 @@ impl Progress {
         let differing: Vec<&PolicyRevision> = wanted.symmetric_difference(&held).copied().collect();
         differing.into_iter().map(|policy| &policy.name)
     }
+}
 
+impl Inbox {
     fn wake(&mut self) {
-        self.needs_offer = true;
         if let Some(waker) = self.waker.take() {
             waker.wake();
         }

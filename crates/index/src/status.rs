@@ -174,7 +174,7 @@ impl Proxy {
             assigned: matches!(progress.assignment, Assignment::Serve(_)),
             current: state == ProxyState::Synced,
             policies: progress.enforced.clone(),
-            pending_policies: progress.changing_policies().chain(&progress.overtaken).cloned().collect(),
+            pending_policies: progress.changing_policies().chain(&progress.overtaken).chain(progress.left_out()).cloned().collect(),
             types: BTreeMap::new(),
         }
     }
@@ -188,7 +188,10 @@ impl Proxy {
             (Assignment::Waiting, _) => (ProxyState::NotSent, Some("rbacd has not loaded its source yet".to_owned())),
             (Assignment::Serve(target), _) => match delivery.standing() {
                 Standing::Rejected(reason) => (ProxyState::Error, Some(reason.to_string())),
-                Standing::Held => (ProxyState::Synced, self.caveat(target)),
+                Standing::Held => match &target.plan.profile.excess {
+                    Some(excess) => (ProxyState::Error, Some(excess.reason.clone())),
+                    None => (ProxyState::Synced, self.caveat(target)),
+                },
                 Standing::Pending => {
                     let state = if delivery.has_offered() { ProxyState::Stale } else { ProxyState::NotSent };
                     (state, delivery.shortfall().map(str::to_owned))

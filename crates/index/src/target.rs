@@ -2,21 +2,31 @@
 
 use std::{
     collections::HashMap,
-    hash::Hash,
+    hash::{Hash, Hasher},
     sync::{Arc, Weak},
 };
 
 use parking_lot::Mutex;
 use rbacd_compile::{Encoded, Epochs, Layout, Ports, TcpChain};
-use rbacd_policy::{Keys, Profile};
+use rbacd_policy::{Keys, MAX_COMPILED_BYTES, Profile};
 use rbacd_xds::Resource;
 
 use crate::PolicyRevision;
+
+/// Compiling this much takes some milliseconds.
+const HEAVY_BYTES: usize = 1 << 20;
+const MAX_CHAINS: usize = 6_000;
 
 #[derive(Clone)]
 pub(crate) struct Target {
     pub plan: Arc<Plan>,
     pub frame: Arc<Frame>,
+}
+
+impl Target {
+    pub fn is_heavy(&self) -> bool {
+        self.plan.chain_bytes.saturating_mul(self.frame.chains.max(1)) > HEAVY_BYTES
+    }
 }
 
 impl PartialEq for Target {
@@ -34,21 +44,30 @@ pub(crate) struct Plan {
     pub profile: Profile,
     pub policies: Arc<[PolicyRevision]>,
     pub authorizer_cluster: Option<Resource>,
+    /// How many chains one proxy may have compiled: those of its workload, and as many again that are draining.
+    pub most_chains: usize,
+    chain_bytes: usize,
     http: Memo<Ports, Resource>,
     tcp_chains: Memo<Ports, Arc<TcpChain>>,
     tcp: Memo<(Ports, u32), [Resource; 4]>,
+    widens: Memo<Address, bool>,
 }
 
 impl Plan {
     pub fn new(profile: Profile) -> Self {
         let authorizer = profile.authorizer.iter().flatten().next();
+        let chain_bytes = profile.chain_bytes();
+        let most_chains = (2 * MAX_COMPILED_BYTES / chain_bytes.max(1)).min(MAX_CHAINS);
         Self {
             policies: profile.resources().map(|(kind, meta)| PolicyRevision::new(kind, meta)).collect(),
             authorizer_cluster: authorizer.map(rbacd_compile::authorizer_cluster).map(resource),
             profile,
-            http: Memo::default(),
-            tcp_chains: Memo::default(),
-            tcp: Memo::default(),
+            most_chains,
+            chain_bytes,
+            http: Memo::new(2 * most_chains),
+            tcp_chains: Memo::new(2 * most_chains),
+            tcp: Memo::new(2 * most_chains),
+            widens: Memo::new(MAX_CHAINS),
         }
     }
 
@@ -68,11 +87,35 @@ impl Plan {
     pub fn tcp(&self, ports: &Ports, epoch: u32) -> [Resource; 4] {
         self.tcp.get(&(ports.clone(), epoch), || self.tcp_chain(ports).resources(epoch).map(resource))
     }
+
+    /// `old` is a chain for the same `ports`.
+    pub fn only_widens(&self, ports: &Ports, old: &Arc<TcpChain>) -> bool {
+        self.widens.get(&Address(Arc::downgrade(old)), || self.tcp_chain(ports).only_widens(old))
+    }
+}
+
+/// A chain's identity. While this lives, no other chain can get that address.
+#[derive(Clone)]
+struct Address(Weak<TcpChain>);
+
+impl PartialEq for Address {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.ptr_eq(&other.0)
+    }
+}
+
+impl Eq for Address {}
+
+impl Hash for Address {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.as_ptr().hash(state);
+    }
 }
 
 /// The listeners, clusters and secrets of one layout.
 pub(crate) struct Frame {
     pub layout: Layout,
+    pub chains: usize,
     pub clusters: Vec<Resource>,
     pub secrets: Vec<Resource>,
     listeners: Mutex<Interner<Epochs, Vec<Resource>>>,
@@ -81,7 +124,8 @@ pub(crate) struct Frame {
 impl Frame {
     pub fn new(layout: Layout) -> Self {
         let all = |encoded: Vec<Encoded>| encoded.into_iter().map(resource).collect();
-        Self { clusters: all(layout.clusters()), secrets: all(layout.secrets()), layout, listeners: Mutex::default() }
+        let chains = layout.http_ports().count().max(layout.tcp_ports().count());
+        Self { chains, clusters: all(layout.clusters()), secrets: all(layout.secrets()), layout, listeners: Mutex::default() }
     }
 
     pub fn listeners(&self, epochs: Epochs) -> Arc<Vec<Resource>> {
@@ -89,17 +133,23 @@ impl Frame {
     }
 }
 
-struct Memo<K, V>(Mutex<HashMap<K, V>>);
-
-impl<K, V> Default for Memo<K, V> {
-    fn default() -> Self {
-        Self(Mutex::default())
-    }
+/// Proxies choose the keys, so it starts afresh when it is full.
+struct Memo<K, V> {
+    values: Mutex<HashMap<K, V>>,
+    capacity: usize,
 }
 
 impl<K: Clone + Eq + Hash, V: Clone> Memo<K, V> {
+    fn new(capacity: usize) -> Self {
+        Self { values: Mutex::default(), capacity }
+    }
+
     fn get(&self, key: &K, make: impl FnOnce() -> V) -> V {
-        self.0.lock().entry(key.clone()).or_insert_with(make).clone()
+        let mut values = self.values.lock();
+        if values.len() >= self.capacity && !values.contains_key(key) {
+            values.clear();
+        }
+        values.entry(key.clone()).or_insert_with(make).clone()
     }
 }
 

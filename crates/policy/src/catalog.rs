@@ -2,13 +2,16 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 use crate::{
     AuthorizationPolicy, Key, KeySource, Keys, Kind, MeshConfig, Meta, Name, Object, PeerAuthentication,
     RequestAuthentication, Service, Shared, Workload, WorkloadKind,
 };
+
+/// Keeps one tenant from taking every turn at fetching.
+pub const MAX_KEY_SOURCES_PER_NAMESPACE: usize = 256;
 
 /// One edit to a catalog.
 #[derive(Clone, Debug)]
@@ -26,6 +29,7 @@ pub enum Reach {
     Nothing,
     Workload(Name),
     Namespace(Arc<str>),
+    Namespaces(Vec<Arc<str>>),
     Everything,
 }
 
@@ -38,6 +42,7 @@ pub(crate) struct Namespace {
     pub request_authentications: ByName<RequestAuthentication>,
     pub services: ByName<Service>,
     workloads: BTreeMap<(Arc<str>, WorkloadKind), Shared<Workload>>,
+    key_sources: OnceLock<Arc<BTreeSet<KeySource>>>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -70,11 +75,19 @@ impl Catalog {
             Change::Keys(source, keys) => {
                 let before = match &keys {
                     Keys::Pending => self.keys.remove(&source),
-                    _ => self.keys.insert(source, keys.clone()),
+                    _ => self.keys.insert(source.clone(), keys.clone()),
                 };
-                if before.unwrap_or(Keys::Pending) == keys { Reach::Nothing } else { Reach::Everything }
+                if before.unwrap_or(Keys::Pending) == keys { Reach::Nothing } else { self.users_of(&source) }
             }
         }
+    }
+
+    fn users_of(&self, source: &KeySource) -> Reach {
+        if self.is_fetched_for(&self.mesh.root_namespace, source) {
+            return Reach::Everything;
+        }
+        let users = self.namespaces.iter().filter(|(_, space)| space.key_sources().contains(source));
+        Reach::Namespaces(users.map(|(name, _)| name.clone()).collect())
     }
 
     fn set(&mut self, Key { kind, name }: Key, object: Option<Object>) -> Reach {
@@ -92,6 +105,9 @@ impl Catalog {
             (Kind::Service, None) => space.services.remove(&own).is_some(),
             (Kind::Workload(kind), None) => space.workloads.remove(&(own, kind)).is_some(),
         };
+        if kind == Kind::RequestAuthentication {
+            space.key_sources.take();
+        }
         if space.is_empty() {
             self.namespaces.remove(&name.namespace);
         }
@@ -122,7 +138,10 @@ impl Catalog {
         self.namespaces.get(name)
     }
 
-    pub(crate) fn keys(&self, source: &KeySource) -> Keys {
+    pub(crate) fn keys(&self, namespace: &str, source: &KeySource) -> Keys {
+        if !self.is_fetched_for(namespace, source) {
+            return Keys::Unavailable;
+        }
         self.keys.get(source).cloned().unwrap_or(Keys::Pending)
     }
 
@@ -217,14 +236,32 @@ impl Catalog {
 
     /// The key sets that some rule needs fetched.
     pub fn key_sources(&self) -> BTreeSet<KeySource> {
-        self.request_authentications()
-            .flat_map(|policy| &policy.rules)
-            .filter_map(|rule| rule.key_source.clone())
-            .collect()
+        self.namespaces.values().flat_map(Namespace::key_sources).cloned().collect()
+    }
+
+    /// False for a rule's source only if the namespace has too many.
+    pub fn is_fetched_for(&self, namespace: &str, source: &KeySource) -> bool {
+        self.namespace(namespace).is_some_and(|space| space.key_sources().contains(source))
     }
 }
 
 impl Namespace {
+    /// The oldest come first, so that a new rule takes no keys from one that works.
+    fn key_sources(&self) -> &BTreeSet<KeySource> {
+        self.key_sources.get_or_init(|| {
+            let mut owners: Vec<_> = self.request_authentications.values().collect();
+            owners.sort_by(|a, b| a.meta.age_order().cmp(&b.meta.age_order()));
+            let mut named = owners.iter().flat_map(|policy| &policy.rules).filter_map(|rule| rule.key_source.as_ref());
+            let mut sources = BTreeSet::new();
+            while sources.len() < MAX_KEY_SOURCES_PER_NAMESPACE
+                && let Some(source) = named.next()
+            {
+                sources.insert(source.clone());
+            }
+            sources.into()
+        })
+    }
+
     fn is_empty(&self) -> bool {
         self.policies.is_empty()
             && self.peer_authentications.is_empty()

@@ -16,6 +16,7 @@ mod crd;
 mod diagnostic;
 mod document;
 mod evaluate;
+mod limits;
 mod mesh;
 mod meta;
 mod object;
@@ -31,7 +32,7 @@ pub use authentication::{
     JwtRule, KeySource, Keys, MtlsMode, PeerAuthentication, RequestAuthentication, TokenHeader, check_key_set,
 };
 pub use authorization::{Action, Attribute, AuthorizationPolicy, Condition, Rule, Value, covers};
-pub use catalog::{Catalog, Change, Reach};
+pub use catalog::{Catalog, Change, MAX_KEY_SOURCES_PER_NAMESPACE, Reach};
 pub use crd::custom_resource_definitions;
 pub use diagnostic::{Diagnostic, Position, Severity, nearest};
 pub use document::{Node, parse_documents};
@@ -39,6 +40,7 @@ pub use evaluate::{
     Decision, DryRun, Evaluation, HttpRequest, Matcher, Outcome, Request, RuleRef, Stage, StageKind, evaluate,
     is_joined_header, normalize_path,
 };
+pub use limits::{Excess, MAX_COMPILED_BYTES};
 pub use mesh::{MeshConfig, PathNormalization};
 pub use meta::{DRY_RUN, Labels, Meta, Name};
 pub use object::{Key, Kind, Object, Reading, read_document};

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Action, AuthorizationPolicy, Authorizer, Catalog, JwtRule, Keys, Kind, MeshConfig, Meta, MtlsMode,
+    Action, AuthorizationPolicy, Authorizer, Catalog, Excess, JwtRule, Keys, Kind, MeshConfig, Meta, MtlsMode,
     PeerAuthentication, Protocol, RequestAuthentication, ServicePort, Shared, Workload, catalog::Namespace,
 };
 
@@ -34,6 +34,7 @@ pub struct Profile {
     /// For the CUSTOM policies, if there are any: whom to ask, or why their rules deny instead.
     pub authorizer: Option<Result<Authorizer, String>>,
     pub trusted_hops: Option<u32>,
+    pub excess: Option<Box<Excess>>,
 }
 
 /// A JWT rule with its keys.
@@ -70,11 +71,14 @@ impl Profile {
         self.ports.keys().chain(with_mode).copied().collect()
     }
 
-    /// The security resources that apply.
+    /// The security resources that select the workload, even if it is past a limit.
     pub fn resources(&self) -> impl Iterator<Item = (Kind, &Meta)> {
-        (self.policies.iter().map(|policy| (Kind::AuthorizationPolicy, &policy.meta)))
+        let denies_all = self.excess.as_ref().is_some_and(|excess| excess.denies_all);
+        let policies = if denies_all { &[] } else { &self.policies[..] };
+        (policies.iter().map(|policy| (Kind::AuthorizationPolicy, &policy.meta)))
             .chain(self.peer_authentications.iter().map(|policy| (Kind::PeerAuthentication, &policy.meta)))
             .chain(self.request_authentications.iter().map(|policy| (Kind::RequestAuthentication, &policy.meta)))
+            .chain(self.excess.iter().flat_map(|excess| excess.left_out()))
     }
 
     /// Groups of token rules, by index. A request needs a good token for one rule of each group: the rules marked
@@ -121,7 +125,9 @@ impl Catalog {
             trusted_hops: workload.trusted_hops.or(workload.gateway().map(|_| self.mesh().gateway_trusted_hops)),
             policies,
             request_authentications,
+            excess: None,
         }
+        .within_limits()
     }
 
     fn token_rules(&self, owners: &[Shared<RequestAuthentication>]) -> Vec<TokenRule> {
@@ -130,7 +136,7 @@ impl Catalog {
             for (index, rule) in owner.rules.iter().enumerate() {
                 let keys = match (&rule.jwks, &rule.key_source) {
                     (Some(inline), _) => Keys::Known(inline.clone()),
-                    (None, Some(source)) => self.keys(source),
+                    (None, Some(source)) => self.keys(&owner.meta.name.namespace, source),
                     (None, None) => Keys::Unavailable,
                 };
                 rules.push(TokenRule { owner: owner.clone(), index, keys });

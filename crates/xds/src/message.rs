@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use crate::{Kind, Resource, Version};
+use crate::{Kind, Resource, Version, subscription::{MAX_NAME_BYTES, MAX_NAMES}};
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -51,11 +51,11 @@ pub struct Receipt {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct TooManyNames(pub usize);
+pub struct TooManyNames;
 
 impl fmt::Display for TooManyNames {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "a proxy may name at most {} resources of one type", self.0)
+        write!(f, "a proxy may name at most {MAX_NAMES} resources of one type, in {} MiB", MAX_NAME_BYTES >> 20)
     }
 }
 

@@ -6,7 +6,8 @@ use jiff::Timestamp;
 
 use crate::{Interest, Kind, Receipt, Request, Resource, Response, TooManyNames, Version};
 
-const MAX_NAMES: usize = 20_000;
+pub(crate) const MAX_NAMES: usize = 20_000;
+pub(crate) const MAX_NAME_BYTES: usize = 4 << 20;
 const MAX_ERROR_CHARACTERS: usize = 2_000;
 const WILDCARD: &str = "*";
 
@@ -198,6 +199,13 @@ impl Subscription {
     }
 
     pub(crate) fn receive(&mut self, request: Request, now: Timestamp) -> Result<Receipt, TooManyNames> {
+        let listed = match &request.interest {
+            Interest::StateOfTheWorld { names, .. } => names.len(),
+            Interest::Delta { subscribe, unsubscribe, held } => subscribe.len().max(unsubscribe.len()).max(held.len()),
+        };
+        if listed > MAX_NAMES {
+            return Err(TooManyNames);
+        }
         let is_first = self.opened.is_none();
         self.opened.get_or_insert(now);
         let answer = self.settle(&request, now);
@@ -212,7 +220,7 @@ impl Subscription {
             Interest::Delta { subscribe, unsubscribe, held } => {
                 self.delta = true;
                 self.wildcard |= is_first && subscribe.is_empty() && self.kind.is_wildcard();
-                unsubscribe.iter().for_each(|name| self.unsubscribe(name));
+                self.unsubscribe(&unsubscribe);
                 subscribe.iter().for_each(|name| self.subscribe(name));
                 for (name, version) in held.into_iter().filter(|_| is_first) {
                     let version = Version::parse(&version);
@@ -222,8 +230,8 @@ impl Subscription {
                 !subscribe.is_empty() || !unsubscribe.is_empty()
             }
         };
-        if self.slots.len() > MAX_NAMES {
-            return Err(TooManyNames(MAX_NAMES));
+        if self.slots.len() > MAX_NAMES || self.slots.keys().map(|name| name.len()).sum::<usize>() > MAX_NAME_BYTES {
+            return Err(TooManyNames);
         }
         self.forget_idle_slots();
         if is_first {
@@ -292,7 +300,7 @@ impl Subscription {
             self.kind.is_wildcard() && (is_listed(WILDCARD) || (names.is_empty() && (is_first || self.wildcard)));
         let dropped: Vec<Arc<str>> = self.names().filter(|name| !is_listed(name)).cloned().collect();
         names.retain(|name| name != WILDCARD && !self.slots.get(name.as_str()).is_some_and(|slot| slot.named));
-        dropped.iter().for_each(|name| self.unsubscribe(name));
+        self.unsubscribe(&dropped);
         names.iter().for_each(|name| self.subscribe(name));
         !dropped.is_empty() || !names.is_empty()
     }
@@ -308,11 +316,17 @@ impl Subscription {
         slot.held = Holding::Nothing;
     }
 
-    fn unsubscribe(&mut self, name: &str) {
-        self.wildcard &= name != WILDCARD;
-        if let Some(slot) = self.slots.get_mut(name) {
-            *slot = Slot { offered: slot.offered.take(), ..Slot::default() };
-            self.flights.iter_mut().for_each(|flight| flight.contents.retain(|(sent, _)| **sent != *name));
+    fn unsubscribe(&mut self, names: &[impl AsRef<str>]) {
+        let mut any_in_flight = false;
+        for name in names.iter().map(AsRef::as_ref) {
+            self.wildcard &= name != WILDCARD;
+            if let Some(slot) = self.slots.get_mut(name) {
+                any_in_flight |= slot.in_flight;
+                *slot = Slot { offered: slot.offered.take(), ..Slot::default() };
+            }
+        }
+        for flight in self.flights.iter_mut().filter(|_| any_in_flight) {
+            flight.contents.retain(|(sent, _)| self.slots.get(sent).is_some_and(|slot| slot.in_flight));
         }
     }
 

@@ -116,7 +116,7 @@ impl Scene<'_> {
     /// Where the question probably does not ask what its author meant.
     fn notes(&self, transport: Transport) -> Vec<String> {
         let (question, port) = (self.question, self.request.port);
-        let mut notes = Vec::new();
+        let mut notes = Vec::from_iter(self.profile.excess.as_ref().map(|excess| excess.reason.clone()));
         match (transport, self.profile.protocol(port)) {
             (Transport::Tcp, Protocol::Sniffed) => notes.push(format!(
                 "port {port} is sniffed and the request has no method, path or host, so it is a TCP connection"

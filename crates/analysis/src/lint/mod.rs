@@ -4,6 +4,7 @@
 
 mod effect;
 mod findings;
+mod limits;
 mod paths;
 mod ports;
 mod providers;
@@ -31,6 +32,7 @@ pub fn lint(catalog: &Catalog) -> Vec<Diagnostic> {
         .chain(catalog.peer_authentications().cloned().map(Object::PeerAuthentication))
         .chain(catalog.request_authentications().cloned().map(Object::RequestAuthentication))
         .flat_map(|object| lint_object(&world, &idle, &object))
+        .chain(limits::closed_workloads(&world))
         .collect()
 }
 
@@ -70,13 +72,17 @@ fn lint_object(world: &World<'_>, idle: &IdleRules, object: &Object) -> Vec<Diag
     // An invalid resource is held in the form that fails closed, which is not what its author wrote.
     let Some(meta) = object.meta().filter(|meta| meta.is_valid()) else { return Vec::new() };
     let mut out = Findings::new(object.key(), meta);
+    limits::left_out(world, &mut out);
     match object {
         Object::AuthorizationPolicy(policy) => {
             lint_policy(world, policy, &mut out);
             effect::idle(idle, policy, &mut out);
         }
         Object::PeerAuthentication(policy) => selection::peer_authentication(world, policy, &mut out),
-        Object::RequestAuthentication(policy) => selection::attachment(world, &policy.attachment, &mut out),
+        Object::RequestAuthentication(policy) => {
+            selection::attachment(world, &policy.attachment, &mut out);
+            limits::key_sources(world, policy, &mut out);
+        }
         Object::Workload(_) | Object::Service(_) => {}
     }
     out.finish()

@@ -10,7 +10,7 @@ use rbacd_policy::{Action, AuthorizationPolicy, Catalog, Key, Name, Profile, Rul
 
 pub(super) struct World<'a> {
     pub catalog: &'a Catalog,
-    groups: Vec<Group<'a>>,
+    pub groups: Vec<Group<'a>>,
     group_of: HashMap<&'a Name, usize>,
     groups_by_resource: HashMap<Key, Vec<usize>>,
     accounts: OnceCell<BTreeMap<&'a str, BTreeSet<&'a str>>>,

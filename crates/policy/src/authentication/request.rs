@@ -6,6 +6,7 @@ use crate::{
     attachment::{SELECTOR, TARGET},
     diagnostic::Report,
     document::Shape::{self, Bool, Closed, List, OneOf, Text},
+    limits::MAX_RULES,
     mesh::read_duration,
     meta::refuse_dry_run,
 };
@@ -38,6 +39,7 @@ pub struct RequestAuthentication {
     /// It could not be understood, and every HTTP request to what it selects is denied. Leaving a rule out
     /// would not do: a DENY on its claims would stop matching.
     pub fails_closed: bool,
+    pub(crate) spec_bytes: usize,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -84,15 +86,22 @@ impl RequestAuthentication {
         refuse_dry_run(document, "a RequestAuthentication", report);
         let spec = document.get("spec");
         let (attachment, attachment_understood) = Attachment::read(spec, report);
-        let sound_rules = spec.get("jwtRules").items().iter().filter(|rule| rule.is_sound());
+        let written = spec.get("jwtRules").items();
+        let fits = written.len() <= MAX_RULES;
+        if !fits {
+            let message = format!("this resource has {} rules, and the limit is {MAX_RULES}", written.len());
+            report.error(spec.position_of("jwtRules"), "limit-exceeded", message, "remove those that are not needed");
+        }
+        let sound_rules = written.iter().take(MAX_RULES).filter(|rule| rule.is_sound());
         let (rules, rules_clean) = report.clean(|report| sound_rules.map(|rule| read_rule(rule, report)).collect());
         let spec_sound = spec.is_sound() && !document.entries().iter().any(|entry| entry.value.is_invalid());
-        if attachment_understood && rules_clean && spec_sound {
-            return Self { meta, attachment, rules, fails_closed: false };
+        if fits && attachment_understood && rules_clean && spec_sound {
+            let spec_bytes = spec.to_json().to_string().len();
+            return Self { meta, attachment, rules, fails_closed: false, spec_bytes };
         }
         let message = "this resource cannot be understood, so every HTTP request to what it selects is denied";
         report.warn(document.position, "fails-closed", message, "correct its errors");
-        Self { meta, attachment, rules: Vec::new(), fails_closed: true }
+        Self { meta, attachment, rules: Vec::new(), fails_closed: true, spec_bytes: 0 }
     }
 }
 

@@ -5,15 +5,31 @@ use std::collections::HashSet;
 use super::{Attribute, Condition, Rule, Value};
 use crate::Pattern;
 
-/// How many pairs of clauses one question may compare before the answer is "not shown".
-const BUDGET: usize = 200_000;
+/// How many conditions and values one question may look at before the answer is "not shown".
+const BUDGET: usize = 5_000_000;
+/// For the memory that it takes.
+const STEPS_PER_CLAUSE: usize = 20;
+/// Splitting recurses once for each condition.
+const LONGEST_SPLIT_CLAUSE: usize = 64;
+/// From this many pairs on, equal values are found by hashing.
+const MANY_PAIRS: usize = 256;
+
+struct Budget(usize);
+
+impl Budget {
+    /// Once it has run out, it stays so.
+    fn spend(&mut self, steps: usize) -> bool {
+        self.0 = self.0.saturating_sub(steps);
+        self.0 > 0
+    }
+}
 
 /// Conditions that all hold.
 type Clause<'a> = Vec<&'a Condition>;
 
 /// True only if every request that one of `narrow` matches is matched by one of `wide`. False means "not shown".
 pub fn covers(wide: &[&Rule], narrow: &[&Rule]) -> bool {
-    let mut budget = BUDGET;
+    let mut budget = Budget(BUDGET);
     let (Some(wide), Some(narrow)) = (clauses(wide, &mut budget), clauses(narrow, &mut budget)) else {
         return false;
     };
@@ -21,15 +37,16 @@ pub fn covers(wide: &[&Rule], narrow: &[&Rule]) -> bool {
     narrow.iter().all(|clause| verbatim.contains(&meaning(clause)) || is_covered(&wide, clause, &mut budget))
 }
 
-fn clauses<'a>(rules: &[&'a Rule], budget: &mut usize) -> Option<Vec<Clause<'a>>> {
+fn clauses<'a>(rules: &[&'a Rule], budget: &mut Budget) -> Option<Vec<Clause<'a>>> {
     const ANY: &[Vec<Condition>] = &[Vec::new()];
     let entries = |list: &'a [Vec<Condition>]| if list.is_empty() { ANY } else { list };
     let mut all = Vec::new();
     for rule in rules {
         for from in entries(&rule.from) {
             for to in entries(&rule.to) {
-                *budget = budget.checked_sub(1)?;
-                all.push(from.iter().chain(to).chain(&rule.when).collect());
+                let clause: Clause<'_> = from.iter().chain(to).chain(&rule.when).collect();
+                let values: usize = clause.iter().map(|condition| condition.values.len()).sum();
+                budget.spend(STEPS_PER_CLAUSE + values).then(|| all.push(clause))?;
             }
         }
     }
@@ -40,29 +57,40 @@ fn meaning<'a>(clause: &Clause<'a>) -> Vec<(&'a Attribute, bool, &'a [Value])> {
     clause.iter().map(|condition| (&condition.attribute, condition.negated, &condition.values[..])).collect()
 }
 
-fn is_covered(wide: &[Clause<'_>], clause: &[&Condition], budget: &mut usize) -> bool {
-    let Some(left) = budget.checked_sub(wide.len() + 1) else { return false };
-    *budget = left;
-    if wide.iter().any(|wider| wider.iter().all(|wanted| clause.iter().any(|given| implies(given, wanted)))) {
-        return true;
+fn is_covered(wide: &[Clause<'_>], clause: &[&Condition], budget: &mut Budget) -> bool {
+    if !budget.spend(wide.len() + clause.len()) {
+        return false;
+    }
+    for wider in wide {
+        if wider.iter().all(|wanted| budget.spend(clause.len()) && clause.iter().any(|given| implies(given, wanted, budget))) {
+            return true;
+        }
     }
     // A list of values may have been spread over several rules.
-    let Some(index) = clause.iter().position(|condition| !condition.negated && condition.values.len() > 1) else {
-        return false;
-    };
-    clause[index].values.iter().all(|value| {
-        let single = Condition { values: vec![value.clone()], ..clause[index].clone() };
-        let mut narrowed = clause.to_vec();
-        narrowed[index] = &single;
-        is_covered(wide, &narrowed, budget)
-    })
+    let list = clause.iter().position(|condition| !condition.negated && condition.values.len() > 1);
+    let Some(index) = list.filter(|_| clause.len() <= LONGEST_SPLIT_CLAUSE) else { return false };
+    let mut single = clause[index].clone();
+    budget.spend(single.values.len())
+        && std::mem::take(&mut single.values).into_iter().all(|value| {
+            single.values = vec![value];
+            let mut narrowed = clause.to_vec();
+            narrowed[index] = &single;
+            is_covered(wide, &narrowed, budget)
+        })
 }
 
-fn implies(given: &Condition, wanted: &Condition) -> bool {
-    let (inner, outer) = if given.negated { (wanted, given) } else { (given, wanted) };
-    given.attribute == wanted.attribute
-        && given.negated == wanted.negated
-        && inner.values.iter().all(|value| outer.values.iter().any(|wider| includes(&given.attribute, wider, value)))
+fn implies(given: &Condition, wanted: &Condition, budget: &mut Budget) -> bool {
+    let (inner, outer) = if given.negated { (&wanted.values, &given.values) } else { (&given.values, &wanted.values) };
+    if given.attribute != wanted.attribute || given.negated != wanted.negated {
+        return false;
+    }
+    let is_long = inner.len() > 1 && inner.len() * outer.len() >= MANY_PAIRS;
+    let verbatim: Option<HashSet<&Value>> =
+        (is_long && budget.spend(inner.len() + outer.len())).then(|| outer.iter().collect());
+    inner.iter().all(|value| {
+        verbatim.as_ref().is_some_and(|verbatim| verbatim.contains(value))
+            || (budget.spend(outer.len()) && outer.iter().any(|wider| includes(&given.attribute, wider, value)))
+    })
 }
 
 fn includes(attribute: &Attribute, outer: &Value, inner: &Value) -> bool {

@@ -43,6 +43,8 @@ pub struct AuthorizationPolicy {
     /// The extension provider of a CUSTOM policy; otherwise empty.
     pub provider: String,
     pub rules: Vec<Rule>,
+    /// An estimate, for one filter chain.
+    pub(crate) compiled_bytes: usize,
 }
 
 impl AuthorizationPolicy {

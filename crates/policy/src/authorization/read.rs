@@ -6,6 +6,7 @@ use crate::{
     attachment::{SELECTOR, TARGET},
     diagnostic::Report,
     document::Shape::{self, Closed, List, OneOf, Text},
+    limits::{MAX_RULES, MAX_VALUES},
     meta::{DRY_RUN, refuse_dry_run},
 };
 
@@ -77,11 +78,12 @@ impl AuthorizationPolicy {
         }
 
         let mut reader = RuleReader { action, namespace: &meta.name.namespace, report };
-        let mut rules: Vec<Rule> = spec.get("rules").items().iter().map(|rule| reader.rule(rule)).collect();
+        let mut rules: Vec<Rule> = spec.get("rules").items().iter().take(MAX_RULES).map(|rule| reader.rule(rule)).collect();
         rules.iter_mut().for_each(|rule| rule.incomplete |= stray_provider);
 
+        let fits = check_size(spec, &rules, report);
         let has_invalid_field = |node: &Node| node.entries().iter().any(|entry| entry.value.is_invalid());
-        if !attachment_understood || has_invalid_field(document) || has_invalid_field(spec) {
+        if !fits || !attachment_understood || has_invalid_field(document) || has_invalid_field(spec) {
             report.warn(
                 spec.position.or(document.position),
                 "fails-closed",
@@ -90,7 +92,7 @@ impl AuthorizationPolicy {
             );
             let rules = vec![Rule { position: document.position, ..Rule::default() }];
             let dry_run = dry_run && action != Action::Custom;
-            return Self { meta, attachment, action: Action::Deny, dry_run, provider: String::new(), rules };
+            return Self { meta, attachment, action: Action::Deny, dry_run, provider: String::new(), rules, compiled_bytes: 0 };
         }
         if rules.is_empty() && matches!(action, Action::Deny | Action::Custom) {
             let message = format!("a {action} policy without rules matches nothing");
@@ -102,8 +104,24 @@ impl AuthorizationPolicy {
             );
         }
         let provider = if action == Action::Custom { provider } else { String::new() };
-        Self { meta, attachment, action, dry_run, provider, rules }
+        let name_bytes = meta.name.namespace.len() + meta.name.name.len() + provider.len();
+        let compiled_bytes = rules.iter().map(|rule| rule.compiled_bytes(name_bytes)).fold(0, usize::saturating_add);
+        Self { meta, attachment, action, dry_run, provider, rules, compiled_bytes }
     }
+}
+
+fn check_size(spec: &Node, rules: &[Rule], report: &mut Report) -> bool {
+    let values = rules.iter().map(|rule| rule.measure(|condition| condition.values.len())).fold(0, usize::saturating_add);
+    let message = match spec.get("rules").items().len() {
+        count if count > MAX_RULES => format!("this policy has {count} rules, and the limit is {MAX_RULES}"),
+        _ if values > MAX_VALUES => format!(
+            "this policy has {values} values, with those of `when` counted for each `from` or `to` entry, and the \
+             limit is {MAX_VALUES}"
+        ),
+        _ => return true,
+    };
+    report.error(spec.position_of("rules"), "limit-exceeded", message, "split it into several policies");
+    false
 }
 
 fn read_dry_run(document: &Node, action: Action, report: &mut Report) -> bool {

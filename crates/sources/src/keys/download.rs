@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rbacd_policy::{KeySource, Keys, check_key_set};
+use rbacd_policy::{KeySource, Keys, MAX_KEY_SOURCES_PER_NAMESPACE, check_key_set};
 use reqwest::{Client, redirect::Policy};
 use serde_json::Value;
 use tokio::{
@@ -14,7 +14,8 @@ use url::Url;
 use super::guard::Guard;
 use crate::{install_crypto_provider, root_cause};
 
-const MAX_CONCURRENT: usize = 32;
+/// More than one namespace can fill with issuers that never answer.
+const MAX_CONCURRENT: usize = 4 * MAX_KEY_SOURCES_PER_NAMESPACE;
 const MAX_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REDIRECTS: usize = 5;
 const MAX_BODY_KIB: usize = 1024;
