@@ -6,11 +6,15 @@ TOOLS := $(CURDIR)/.tools
 WITH_TOOLS := PATH="$(TOOLS)/bin:$$PATH" PYTHONPATH="$(TOOLS)/python"
 CONFORMANCE := ../shared/conformance
 SUITES := filters validation inputs explain decisions
+BENCHMARKS ?= offline filters capacity growth fleet soak
+FUZZ_TARGETS ?= $(notdir $(wildcard crates/fuzz/seeds/*))
+FUZZ_SECONDS ?= 600
+FUZZ := $(CARGO_TARGET_DIR)/fuzz
 MESH_NEEDS := the mesh tests need root, the right to make namespaces, nft, ip and curl.
 CAN_TEST_MESH := unshare --net --mount --pid --fork --mount-proc \
   sh -c 'nft list ruleset && ip link && curl --version' >/dev/null 2>&1
 
-.PHONY: demo test tools envoy lint cargo-test test-mesh test-mesh-if-possible test-cluster conformance
+.PHONY: demo test tools envoy lint cargo-test test-mesh test-mesh-if-possible test-cluster conformance browser bench fuzz
 .NOTPARALLEL:
 
 test: tools lint cargo-test conformance test-mesh-if-possible
@@ -33,7 +37,13 @@ lint: tools
 	$(WITH_TOOLS) ruff format --check
 	$(WITH_TOOLS) $(PYTHON) -m mypy
 
-cargo-test: tools
+# For the page's test. It is a system package, so only root gets it installed.
+browser:
+	@[ -n "$$CHROMEDRIVER" ] || command -v chromedriver >/dev/null || { \
+	  apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium chromium-driver; \
+	} || { echo "install Chromium and chromedriver, or name them in CHROMIUM and CHROMEDRIVER" >&2; exit 1; }
+
+cargo-test: tools browser
 	cargo test --workspace --locked
 
 # Pods as network namespaces: capture, injection, the chart and lab 2.
@@ -61,3 +71,18 @@ else
 	  $(WITH_TOOLS) $(PYTHON) $(CONFORMANCE)/check $$suite --rbacd "$(CARGO_TARGET_DIR)/debug/rbacd" || status=1; \
 	done; exit $$status
 endif
+
+bench: tools
+	cargo build --release --locked --bin rbacd --bin rbacd-bench
+	for benchmark in $(BENCHMARKS); do \
+	  "$(CARGO_TARGET_DIR)/release/rbacd-bench" --rbacd "$(CARGO_TARGET_DIR)/release/rbacd" $$benchmark || exit; \
+	done
+
+# Needs a C++ compiler for libFuzzer. The corpus and any finding stay in $(FUZZ).
+fuzz:
+	RUSTC_WORKSPACE_WRAPPER="$(CURDIR)/crates/fuzz/instrument" \
+	  cargo build --locked -p rbacd-fuzz --features libfuzzer --target-dir "$(FUZZ)"
+	for target in $(FUZZ_TARGETS); do \
+	  mkdir -p "$(FUZZ)/corpus/$$target" && FUZZ_TARGET=$$target "$(FUZZ)/debug/fuzz" -max_total_time=$(FUZZ_SECONDS) \
+	    -timeout=10 -artifact_prefix="$(FUZZ)/$$target-" "$(FUZZ)/corpus/$$target" crates/fuzz/seeds/$$target || exit; \
+	done

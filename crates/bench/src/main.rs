@@ -2,12 +2,16 @@
 
 mod fleet;
 mod offline;
+mod proxy;
+mod report;
 mod results;
+mod usage;
 
 use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
+use report::Report;
 
 /// Times an rbacd binary
 #[derive(Parser)]
@@ -29,6 +33,10 @@ enum Benchmark {
     Growth(fleet::GrowthArgs),
     /// Edits, churn and reconnections for a long time, with rbacd's memory
     Soak(fleet::SoakArgs),
+    /// Envoy's CPU per request under many rules, in Istio's shape and as served
+    Filters(proxy::filters::Args),
+    /// Envoy's throughput, latency, CPU and memory under each kind of policy
+    Capacity(proxy::capacity::Args),
 }
 
 fn main() -> Result<()> {
@@ -38,6 +46,8 @@ fn main() -> Result<()> {
         Benchmark::Fleet(args) => fleet::run(&rbacd, &args)?,
         Benchmark::Growth(args) => fleet::run_growth(&rbacd, &args)?,
         Benchmark::Soak(args) => fleet::run_soak(&rbacd, &args)?,
+        Benchmark::Filters(args) => Report::of(async |report| proxy::filters::run(&rbacd, &args, report).await)?,
+        Benchmark::Capacity(args) => Report::of(async |report| proxy::capacity::run(&rbacd, &args, report).await)?,
     };
     println!("{}", results::table(&rows));
     Ok(())

@@ -53,7 +53,8 @@ impl Delivery {
         let (chains, most) = (wanted.http.len().max(wanted.tcp.len()).max(frame.chains), plan.most_chains);
         if chains > most {
             self.lock_down();
-            self.shortfall = Some(format!("it needs filters for {chains} ports, and at their size the limit is {most}"));
+            self.shortfall =
+                Some(format!("it needs filters for {chains} ports, and at their size the limit is {most}"));
             return;
         }
         self.shortfall = plan.awaits_keys().then(|| "the keys of a JWT rule are being fetched".to_owned());

@@ -44,7 +44,10 @@ impl Directory {
         };
         match key.kind {
             Kind::AuthorizationPolicy | Kind::RequestAuthentication => return,
-            Kind::PeerAuthentication => return _ = self.stale_modes.insert(key.name.namespace),
+            Kind::PeerAuthentication => {
+                self.stale_modes.insert(key.name.namespace);
+                return;
+            }
             Kind::Workload(_) | Kind::Service => self.stale_namespaces.insert(key.name.namespace.clone()),
         };
         for address in self.addresses.remove(&key).unwrap_or_default() {

@@ -33,7 +33,7 @@ pub struct Peer {
     pub identity: Option<PeerIdentity>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PeerIdentity {
     pub namespace: String,
     pub service_account: String,
@@ -131,7 +131,17 @@ impl Proxy {
         let Hello { id, metadata, envoy_version, delta, peer } = hello;
         let node = NodeDescription::read(&id, metadata);
         let id = id.chars().take(1024).collect();
-        Self { serial, id, node, envoy_version, delta, peer, connected_since: now, progress: Mutex::new(progress), inbox }
+        Self {
+            serial,
+            id,
+            node,
+            envoy_version,
+            delta,
+            peer,
+            connected_since: now,
+            progress: Mutex::new(progress),
+            inbox,
+        }
     }
 
     pub fn id(&self) -> &str {
@@ -159,6 +169,11 @@ impl Proxy {
     /// Its configuration is so large that `receive` and `poll_response` may take long.
     pub fn is_heavy(&self) -> bool {
         matches!(&self.inbox.lock().assignment, Assignment::Serve(target) if target.is_heavy())
+    }
+
+    /// Does the slow part of the next `poll_response` ahead of it.
+    pub fn compile(&self) {
+        drop(self.progress());
     }
 
     pub fn receive(&self, request: Request, now: Timestamp) -> Result<Outcome, TooManyNames> {
@@ -301,7 +316,8 @@ impl Progress {
 
     /// The policies that select its workload, but that a limit keeps from it.
     pub fn left_out(&self) -> impl Iterator<Item = &Name> {
-        let excess = if let Assignment::Serve(target) = &self.assignment { target.plan.profile.excess.as_ref() } else { None };
+        let excess =
+            if let Assignment::Serve(target) = &self.assignment { target.plan.profile.excess.as_ref() } else { None };
         excess.into_iter().flat_map(|excess| excess.left_out()).map(|(_, meta)| &meta.name)
     }
 

@@ -174,7 +174,12 @@ impl Proxy {
             assigned: matches!(progress.assignment, Assignment::Serve(_)),
             current: state == ProxyState::Synced,
             policies: progress.enforced.clone(),
-            pending_policies: progress.changing_policies().chain(&progress.overtaken).chain(progress.left_out()).cloned().collect(),
+            pending_policies: progress
+                .changing_policies()
+                .chain(&progress.overtaken)
+                .chain(progress.left_out())
+                .cloned()
+                .collect(),
             types: BTreeMap::new(),
         }
     }

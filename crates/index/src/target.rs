@@ -125,7 +125,13 @@ impl Frame {
     pub fn new(layout: Layout) -> Self {
         let all = |encoded: Vec<Encoded>| encoded.into_iter().map(resource).collect();
         let chains = layout.http_ports().count().max(layout.tcp_ports().count());
-        Self { chains, clusters: all(layout.clusters()), secrets: all(layout.secrets()), layout, listeners: Mutex::default() }
+        Self {
+            chains,
+            clusters: all(layout.clusters()),
+            secrets: all(layout.secrets()),
+            layout,
+            listeners: Mutex::default(),
+        }
     }
 
     pub fn listeners(&self, epochs: Epochs) -> Arc<Vec<Resource>> {

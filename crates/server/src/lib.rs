@@ -11,7 +11,7 @@ mod ranges;
 mod replicas;
 mod webhooks;
 
-pub use ads::{serve_ads, serve_tls_ads};
+pub use ads::{TlsAdsOptions, serve_ads, serve_tls_ads};
 pub use api::{Access, Reviews, STATUS_AUDIENCE, TOKEN_HEADER, serve_tls_api};
 pub use api::{DecisionFilter, DecisionList, DryRunQuestion, Gathered, MAX_DECISIONS, SuggestQuestion};
 pub use api::{HistoryAnswer, HistoryQuestion, RollbackPlan};

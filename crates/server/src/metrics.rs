@@ -12,15 +12,47 @@ use prometheus_client::{
 use rbacd_index::ProxyState;
 use rbacd_sources::{KeyState, SourceState};
 use rbacd_xds::Kind;
+use tonic::Status;
 
 use crate::Control;
 
 type Label = [(&'static str, &'static str); 1];
 
+/// The limits that refuse a caller. The CA and the webhooks count their own.
+#[derive(Clone, Copy)]
+pub(crate) enum Limit {
+    AdsRequestSize,
+    AccessLogSize,
+    HttpRequestSize,
+    Subscriptions,
+    StreamsPerIdentity,
+}
+
+impl Limit {
+    const ALL: [Self; 5] = [
+        Self::AdsRequestSize,
+        Self::AccessLogSize,
+        Self::HttpRequestSize,
+        Self::Subscriptions,
+        Self::StreamsPerIdentity,
+    ];
+
+    fn word(self) -> &'static str {
+        match self {
+            Self::AdsRequestSize => "ads_request_size",
+            Self::AccessLogSize => "access_log_size",
+            Self::HttpRequestSize => "http_request_size",
+            Self::Subscriptions => "subscriptions",
+            Self::StreamsPerIdentity => "streams_per_identity",
+        }
+    }
+}
+
 pub(crate) struct Metrics {
     registry: Mutex<Registry>,
     pushes: Family<Label, Counter>,
     rejections: Family<Label, Counter>,
+    refusals: Family<Label, Counter>,
     pub change_to_ack: Histogram,
     pub reports: Counter,
     dropped_reports: Counter,
@@ -42,6 +74,7 @@ impl Metrics {
         let metrics = Self {
             pushes: add(r, "pushes", "Responses sent that name a resource", Family::default()),
             rejections: add(r, "nacks", "Responses that a proxy rejected", Family::default()),
+            refusals: add(r, "limit_refusals", "Requests and streams refused for passing a limit", Family::default()),
             change_to_ack: add(
                 r,
                 "change_to_ack_seconds",
@@ -71,7 +104,19 @@ impl Metrics {
             metrics.pushes.get_or_create(&of_type(kind)).inc_by(0);
             metrics.rejections.get_or_create(&of_type(kind)).inc_by(0);
         }
+        for limit in Limit::ALL {
+            metrics.refusals(limit);
+        }
         metrics
+    }
+
+    pub fn refusals(&self, limit: Limit) -> Counter {
+        self.refusals.get_or_create(&[("limit", limit.word())]).clone()
+    }
+
+    pub fn refuse(&self, limit: Limit, reason: impl ToString) -> Status {
+        self.refusals(limit).inc();
+        Status::resource_exhausted(reason.to_string())
     }
 
     pub fn count_push(&self, kind: Kind) {

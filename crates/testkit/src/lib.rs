@@ -3,6 +3,7 @@
 //! Helpers panic when the set-up fails or a wait runs out. What a proxy does to a request is always a value.
 //! Nothing here uses the product's crates, so that a fault in them cannot hide itself.
 
+mod ads;
 mod apps;
 mod browser;
 mod ca;
@@ -20,7 +21,8 @@ mod tools;
 mod wait;
 mod web;
 
-pub use apps::{APP_HEADER, APPROVAL_HEADER, App, Authorizer, MockReply, MockServer};
+pub use ads::refusal_of_clusters;
+pub use apps::{APP_HEADER, APPROVAL_HEADER, App, Authorizer, MockReply, MockServer, Relay};
 pub use browser::Browser;
 pub use ca::{Ca, Identity};
 pub use client::{
@@ -31,7 +33,7 @@ pub use command::{Output, run};
 pub use envoy::{Envoy, EnvoyOptions};
 pub use folder::Folder;
 pub use jwt::JwtIssuer;
-pub use kube::{Kube, Pod};
+pub use kube::{ApiFault, ApiRelay, Kube, Pod};
 pub use loopback::Loopback;
 pub use process::{Process, Signal};
 pub use rbacd::Rbacd;

@@ -105,6 +105,13 @@ impl Rbacd {
         serde_json::from_str(&body).unwrap_or_else(|error| panic!("GET {route} gave no JSON ({error}): {body}"))
     }
 
+    /// The status and body of the answer to a JSON body.
+    pub async fn post(&self, route: &str, body: String) -> (u16, String) {
+        let request = self.http.post(format!("http://{}{route}", self.http_addr()));
+        let answer = in_time(route, web::fetch(request.header("content-type", "application/json").body(body))).await;
+        answer.unwrap_or_else(|error| panic!("POST {route} on rbacd: {error}"))
+    }
+
     /// The sum of the samples of `name` that have all of `labels`, or `None` if there is no such sample.
     pub async fn metric(&self, name: &str, labels: &[(&str, &str)]) -> Option<f64> {
         sum_samples(&self.get_text("/metrics").await, name, labels)

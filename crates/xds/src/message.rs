@@ -2,7 +2,10 @@
 
 use std::{fmt, sync::Arc};
 
-use crate::{Kind, Resource, Version, subscription::{MAX_NAME_BYTES, MAX_NAMES}};
+use crate::{
+    Kind, Resource, Version,
+    subscription::{MAX_NAME_BYTES, MAX_NAMES},
+};
 
 #[derive(Clone, Debug)]
 pub struct Request {

@@ -317,5 +317,5 @@ fn names_are_limited() {
     let subscribe = (0..30_000).map(|number| number.to_string()).collect();
     let interest = Interest::Delta { subscribe, unsubscribe: vec![], held: vec![] };
     let request = Request { kind: Kind::Extension, nonce: String::new(), error: None, interest };
-    assert_eq!(Stream::default().receive(request, NOW), Err(TooManyNames(20_000)));
+    assert_eq!(Stream::default().receive(request, NOW), Err(TooManyNames));
 }

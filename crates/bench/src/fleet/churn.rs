@@ -6,11 +6,8 @@ use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::{sleep, sleep_until};
 
-use super::{
-    mesh::Mesh,
-    report::{Report, Times},
-    world::Pod,
-};
+use super::{mesh::Mesh, world::Pod};
+use crate::report::{Report, Times};
 
 const LIFETIME: Duration = Duration::from_secs(1);
 /// If Kubernetes cannot keep up, the rate drops rather than a queue growing.

@@ -8,9 +8,9 @@ use tokio::time::sleep;
 use super::{
     marker::{Marker, Scope},
     mesh::Mesh,
-    report::{Report, Times},
     world::{Pod, Policy},
 };
+use crate::report::{Report, Times};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(30);
 

@@ -8,9 +8,9 @@ use tokio::runtime::Handle;
 use super::{
     edits::{Edit, Edits},
     mesh::Mesh,
-    report::Report,
     world::Shape,
 };
+use crate::report::Report;
 
 const FACTOR: usize = 10;
 const EDITING: Duration = Duration::from_secs(3);

@@ -9,7 +9,6 @@ mod link;
 mod marker;
 mod mesh;
 mod replica;
-mod report;
 mod scenarios;
 mod sidecar;
 mod soak;
@@ -24,10 +23,10 @@ use std::{
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use futures::{StreamExt, stream};
-use tokio::runtime::{Builder, Handle, Runtime};
+use tokio::runtime::{Builder, Handle};
 
-use self::{mesh::Mesh, report::Report, scenarios::Scenario, world::Shape};
-use crate::results::Row;
+use self::{mesh::Mesh, scenarios::Scenario, world::Shape};
+use crate::{report::Report, results::Row};
 
 /// Whatever takes longer has failed.
 const PATIENCE: Duration = Duration::from_mins(3);
@@ -103,9 +102,7 @@ fn in_runtime(binary: &Path, benchmark: impl AsyncFnOnce(&Handle, &mut Report) -
     ensure!(binary.is_file(), "cannot find {}", binary.display());
     rbacd_sources::install_crypto_provider();
     let freezable = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-    let mut report = Report::default();
-    Runtime::new()?.block_on(benchmark(freezable.handle(), &mut report))?;
-    Ok(report.rows)
+    Report::of(async |report| benchmark(freezable.handle(), report).await)
 }
 
 async fn connect(binary: &Path, size: &Size, freezable: &Handle, report: &mut Report) -> Result<Mesh> {

@@ -1,34 +1,24 @@
-//! One `rbacd serve`, and what it uses of the machine.
+//! One `rbacd serve`.
 
 use std::{
-    fmt, fs,
     net::SocketAddr,
     path::Path,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use rbacd_testkit::Rbacd;
 
 use super::{PATIENCE, cluster::Cluster, world::CLUSTER_RANGE};
+use crate::usage::Usage;
 
 pub const SERVER_NAME: &str = "rbacd.istio-system.svc";
 const TLS_XDS_PORT: u16 = 15012;
 const TLS_HTTP_PORT: u16 = 15015;
-/// The unit of times in `/proc`.
-const TICK: Duration = Duration::from_millis(10);
 
 pub struct Replica {
     pub rbacd: Rbacd,
     pub time_to_ready: Duration,
-}
-
-#[derive(Clone, Copy)]
-pub struct Usage {
-    pub cpu: Duration,
-    pub resident_mb: f64,
-    /// Since the process started.
-    pub peak_mb: f64,
 }
 
 impl Replica {
@@ -64,35 +54,12 @@ impl Replica {
     }
 
     pub fn usage(&self) -> Result<Usage> {
-        let read = |file| fs::read_to_string(format!("/proc/{}/{file}", self.rbacd.process().pid()));
-        let (stat, status) = (read("stat")?, read("status")?);
-        let megabytes = |key| {
-            let kilobytes: f64 = status.split_once(key)?.1.split_whitespace().next()?.parse().ok()?;
-            Some(kilobytes / 1024.0)
-        };
-        let parse = || {
-            let user_and_system = stat.rsplit_once(')')?.1.split_whitespace().skip(11).take(2);
-            let ticks: u32 = user_and_system.map(|ticks| ticks.parse::<u32>().ok()).sum::<Option<_>>()?;
-            Some(Usage { cpu: TICK * ticks, resident_mb: megabytes("VmRSS:")?, peak_mb: megabytes("VmHWM:")? })
-        };
-        parse().context("rbacd has ended")
+        Usage::of(self.rbacd.process())
     }
 
     pub fn show_end_of_log(&self) {
         let log = self.rbacd.process().log();
         let lines: Vec<&str> = log.lines().collect();
         eprintln!("the end of rbacd's log:\n{}", lines[lines.len().saturating_sub(20)..].join("\n"));
-    }
-}
-
-impl Usage {
-    pub fn since(self, earlier: Self) -> Self {
-        Self { cpu: self.cpu.saturating_sub(earlier.cpu), ..self }
-    }
-}
-
-impl fmt::Display for Usage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:.2?} of CPU, {:.0} MB resident, peak {:.0} MB", self.cpu, self.resident_mb, self.peak_mb)
     }
 }

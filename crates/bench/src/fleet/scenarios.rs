@@ -16,9 +16,9 @@ use super::{
     marker::Scope,
     mesh::{Mesh, is_freezable},
     replica::Replica,
-    report::{Report, Times},
     world::{Pod, Policy},
 };
+use crate::report::{Report, Times};
 
 const PODS_PER_SECOND: u32 = 100;
 const BULK_POLICIES: usize = 1000;

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use tokio::{time::interval, try_join};
 
-use super::{churn::Churn, edits::Edits, mesh::Mesh, report::Report};
+use super::{churn::Churn, edits::Edits, mesh::Mesh};
+use crate::report::Report;
 
 const PODS_PER_SECOND: u32 = 10;
 /// Each proxy reconnects once in this time.

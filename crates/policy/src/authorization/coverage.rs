@@ -62,7 +62,10 @@ fn is_covered(wide: &[Clause<'_>], clause: &[&Condition], budget: &mut Budget) -
         return false;
     }
     for wider in wide {
-        if wider.iter().all(|wanted| budget.spend(clause.len()) && clause.iter().any(|given| implies(given, wanted, budget))) {
+        if wider
+            .iter()
+            .all(|wanted| budget.spend(clause.len()) && clause.iter().any(|given| implies(given, wanted, budget)))
+        {
             return true;
         }
     }

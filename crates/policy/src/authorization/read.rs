@@ -78,7 +78,8 @@ impl AuthorizationPolicy {
         }
 
         let mut reader = RuleReader { action, namespace: &meta.name.namespace, report };
-        let mut rules: Vec<Rule> = spec.get("rules").items().iter().take(MAX_RULES).map(|rule| reader.rule(rule)).collect();
+        let mut rules: Vec<Rule> =
+            spec.get("rules").items().iter().take(MAX_RULES).map(|rule| reader.rule(rule)).collect();
         rules.iter_mut().for_each(|rule| rule.incomplete |= stray_provider);
 
         let fits = check_size(spec, &rules, report);
@@ -92,7 +93,15 @@ impl AuthorizationPolicy {
             );
             let rules = vec![Rule { position: document.position, ..Rule::default() }];
             let dry_run = dry_run && action != Action::Custom;
-            return Self { meta, attachment, action: Action::Deny, dry_run, provider: String::new(), rules, compiled_bytes: 0 };
+            return Self {
+                meta,
+                attachment,
+                action: Action::Deny,
+                dry_run,
+                provider: String::new(),
+                rules,
+                compiled_bytes: 0,
+            };
         }
         if rules.is_empty() && matches!(action, Action::Deny | Action::Custom) {
             let message = format!("a {action} policy without rules matches nothing");
@@ -111,7 +120,8 @@ impl AuthorizationPolicy {
 }
 
 fn check_size(spec: &Node, rules: &[Rule], report: &mut Report) -> bool {
-    let values = rules.iter().map(|rule| rule.measure(|condition| condition.values.len())).fold(0, usize::saturating_add);
+    let values =
+        rules.iter().map(|rule| rule.measure(|condition| condition.values.len())).fold(0, usize::saturating_add);
     let message = match spec.get("rules").items().len() {
         count if count > MAX_RULES => format!("this policy has {count} rules, and the limit is {MAX_RULES}"),
         _ if values > MAX_VALUES => format!(

@@ -13,6 +13,7 @@ use rbacd_server::{
     Access, Control, Reviews, discover_ranges, join_replicas, serve_ads, serve_api, write_policy_status,
 };
 use rbacd_sources::{Source, install_crypto_provider, kube_client};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     net::{TcpListener, TcpSocket},
     signal::unix::{SignalKind, signal},
@@ -26,6 +27,8 @@ use crate::{input::Input, logging::Logging, output};
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
 /// A whole fleet reconnects at once. The kernel caps this at `net.core.somaxconn`.
 const BACKLOG: u32 = 65_535;
+/// For 10,000 proxies, with room for their agents and for callers of the status API.
+const ENOUGH_OPEN_FILES: u64 = 16_384;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -67,11 +70,23 @@ pub fn run(args: Args) -> Result<ExitCode> {
         return Err(clap::Error::raw(ErrorKind::MissingRequiredArgument, message).into());
     }
     args.logging.start();
+    raise_open_file_limit();
     install_crypto_provider();
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(serve(args));
     runtime.shutdown_background();
     outcome.map(|()| ExitCode::SUCCESS)
+}
+
+fn raise_open_file_limit() {
+    let most = getrlimit(Resource::Nofile).maximum;
+    // Where that is refused, the warning below gives the limit that stays.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    if let Some(limit) = getrlimit(Resource::Nofile).current.filter(|limit| *limit < ENOUGH_OPEN_FILES) {
+        tracing::warn!(
+            "only {limit} files may be open, and each proxy takes one; raise the hard limit (`ulimit -Hn`) to {ENOUGH_OPEN_FILES}"
+        );
+    }
 }
 
 async fn serve(args: Args) -> Result<()> {

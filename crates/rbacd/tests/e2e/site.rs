@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use rbacd_testkit::{App, Client, Envoy, EnvoyOptions, Folder, Loopback, Rbacd, Verdict, eventually};
+use rbacd_testkit::{App, Client, Envoy, EnvoyOptions, Folder, Kube, Loopback, Rbacd, Verdict, eventually};
 use serde_json::{Value, json};
 
 pub const RBACD: &str = env!("CARGO_BIN_EXE_rbacd");
@@ -39,6 +39,15 @@ pub fn paths(paths: &[&str]) -> Value {
 
 pub fn list(items: &[Value]) -> String {
     json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string()
+}
+
+/// A Kubernetes API that holds the workload and `policies`.
+pub async fn cluster(policies: &[Value]) -> Kube {
+    let kube = Kube::start().await;
+    kube.install_crds(concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/crds.yaml")).await;
+    kube.create_service_account("shop", "default").await;
+    kube.apply(&list(&[&workload(), policies].concat())).await;
+    kube
 }
 
 /// The applications, and where Envoy listens for them.

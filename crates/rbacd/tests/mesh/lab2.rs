@@ -10,6 +10,7 @@ use crate::{
 
 const LAB: &str = "mesh-lab";
 const CLIENT: &str = "cluster.local/ns/mesh-lab/sa/client";
+const DENY_RULE: &str = "ns[mesh-lab]-policy[deny-post-orders]-rule[0]";
 
 struct Lab {
     orders: [RunningPod; 2],
@@ -69,21 +70,38 @@ fn from_observation_to_default_deny() {
         // 2. Dry run.
         lab.apply("deny-post-orders.yaml").await;
         assert_eq!(lab.handled(4, &client, "POST", "/orders", Verdict::Allow).await, 4);
+        let is_the_call = |row: &Value| {
+            [&row["caller"], &row["method"], &row["path"], &row["rule"]] == [CLIENT, "POST", "/orders", DENY_RULE]
+        };
+        let total = |rows: &Value| -> u64 {
+            rows.as_array().unwrap().iter().filter(|row| is_the_call(row)).filter_map(|row| row["count"].as_u64()).sum()
+        };
         eventually("each request left evidence", async || {
-            let logs = lab.orders.each_ref().map(|pod| pod.process("istio-proxy").log()).concat();
-            let parts = [CLIENT, "POST", "/orders", "ns[mesh-lab]-policy[deny-post-orders]-rule[0]"];
-            let evidence = logs.lines().filter(|line| parts.iter().all(|part| line.contains(part))).count();
-            if evidence == 4 { Ok(()) } else { Err(logs) }
+            let found = mesh.rbacd(&["decisions", "--outcome=would-deny", "-o=json"]).await.expect_success().json();
+            if total(&found["decisions"]) == 4 { Ok(()) } else { Err(found) }
+        })
+        .await;
+        let impact = mesh.rbacd(&["dry-run", "mesh-lab/deny-post-orders", "-o=json"]).await.expect_code(1).json();
+        assert_eq!(total(&impact["changes"]), 4, "{impact:#}");
+        eventually("Envoy's own log names the rule too", async || {
+            lab.orders.iter().any(|pod| pod.process("istio-proxy").log().contains(DENY_RULE))
         })
         .await;
 
         // 3. Enforcement.
         mesh.kubectl(&["annotate", "-n", LAB, "ap/deny-post-orders", "istio.io/dry-run-"]).await;
         mesh.wait().await;
-        assert_eq!(lab.handled(4, &client, "POST", "/orders", Verdict::Deny).await, 0);
-        assert_eq!(lab.handled(4, &wrong_client, "GET", "/", Verdict::Allow).await, 4);
+        let answers_of_step_3 = async || {
+            assert_eq!(lab.handled(4, &client, "POST", "/orders", Verdict::Deny).await, 0);
+            assert_eq!(lab.handled(4, &wrong_client, "GET", "/", Verdict::Allow).await, 4);
+        };
+        answers_of_step_3().await;
+        let history = async || mesh.rbacd(&["history", "-n", LAB, "-o=json"]).await.expect_success().json();
+        let revision_of_step_3 = history().await["current"].take();
 
         // 4. Default deny.
+        let preview = mesh.rbacd(&["diff", &path("examples/lab-2/allow-nothing.yaml")]).await.expect_code(1).stdout;
+        assert!(preview.contains("orders-v1") && preview.contains("default deny"), "{preview}");
         lab.apply("allow-nothing.yaml").await;
         for caller in [&client, &wrong_client] {
             assert_eq!(lab.handled(4, caller, "GET", "/", Verdict::Deny).await, 0);
@@ -98,6 +116,17 @@ fn from_observation_to_default_deny() {
         assert_eq!(lab.handled(100, &client, "GET", "/", Verdict::Allow).await, 100);
         assert_eq!(lab.handled(20, &wrong_client, "GET", "/", Verdict::Deny).await, 0);
         assert_eq!(lab.handled(20, &client, "POST", "/", Verdict::Deny).await, 0);
+
+        // 6. Rollback.
+        let to = format!("--to={revision_of_step_3}");
+        let rollback =
+            mesh.rbacd(&["rollback", "-n", LAB, &to, "--timeout=100s", "-o=json"]).await.expect_success().json();
+        assert_eq!(
+            (&rollback["outcome"], &rollback["proxies"]),
+            (&json!("restored"), &json!({"current": 4, "total": 4}))
+        );
+        answers_of_step_3().await;
+        assert_eq!(history().await["revisions"].as_array().unwrap().last().unwrap()["sameAs"], revision_of_step_3);
 
         // 7. Tenants.
         a_tenant_writes_policies_only_at_home(mesh).await;

@@ -16,11 +16,12 @@ use rbacd_compile::NodeDescription;
 use rbacd_index::Peer;
 use rbacd_policy::Transport;
 use tokio::time::timeout;
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Code, Request, Response, Status, Streaming};
 
 use crate::{
     Control,
     ads::{Admission, HELLO_TIMEOUT, read_hello},
+    metrics::Limit,
 };
 
 /// Envoy sends once it has 16 KiB, but its node comes on top, and one entry can hold 60 KiB of headers several times.
@@ -42,8 +43,13 @@ impl AccessLogService for AccessLogs {
         request: Request<Streaming<pb::StreamAccessLogsMessage>>,
     ) -> Result<Response<pb::StreamAccessLogsResponse>, Status> {
         let peer = self.admission.peer(&request)?;
+        let _seat = self.admission.seat(&peer, &self.control.metrics)?;
         let ended = self.control.stop.run_until_cancelled(self.listen(peer, request.into_inner())).await;
-        ended.ok_or_else(|| Status::unavailable("rbacd is shutting down"))??;
+        ended.ok_or_else(|| Status::unavailable("rbacd is shutting down"))?.map_err(|status| match status.code() {
+            // tonic's code for a message past its limit.
+            Code::OutOfRange => self.control.metrics.refuse(Limit::AccessLogSize, status.message()),
+            _ => status,
+        })?;
         Ok(Response::new(pb::StreamAccessLogsResponse {}))
     }
 }

@@ -6,18 +6,21 @@ use rbacd_compile::NodeDescription;
 use rbacd_identity::{Authority, Reason, Refusal, TlsPeer};
 use rbacd_index::{Hello, Peer, PeerIdentity, Proxy};
 use rbacd_policy::Workload;
-use tonic::Request;
+use tonic::{Request, Status};
+
+use super::quota::{Seat, StreamQuota};
+use crate::metrics::{Limit, Metrics};
 
 #[derive(Clone)]
 pub enum Admission {
     /// On the plaintext port a proxy is whatever it claims to be.
     Open,
-    Certified(Arc<Authority>),
+    Certified(Arc<Authority>, Arc<StreamQuota>),
 }
 
 impl Admission {
     pub fn peer<T>(&self, request: &Request<T>) -> Result<Peer, Refusal> {
-        let Self::Certified(authority) = self else {
+        let Self::Certified(authority, _) = self else {
             return Ok(Peer { address: request.remote_addr(), identity: None });
         };
         let tls = request.extensions().get::<TlsPeer>();
@@ -30,9 +33,21 @@ impl Admission {
         Ok(Peer { address, identity: Some(identity) })
     }
 
+    /// Hold it while the stream is open.
+    pub fn seat(&self, peer: &Peer, metrics: &Metrics) -> Result<Option<Seat>, Status> {
+        let (Self::Certified(_, quota), Some(identity)) = (self, &peer.identity) else { return Ok(None) };
+        quota.take(identity).map(Some).ok_or_else(|| {
+            let (PeerIdentity { namespace, service_account }, most) = (identity, quota.most);
+            let reason = format!(
+                "account {namespace}/{service_account} has {most} streams open on this replica; raise --max-streams-per-identity"
+            );
+            metrics.refuse(Limit::StreamsPerIdentity, reason)
+        })
+    }
+
     /// The index would serve such a proxy nothing, but it would list it in the status of someone else's namespace.
     pub fn check_namespace(&self, hello: &Hello) -> Result<(), Refusal> {
-        let (Self::Certified(authority), Some(identity)) = (self, &hello.peer.identity) else { return Ok(()) };
+        let (Self::Certified(authority, _), Some(identity)) = (self, &hello.peer.identity) else { return Ok(()) };
         match NodeDescription::read(&hello.id, hello.metadata.clone()) {
             Ok(node) if *node.workload.namespace != identity.namespace => {
                 let refusal = Refusal::new(Reason::OtherWorkload, identity.is_not_for(&node.workload));
@@ -43,7 +58,7 @@ impl Admission {
     }
 
     pub fn check_account(&self, peer: &Peer, workload: &Workload) -> Result<(), Refusal> {
-        let (Self::Certified(authority), Some(identity)) = (self, &peer.identity) else { return Ok(()) };
+        let (Self::Certified(authority, _), Some(identity)) = (self, &peer.identity) else { return Ok(()) };
         if identity.namespace == *workload.name.namespace && identity.service_account == workload.service_account {
             return Ok(());
         }
@@ -52,7 +67,7 @@ impl Admission {
 
     /// Its stream stays open, so that the index can lock down what it may hold from before its workload changed account.
     pub fn count_impostor(&self, proxy: &Proxy, address: Option<SocketAddr>) {
-        if let Self::Certified(authority) = self
+        if let Self::Certified(authority, _) = self
             && proxy.is_impostor()
         {
             authority.refuse(address, Refusal::new(Reason::OtherWorkload, proxy.refusal().unwrap_or_default()));

@@ -10,6 +10,7 @@ use futures::{Stream, StreamExt, stream};
 use http::{HeaderMap, Response, header::CONTENT_TYPE};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
+use prometheus_client::metrics::counter::Counter;
 use prost::Message;
 use tokio_util::codec::{Decoder, LengthDelimitedCodec};
 use tonic::{Status, body::Body, metadata::GRPC_CONTENT_TYPE};
@@ -24,18 +25,22 @@ pub struct Requests {
     body: Body,
     unread: BytesMut,
     codec: LengthDelimitedCodec,
+    too_large: Counter,
 }
 
 impl Requests {
-    pub fn new(body: Body) -> Self {
+    pub fn new(body: Body, too_large: Counter) -> Self {
         let codec =
             LengthDelimitedCodec::builder().length_field_offset(1).max_frame_length(MAX_REQUEST_BYTES).new_codec();
-        Self { body, unread: BytesMut::new(), codec }
+        Self { body, unread: BytesMut::new(), codec, too_large }
     }
 
     /// `None` once the caller has closed its side. Loses nothing if it is cancelled.
     pub async fn next<M: Message + Default>(&mut self) -> Result<Option<M>, Status> {
-        let too_large = |_| Status::resource_exhausted(format!("a request may have at most {MAX_REQUEST_BYTES} bytes"));
+        let too_large = |_| {
+            self.too_large.inc();
+            Status::resource_exhausted(format!("a request may have at most {MAX_REQUEST_BYTES} bytes"))
+        };
         loop {
             if let Some(message) = self.codec.decode(&mut self.unread).map_err(too_large)? {
                 self.unread = BytesMut::from(&*self.unread);

@@ -2,6 +2,8 @@
 
 mod admission;
 mod framing;
+mod quota;
+mod session;
 mod wire;
 
 mod pb {
@@ -11,7 +13,7 @@ mod pb {
 
 use std::{
     convert::Infallible,
-    future::{Ready, poll_fn, ready},
+    future::{Ready, ready},
     sync::Arc,
     task::{Context, Poll},
     time::Duration,
@@ -19,11 +21,9 @@ use std::{
 
 pub(crate) use admission::Admission;
 use framing::Requests;
-use jiff::Timestamp;
 use rbacd_identity::{Authority, TlsListener};
-use rbacd_index::Proxy;
+use session::Session;
 use tokio::{net::TcpListener, time::timeout};
-use tokio_util::sync::CancellationToken;
 use tonic::{
     Request, Status,
     body::Body,
@@ -34,7 +34,7 @@ use tower::Service;
 use wire::Wire;
 pub(crate) use wire::read_hello;
 
-use crate::{Control, access_log};
+use crate::{Control, access_log, metrics::Limit};
 
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(20);
 const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -50,21 +50,36 @@ pub async fn serve_ads(control: Arc<Control>, listener: TcpListener) -> Result<(
         .await
 }
 
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TlsAdsOptions {
+    pub certificate_ttl: Duration,
+    /// Of ADS streams. Access log streams are counted apart, so that they cannot keep policy from a proxy.
+    pub max_streams_per_identity: usize,
+}
+
+impl Default for TlsAdsOptions {
+    fn default() -> Self {
+        Self { certificate_ttl: Duration::from_hours(24), max_streams_per_identity: 10_000 }
+    }
+}
+
 /// Serves the certificate service to anyone, and ADS and the access log service to those who show a certificate,
 /// until the control plane stops.
 pub async fn serve_tls_ads(
     control: Arc<Control>,
     listener: TlsListener,
     authority: Authority,
-    certificate_ttl: Duration,
+    options: TlsAdsOptions,
 ) -> Result<(), tonic::transport::Error> {
     let stopped = control.stop.clone().cancelled_owned();
-    let (certificates, admission) =
-        (authority.certificate_service(certificate_ttl), Admission::Certified(authority.into()));
+    let (certificates, authority) = (authority.certificate_service(options.certificate_ttl), Arc::new(authority));
+    let admission =
+        || Admission::Certified(authority.clone(), quota::StreamQuota::new(options.max_streams_per_identity));
     grpc_server()
         .add_routes(certificates)
-        .add_service(access_log::service(control.clone(), admission.clone()))
-        .add_service(Ads { control, admission })
+        .add_service(access_log::service(control.clone(), admission()))
+        .add_service(Ads { control, admission: admission() })
         .serve_with_incoming_shutdown(listener.into_stream(), stopped)
         .await
 }
@@ -109,96 +124,21 @@ impl Ads {
     /// The stream runs only while the transport polls it, so a proxy that does not read has nothing queued for it.
     fn open<R: Wire>(&self, request: Request<Body>) -> Result<http::Response<Body>, Status> {
         let peer = self.admission.peer(&request)?;
-        let (control, admission, mut requests) =
-            (self.control.clone(), self.admission.clone(), Requests::new(request.into_inner()));
+        let seat = self.admission.seat(&peer, &self.control.metrics)?;
+        let (control, admission) = (self.control.clone(), self.admission.clone());
+        let mut requests = Requests::new(request.into_inner(), control.metrics.refusals(Limit::AdsRequestSize));
         Ok(framing::response(async_stream::try_stream! {
+            let _seat = seat;
             let first = timeout(HELLO_TIMEOUT, requests.next::<R>()).await.map_err(|_| Status::deadline_exceeded("no request came"))?;
             let mut first = first?.ok_or_else(|| Status::invalid_argument("no request came"))?;
             let (address, hello) = (peer.address, first.hello(peer)?);
             admission.check_namespace(&hello)?;
             let session = Session::start(control, hello);
             admission.count_impostor(&session.proxy, address);
-            session.receive(first)?;
+            session.receive(first).await?;
             while let Some(response) = session.next_response::<R>(&mut requests).await? {
                 yield R::response_message(response);
             }
         }))
-    }
-}
-
-/// Marks its proxy as disconnected however the stream ends.
-struct Session {
-    control: Arc<Control>,
-    proxy: Arc<Proxy>,
-    number: u64,
-    end: CancellationToken,
-}
-
-impl Session {
-    fn start(control: Arc<Control>, hello: rbacd_index::Hello) -> Self {
-        let proxy = control.index.write().connect(hello, Timestamp::now());
-        match proxy.refusal() {
-            Some(reason) => tracing::warn!(proxy = proxy.id(), reason, "a proxy connected that is not served"),
-            None => tracing::debug!(proxy = proxy.id(), "a proxy connected"),
-        }
-        control.journal.mark(proxy.workload());
-        let end = control.stop.child_token();
-        Self { number: control.streams.add(end.clone()), end, control, proxy }
-    }
-
-    /// `None` once the proxy has closed its side.
-    async fn next_response<R: Wire>(&self, requests: &mut Requests) -> Result<Option<rbacd_xds::Response>, Status> {
-        loop {
-            tokio::select! {
-                biased;
-                request = requests.next::<R>() => match request? {
-                    Some(request) => self.receive(request)?,
-                    None => return Ok(None),
-                },
-                response = poll_fn(|context| self.proxy.poll_response(context, Timestamp::now())) => {
-                    if !response.resources.is_empty() || !response.removed.is_empty() {
-                        self.control.metrics.count_push(response.kind);
-                    }
-                    return wire::salted(response).map(Some);
-                }
-                () = self.end.cancelled() => return Err(Status::unavailable("this rbacd is stopping or rebalancing")),
-            }
-        }
-    }
-
-    fn receive(&self, request: impl Wire) -> Result<(), Status> {
-        // We serve no other types, and an empty answer would tell the proxy that they do not exist.
-        let Some(request) = request.into_request() else { return Ok(()) };
-        let kind = request.kind;
-        let outcome = self
-            .proxy
-            .receive(request, Timestamp::now())
-            .map_err(|error| Status::resource_exhausted(error.to_string()))?;
-        if outcome.wants_destinations {
-            self.control.index.write().watch_destinations(&self.proxy);
-        }
-        self.control.journal.mark(self.proxy.workload());
-        if let Some(reason) = outcome.rejection {
-            self.control.metrics.count_rejection(kind);
-            tracing::warn!(
-                proxy = self.proxy.id(),
-                r#type = kind.service(),
-                reason = &*reason,
-                "a proxy rejected its configuration"
-            );
-        }
-        if let Some(delay) = outcome.caught_up_after {
-            self.control.metrics.change_to_ack.observe(delay.as_secs_f64());
-        }
-        Ok(())
-    }
-}
-
-impl Drop for Session {
-    fn drop(&mut self) {
-        self.control.index.write().disconnect(&self.proxy, Timestamp::now());
-        self.control.streams.remove(self.number);
-        self.control.journal.mark_departure(self.proxy.workload());
-        tracing::debug!(proxy = self.proxy.id(), "a proxy disconnected");
     }
 }

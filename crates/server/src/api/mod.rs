@@ -2,8 +2,8 @@
 
 mod evidence;
 mod explain;
-mod page;
 mod history;
+mod page;
 mod proxies;
 mod reviews;
 mod rollout;
@@ -16,7 +16,7 @@ use axum::{
     Json, Router,
     extract::{DefaultBodyLimit, State},
     http::{StatusCode, header::CONTENT_TYPE},
-    middleware::from_fn_with_state,
+    middleware::{from_fn_with_state, map_response_with_state},
     response::{IntoResponse, Response},
     routing::{get, post},
 };
@@ -34,8 +34,11 @@ pub use viewer::{Access, TOKEN_HEADER};
 
 use crate::{
     Control,
+    metrics::Limit,
     policy_status::{FEED_ROUTE, post_feed},
 };
+
+const MAX_BODY_BYTES: usize = 2 << 20;
 
 /// Serves until the control plane stops.
 pub async fn serve_api(control: Arc<Control>, listener: TcpListener) -> io::Result<()> {
@@ -76,7 +79,19 @@ fn routes(control: Arc<Control>, port: Port) -> Router {
         .merge(open_page)
         .route("/ready", get(ready))
         .route("/metrics", get(metrics))
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .layer(map_response_with_state(control.clone(), count_too_large))
         .with_state(control)
+}
+
+async fn count_too_large(State(control): State<Arc<Control>>, response: Response) -> Response {
+    if response.status() != StatusCode::PAYLOAD_TOO_LARGE {
+        return response;
+    }
+    control.metrics.refusals(Limit::HttpRequestSize).inc();
+    let (most, most_to_explain) = (MAX_BODY_BYTES >> 10, explain::MAX_BODY_BYTES >> 10);
+    let reason = format!("a request's body may have at most {most} KiB, or {most_to_explain} KiB for /v1/explain");
+    ApiError(response.status(), reason).into_response()
 }
 
 /// Answered as `{"error": ...}`.

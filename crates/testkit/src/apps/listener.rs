@@ -14,7 +14,7 @@ use tokio::task::{JoinHandle, JoinSet};
 use crate::eventually;
 
 /// Accepts connections until it is dropped, and then closes them all.
-pub(super) struct Listener {
+pub(crate) struct Listener {
     pub addr: SocketAddr,
     task: JoinHandle<()>,
     keep_running: oneshot::Sender<()>,
@@ -55,7 +55,7 @@ impl Listener {
 }
 
 /// Answers HTTP/1.1 or HTTP/2 on one connection until it ends.
-pub(super) async fn serve_http<F, B>(stream: TcpStream, answer: impl Fn(Request<Incoming>) -> F)
+pub(crate) async fn serve_http<F, B>(stream: TcpStream, answer: impl Fn(Request<Incoming>) -> F)
 where
     F: Future<Output = Response<B>> + Send + 'static,
     B: Body<Data: Send, Error: Into<Box<dyn Error + Send + Sync>>> + Send + 'static,

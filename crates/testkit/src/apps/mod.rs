@@ -4,7 +4,10 @@ mod app;
 mod authorizer;
 mod listener;
 mod mock;
+mod relay;
 
 pub use app::{APP_HEADER, App};
 pub use authorizer::{APPROVAL_HEADER, Authorizer};
+pub(crate) use listener::{Listener, serve_http};
 pub use mock::{MockReply, MockServer};
+pub use relay::Relay;

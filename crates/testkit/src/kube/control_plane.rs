@@ -78,12 +78,16 @@ impl ControlPlane {
         &self.identity.root_cert
     }
 
-    fn url(&self) -> String {
+    pub fn client(&self) -> reqwest::Client {
+        web::client_trusting(self.identity.roots())
+    }
+
+    pub fn url(&self) -> String {
         format!("https://{}", self.addr())
     }
 
     async fn wait_ready(&self) {
-        let http = web::client_trusting(self.identity.roots());
+        let http = self.client();
         // The default namespace can appear a moment after readiness.
         for route in ["/readyz", "/api/v1/namespaces/default"] {
             let request = || http.get(format!("{}{route}", self.url())).bearer_auth(&self.admin_token);

@@ -2,6 +2,7 @@
 
 mod control_plane;
 mod pod;
+mod relay;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -10,6 +11,7 @@ use std::process::Command;
 pub(crate) use control_plane::API_SERVICE_IP;
 use control_plane::ControlPlane;
 pub use pod::Pod;
+pub use relay::{ApiFault, ApiRelay};
 use serde_json::{Value, json};
 
 use crate::command::{Output, run};

@@ -1,11 +1,11 @@
 //! The CA, and every port that serves under its certificate.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, num::NonZeroUsize, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures::TryFutureExt;
 use rbacd_identity::{Authority, TlsListener};
-use rbacd_server::{Control, serve_tls_ads, serve_tls_api, serve_webhooks, trust_replicas};
+use rbacd_server::{Control, TlsAdsOptions, serve_tls_ads, serve_tls_api, serve_webhooks, trust_replicas};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
@@ -24,6 +24,9 @@ pub struct Args {
     /// How long a workload's certificate is valid
     #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = ttl)]
     workload_cert_ttl: Duration,
+    /// How many proxies of one ServiceAccount this replica serves at once
+    #[arg(long, value_name = "COUNT", default_value = "10000")]
+    max_streams_per_identity: NonZeroUsize,
     #[command(flatten)]
     webhooks: webhooks::Args,
 }
@@ -73,7 +76,10 @@ impl Args {
                     .spawn(serve_tls_api(control.clone(), TlsListener::new(listener, certificate.clone())).err_into());
             }
             let ads = TlsListener::new(ads, certificate).identifying_workloads(&mesh.trust_domain_aliases);
-            servers.spawn(serve_tls_ads(control, ads, authority, self.workload_cert_ttl).err_into());
+            let mut options = TlsAdsOptions::default();
+            options.certificate_ttl = self.workload_cert_ttl;
+            options.max_streams_per_identity = self.max_streams_per_identity.get();
+            servers.spawn(serve_tls_ads(control, ads, authority, options).err_into());
             while let Some(ended) = servers.join_next().await {
                 ended??;
             }

@@ -87,6 +87,20 @@ pub async fn envoy_checks_rbacds_name(agent: &Agent) {
     assert_eq!(envoy.admin_get("/listeners").await, "");
 }
 
+#[tokio::test]
+async fn an_account_has_only_so_many_streams() {
+    let cluster = Cluster::start(&["--max-streams-per-identity=1"]).await;
+    let first = cluster.enrol("orders").await;
+    let (token, roots) = (cluster.token("shop", "orders", "rbacd").await, cluster.published_bundle().await);
+    let second = cluster.spawn_agent("shop/orders", &token, &roots, &[]).await;
+    second.process.wait_for_log("--max-streams-per-identity").await;
+    assert!(second.readiness().await.is_err());
+    assert!(cluster.rbacd.metric("rbacd_limit_refusals_total", &[("limit", "streams_per_identity")]).await > Some(0.0));
+    cluster.enrol("client").await;
+    drop(first);
+    second.wait_ready().await;
+}
+
 /// The agent's bootstrap for another Envoy, which shows `identity` to rbacd.
 fn bootstrap_with(agent: &Agent, identity: Option<Identity>) -> Value {
     let mut bootstrap: Value = serde_json::from_str(&read(agent.work_dir().join("bootstrap.json"))).unwrap();

@@ -2,15 +2,24 @@
 
 use std::{fmt, time::Duration};
 
+use anyhow::Result;
+use tokio::runtime::Runtime;
+
 use crate::results::Row;
 
 #[derive(Default)]
 pub struct Report {
-    pub rows: Vec<Row>,
+    rows: Vec<Row>,
     section: String,
 }
 
 impl Report {
+    pub fn of(benchmark: impl AsyncFnOnce(&mut Self) -> Result<()>) -> Result<Vec<Row>> {
+        let mut report = Self::default();
+        Runtime::new()?.block_on(benchmark(&mut report))?;
+        Ok(report.rows)
+    }
+
     pub fn begin(&mut self, section: &str) {
         eprintln!("{section}");
         section.clone_into(&mut self.section);
@@ -37,7 +46,15 @@ impl Times {
     }
 
     pub fn median(&self) -> Duration {
-        self.0.get(self.0.len() / 2).copied().unwrap_or_default()
+        self.percentile(50)
+    }
+
+    pub fn percentile(&self, percent: usize) -> Duration {
+        self.0.get(self.0.len() * percent / 100).copied().unwrap_or_default()
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.len()
     }
 }
 

@@ -1,0 +1,42 @@
+//! How many streams one identity may hold open.
+
+use std::{collections::HashMap, sync::Arc};
+
+use parking_lot::Mutex;
+use rbacd_index::PeerIdentity;
+
+pub struct StreamQuota {
+    pub most: usize,
+    open: Mutex<HashMap<PeerIdentity, usize>>,
+}
+
+/// One open stream's share of the quota.
+pub struct Seat {
+    quota: Arc<StreamQuota>,
+    identity: PeerIdentity,
+}
+
+impl StreamQuota {
+    pub fn new(most: usize) -> Arc<Self> {
+        Arc::new(Self { most, open: Mutex::default() })
+    }
+
+    pub fn take(self: &Arc<Self>, identity: &PeerIdentity) -> Option<Seat> {
+        let mut open = self.open.lock();
+        let count = open.entry(identity.clone()).or_default();
+        (*count < self.most).then(|| {
+            *count += 1;
+            Seat { quota: self.clone(), identity: identity.clone() }
+        })
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let mut open = self.quota.open.lock();
+        match open.get_mut(&self.identity) {
+            Some(count) if *count > 1 => *count -= 1,
+            _ => _ = open.remove(&self.identity),
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! One proxy's stream, from its first request to its end.
+
+use std::{
+    future::poll_fn,
+    sync::{Arc, LazyLock},
+    task::Poll,
+    thread::available_parallelism,
+};
+
+use jiff::Timestamp;
+use rbacd_index::{Hello, Proxy};
+use rbacd_xds::Response;
+use tokio::{sync::Semaphore, task::spawn_blocking};
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+
+use super::{
+    framing::Requests,
+    wire::{self, Wire},
+};
+use crate::{Control, metrics::Limit};
+
+/// Very large configurations take turns on half the cores, so that they delay only each other.
+static HEAVY_TURNS: LazyLock<Semaphore> =
+    LazyLock::new(|| Semaphore::new(available_parallelism().map_or(1, |cores| cores.get().div_ceil(2))));
+
+/// Marks its proxy as disconnected however the stream ends.
+pub struct Session {
+    control: Arc<Control>,
+    pub proxy: Arc<Proxy>,
+    number: u64,
+    end: CancellationToken,
+}
+
+impl Session {
+    pub fn start(control: Arc<Control>, hello: Hello) -> Self {
+        let proxy = control.index.write().connect(hello, Timestamp::now());
+        match proxy.refusal() {
+            Some(reason) => tracing::warn!(proxy = proxy.id(), reason, "a proxy connected that is not served"),
+            None => tracing::debug!(proxy = proxy.id(), "a proxy connected"),
+        }
+        control.journal.mark(proxy.workload());
+        let end = control.stop.child_token();
+        Self { number: control.streams.add(end.clone()), end, control, proxy }
+    }
+
+    /// `None` once the proxy has closed its side.
+    pub async fn next_response<R: Wire>(&self, requests: &mut Requests) -> Result<Option<Response>, Status> {
+        loop {
+            tokio::select! {
+                biased;
+                request = requests.next::<R>() => match request? {
+                    Some(request) => self.receive(request).await?,
+                    None => return Ok(None),
+                },
+                response = self.response() => {
+                    let response = response?;
+                    if !response.resources.is_empty() || !response.removed.is_empty() {
+                        self.control.metrics.count_push(response.kind);
+                    }
+                    return wire::salted(response).map(Some);
+                }
+                () = self.end.cancelled() => return Err(Status::unavailable("this rbacd is stopping or rebalancing")),
+            }
+        }
+    }
+
+    pub async fn receive(&self, request: impl Wire) -> Result<(), Status> {
+        // We serve no other types, and an empty answer would tell the proxy that they do not exist.
+        let Some(request) = request.into_request() else { return Ok(()) };
+        let kind = request.kind;
+        let receive = |proxy: &Proxy| proxy.receive(request, Timestamp::now());
+        let received = if self.proxy.is_heavy() { self.in_turn(receive).await? } else { receive(&self.proxy) };
+        let outcome = received.map_err(|error| self.control.metrics.refuse(Limit::Subscriptions, error))?;
+        if outcome.wants_destinations {
+            self.control.index.write().watch_destinations(&self.proxy);
+        }
+        self.control.journal.mark(self.proxy.workload());
+        if let Some(reason) = outcome.rejection {
+            self.control.metrics.count_rejection(kind);
+            tracing::warn!(
+                proxy = self.proxy.id(),
+                r#type = kind.service(),
+                reason = &*reason,
+                "a proxy rejected its configuration"
+            );
+        }
+        if let Some(delay) = outcome.caught_up_after {
+            self.control.metrics.change_to_ack.observe(delay.as_secs_f64());
+        }
+        Ok(())
+    }
+
+    /// Loses nothing if it is cancelled.
+    async fn response(&self) -> Result<Response, Status> {
+        loop {
+            if self.proxy.is_heavy() {
+                self.in_turn(Proxy::compile).await?;
+            }
+            match futures::poll!(poll_fn(|context| self.proxy.poll_response(context, Timestamp::now()))) {
+                Poll::Ready(response) => return Ok(response),
+                Poll::Pending => futures::pending!(),
+            }
+        }
+    }
+
+    /// In a task of its own, because a stream that nobody reads would never give its turn back.
+    async fn in_turn<T: Send + 'static>(&self, work: impl FnOnce(&Proxy) -> T + Send + 'static) -> Result<T, Status> {
+        let proxy = self.proxy.clone();
+        let task = tokio::spawn(async move {
+            let _turn = HEAVY_TURNS.acquire().await;
+            spawn_blocking(move || work(&proxy)).await
+        });
+        task.await.flatten().map_err(|error| Status::internal(error.to_string()))
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.control.index.write().disconnect(&self.proxy, Timestamp::now());
+        self.control.streams.remove(self.number);
+        self.control.journal.mark_departure(self.proxy.workload());
+        tracing::debug!(proxy = self.proxy.id(), "a proxy disconnected");
+    }
+}
