@@ -135,7 +135,9 @@ impl State {
             let response = responses.message().await?.context("rbacd closed the stream")?;
             *backoff = FIRST_BACKOFF;
             match self.accept(response, holdings) {
-                Ok(answers) => answers.into_iter().try_for_each(|answer| requests.unbounded_send(answer))?,
+                Ok(answers) => {
+for answer in answers { requests.unbounded_send(answer)?; }
+}
                 Err(fault) => _ = self.commons.fault.set(fault),
             }
         }
