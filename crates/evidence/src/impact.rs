@@ -8,7 +8,7 @@ use std::{cmp::Reverse, collections::BTreeSet};
 
 use rbacd_policy::{
     Action, Attribute, AuthorizationPolicy, Catalog, Condition, Decision, DryRun, HttpRequest, Matcher, Name, Outcome,
-    Profile, Request, Rule, StageKind, evaluate,
+    Pattern, Profile, Request, Rule, StageKind, evaluate,
 };
 use serde::{Deserialize, Serialize};
 
@@ -191,10 +191,15 @@ impl Replay<'_> {
         counts.min(one_of(&rule.from)).min(one_of(&rule.to)).min(all(&rule.when))
     }
 
+    fn covers_any_rest(&self, text: &str) -> bool {
+        let pattern = Pattern::of(text);
+        matches!(pattern, Pattern::Prefix(_)) && self.call.path.as_ref().is_some_and(|start| pattern.matches(start))
+    }
+
     fn holds(&self, condition: &Condition) -> Truth {
         let is_kept = match &condition.attribute {
             Attribute::Port | Attribute::Method => true,
-            Attribute::Path => !self.call.path_is_prefix,
+            Attribute::Path => !self.call.path_is_prefix || condition.texts().any(|text| self.covers_any_rest(text)),
             Attribute::SourceIp => self.call.source_ip.is_some(),
             other => other.is_peer_identity(),
         };

@@ -11,11 +11,11 @@ use tokio::sync::watch;
 use super::admin::Admin;
 
 /// Each of these is above zero once Envoy holds something usable of its kind. Envoy's own `/ready` does not tell: a
-/// rejected first filter ends warming too. Filters count by `config_reload`, which a false ACK does not raise.
+/// rejected first filter ends warming too. Nor does a filter's `config_reload`, which a rejection also raises.
 const PROOFS_OF_CONFIGURATION: &str = concat!(
     r"^(listener_manager\.(total_listeners_active|lds\.update_success)",
     r"|cluster_manager\.cds\.update_success",
-    r"|extension_config_discovery\..*\.config_reload",
+    r"|extension_config_discovery\..*\.update_success",
     r"|sds\..*\.update_success)$",
 );
 

@@ -3,7 +3,7 @@
 use std::{fmt, panic, thread};
 
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
-use serde_saphyr::{Location, Spanned, UserMessageFormatter};
+use serde_saphyr::{Error, Location, Spanned, UserMessageFormatter, budget::BudgetBreach};
 
 use super::{Content, Entry, Node};
 use crate::{Diagnostic, Position};
@@ -42,9 +42,12 @@ fn parse(text: &str) -> Result<Vec<Node>, Box<Diagnostic>> {
     }
 }
 
-fn syntax_error(error: &serde_saphyr::Error, text: &str) -> Diagnostic {
+fn syntax_error(error: &Error, text: &str) -> Diagnostic {
     let message = error.render_with_formatter(&UserMessageFormatter);
     let at = error.location().and_then(position);
+    if let Some(fault) = breached_limit(error) {
+        return fault.at(at);
+    }
     // The parser names the value before a tab, which is on an earlier line.
     let tab = at.filter(|_| message.contains("found a tab")).and_then(|at| {
         let mut lines = text.lines().zip(1..).skip(at.line as usize - 1);
@@ -59,6 +62,21 @@ fn syntax_error(error: &serde_saphyr::Error, text: &str) -> Diagnostic {
     }
     let remedy = "indent with spaces, write each key once, and quote values that start with *, & or {";
     Diagnostic::error("syntax", message, remedy).at(at)
+}
+
+fn breached_limit(error: &Error) -> Option<Diagnostic> {
+    let (message, remedy) = match error {
+        Error::AliasError { error, .. } => return breached_limit(error),
+        Error::Budget { breach: BudgetBreach::Depth { .. }, .. } => {
+            (format!("this is nested over {MAX_DEPTH} levels deep"), "look for brackets that are not closed")
+        }
+        Error::AliasReplayLimitExceeded { .. } => {
+            (format!("aliases copy over {MAX_ALIASED} keys and values"), "use fewer aliases, or split the file")
+        }
+        Error::Budget { .. } => (error.render_with_formatter(&UserMessageFormatter), "split it into several files"),
+        _ => return None,
+    };
+    Some(Diagnostic::error("syntax", message, remedy))
 }
 
 /// What copying from a web page leaves behind, at or just before the parser's complaint.

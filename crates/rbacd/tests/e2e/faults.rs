@@ -32,9 +32,10 @@ async fn throttling_and_expired_watches_lose_no_edit() {
     let (rbacd, host) = (Rbacd::new(RBACD).kube(relay.kubeconfig()).start().await, Host::start().await);
     let _envoy = Envoy::start(&host.bootstrap(&rbacd, &[]).await).await;
 
-    for (fault, words, old, new) in
-        [(ApiFault::Throttled, "429", "first", "second"), (ApiFault::ExpiredWatches, "expired", "second", "third")]
-    {
+    for (fault, words, old, new) in [
+        (ApiFault::Throttled, "throttles", "first", "second"),
+        (ApiFault::ExpiredWatches, "expired", "second", "third"),
+    ] {
         relay.set(Some(fault));
         kube.apply(&guard(new).to_string()).await;
         kube.kubectl(&["delete", "-n=shop", "ap", old], "").await.expect_success();

@@ -58,7 +58,8 @@ impl Fault {
     }
 
     pub fn silence(waited: Duration) -> Self {
-        Self::Unreachable(format!("no answer in {} s", waited.as_secs()))
+        // The client retries a 429 by itself, so throttling looks like silence from here.
+        Self::Unreachable(format!("no answer in {} s; it hangs, or throttles rbacd", waited.as_secs()))
     }
 
     pub fn state(&self) -> SourceState {

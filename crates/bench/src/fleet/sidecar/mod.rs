@@ -136,8 +136,10 @@ impl State {
             *backoff = FIRST_BACKOFF;
             match self.accept(response, holdings) {
                 Ok(answers) => {
-for answer in answers { requests.unbounded_send(answer)?; }
-}
+                    for answer in answers {
+                        requests.unbounded_send(answer)?;
+                    }
+                }
                 Err(fault) => _ = self.commons.fault.set(fault),
             }
         }

@@ -70,10 +70,10 @@ async fn connections_are_reported_once_even_while_they_stay_open() {
     .await;
     let mut open = mesh.front.tcp(mesh.site.host.proxy(TCP)).await;
     assert_eq!(open.round_trip().await, Verdict::Allow);
-    assert_eq!(mesh.connect(&mesh.batch, TCP).await, Verdict::Deny);
+    assert_eq!(mesh.connect(&mesh.batch, TCP).await, Verdict::Closed);
     assert_eq!(mesh.connect(&mesh.batch, OTHER_TCP).await, Verdict::Allow);
     assert_eq!(mesh.connect(&mesh.front, OTHER_TCP).await, Verdict::Allow);
-    assert_eq!(mesh.connect(&Client::plaintext(), SNIFFED).await, Verdict::Deny);
+    assert_eq!(mesh.connect(&Client::plaintext(), SNIFFED).await, Verdict::Closed);
     let expected = [
         "1 would-deny 9000 front [soon][0]",
         "1 denied 9000 batch [closed][0]",
@@ -100,7 +100,7 @@ async fn an_authorizer_s_refusal_names_the_custom_rule() {
     let custom = json!({"action": "CUSTOM", "provider": {"name": "gate"}, "rules": [{}]});
     site.apply(&[resource("AuthorizationPolicy", "ask", custom)]).await;
     assert_eq!(site.host.get("/").await, Verdict::Deny);
-    assert_eq!(Client::plaintext().tcp(site.host.proxy(TCP)).await.round_trip().await, Verdict::Deny);
+    assert_eq!(Client::plaintext().tcp(site.host.proxy(TCP)).await.round_trip().await, Verdict::Closed);
     let expected = [
         "1 denied 8080 plaintext GET / istio-ext-authz-gate-[ask][0]",
         "1 denied 9000 plaintext istio-ext-authz-gate-[ask][0]",

@@ -80,9 +80,10 @@ async fn the_page_follows_the_fleet_and_keeps_what_callers_send_as_text() {
             mesh.send(caller, line).await;
         }
     }
-    assert_eq!(mesh.connect(&Client::plaintext(), TCP).await, Verdict::Deny);
+    assert_eq!(mesh.connect(&Client::plaintext(), TCP).await, Verdict::Closed);
     browser.shows("#rejections", &["1 proxy", "RE2 program size"]).await;
-    browser.shows("#policies", &["shop/refunds", "0 of 1"]).await;
+    browser.shows("#policies tr", &["shop/refunds", "0 of 1"]).await;
+    assert_eq!(browser.shows("#policies", &[]).await.matches("0 of 1").count(), 1, "its other policy is enforced");
     browser
         .shows("#decisions", &["would-deny", "GET /v1/orders", "shop/retire-v1, rule 0", "17", "TCP", "DELETE"])
         .await;
@@ -119,7 +120,7 @@ async fn hostile_text_stays_text(mesh: &Meshed, browser: &Browser) {
     let site = &mesh.site;
     site.folder.remove("more.json");
     site.settings.write("mesh.yaml", "pathNormalization: {normalization: NONE}");
-    let impostor = json!({"principals": [format!("cluster.local/{MARKUP}")]});
+    let impostor = json!({"principals": ["cluster.local/ns/web/sa/<img>"]});
     site.folder
         .write("hostile.json", allow("shop", "hostile", "orders", impostor, json!({"paths": ["/"]})).to_string());
     site.wait().await;
@@ -138,7 +139,7 @@ async fn hostile_text_stays_text(mesh: &Meshed, browser: &Browser) {
 
     browser.shows("#proxies", &[&format!("{MARKUP}\\u{{202e}}")]).await;
     browser.shows("#decisions tr", &[&path]).await;
-    browser.shows("#graph svg", &[MARKUP]).await;
+    browser.shows("#graph svg", &["web/<img>"]).await;
     browser.click("#decisions tr button").await;
     browser.shows("#explanation", &["deny", &path]).await;
     let found = browser.evaluate("return [document.title, document.querySelectorAll('main img').length]").await;

@@ -21,7 +21,7 @@ async fn a_dry_run_allow_beside_an_enforced_one_breaks_nothing() {
     let mesh = Meshed::start(&[front.clone(), dry_run(batch.clone()), admin.clone()]).await;
     assert_eq!(mesh.send(&mesh.front, "GET /").await, Verdict::Allow);
     assert_eq!(mesh.connect(&mesh.front, TCP).await, Verdict::Allow);
-    assert_eq!(mesh.connect(&mesh.batch, TCP).await, Verdict::Deny);
+    assert_eq!(mesh.connect(&mesh.batch, TCP).await, Verdict::Closed);
     for (caller, line) in [(&mesh.batch, "GET /"), (&mesh.batch, "GET /admin"), (&Client::plaintext(), "GET /")] {
         assert_eq!(mesh.send(caller, line).await, Verdict::Deny);
     }
@@ -77,7 +77,7 @@ async fn each_of_several_dry_runs_is_judged_by_itself() {
 async fn suggested_policies_validate_and_admit_what_was_seen_and_little_else() {
     let admin = policy("admin", "DENY", paths(&["/admin"]));
     let mesh = Meshed::start(&[dry_run(policy("nothing", "ALLOW", json!([]))), admin]).await;
-    let (rbacd, plaintext) = (&mesh.site.rbacd, Client::plaintext());
+    let (rbacd, plaintext) = (&mesh.site.rbacd, Client::plaintext().source_ip([127, 0, 0, 9].into()));
     assert!(rbacd.run(&["suggest"]).await.expect_code(1).stderr.contains("no usable traffic"));
 
     let orders: Vec<String> = (1..=12).map(|id| format!("GET /orders/{id}?full=1")).collect();
@@ -108,5 +108,8 @@ async fn suggested_policies_validate_and_admit_what_was_seen_and_little_else() {
     for (caller, line) in unseen.map(|line| (&mesh.front, line)).into_iter().chain([(&mesh.batch, "GET /orders/1")]) {
         assert_eq!(mesh.send(caller, line).await, Verdict::Deny, "{line}\n{}", suggested.stdout);
     }
-    assert_eq!([mesh.connect(&mesh.front, TCP).await, mesh.connect(&mesh.batch, OTHER_TCP).await], [Verdict::Deny; 2]);
+    assert_eq!(
+        [mesh.connect(&mesh.front, TCP).await, mesh.connect(&mesh.batch, OTHER_TCP).await],
+        [Verdict::Closed; 2]
+    );
 }

@@ -72,7 +72,7 @@ async fn a_rejected_first_filter_is_not_ready(cluster: &Cluster) {
     let agent = cluster.spawn_agent("shop/client", &token, &roots, &["--config-yaml", &overlay]).await;
     let claims_to_be_ready = async || agent.envoy_admin("/ready").await.is_some_and(|state| state.trim() == "LIVE");
     agent.process.eventually("has a live Envoy", claims_to_be_ready).await;
-    assert!(agent.readiness().await.unwrap_err().contains("config_reload is 0"));
+    assert!(agent.readiness().await.unwrap_err().contains("rbacd.http.8080.update_success is 0"));
 
     cluster.allow(json!({"principals": ["cluster.local/ns/shop/sa/orders"]})).await;
     agent.wait_ready().await;

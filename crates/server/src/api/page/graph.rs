@@ -152,9 +152,11 @@ fn origins<'a>(catalog: &Catalog, accesses: &'a [Access], names_identities: bool
             Origin::Namespace(name.namespace.to_string())
         }
         Caller::Workload(name) => Origin::Workload(name.clone()),
-        Caller::Identity(identity) => {
-            Origin::Identity(Some(identity.clone()).filter(|_| names_identities && !is_everyone))
-        }
+        Caller::Identity(_) if is_everyone => Origin::Identity(None),
+        Caller::Identity(identity) => match identity.split('/').nth(2).filter(|name| admitted.contains_key(name)) {
+            Some(namespace) => Origin::Namespace(namespace.to_owned()),
+            None => Origin::Identity(names_identities.then(|| identity.clone())),
+        },
     };
     accesses.iter().map(|access| (origin(&access.caller), access)).collect()
 }

@@ -1,6 +1,6 @@
 //! How far every policy has come, in one pass over the proxies.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use rbacd_index::{PolicyRevision, ProxyStatus};
 use rbacd_policy::{Action, Catalog, Kind, Name};
@@ -18,22 +18,24 @@ pub(super) struct PolicyRow {
     enforced: usize,
 }
 
-/// What a proxy holds, whether that is current, and how many proxies are alike in both.
-type Holding<'a> = (&'a [PolicyRevision], bool, usize);
+/// What a proxy holds, which of it may be out of date, and how many proxies are alike in both.
+type Holding<'a> = (&'a [PolicyRevision], &'a BTreeSet<Name>, usize);
 
 /// Invalid policies come first, and then those that some proxy has yet to enforce.
 pub(super) fn rollouts(catalog: &Catalog, proxies: &[&ProxyStatus], is_shown: impl Fn(&str) -> bool) -> Vec<PolicyRow> {
     let (mut holdings, mut awaited) = (HashMap::<_, Holding<'_>>::new(), HashMap::<&Name, usize>::new());
     for proxy in proxies.iter().filter(|proxy| proxy.assigned) {
-        let held = proxy.policies.as_deref().unwrap_or_default();
-        holdings.entry((held.as_ptr(), held.len(), proxy.current)).or_insert((held, proxy.current, 0)).2 += 1;
-        for name in proxy.pending_policies.iter().filter(|name| !held.iter().any(|policy| policy.name == **name)) {
+        let (held, pending) = (proxy.policies.as_deref().unwrap_or_default(), &proxy.pending_policies);
+        holdings.entry((held.as_ptr(), held.len(), pending)).or_insert((held, pending, 0)).2 += 1;
+        for name in pending.iter().filter(|name| !held.iter().any(|policy| policy.name == **name)) {
             *awaited.entry(name).or_default() += 1;
         }
     }
     let mut holders = HashMap::<&Name, Vec<(&PolicyRevision, bool, usize)>>::new();
-    for (held, is_current, count) in holdings.into_values() {
-        held.iter().for_each(|policy| holders.entry(&policy.name).or_default().push((policy, is_current, count)));
+    for (held, pending, count) in holdings.into_values() {
+        for policy in held {
+            holders.entry(&policy.name).or_default().push((policy, !pending.contains(&policy.name), count));
+        }
     }
     let resources = catalog.security_resources().filter(|(_, meta)| is_shown(&meta.name.namespace));
     let rows = resources.map(|(kind, meta)| {

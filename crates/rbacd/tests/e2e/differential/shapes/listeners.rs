@@ -104,6 +104,7 @@ fn access_log(path: &Path, layer: &str, details: &str) -> Value {
         "%DOWNSTREAM_DIRECT_REMOTE_ADDRESS_WITHOUT_PORT%".to_owned(),
         details.to_owned(),
         reported("enforced_effective_policy_id"),
+        reported("audit_enforced_effective_policy_id"),
         reported("istio_dry_run_deny_shadow_effective_policy_id"),
         reported("istio_dry_run_allow_shadow_effective_policy_id"),
         reported("istio_dry_run_allow_shadow_engine_result"),
@@ -116,7 +117,9 @@ fn access_log(path: &Path, layer: &str, details: &str) -> Value {
 pub fn read(log: &Path) -> Records {
     let record = |line: &str| {
         let fields: Vec<String> = line.strip_suffix('\n')?.split('\t').map(str::to_owned).collect();
-        let [destination, source, details, enforced_rule, deny, allow, result, hint] = fields.try_into().unwrap();
+        let [destination, source, details, rule, audit_rule, deny, allow, result, hint] = fields.try_into().unwrap();
+        // Istio's filters share one key, so a later rule's name overwrites that of the AUDIT rule.
+        let enforced_rule = if rule == "-" { audit_rule } else { rule };
         let record = Record { details, enforced_rule, dry_run: [deny, allow, result], is_audited: hint == "true" };
         Some(((destination.parse().unwrap(), source.parse().unwrap()), record))
     };
