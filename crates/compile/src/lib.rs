@@ -33,6 +33,7 @@ pub use names::{FilterName, Ports, TcpSlot};
 pub use node::{Exposure, HostPort, NodeDescription, Role};
 pub use outbound::{Destination, DestinationName, Endpoint};
 pub use proto::Encoded;
+pub use rules::bearing_on;
 pub use salt::{salted_filter, salted_secret};
 pub use xds_tls::XdsTls;
 

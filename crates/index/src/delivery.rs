@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use rbacd_compile::{DestinationName, Epochs, FilterName, Ports, TcpChain, TcpSlot, refusing_resource};
 use rbacd_xds::{Kind, Resource, Response, Standing, Stream};
 
-use crate::target::{Plan, Target, resource};
+use crate::target::{Frame, Plan, Target, resource};
 
 /// Bounds the compiling that one proxy can ask for.
 const MAX_FILTERS: usize = 6_000;
@@ -30,6 +30,14 @@ pub(crate) struct Delivery {
     listeners: Arc<Vec<Resource>>,
     http_plan: Option<Arc<Plan>>,
     tcp: BTreeMap<Ports, OfferedChain>,
+    last_offer: Option<LastOffer>,
+}
+
+/// A whole offer with listeners, for as long as the proxy asks for the same.
+struct LastOffer {
+    frame: Arc<Frame>,
+    http_ports: Box<[Ports]>,
+    chains: usize,
 }
 
 struct OfferedChain {
@@ -48,6 +56,10 @@ struct Wanted {
 
 impl Delivery {
     pub fn offer(&mut self, target: &Target, has_own_listeners: bool) {
+        if self.replace_http_filters(target) {
+            return;
+        }
+        self.last_offer = None;
         let Target { plan, frame } = target;
         let wanted = self.wanted_filters();
         let (chains, most) = (wanted.http.len().max(wanted.tcp.len()).max(frame.chains), plan.most_chains);
@@ -58,9 +70,8 @@ impl Delivery {
             return;
         }
         self.shortfall = plan.awaits_keys().then(|| "the keys of a JWT rule are being fetched".to_owned());
-        if !plan.awaits_keys() {
-            self.http_plan = Some(plan.clone());
-        }
+        // Held to the end, so that the new plan finds the chains that it has in common with the old.
+        let _old_plan = if plan.awaits_keys() { None } else { self.http_plan.replace(plan.clone()) };
         let Some(http_plan) = self.http_plan.clone() else { return };
         self.has_offered = true;
         self.offer_clusters(target);
@@ -71,16 +82,42 @@ impl Delivery {
 
         // A draining listener keeps asking for its HTTP filters, and must keep getting the current ones.
         let http_ports: BTreeSet<&Ports> = frame.layout.http_ports().chain(&wanted.http).collect();
-        let http: Vec<Resource> = http_ports.into_iter().map(|ports| http_plan.http(ports)).collect();
+        let http: Vec<Resource> = http_ports.iter().map(|ports| http_plan.http(ports)).collect();
         if has_own_listeners {
             self.offer_to_own_listeners(plan, &wanted, http);
         } else {
             self.offer_with_listeners(target, &wanted, &http);
+            let http_ports = http_ports.into_iter().cloned().collect();
+            self.last_offer = self.shortfall.is_none().then(|| LastOffer { frame: frame.clone(), http_ports, chains });
         }
+    }
+
+    /// What the proxy asks for has changed, or a destination has.
+    pub fn reconsider_all(&mut self) {
+        self.last_offer = None;
+    }
+
+    /// The usual edit, which a whole fleet can get at once. False if anything else may differ from the last offer.
+    fn replace_http_filters(&mut self, Target { plan, frame }: &Target) -> bool {
+        let (Some(last), Some(old_plan)) = (&self.last_offer, &self.http_plan) else { return false };
+        let is_kept = |(ports, offered): (&Ports, &OfferedChain)| {
+            offered.chain.as_ref().is_none_or(|chain| Arc::ptr_eq(chain, &plan.tcp_chain(ports)))
+        };
+        let is_enough = Arc::ptr_eq(&last.frame, frame)
+            && last.chains <= plan.most_chains
+            && !plan.awaits_keys()
+            && plan.authorizer_cluster == old_plan.authorizer_cluster
+            && self.tcp.iter().all(is_kept);
+        if is_enough {
+            self.stream.of_mut(Kind::Extension).amend(last.http_ports.iter().map(|ports| plan.http(ports)));
+            self.http_plan = Some(plan.clone());
+        }
+        is_enough
     }
 
     /// Closes a proxy that serves a workload which is gone. One that never held anything is sent nothing.
     pub fn lock_down(&mut self) {
+        self.last_offer = None;
         if !self.has_offered && !self.is_resumed() {
             return;
         }

@@ -13,9 +13,11 @@ use rbacd_policy::{Catalog, Change, Kind, Name, Profile, Reach, Workload};
 
 use crate::{
     Hello, Proxy,
+    cache::Interner,
+    chain::Chains,
     directory::Directory,
     proxy::Assignment,
-    target::{Frame, Interner, Plan, Target},
+    target::{Frame, Plan, Target},
 };
 
 const MAX_DISCONNECTED: usize = 20_000;
@@ -41,6 +43,7 @@ pub struct Index {
     directory: Directory,
     plans: Interner<Profile, Plan>,
     frames: Interner<Layout, Frame>,
+    chains: Chains,
     /// Proxies that name no workload are under the empty namespace.
     proxies: HashMap<Arc<str>, Claimants>,
     disconnected: VecDeque<(Timestamp, Name, u64)>,
@@ -58,6 +61,7 @@ impl Index {
             directory: Directory::default(),
             plans: Interner::default(),
             frames: Interner::default(),
+            chains: Chains::default(),
             proxies: HashMap::new(),
             disconnected: VecDeque::new(),
             deletions: VecDeque::new(),
@@ -236,7 +240,7 @@ impl Index {
         let layout = Layout::new(node, &profile, &self.cluster_ranges.clone().unwrap_or_default());
         Assignment::Serve(Target {
             frame: self.frames.get(layout, Frame::new),
-            plan: self.plans.get(profile, Plan::new),
+            plan: self.plans.get(profile, |profile| Plan::new(profile, self.chains.clone())),
         })
     }
 }

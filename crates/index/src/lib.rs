@@ -7,6 +7,8 @@
 //! The index only decides which target each proxy has. Compiling happens later, outside its lock, when the proxy's
 //! transport or a status reader first needs the bytes. Lock the index before a proxy, never after.
 
+mod cache;
+mod chain;
 mod delivery;
 mod directory;
 mod fleet;

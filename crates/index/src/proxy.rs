@@ -181,7 +181,9 @@ impl Proxy {
         self.inbox.lock().last_heard = now;
         let mut progress = self.read_inbox();
         let receipt = progress.delivery.stream.receive(request, now)?;
-        progress.needs_offer |= receipt.interest_changed;
+        if receipt.interest_changed {
+            progress.reconsider_all();
+        }
         let wants_destinations = receipt.interest_changed && kind == Kind::Cluster && self.has_role(&Role::Sidecar);
         if wants_destinations {
             let wanted = progress.delivery.unserved_destinations();
@@ -224,7 +226,9 @@ impl Proxy {
         if let Some((assignment, since)) = assigned {
             progress.assign(assignment, since);
         }
-        progress.needs_offer |= !destinations.is_empty();
+        if !destinations.is_empty() {
+            progress.reconsider_all();
+        }
         progress.delivery.destinations.extend(destinations);
         progress
     }
@@ -297,6 +301,11 @@ impl Proxy {
 }
 
 impl Progress {
+    fn reconsider_all(&mut self) {
+        self.needs_offer = true;
+        self.delivery.reconsider_all();
+    }
+
     fn assign(&mut self, assignment: Assignment, since: Timestamp) {
         if self.assignment == assignment {
             return;

@@ -1,7 +1,6 @@
 //! What proxies should hold, compiled on first use and shared by all that need the same.
 
 use std::{
-    collections::HashMap,
     hash::{Hash, Hasher},
     sync::{Arc, Weak},
 };
@@ -11,7 +10,11 @@ use rbacd_compile::{Encoded, Epochs, Layout, Ports, TcpChain};
 use rbacd_policy::{Keys, MAX_COMPILED_BYTES, Profile};
 use rbacd_xds::Resource;
 
-use crate::PolicyRevision;
+use crate::{
+    PolicyRevision,
+    cache::{Interner, Memo},
+    chain::{Chain, Chains},
+};
 
 /// Compiling this much takes some milliseconds.
 const HEAVY_BYTES: usize = 1 << 20;
@@ -47,14 +50,13 @@ pub(crate) struct Plan {
     /// How many chains one proxy may have compiled: those of its workload, and as many again that are draining.
     pub most_chains: usize,
     chain_bytes: usize,
-    http: Memo<Ports, Resource>,
-    tcp_chains: Memo<Ports, Arc<TcpChain>>,
-    tcp: Memo<(Ports, u32), [Resource; 4]>,
+    all_chains: Chains,
+    chains: Memo<Ports, Arc<Chain>>,
     widens: Memo<Address, bool>,
 }
 
 impl Plan {
-    pub fn new(profile: Profile) -> Self {
+    pub fn new(profile: Profile, all_chains: Chains) -> Self {
         let authorizer = profile.authorizer.iter().flatten().next();
         let chain_bytes = profile.chain_bytes();
         let most_chains = (2 * MAX_COMPILED_BYTES / chain_bytes.max(1)).min(MAX_CHAINS);
@@ -64,9 +66,8 @@ impl Plan {
             profile,
             most_chains,
             chain_bytes,
-            http: Memo::new(2 * most_chains),
-            tcp_chains: Memo::new(2 * most_chains),
-            tcp: Memo::new(2 * most_chains),
+            all_chains,
+            chains: Memo::new(2 * most_chains),
             widens: Memo::new(MAX_CHAINS),
         }
     }
@@ -77,20 +78,24 @@ impl Plan {
     }
 
     pub fn http(&self, ports: &Ports) -> Resource {
-        self.http.get(ports, || resource(rbacd_compile::http_resource(&self.profile, ports)))
+        self.chain(ports).http()
     }
 
     pub fn tcp_chain(&self, ports: &Ports) -> Arc<TcpChain> {
-        self.tcp_chains.get(ports, || Arc::new(TcpChain::new(&self.profile, ports)))
+        self.chain(ports).tcp().clone()
     }
 
     pub fn tcp(&self, ports: &Ports, epoch: u32) -> [Resource; 4] {
-        self.tcp.get(&(ports.clone(), epoch), || self.tcp_chain(ports).resources(epoch).map(resource))
+        self.chain(ports).tcp_resources(epoch)
     }
 
     /// `old` is a chain for the same `ports`.
     pub fn only_widens(&self, ports: &Ports, old: &Arc<TcpChain>) -> bool {
         self.widens.get(&Address(Arc::downgrade(old)), || self.tcp_chain(ports).only_widens(old))
+    }
+
+    fn chain(&self, ports: &Ports) -> Arc<Chain> {
+        self.chains.get(ports, || self.all_chains.get(&self.profile, ports))
     }
 }
 
@@ -136,52 +141,5 @@ impl Frame {
 
     pub fn listeners(&self, epochs: Epochs) -> Arc<Vec<Resource>> {
         self.listeners.lock().get(epochs, |epochs| self.layout.listeners(&epochs).into_iter().map(resource).collect())
-    }
-}
-
-/// Proxies choose the keys, so it starts afresh when it is full.
-struct Memo<K, V> {
-    values: Mutex<HashMap<K, V>>,
-    capacity: usize,
-}
-
-impl<K: Clone + Eq + Hash, V: Clone> Memo<K, V> {
-    fn new(capacity: usize) -> Self {
-        Self { values: Mutex::default(), capacity }
-    }
-
-    fn get(&self, key: &K, make: impl FnOnce() -> V) -> V {
-        let mut values = self.values.lock();
-        if values.len() >= self.capacity && !values.contains_key(key) {
-            values.clear();
-        }
-        values.entry(key.clone()).or_insert_with(make).clone()
-    }
-}
-
-/// Hands out one value for equal keys, for as long as anyone holds it.
-pub(crate) struct Interner<K, V> {
-    values: HashMap<K, Weak<V>>,
-    sweep_at: usize,
-}
-
-impl<K, V> Default for Interner<K, V> {
-    fn default() -> Self {
-        Self { values: HashMap::new(), sweep_at: 0 }
-    }
-}
-
-impl<K: Clone + Eq + Hash, V> Interner<K, V> {
-    pub fn get(&mut self, key: K, make: impl FnOnce(K) -> V) -> Arc<V> {
-        if let Some(value) = self.values.get(&key).and_then(Weak::upgrade) {
-            return value;
-        }
-        if self.values.len() >= self.sweep_at {
-            self.values.retain(|_, value| value.strong_count() > 0);
-            self.sweep_at = 2 * self.values.len() + 8;
-        }
-        let value = Arc::new(make(key.clone()));
-        self.values.insert(key, Arc::downgrade(&value));
-        value
     }
 }

@@ -16,6 +16,10 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use tokio::runtime;
 
+/// With the system's allocator, a push to a large fleet spends a fifth of its time allocating.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// An Envoy control plane for Istio authorization policies
 #[derive(Parser)]
 #[command(version, after_help = "Exit status: 0 fine, 1 a fault was found, 2 wrong usage.")]

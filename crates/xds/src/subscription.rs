@@ -153,6 +153,11 @@ impl Subscription {
     /// left as it is, because a draining listener may still use it.
     pub fn offer(&mut self, resources: impl IntoIterator<Item = Resource>) {
         self.slots.values_mut().for_each(|slot| slot.offered = None);
+        self.amend(resources);
+    }
+
+    /// Like `offer`, but the rest of the last offer stands.
+    pub fn amend(&mut self, resources: impl IntoIterator<Item = Resource>) {
         for resource in resources {
             let slot = self.slots.entry(resource.name.clone()).or_default();
             slot.offered = Some(resource);

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 pub use by_caller::ByCaller;
 use rbacd_policy::{Action, AuthorizationPolicy, Authorizer, AuthorizerProtocol, Condition, Profile, Rule, Transport};
+pub use specialize::bearing_on;
 
 /// Rules by the name that Envoy logs. `None` stands for a policy without rules, which matches nothing.
 pub type Rules = BTreeMap<String, Option<Rule>>;

@@ -1,6 +1,6 @@
 //! Narrows stages to the ports of one filter chain, so that an edit for other ports changes none of its bytes.
 
-use rbacd_policy::{Attribute, Condition, MtlsMode, Profile, Rule, Transport, Value};
+use rbacd_policy::{Action, Attribute, Condition, MtlsMode, Profile, Rule, Transport, Value};
 
 use super::{Rules, Stage, Stages};
 use crate::Ports;
@@ -33,6 +33,22 @@ impl Stages {
             allow: Stage { enforced: default_deny(stages.allow.enforced), shadow: default_deny(stages.allow.shadow) },
         }
     }
+}
+
+/// The profile without the DENY and AUDIT policies that are about other ports. It gives `ports` the same filters.
+pub fn bearing_on(profile: &Profile, ports: &Ports) -> Profile {
+    let can_hold = |conditions: &Vec<Condition>| {
+        let about_ports = conditions.iter().filter(|condition| condition.attribute == Attribute::Port);
+        narrow_conditions(about_ports.cloned().collect(), ports).is_some()
+    };
+    let can_match = |rule: &Rule| (rule.to.is_empty() || rule.to.iter().any(can_hold)) && can_hold(&rule.when);
+    let mut narrowed = profile.clone();
+    narrowed.policies.retain(|policy| {
+        !matches!(policy.action, Action::Deny | Action::Audit)
+            || policy.rules.is_empty()
+            || policy.rules.iter().any(can_match)
+    });
+    narrowed
 }
 
 /// The listener refuses plaintext too, but it changes at another moment than the filters, drains slowly, and may be
