@@ -7,7 +7,7 @@ use envoy_types::pb::{
     },
     google::protobuf::Any,
 };
-use rbacd_policy::{Profile, Rule, Transport, covers};
+use rbacd_policy::{Action, Profile, Rule, Transport, covers};
 
 use crate::{
     Encoded, FilterName, Ports, RenderError, TcpSlot,
@@ -69,8 +69,27 @@ fn served_http_filters(profile: &Profile, ports: &Ports) -> Vec<TypedExtensionCo
 
 /// The whole HTTP chain as one resource, so that no request meets the new DENY with the old ALLOW or the reverse.
 pub fn http_resource(profile: &Profile, ports: &Ports) -> Encoded {
-    let name = FilterName::Http(ports.clone()).to_string();
-    Encoded::new(&name, &named(&name, as_one_filter(served_http_filters(profile, ports))))
+    AllowFilters::new(profile, ports).end_http_resource(profile, ports)
+}
+
+/// The end of an HTTP chain. It is most of the work, and an edit of a mesh-wide DENY leaves it as it is.
+pub struct AllowFilters(Vec<TypedExtensionConfig>);
+
+impl AllowFilters {
+    pub fn new(profile: &Profile, ports: &Ports) -> Self {
+        let stages = Stages::for_ports(profile, Transport::Http, ports);
+        Self(Rbac::allow(&stages.allow).optimised(filter_name(Transport::Http), &profile.mesh))
+    }
+
+    /// These must be for the same ports, mesh configuration and ALLOW policies.
+    pub fn end_http_resource(&self, profile: &Profile, ports: &Ports) -> Encoded {
+        let mut others = profile.clone();
+        others.policies.retain(|policy| policy.action != Action::Allow);
+        let mut filters = served_http_filters(&others, ports);
+        filters.extend_from_slice(&self.0);
+        let name = FilterName::Http(ports.clone()).to_string();
+        Encoded::new(&name, &named(&name, as_one_filter(filters)))
+    }
 }
 
 /// For a proxy whose workload is gone: whatever `name` is for, it refuses everything.

@@ -23,7 +23,7 @@ mod tls;
 mod xds_tls;
 
 pub use bootstrap::{Bootstrap, XdsProtocol};
-pub use chain::{TcpChain, http_resource, refusing_resource, render};
+pub use chain::{AllowFilters, TcpChain, http_resource, refusing_resource, render};
 pub use cluster::authorizer_cluster;
 pub use drain::drained_ports;
 pub use json::RenderError;

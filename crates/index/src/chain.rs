@@ -3,8 +3,8 @@
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use rbacd_compile::{Ports, TcpChain};
-use rbacd_policy::Profile;
+use rbacd_compile::{AllowFilters, Ports, TcpChain};
+use rbacd_policy::{Action, Profile};
 use rbacd_xds::Resource;
 
 use crate::{
@@ -15,18 +15,26 @@ use crate::{
 /// Proxies of one workload are seldom in more than two epochs.
 const MAX_EPOCHS: usize = 4;
 
-#[derive(Clone, Default)]
-pub(crate) struct Chains(Arc<Mutex<Interner<(Profile, Ports), Chain>>>);
+#[derive(Default)]
+pub(crate) struct Chains {
+    whole: Mutex<Interner<(Profile, Ports), Chain>>,
+    allow_filters: Mutex<Interner<(Profile, Ports), OnceLock<AllowFilters>>>,
+}
 
 impl Chains {
     pub fn get(&self, profile: &Profile, ports: &Ports) -> Arc<Chain> {
         let key = (rbacd_compile::bearing_on(profile, ports), ports.clone());
-        self.0.lock().get(key, |(profile, ports)| Chain {
-            profile,
-            ports,
-            http: OnceLock::new(),
-            tcp: OnceLock::new(),
-            tcp_resources: Memo::new(MAX_EPOCHS),
+        self.whole.lock().get(key, |(profile, ports)| {
+            let mut allowing = profile.clone();
+            allowing.policies.retain(|policy| policy.action == Action::Allow);
+            Chain {
+                allow_filters: self.allow_filters.lock().get((allowing, ports.clone()), |_| OnceLock::new()),
+                profile,
+                ports,
+                http: OnceLock::new(),
+                tcp: OnceLock::new(),
+                tcp_resources: Memo::new(MAX_EPOCHS),
+            }
         })
     }
 }
@@ -34,6 +42,7 @@ impl Chains {
 pub(crate) struct Chain {
     profile: Profile,
     ports: Ports,
+    allow_filters: Arc<OnceLock<AllowFilters>>,
     http: OnceLock<Resource>,
     tcp: OnceLock<Arc<TcpChain>>,
     tcp_resources: Memo<u32, [Resource; 4]>,
@@ -41,7 +50,9 @@ pub(crate) struct Chain {
 
 impl Chain {
     pub fn http(&self) -> Resource {
-        self.http.get_or_init(|| resource(rbacd_compile::http_resource(&self.profile, &self.ports))).clone()
+        let Self { profile, ports, .. } = self;
+        let allow = || self.allow_filters.get_or_init(|| AllowFilters::new(profile, ports));
+        self.http.get_or_init(|| resource(allow().end_http_resource(profile, ports))).clone()
     }
 
     pub fn tcp(&self) -> &Arc<TcpChain> {

@@ -3,13 +3,14 @@
 use std::{
     borrow::Cow,
     collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
+    slice,
     sync::Arc,
 };
 
 use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
 use rbacd_compile::{Layout, NodeDescription, Role};
-use rbacd_policy::{Catalog, Change, Kind, Name, Profile, Reach, Workload};
+use rbacd_policy::{Catalog, Change, Kind, Name, Profile, Reach, Shared, Workload};
 
 use crate::{
     Hello, Proxy,
@@ -43,7 +44,7 @@ pub struct Index {
     directory: Directory,
     plans: Interner<Profile, Plan>,
     frames: Interner<Layout, Frame>,
-    chains: Chains,
+    chains: Arc<Chains>,
     /// Proxies that name no workload are under the empty namespace.
     proxies: HashMap<Arc<str>, Claimants>,
     disconnected: VecDeque<(Timestamp, Name, u64)>,
@@ -61,7 +62,7 @@ impl Index {
             directory: Directory::default(),
             plans: Interner::default(),
             frames: Interner::default(),
-            chains: Chains::default(),
+            chains: Arc::default(),
             proxies: HashMap::new(),
             disconnected: VecDeque::new(),
             deletions: VecDeque::new(),
@@ -100,7 +101,7 @@ impl Index {
             let claimants = singly.flat_map(|name| self.claimants(name).cloned());
             namespaces.iter().flat_map(|namespace| self.proxies(Some(namespace))).chain(claimants).collect()
         };
-        reached.iter().for_each(|proxy| self.assign(proxy, now));
+        self.assign(&reached, now);
     }
 
     /// Sidecars are served only once this has been called, since they send plaintext to all other addresses.
@@ -108,7 +109,7 @@ impl Index {
         let ranges: Option<Arc<[IpNet]>> = Some(IpNet::aggregate(&ranges.to_vec()).into());
         if ranges != self.cluster_ranges {
             self.cluster_ranges = ranges;
-            self.proxies(None).iter().for_each(|proxy| self.assign(proxy, now));
+            self.assign(&self.proxies(None), now);
         }
     }
 
@@ -121,7 +122,7 @@ impl Index {
             self.forget(&name, serial);
         }
         self.proxies.entry(name.namespace).or_default().insert((name.name, proxy.serial), proxy.clone());
-        self.assign(&proxy, now);
+        self.assign(slice::from_ref(&proxy), now);
         proxy
     }
 
@@ -206,16 +207,24 @@ impl Index {
         }
     }
 
-    fn assign(&mut self, proxy: &Proxy, now: Timestamp) {
-        let assignment = match &proxy.node {
-            Err(reason) => Assignment::Unknown(reason.clone()),
-            Ok(_) if !self.loaded => Assignment::Waiting,
-            Ok(node) => self.assignment(proxy, node),
-        };
-        proxy.assign(assignment, now);
+    fn assign(&mut self, proxies: &[Arc<Proxy>], now: Timestamp) {
+        let mut precedent = None;
+        for proxy in proxies {
+            let assignment = match &proxy.node {
+                Err(reason) => Assignment::Unknown(reason.clone()),
+                Ok(_) if !self.loaded => Assignment::Waiting,
+                Ok(node) => self.assignment(proxy, node, &mut precedent),
+            };
+            proxy.assign(assignment, now);
+        }
     }
 
-    fn assignment(&mut self, proxy: &Proxy, node: &NodeDescription) -> Assignment {
+    fn assignment<'a>(
+        &mut self,
+        proxy: &Proxy,
+        node: &'a NodeDescription,
+        precedent: &mut Option<Precedent<'a>>,
+    ) -> Assignment {
         let name = &node.workload;
         let workload = self.workload_of(node);
         let workload = workload.as_deref();
@@ -236,12 +245,35 @@ impl Index {
         if node.role == Role::Sidecar && self.cluster_ranges.is_none() {
             return Assignment::Waiting;
         }
+        if let Some(like) = precedent.as_ref().filter(|like| like.fits(workload, node)) {
+            return Assignment::Serve(like.target.clone());
+        }
         let profile = self.catalog.profile(workload);
         let layout = Layout::new(node, &profile, &self.cluster_ranges.clone().unwrap_or_default());
-        Assignment::Serve(Target {
+        let target = Target {
             frame: self.frames.get(layout, Frame::new),
             plan: self.plans.get(profile, |profile| Plan::new(profile, self.chains.clone())),
-        })
+        };
+        *precedent = self.catalog.workload(name).map(|known| Precedent {
+            workload: known.clone(),
+            node,
+            target: target.clone(),
+        });
+        Assignment::Serve(target)
+    }
+}
+
+/// The target last worked out. The Pods of one ReplicaSet come in a row, and all get the same.
+struct Precedent<'a> {
+    workload: Shared<Workload>,
+    node: &'a NodeDescription,
+    target: Target,
+}
+
+impl Precedent<'_> {
+    fn fits(&self, workload: &Workload, node: &NodeDescription) -> bool {
+        self.workload.is_selected_like(workload)
+            && (&self.node.role, &self.node.cert_dir) == (&node.role, &node.cert_dir)
     }
 }
 

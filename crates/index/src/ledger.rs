@@ -55,10 +55,7 @@ impl Ledger {
             let expects_proxy = |workload: &Workload| workload.has_sidecar && workload.running;
             let new = match catalog.workload(&name).filter(|workload| expects_proxy(workload) || !proxies.is_empty()) {
                 Some(workload) => {
-                    // The Pods of one ReplicaSet come in a row, and the same policies select them.
-                    previous.take_if(|(other, _)| {
-                        other.name.namespace != name.namespace || other.labels != workload.labels
-                    });
+                    previous.take_if(|(other, _)| !other.is_selected_like(workload));
                     shares(&previous.get_or_insert_with(|| (workload, catalog.profile(workload))).1, &proxies)
                 }
                 None => Box::default(),

@@ -50,13 +50,13 @@ pub(crate) struct Plan {
     /// How many chains one proxy may have compiled: those of its workload, and as many again that are draining.
     pub most_chains: usize,
     chain_bytes: usize,
-    all_chains: Chains,
+    all_chains: Arc<Chains>,
     chains: Memo<Ports, Arc<Chain>>,
     widens: Memo<Address, bool>,
 }
 
 impl Plan {
-    pub fn new(profile: Profile, all_chains: Chains) -> Self {
+    pub fn new(profile: Profile, all_chains: Arc<Chains>) -> Self {
         let authorizer = profile.authorizer.iter().flatten().next();
         let chain_bytes = profile.chain_bytes();
         let most_chains = (2 * MAX_COMPILED_BYTES / chain_bytes.max(1)).min(MAX_CHAINS);

@@ -97,6 +97,7 @@ impl Profile {
 }
 
 impl Catalog {
+    /// `Workload::is_selected_like` must compare all that this reads of a workload.
     pub fn profile(&self, workload: &Workload) -> Profile {
         let own = self.namespace(&workload.name.namespace);
         let is_in_root = *workload.name.namespace == *self.mesh().root_namespace;

@@ -75,6 +75,12 @@ impl Workload {
         self.labels.get("gateway.networking.k8s.io/gateway-name")
     }
 
+    /// Every catalog gives both the same profile, as it does the Pods of one ReplicaSet.
+    pub fn is_selected_like(&self, other: &Self) -> bool {
+        (&self.name.namespace, self.kind, self.trusted_hops, &self.labels, &self.ports)
+            == (&other.name.namespace, other.kind, other.trusted_hops, &other.labels, &other.ports)
+    }
+
     /// Its SPIFFE identity as policies write it.
     pub fn principal(&self, trust_domain: &str) -> String {
         format!("{trust_domain}/ns/{}/sa/{}", self.name.namespace, self.service_account)

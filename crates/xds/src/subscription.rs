@@ -76,6 +76,8 @@ pub struct Subscription {
     resumed: bool,
     has_offer: bool,
     has_mended: bool,
+    /// All was held when `next` last looked, and nothing has changed since.
+    is_settled: bool,
     slots: BTreeMap<Arc<str>, Slot>,
     flights: Vec<Flight>,
     sent: Option<Exchange>,
@@ -109,6 +111,7 @@ impl Subscription {
             resumed: false,
             has_offer: false,
             has_mended: false,
+            is_settled: false,
             slots: BTreeMap::new(),
             flights: Vec::new(),
             sent: None,
@@ -141,6 +144,9 @@ impl Subscription {
 
     /// The worst standing of all that is offered. A name that the proxy has yet to ask for is pending.
     pub fn standing(&self) -> Standing {
+        if self.is_settled {
+            return Standing::Held;
+        }
         let worst = self.slots.values().filter(|slot| self.counts(slot)).map(Slot::standing).max();
         worst.unwrap_or(Standing::Held).max(if self.owes_first_response() { Standing::Pending } else { Standing::Held })
     }
@@ -162,7 +168,7 @@ impl Subscription {
             let slot = self.slots.entry(resource.name.clone()).or_default();
             slot.offered = Some(resource);
         }
-        self.has_offer = true;
+        (self.has_offer, self.is_settled) = (true, false);
         self.forget_idle_slots();
         self.recognize_claim();
     }
@@ -211,6 +217,7 @@ impl Subscription {
         if listed > MAX_NAMES {
             return Err(TooManyNames);
         }
+        self.is_settled = false;
         let is_first = self.opened.is_none();
         self.opened.get_or_insert(now);
         let answer = self.settle(&request, now);
@@ -279,6 +286,7 @@ impl Subscription {
     pub(crate) fn send_inherited_again(&mut self) {
         let inherited = self.slots.values_mut().filter(|slot| slot.named && !slot.sent_before);
         inherited.for_each(|slot| slot.held = Holding::Unknown);
+        self.is_settled = false;
     }
 
     /// True once, when the proxy has accepted the last of some responses that may have mended a rejection.
@@ -288,6 +296,7 @@ impl Subscription {
 
     pub(crate) fn forget_rejections(&mut self) {
         self.slots.values_mut().for_each(|slot| slot.rejected = None);
+        self.is_settled = false;
     }
 
     fn sendable(&self) -> impl Iterator<Item = (&Arc<str>, &Slot)> {
@@ -338,11 +347,14 @@ impl Subscription {
     pub(crate) fn next(&mut self, nonce: u64, now: Timestamp) -> Option<Response> {
         // Only delta answers each of several responses for certain.
         let may_overlap = self.delta && !self.kind.is_wildcard() && self.flights.len() < MAX_NAMES;
-        if !self.is_open() || !(self.flights.is_empty() || may_overlap) {
+        if self.is_settled || !self.is_open() || !(self.flights.is_empty() || may_overlap) {
             return None;
         }
         let names: Vec<Arc<str>> = match self.first_due() {
-            None if !self.owes_first_response() => return None,
+            None if !self.owes_first_response() => {
+                self.is_settled = self.standing() == Standing::Held;
+                return None;
+            }
             // Envoy applies part of a response that it rejects and does not say which, so each travels alone.
             Some(name) if !self.kind.is_wildcard() => vec![name.clone()],
             _ => self

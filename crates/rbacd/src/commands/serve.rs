@@ -72,7 +72,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     args.logging.start();
     raise_open_file_limit();
     install_crypto_provider();
-    let runtime = tokio::runtime::Runtime::new()?;
+    // A large push overflows into the global queue, where it must not wait behind the first proxies' answers.
+    let runtime = tokio::runtime::Builder::new_multi_thread().global_queue_interval(1).enable_all().build()?;
     let outcome = runtime.block_on(serve(args));
     runtime.shutdown_background();
     outcome.map(|()| ExitCode::SUCCESS)
