@@ -78,7 +78,8 @@ pub struct Subscription {
     has_mended: bool,
     /// All was held when `next` last looked, and nothing has changed since.
     is_settled: bool,
-    slots: BTreeMap<Arc<str>, Slot>,
+    /// Boxed, because a map has room for eleven however few it holds.
+    slots: BTreeMap<Arc<str>, Box<Slot>>,
     flights: Vec<Flight>,
     sent: Option<Exchange>,
     accepted: Option<Exchange>,
@@ -147,12 +148,12 @@ impl Subscription {
         if self.is_settled {
             return Standing::Held;
         }
-        let worst = self.slots.values().filter(|slot| self.counts(slot)).map(Slot::standing).max();
+        let worst = self.slots.values().filter(|slot| self.counts(slot)).map(|slot| slot.standing()).max();
         worst.unwrap_or(Standing::Held).max(if self.owes_first_response() { Standing::Pending } else { Standing::Held })
     }
 
     pub fn standing_of(&self, name: &str) -> Standing {
-        self.slots.get(name).filter(|slot| slot.offered.is_some()).map_or(Standing::Pending, Slot::standing)
+        self.slots.get(name).filter(|slot| slot.offered.is_some()).map_or(Standing::Pending, |slot| slot.standing())
     }
 
     /// Replaces what the proxy should hold. A listener or cluster that is left out is removed. A filter or secret is
@@ -191,7 +192,8 @@ impl Subscription {
     /// If the proxy came with exactly what is offered, there is nothing to send.
     fn recognize_claim(&mut self) {
         let (Some(opened), true, None) = (self.opened, self.has_offer, self.sent) else { return };
-        let version = Version::of_set(self.slots.values().filter(|slot| self.is_wanted(slot)).filter_map(Slot::target));
+        let version =
+            Version::of_set(self.slots.values().filter(|slot| self.is_wanted(slot)).filter_map(|slot| slot.target()));
         if self.claimed == Some(version) {
             let wildcard = self.wildcard;
             for slot in self.slots.values_mut().filter(|slot| wildcard || slot.named) {
@@ -257,6 +259,7 @@ impl Subscription {
     fn settle(&mut self, request: &Request, now: Timestamp) -> Option<Result<(), Arc<str>>> {
         let nonce: u64 = request.nonce.parse().ok()?;
         let flight = self.flights.swap_remove(self.flights.iter().position(|flight| flight.nonce == nonce)?);
+        self.flights.shrink_to(2 * self.flights.len() + 1);
         let answer: Result<(), Arc<str>> = match (&request.error, &request.interest) {
             (Some(error), _) => Err(error.chars().take(MAX_ERROR_CHARACTERS).collect::<String>().into()),
             (None, Interest::StateOfTheWorld { version, .. }) if Version::parse(version) != Some(flight.version) => {
@@ -299,7 +302,7 @@ impl Subscription {
         self.is_settled = false;
     }
 
-    fn sendable(&self) -> impl Iterator<Item = (&Arc<str>, &Slot)> {
+    fn sendable(&self) -> impl Iterator<Item = (&Arc<str>, &Box<Slot>)> {
         self.slots.iter().filter(|(_, slot)| self.is_wanted(slot) && self.counts(slot) && !slot.in_flight)
     }
 
@@ -336,7 +339,7 @@ impl Subscription {
             self.wildcard &= name != WILDCARD;
             if let Some(slot) = self.slots.get_mut(name) {
                 any_in_flight |= slot.in_flight;
-                *slot = Slot { offered: slot.offered.take(), ..Slot::default() };
+                **slot = Slot { offered: slot.offered.take(), ..Slot::default() };
             }
         }
         for flight in self.flights.iter_mut().filter(|_| any_in_flight) {

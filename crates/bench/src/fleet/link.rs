@@ -63,7 +63,7 @@ impl Link {
 
     /// Has a new key signed on a new connection, as the agent does. Also returns how often rbacd was too busy.
     pub async fn enrol(&self, pod: Pod, token: &str) -> Result<(Identity, u32)> {
-        let key = KeyPair::generate()?;
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         let csr = CertificateParams::default().serialize_request(&key)?.der().to_vec();
         let mut refusals = 0;
         loop {

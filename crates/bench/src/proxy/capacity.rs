@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use rbacd_testkit::{Authorizer, Ca, Client, Envoy, Folder, JwtIssuer, Loopback, Rbacd, Verdict};
+use rbacd_testkit::{Authorizer, Ca, Client, Envoy, Folder, JwtIssuer, Loopback, Rbacd};
 use serde_json::{Value, json};
 use tokio::{time::sleep, try_join};
 
@@ -59,8 +59,8 @@ pub async fn run(binary: &Path, args: &Args, report: &mut Report) -> Result<()> 
         ("L7", allow_policies(POLICIES, by_operation), Vec::new()),
     ] {
         apply(&resources).await?;
-        let stranger = Client::plaintext().get(proxy, "/").await.verdict();
-        ensure!(resources.is_empty() == (stranger == Verdict::Allow), "{kind}: a stranger got {stranger:?}");
+        let stranger = Client::plaintext().get(proxy, "/").await.status();
+        ensure!(resources.is_empty() == (stranger == Some(200)), "{kind}: a stranger got {stranger:?}");
         report.add(kind, load(&headers).await?);
     }
 

@@ -4,7 +4,7 @@ use rbacd_testkit::{ApiFault, Envoy, Rbacd, Relay, Verdict, eventually};
 
 use crate::site::{Host, RBACD, Site, cluster, paths, policy, proxy_in_state};
 
-/// Takes the 40 s in which the keepalives of both sides run out.
+/// Takes the minute in which the keepalives of both sides run out.
 #[tokio::test]
 async fn a_half_open_connection_is_noticed_at_both_ends() {
     let site = Site::start(&[policy("guard", "DENY", paths(&["/old"]))]).await;

@@ -36,7 +36,8 @@ pub(crate) use wire::read_hello;
 
 use crate::{Control, access_log, metrics::Limit};
 
-const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(20);
+/// Pings are nearly all that an idle fleet costs.
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(45);
 const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) const HELLO_TIMEOUT: Duration = Duration::from_secs(60);
 
