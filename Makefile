@@ -1,6 +1,8 @@
 # ENVOY, KUBE_APISERVER, KUBECTL, ETCD and HELM name binaries to use instead of the pinned ones.
 PYTHON ?= python3
 CARGO_TARGET_DIR ?= target
+# Most tests wait on other processes, so even a small machine runs four at once.
+export RUST_TEST_THREADS ?= 4
 
 TOOLS := $(CURDIR)/.tools
 WITH_TOOLS := PATH="$(TOOLS)/bin:$$PATH" PYTHONPATH="$(TOOLS)/python"

@@ -90,3 +90,29 @@ fn a_disconnected_proxy_is_listed_for_a_bounded_time() {
         assert_eq!(index.proxies(None).len(), listed);
     }
 }
+
+#[test]
+fn neighbours_share_a_target_only_if_nothing_sets_them_apart() {
+    let pod = |name: &str, port: u16, hops: &str| {
+        let annotations = json!({"rbacd.io/trusted-proxy-hops": hops});
+        let metadata =
+            json!({"namespace": "shop", "name": name, "labels": {"app": "orders"}, "annotations": annotations});
+        let spec = json!({"containers": [{"ports": [{"name": "web", "containerPort": port}]}]});
+        json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+    };
+    let spec = json!({"selector": {"app": "orders"}, "ports": [{"name": "http", "port": 1, "targetPort": "web"}]});
+    let service =
+        json!({"apiVersion": "v1", "kind": "Service", "metadata": {"namespace": "shop", "name": "all"}, "spec": spec});
+    let documents =
+        json!([service, pod("a", 80, "0"), pod("b", 80, "0"), pod("c", 81, "0"), pod("d", 81, "1"), pod("e", 81, "1")]);
+    let mut index = index(false);
+    let proxies = ["a", "b", "c", "d", "e"].map(|name| {
+        let mut metadata = standalone(&format!("shop/{name}"));
+        metadata["certDir"] = json!((name == "e").then_some("/certs"));
+        connect(&mut index, metadata, (1, 40, 0))
+    });
+    let objects = read_document(&documents.into(), None).objects;
+    index.apply(objects.into_iter().map(|(object, _)| Change::Put(object)).collect(), NOW);
+    let targets = proxies.map(|proxy| proxy.progress().assignment.clone());
+    assert_eq!(targets.windows(2).map(|pair| pair[0] == pair[1]).collect::<Vec<_>>(), [true, false, false, false]);
+}

@@ -26,7 +26,10 @@ pub type Sink = Arc<dyn Fn(Vec<Change>) + Send + Sync>;
 /// Makes ring the provider of all TLS in this process, unless it has one.
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it is the provider that this build has")]
 pub fn install_crypto_provider() {
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let mut provider = rustls::crypto::ring::default_provider();
+    // As in Envoy. ring's first choice is P-384, which makes a handshake several times as dear for both ends.
+    provider.kx_groups.sort_by_key(|group| group.name() != rustls::NamedGroup::X25519);
+    let _ = provider.install_default();
 }
 
 /// HTTP clients wrap the one error that means something, such as "connection refused", in several that do not.

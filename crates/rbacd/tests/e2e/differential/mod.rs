@@ -9,6 +9,7 @@ mod shapes;
 use std::{collections::BTreeMap, env, net::SocketAddr};
 
 use generate::{CALLERS, Generator};
+use rbacd_compile::{Ports, TcpChain, bearing_on, http_resource};
 use rbacd_index::Options;
 use rbacd_policy::{
     Catalog, Change, Decision, DryRun, Key, MeshConfig, Name, Node, Outcome, Profile, Request, evaluate, read_document,
@@ -19,7 +20,7 @@ use serde_json::Value;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-use crate::site::{Host, RBACD, SNIFFED};
+use crate::site::{Host, PORTS, RBACD, SNIFFED};
 
 const REQUESTS_PER_SET: usize = 50;
 
@@ -31,6 +32,22 @@ async fn envoy_and_the_evaluator_agree() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn invalid_values_never_make_envoy_reject_or_disagree() {
     compare(setting("DIFFERENTIAL_SETS", 120) / 2, true).await;
+}
+
+#[test]
+fn leaving_out_the_policies_of_other_ports_changes_no_filter() {
+    let (keys, mut left_out) = (JwtIssuer::new("unused").jwks(), 0);
+    for seed in 0..300 {
+        let mut generator = Generator::new(seed, seed % 2 == 0, &keys);
+        let profile = profile_of(&changes_for(&generator.mesh("unused.example"), &generator.objects(), true));
+        for ports in PORTS.map(Ports::One).into_iter().chain([Ports::AllBut(PORTS[..2].iter().copied().collect())]) {
+            let narrowed = bearing_on(&profile, &ports);
+            left_out += profile.policies.len() - narrowed.policies.len();
+            assert_eq!(http_resource(&narrowed, &ports).body, http_resource(&profile, &ports).body, "seed {seed}");
+            assert_eq!(TcpChain::new(&narrowed, &ports), TcpChain::new(&profile, &ports), "seed {seed}");
+        }
+    }
+    assert!(left_out >= 10, "only {left_out} policies were left out");
 }
 
 fn setting(name: &str, default: u64) -> u64 {
