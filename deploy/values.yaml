@@ -9,6 +9,7 @@ image:
   pullSecrets: []
 
 replicas: 2
+# For up to 1,000 proxies. docs/performance.md has larger sizes.
 resources:
   requests: { cpu: 100m, memory: 128Mi }
   limits: { memory: 1Gi }

@@ -18,8 +18,12 @@ const CERTIFICATE_TAG: &str = "CERTIFICATE";
 
 pub fn crypto() -> Arc<CryptoProvider> {
     #[allow(deprecated, reason = "ring is the project's one crypto library")]
-    static PROVIDER: LazyLock<Arc<CryptoProvider>> =
-        LazyLock::new(|| Arc::new(rustls::crypto::ring::default_provider()));
+    static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+        let mut provider = rustls::crypto::ring::default_provider();
+        // A server picks it whenever it is offered, and a handshake then costs several times as much.
+        provider.kx_groups.retain(|group| group.name() != rustls::NamedGroup::secp384r1);
+        Arc::new(provider)
+    });
     PROVIDER.clone()
 }
 

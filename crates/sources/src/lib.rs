@@ -27,7 +27,7 @@ pub type Sink = Arc<dyn Fn(Vec<Change>) + Send + Sync>;
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it is the provider that this build has")]
 pub fn install_crypto_provider() {
     let mut provider = rustls::crypto::ring::default_provider();
-    // As in Envoy. ring's first choice is P-384, which makes a handshake several times as dear for both ends.
+    // ring's first choice is P-384, which is slow and which rbacd's own ports do not take.
     provider.kx_groups.sort_by_key(|group| group.name() != rustls::NamedGroup::X25519);
     let _ = provider.install_default();
 }

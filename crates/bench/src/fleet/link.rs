@@ -88,3 +88,10 @@ impl Link {
         }
     }
 }
+
+#[allow(deprecated, reason = "ring is the project's one crypto library")]
+pub fn exchange_keys_as_envoy_does() {
+    use rustls::crypto::{CryptoProvider, ring};
+    let kx_groups = vec![ring::kx_group::X25519, ring::kx_group::SECP256R1];
+    let _ = CryptoProvider { kx_groups, ..ring::default_provider() }.install_default();
+}

@@ -100,7 +100,7 @@ pub fn run_soak(binary: &Path, args: &SoakArgs) -> Result<Vec<Row>> {
 /// `benchmark` also gets a second runtime, of one thread, for the sidecars that can be frozen.
 fn in_runtime(binary: &Path, benchmark: impl AsyncFnOnce(&Handle, &mut Report) -> Result<()>) -> Result<Vec<Row>> {
     ensure!(binary.is_file(), "cannot find {}", binary.display());
-    rbacd_sources::install_crypto_provider();
+    link::exchange_keys_as_envoy_does();
     let freezable = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     Report::of(async |report| benchmark(freezable.handle(), report).await)
 }
