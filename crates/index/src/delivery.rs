@@ -23,6 +23,7 @@ pub(crate) struct Delivery {
     shortfall: Option<String>,
     has_offered: bool,
     has_seen_filters: bool,
+    is_locked_down: bool,
     /// Every cluster of a target on this stream. A draining listener or an unacknowledged filter may use an old one.
     clusters: BTreeMap<Arc<str>, Resource>,
     authorizer_cluster: Option<Arc<str>>,
@@ -73,7 +74,7 @@ impl Delivery {
         // Held to the end, so that the new plan finds the chains that it has in common with the old.
         let _old_plan = if plan.awaits_keys() { None } else { self.http_plan.replace(plan.clone()) };
         let Some(http_plan) = self.http_plan.clone() else { return };
-        self.has_offered = true;
+        (self.has_offered, self.is_locked_down) = (true, false);
         self.offer_clusters(target);
         let secrets = self.stream.of_mut(Kind::Secret);
         let named: Vec<Resource> =
@@ -126,6 +127,7 @@ impl Delivery {
         let refusing: Vec<Resource> = names.map(|name| resource(refusing_resource(&name))).collect();
         filters.offer(refusing);
         self.stream.of_mut(Kind::Listener).offer([]);
+        self.is_locked_down = true;
         self.tcp.clear();
         (self.http_plan, self.authorizer_cluster) = (None, None);
     }
@@ -159,6 +161,13 @@ impl Delivery {
     fn must_wait(&self, kind: Kind) -> bool {
         let clusters = self.stream.of(Kind::Cluster);
         match kind {
+            // Without listeners it would pass for a new proxy on its next stream, and be given the first epoch. A
+            // draining chain may still hold filters of those names, so they must all refuse by then.
+            Kind::Listener
+                if self.is_locked_down && self.stream.of(Kind::Extension).standing() == Standing::Pending =>
+            {
+                true
+            }
             // Only the names of its filters tell which epochs a returning proxy is in.
             Kind::Listener => self.stream.of(kind).is_resumed() && !self.stream.of(Kind::Extension).is_open(),
             // A filter without its cluster cannot ask the authorizer, and may be set to fail open.

@@ -7,7 +7,9 @@ use rustls::{ClientConfig, ConfigBuilder, RootCertStore, WantsVerifier};
 
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, which tests on loopback do not need")]
 pub(crate) fn crypto() -> CryptoProvider {
-    rustls::crypto::ring::default_provider()
+    use rustls::crypto::ring::{default_provider, kx_group};
+    // Envoy's groups. The default would make a slow P-384 key for each handshake, which Envoy then turns down.
+    CryptoProvider { kx_groups: vec![kx_group::X25519, kx_group::SECP256R1], ..default_provider() }
 }
 
 /// Names its provider, because a process-wide default would hide product code that forgets to choose one.

@@ -11,6 +11,9 @@ mod world;
 use invariants::Violation;
 use schedule::{Fault, run};
 
+/// These have broken an invariant, and are beyond those that always run.
+const PAST_FINDINGS: [u64; 1] = [1207];
+
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| text.parse().expect(name))
 }
@@ -18,7 +21,7 @@ fn setting(name: &str, default: u64) -> u64 {
 #[test]
 fn no_schedule_breaks_an_invariant() {
     let first = setting("SIMULATION_SEED", 0);
-    for seed in first..first + setting("SIMULATION_SCHEDULES", 1_000) {
+    for seed in PAST_FINDINGS.into_iter().chain(first..first + setting("SIMULATION_SCHEDULES", 1_000)) {
         if let Err((violation, steps)) = run(seed, None) {
             panic!("{steps}\nseed {seed}: {violation:?}");
         }

@@ -1,13 +1,14 @@
 //! Generated requests for generated policy sets, decided by real Envoy and by the evaluator.
 //!
 //! The server runs in this process, because a file source refuses the invalid policies that a cluster can hold.
-//! `DIFFERENTIAL_SETS` and `DIFFERENTIAL_SEED` make a longer or another run.
+//! `DIFFERENTIAL_SETS`, `DIFFERENTIAL_REQUESTS` for each set, and `DIFFERENTIAL_SEED` make a longer or another run.
 
 mod generate;
 mod shapes;
 
 use std::{collections::BTreeMap, env, net::SocketAddr};
 
+use futures::{StreamExt, stream};
 use generate::{CALLERS, Generator};
 use rbacd_compile::{Ports, TcpChain, bearing_on, http_resource};
 use rbacd_index::Options;
@@ -22,7 +23,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::site::{Host, PORTS, RBACD, SNIFFED};
 
-const REQUESTS_PER_SET: usize = 50;
+const REQUESTS_AT_ONCE: usize = 50;
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn envoy_and_the_evaluator_agree() {
@@ -89,11 +90,11 @@ async fn compare(sets: u64, with_invalid: bool) {
         }
         let profile = bench.load(&mesh, &objects, with_invalid).await;
         envoy.wait_ready().await;
-        let requests: Vec<_> = (0..REQUESTS_PER_SET)
+        let requests: Vec<_> = (0..setting("DIFFERENTIAL_REQUESTS", 50))
             .map(|_| (generator.request(bench.host.proxy(0).ip()), generator.chance(0.5)))
             .collect();
-        let answers =
-            futures::future::join_all(requests.iter().map(|(request, http2)| bench.send(request, *http2))).await;
+        let sent = stream::iter(&requests).map(|(request, http2)| bench.send(request, *http2));
+        let answers: Vec<_> = sent.buffered(REQUESTS_AT_ONCE).collect().await;
         for ((request, _), (protocol, answer)) in requests.iter().zip(answers) {
             let expected = expected(&profile, request);
             assert_eq!(answer, Ok(expected), "seed {seed}, {protocol}\n{request:?}\n{mesh}\n{}", Value::from(objects));
