@@ -9,6 +9,8 @@ use serde_json::{Value, json};
 use crate::site::{HTTP, Host, RBACD, Site, cluster, list, paths, policy, proxy_in_state, resource, workload};
 
 const MEMORY_MIB: u64 = 768;
+/// The allocator of a running server has reserved this much already, used or not.
+const RESERVED_MIB: u64 = 1024;
 const CPU_SECONDS: u64 = 60;
 
 fn under_ulimit(limits: &str, args: &[&str]) -> Command {
@@ -18,7 +20,7 @@ fn under_ulimit(limits: &str, args: &[&str]) -> Command {
 }
 
 fn cap(rbacd: &Rbacd) {
-    for (resource, most) in [(Resource::Data, MEMORY_MIB << 20), (Resource::Cpu, CPU_SECONDS)] {
+    for (resource, most) in [(Resource::Data, (RESERVED_MIB + 256) << 20), (Resource::Cpu, CPU_SECONDS)] {
         let limit = Rlimit { current: Some(most), maximum: Some(most) };
         prlimit(Pid::from_raw(rbacd.process().pid() as i32), resource, limit).unwrap();
     }
