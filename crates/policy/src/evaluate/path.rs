@@ -81,6 +81,10 @@ fn canonical_segment(mut segment: &str) -> Option<String> {
 }
 
 fn merge_slashes(path: &str) -> String {
+    // Envoy joins the segments, and then puts back both the first slash and the last.
+    if path.len() > 1 && path.bytes().all(|byte| byte == b'/') {
+        return "//".to_owned();
+    }
     let mut characters: Vec<char> = path.chars().collect();
     characters.dedup_by(|a, b| *a == '/' && *b == '/');
     characters.into_iter().collect()

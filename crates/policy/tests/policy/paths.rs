@@ -27,6 +27,7 @@ fn each_mode_normalises_as_envoy_does() {
     for (sent, seen) in [
         ("/p/%2E%2e/q", ["/p/%2E%2e/q", "/q", "/q", "/q"]),
         ("/p\\q", ["/p\\q", "/p/q", "/p/q", "/p/q"]),
+        ("///?q", ["///?q", "///?q", "//?q", "//?q"]),
         ("//p///q", ["//p///q", "//p///q", "/p/q", "/p/q"]),
         ("/p%2Fq%5cr", ["/p%2Fq%5cr", "/p%2Fq%5cr", "/p%2Fq%5cr", "/p/q/r"]),
         ("/p//../q", ["/p//../q", "/p/q", "/p/q", "/p/q"]),

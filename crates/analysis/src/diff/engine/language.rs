@@ -77,7 +77,8 @@ impl Language {
             escape("7", "0123456789aAeE"),
         ]);
         if normalization != PathNormalization::Base {
-            dead_ends.push(ending("//"));
+            // Merging leaves the path `//` as it is.
+            dead_ends.extend([Glob::default().some(raw).text("//"), Glob::exact("//").one(raw)]);
         }
         if normalization == PathNormalization::DecodeAndMergeSlashes {
             dead_ends.extend([escape("2", "fF"), escape("5", "cC")]);
