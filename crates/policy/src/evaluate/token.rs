@@ -38,19 +38,16 @@ pub(super) fn check(profile: &Profile, seen: &mut SeenRequest, claims: Option<&M
     let accepts = |index: &usize| is_for_issuer(index) && audience_fits(rules[*index], claims);
 
     let required = profile.required_token_groups();
-    let accepted = match required.first() {
-        None => (0..rules.len()).find(accepts),
-        Some(first) => {
-            first.iter().copied().find(accepts).filter(|_| required.iter().all(|group| group.iter().any(accepts)))
-        }
-    };
-    match accepted {
+    // With a required rule Envoy consults no optional one, and the first group that fails picks the status.
+    let unmet = required.iter().find(|group| !group.iter().any(accepts));
+    let deciding = unmet.or(required.first()).cloned().unwrap_or_else(|| (0..rules.len()).collect());
+    match deciding.iter().copied().find(accepts) {
         Some(index) => {
             apply(rules[index], claims, seen);
             TokenCheck::Verified(issuer.to_owned())
         }
-        None if (0..rules.len()).any(|index| is_for_issuer(&index) && !accepts(&index)) => TokenCheck::WrongAudience,
-        None if found.iter().flatten().any(|good| !good) => {
+        None if deciding.iter().any(is_for_issuer) => TokenCheck::WrongAudience,
+        None if deciding.iter().any(|index| found[*index].contains(&false)) => {
             TokenCheck::Refused("the request carries a bad token".to_owned())
         }
         None if !required.is_empty() => {

@@ -45,6 +45,22 @@ fn required_rules_that_look_in_the_same_place_are_alternatives() {
 }
 
 #[test]
+fn only_the_first_unmet_group_of_required_rules_picks_the_status() {
+    // Rules are in the order of their issuers.
+    for (presence, other, expected) in [
+        ("OPTIONAL", "issuer: c.test", Unauthenticated),
+        ("REQUIRED", "issuer: c.test", Deny),
+        ("REQUIRED", "issuer: c.test, fromParams: [t]", Deny),
+        ("REQUIRED", "issuer: a.test, fromParams: [t]", Unauthenticated),
+    ] {
+        let rules =
+            format!("{{issuer: b.test, audiences: [books], presence: {presence}}}, {{{other}, presence: REQUIRED}}");
+        let for_films = bearing(json!({"iss": "b.test", "aud": "films"}));
+        assert_eq!(Mesh::of(&[jwt_rules(&rules)]).decide(&for_films), expected, "{rules}");
+    }
+}
+
+#[test]
 fn conditions_on_claims() {
     let request = bearing(json!({
         "iss": "https://id.test", "sub": "ann", "scope": "read write", "level": 3, "admin": true,

@@ -48,8 +48,8 @@ impl<'a> Tokens<'a> {
                 if rule.issuer.is_empty() { Term::TRUE } else { formulas.equals(claim("iss"), &rule.issuer) };
             let only_good = formulas.minus(well_signed, bad);
             let (is_meant, audience_fits) = (formulas.all([only_good, issuer_fits]), audience_fits(formulas, rule));
-            misdirected.push(formulas.minus(is_meant, audience_fits));
             if required.iter().all(|group| group.contains(&index)) {
+                misdirected.push(formulas.minus(is_meant, audience_fits));
                 let accepts = formulas.all([is_meant, audience_fits]);
                 tokens.accepted.push((formulas.minus(accepts, settled), Some(rule)));
                 settled = formulas.any([settled, accepts]);
