@@ -21,10 +21,12 @@ fn setting(name: &str, default: u64) -> u64 {
 #[test]
 fn no_schedule_breaks_an_invariant() {
     let first = setting("SIMULATION_SEED", 0);
-    for seed in PAST_FINDINGS.into_iter().chain(first..first + setting("SIMULATION_SCHEDULES", 1_000)) {
-        if let Err((violation, steps)) = run(seed, None) {
-            panic!("{steps}\nseed {seed}: {violation:?}");
-        }
+    let seeds = PAST_FINDINGS.into_iter().chain(first..first + setting("SIMULATION_SCHEDULES", 1_000));
+    // A long run goes on after a failure, so that it shows them all.
+    let failures = seeds.filter_map(|seed| Some((seed, run(seed, None).err()?)));
+    let failures: Vec<_> = failures.inspect(|(seed, (violation, _))| println!("seed {seed}: {violation:?}")).collect();
+    if let Some((seed, (violation, steps))) = failures.first() {
+        panic!("{steps}\nseed {seed}: {violation:?}");
     }
 }
 
