@@ -17,6 +17,7 @@ mod kube;
 mod loopback;
 mod process;
 mod rbacd;
+pub mod static_config;
 mod tools;
 mod wait;
 mod web;

@@ -3,7 +3,7 @@
 use std::{num::NonZeroUsize, path::Path};
 
 use anyhow::{Context, Result};
-use rbacd_testkit::{Ca, Folder, Loopback, Rbacd};
+use rbacd_testkit::{Ca, Folder, Loopback, Rbacd, static_config::extension};
 use serde_json::{Value, json};
 
 use super::{CALLER, PORT, SERVER, WORKLOAD, allow_policies, load::Load, manifests, namespace, statics};
@@ -25,7 +25,7 @@ pub struct Args {
 }
 
 pub async fn run(binary: &Path, args: &Args, report: &mut Report) -> Result<()> {
-    let mut chains = vec![vec![statics::extension("filters.http.rbac.v3.RBAC", json!({}))]];
+    let mut chains = vec![vec![extension("filters.http.rbac.v3.RBAC", json!({}))]];
     for (field, before, after) in FIELDS {
         let rule = |other| json!({"from": [{"source": {field: [format!("{before}{}{after}", namespace(other))]}}]});
         let policies = allow_policies(args.rules.get(), rule);

@@ -3,6 +3,7 @@
 use rbacd_testkit::{
     APPROVAL_HEADER, Authorizer, Ca, Client, Envoy, Folder, JwtIssuer, MockReply, MockServer, Request, Verdict,
     eventually,
+    static_config::{cluster, credentials, extension, socket},
 };
 use serde_json::{Value, json};
 
@@ -121,6 +122,48 @@ async fn fetched_keys_check_tokens_and_a_bad_key_server_blocks_no_edit() {
         [site.host.get("/").await, send(&site, Request::get("/").bearer(&token)).await],
         [Verdict::Unauthenticated, Verdict::Allow]
     );
+}
+
+#[tokio::test]
+async fn keys_come_over_https_only_from_a_trusted_server_of_that_name() {
+    let (mut site, ca, issuer) = (Site::start(&[]).await, Ca::new(), JwtIssuer::new("id.test"));
+    let (ip, name) = (site.host.ip, site.host.ip.to_string());
+    let keys = MockServer::start(ip.port(7080)).await;
+    keys.set("/keys", MockReply::ok(issuer.jwks()));
+    let servers = [
+        (7443, ca.issue_for(&[&name]), Verdict::Allow),
+        (7444, Ca::new().issue_for(&[&name]), Verdict::Unauthenticated),
+        (7445, ca.issue_for(&["other.test"]), Verdict::Unauthenticated),
+    ];
+    let listeners = servers.each_ref().map(|(port, identity, _)| {
+        let proxy =
+            extension("filters.network.tcp_proxy.v3.TcpProxy", json!({"stat_prefix": "tls", "cluster": "keys"}));
+        let context = json!({"common_tls_context": credentials(identity)});
+        let tls = extension("transport_sockets.tls.v3.DownstreamTlsContext", context);
+        json!({"address": socket(ip.port(*port)), "filter_chains": [{"filters": [proxy], "transport_socket": tls}]})
+    });
+    let resources = json!({"listeners": listeners, "clusters": [cluster("keys", keys.addr())]});
+    let _front =
+        Envoy::start(&json!({"admin": {"address": socket(ip.port(7099))}, "static_resources": resources})).await;
+    site.rbacd = site.rbacd.env("SSL_CERT_FILE", site.settings.write("roots.pem", ca.root_cert()));
+    site.rbacd.restart().await;
+    let _envoy = site.envoy(&[]).await;
+
+    let request = || Request::get("/").bearer(&issuer.token(&json!({})));
+    for (port, _, expected) in servers {
+        let rule = json!({"issuer": issuer.issuer(), "jwksUri": format!("https://{ip}:{port}/keys")});
+        site.apply(&[resource("RequestAuthentication", "login", json!({"jwtRules": [rule]}))]).await;
+        eventually("the fetch has ended", async || {
+            let health = site.rbacd.get_json("/v1/proxies").await["keySets"][0].clone();
+            let is_refused = health["lastError"].as_str().is_some_and(|error| error.contains("certificate"));
+            let is_over = if expected == Verdict::Allow { health["state"] == "fresh" } else { is_refused };
+            if is_over { Ok(()) } else { Err(health) }
+        })
+        .await;
+        site.wait().await;
+        assert_eq!(send(&site, request()).await, expected, "port {port}");
+    }
+    assert_eq!(keys.hits("/keys"), 1);
 }
 
 #[tokio::test]

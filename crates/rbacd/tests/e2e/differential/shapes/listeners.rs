@@ -8,7 +8,10 @@ use std::{
 };
 
 use rbacd_policy::{Profile, Transport};
-use rbacd_testkit::{Folder, Loopback};
+use rbacd_testkit::{
+    Folder, Loopback,
+    static_config::{answering_filter, extension, socket},
+};
 use serde_json::{Value, json};
 
 use crate::site::HTTP;
@@ -58,15 +61,7 @@ impl Shape {
             "listener_filters": [extension("filters.listener.tls_inspector.v3.TlsInspector", json!({}))],
         });
         if address.port() == HTTP {
-            filters.push(extension("filters.http.router.v3.Router", json!({})));
-            let route = json!({"match": {"prefix": "/"}, "direct_response": {"status": 200}});
-            let manager = json!({
-                "stat_prefix": "test",
-                "route_config": {"virtual_hosts": [{"name": "all", "domains": ["*"], "routes": [route]}]},
-                "http_filters": filters,
-                "access_log": access_log(log, "http", "%RESPONSE_CODE_DETAILS%"),
-            });
-            filters = vec![extension("filters.network.http_connection_manager.v3.HttpConnectionManager", manager)];
+            filters = vec![answering_filter(filters, &access_log(log, "http", "%RESPONSE_CODE_DETAILS%"))];
         } else {
             filters.push(extension("filters.network.echo.v3.Echo", json!({})));
             listener["access_log"] = access_log(log, "network", "%CONNECTION_TERMINATION_DETAILS%");
@@ -124,13 +119,4 @@ pub fn read(log: &Path) -> Records {
         Some(((destination.parse().unwrap(), source.parse().unwrap()), record))
     };
     fs::read_to_string(log).unwrap_or_default().split_inclusive('\n').filter_map(record).collect()
-}
-
-fn extension(kind: &str, mut config: Value) -> Value {
-    config["@type"] = format!("type.googleapis.com/envoy.extensions.{kind}").into();
-    json!({"name": kind, "typed_config": config})
-}
-
-fn socket(address: SocketAddr) -> Value {
-    json!({"socket_address": {"address": address.ip(), "port_value": address.port()}})
 }
