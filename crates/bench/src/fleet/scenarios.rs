@@ -2,11 +2,13 @@
 
 use std::{
     path::Path,
+    process::Command,
     time::{Duration, Instant},
 };
 
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
+use rbacd_testkit::run;
 use tokio::{sync::SetOnce, time::sleep, try_join};
 
 use super::{
@@ -76,7 +78,7 @@ async fn polling(mesh: &Mesh, duration: Duration, report: &mut Report) -> Result
     report.begin("Polled");
     let rbacd = &mesh.replica.rbacd;
     let command = async |args: &[&str]| {
-        let output = rbacd.run(args).await;
+        let output = run(as_if_elsewhere(&rbacd.command(args)), "").await;
         ensure!(output.succeeded(), "`rbacd {}` failed: {}{}", args.join(" "), output.stdout, output.stderr);
         Ok(())
     };
@@ -97,6 +99,14 @@ async fn polling(mesh: &Mesh, duration: Duration, report: &mut Report) -> Result
     report.add("`rbacd wait`", wait);
     report.add("the page and its data", page);
     Ok(())
+}
+
+/// Users run commands on their own machines, so here these get only the CPU that is left over.
+fn as_if_elsewhere(command: &Command) -> Command {
+    let mut idle = Command::new("chrt");
+    idle.args(["--idle", "0"]).arg(command.get_program()).args(command.get_args());
+    idle.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    idle
 }
 
 async fn poll(duration: Duration, ask: impl AsyncFn() -> Result<()>) -> Result<Times> {

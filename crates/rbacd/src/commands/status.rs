@@ -6,6 +6,7 @@ use rbacd_index::{ProxyState, ProxyStatus};
 use rbacd_policy::Name;
 use rbacd_server::{ProxyFilter, ProxyList};
 use rbacd_sources::{KeyState, SourceState};
+use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{
@@ -44,8 +45,13 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let client = args.server.connect().await?;
     let filter =
         ProxyFilter { namespace: args.namespace, workload: args.workload, state: args.state, policy: args.policy };
+    if args.output == Format::Text && !args.watch {
+        // A large fleet is read several times faster without the untyped copy.
+        output::print(describe(&client.get("/v1/proxies", &filter).await?)?)?;
+        return Ok(ExitCode::SUCCESS);
+    }
     let show = |body: &Value| match args.output {
-        Format::Text => output::print(describe(&serde_json::from_value(body.clone())?)?),
+        Format::Text => output::print(describe(&ProxyList::deserialize(body)?)?),
         Format::Json if args.watch => output::print(format_args!("{body}\n")),
         Format::Json => output::print_json(body),
     };

@@ -1,5 +1,6 @@
 //! The HTTP routes.
 
+mod background;
 mod evidence;
 mod explain;
 mod history;
@@ -20,6 +21,7 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{get, post},
 };
+pub(crate) use background::off_thread;
 pub use evidence::{DecisionFilter, DecisionList, DryRunQuestion, Gathered, MAX_DECISIONS, SuggestQuestion};
 pub use history::{HistoryAnswer, HistoryQuestion, RollbackPlan};
 pub use proxies::{ProxyFilter, ProxyList};
@@ -108,11 +110,6 @@ impl ApiError {
     fn internal(error: impl ToString) -> Self {
         Self(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
     }
-}
-
-/// Reads the whole fleet away from the threads that push.
-pub(crate) async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
-    tokio::task::spawn_blocking(work).await.map_err(ApiError::internal)
 }
 
 async fn ready(State(control): State<Arc<Control>>) -> (StatusCode, String) {
