@@ -38,6 +38,10 @@ struct Slot {
     rejected: Option<(Option<Version>, Arc<str>)>,
     in_flight: bool,
     sent_before: bool,
+    /// The first request of the stream named it, so an earlier stream may have left rejected bytes.
+    is_inherited: bool,
+    /// The proxy would give a version of it on its next stream.
+    is_reported: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -192,16 +196,18 @@ impl Subscription {
     /// If the proxy came with exactly what is offered, there is nothing to send.
     fn recognize_claim(&mut self) {
         let (Some(opened), true, None) = (self.opened, self.has_offer, self.sent) else { return };
-        let version =
-            Version::of_set(self.slots.values().filter(|slot| self.is_wanted(slot)).filter_map(|slot| slot.target()));
-        if self.claimed == Some(version) {
+        let wanted = || self.slots.values().filter(|slot| self.is_wanted(slot)).filter_map(|slot| slot.target());
+        let version = Version::of_set(wanted());
+        // Envoy may since have applied some listeners of a response that it rejected, and kept the old version.
+        let is_recognized = self.claimed == Some(version) && (self.kind != Kind::Listener || wanted().count() == 1);
+        if is_recognized {
             let wildcard = self.wildcard;
             for slot in self.slots.values_mut().filter(|slot| wildcard || slot.named) {
                 slot.held = slot.target().into();
             }
         }
         let all_held = self.slots.values().all(|slot| !self.counts(slot) || slot.standing() == Standing::Held);
-        if all_held && (self.claimed == Some(version) || (self.delta && self.resumed)) {
+        if all_held && (is_recognized || (self.delta && self.resumed)) {
             self.sent = Some(Exchange { nonce: 0, version, at: opened });
             self.accepted = self.sent;
         }
@@ -239,7 +245,8 @@ impl Subscription {
                 for (name, version) in held.into_iter().filter(|_| is_first) {
                     let version = Version::parse(&version);
                     self.resumed |= version.is_some();
-                    self.slots.entry(name.into()).or_default().held = version.map_or(Holding::Unknown, Holding::Is);
+                    let slot = self.slots.entry(name.into()).or_default();
+                    (slot.held, slot.is_reported) = (version.map_or(Holding::Unknown, Holding::Is), true);
                 }
                 !subscribe.is_empty() || !unsubscribe.is_empty()
             }
@@ -249,6 +256,7 @@ impl Subscription {
         }
         self.forget_idle_slots();
         if is_first {
+            self.slots.values_mut().for_each(|slot| slot.is_inherited = slot.named);
             self.recognize_claim();
         }
         Ok(Receipt { answer, interest_changed: interest_changed || is_first })
@@ -272,7 +280,7 @@ impl Subscription {
             slot.in_flight = false;
             slot.rejected = answer.clone().err().map(|reason| (version, reason));
             match answer {
-                Ok(()) => slot.held = version.into(),
+                Ok(()) => (slot.held, slot.is_reported) = (version.into(), version.is_some()),
                 // Envoy applies the good listeners and clusters of a response that it rejects.
                 Err(_) if self.kind.is_wildcard() => slot.held = Holding::Unknown,
                 Err(_) => {}
@@ -292,7 +300,7 @@ impl Subscription {
         self.is_settled = false;
     }
 
-    /// True once, when the proxy has accepted the last of some responses that may have mended a rejection.
+    /// True once, when the proxy has replaced or dropped the last of some resources that it may have rejected.
     pub(crate) fn take_mended(&mut self) -> bool {
         self.has_mended && self.flights.is_empty() && self.first_due().is_none() && std::mem::take(&mut self.has_mended)
     }
@@ -308,6 +316,13 @@ impl Subscription {
 
     fn first_due(&self) -> Option<&Arc<str>> {
         self.sendable().find(|(_, slot)| slot.standing() == Standing::Pending).map(|(name, _)| name)
+    }
+
+    /// Envoy applies part of a response that it rejects, and does not say which. It would go on reporting the old
+    /// version of a listener that it replaced that way.
+    fn travels_alone(&self, slot: &Slot) -> bool {
+        let replaces_listener = self.kind == Kind::Listener && slot.is_reported && slot.offered.is_some();
+        !self.kind.is_wildcard() || (self.delta && replaces_listener)
     }
 
     fn replace_names(&mut self, mut names: Vec<String>, is_first: bool) -> bool {
@@ -339,6 +354,7 @@ impl Subscription {
             self.wildcard &= name != WILDCARD;
             if let Some(slot) = self.slots.get_mut(name) {
                 any_in_flight |= slot.in_flight;
+                self.has_mended |= slot.rejected.is_some() || (slot.is_inherited && !slot.sent_before);
                 **slot = Slot { offered: slot.offered.take(), ..Slot::default() };
             }
         }
@@ -358,11 +374,10 @@ impl Subscription {
                 self.is_settled = self.standing() == Standing::Held;
                 return None;
             }
-            // Envoy applies part of a response that it rejects and does not say which, so each travels alone.
-            Some(name) if !self.kind.is_wildcard() => vec![name.clone()],
+            Some(name) if self.travels_alone(&self.slots[name]) => vec![name.clone()],
             _ => self
                 .sendable()
-                .filter(|(_, slot)| !self.delta || slot.standing() != Standing::Held)
+                .filter(|(_, slot)| !self.delta || (slot.standing() != Standing::Held && !self.travels_alone(slot)))
                 .map(|(name, _)| name.clone())
                 .collect(),
         };

@@ -243,7 +243,7 @@ fn a_rejected_filter_is_salted_on_the_next_stream() {
 
 #[test]
 fn a_proxy_that_comes_back_with_the_offer_is_sent_nothing() {
-    for (kind, names) in [(Kind::Extension, &["a", "b"][..]), (Kind::Listener, &[])] {
+    for (kind, names) in [(Kind::Extension, &["a", "b"][..]), (Kind::Cluster, &[])] {
         both(kind, |mut proxy| {
             proxy.want(names);
             proxy.offer(&[("a", "1"), ("b", "1")]);
@@ -263,6 +263,36 @@ fn a_proxy_that_comes_back_with_the_offer_is_sent_nothing() {
 }
 
 #[test]
+fn listeners_that_are_held_are_sent_again_only_where_one_version_stands_for_several() {
+    for listeners in [&[("a", "1")][..], &[("a", "1"), ("b", "1")]] {
+        both(Kind::Listener, |mut proxy| {
+            proxy.want(&[]);
+            proxy.offer(listeners);
+            let first = proxy.drain();
+            proxy.reconnect();
+            proxy.offer(listeners);
+            assert_eq!(proxy.drain(), if proxy.delta || listeners.len() == 1 { vec![] } else { first });
+            assert_eq!(proxy.standing(), Standing::Held);
+        });
+    }
+}
+
+#[test]
+fn a_listener_replaced_beside_a_rejected_one_is_put_back_on_the_next_stream() {
+    both(Kind::Listener, |mut proxy| {
+        proxy.want(&[]);
+        proxy.offer(&[("a", "1"), ("b", "strict")]);
+        proxy.drain();
+        proxy.offer(&[("a", "bad"), ("b", "open")]);
+        assert_eq!(proxy.drain().join(" "), "a=bad b=open");
+        proxy.reconnect();
+        proxy.offer(&[("a", "1"), ("b", "strict")]);
+        assert_eq!(proxy.standing(), Standing::Pending);
+        assert!(proxy.drain().join(" ").contains("b=strict"));
+    });
+}
+
+#[test]
 fn a_rejected_listener_waits_for_the_next_stream() {
     both(Kind::Listener, |mut proxy| {
         proxy.want(&[]);
@@ -275,6 +305,24 @@ fn a_rejected_listener_waits_for_the_next_stream() {
         proxy.offer(&[("a", "2"), ("b", "1")]);
         assert_eq!(proxy.drain(), ["a=2 b=1"], "the fate of b is unknown");
         assert_eq!(proxy.standing(), Standing::Held);
+    });
+}
+
+#[test]
+fn a_rejected_listener_is_tried_again_when_a_rejected_filter_is_dropped() {
+    both(Kind::Extension, |mut filters| {
+        filters.want(&["a"]);
+        filters.offer(&[("a", "bad")]);
+        filters.drain();
+        let mut listeners = Proxy::new(Kind::Listener, filters.delta);
+        listeners.stream = filters.stream;
+        listeners.want(&[]);
+        listeners.offer(&[("in", "names the bad filter")]);
+        listeners.drain();
+        assert_eq!(listeners.standing(), rejected());
+        filters.stream = listeners.stream;
+        filters.want(&[]);
+        assert!(filters.stream.next(Kind::Listener, NOW).is_some());
     });
 }
 

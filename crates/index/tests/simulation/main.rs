@@ -12,7 +12,7 @@ use invariants::Violation;
 use schedule::{Fault, run};
 
 /// These have broken an invariant, and are beyond those that always run.
-const PAST_FINDINGS: [u64; 1] = [1207];
+const PAST_FINDINGS: [u64; 8] = [1207, 10_376, 26_269, 28_475, 37_586, 38_487, 39_713, 59_059];
 
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| text.parse().expect(name))
