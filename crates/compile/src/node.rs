@@ -83,10 +83,10 @@ impl NodeDescription {
             return Err(format!("a standalone proxy listens on 1 to {MAX_EXPOSURES} addresses"));
         }
         for (index, exposure) in listen.iter().enumerate() {
-            if listen[..index].iter().any(|earlier| earlier.address == exposure.address) {
-                return Err(format!("{} is listened on twice", exposure.address));
+            let address = exposure.socket();
+            if listen[..index].iter().any(|earlier| earlier.socket() == address) {
+                return Err(format!("{address} is listened on twice"));
             }
-            let address = exposure.address;
             let is_app =
                 app_host.parse() == Ok(address.ip()) || (address.ip().is_unspecified() && app_host == "127.0.0.1");
             if is_app && listen.iter().any(|other| other.workload_port == address.port()) {
@@ -114,6 +114,13 @@ fn is_host(text: &str) -> bool {
 pub struct Exposure {
     pub address: SocketAddr,
     pub workload_port: u16,
+}
+
+impl Exposure {
+    /// What Envoy is told to bind: the address without its IPv6 zone.
+    fn socket(&self) -> SocketAddr {
+        SocketAddr::new(self.address.ip(), self.address.port())
+    }
 }
 
 impl FromStr for Exposure {
@@ -167,5 +174,24 @@ impl fmt::Display for HostPort {
             true => write!(f, "[{}]:{}", self.host, self.port),
             false => write!(f, "{}:{}", self.host, self.port),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check_listening(addresses: [&str; 2]) -> Result<(), String> {
+        let listen = addresses.iter().map(|address| format!("{address}=8110").parse().unwrap()).collect();
+        let role = Role::Standalone { listen, app_host: "app".to_owned() };
+        NodeDescription::new("shop/orders".parse().unwrap(), role).check()
+    }
+
+    #[test]
+    fn two_spellings_of_one_address_are_refused() {
+        for addresses in [["[::]:2", "[::0]:2"], ["[::]:2", "[::%1]:2"], ["[::%1]:2", "[::%2]:2"]] {
+            assert_eq!(check_listening(addresses), Err("[::]:2 is listened on twice".to_owned()), "{addresses:?}");
+        }
+        assert_eq!(check_listening(["[::%1]:2", "[::%1]:3"]), Ok(()));
     }
 }
