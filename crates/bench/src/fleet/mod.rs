@@ -59,6 +59,9 @@ pub struct SoakArgs {
     /// How long it lasts
     #[arg(long, default_value = "20")]
     minutes: NonZeroU16,
+    /// Each proxy reconnects once in this many seconds
+    #[arg(long, default_value = "300")]
+    reconnect_seconds: NonZeroU16,
 }
 
 #[derive(clap::Args)]
@@ -93,7 +96,9 @@ pub fn run_growth(binary: &Path, args: &GrowthArgs) -> Result<Vec<Row>> {
 pub fn run_soak(binary: &Path, args: &SoakArgs) -> Result<Vec<Row>> {
     in_runtime(binary, async |freezable, report| {
         let mesh = connect(binary, &args.size, freezable, report).await?;
-        mesh.guard(soak::run(&mesh, Duration::from_mins(args.minutes.get().into()), report)).await
+        let duration = Duration::from_mins(args.minutes.get().into());
+        let reconnection_period = Duration::from_secs(args.reconnect_seconds.get().into());
+        mesh.guard(soak::run(&mesh, duration, reconnection_period, report)).await
     })
 }
 

@@ -9,8 +9,6 @@ use super::{churn::Churn, edits::Edits, mesh::Mesh};
 use crate::report::Report;
 
 const PODS_PER_SECOND: u32 = 10;
-/// Each proxy reconnects once in this time.
-const RECONNECTION_PERIOD: Duration = Duration::from_mins(5);
 /// rbacd lists a disconnected proxy for this long, so its memory may grow until then.
 const RETENTION: Duration = Duration::from_mins(5);
 const SAMPLES_PER_MINUTE: u32 = 12;
@@ -20,7 +18,7 @@ struct Sample {
     megabytes: f64,
 }
 
-pub async fn run(mesh: &Mesh, duration: Duration, report: &mut Report) -> Result<()> {
+pub async fn run(mesh: &Mesh, duration: Duration, reconnection_period: Duration, report: &mut Report) -> Result<()> {
     report.begin(&format!("Soak of {}", humantime::format_duration(duration)));
     if duration / 2 < RETENTION {
         eprintln!("  in a soak this short, the list of disconnected proxies still grows during the second half");
@@ -29,7 +27,7 @@ pub async fn run(mesh: &Mesh, duration: Duration, report: &mut Report) -> Result
     let (edits, churn, reconnections, samples) = try_join!(
         Edits::make(mesh, duration, |_| true),
         Churn::make(mesh, PODS_PER_SECOND, duration),
-        reconnect_in_turn(mesh, duration),
+        reconnect_in_turn(mesh, duration, reconnection_period),
         sample_memory(mesh, duration),
     )?;
     mesh.replica.await_synced(mesh.sidecars.len()).await?;
@@ -46,8 +44,8 @@ pub async fn run(mesh: &Mesh, duration: Duration, report: &mut Report) -> Result
     Ok(())
 }
 
-async fn reconnect_in_turn(mesh: &Mesh, duration: Duration) -> Result<u32> {
-    let period = RECONNECTION_PERIOD / u32::try_from(mesh.sidecars.len())?;
+async fn reconnect_in_turn(mesh: &Mesh, duration: Duration, round: Duration) -> Result<u32> {
+    let period = round / u32::try_from(mesh.sidecars.len())?;
     let (count, mut ticks) = (duration.div_duration_f64(period) as u32, interval(period));
     for sidecar in mesh.sidecars.iter().cycle().take(count as usize) {
         ticks.tick().await;
