@@ -114,9 +114,12 @@ async fn a_tcp_port_is_drained_only_by_an_edit_that_may_revoke() {
         let mut third = open_from(&site, "127.1.0.1", TCP).await;
         site.rbacd.restart().await;
         site.wait().await;
+        // State of the world gives one version for several listeners, which does not prove what each one is.
+        let resent = if protocol == "sotw" { 1.0 } else { 0.0 };
+        assert_eq!(site.rbacd.metric("rbacd_pushes_total", &[("type", "lds")]).await, Some(resent));
         assert_eq!(
             (pushes(&site.rbacd).await, drains(&envoy).await, third.round_trip().await),
-            (0.0, 1, Verdict::Allow)
+            (resent, 1, Verdict::Allow)
         );
 
         // It cannot know what an edit during its absence revoked.
