@@ -118,7 +118,7 @@ pub struct Exposure {
 
 impl Exposure {
     /// What Envoy is told to bind: the address without its IPv6 zone.
-    fn socket(&self) -> SocketAddr {
+    pub(crate) fn socket(&self) -> SocketAddr {
         SocketAddr::new(self.address.ip(), self.address.port())
     }
 }

@@ -38,7 +38,8 @@ pub fn standalone(layout: &Layout, exposure: &Exposure, epochs: &Epochs) -> List
     let served = || layout.inbound.iter().filter(|inbound| inbound.ports == Ports::One(exposure.workload_port));
     let tls = served().any(|inbound| inbound.mode != MtlsMode::Disable).then(tls_inspector);
     let http = served().any(|inbound| inbound.protocol == Protocol::Sniffed).then(http_inspector);
-    let (host, port) = (exposure.address.ip(), exposure.address.port());
+    let socket = exposure.socket();
+    let (host, port) = (socket.ip(), socket.port());
     Listener {
         name: format!("{host}_{port}"),
         address: socket_address(host, port),
