@@ -12,7 +12,7 @@ use rbacd_policy::{Action, Profile, Rule, Transport, covers};
 use crate::{
     Encoded, FilterName, Ports, RenderError, TcpSlot,
     filter::{
-        Shape, ext_authz,
+        Shape, ext_authz, guard,
         jwt::{self, KeySets},
         rbac::{Rbac, filter_name},
     },
@@ -28,7 +28,7 @@ pub fn render(profile: &Profile, transport: Transport, port: Option<u16>) -> Res
             let rbac = |name: &str, rbac: Rbac<'_>| Vec::from_iter(rbac.filter(name, transport, Shape::Istio));
             in_istio_order(&Stages::new(profile, transport), profile, transport, KeySets::AsGiven, rbac)
         }
-        (Some(ports), Transport::Http) => served_http_filters(profile, &ports),
+        (Some(ports), Transport::Http) => AllowFilters::new(profile, &ports).end_http_filters(profile, &ports),
         (Some(ports), Transport::Tcp) => {
             let (chain, idle) =
                 (TcpChain::new(profile, &ports), Rbac::default().encode(Transport::Tcp, Shape::Guarded));
@@ -61,12 +61,6 @@ fn in_istio_order(
     filters
 }
 
-fn served_http_filters(profile: &Profile, ports: &Ports) -> Vec<TypedExtensionConfig> {
-    let stages = Stages::for_ports(profile, Transport::Http, ports);
-    let rbac = |name: &str, rbac: Rbac<'_>| rbac.optimised(name, &profile.mesh);
-    in_istio_order(&stages, profile, Transport::Http, KeySets::AlwaysUsable, rbac)
-}
-
 /// The whole HTTP chain as one resource, so that no request meets the new DENY with the old ALLOW or the reverse.
 pub fn http_resource(profile: &Profile, ports: &Ports) -> Encoded {
     AllowFilters::new(profile, ports).end_http_resource(profile, ports)
@@ -78,17 +72,26 @@ pub struct AllowFilters(Vec<TypedExtensionConfig>);
 impl AllowFilters {
     pub fn new(profile: &Profile, ports: &Ports) -> Self {
         let stages = Stages::for_ports(profile, Transport::Http, ports);
-        Self(Rbac::allow(&stages.allow).optimised(filter_name(Transport::Http), &profile.mesh))
+        let mut filters = Rbac::allow_peer(&stages.allow_peer).optimised("rbacd_allow_peer", &profile.mesh);
+        filters.extend(Rbac::allow(&stages.allow).optimised(filter_name(Transport::Http), &profile.mesh));
+        Self(filters)
     }
 
     /// These must be for the same ports, mesh configuration and ALLOW policies.
     pub fn end_http_resource(&self, profile: &Profile, ports: &Ports) -> Encoded {
+        let name = FilterName::Http(ports.clone()).to_string();
+        Encoded::new(&name, &named(&name, as_one_filter(self.end_http_filters(profile, ports))))
+    }
+
+    fn end_http_filters(&self, profile: &Profile, ports: &Ports) -> Vec<TypedExtensionConfig> {
         let mut others = profile.clone();
         others.policies.retain(|policy| policy.action != Action::Allow);
-        let mut filters = served_http_filters(&others, ports);
+        let stages = Stages::for_ports(&others, Transport::Http, ports);
+        let rbac = |name: &str, rbac: Rbac<'_>| rbac.optimised(name, &profile.mesh);
+        let mut filters = Vec::from_iter(guard::filter(profile, ports));
+        filters.extend(in_istio_order(&stages, profile, Transport::Http, KeySets::AlwaysUsable, rbac));
         filters.extend_from_slice(&self.0);
-        let name = FilterName::Http(ports.clone()).to_string();
-        Encoded::new(&name, &named(&name, as_one_filter(filters)))
+        filters
     }
 }
 

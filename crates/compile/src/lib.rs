@@ -13,6 +13,7 @@ mod filter;
 mod json;
 mod layout;
 mod listener;
+mod metadata;
 mod names;
 mod node;
 mod outbound;

@@ -102,6 +102,11 @@ pub fn regex(regex: String) -> StringMatcher {
     string_matcher(MatchPattern::SafeRegex(RegexMatcher { regex, ..Default::default() }))
 }
 
+/// The regex crate's escaping also covers `-`, which would make our bytes differ from Istio's.
+pub fn regex_literal(text: &str) -> String {
+    text.chars().flat_map(|c| r"\.+*?()|[]{}^$".contains(c).then_some('\\').into_iter().chain([c])).collect()
+}
+
 pub fn containing(text: &str) -> StringMatcher {
     string_matcher(MatchPattern::Contains(text.to_owned()))
 }

@@ -185,7 +185,9 @@ struct Replay<'a> {
 
 impl Replay<'_> {
     fn matches(&self, action: Action, rule: &Rule) -> Truth {
-        let all = |conditions: &Vec<Condition>| conditions.iter().map(|it| self.holds(it)).min().unwrap_or(Truth::Yes);
+        let all = |conditions: &Vec<Condition>| {
+            conditions.iter().map(|it| self.holds(action, it)).min().unwrap_or(Truth::Yes)
+        };
         let one_of = |entries: &[Vec<Condition>]| entries.iter().map(all).max().unwrap_or(Truth::Yes);
         let counts = Truth::of(!self.matcher.is_void(action, rule));
         counts.min(one_of(&rule.from)).min(one_of(&rule.to)).min(all(&rule.when))
@@ -196,14 +198,14 @@ impl Replay<'_> {
         matches!(pattern, Pattern::Prefix(_)) && self.call.path.as_ref().is_some_and(|start| pattern.matches(start))
     }
 
-    fn holds(&self, condition: &Condition) -> Truth {
+    fn holds(&self, action: Action, condition: &Condition) -> Truth {
         let is_kept = match &condition.attribute {
             Attribute::Port | Attribute::Method => true,
             Attribute::Path => !self.call.path_is_prefix || condition.texts().any(|text| self.covers_any_rest(text)),
             Attribute::SourceIp => self.call.source_ip.is_some(),
             other => other.is_peer_identity(),
         };
-        match self.matcher.holds(condition) {
+        match self.matcher.holds(action, condition) {
             None => Truth::Yes,
             Some(holds) if is_kept => Truth::of(holds),
             Some(_) => Truth::Maybe,

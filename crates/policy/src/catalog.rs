@@ -7,7 +7,7 @@ use std::{
 
 use crate::{
     AuthorizationPolicy, Key, KeySource, Keys, Kind, MeshConfig, Meta, Name, Object, PeerAuthentication,
-    RequestAuthentication, Service, Shared, Workload, WorkloadKind,
+    RequestAuthentication, Service, Shared, Verdicts, Workload, WorkloadKind,
 };
 
 /// Keeps one tenant from taking every turn at fetching.
@@ -48,6 +48,7 @@ pub(crate) struct Namespace {
 #[derive(Clone, Debug, Default)]
 pub struct Catalog {
     revision: String,
+    verdicts: Option<Verdicts>,
     mesh: Shared<MeshConfig>,
     namespaces: BTreeMap<Arc<str>, Namespace>,
     keys: HashMap<KeySource, Keys>,
@@ -124,6 +125,15 @@ impl Catalog {
     fn is_provider_service(&self, name: &Name) -> bool {
         let mut authorizers = self.mesh.providers.iter().flat_map(|provider| &provider.authorizer);
         authorizers.any(|authorizer| authorizer.service_name().as_ref() == Some(name))
+    }
+
+    /// With `Some`, that product is taken to enforce every workload.
+    pub fn with_verdicts(self, verdicts: Option<Verdicts>) -> Self {
+        Self { verdicts, ..self }
+    }
+
+    pub fn stated_verdicts(&self) -> Option<Verdicts> {
+        self.verdicts
     }
 
     pub fn revision(&self) -> &str {
@@ -224,6 +234,7 @@ impl Catalog {
         let mut part = Self {
             namespaces: BTreeMap::new(),
             revision: self.revision.clone(),
+            verdicts: self.verdicts,
             mesh: self.mesh.clone(),
             keys: self.keys.clone(),
         };

@@ -16,6 +16,7 @@ mod crd;
 mod diagnostic;
 mod document;
 mod evaluate;
+mod hardening;
 mod limits;
 mod mesh;
 mod meta;
@@ -40,6 +41,7 @@ pub use evaluate::{
     Decision, DryRun, Evaluation, HttpRequest, Matcher, Outcome, Request, RuleRef, Stage, StageKind, evaluate,
     is_joined_header, normalize_path,
 };
+pub use hardening::{HostSpelling, PathPart, PortSet, Verdicts, has_hidden_dot_segment, path_spellings};
 pub use limits::{Excess, MAX_COMPILED_BYTES};
 pub use mesh::{MeshConfig, PathNormalization};
 pub use meta::{DRY_RUN, Labels, Meta, Name};

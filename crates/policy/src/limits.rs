@@ -17,6 +17,8 @@ pub const MAX_COMPILED_BYTES: usize = 64 << 20;
 
 /// What Envoy's messages add to the text of a rule or a value.
 const FRAMING_BYTES: usize = 64;
+/// What each slash of a blocked path takes in the regex for its spellings.
+const SLASH_BYTES: usize = 128;
 const TOKEN_RULE_BYTES: usize = 4 << 10;
 
 static DENY_ALL: LazyLock<Shared<AuthorizationPolicy>> = LazyLock::new(|| {
@@ -60,14 +62,23 @@ impl Rule {
         own.saturating_add(self.when.iter().map(of).sum::<usize>().saturating_mul(repeats))
     }
 
-    pub(crate) fn compiled_bytes(&self, name_bytes: usize) -> usize {
+    pub(crate) fn compiled_bytes(&self, action: Action, name_bytes: usize) -> usize {
         let of_condition = |condition: &Condition| {
+            let is_respelt = action.blocks(condition);
             let text = |value: &Value| match value {
+                _ if is_respelt && condition.attribute == Attribute::Path => {
+                    let path = value.to_string();
+                    2 * path.len() + SLASH_BYTES * path.matches('/').count()
+                }
                 Value::Template(template) => template.envoy_syntax().len(),
                 other => other.text().map_or(0, str::len),
             };
             // A header's name is repeated for each value, and a claim is tried as a string and as a list.
-            let copies = if matches!(condition.attribute, Attribute::Claim(_)) { 2 } else { 1 };
+            let copies = match condition.attribute {
+                Attribute::Claim(_) => 2,
+                _ if is_respelt && condition.attribute.is_host() => 4,
+                _ => 1,
+            };
             condition.values.iter().map(|value| copies * (FRAMING_BYTES + condition.field.len() + text(value))).sum()
         };
         self.measure(of_condition).saturating_add(name_bytes + FRAMING_BYTES * (1 + self.from.len() + self.to.len()))

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Action, AuthorizationPolicy, Authorizer, Catalog, Excess, JwtRule, Keys, Kind, MeshConfig, Meta, MtlsMode,
-    PeerAuthentication, Protocol, RequestAuthentication, ServicePort, Shared, Workload, catalog::Namespace,
+    PeerAuthentication, Protocol, RequestAuthentication, ServicePort, Shared, Verdicts, Workload, catalog::Namespace,
 };
 
 /// How one connection is handled, once any sniffing is done.
@@ -34,6 +34,7 @@ pub struct Profile {
     /// For the CUSTOM policies, if there are any: whom to ask, or why their rules deny instead.
     pub authorizer: Option<Result<Authorizer, String>>,
     pub trusted_hops: Option<u32>,
+    pub verdicts: Verdicts,
     pub excess: Option<Box<Excess>>,
 }
 
@@ -126,6 +127,7 @@ impl Catalog {
             trusted_hops: workload.trusted_hops.or(workload.gateway().map(|_| self.mesh().gateway_trusted_hops)),
             policies,
             request_authentications,
+            verdicts: self.stated_verdicts().unwrap_or_default(),
             excess: None,
         }
         .within_limits()

@@ -9,6 +9,7 @@ mod logging;
 mod output;
 mod sarif;
 mod table;
+mod verdicts;
 
 use std::process::ExitCode;
 

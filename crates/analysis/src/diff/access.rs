@@ -3,7 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use rbacd_policy::{
-    Catalog, Decision, DryRun, MtlsMode, Name, Profile, Protocol, Request, Workload, evaluate, normalize_path,
+    Catalog, Decision, DryRun, MtlsMode, Name, Profile, Protocol, Request, Verdicts, Workload, evaluate,
+    has_hidden_dot_segment, normalize_path,
 };
 use serde::Serialize;
 
@@ -77,6 +78,7 @@ impl Query {
         let path =
             self.path.as_ref().map(|path| normalize_path(path, profile.mesh.path_normalization).unwrap_or_default());
         let path = path.map(|path| path.split('?').next().unwrap_or_default().to_owned());
+        let hides_dots = profile.verdicts == Verdicts::Rbacd && path.as_deref().is_some_and(has_hidden_dot_segment);
         let host = self.host.as_ref().map(|host| host.to_ascii_lowercase());
         let http: Vec<Term> = [(Field::Method, self.method.clone()), (Field::Path, path), (Field::Host, host)]
             .into_iter()
@@ -85,7 +87,7 @@ impl Query {
         if !http.is_empty() {
             // A TCP port passes such a request on unread.
             let tcp_ports = profile.ports.iter().filter(|(_, protocol)| **protocol == Protocol::Tcp);
-            let well_formed = formulas.form(Form::Http);
+            let well_formed = formulas.form(if hides_dots { Form::HiddenDots } else { Form::Http });
             let either = [
                 formulas.all(http.into_iter().chain([well_formed])),
                 formulas.numbers(Field::Port, tcp_ports.map(|(port, _)| *port)),

@@ -22,6 +22,8 @@ pub struct Findings {
     pub doubts: Vec<String>,
     /// Some callers or rules were left out.
     pub is_cut_short: bool,
+    /// Nobody gains access, but somebody would if Istio enforced the policies.
+    pub widens_under_istio: bool,
     /// The DENY rules with HTTP fields that newly refuse TCP, and their ports. `None` is every unnamed port.
     pub closed_by_http_rules: BTreeMap<String, BTreeSet<Option<u16>>>,
 }

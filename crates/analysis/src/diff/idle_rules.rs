@@ -95,7 +95,7 @@ impl<'a> Check<'a> {
         budget: Budget,
     ) -> Decided<Self> {
         let mut formulas = Formulas::new();
-        let view = View::of_any_workload(&mut formulas, catalog.mesh());
+        let view = View::of_any_workload(&mut formulas, catalog.mesh(), catalog.stated_verdicts().unwrap_or_default());
         let mut entries = Vec::new();
         for policy in policies {
             let is_own = group.iter().any(|own| std::ptr::eq(*own, policy));

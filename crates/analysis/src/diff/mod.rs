@@ -47,7 +47,11 @@ pub fn compare(old: &Catalog, new: &Catalog, budget: u64, drained_ports: Drained
             continue;
         }
         let (findings, drained) = known.entry(&subject.profiles).or_insert_with(|| {
-            (Findings::of(&subject.name, before, after, Budget(budget)), drained_ports(before, after))
+            let mut findings = Findings::of(&subject.name, before, after, Budget(budget));
+            findings.widens_under_istio = new.stated_verdicts().is_none()
+                && findings.changes.iter().all(|change| change.effect != Effect::Gain)
+                && opening::widens_under_istio(before, after, Budget(budget));
+            (findings, drained_ports(before, after))
         });
         // Nobody can lose access to a workload that did not exist.
         let changes = findings.changes.iter().filter(|change| existed || change.effect == Effect::Gain);

@@ -113,6 +113,9 @@ impl Notices {
                 add("protocol", format!("port {port} changes from {old} to {new}"));
             }
         }
+        if findings.widens_under_istio {
+            add("wider-in-istio", "where Istio enforces, callers gain access; see --verdicts istio".to_owned());
+        }
         if findings.is_cut_short {
             add("cut-short", "more callers and rules are affected than are listed".to_owned());
         }

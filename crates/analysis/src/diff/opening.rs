@@ -8,7 +8,6 @@ use super::{
     Example, Unknown,
     engine::{Budget, Decided, Formulas, Model, Undecided},
     meaning::{outside_influences, same_profile},
-    report::openness,
     subjects::Subjects,
 };
 
@@ -20,12 +19,22 @@ pub struct Opening {
 
 /// A request that `between` treats more kindly than both `from` and `to` do. `None` proves that there is none.
 pub fn find_opening(between: &Catalog, from: &Catalog, to: &Catalog, budget: u64) -> Result<Option<Opening>, Unknown> {
-    find([between, from, to], budget, |level, decision| openness(decision) >= level)
+    find([between, from, to], budget, |level, decision| decision.openness() >= level)
 }
 
 /// A request that `between` treats more harshly than both `from` and `to` do. `None` proves that there is none.
 pub fn find_closing(between: &Catalog, from: &Catalog, to: &Catalog, budget: u64) -> Result<Option<Opening>, Unknown> {
-    find([between, from, to], budget, |level, decision| openness(decision) < level)
+    find([between, from, to], budget, |level, decision| decision.openness() < level)
+}
+
+/// Whether Istio, enforcing both, is shown to let more through after the edit.
+pub(super) fn widens_under_istio(before: &Profile, after: &Profile, budget: Budget) -> bool {
+    if !before.has_loopholes_in_istio() && !after.has_loopholes_in_istio() {
+        return false;
+    }
+    let (before, after) = (before.under_istio(), after.under_istio());
+    let gained = stray_request([&after, &before, &before], budget, |level, decision| decision.openness() >= level);
+    matches!(gained, Ok(Some(_)))
 }
 
 /// Whether a decision lies on the unwanted side of a level of openness.
@@ -53,7 +62,7 @@ fn find(catalogs: [&Catalog; 3], budget: u64, is_beyond: IsBeyond) -> Result<Opt
 
 fn stray_request(profiles: [&Profile; 3], budget: Budget, is_beyond: IsBeyond) -> Decided<Option<Request>> {
     let mut model = Model::new(Formulas::new(), &profiles, budget)?;
-    let levels = [Decision::External, Decision::Allow].map(openness);
+    let levels = [Decision::External, Decision::Allow].map(Decision::openness);
     let mut strays = Vec::new();
     for level in levels {
         let [between, from, to] = [0, 1, 2].map(|side| model.deciding(side, |decision| is_beyond(level, decision)));

@@ -44,19 +44,11 @@ pub enum Effect {
 
 impl Effect {
     pub(super) fn of(before: Decision, after: Decision) -> Self {
-        match openness(after).cmp(&openness(before)) {
+        match after.openness().cmp(&before.openness()) {
             std::cmp::Ordering::Greater => Self::Gain,
             std::cmp::Ordering::Less => Self::Loss,
             std::cmp::Ordering::Equal => Self::Refusal,
         }
-    }
-}
-
-pub(super) fn openness(decision: Decision) -> u8 {
-    match decision {
-        Decision::Deny | Decision::BadRequest | Decision::Unauthenticated => 0,
-        Decision::External => 1,
-        Decision::Allow => 2,
     }
 }
 

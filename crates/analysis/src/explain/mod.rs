@@ -39,6 +39,10 @@ impl Scene<'_> {
         let has_dry_run = dry_run == DryRun::Ignore && profile.policies.iter().any(|policy| policy.dry_run);
         let http = request.http.as_ref().filter(|_| evaluation.transport == Transport::Http);
         let findings = profile.resources().flat_map(|(_, meta)| &meta.diagnostics);
+        let mut notes = self.notes(evaluation.transport);
+        notes.extend(self.more_open_in_istio(evaluation.decision, dry_run).map(|decision| {
+            format!("an Istio sidecar's decision would be {decision}; rbacd closes this way round the policy")
+        }));
         Explanation {
             verdict: self.verdict(&evaluation, dry_run),
             workload: self.target.name.clone(),
@@ -55,9 +59,18 @@ impl Scene<'_> {
             },
             policies: self.resources(),
             dry_run: has_dry_run.then(|| self.verdict(&evaluate(profile, request, DryRun::Enforce), DryRun::Enforce)),
-            notes: self.notes(evaluation.transport),
+            notes,
             diagnostics: findings.filter(|found| found.is_error()).cloned().collect(),
         }
+    }
+
+    /// Istio's decision, if it lets the request get further and nobody said whose verdicts they want.
+    pub fn more_open_in_istio(&self, own: Decision, dry_run: DryRun) -> Option<Decision> {
+        if own == Decision::Allow || self.catalog.stated_verdicts().is_some() {
+            return None;
+        }
+        let decision = evaluate(&self.profile.under_istio(), self.request, dry_run).decision;
+        (decision.openness() > own.openness()).then_some(decision)
     }
 
     fn verdict(&self, evaluation: &Evaluation<'_>, dry_run: DryRun) -> Verdict {

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use rbacd_policy::{Attribute, AuthorizationPolicy, Condition, Matcher, Pattern, Rule};
+use rbacd_policy::{Action, Attribute, AuthorizationPolicy, Condition, Matcher, Pattern, Rule};
 
 use super::{Mismatch, NearMiss, RulePlace};
 
@@ -39,7 +39,7 @@ pub(super) fn nearest_rule<'a>(
 
 fn attempt<'a>(rule: &'a Rule, matcher: &Matcher<'_>) -> Attempt<'a> {
     let try_all = |conditions: &'a Vec<Condition>| {
-        let outcomes = || conditions.iter().map(|condition| (condition, matcher.holds(condition)));
+        let outcomes = || conditions.iter().map(|condition| (condition, matcher.holds(Action::Allow, condition)));
         let failed: Vec<_> = outcomes().filter(|(_, holds)| *holds == Some(false)).map(|(failed, _)| failed).collect();
         Attempt { held: outcomes().filter(|(_, holds)| *holds == Some(true)).count(), failed }
     };
@@ -48,7 +48,7 @@ fn attempt<'a>(rule: &'a Rule, matcher: &Matcher<'_>) -> Attempt<'a> {
     };
     let parts = [best(&rule.from), best(&rule.to), try_all(&rule.when)];
     // On TCP, an HTTP field in any entry voids the whole rule.
-    let uncheckable = rule.conditions().find(|condition| matcher.holds(condition).is_none());
+    let uncheckable = rule.conditions().find(|condition| matcher.holds(Action::Allow, condition).is_none());
     Attempt {
         held: parts.iter().map(|part| part.held).sum(),
         failed: parts.into_iter().flat_map(|part| part.failed).chain(uncheckable).collect(),
@@ -79,7 +79,7 @@ fn mismatch(condition: &Condition, matcher: &Matcher<'_>) -> Mismatch {
 
 fn hint(condition: &Condition, actual: Option<&str>, matcher: &Matcher<'_>) -> Option<&'static str> {
     let attribute = &condition.attribute;
-    if matcher.holds(condition).is_none() {
+    if matcher.holds(Action::Allow, condition).is_none() {
         return Some("this is a TCP connection, and a rule with an HTTP field allows none");
     }
     let Some(actual) = actual else {

@@ -1,16 +1,21 @@
-//! Paths that match no request, and blocked paths that another spelling gets past.
+//! Paths that match no request, and blocked paths that another spelling gets past in Istio.
 
-use rbacd_policy::{Action, Attribute, Condition, MeshConfig, PathNormalization, Pattern, Value, normalize_path};
-
-use super::{
-    findings::{Findings, listed},
-    values::blocks,
+use rbacd_policy::{
+    Action, Attribute, Condition, MeshConfig, PathNormalization, Pattern, Value, Verdicts, normalize_path,
 };
+
+use super::findings::{Findings, listed};
 
 /// Each spelling is tried against every value, so only the first values of a long list are varied.
 const MAX_VARIED: usize = 32;
 
-pub(super) fn check(mesh: &MeshConfig, action: Action, condition: &Condition, out: &mut Findings<'_>) {
+pub(super) fn check(
+    mesh: &MeshConfig,
+    verdicts: Verdicts,
+    action: Action,
+    condition: &Condition,
+    out: &mut Findings<'_>,
+) {
     if condition.attribute != Attribute::Path {
         return;
     }
@@ -25,7 +30,7 @@ pub(super) fn check(mesh: &MeshConfig, action: Action, condition: &Condition, ou
             );
         }
     }
-    if blocks(action, condition) {
+    if verdicts == Verdicts::Istio && action.blocks(condition) {
         condition.values.iter().take(MAX_VARIED).for_each(|value| evasion(condition, value, mode, out));
     }
 }

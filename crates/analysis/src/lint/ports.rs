@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use rbacd_policy::{Action, Attribute, Condition, MtlsMode, Position, Protocol, Rule, Value};
+use rbacd_policy::{Action, Attribute, Condition, MtlsMode, Position, Protocol, Rule, Value, Verdicts};
 
 use super::{
     findings::{Findings, listed},
@@ -128,7 +128,7 @@ fn http_on_tcp(group: &Group<'_>, action: Action, rule: &Rule, reached: &[u16], 
 fn forged_address(group: &Group<'_>, action: Action, rule: &Rule, reached: &[u16], out: &mut Findings<'_>) {
     let has_http =
         reaches(rule, ANY_OTHER_PORT) || reached.iter().any(|port| group.profile.protocol(*port) != Protocol::Tcp);
-    if group.profile.trusted_hops.is_some() || !has_http {
+    if group.profile.verdicts == Verdicts::Rbacd || group.profile.trusted_hops.is_some() || !has_http {
         return;
     }
     // A header is as good as the caller that is known to have sent it.

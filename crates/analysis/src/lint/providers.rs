@@ -51,9 +51,13 @@ pub(super) fn skips_tcp(group: &Group<'_>) -> bool {
 }
 
 fn unasked_on_tcp(policy: &AuthorizationPolicy, group: &Group<'_>, out: &mut Findings<'_>) {
-    for rule in policy.rules.iter().filter(|_| skips_tcp(group)) {
+    if !skips_tcp(group) {
+        return;
+    }
+    let http_only = group.profile.http_only_ports();
+    for rule in &policy.rules {
         let mut ports = reached_ports(group, rule);
-        ports.retain(|port| group.profile.protocol(*port) != Protocol::Http);
+        ports.retain(|port| group.profile.protocol(*port) != Protocol::Http && !http_only.contains(*port));
         if !ports.is_empty() {
             let message = format!(
                 "{:?} is an HTTP provider, so connections to {} of {group} that are not taken for HTTP pass unasked",

@@ -4,7 +4,6 @@ use rbacd_policy::{Action, Attribute, AuthorizationPolicy, Condition, Rule};
 
 use super::{
     findings::{Findings, listed},
-    values::blocks,
     world::Group,
 };
 
@@ -72,7 +71,7 @@ fn empty_rule(policy: &AuthorizationPolicy, rule: &Rule, groups: &[&Group<'_>], 
 fn blocked_methods(action: Action, operation: &[Condition]) -> Option<&Condition> {
     let on = |attribute| operation.iter().find(|condition| condition.attribute == attribute);
     on(Attribute::Method)
-        .filter(|methods| action != Action::Custom && blocks(action, methods) && on(Attribute::Path).is_none())
+        .filter(|methods| action != Action::Custom && action.blocks(methods) && on(Attribute::Path).is_none())
 }
 
 fn method_list(methods: &Condition, out: &mut Findings<'_>) {

@@ -2,23 +2,20 @@
 
 use std::collections::HashSet;
 
-use rbacd_policy::{Action, Attribute, Condition, MeshConfig, Pattern};
+use rbacd_policy::{Action, Attribute, Condition, MeshConfig, Pattern, Verdicts};
 
 use super::findings::Findings;
 
 const REGEX_SIGNS: [&str; 11] = [".+", "\\d", "\\w", "\\.", "\\/", "[0-9", "[a-z", "[A-Z", "[^", "(?", ".*/"];
 const LIST_HEADERS: [&str; 5] = ["groups", "roles", "teams", "scopes", "permissions"];
 
-/// Whether a request gets further by not fitting the condition's values.
-pub(super) fn blocks(action: Action, condition: &Condition) -> bool {
-    match action {
-        Action::Allow => condition.negated,
-        Action::Deny | Action::Custom => !condition.negated,
-        Action::Audit => false,
-    }
-}
-
-pub(super) fn check(mesh: &MeshConfig, action: Action, condition: &Condition, out: &mut Findings<'_>) {
+pub(super) fn check(
+    mesh: &MeshConfig,
+    verdicts: Verdicts,
+    action: Action,
+    condition: &Condition,
+    out: &mut Findings<'_>,
+) {
     for text in condition.texts() {
         wildcards(condition, text, out);
         match &condition.attribute {
@@ -36,7 +33,7 @@ pub(super) fn check(mesh: &MeshConfig, action: Action, condition: &Condition, ou
             out.warn(condition.position, "spiffe-prefix", message, "remove spiffe://");
         }
     }
-    if condition.attribute.is_host() {
+    if condition.attribute.is_host() && (verdicts == Verdicts::Istio || !action.blocks(condition)) {
         hosts(action, condition, out);
     }
 }
@@ -132,13 +129,13 @@ fn hosts(action: Action, condition: &Condition, out: &mut Findings<'_>) {
     let lacks_port = |text: &&str| !text.contains(':') && !text.ends_with('*') && !with_port.contains(text);
     let Some(host) = condition.texts().find(lacks_port) else { return };
     let example = host.replacen('*', "x", 1);
-    let message = match blocks(action, condition) {
+    let message = match action.blocks(condition) {
         true => format!("a caller gets past {host:?} by sending {example}:80 or {example}. as the host"),
         false => format!("{host:?} does not match a host that is sent with its port, such as {example}:8080"),
     };
     let remedy = match host.starts_with('*') {
         true => format!("add \"{host}:PORT\" for each port; a value cannot have a star at both ends"),
-        false if blocks(action, condition) => format!("add \"{host}:*\", \"{host}.\" and \"{host}.:*\""),
+        false if action.blocks(condition) => format!("add \"{host}:*\", \"{host}.\" and \"{host}.:*\""),
         false => format!("add \"{host}:*\""),
     };
     out.warn(condition.position, "host-without-port", message, remedy);

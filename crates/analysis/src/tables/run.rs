@@ -37,6 +37,9 @@ pub struct TestResult {
     pub passed: bool,
     pub expected: Decision,
     pub actual: Decision,
+    /// Istio's decision, where it is more open and `--verdicts` was not given.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub istio: Option<Decision>,
     /// Only for a failure.
     pub explanation: Option<Box<Explanation>>,
 }
@@ -102,6 +105,7 @@ impl<'a> Runner<'a> {
             passed,
             expected: test.expect,
             actual: evaluation.decision,
+            istio: scene.more_open_in_istio(evaluation.decision, self.dry_run),
             explanation: (!passed).then(|| Box::new(scene.explain(self.dry_run))),
         })
     }

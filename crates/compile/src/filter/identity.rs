@@ -4,7 +4,7 @@ use envoy_types::pb::envoy::r#type::matcher::v3::StringMatcher;
 use rbacd_policy::{Attribute, Pattern};
 
 use super::Shape;
-use crate::proto::{containing, matching, regex};
+use crate::proto::{containing, matching, regex, regex_literal};
 
 /// The caller fits the value if it fits all of these.
 pub fn uri_matchers(attribute: &Attribute, value: &str, shape: Shape) -> Vec<StringMatcher> {
@@ -20,7 +20,7 @@ pub fn uri_matchers(attribute: &Attribute, value: &str, shape: Shape) -> Vec<Str
 
 /// The URIs of plain callers, which `for_plain_caller` and `ByCaller` rely on.
 pub fn plain_uri_regex(domains: &[String]) -> String {
-    let domains: Vec<String> = domains.iter().map(|domain| literal(domain)).collect();
+    let domains: Vec<String> = domains.iter().map(|domain| regex_literal(domain)).collect();
     format!(r"spiffe://(?:{})/ns/[\w.-]+/sa/[\w.-]+", domains.join("|"))
 }
 
@@ -61,24 +61,19 @@ fn guards(attribute: &Attribute, value: &str) -> Vec<StringMatcher> {
 fn as_in_istio(attribute: &Attribute, value: &str) -> StringMatcher {
     match (attribute, Pattern::of(value)) {
         (Attribute::Namespace, _) => {
-            regex(format!(".*/ns/{}/.*", value.split('*').map(literal).collect::<Vec<_>>().join(".*")))
+            regex(format!(".*/ns/{}/.*", value.split('*').map(regex_literal).collect::<Vec<_>>().join(".*")))
         }
         (Attribute::ServiceAccount, _) => {
             let (namespace, account) = value.split_once('/').unwrap_or_default();
-            regex(format!("spiffe://.+/ns/{}/(.+/|)sa/{}(/.+)?", literal(namespace), literal(account)))
+            regex(format!("spiffe://.+/ns/{}/(.+/|)sa/{}(/.+)?", regex_literal(namespace), regex_literal(account)))
         }
         (Attribute::TrustDomain, Pattern::Present) => matching(Pattern::Prefix("spiffe://")),
         (Attribute::TrustDomain, Pattern::Exact(domain)) => matching(Pattern::Prefix(&format!("spiffe://{domain}/"))),
-        (Attribute::TrustDomain, Pattern::Prefix(start)) => regex(format!("spiffe://{}[^/]*/.*", literal(start))),
-        (Attribute::TrustDomain, Pattern::Suffix(end)) => regex(format!("spiffe://[^/]*{}/.*", literal(end))),
+        (Attribute::TrustDomain, Pattern::Prefix(start)) => regex(format!("spiffe://{}[^/]*/.*", regex_literal(start))),
+        (Attribute::TrustDomain, Pattern::Suffix(end)) => regex(format!("spiffe://[^/]*{}/.*", regex_literal(end))),
         (_, Pattern::Present) => matching(Pattern::Present),
-        (_, Pattern::Suffix(end)) => regex(format!("spiffe://.*{}", literal(end))),
+        (_, Pattern::Suffix(end)) => regex(format!("spiffe://.*{}", regex_literal(end))),
         (_, Pattern::Prefix(start)) => matching(Pattern::Prefix(&format!("spiffe://{start}"))),
         (_, Pattern::Exact(all)) => matching(Pattern::Exact(&format!("spiffe://{all}"))),
     }
-}
-
-/// The regex crate's escaping also covers `-`, which would make our bytes differ from Istio's.
-fn literal(text: &str) -> String {
-    text.chars().flat_map(|c| r"\.+*?()|[]{}^$".contains(c).then_some('\\').into_iter().chain([c])).collect()
 }

@@ -17,9 +17,9 @@ use envoy_types::pb::envoy::{
         value_matcher::MatchPattern,
     },
 };
-use rbacd_policy::{Attribute, Condition, Pattern, Rule, Template, Value};
+use rbacd_policy::{Action, Attribute, Condition, HostSpelling, Pattern, Rule, Template, Value, path_spellings};
 
-use super::{Shape, identity::uri_matchers, jwt};
+use super::{Shape, identity::uri_matchers, jwt, respelling};
 use crate::proto::{cidr, extension, matching};
 
 /// Permissions and principals are two trees of the same form.
@@ -30,6 +30,8 @@ trait Tree: Sized {
     fn not(self) -> Self;
     /// Ignores `negated`.
     fn fits(condition: &Condition, shape: Shape) -> Self;
+    /// The same for a condition that blocks: in any spelling.
+    fn fits_respelt(condition: &Condition, shape: Shape) -> Self;
 }
 
 /// `members` joined by `set`, unless there is only one.
@@ -54,28 +56,34 @@ fn cost(condition: &Condition) -> usize {
 }
 
 /// `None` matches nothing.
-pub fn policy(rule: Option<&Rule>, shape: Shape) -> Policy {
+pub fn policy(rule: Option<&Rule>, action: Action, shape: Shape) -> Policy {
     let (permissions, principals) = match rule {
         Some(rule) => {
             let (about_target, about_caller): (Vec<_>, Vec<_>) = rule.when.iter().partition(|condition| {
                 use Attribute::{DestinationIp, Metadata, Port, Sni};
                 matches!(condition.attribute, DestinationIp | Port | Sni | Metadata { .. })
             });
-            (alternatives(&rule.to, &about_target, shape), alternatives(&rule.from, &about_caller, shape))
+            (
+                alternatives(&rule.to, &about_target, action, shape),
+                alternatives(&rule.from, &about_caller, action, shape),
+            )
         }
         None => (vec![Permission::any().not()], vec![Principal::any().not()]),
     };
     Policy { permissions, principals, ..Default::default() }
 }
 
-fn alternatives<T: Tree>(entries: &[Vec<Condition>], always: &[&Condition], shape: Shape) -> Vec<T> {
+fn alternatives<T: Tree>(entries: &[Vec<Condition>], always: &[&Condition], action: Action, shape: Shape) -> Vec<T> {
     let conjunction = |entry: &Vec<Condition>| {
         let mut conditions: Vec<&Condition> = entry.iter().chain(always.iter().copied()).collect();
         if shape != Shape::Istio {
             conditions.sort_by_key(|condition| cost(condition));
         }
         let holds = |condition: &Condition| {
-            let fits = T::fits(condition, shape);
+            let fits = match shape != Shape::Istio && action.blocks(condition) {
+                true => T::fits_respelt(condition, shape),
+                false => T::fits(condition, shape),
+            };
             if condition.negated { fits.not() } else { fits }
         };
         let members: Vec<T> = conditions.into_iter().map(holds).collect();
@@ -84,7 +92,7 @@ fn alternatives<T: Tree>(entries: &[Vec<Condition>], always: &[&Condition], shap
     if entries.is_empty() { vec![conjunction(&Vec::new())] } else { entries.iter().map(conjunction).collect() }
 }
 
-fn permission(rule: Is) -> Permission {
+pub fn permission(rule: Is) -> Permission {
     Permission { rule: Some(rule) }
 }
 
@@ -122,16 +130,46 @@ impl Tree for Permission {
             (_, Value::Port(port)) => Is::DestinationPort((*port).into()),
             (_, Value::Range(range)) => Is::DestinationIp(cidr(range)),
             (_, Value::Template(template)) => fits_template(template, shape),
-            (Attribute::Path, Value::Text(text)) => path(Pattern::of(text)),
+            (Attribute::Path, Value::Text(text)) => path(matching(Pattern::of(text))),
             (Attribute::Sni, Value::Text(text)) => Is::RequestedServerName(matching(Pattern::of(text))),
             (attribute, Value::Text(text)) => Is::Header(header(attribute, text)),
         };
         grouped(condition.values.iter().map(fits_value).map(permission).collect(), Self::one_of, shape)
     }
+
+    fn fits_respelt(condition: &Condition, shape: Shape) -> Self {
+        let paths: Option<Vec<Self>> = match condition.attribute {
+            Attribute::Path => condition.values.iter().map(spells_path).collect(),
+            _ => None,
+        };
+        let members = paths.unwrap_or_else(|| {
+            let hosts = other_hosts(condition).map(|host| permission(Is::Header(host)));
+            [Self::fits(condition, shape)].into_iter().chain(hosts).collect()
+        });
+        joined(members, Self::one_of)
+    }
 }
 
-fn path(pattern: Pattern<'_>) -> Is {
-    Is::UrlPath(PathMatcher { rule: Some(path_matcher::Rule::Path(matching(pattern))) })
+pub fn path(matcher: StringMatcher) -> Is {
+    Is::UrlPath(PathMatcher { rule: Some(path_matcher::Rule::Path(matcher)) })
+}
+
+/// `None` for a value that matches every path.
+fn spells_path(blocked: &Value) -> Option<Permission> {
+    let parts = path_spellings(blocked)?;
+    let hints: Vec<Permission> = respelling::path_hints(&parts).into_iter().map(path).map(permission).collect();
+    let hinted = (!hints.is_empty()).then(|| Permission::one_of(hints));
+    let exact = permission(path(respelling::path_matcher(&parts)));
+    Some(joined(hinted.into_iter().chain([exact]).collect(), Permission::all_of))
+}
+
+fn other_hosts(condition: &Condition) -> impl Iterator<Item = HeaderMatcher> {
+    let spellings = condition.texts().filter(|_| condition.attribute.is_host()).flat_map(HostSpelling::others_of);
+    spellings.map(|spelling| HeaderMatcher {
+        name: ":authority".to_owned(),
+        header_match_specifier: Some(HeaderMatchSpecifier::StringMatch(respelling::host_matcher(&spelling))),
+        ..Default::default()
+    })
 }
 
 /// Envoy makes a regex of a template. The guard stops before any character that the two matchers might read differently.
@@ -143,7 +181,9 @@ fn fits_template(template: &Template, shape: Shape) -> Is {
     if shape == Shape::Istio || start.len() <= 1 {
         return exact;
     }
-    Is::AndRules(permission::Set { rules: vec![permission(path(Pattern::Prefix(&start))), permission(exact)] })
+    Is::AndRules(permission::Set {
+        rules: vec![permission(path(matching(Pattern::Prefix(&start)))), permission(exact)],
+    })
 }
 
 fn principal(identifier: Who) -> Principal {
@@ -189,6 +229,11 @@ impl Tree for Principal {
             }
         };
         grouped(condition.values.iter().map(fits_value).collect(), Self::one_of, shape)
+    }
+
+    fn fits_respelt(condition: &Condition, shape: Shape) -> Self {
+        let hosts = other_hosts(condition).map(|host| principal(Who::Header(host)));
+        joined([Self::fits(condition, shape)].into_iter().chain(hosts).collect(), Self::one_of)
     }
 }
 

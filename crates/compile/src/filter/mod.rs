@@ -1,13 +1,15 @@
 //! Stages to Envoy's filter configurations.
 
 pub mod ext_authz;
+pub mod guard;
 mod identity;
 pub mod jwt;
 mod lookup;
 pub mod matcher;
 pub mod rbac;
+mod respelling;
 
-/// How rules are written. The verdict, and the rule that is named for it, are the same in each.
+/// How rules are written. All but Istio's also match the other spellings of a blocked path or host.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Shape {
     Istio,

@@ -17,7 +17,9 @@ use prost::{Message, Name};
 use rbacd_policy::{MeshConfig, Transport};
 
 use super::{Shape, lookup, matcher};
+pub use crate::metadata::filter_name;
 use crate::{
+    metadata::PEER_PREFIX,
     proto::named,
     rules::{ByCaller, Rules, Stage},
 };
@@ -27,6 +29,7 @@ const DRY_RUN_ALLOW_PREFIX: &str = "istio_dry_run_allow_";
 const DRY_RUN_DENY_PREFIX: &str = "istio_dry_run_deny_";
 /// Keeps a later HTTP filter from overwriting the name of the AUDIT rule that matched.
 const AUDIT_PREFIX: &str = "audit_";
+const GUARD_PREFIX: &str = "guard_";
 pub const TCP_STAT_PREFIX: &str = "tcp.";
 
 #[derive(Clone, PartialEq, Message)]
@@ -65,12 +68,17 @@ struct NetworkRbac {
 #[derive(Default)]
 pub struct Rbac<'a> {
     enforced: Option<(Action, &'a Rules)>,
+    enforced_prefix: &'static str,
     shadow: Option<(Action, &'a Rules, &'static str)>,
 }
 
 impl<'a> Rbac<'a> {
     pub fn allow(stage: &'a Stage) -> Self {
         Self::of(stage, Action::Allow, DRY_RUN_ALLOW_PREFIX)
+    }
+
+    pub fn allow_peer(stage: &'a Stage) -> Self {
+        Self { enforced_prefix: PEER_PREFIX, ..Self::of(stage, Action::Allow, PEER_PREFIX) }
     }
 
     pub fn deny(stage: &'a Stage) -> Self {
@@ -82,7 +90,7 @@ impl<'a> Rbac<'a> {
     }
 
     pub fn refusing(rules: &'a Rules) -> Self {
-        Self { enforced: Some((Action::Deny, rules)), shadow: None }
+        Self { enforced: Some((Action::Deny, rules)), ..Self::default() }
     }
 
     /// Adds shadow rules whose match switches the external authorizer on.
@@ -93,6 +101,7 @@ impl<'a> Rbac<'a> {
     fn of(stage: &'a Stage, action: Action, prefix: &'static str) -> Self {
         Self {
             enforced: stage.enforced.as_ref().map(|rules| (action, rules)),
+            enforced_prefix: "",
             shadow: stage.shadow.as_ref().map(|rules| (action, rules, prefix)),
         }
     }
@@ -109,7 +118,7 @@ impl<'a> Rbac<'a> {
             return Vec::from_iter(self.filter(name, Transport::Http, Shape::Guarded));
         };
         let enforcing = |rules: &Rules, shape| {
-            named(name, Rbac { enforced: Some((action, rules)), shadow: None }.encode(Transport::Http, shape))
+            named(name, Rbac { enforced: Some((action, rules)), shadow: None, ..*self }.encode(Transport::Http, shape))
         };
         let lookup = lookup::for_plain_callers(&by_caller, |rules| enforcing(rules, Shape::ForPlainCallers));
         let list = lookup::for_other_callers(&by_caller, enforcing(rules, Shape::Guarded));
@@ -124,7 +133,7 @@ impl<'a> Rbac<'a> {
         let shadow_rules = self.shadow.map(|(action, rules, _)| rule_set(action, rules, shape));
         let shadow_rules_stat_prefix = self.shadow.map_or("", |(_, _, prefix)| prefix).to_owned();
         let is_served_audit = shape != Shape::Istio && matches!(self.enforced, Some((Action::Log, _)));
-        let rules_stat_prefix = if is_served_audit { AUDIT_PREFIX } else { "" }.to_owned();
+        let rules_stat_prefix = if is_served_audit { AUDIT_PREFIX } else { self.enforced_prefix }.to_owned();
         match transport {
             Transport::Http => Any {
                 type_url: http::Rbac::type_url(),
@@ -144,15 +153,20 @@ impl<'a> Rbac<'a> {
     }
 }
 
-/// Also the namespace of the metadata that every RBAC filter writes, whatever its name.
-pub fn filter_name(transport: Transport) -> &'static str {
-    match transport {
-        Transport::Http => "envoy.filters.http.rbac",
-        Transport::Tcp => "envoy.filters.network.rbac",
-    }
+/// An HTTP filter that refuses what `policies` match, and is counted apart from the DENY rules.
+pub fn guard(policies: BTreeMap<String, Policy>) -> Any {
+    let rules = Some(RuleSet { action: Action::Deny.into(), policies });
+    let config = HttpRbac { rules, rules_stat_prefix: GUARD_PREFIX.to_owned(), ..HttpRbac::default() };
+    Any { type_url: http::Rbac::type_url(), value: config.encode_to_vec() }
 }
 
 fn rule_set(action: Action, rules: &Rules, shape: Shape) -> RuleSet {
-    let policies = rules.iter().map(|(name, rule)| (name.clone(), matcher::policy(rule.as_ref(), shape))).collect();
+    let effect = match action {
+        Action::Allow => rbacd_policy::Action::Allow,
+        Action::Deny => rbacd_policy::Action::Deny,
+        Action::Log => rbacd_policy::Action::Audit,
+    };
+    let policies =
+        rules.iter().map(|(name, rule)| (name.clone(), matcher::policy(rule.as_ref(), effect, shape))).collect();
     RuleSet { action: action.into(), policies }
 }

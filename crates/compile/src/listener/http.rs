@@ -6,9 +6,8 @@ use envoy_types::pb::envoy::{
     config::{
         listener::v3::Filter,
         route::v3::{
-            DirectResponseAction, FilterConfig, HeaderMatcher, Route, RouteAction, RouteConfiguration, RouteMatch,
-            VirtualHost, header_matcher::HeaderMatchSpecifier, route::Action, route_action::ClusterSpecifier,
-            route_match::PathSpecifier,
+            DirectResponseAction, FilterConfig, Route, RouteAction, RouteConfiguration, RouteMatch, VirtualHost,
+            route::Action, route_action::ClusterSpecifier, route_match::PathSpecifier,
         },
     },
     extensions::filters::{
@@ -29,8 +28,9 @@ use rbacd_policy::{PathNormalization, Transport};
 use super::{access_log, filter_chain::discovery, network_filter};
 use crate::{
     FilterName, Layout, Ports,
+    filter::guard::has_lower_case_method,
     layout::Inbound,
-    proto::{duration, flag, pack, regex},
+    proto::{duration, flag, pack},
 };
 
 pub fn connection_manager(layout: &Layout, inbound: &Inbound) -> Filter {
@@ -41,10 +41,6 @@ pub fn connection_manager(layout: &Layout, inbound: &Inbound) -> Filter {
     let escaped_slashes = match paths {
         PathNormalization::DecodeAndMergeSlashes => PathWithEscapedSlashesAction::UnescapeAndForward,
         _ => PathWithEscapedSlashesAction::KeepUnchanged,
-    };
-    let client_certificate = match layout.trusted_hops {
-        Some(_) => ForwardClientCertDetails::SanitizeSet,
-        None => ForwardClientCertDetails::AppendForward,
     };
     let manager = HttpConnectionManager {
         stat_prefix: match inbound.ports {
@@ -61,7 +57,8 @@ pub fn connection_manager(layout: &Layout, inbound: &Inbound) -> Filter {
         path_with_escaped_slashes_action: escaped_slashes.into(),
         use_remote_address: flag(layout.trusted_hops.is_some()),
         xff_num_trusted_hops: layout.trusted_hops.unwrap_or_default(),
-        forward_client_cert_details: client_certificate.into(),
+        // A caller's own entries would come before the true one.
+        forward_client_cert_details: ForwardClientCertDetails::SanitizeSet.into(),
         set_current_client_cert_details: Some(SetCurrentClientCertDetails {
             subject: flag(true),
             uri: true,
@@ -80,15 +77,9 @@ fn routes(cluster: &str, policies: &str) -> RouteConfiguration {
     let all_paths = |headers| {
         Some(RouteMatch { path_specifier: Some(PathSpecifier::Prefix("/".to_owned())), headers, ..Default::default() })
     };
-    // HTTP/1.1 refuses `delete` in the codec. HTTP/2 would carry it past a DENY of DELETE.
-    let has_lower_case = HeaderMatcher {
-        name: ":method".to_owned(),
-        header_match_specifier: Some(HeaderMatchSpecifier::StringMatch(regex(".*[a-z].*".to_owned()))),
-        ..Default::default()
-    };
     let refuse = Route {
         name: "lower-case-method".to_owned(),
-        r#match: all_paths(vec![has_lower_case]),
+        r#match: all_paths(vec![has_lower_case_method()]),
         action: Some(Action::DirectResponse(DirectResponseAction { status: 400, ..Default::default() })),
         typed_per_filter_config: [(policies.to_owned(), pack(&FilterConfig { disabled: true, ..Default::default() }))]
             .into(),

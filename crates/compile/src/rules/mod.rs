@@ -1,13 +1,16 @@
 //! A workload's rules, sorted into the stages of Istio's filter chain.
 
 mod by_caller;
+mod forwarded;
 mod specialize;
 
 use std::collections::BTreeMap;
 
 pub use by_caller::ByCaller;
-use rbacd_policy::{Action, AuthorizationPolicy, Authorizer, AuthorizerProtocol, Condition, Profile, Rule, Transport};
-pub use specialize::bearing_on;
+use rbacd_policy::{
+    Action, Attribute, AuthorizationPolicy, Authorizer, AuthorizerProtocol, Condition, Profile, Rule, Transport, Value,
+};
+pub use specialize::{bearing_on, rule_on_ports};
 
 /// Rules by the name that Envoy logs. `None` stands for a policy without rules, which matches nothing.
 pub type Rules = BTreeMap<String, Option<Rule>>;
@@ -19,6 +22,12 @@ pub struct Stage {
     pub shadow: Option<Rules>,
 }
 
+impl Stage {
+    fn sets_mut(&mut self) -> impl Iterator<Item = &mut Rules> {
+        self.enforced.iter_mut().chain(&mut self.shadow)
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Stages {
     /// By provider, the CUSTOM rules that deny because it cannot be asked.
@@ -26,6 +35,8 @@ pub struct Stages {
     pub custom: Option<Custom>,
     pub audit: Stage,
     pub deny: Stage,
+    /// The ALLOW rules as from the peer's own address, where they read a forwarded one that is doubted.
+    pub allow_peer: Stage,
     pub allow: Stage,
 }
 
@@ -79,6 +90,14 @@ impl Stages {
     }
 }
 
+fn condition(attribute: Attribute, negated: bool, values: Vec<Value>) -> Condition {
+    Condition { attribute, negated, values, field: String::new(), position: None }
+}
+
+fn has_identity(has: bool) -> Condition {
+    condition(Attribute::TrustDomain, !has, vec![Value::Text("*".to_owned())])
+}
+
 /// The policy's rules by index, without those that can allow nothing on this transport.
 fn translate<'a>(
     policy: &'a AuthorizationPolicy,
@@ -88,15 +107,7 @@ fn translate<'a>(
     let is_visible = move |condition: &Condition| transport == Transport::Http || !condition.attribute.is_http_only();
     let conditions = move |list: &Vec<Condition>| -> Vec<Condition> {
         let visible = list.iter().filter(|condition| is_visible(condition));
-        visible
-            .map(|condition| Condition {
-                attribute: condition.attribute.clone(),
-                negated: condition.negated,
-                values: profile.mesh.expand_aliases(condition),
-                field: String::new(),
-                position: None,
-            })
-            .collect()
+        visible.map(|it| condition(it.attribute.clone(), it.negated, profile.mesh.expand_aliases(it))).collect()
     };
     let usable = policy.rules.iter().enumerate().filter(move |(_, rule)| {
         policy.action != Action::Allow || (!rule.incomplete && rule.conditions().all(is_visible))

@@ -1,25 +1,29 @@
 //! Narrows stages to the ports of one filter chain, so that an edit for other ports changes none of its bytes.
 
-use rbacd_policy::{Action, Attribute, Condition, MtlsMode, Profile, Rule, Transport, Value};
+use rbacd_policy::{Action, Attribute, Condition, MtlsMode, PortSet, Profile, Rule, Transport, Value};
 
-use super::{Rules, Stage, Stages};
+use super::{Rules, Stage, Stages, condition, has_identity};
 use crate::Ports;
 
-/// Sorts after every policy's rule, so it never takes the credit for one of theirs.
+/// These sort after every policy's rule, so they never take the credit for one of theirs.
 const STRICT_MTLS_RULE: &str = "rbacd-strict-mtls";
+const NOT_HTTP_RULE: &str = "rbacd-not-http";
 
 impl Stages {
     /// The stages as they are served.
     pub fn for_ports(profile: &Profile, transport: Transport, ports: &Ports) -> Self {
         let mut stages = Self::new(profile, transport);
         stages.deny_also(STRICT_MTLS_RULE.to_owned(), plaintext_on_strict_ports(profile));
+        if transport == Transport::Tcp {
+            stages.deny_also(NOT_HTTP_RULE.to_owned(), anyone_on(&profile.http_only_ports()));
+        }
 
         let keep_if_any =
             |rules: Option<Rules>| rules.map(|rules| narrow(rules, ports)).filter(|rules| !rules.is_empty());
         let optional =
             |stage: Stage| Stage { enforced: keep_if_any(stage.enforced), shadow: keep_if_any(stage.shadow) };
         let default_deny = |rules: Option<Rules>| rules.map(|rules| narrow(rules, ports));
-        Self {
+        let mut served = Self {
             refusing: stages
                 .refusing
                 .into_iter()
@@ -30,8 +34,13 @@ impl Stages {
                 .and_then(|custom| Some(super::Custom { rules: keep_if_any(Some(custom.rules))?, ..custom })),
             audit: optional(stages.audit),
             deny: optional(stages.deny),
+            allow_peer: Stage::default(),
             allow: Stage { enforced: default_deny(stages.allow.enforced), shadow: default_deny(stages.allow.shadow) },
+        };
+        if transport == Transport::Http {
+            served.doubt_forwarded_addresses(profile);
         }
+        served
     }
 }
 
@@ -54,16 +63,22 @@ pub fn bearing_on(profile: &Profile, ports: &Ports) -> Profile {
 /// The listener refuses plaintext too, but it changes at another moment than the filters, drains slowly, and may be
 /// the user's own. With this rule a change of mode and of policy takes effect as one.
 fn plaintext_on_strict_ports(profile: &Profile) -> Rule {
-    let condition =
-        |attribute, negated, values| Condition { attribute, negated, values, field: String::new(), position: None };
     let is_strict = |port| profile.mtls_mode(port) == MtlsMode::Strict;
     let by_default = is_strict(None);
     let exceptions = profile.configured_ports().into_iter().filter(|port| is_strict(Some(*port)) != by_default);
-    let when = vec![
-        condition(Attribute::Port, by_default, exceptions.map(Value::Port).collect()),
-        condition(Attribute::TrustDomain, true, vec![Value::Text("*".to_owned())]),
-    ];
-    Rule { when, ..Rule::default() }
+    let mut rule = anyone_on(&PortSet { all_but: by_default, listed: exceptions.collect() });
+    rule.when.push(has_identity(false));
+    rule
+}
+
+fn anyone_on(set: &PortSet) -> Rule {
+    let listed = set.listed.iter().copied().map(Value::Port).collect();
+    Rule { when: vec![condition(Attribute::Port, set.all_but, listed)], ..Rule::default() }
+}
+
+/// The rule that matches everything on those of `ports` that are in `set`. `None` if there are none.
+pub fn rule_on_ports(set: &PortSet, ports: &Ports) -> Option<Rule> {
+    narrow_rule(anyone_on(set), ports)
 }
 
 fn narrow(rules: Rules, ports: &Ports) -> Rules {

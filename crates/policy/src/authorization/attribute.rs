@@ -9,6 +9,7 @@ use crate::{Diagnostic, Template};
 /// A regex built from a value stays below the program size that the bootstrap allows.
 const MAX_REGEX_COST: usize = 16_000;
 const REGEX_COST_OF_STAR: usize = 16;
+const REGEX_COST_OF_SLASH: usize = 80;
 const MAX_SERVICE_ACCOUNT_LENGTH: usize = 320;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -157,7 +158,12 @@ impl Attribute {
         if text.is_empty() {
             return Err(refuse("empty-value", "is empty", "remove it, or write \"*\" for any value"));
         }
-        if self.is_peer_identity() && text.len() + REGEX_COST_OF_STAR * text.matches('*').count() > MAX_REGEX_COST {
+        let regex_cost = match self {
+            Self::Path => text.len() + REGEX_COST_OF_SLASH * text.matches('/').count(),
+            _ if self.is_peer_identity() => text.len() + REGEX_COST_OF_STAR * text.matches('*').count(),
+            _ => 0,
+        };
+        if regex_cost > MAX_REGEX_COST {
             return Err(refuse("limit-exceeded", "is too long for Envoy to match", "shorten it"));
         }
         match self {

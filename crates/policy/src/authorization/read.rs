@@ -114,7 +114,8 @@ impl AuthorizationPolicy {
         }
         let provider = if action == Action::Custom { provider } else { String::new() };
         let name_bytes = meta.name.namespace.len() + meta.name.name.len() + provider.len();
-        let compiled_bytes = rules.iter().map(|rule| rule.compiled_bytes(name_bytes)).fold(0, usize::saturating_add);
+        let compiled_bytes =
+            rules.iter().map(|rule| rule.compiled_bytes(action, name_bytes)).fold(0, usize::saturating_add);
         Self { meta, attachment, action, dry_run, provider, rules, compiled_bytes }
     }
 }

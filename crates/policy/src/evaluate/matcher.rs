@@ -4,24 +4,37 @@ use std::net::IpAddr;
 
 use serde_json::Value as Json;
 
-use super::request::SeenRequest;
-use crate::{Action, Attribute, Condition, MeshConfig, Pattern, Request, Rule, Value};
+use super::{request::SeenRequest, respelling};
+use crate::{Action, Attribute, Condition, HostSpelling, MeshConfig, Pattern, Request, Rule, Value, Verdicts};
 
 /// A request at one point of the filter chain.
 #[derive(Clone, Debug)]
 pub struct Matcher<'a> {
     pub(super) mesh: &'a MeshConfig,
+    pub(super) verdicts: Verdicts,
     pub(super) request: &'a Request,
     /// `None` on TCP.
     pub(super) http: Option<SeenRequest>,
 }
 
 impl Matcher<'_> {
+    /// A DENY or CUSTOM rule also matches a caller that it would match without a doubted `X-Forwarded-For`.
     pub fn matches(&self, action: Action, rule: &Rule) -> bool {
-        let all_hold =
-            |conditions: &Vec<Condition>| conditions.iter().all(|condition| self.holds(condition).unwrap_or(true));
+        let all_hold = |conditions: &Vec<Condition>| conditions.iter().all(|it| self.holds(action, it).unwrap_or(true));
         let any_holds = |entries: &[Vec<Condition>]| entries.is_empty() || entries.iter().any(all_hold);
-        any_holds(&rule.from) && any_holds(&rule.to) && all_hold(&rule.when) && !self.is_void(action, rule)
+        if any_holds(&rule.from) && any_holds(&rule.to) && all_hold(&rule.when) {
+            return !self.is_void(action, rule);
+        }
+        matches!(action, Action::Deny | Action::Custom)
+            && rule.conditions().any(|condition| condition.attribute == Attribute::RemoteIp)
+            && self.as_from_peer().is_some_and(|peer| peer.matches(action, rule))
+    }
+
+    /// The request as from the peer's own address. `None` unless it names another, and is doubted.
+    pub(super) fn as_from_peer(&self) -> Option<Self> {
+        let http = self.http.as_ref().filter(|http| http.is_remote_ip_doubted)?;
+        let http = SeenRequest { remote_ip: self.request.source_ip, is_remote_ip_doubted: false, ..http.clone() };
+        Some(Self { http: Some(http), ..*self })
     }
 
     /// An ALLOW rule allows nothing if it is incomplete, or if any part of it cannot be checked on TCP.
@@ -31,7 +44,7 @@ impl Matcher<'_> {
     }
 
     /// `None` for an HTTP attribute on TCP.
-    pub fn holds(&self, condition: &Condition) -> Option<bool> {
+    pub fn holds(&self, action: Action, condition: &Condition) -> Option<bool> {
         if self.http.is_none() && condition.attribute.is_http_only() {
             return None;
         }
@@ -40,7 +53,22 @@ impl Matcher<'_> {
             true => any_fits(&self.mesh.expand_aliases(condition)),
             false => any_fits(&condition.values),
         };
-        Some(fits != condition.negated)
+        let is_respelt = || self.verdicts == Verdicts::Rbacd && action.blocks(condition) && self.respells(condition);
+        Some((fits || is_respelt()) != condition.negated)
+    }
+
+    fn respells(&self, condition: &Condition) -> bool {
+        let Some(http) = &self.http else { return false };
+        if condition.attribute == Attribute::Path {
+            let path = http.target().0;
+            return !http.has_plain_path && condition.values.iter().any(|value| respelling::spells(path, value));
+        }
+        let host = http.first(":authority").filter(|_| condition.attribute.is_host()).unwrap_or_default();
+        if !host.contains(':') && !host.ends_with('.') {
+            return false;
+        }
+        let host = host.to_ascii_lowercase();
+        condition.texts().flat_map(HostSpelling::others_of).any(|spelling| spelling.matches(&host))
     }
 
     /// What the request has for `attribute`, for people to read. `None` if it has nothing.
@@ -89,7 +117,7 @@ impl Matcher<'_> {
             Attribute::Path => self.http.as_ref().is_some_and(|http| pattern.matches(http.target().0)),
             Attribute::Host | Attribute::Method | Attribute::Header(_) => self.header_values(attribute).any(|value| {
                 pattern == Pattern::Present
-                    || match attribute.is_host() {
+                    || match self.ignores_case(attribute) {
                         true => Pattern::of(&text.to_ascii_lowercase()).matches(&value.to_ascii_lowercase()),
                         false => pattern.matches(value),
                     }
@@ -107,6 +135,13 @@ impl Matcher<'_> {
             },
             // Metadata comes from filters that rbacd does not configure.
             _ => false,
+        }
+    }
+
+    fn ignores_case(&self, attribute: &Attribute) -> bool {
+        match self.verdicts {
+            Verdicts::Istio => *attribute == Attribute::Host,
+            Verdicts::Rbacd => attribute.is_host(),
         }
     }
 

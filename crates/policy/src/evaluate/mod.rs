@@ -3,6 +3,7 @@
 mod matcher;
 mod path;
 mod request;
+mod respelling;
 mod token;
 
 use std::fmt;
@@ -14,7 +15,10 @@ pub use request::{HttpRequest, Request, is_joined_header};
 use serde::{Deserialize, Serialize};
 use token::{GOOD_TOKEN, TokenCheck};
 
-use crate::{Action, AuthorizationPolicy, AuthorizerProtocol, MtlsMode, Profile, Protocol, Rule, Transport};
+use crate::{
+    Action, Attribute, AuthorizationPolicy, AuthorizerProtocol, MtlsMode, Profile, Protocol, Rule, Transport, Verdicts,
+    has_hidden_dot_segment,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -26,6 +30,17 @@ pub enum Decision {
     Unauthenticated,
     /// Allowed if the external authorizer agrees.
     External,
+}
+
+impl Decision {
+    /// Orders decisions by how far the request gets. All refusals are equal.
+    pub fn openness(self) -> u8 {
+        match self {
+            Self::Deny | Self::BadRequest | Self::Unauthenticated => 0,
+            Self::External => 1,
+            Self::Allow => 2,
+        }
+    }
 }
 
 impl fmt::Display for Decision {
@@ -114,7 +129,7 @@ pub fn evaluate<'a>(profile: &'a Profile, request: &'a Request, dry_run: DryRun)
         Protocol::Sniffed if request.http.is_some() => Transport::Http,
         Protocol::Tcp | Protocol::Sniffed => Transport::Tcp,
     };
-    let matcher = Matcher { mesh: &profile.mesh, request, http: None };
+    let matcher = Matcher { mesh: &profile.mesh, verdicts: profile.verdicts, request, http: None };
     let mut run = Run { profile, request, dry_run, transport, matcher, stages: Vec::new() };
     let decision = match run.all_stages() {
         Err(refusal) => refusal,
@@ -155,12 +170,29 @@ impl<'a> Run<'a> {
             (DENY, "matches a DENY rule"),
             (Outcome::Pass, "matches no DENY rule"),
         )?;
-        self.rules(
-            Action::Allow,
-            StageKind::Allow,
-            (Outcome::Pass, "matches an ALLOW rule"),
-            (DENY, "matches no ALLOW rule"),
-        )
+        self.disguise()?;
+        self.allow()
+    }
+
+    fn disguise(&mut self) -> Result<(), Decision> {
+        if self.transport == Transport::Http || !self.profile.http_only_ports().contains(self.request.port) {
+            return Ok(());
+        }
+        let detail = "what is not HTTP would skip this port's authorizer or token rules; no Service declares it as TCP";
+        self.record(StageKind::Deny, DENY, None, detail.to_owned())
+    }
+
+    fn allow(&mut self) -> Result<(), Decision> {
+        let hit = (Outcome::Pass, "matches an ALLOW rule");
+        self.rules(Action::Allow, StageKind::Allow, hit, (DENY, "matches no ALLOW rule"))?;
+        let Some(peer) = self.matcher.as_from_peer() else { return Ok(()) };
+        let (as_claimed, passed) = (std::mem::replace(&mut self.matcher, peer), self.stages.len());
+        let miss =
+            "matches no ALLOW rule as from the caller's own address; in plaintext, X-Forwarded-For is not enough";
+        self.rules(Action::Allow, StageKind::Allow, hit, (DENY, miss))?;
+        self.stages.truncate(passed);
+        self.matcher = as_claimed;
+        Ok(())
     }
 
     fn record(
@@ -201,9 +233,17 @@ impl<'a> Run<'a> {
                 if http.claims.is_some() {
                     seen.add("authorization", &format!("Bearer {GOOD_TOKEN}"));
                 }
-                let detail = format!("policies see the path {}", seen.target().0);
+                let path = seen.target().0;
+                let is_refused = self.profile.verdicts == Verdicts::Rbacd
+                    && !seen.has_plain_path
+                    && has_hidden_dot_segment(path)
+                    && self.profile.ports_looking_at(Attribute::is_path, self.dry_run).contains(self.request.port);
+                let (outcome, detail) = match is_refused {
+                    true => (DENY, "the path hides a dot segment, on a port where rules look at paths".to_owned()),
+                    false => (Outcome::Pass, format!("policies see the path {path}")),
+                };
                 self.matcher.http = Some(seen);
-                self.record(StageKind::Http, Outcome::Pass, None, detail)
+                self.record(StageKind::Http, outcome, None, detail)
             }
             Err(reason) => self.record(StageKind::Http, Outcome::Refuse(Decision::BadRequest), None, reason.to_owned()),
         }

@@ -4,8 +4,8 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use serde_json::{Map, Value};
 
-use super::normalize_path;
-use crate::Profile;
+use super::{normalize_path, respelling};
+use crate::{Profile, Verdicts};
 
 /// Envoy joins repeated lines of these with commas, and keeps all others apart.
 const JOINED_HEADERS: [&str; 12] = [
@@ -78,6 +78,9 @@ pub(super) struct SeenRequest {
     /// Lower-case names, pseudo-headers included.
     pub headers: Vec<(String, String)>,
     pub remote_ip: IpAddr,
+    /// `remote_ip` is only the word of a caller that has no identity.
+    pub is_remote_ip_doubted: bool,
+    pub has_plain_path: bool,
     /// Set once a token has been verified.
     pub claims: Option<Map<String, Value>>,
 }
@@ -93,17 +96,25 @@ impl SeenRequest {
         }
         let path = normalize_path(&http.path, profile.mesh.path_normalization)
             .ok_or("the path does not start with a slash, or has %00, a space or a character outside ASCII")?;
-        let mut seen = Self { headers: Vec::new(), remote_ip: request.source_ip, claims: None };
+        let mut seen = Self {
+            headers: Vec::new(),
+            remote_ip: request.source_ip,
+            is_remote_ip_doubted: false,
+            has_plain_path: respelling::is_plain(path.split('?').next().unwrap_or_default()),
+            claims: None,
+        };
         for (name, value) in [(":method", &http.method), (":path", &path), (":authority", &http.host)] {
             seen.add(name, value);
         }
         for (name, value) in &http.headers {
             seen.add(&name.to_ascii_lowercase(), value.trim_matches([' ', '\t']));
         }
-        if request.principal.is_none() {
+        if request.principal.is_none() || profile.verdicts == Verdicts::Rbacd {
             seen.remove("x-forwarded-client-cert");
         }
         seen.apply_forwarding(profile.trusted_hops, request);
+        seen.is_remote_ip_doubted =
+            profile.doubts_forwarded_addresses() && request.principal.is_none() && seen.remote_ip != request.source_ip;
         Ok(seen)
     }
 

@@ -12,15 +12,18 @@ use crate::{
     diagnostics, explanation,
     input::Input,
     output::{self, Format},
+    verdicts::VerdictsFlag,
 };
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     input: Input,
+    #[command(flatten)]
+    verdicts: VerdictsFlag,
     /// Ask a running rbacd at its HTTP API
     #[arg(long, value_name = "URL", group = "source", value_parser = parse_url)]
-    #[arg(conflicts_with_all = ["mesh_config", "mesh_config_map", "revision"])]
+    #[arg(conflicts_with_all = ["mesh_config", "mesh_config_map", "revision", "verdicts"])]
     server: Option<Url>,
     /// The format of the result
     #[arg(short, long, value_enum, default_value_t)]
@@ -118,7 +121,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         None => {
             let loaded = args.input.load().await?;
             diagnostics::report(&loaded);
-            let mut answer = explain(&args.input.catalog(&loaded), &question)?;
+            let mut answer = explain(&args.verdicts.apply(args.input.catalog(&loaded)), &question)?;
             // A file that cannot be read may hold a policy of this workload.
             answer.diagnostics = loaded.diagnostics.iter().filter(|found| found.is_error()).cloned().collect();
             (answer, loaded.has_errors())

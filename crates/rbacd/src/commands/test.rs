@@ -17,6 +17,7 @@ use crate::{
     diagnostics, explanation,
     input::Input,
     output::{self, Format, counted, escape},
+    verdicts::VerdictsFlag,
 };
 
 const POLICIES_SHOWN_FOR_A_FAILURE: usize = 10;
@@ -25,6 +26,8 @@ const POLICIES_SHOWN_FOR_A_FAILURE: usize = 10;
 pub struct Args {
     #[command(flatten)]
     input: Input,
+    #[command(flatten)]
+    verdicts: VerdictsFlag,
     /// Files or folders of PolicyTest documents [default: those among the policies]
     tests: Vec<PathBuf>,
     /// Also write the results as JUnit XML
@@ -45,7 +48,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let mut loaded = args.input.load().await?;
     let tables = load_tables(&args.tests, &mut loaded);
     let dry_run = if args.enforce_dry_run { DryRun::Enforce } else { DryRun::Ignore };
-    let mut report = run_tables(&args.input.catalog(&loaded), &tables, dry_run);
+    let mut report = run_tables(&args.verdicts.apply(args.input.catalog(&loaded)), &tables, dry_run);
     loaded.diagnostics.append(&mut report.diagnostics);
     report.diagnostics = loaded.diagnostics.iter().filter(|found| found.is_error()).cloned().collect();
     diagnostics::report(&loaded);
@@ -97,6 +100,11 @@ fn text(report: &TestReport, failed: usize) -> String {
         text += &escape(&format!("FAIL {}{place}: {}", test.name, headline(test)));
         text.extend(details(test).lines().map(|line| format!("\n    {line}").trim_end_matches(' ').to_owned()));
         text += "\n\n";
+    }
+    for (test, decision) in report.tests.iter().filter(|test| test.passed).filter_map(|test| Some((test, test.istio?)))
+    {
+        text += &escape(&format!("note: {} passes, but an Istio sidecar's decision would be {decision}", test.name));
+        text += "\n";
     }
     if !report.uncovered.is_empty() {
         text += "Rules that no test matches\n";

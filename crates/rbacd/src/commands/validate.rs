@@ -9,12 +9,15 @@ use crate::{
     input::Input,
     output::{self, counted},
     sarif,
+    verdicts::VerdictsFlag,
 };
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     input: Input,
+    #[command(flatten)]
+    verdicts: VerdictsFlag,
     /// Exit with 1 on warnings too
     #[arg(long)]
     deny_warnings: bool,
@@ -33,7 +36,7 @@ enum Format {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let loaded = args.input.load().await?;
-    let catalog = args.input.catalog(&loaded);
+    let catalog = args.verdicts.apply(args.input.catalog(&loaded));
     let found = &rbacd_analysis::validate(&catalog, &loaded.changes, &loaded.diagnostics);
     let errors = found.iter().filter(|diagnostic| diagnostic.is_error()).count();
     let warnings = found.len() - errors;

@@ -5,7 +5,7 @@ use rbacd_analysis::{
     diff::{Access, Caller, DEFAULT_BUDGET, Query, who_can},
     find_workload, notes_on_port,
 };
-use rbacd_policy::{Name, PathNormalization, normalize_path};
+use rbacd_policy::{Catalog, Name, PathNormalization, Verdicts, Workload, normalize_path};
 use serde_json::json;
 
 use super::diff::explain_flags;
@@ -14,12 +14,15 @@ use crate::{
     input::Input,
     output::{self, Format},
     table::table,
+    verdicts::VerdictsFlag,
 };
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     input: Input,
+    #[command(flatten)]
+    verdicts: VerdictsFlag,
     /// The workload that is called
     #[arg(long, value_name = "NS/NAME")]
     workload: Name,
@@ -57,7 +60,7 @@ fn path(text: &str) -> Result<String, &'static str> {
 pub async fn run(args: Args) -> Result<ExitCode> {
     let loaded = args.input.load().await?;
     diagnostics::report(&loaded);
-    let catalog = args.input.catalog(&loaded);
+    let catalog = args.verdicts.apply(args.input.catalog(&loaded));
     let query = Query { port: args.port, method: args.method, path: args.path, host: args.host };
     let target = find_workload(&catalog, &args.workload)?;
     let callers = who_can(&catalog, target, &query, args.budget)?;
@@ -65,12 +68,22 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     for note in ports.into_iter().flat_map(|port| notes_on_port(&catalog, target, port)) {
         output::note(format_args!("note: {}\n", output::escape(&note)));
     }
+    if catalog.stated_verdicts().is_none() && more_can_in_istio(&catalog, target, &query, args.budget, &callers) {
+        output::note("note: where Istio enforces, more callers get through; see --verdicts istio\n");
+    }
     match args.output {
         Format::Json => output::print_json(&json!({"workload": args.workload, "callers": callers}))?,
         Format::Text if callers.is_empty() => output::print("Nobody can.\n")?,
         Format::Text => output::print(table(["CALLER", "DECISION", "BECAUSE", "SUCH AS"], callers.iter().map(row)))?,
     }
     Ok(output::exit_code(loaded.has_errors()))
+}
+
+fn more_can_in_istio(catalog: &Catalog, target: &Workload, query: &Query, budget: u64, own: &[Access]) -> bool {
+    let total =
+        |callers: &[Access]| callers.iter().map(|access| usize::from(access.decision.openness())).sum::<usize>();
+    let in_istio = who_can(&catalog.clone().with_verdicts(Some(Verdicts::Istio)), target, query, budget);
+    in_istio.is_ok_and(|callers| total(&callers) > total(own))
 }
 
 fn row(access: &Access) -> [String; 4] {

@@ -23,7 +23,19 @@ struct Node {
     edges: Vec<(Bytes, usize)>,
     /// Nodes that loop on these bytes, and are entered without reading any.
     loops: Vec<(Bytes, usize)>,
+    /// The nodes for `Piece::Slashes` after this one, which are entered without reading too.
+    slashes: Option<Slashes>,
+    /// It ends such nodes, and leads back to their start.
+    more_slashes: Option<usize>,
     marks: Vec<Mark>,
+}
+
+#[derive(Clone, Copy)]
+struct Slashes {
+    start: usize,
+    end: usize,
+    /// Active for good once a parameter has held a hidden slash.
+    ambiguous: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -59,6 +71,11 @@ impl Automaton {
                 Piece::Text(text) => text.bytes().fold(at, |at, byte| self.child(at, Bytes::one(byte), false)),
                 Piece::One(bytes) => self.child(at, *bytes, false),
                 Piece::Many(bytes) => self.child(at, *bytes, true),
+                Piece::Slashes { or_ambiguous } => {
+                    let Slashes { end, ambiguous, .. } = self.slashes_after(at);
+                    self.nodes[ambiguous].marks.extend(or_ambiguous.then_some(mark));
+                    end
+                }
             };
         }
         self.nodes[at].marks.push(mark);
@@ -75,6 +92,33 @@ impl Automaton {
         new
     }
 
+    fn slashes_after(&mut self, parent: usize) -> Slashes {
+        if let Some(known) = self.nodes[parent].slashes {
+            return known;
+        }
+        let [start, end, parameter, ambiguous] = [0, 1, 2, 3].map(|offset| self.nodes.len() + offset);
+        let slash = Bytes::one(b'/');
+        let leading = |edges| Node { edges, ..Node::default() };
+        self.nodes.extend([
+            leading(vec![(slash, end), (Bytes::one(b';'), parameter)]),
+            Node { more_slashes: Some(start), ..Node::default() },
+            leading(vec![(slash, end), (Bytes::ANY.minus(slash), parameter)]),
+            leading(vec![(Bytes::ANY, ambiguous)]),
+        ]);
+        self.add_hidden_slash(start, end);
+        self.add_hidden_slash(parameter, ambiguous);
+        *self.nodes[parent].slashes.insert(Slashes { start, end, ambiguous })
+    }
+
+    fn add_hidden_slash(&mut self, from: usize, to: usize) {
+        self.nodes[from].edges.push((Bytes::one(b'\\'), to));
+        let percent = self.child(from, Bytes::one(b'%'), false);
+        for (digit, letters) in [(b'2', "fF"), (b'5', "cC")] {
+            let half = self.child(percent, Bytes::one(digit), false);
+            self.nodes[half].edges.push((Bytes::of(letters), to));
+        }
+    }
+
     /// `None` if no member of the language can follow.
     fn enter(&self, mut state: State) -> Option<State> {
         let mut index = 0;
@@ -86,6 +130,7 @@ impl Automaton {
             for (_, looping) in &node.loops {
                 state.push(*looping);
             }
+            state.extend(node.slashes.map(|slashes| slashes.start).into_iter().chain(node.more_slashes));
             index += 1;
         }
         state.sort_unstable();

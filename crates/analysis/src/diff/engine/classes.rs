@@ -74,6 +74,7 @@ impl Classes {
                 let spare = (FIRST_SPARE_PORT..=u16::MAX).chain(1..FIRST_SPARE_PORT).find(|port| !named.contains(port));
                 named.into_iter().chain(spare).collect()
             }
+            Field::Form => vec![0, 1, 2, 3],
             _ => vec![0, 1, 2],
         };
         for number in numbers {

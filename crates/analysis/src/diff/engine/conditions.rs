@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use ipnet::{Ipv4Net, Ipv6Net};
-use rbacd_policy::{Action, Attribute, Condition, MeshConfig, Pattern, Rule, Value};
+use rbacd_policy::{
+    Action, Attribute, Condition, HostSpelling, MeshConfig, Pattern, Rule, Value, Verdicts, path_spellings,
+};
 
 use super::{
     field::{Derived, Field, Fit, Form, Place},
@@ -17,24 +19,28 @@ pub struct View<'a> {
     pub(super) mesh: &'a MeshConfig,
     /// The request meets the HTTP filters, not the TCP ones.
     pub(super) is_http: Term,
+    pub(super) verdicts: Verdicts,
     pub(super) trusted_hops: Option<u32>,
+    /// `remote.ip` is the peer's address, whatever `X-Forwarded-For` says.
+    pub(super) as_from_peer: bool,
     pub(super) tokens: Tokens<'a>,
 }
 
 impl<'a> View<'a> {
     /// A workload of which nothing is known: whatever a rule can match anywhere, it can match here.
-    pub fn of_any_workload(formulas: &mut Formulas, mesh: &'a MeshConfig) -> Self {
+    pub fn of_any_workload(formulas: &mut Formulas, mesh: &'a MeshConfig, verdicts: Verdicts) -> Self {
         let tcp = formulas.form(Form::Tcp);
-        Self { mesh, is_http: formulas.not(tcp), trusted_hops: None, tokens: Tokens::of_any_issuer() }
+        let (is_http, tokens) = (formulas.not(tcp), Tokens::of_any_issuer());
+        Self { mesh, is_http, verdicts, trusted_hops: None, as_from_peer: false, tokens }
     }
 
     pub fn matches(&self, formulas: &mut Formulas, action: Action, rule: &Rule) -> Term {
         if action == Action::Allow && rule.incomplete {
             return Term::FALSE;
         }
-        let mut parts = vec![self.all_hold(formulas, &rule.when)];
+        let mut parts = vec![self.all_hold(formulas, action, &rule.when)];
         for entries in [&rule.from, &rule.to].into_iter().filter(|entries| !entries.is_empty()) {
-            let entries: Vec<Term> = entries.iter().map(|entry| self.all_hold(formulas, entry)).collect();
+            let entries: Vec<Term> = entries.iter().map(|entry| self.all_hold(formulas, action, entry)).collect();
             parts.push(formulas.any(entries));
         }
         if action == Action::Allow && rule.conditions().any(|condition| condition.attribute.is_http_only()) {
@@ -43,10 +49,12 @@ impl<'a> View<'a> {
         formulas.all(parts)
     }
 
-    fn all_hold(&self, formulas: &mut Formulas, conditions: &[Condition]) -> Term {
+    fn all_hold(&self, formulas: &mut Formulas, action: Action, conditions: &[Condition]) -> Term {
         let (mut always, mut on_http) = (Vec::new(), Vec::new());
         for condition in conditions {
-            let fits = self.fits(formulas, condition);
+            let is_respelt = self.verdicts == Verdicts::Rbacd && action.blocks(condition);
+            let respelt = if is_respelt { spellings(formulas, condition) } else { None };
+            let fits = respelt.unwrap_or_else(|| self.fits(formulas, condition));
             let holds = if condition.negated { formulas.not(fits) } else { fits };
             if condition.attribute.is_http_only() { on_http.push(holds) } else { always.push(holds) }
         }
@@ -105,7 +113,8 @@ impl<'a> View<'a> {
 
     fn remote_ip_fits(&self, formulas: &mut Formulas, ranges: Fit) -> Term {
         let peer_fits = formulas.add(Formula::Test(Field::SourceIp, ranges.clone()));
-        let Some(from_right) = self.trusted_hops.unwrap_or(1).checked_sub(1) else { return peer_fits };
+        let from_right = self.trusted_hops.unwrap_or(1).checked_sub(1).filter(|_| !self.as_from_peer);
+        let Some(from_right) = from_right else { return peer_fits };
         let everywhere = Fit::Ranges(vec![Ipv4Net::default().into(), Ipv6Net::default().into()]);
         let [is_named, named_fits] =
             [everywhere, ranges].map(|fit| formulas.add(Formula::Test(Field::Forwarded(from_right), fit)));
@@ -117,8 +126,7 @@ impl<'a> View<'a> {
         let globs: Vec<Glob> = condition.texts().map(Glob::of_header_value).collect();
         let mut test = |field| formulas.texts(field, globs.clone());
         let before_tokens = match name {
-            "host" | ":authority" => formulas
-                .texts(Field::Host, condition.texts().map(|text| Glob::of_header_value(&text.to_ascii_lowercase()))),
+            "host" | ":authority" => formulas.texts(Field::Host, hosts(condition)),
             ":method" => test(Field::Method),
             ":path" => test(Field::Derived(Derived::Target)),
             "x-forwarded-for" if self.trusted_hops.is_some() => test(Field::Derived(Derived::ForwardedFor)),
@@ -145,6 +153,23 @@ impl<'a> View<'a> {
         let (is_sent, sent_fits) = (formulas.present(header.clone()), formulas.texts(header, globs.to_vec()));
         formulas.choose(is_sent, sent_fits, own_fits)
     }
+}
+
+fn hosts(condition: &Condition) -> impl Iterator<Item = Glob> {
+    condition.texts().map(|text| Glob::of_header_value(&text.to_ascii_lowercase()))
+}
+
+/// Whether the request fits the values in any spelling. `None` if they have only one.
+fn spellings(formulas: &mut Formulas, condition: &Condition) -> Option<Term> {
+    if condition.attribute.is_host() {
+        let others = condition.texts().flat_map(HostSpelling::others_of).map(|other| Glob::of_host_spelling(&other));
+        return Some(formulas.texts(Field::Host, hosts(condition).chain(others)));
+    }
+    if condition.attribute != Attribute::Path {
+        return None;
+    }
+    let paths = condition.values.iter().map(path_spellings).collect::<Option<Vec<_>>>()?;
+    Some(formulas.texts(Field::Path, paths.iter().flat_map(|parts| Glob::of_path_spellings(parts))))
 }
 
 impl Formulas {

@@ -12,6 +12,8 @@ use super::{
 
 const BAD_TOKEN: &str = "invalid";
 const MALFORMED_HOST: &str = "bad host";
+/// No normalising changes what it hides.
+const HIDDEN_DOTS: &str = "/%2e%2e;x";
 /// More proxies than this in front of a workload make no example worth reading.
 const MAX_FORWARDERS: usize = 256;
 
@@ -61,6 +63,10 @@ impl Point {
         }
         if self.has(&Field::Form, Sample::Number(Form::Malformed as u16)) {
             request.http = Some(HttpRequest { host: MALFORMED_HOST.to_owned(), ..self.http(normalization)? });
+        } else if self.has(&Field::Form, Sample::Number(Form::HiddenDots as u16)) {
+            let http = self.http(normalization)?;
+            let query = http.path.find('?').map_or("", |start| &http.path[start..]);
+            request.http = Some(HttpRequest { path: format!("{HIDDEN_DOTS}{query}"), ..http });
         } else if !self.has(&Field::Form, Sample::Number(Form::Tcp as u16)) {
             request.http = Some(self.http(normalization)?);
         }

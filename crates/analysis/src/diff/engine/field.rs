@@ -61,6 +61,8 @@ pub enum Form {
     Http,
     Tcp,
     Malformed,
+    /// HTTP whose path hides a dot segment. Where that is not refused, no rule looks at the path.
+    HiddenDots,
 }
 
 /// The values of `Field::Token`, after zero for no token.

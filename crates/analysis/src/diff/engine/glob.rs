@@ -1,6 +1,6 @@
 //! Policy values as sequences of byte sets.
 
-use rbacd_policy::{Attribute, Pattern, Template};
+use rbacd_policy::{Attribute, HostSpelling, PathPart, Pattern, Template};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Bytes(u128, u128);
@@ -57,6 +57,10 @@ pub enum Piece {
     One(Bytes),
     /// Any number, or none.
     Many(Bytes),
+    /// As `PathPart::Slashes`.
+    Slashes {
+        or_ambiguous: bool,
+    },
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -120,6 +124,31 @@ impl Glob {
         })
     }
 
+    pub fn of_host_spelling(HostSpelling { any_start, text, any_end }: &HostSpelling) -> Self {
+        let glob = if *any_start { Self::anything() } else { Self::default() }.text(text);
+        if *any_end { glob.any() } else { glob }
+    }
+
+    /// Alternatives.
+    pub fn of_path_spellings(parts: &[PathPart]) -> Vec<Self> {
+        let in_segment = Bytes::ANY.minus(Bytes::one(b'/'));
+        let mut globs = vec![Self::default()];
+        for part in parts {
+            let extended = |glob: Self| match part {
+                PathPart::Text(text) => vec![glob.text(text)],
+                PathPart::EitherCase(letter) => {
+                    vec![glob.one(Bytes::of(&format!("{letter}{}", letter.to_ascii_uppercase())))]
+                }
+                PathPart::Slashes { or_ambiguous } => vec![glob.then(Piece::Slashes { or_ambiguous: *or_ambiguous })],
+                PathPart::Segment => vec![glob.some(in_segment)],
+                PathPart::Anything => vec![glob.any()],
+                PathPart::Parameter => vec![glob.clone(), glob.text(";").many(in_segment)],
+            };
+            globs = globs.into_iter().flat_map(extended).collect();
+        }
+        globs
+    }
+
     /// The alternatives that a value stands for, on a peer's name without `spiffe://`.
     pub fn of_identity(attribute: &Attribute, text: &str) -> Vec<Self> {
         match attribute {
@@ -151,6 +180,7 @@ impl Glob {
             Piece::Text(text) => text.as_str(),
             Piece::One(_) => "",
             Piece::Many(_) => "x",
+            Piece::Slashes { .. } => "/",
         });
         pieces.collect()
     }

@@ -1,6 +1,9 @@
 //! A workload's whole filter chain as formulas: the symbolic twin of `rbacd_policy::evaluate`.
 
-use rbacd_policy::{Action, AuthorizationPolicy, AuthorizerProtocol, Decision, MtlsMode, Profile, Protocol, RuleRef};
+use rbacd_policy::{
+    Action, Attribute, AuthorizationPolicy, AuthorizerProtocol, Decision, DryRun, MtlsMode, PortSet, Profile, Protocol,
+    Rule, RuleRef, Verdicts,
+};
 
 use super::{
     Budget, Decided, Set, Space, Undecided,
@@ -14,10 +17,10 @@ use super::{
 /// Several profiles over one space of requests.
 pub struct Model<'a> {
     pub space: Space,
-    pub sides: Vec<Verdicts<'a>>,
+    pub sides: Vec<Side<'a>>,
 }
 
-pub struct Verdicts<'a> {
+pub struct Side<'a> {
     /// Every request takes exactly one.
     pub branches: Vec<Branch>,
     /// The caller has an identity that the handshake trusts.
@@ -53,7 +56,7 @@ impl<'a> Model<'a> {
         if profiles.iter().any(|profile| profile.mesh.path_normalization != normalization) {
             return Err(Undecided("the mesh configurations normalise paths differently".to_owned()));
         }
-        let sides = profiles.iter().map(|profile| Verdicts::new(&mut formulas, profile)).collect::<Decided<_>>()?;
+        let sides = profiles.iter().map(|profile| Side::new(&mut formulas, profile)).collect::<Decided<_>>()?;
         limit_forms(&mut formulas, profiles);
         Ok(Self { space: Space::new(formulas, normalization, budget)?, sides })
     }
@@ -109,6 +112,32 @@ fn limit_forms(formulas: &mut Formulas, profiles: &[&Profile]) {
     {
         formulas.rule_out(needless);
     }
+    if profiles.iter().all(|profile| profile.verdicts == Verdicts::Istio) {
+        let hidden_dots = formulas.form(Form::HiddenDots);
+        formulas.rule_out(hidden_dots);
+    }
+}
+
+fn in_set(formulas: &mut Formulas, set: &PortSet) -> Term {
+    let listed = formulas.numbers(Field::Port, set.listed.iter().copied());
+    match (set.all_but, set.listed.is_empty()) {
+        (true, _) => formulas.not(listed),
+        (false, true) => Term::FALSE,
+        (false, false) => listed,
+    }
+}
+
+/// Hosts are modelled in lower case, which loses nothing unless a rule tells cases apart.
+fn check_host_case(profile: &Profile) -> Decided<()> {
+    let mut conditions = profile.policies.iter().flat_map(|policy| &policy.rules).flat_map(Rule::conditions);
+    if profile.verdicts == Verdicts::Istio
+        && conditions.any(|it| it.attribute.is_host() && it.attribute != Attribute::Host)
+    {
+        return Err(Undecided(
+            "a rule tests the host as a header, in which Istio tells upper case from lower".to_owned(),
+        ));
+    }
+    Ok(())
 }
 
 fn ports_of(formulas: &mut Formulas, profile: &Profile, protocol: Protocol) -> Term {
@@ -123,31 +152,44 @@ fn in_mode(formulas: &mut Formulas, profile: &Profile, mode: MtlsMode) -> Term {
     if is_default { formulas.not(exceptions) } else { exceptions }
 }
 
-impl<'a> Verdicts<'a> {
+impl<'a> Side<'a> {
     fn new(formulas: &mut Formulas, profile: &'a Profile) -> Decided<Self> {
+        check_host_case(profile)?;
         // A port gets a class of its own by being tested.
         formulas.numbers(Field::Port, profile.configured_ports());
         let domains = profile.mesh.accepted_trust_domains().map(|domain| Glob::exact(domain).text("/").any());
         let domains: Vec<Term> = domains.map(|glob| formulas.texts(Field::Identity, [glob])).collect();
-        let mut verdicts = Self { branches: Vec::new(), trusted: formulas.any(domains), rules: Vec::new() };
+        let mut side = Self { branches: Vec::new(), trusted: formulas.any(domains), rules: Vec::new() };
 
         let [on_http, on_tcp] = [Protocol::Http, Protocol::Tcp].map(|protocol| ports_of(formulas, profile, protocol));
         let not_http = [formulas.form(Form::Tcp), on_tcp];
         let not_http = formulas.any(not_http);
         let is_http = [on_http, formulas.not(not_http)];
         let is_http = formulas.any(is_http);
-        let mut view =
-            View { mesh: &profile.mesh, is_http, trusted_hops: profile.trusted_hops, tokens: Tokens::unread() };
+        let mut view = View {
+            mesh: &profile.mesh,
+            is_http,
+            verdicts: profile.verdicts,
+            trusted_hops: profile.trusted_hops,
+            as_from_peer: false,
+            tokens: Tokens::unread(),
+        };
 
         let is_mtls = formulas.present(Field::Identity);
         let [strict, disabled] = [MtlsMode::Strict, MtlsMode::Disable].map(|mode| in_mode(formulas, profile, mode));
-        let handshake = formulas.minus(verdicts.trusted, disabled);
+        let handshake = formulas.minus(side.trusted, disabled);
         let no_handshake = formulas.not(handshake);
         let malformed = formulas.form(Form::Malformed);
         let mut refusals = vec![
             (Decision::Deny, formulas.choose(is_mtls, no_handshake, strict)),
             (Decision::BadRequest, formulas.all([is_http, malformed])),
         ];
+
+        if profile.verdicts == Verdicts::Rbacd {
+            let guarded = in_set(formulas, &profile.ports_looking_at(Attribute::is_path, DryRun::Ignore));
+            let hidden_dots = formulas.form(Form::HiddenDots);
+            refusals.push((Decision::Deny, formulas.all([is_http, hidden_dots, guarded])));
+        }
 
         let mut asks = Term::FALSE;
         if let Some(authorizer) = &profile.authorizer {
@@ -156,9 +198,9 @@ impl<'a> Verdicts<'a> {
                     policy.action == Action::Custom && (authorizer.is_err() || policy.dry_run) == refuses
                 }
             };
-            refusals.push((Decision::Deny, verdicts.any_rule(formulas, &view, profile, custom(true))));
+            refusals.push((Decision::Deny, side.any_rule(formulas, &mut view, profile, custom(true))));
             let hears_tcp = authorizer.as_ref().is_ok_and(|authorizer| authorizer.protocol == AuthorizerProtocol::Grpc);
-            let matches = verdicts.any_rule(formulas, &view, profile, custom(false));
+            let matches = side.any_rule(formulas, &mut view, profile, custom(false));
             asks = if hears_tcp { matches } else { formulas.all([matches, is_http]) };
         }
 
@@ -171,36 +213,57 @@ impl<'a> Verdicts<'a> {
         refusals.push((Decision::Unauthenticated, formulas.all([is_http, view.tokens.refused])));
 
         let enforced = |action| move |policy: &AuthorizationPolicy| policy.action == action && !policy.dry_run;
-        refusals.push((Decision::Deny, verdicts.any_rule(formulas, &view, profile, enforced(Action::Deny))));
+        refusals.push((Decision::Deny, side.any_rule(formulas, &mut view, profile, enforced(Action::Deny))));
+        let http_only = in_set(formulas, &profile.http_only_ports());
+        refusals.push((Decision::Deny, formulas.minus(http_only, is_http)));
         if profile.policies.iter().any(|policy| enforced(Action::Allow)(policy)) {
-            let allowed = verdicts.any_rule(formulas, &view, profile, enforced(Action::Allow));
+            let allowed = side.any_rule(formulas, &mut view, profile, enforced(Action::Allow));
             refusals.push((Decision::Deny, formulas.not(allowed)));
         }
 
         let mut left = Term::TRUE;
         for (decision, taken) in refusals.into_iter().chain([(Decision::External, asks), (Decision::Allow, Term::TRUE)])
         {
-            verdicts.branches.push(Branch { decision, requests: formulas.all([left, taken]) });
+            side.branches.push(Branch { decision, requests: formulas.all([left, taken]) });
             left = formulas.minus(left, taken);
         }
-        verdicts.branches.retain(|branch| branch.requests != Term::FALSE);
-        Ok(verdicts)
+        side.branches.retain(|branch| branch.requests != Term::FALSE);
+        Ok(side)
     }
 
+    /// The policies that count have one action.
     fn any_rule(
         &mut self,
         formulas: &mut Formulas,
-        view: &View<'_>,
+        view: &mut View<'_>,
         profile: &'a Profile,
         counts: impl Fn(&AuthorizationPolicy) -> bool,
     ) -> Term {
-        let first = self.rules.len();
+        let is_mtls = formulas.present(Field::Identity);
+        let (first, mut peer_allowed) = (self.rules.len(), Vec::new());
         for policy in profile.policies.iter().filter(|policy| counts(policy)) {
             for (index, rule) in policy.rules.iter().enumerate() {
-                self.rules.push((policy, index, view.matches(formulas, policy.action, rule)));
+                let as_claimed = view.matches(formulas, policy.action, rule);
+                let mut as_from_peer = as_claimed;
+                if profile.doubts_forwarded_addresses()
+                    && rule.conditions().any(|it| it.attribute == Attribute::RemoteIp)
+                {
+                    view.as_from_peer = true;
+                    let matches = view.matches(formulas, policy.action, rule);
+                    view.as_from_peer = false;
+                    as_from_peer = formulas.choose(is_mtls, as_claimed, matches);
+                }
+                if policy.action == Action::Allow {
+                    peer_allowed.push(as_from_peer);
+                    self.rules.push((policy, index, as_claimed));
+                } else {
+                    self.rules.push((policy, index, formulas.any([as_claimed, as_from_peer])));
+                }
             }
         }
-        formulas.any(self.rules[first..].iter().map(|(.., matches)| *matches))
+        let matched = formulas.any(self.rules[first..].iter().map(|(.., matches)| *matches));
+        let peer_allowed = if peer_allowed.is_empty() { Term::TRUE } else { formulas.any(peer_allowed) };
+        formulas.all([matched, peer_allowed])
     }
 
     /// The requests that `rule` matches. Without a rule, all.

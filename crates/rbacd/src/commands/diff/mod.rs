@@ -16,7 +16,7 @@ use rbacd_sources::{Loaded, read_files};
 pub use render::text;
 pub use summary::explain_flags;
 
-use crate::{diagnostics, input::Input, output};
+use crate::{diagnostics, input::Input, output, verdicts::VerdictsFlag};
 
 #[derive(clap::Args)]
 #[command(override_usage = "rbacd diff [OPTIONS] <OLD> <NEW>\n       rbacd diff [OPTIONS] --kube <NEW>")]
@@ -42,6 +42,8 @@ pub struct Args {
     /// Leave out resources whose istio.io/rev label names another revision; "" reads all
     #[arg(long, default_value = "default")]
     revision: String,
+    #[command(flatten)]
+    verdicts: VerdictsFlag,
     /// Which changes make the exit status 1; an unknown answer and invalid files always do
     #[arg(long, value_enum, default_value_t = FailOn::Change)]
     fail_on: FailOn,
@@ -71,7 +73,7 @@ enum Format {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let (old, new, has_errors) = args.load().await?;
-    let diff = compare(&old, &new, args.budget, rbacd_compile::drained_ports);
+    let diff = compare(&args.verdicts.apply(old), &args.verdicts.apply(new), args.budget, rbacd_compile::drained_ports);
     match args.output {
         Format::Json => output::print_json(&diff)?,
         Format::Text => output::print(text(&diff))?,

@@ -1,0 +1,109 @@
+//! Where rbacd is stricter than Istio, so that no caller gets round a valid policy.
+
+mod host;
+mod path;
+mod port_set;
+
+pub use host::HostSpelling;
+pub use path::{PathPart, has_hidden_dot_segment, path_spellings};
+pub use port_set::PortSet;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Action, Attribute, AuthorizationPolicy, AuthorizerProtocol, Condition, DryRun, Profile, Protocol, Rule, Shared,
+};
+
+/// The product whose proxies are taken to enforce the policies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdicts {
+    Istio,
+    #[default]
+    Rbacd,
+}
+
+impl Action {
+    /// Whether a request gets further by not fitting the condition's values.
+    pub fn blocks(self, condition: &Condition) -> bool {
+        match self {
+            Self::Allow => condition.negated,
+            Self::Deny | Self::Custom => !condition.negated,
+            Self::Audit => false,
+        }
+    }
+}
+
+impl Attribute {
+    pub fn is_path(&self) -> bool {
+        *self == Self::Path || matches!(self, Self::Header(name) if name.eq_ignore_ascii_case(":path"))
+    }
+
+    pub fn is_method(&self) -> bool {
+        *self == Self::Method || matches!(self, Self::Header(name) if name.eq_ignore_ascii_case(":method"))
+    }
+}
+
+impl Profile {
+    /// The same policies, enforced by Istio.
+    pub fn under_istio(&self) -> Self {
+        Self { verdicts: Verdicts::Istio, ..self.clone() }
+    }
+
+    /// Whether Istio may let through what these policies are meant to stop.
+    pub fn has_loopholes_in_istio(&self) -> bool {
+        let has_loophole = |policy: &Shared<AuthorizationPolicy>| {
+            policy.rules.iter().flat_map(Rule::conditions).any(|condition| match &condition.attribute {
+                Attribute::RemoteIp => self.trusted_hops.is_none(),
+                other => (*other == Attribute::Path || other.is_host()) && policy.action.blocks(condition),
+            })
+        };
+        self.policies.iter().any(has_loophole) || !self.http_only_ports().is_empty()
+    }
+
+    /// A plaintext caller must pass both as from the address in `X-Forwarded-For` and as from its own.
+    pub fn doubts_forwarded_addresses(&self) -> bool {
+        self.verdicts == Verdicts::Rbacd && self.trusted_hops.is_none()
+    }
+
+    /// The ports on which a rule that can refuse looks at such an attribute.
+    pub fn ports_looking_at(&self, is_wanted: fn(&Attribute) -> bool, dry_run: DryRun) -> PortSet {
+        let can_refuse = |policy: &AuthorizationPolicy| match policy.action {
+            Action::Allow | Action::Deny => !policy.dry_run || dry_run == DryRun::Enforce,
+            Action::Custom => true,
+            Action::Audit => false,
+        };
+        let looks = |conditions: &[Condition]| conditions.iter().any(|condition| is_wanted(&condition.attribute));
+        let mut ports = PortSet::default();
+        for rule in self.policies.iter().filter(|policy| can_refuse(policy)).flat_map(|policy| &policy.rules) {
+            let in_every_operation = looks(&rule.when);
+            ports.add_reached_by(rule, |operation| in_every_operation || looks(operation));
+        }
+        ports
+    }
+
+    /// The ports on which the external authorizer may be asked.
+    pub fn ports_with_authorizer(&self) -> PortSet {
+        let asks = |policy: &AuthorizationPolicy| policy.action == Action::Custom && !policy.dry_run;
+        let mut ports = PortSet::default();
+        for rule in self.policies.iter().filter(|policy| asks(policy)).flat_map(|policy| &policy.rules) {
+            ports.add_reached_by(rule, |_| true);
+        }
+        ports
+    }
+
+    /// The ports that refuse what is not HTTP, because it would skip a check that only HTTP gets.
+    pub fn http_only_ports(&self) -> PortSet {
+        let mut rules = self.token_rules.iter().map(|token| token.rule());
+        let relies_on_tokens = self.request_authentications.iter().any(|policy| policy.fails_closed)
+            || rules.any(|rule| rule.required || !rule.claim_headers.is_empty() || !rule.payload_header.is_empty());
+        let mut ports = match &self.authorizer {
+            _ if self.verdicts == Verdicts::Istio => PortSet::default(),
+            _ if relies_on_tokens => PortSet::all(),
+            Some(Ok(authorizer)) if authorizer.protocol != AuthorizerProtocol::Grpc => self.ports_with_authorizer(),
+            _ => PortSet::default(),
+        };
+        let declared_tcp = self.ports.iter().filter(|(_, protocol)| **protocol == Protocol::Tcp);
+        ports.intersect(PortSet { all_but: true, listed: declared_tcp.map(|(port, _)| *port).collect() });
+        ports
+    }
+}

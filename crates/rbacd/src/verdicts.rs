@@ -1,0 +1,26 @@
+//! The flag that says whose verdicts an offline command gives.
+
+use clap::ValueEnum;
+use rbacd_policy::{Catalog, Verdicts};
+
+#[derive(clap::Args)]
+pub struct VerdictsFlag {
+    /// Answer as if this product enforced every workload [default: rbacd, with a note where Istio is more open]
+    #[arg(long, value_enum, value_name = "PRODUCT")]
+    verdicts: Option<Product>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Product {
+    Istio,
+    Rbacd,
+}
+
+impl VerdictsFlag {
+    pub fn apply(&self, catalog: Catalog) -> Catalog {
+        catalog.with_verdicts(self.verdicts.map(|product| match product {
+            Product::Istio => Verdicts::Istio,
+            Product::Rbacd => Verdicts::Rbacd,
+        }))
+    }
+}
