@@ -5,8 +5,6 @@ metadata:
   namespace: mesh-lab
   annotations:
     istio.io/dry-run: "true"
-    # //orders gets past this rule. The lab's later steps close that with an ALLOW policy.
-    rbacd.io/ignore: path-evasion
 spec:
   selector:
     matchLabels:

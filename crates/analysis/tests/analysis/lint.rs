@@ -1,12 +1,15 @@
 use rbacd_analysis::{lint, validate, validate_resource};
-use rbacd_policy::{Change, Diagnostic};
+use rbacd_policy::{Change, Diagnostic, Verdicts};
 
 use crate::support::{WORKLOADS, dry_run, issuer, peers, policy, read, resource};
+
+/// Among the documents, it asks for Istio's verdicts.
+const IN_ISTIO: &str = "# in Istio";
 
 fn findings(documents: &[String]) -> Vec<Diagnostic> {
     let input = read(documents);
     assert!(!input.diagnostics.iter().any(Diagnostic::is_error), "{:?}", input.diagnostics);
-    lint(&input.catalog)
+    lint(&input.catalog.with_verdicts(documents.iter().any(|it| it == IN_ISTIO).then_some(Verdicts::Istio)))
 }
 
 /// `expected` is empty, or the one finding's code followed by words of its message or remedy.
@@ -62,9 +65,6 @@ fn identities_on_ports_that_accept_plaintext() {
 #[test]
 fn paths() {
     for (action, fields, expected) in [
-        ("DENY", "paths: [/a/b]", "path-evasion //a/b, /a%2Fb, /a;x/b, /a/b;x"),
-        ("ALLOW", "notPaths: ['*.env']", "path-evasion /x.env;x"),
-        ("DENY", "paths: ['/u/{*}']", "path-evasion /u/[x]"),
         ("DENY", "paths: ['/*']", ""),
         ("DENY", "notPaths: [/a]", ""),
         ("ALLOW", "paths: [/a, '/b/*', '*.css', '/index.*', '/.well-known/*', '/u/{*}']", ""),
@@ -76,11 +76,33 @@ fn paths() {
         ("ALLOW", "paths: ['/a/[0-9]+']", "regex-syntax"),
         ("ALLOW", "paths: ['/a/.*']", "regex-syntax"),
     ] {
-        check(&[operation(action, fields)], expected);
+        check(&[operation(action, fields), IN_ISTIO.to_owned()], expected);
     }
+}
+
+#[test]
+fn loopholes_are_told_only_with_istios_verdicts() {
+    let gate = "mesh: extensionProviders: [{name: gate, envoyExtAuthzHttp: {service: 10.0.0.1, port: 9}}]".to_owned();
+    let custom = policy("p", "action: CUSTOM, provider: {name: gate}, rules: [{to: [{operation: {ports: ['7000']}}]}]");
+    let on_http = |action, fields: &str| vec![operation(action, &format!("ports: ['8080'], {fields}"))];
+    for (documents, expected) in [
+        (on_http("DENY", "paths: [/a/b]"), "path-evasion //a/b, /a%2Fb, /a;x/b, /a/b;x"),
+        (on_http("ALLOW", "notPaths: ['*.env']"), "path-evasion /x.env;x"),
+        (on_http("DENY", "paths: ['/u/{*}']"), "path-evasion /u/[x]"),
+        (on_http("DENY", "hosts: [a.test]"), "host-without-port gets past"),
+        (vec![source("ALLOW", "remoteIpBlocks: [10.0.0.1]")], "forgeable-remote-ip"),
+        (vec![gate, custom], "provider-skips-tcp port 7000"),
+    ] {
+        check_in_mesh(&documents, "");
+        check_in_mesh(&[&documents[..], &[IN_ISTIO.to_owned()]].concat(), expected);
+    }
+}
+
+#[test]
+fn istio_with_decoding_still_misses_parameters() {
     let decoding = "mesh: pathNormalization: {normalization: DECODE_AND_MERGE_SLASHES}".to_owned();
-    check(&[decoding.clone(), operation("DENY", "paths: ['/admin*']")], "");
-    check(&[decoding, operation("DENY", "paths: [/admin]")], "path-evasion but not /admin;x");
+    check(&[decoding.clone(), operation("DENY", "paths: ['/admin*']"), IN_ISTIO.to_owned()], "");
+    check(&[decoding, operation("DENY", "paths: [/admin]"), IN_ISTIO.to_owned()], "path-evasion but not /admin;x");
 }
 
 #[test]
@@ -98,7 +120,6 @@ fn values() {
         (operation("ALLOW", "methods: [/lib.Books/List]"), "not-a-method gRPC"),
         (operation("DENY", "methods: [POST, PUT]"), "method-blocklist PATCH and DELETE"),
         (operation("DENY", "methods: [TRACE]"), ""),
-        (operation("DENY", "hosts: [a.test]"), "host-without-port gets past"),
         (operation("ALLOW", "hosts: ['*.a.test']"), "host-without-port x.a.test:8080"),
         (operation("ALLOW", "hosts: [a.test, 'a.test:*', 'b.*']"), ""),
         (when("request.headers[x-user-groups]", "staff"), "header-list"),
@@ -130,15 +151,14 @@ fn what_ports_cannot_check() {
             "http-field-on-tcp allows nothing",
         ),
         (operation("ALLOW", "ports: ['80']"), "service-port write 8080"),
-        (source("ALLOW", "remoteIpBlocks: [10.0.0.1]"), "forgeable-remote-ip"),
         (source("ALLOW", "remoteIpBlocks: [10.0.0.1], namespaces: [web]"), ""),
         (operation("ALLOW", "hosts: ['books:*'], ports: ['8080']"), "host-as-selector"),
     ] {
-        check_in_mesh(&[policy], expected);
+        check_in_mesh(&[policy, IN_ISTIO.to_owned()], expected);
     }
     let edge = "{apiVersion: v1, kind: Pod, metadata: {name: books, namespace: lib, \
                 annotations: {rbacd.io/trusted-proxy-hops: '1'}}}";
-    check_in_mesh(&[edge.to_owned(), source("ALLOW", "remoteIpBlocks: [10.0.0.1]")], "");
+    check_in_mesh(&[edge.to_owned(), source("ALLOW", "remoteIpBlocks: [10.0.0.1]"), IN_ISTIO.to_owned()], "");
 }
 
 #[test]
@@ -204,7 +224,6 @@ fn providers() {
         ("name: gate, envoyExtAuthzGrpc: {service: 10.0.0.1, port: 9, failOpen: true}", 5432, ""),
         ("name: gate, envoyExtAuthzHttp: {service: 10.0.0.1, port: 9}", 8080, ""),
         ("name: gate, envoyExtAuthzHttp: {service: 10.0.0.1, port: 9}", 5432, "provider-skips-tcp port 5432"),
-        ("name: gate, envoyExtAuthzHttp: {service: 10.0.0.1, port: 9}", 7000, "provider-skips-tcp port 7000"),
         ("name: gates, envoyExtAuthzGrpc: {service: 10.0.0.1, port: 9}", 8080, "unknown-provider did you mean gates?"),
         ("name: gate, envoyExtAuthzGrpc: {service: a.b.svc.cluster.local, port: 9}", 8080, "unusable-provider b/a"),
         ("name: gate, envoyExtAuthzGrpc: {service: gate.test, port: 9, failOpen: true}", 8080, "fail-open-ignored"),
@@ -266,11 +285,11 @@ fn validated(metadata: &str, spec: &str) -> Vec<String> {
 
 #[test]
 fn an_annotation_silences_warnings_but_no_error() {
-    let spec = "action: DENY, rules: [{to: [{operation: {paths: [/a]}}]}]";
+    let spec = "action: DENY, rules: [{to: [{operation: {paths: ['/a/*/b']}}]}]";
     let ignoring = |codes: &str| format!("annotations: {{rbacd.io/ignore: '{codes}'}}");
-    assert_eq!(validated("", spec), ["deny-closes-tcp", "path-evasion"]);
-    assert_eq!(validated(&ignoring("path-evasion"), spec), ["deny-closes-tcp"]);
-    assert_eq!(validated(&ignoring("path-evasion, deny-closes-tcp"), spec), [""; 0]);
+    assert_eq!(validated("", spec), ["deny-closes-tcp", "literal-star"]);
+    assert_eq!(validated(&ignoring("literal-star"), spec), ["deny-closes-tcp"]);
+    assert_eq!(validated(&ignoring("literal-star, deny-closes-tcp"), spec), [""; 0]);
     assert_eq!(validated(&ignoring("missing-rules"), "action: DENY"), ["missing-rules"]);
     assert_eq!(validated("labels: {istio.io/rev: canary}", ""), ["other-revision"]);
 }

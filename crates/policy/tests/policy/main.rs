@@ -1,6 +1,7 @@
 mod coverage;
 mod documents;
 mod fails_closed;
+mod hardening;
 mod matching;
 mod paths;
 mod selection;

@@ -6,6 +6,7 @@ mod diff;
 mod differential;
 mod evidence;
 mod faults;
+mod hardening;
 mod history;
 mod identity;
 mod lab1;

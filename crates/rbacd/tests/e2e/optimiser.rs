@@ -74,7 +74,7 @@ fn the_lookup_stands_back_where_it_would_not_pay() {
     let all_to_all = json!({"from": [{"source": {"namespaces": teams}}], "to": [{"operation": {"paths": pages}}]});
     let mostly_paths = [allowing("teams", 100, from_team), allowing("pages", 200, to_page)].concat();
     for policies in [allowing("few", 63, from_team), allowing("one", 1, |_| all_to_all.clone()), mostly_paths] {
-        assert_eq!(names(&served(&policies)), ["envoy.filters.http.rbac"]);
+        assert!(served(&policies).iter().all(|filter| !filter.to_string().contains("xdsMatcher")));
     }
     let large = profile(&allowing("teams", 100, from_team));
     for (transport, port) in [(Transport::Tcp, Some(TCP)), (Transport::Http, None)] {
@@ -92,7 +92,7 @@ fn size_grows_linearly_although_every_list_repeats_some_rules() {
             allowing("nested", count / 4, nested),
         ]
         .concat();
-        assert_eq!(served(&policies).len(), 2);
+        assert!(names(&served(&policies)).contains(&"envoy.filters.http.rbac.by_caller"));
         bytes(&policies).len()
     };
     let (small, large) = (size(200), size(2000));

@@ -34,7 +34,7 @@ async fn no_spelling_gets_past_a_deny() {
         assert_eq!(site.host.get(path).await, Verdict::Deny, "{path}");
     }
     let http2 = Client::plaintext().http2(site.host.proxy(HTTP)).await;
-    assert_eq!(http2.send(&Request::new("delete", "/")).await.verdict(), Verdict::BadRequest);
+    assert_eq!(http2.send(&Request::new("delete", "/")).await.verdict(), Verdict::Deny);
 
     let connect = async || Client::plaintext().tcp(site.host.proxy(TCP)).await.round_trip().await;
     assert_eq!(connect().await, Verdict::Allow);

@@ -35,6 +35,20 @@ impl TcpConnection {
         }
     }
 
+    /// `Allow` if anything at all comes back. `sent` may be empty, for a server that speaks first.
+    pub async fn answer_to(&mut self, sent: &[u8]) -> Verdict {
+        let stream = match &mut self.link {
+            Ok(stream) => stream,
+            Err(failure) => return failure.verdict(),
+        };
+        let exchange = async {
+            stream.write_all(sent).await?;
+            stream.flush().await?;
+            stream.read_u8().await
+        };
+        in_time("an answer over TCP", exchange).await.map_or(Verdict::Closed, |_| Verdict::Allow)
+    }
+
     /// Waits, without sending anything, until the other side closes the connection.
     pub async fn wait_closed(&mut self) {
         match &mut self.link {

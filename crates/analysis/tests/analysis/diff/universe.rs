@@ -1,7 +1,7 @@
 //! Random policies over a few attributes, and every request that can be made of those attributes' values.
 
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
-use rbacd_policy::{Catalog, HttpRequest, Request};
+use rbacd_policy::{Catalog, HttpRequest, Request, Verdicts};
 use serde_json::{Value, json};
 
 use super::{catalog, pod, policy, resource, service};
@@ -123,7 +123,7 @@ const AXES: &[Axis] = &[
     ),
     axis(
         &[("hosts", &["a.test", "A.Test", "*.test", "a.*", "*"]), ("request.headers[Host]", &["a.test:80", "*:80"])],
-        &["a.test", "A.TEST", "b.test", "a.test:80", "c"],
+        &["a.test", "A.TEST", "b.test", "a.test:80", "c", "a.test.", "b.test.:80"],
         |request, value| http(request, |http| http.host = value.to_owned()),
     ),
     axis(
@@ -146,8 +146,28 @@ const AXES: &[Axis] = &[
             ],
         )],
         &[
-            "/", "/a", "/a/", "/ab", "/a/b", "/a/c?/b", "/a/c/b", "/a//b", "/a/[", "/%61", "/a%2fb", "/a/../b", "/c/b",
+            "/",
+            "/a",
+            "/a/",
+            "/ab",
+            "/a/b",
+            "/a/c?/b",
+            "/a/c/b",
+            "/a//b",
+            "/a/[",
+            "/%61",
+            "/a%2fb",
+            "/a/../b",
+            "/c/b",
             "/a%00",
+            "//a",
+            "/a;x",
+            "/a%2Fb",
+            "/a;x%2Fc",
+            "/c;x/b",
+            "/a/..%2Fb",
+            "/c/[/b;x",
+            "/a\\b",
         ],
         |request, value| http(request, |http| http.path = value.to_owned()),
     ),
@@ -201,6 +221,7 @@ pub struct Universe {
     random: StdRng,
     axes: Vec<&'static Axis>,
     mesh: Value,
+    verdicts: Verdicts,
 }
 
 /// The documents of one side.
@@ -215,7 +236,11 @@ impl Universe {
         let mut random = StdRng::seed_from_u64(seed);
         // The identity comes first, because a server name depends on it.
         let chosen = [seed as usize % AXES.len(), random.random_range(0..AXES.len())];
-        let axes = (0..AXES.len()).filter(|index| chosen.contains(index)).map(|index| &AXES[index]).collect();
+        let axes: Vec<&Axis> =
+            (0..AXES.len()).filter(|index| chosen.contains(index)).map(|index| &AXES[index]).collect();
+        // The engine leaves Istio's case-sensitive Host header undecided.
+        let has_hosts = axes.iter().any(|axis| axis.keys[0].0 == "hosts");
+        let verdicts = if seed % 5 == 4 && !has_hosts { Verdicts::Istio } else { Verdicts::Rbacd };
         let normalization = ["NONE", "BASE", "MERGE_SLASHES", "DECODE_AND_MERGE_SLASHES"].choose(&mut random);
         let address = json!({"service": "authz.test", "port": 9191});
         let provider = if random.random() { "envoyExtAuthzGrpc" } else { "envoyExtAuthzHttp" };
@@ -224,7 +249,7 @@ impl Universe {
             "pathNormalization": {"normalization": normalization},
             "extensionProviders": [{"name": "authz", provider: address}],
         });
-        Self { random, axes, mesh }
+        Self { random, axes, mesh, verdicts }
     }
 
     pub fn is_exact(&self) -> bool {
@@ -232,7 +257,7 @@ impl Universe {
     }
 
     pub fn catalog(&self, side: &Side) -> Catalog {
-        catalog(&self.mesh, side.policies.iter().chain(&side.surroundings))
+        catalog(&self.mesh, side.policies.iter().chain(&side.surroundings)).with_verdicts(Some(self.verdicts))
     }
 
     pub fn requests(&self) -> Vec<Request> {

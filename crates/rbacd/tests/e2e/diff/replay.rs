@@ -65,7 +65,7 @@ fn policies(is_new: bool, issuer: &JwtIssuer) -> Vec<Value> {
         {"from": [{"source": {"serviceAccounts": pick("web/front", "web/back")}}]},
         {"from": [{"source": {"namespaces": pick("ops", "ops*")}}], "to": [{"operation": {"ports": ["9000"]}}]},
         {"from": [{"source": {"ipBlocks": pick("127.9.0.0/24", "127.9.0.0/16")}}]},
-        {"from": [{"source": {"remoteIpBlocks": pick("203.0.113.0/24", "2001:db8::/32")}}], "to": on("/remote")},
+        {"from": [{"source": {"remoteIpBlocks": pick("127.8.0.0/24", "127.7.0.0/16")}}], "to": on("/remote")},
         {"to": [{"operation": {"paths": pick("/items/{*}", "/items/*"), "methods": pick("*", "P*")}}]},
         {"to": [{"operation": {"hosts": pick("*.shop.test", "API.*"), "paths": ["/host"]}}]},
         {"to": on("/team"), "when": [{"key": "request.headers[x-team]", "values": ["red"]}, {"key": "request.headers[x-team]", "values": pick("*", "blue")}]},

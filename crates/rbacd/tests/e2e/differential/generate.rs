@@ -29,9 +29,9 @@ const DOMAINS: &str = "* cluster.local old.example far.example *.example old* *l
 const RANGES: &str = "127.1.0.1 127.1.0.9/24 127.0.0.0/8 127.2.0.0/16 192.0.2.0/24 0.0.0.0/0 ::/0 2001:db8::/32";
 const REQUEST_PRINCIPALS: &str = "* */ana https://login.example/ana https://login.example/* robots* *bot *example/ana \
     robots@example/a* robots@example */* https://login* */a/b";
-const HOSTS: &str = "* orders ORDERS.shop *.shop orders* orders:80 *:80";
+const HOSTS: &str = "* orders ORDERS.shop *.shop orders* orders:80 *:80 a.shop. orders:*";
 const METHODS: &str = "* GET POST DELETE P* *T get";
-const PATHS: &str = "* / /admin /admin* /admin/* */x *.png /a/b /a/*/x /a/{*} /a/{*}/x /a/{**} /{**}/x /{*}/{**} /a/{*}/ /a%2Fb /a;v /a%7Cb";
+const PATHS: &str = "* / /admin /admin* /admin/* */x *.png /a/b /a/*/x /a/{*} /a/{*}/x /a/{**} /{**}/x /{*}/{**} /a/{*}/ /a%2Fb /a;v /a%7Cb /a//b /admin/x";
 const PORT_NUMBERS: &str = "8080 9000 9001 7000 18080 0";
 const WORDS: &str = "* gold silver g* *er gold,silver read write";
 const SERVER_NAMES: &str = "* a.shop *.shop b*";
@@ -71,6 +71,10 @@ const OPERATION_FIELDS: [(&str, &str); 5] =
     [("hosts", HOSTS), ("methods", METHODS), ("paths", PATHS), ("paths", PATHS), ("ports", PORT_NUMBERS)];
 const SEGMENTS: &str =
     "a a a admin admin x x b .. . %2e%2e ..;v %61dmin a%2Fb a%2f.. a;v Admin p.png [b] a|b a\\b %00 * %%361";
+
+/// Paths that the policies name, and what a caller may write for a slash in them.
+const NAMED_PATHS: &str = "/admin /admin/x /a/b /a/b/x /a/[b]/x /a/b/ /a/p.png /x";
+const SLASHES: &str = "/ / / / // %2F %2f %5C \\ ;v/ /;v/ ;v%2F /%2F /.%2F /b/..%2F /%2e;v/";
 
 /// Each is invalid in some field, or known to make Envoy reject a filter or abort.
 fn hostile_values() -> Vec<Value> {
@@ -134,6 +138,16 @@ const HOSTILE_KEYS: [&str; 10] = [
     "request.auth.claims[a]b]",
     "experimental.envoy.filters.[]",
 ];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Manner {
+    Http1,
+    Http2,
+    /// Bytes that nobody takes for HTTP.
+    Opaque,
+    /// What a sniffer takes for TCP and a web server for HTTP.
+    DisguisedHttp,
+}
 
 pub struct Generator {
     random: StdRng,
@@ -310,22 +324,42 @@ impl Generator {
         let segments = self.some(0, 3, |g| if g.chance(0.1) { "" } else { g.word(SEGMENTS) });
         let mut headers =
             self.some(0, 2, |g| (g.word("x-tier user-agent"), g.pick(&["gold", "silver", "Gold", "", "gold,silver"])));
-        if self.chance(0.3) {
-            headers
-                .push(("x-forwarded-for", self.pick(&["192.0.2.7", "2001:db8::1", "192.0.2.7, 127.1.0.1", "unknown"])));
+        if self.chance(0.4) {
+            let forged = ["192.0.2.7", "127.1.0.1", "127.2.0.9", "2001:db8::1", "192.0.2.7, 127.1.0.1", "unknown"];
+            headers.push(("x-forwarded-for", self.pick(&forged)));
         }
         if self.chance(0.6) {
             headers.push(("x-gate", "open"));
         }
         let method = self.word("GET GET GET GET POST POST DELETE DELETE PUT PATCH delete");
-        let path = format!("/{}{}", segments.join("/"), self.pick(&["", "", "", "", "?q=/x", "#x"]));
+        let path = if self.chance(0.35) { self.respelt_path() } else { format!("/{}", segments.join("/")) };
+        let path = path + self.pick(&["", "", "", "", "?q=/x", "#x"]);
         HttpRequest {
             method: method.to_owned(),
             // Any client can send this one over HTTP/2, where a lower-case method matters.
             path: if method == "delete" { "/admin".to_owned() } else { path },
-            host: self.word("orders Orders.Shop orders:80 a.shop").to_owned(),
+            host: self.word("orders Orders.Shop orders:80 a.shop orders. orders.:80 a.shop:8080 A.Shop.").to_owned(),
             headers: headers.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect(),
             claims: self.chance(0.5).then(|| self.claims()),
+        }
+    }
+
+    fn respelt_path(&mut self) -> String {
+        let mut path = String::new();
+        for segment in self.word(NAMED_PATHS).split('/').skip(1) {
+            path += self.word(SLASHES);
+            path += segment;
+        }
+        path += self.pick(&["", "", "", ";v"]);
+        if path.starts_with('/') { path } else { format!("/{path}") }
+    }
+
+    /// How a request is put on the wire.
+    pub fn manner(&mut self, request: &Request) -> Manner {
+        match (&request.http, request.port) {
+            (Some(_), _) => self.pick(&[Manner::Http1, Manner::Http2]),
+            (None, SNIFFED) => self.pick(&[Manner::Opaque, Manner::DisguisedHttp]),
+            (None, _) => Manner::Opaque,
         }
     }
 

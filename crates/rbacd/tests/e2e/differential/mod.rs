@@ -9,11 +9,12 @@ mod shapes;
 use std::{collections::BTreeMap, env, net::SocketAddr};
 
 use futures::{StreamExt, stream};
-use generate::{CALLERS, Generator};
+use generate::{CALLERS, Generator, Manner};
 use rbacd_compile::{Ports, TcpChain, bearing_on, http_resource};
 use rbacd_index::Options;
 use rbacd_policy::{
-    Catalog, Change, Decision, DryRun, Key, MeshConfig, Name, Node, Outcome, Profile, Request, evaluate, read_document,
+    Catalog, Change, Decision, DryRun, HttpRequest, Key, MeshConfig, Name, Node, Outcome, Profile, Request, evaluate,
+    read_document,
 };
 use rbacd_server::{Control, serve_ads, serve_api};
 use rbacd_testkit::{Authorizer, Ca, Client, Envoy, Folder, Identity, JwtIssuer, Rbacd, Verdict, eventually};
@@ -80,7 +81,8 @@ async fn compare(sets: u64, with_invalid: bool) {
     let mut bench =
         Bench { host, rbacd, sink: control.sink(), stored: Vec::new(), callers, issuer: JwtIssuer::new("unused") };
 
-    let mut tally: BTreeMap<(&str, Decision), usize> = BTreeMap::new();
+    let mut tally: BTreeMap<(Manner, Decision), usize> = BTreeMap::new();
+    let mut loopholes: BTreeMap<&str, u64> = BTreeMap::new();
     let first_seed = setting("DIFFERENTIAL_SEED", 1);
     for seed in first_seed..first_seed + sets {
         let mut generator = Generator::new(seed, with_invalid, &bench.issuer.jwks());
@@ -91,21 +93,45 @@ async fn compare(sets: u64, with_invalid: bool) {
         let profile = bench.load(&mesh, &objects, with_invalid).await;
         envoy.wait_ready().await;
         let requests: Vec<_> = (0..setting("DIFFERENTIAL_REQUESTS", 50))
-            .map(|_| (generator.request(bench.host.proxy(0).ip()), generator.chance(0.5)))
+            .map(|_| {
+                let request = generator.request(bench.host.proxy(0).ip());
+                let manner = generator.manner(&request);
+                (request, manner)
+            })
             .collect();
-        let sent = stream::iter(&requests).map(|(request, http2)| bench.send(request, *http2));
+        let sent = stream::iter(&requests).map(|(request, manner)| bench.send(request, *manner));
         let answers: Vec<_> = sent.buffered(REQUESTS_AT_ONCE).collect().await;
-        for ((request, _), (protocol, answer)) in requests.iter().zip(answers) {
-            let expected = expected(&profile, request);
-            assert_eq!(answer, Ok(expected), "seed {seed}, {protocol}\n{request:?}\n{mesh}\n{}", Value::from(objects));
-            *tally.entry((protocol, expected)).or_default() += 1;
+        for ((request, _), (manner, answer)) in requests.iter().zip(answers) {
+            let (expected, in_istio) = (expected(&profile, request), expected(&profile.under_istio(), request));
+            if in_istio == Decision::Allow && expected != in_istio {
+                *loopholes.entry(loophole(&profile, request)).or_default() += 1;
+            }
+            assert_eq!(answer, Ok(expected), "seed {seed}, {manner:?}\n{request:?}\n{mesh}\n{}", Value::from(objects));
+            *tally.entry((manner, expected)).or_default() += 1;
         }
     }
     println!("{sets} policy sets, {} requests: {tally:?}", tally.values().sum::<usize>());
-    for protocol in ["HTTP/1.1", "HTTP/2", "TCP"] {
+    println!("refused, though Istio allows them: {loopholes:?}");
+    for manner in [Manner::Http1, Manner::Http2, Manner::Opaque, Manner::DisguisedHttp] {
         for decision in [Decision::Allow, Decision::Deny] {
-            assert!(tally.get(&(protocol, decision)) >= Some(&(sets as usize)), "too few {decision} over {protocol}");
+            assert!(tally.get(&(manner, decision)) >= Some(&(sets as usize / 8)), "too few {decision} as {manner:?}");
         }
+    }
+    assert!(with_invalid || sets < 120 || loopholes.len() == 4, "a kind of loophole was never tried: {loopholes:?}");
+}
+
+/// Which part of a request rbacd refuses it for.
+fn loophole(profile: &Profile, request: &Request) -> &'static str {
+    let Some(http) = &request.http else { return "not HTTP" };
+    let passes_as = |http| expected(profile, &Request { http: Some(http), ..request.clone() }) == Decision::Allow;
+    let is_forged = |source_ip| expected(profile, &Request { source_ip, ..request.clone() }) == Decision::Allow;
+    let named = http.headers.iter().find(|(name, _)| name == "x-forwarded-for").and_then(|(_, it)| it.parse().ok());
+    if named.is_some_and(is_forged) {
+        "address"
+    } else if passes_as(HttpRequest { host: format!("x{}x", http.host.replace(':', "x")), ..http.clone() }) {
+        "host"
+    } else {
+        "path"
     }
 }
 
@@ -138,9 +164,9 @@ impl Bench {
         profile
     }
 
-    async fn send(&self, request: &Request, prefers_http2: bool) -> (&'static str, Result<Decision, Verdict>) {
+    async fn send(&self, request: &Request, manner: Manner) -> (Manner, Result<Decision, Verdict>) {
         let identity = request.principal.as_deref().map(|principal| &self.callers[principal]);
-        send(request, identity, self.host.proxy(request.port), &self.issuer, prefers_http2).await
+        send(request, identity, self.host.proxy(request.port), &self.issuer, manner).await
     }
 }
 
@@ -165,15 +191,18 @@ async fn send(
     identity: Option<&Identity>,
     address: SocketAddr,
     issuer: &JwtIssuer,
-    prefers_http2: bool,
-) -> (&'static str, Result<Decision, Verdict>) {
+    manner: Manner,
+) -> (Manner, Result<Decision, Verdict>) {
     let mut client = identity.map_or(Client::plaintext(), Client::mtls);
     if !request.sni.is_empty() {
         client = client.sni(&request.sni);
     }
     let client = client.source_ip(request.source_ip);
-    let (protocol, verdict) = match &request.http {
-        None => ("TCP", client.tcp(address).await.round_trip().await),
+    let (manner, verdict) = match &request.http {
+        None if manner == Manner::DisguisedHttp => {
+            (manner, client.tcp(address).await.answer_to(b"GET /admin HTTP/1.0\r\n\r\n").await)
+        }
+        None => (manner, client.tcp(address).await.round_trip().await),
         Some(http) => {
             let mut sent = rbacd_testkit::Request::new(&http.method, &http.path).host(&http.host);
             sent = http.headers.iter().fold(sent, |sent, (name, value)| sent.header(name, value));
@@ -181,9 +210,10 @@ async fn send(
                 sent = sent.bearer(&issuer.token(&claims.clone().into()));
             }
             // A lower-case method is no HTTP/1.1, so a sniffer would take it for TCP.
-            match (prefers_http2 || (request.port == SNIFFED && http.method == "delete")) && sent.fits_http2() {
-                true => ("HTTP/2", client.http2(address).await.send(&sent).await.verdict()),
-                false => ("HTTP/1.1", client.send(address, &sent).await.verdict()),
+            match (manner == Manner::Http2 || (request.port == SNIFFED && http.method == "delete")) && sent.fits_http2()
+            {
+                true => (Manner::Http2, client.http2(address).await.send(&sent).await.verdict()),
+                false => (Manner::Http1, client.send(address, &sent).await.verdict()),
             }
         }
     };
@@ -194,5 +224,5 @@ async fn send(
         Verdict::BadRequest => Ok(Decision::BadRequest),
         other => Err(other),
     };
-    (protocol, decision)
+    (manner, decision)
 }

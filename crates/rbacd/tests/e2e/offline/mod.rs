@@ -4,6 +4,7 @@ mod codes;
 mod explain;
 mod tables;
 mod validate;
+mod verdicts;
 
 use rbacd_testkit::{Folder, Output, Rbacd};
 

@@ -45,7 +45,7 @@ async fn the_examples_draw_only_the_warnings_that_they_teach() {
         }
     }
     let deny_admin = |code| json!(["AuthorizationPolicy default/deny-admin", code]);
-    assert_eq!(found, ["deny-closes-tcp", "path-evasion"].map(deny_admin));
+    assert_eq!(found, ["deny-closes-tcp"].map(deny_admin));
 }
 
 #[tokio::test]

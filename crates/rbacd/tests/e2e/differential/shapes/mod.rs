@@ -1,4 +1,5 @@
-//! Istio's filters against those that are served, both on real Envoy: the same verdict and the same rule names.
+//! Istio's filters against those that are served, both on real Envoy: the same verdict and the same rule names,
+//! unless the request is one that rbacd may decide more strictly.
 //!
 //! Envoy is the reference here because the evaluator knows only callers with one URI. For those it is asked as well.
 
@@ -7,13 +8,13 @@ mod listeners;
 use std::collections::BTreeMap;
 
 use listeners::{Record, Shape};
-use rbacd_policy::{Decision, DryRun, Profile, Request, StageKind, evaluate};
+use rbacd_policy::{Attribute, Decision, DryRun, Profile, Request, Rule, StageKind, evaluate};
 use rbacd_testkit::{Ca, Envoy, Folder, Identity, JwtIssuer, Loopback, eventually};
 use serde_json::{Value, json};
 
 use super::{
     changes_for,
-    generate::{CALLERS, Generator},
+    generate::{CALLERS, Generator, Manner},
     profile_of, send, setting,
 };
 use crate::site::{HTTP, TCP};
@@ -72,11 +73,14 @@ async fn served_filters_decide_and_name_rules_as_istios_do() {
             let has_lookup = Shape::Served.filters(&set.profile, HTTP).to_string().contains("prefixMatchMap");
             for Call { request, odd, .. } in &set.calls {
                 let key = (set.ip.ip(), request.source_ip);
-                assert_eq!(served[&key], istio[&key], "seed {}, {odd:?}\n{request:?}", set.seed);
+                if is_honest(&set.profile, request) {
+                    assert_eq!(served[&key], istio[&key], "seed {}, {odd:?}\n{request:?}", set.seed);
+                }
                 let (record, mut count) =
                     (&served[&key], |what, is: bool| *tally.entry(what).or_default() += u64::from(is));
                 if odd.is_none() {
-                    check_with_evaluator(set, request, record);
+                    check_with_evaluator(set.seed, &set.profile, request, record);
+                    check_with_evaluator(set.seed, &set.profile.under_istio(), request, &istio[&key]);
                 }
                 let (is_refused, is_allowed) = (record.refusing_rule().is_some(), record.allowing_rule().is_some());
                 count("refused by a rule on TCP", request.http.is_none() && is_refused);
@@ -90,6 +94,20 @@ async fn served_filters_decide_and_name_rules_as_istios_do() {
     }
     println!("{count} policy sets: {tally:?}");
     assert!(tally.len() == 4 && tally.values().all(|seen| *seen >= count), "too few of some kind: {tally:?}");
+}
+
+fn is_honest(profile: &Profile, request: &Request) -> bool {
+    let Some(http) = &request.http else { return true };
+    let looks_at = |is_wanted: fn(&Attribute) -> bool| {
+        let mut conditions = profile.policies.iter().flat_map(|policy| &policy.rules).flat_map(Rule::conditions);
+        conditions.any(|condition| is_wanted(&condition.attribute))
+    };
+    let is_respelt = http.path.contains("//") || http.path.contains([';', '%', '\\', '[', '|']);
+    let is_forwarded = request.principal.is_none() && http.headers.iter().any(|(name, _)| name == "x-forwarded-for");
+    let is_suspect = (is_respelt && looks_at(Attribute::is_path))
+        || (http.host.contains([':', '.']) && looks_at(Attribute::is_host))
+        || (is_forwarded && looks_at(|attribute| *attribute == Attribute::RemoteIp));
+    !is_suspect
 }
 
 impl Set {
@@ -139,7 +157,9 @@ async fn observe(sets: &[Set], shape: Shape, certs: &Folder, issuer: &JwtIssuer)
     let _envoy = Envoy::start(&listeners::bootstrap(sets.iter().flat_map(of_set).collect::<Vec<Value>>())).await;
     for set in sets {
         let calls = set.calls.iter().enumerate().map(|(index, Call { request, identity, .. })| {
-            send(request, identity.as_ref(), set.ip.port(request.port), issuer, index % 2 == 0)
+            let manner =
+                if request.http.is_some() { [Manner::Http1, Manner::Http2][index % 2] } else { Manner::Opaque };
+            send(request, identity.as_ref(), set.ip.port(request.port), issuer, manner)
         });
         futures::future::join_all(calls).await;
     }
@@ -147,8 +167,8 @@ async fn observe(sets: &[Set], shape: Shape, certs: &Folder, issuer: &JwtIssuer)
     eventually("every request is logged", async || Some(listeners::read(&log)).filter(|all| all.len() == sent)).await
 }
 
-fn check_with_evaluator(set: &Set, request: &Request, record: &Record) {
-    let evaluation = evaluate(&set.profile, request, DryRun::Ignore);
+fn check_with_evaluator(seed: u64, profile: &Profile, request: &Request, record: &Record) {
+    let evaluation = evaluate(profile, request, DryRun::Ignore);
     let rule = evaluation.deciding_rule().map(|rule| rule.name.as_str());
     let reported = match (evaluation.stages.last().map(|stage| stage.kind), evaluation.decision) {
         (Some(StageKind::Deny), Decision::Deny) => record.refusing_rule(),
@@ -156,5 +176,5 @@ fn check_with_evaluator(set: &Set, request: &Request, record: &Record) {
         (Some(StageKind::Allow), Decision::Allow) if request.http.is_some() => record.allowing_rule(),
         _ => return,
     };
-    assert_eq!(reported, rule, "seed {}\n{request:?}\n{record:?}", set.seed);
+    assert_eq!(reported, rule, "seed {seed}, {:?}\n{request:?}\n{record:?}", profile.verdicts);
 }
