@@ -29,6 +29,11 @@ enum Benchmark {
     Offline(offline::Args),
     /// Edits, churn, renewals and faults on one fleet of simulated sidecars
     Fleet(fleet::Args),
+    /// Edits and memory against those of a server that does no work
+    Compare(fleet::Size),
+    /// That server, which `compare` starts
+    #[command(hide = true)]
+    Floor(fleet::floor::Args),
     /// Ten times the policies, rules, Pods and namespaces, one at a time
     Growth(fleet::GrowthArgs),
     /// Edits, churn and reconnections for a long time, with rbacd's memory
@@ -44,6 +49,8 @@ fn main() -> Result<()> {
     let rows = match benchmark {
         Benchmark::Offline(args) => offline::run(&rbacd, &args)?,
         Benchmark::Fleet(args) => fleet::run(&rbacd, &args)?,
+        Benchmark::Compare(size) => fleet::run_compare(&rbacd, &size)?,
+        Benchmark::Floor(args) => return fleet::floor::serve(&args),
         Benchmark::Growth(args) => fleet::run_growth(&rbacd, &args)?,
         Benchmark::Soak(args) => fleet::run_soak(&rbacd, &args)?,
         Benchmark::Filters(args) => Report::of(async |report| proxy::filters::run(&rbacd, &args, report).await)?,

@@ -1,18 +1,38 @@
 //! Edits, each timed from before the write to Kubernetes until the last selected sidecar has it.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::HashSet,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use tokio::time::sleep;
 
 use super::{
+    cluster::Cluster,
     marker::{Marker, Scope},
-    mesh::Mesh,
-    world::{Pod, Policy},
+    sidecar::{Commons, Sidecar},
+    world::{Pod, Policy, Shape},
 };
 use crate::report::{Report, Times};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(30);
+
+/// A cluster, and the sidecars that its edits must reach.
+#[derive(Clone, Copy)]
+pub struct Fleet<'a> {
+    pub shape: Shape,
+    pub cluster: &'a Cluster,
+    pub commons: &'a Commons,
+    pub sidecars: &'a [Sidecar],
+}
+
+impl Fleet<'_> {
+    pub fn pod_ids(&self, scope: Scope, is_counted: impl Fn(Pod) -> bool) -> HashSet<usize> {
+        let pods = self.sidecars.iter().map(|sidecar| sidecar.pod);
+        pods.filter(|pod| scope.selects(pod.app) && is_counted(*pod)).map(|pod| pod.id).collect()
+    }
+}
 
 #[derive(Clone, Copy)]
 pub enum Edit {
@@ -42,10 +62,10 @@ impl Edit {
         }
     }
 
-    fn policy(self, mesh: &Mesh) -> Policy {
-        let app = mesh.shape.app(rand::random_range(0..mesh.shape.app_count()));
+    fn policy(self, fleet: Fleet<'_>) -> Policy {
+        let app = fleet.shape.app(rand::random_range(0..fleet.shape.app_count()));
         match self {
-            Self::App => mesh.shape.allow_http(app, 0),
+            Self::App => fleet.shape.allow_http(app, 0),
             Self::TcpPort => Policy::allow_tcp(app),
             Self::Namespace => Policy::deny(Scope::Namespace(app.namespace)),
             Self::Root => Policy::deny(Scope::Root),
@@ -60,28 +80,34 @@ pub struct Edits {
 }
 
 impl Edits {
-    pub async fn make(mesh: &Mesh, duration: Duration, is_awaited: impl Fn(Pod) -> bool) -> Result<Self> {
+    pub async fn make(fleet: Fleet<'_>, duration: Duration, is_awaited: impl Fn(Pod) -> bool) -> Result<Self> {
         let start = Instant::now();
-        Self::make_until(mesh, || start.elapsed() >= duration, is_awaited).await
+        Self::make_until(fleet, |_| start.elapsed() >= duration, is_awaited).await
     }
 
-    /// Makes one edit after another, in whole rounds and at least one.
-    pub async fn make_until(mesh: &Mesh, is_over: impl Fn() -> bool, is_awaited: impl Fn(Pod) -> bool) -> Result<Self> {
+    /// Makes one edit after another, in whole rounds and at least one. `is_over` gets their number.
+    pub async fn make_until(
+        fleet: Fleet<'_>,
+        is_over: impl Fn(usize) -> bool,
+        is_awaited: impl Fn(Pod) -> bool,
+    ) -> Result<Self> {
         let mut edits = Self { times: Default::default(), last_marker: Marker::new(Scope::Root) };
+        let mut rounds = 0;
         loop {
             for edit in Edit::ALL.into_iter().flat_map(|edit| std::iter::repeat_n(edit, edit.per_round())) {
-                let policy = edit.policy(mesh);
+                let policy = edit.policy(fleet);
                 let arrived =
-                    mesh.commons.arrivals.expect(policy.marker, mesh.pod_ids(policy.marker.scope, &is_awaited));
+                    fleet.commons.arrivals.expect(policy.marker, fleet.pod_ids(policy.marker.scope, &is_awaited));
                 let written = Instant::now();
-                mesh.cluster.update_policy(&policy).await?;
+                fleet.cluster.update_policy(&policy).await?;
                 let time = arrived.await? - written;
                 edits.times[edit as usize].push(time);
                 edits.last_marker = policy.marker;
                 // The acknowledgements of this edit are not to be charged to the next.
                 sleep(SHORTEST_PAUSE.max(time / 2)).await;
             }
-            if is_over() {
+            rounds += 1;
+            if is_over(rounds) {
                 return Ok(edits);
             }
         }

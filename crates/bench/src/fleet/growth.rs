@@ -46,7 +46,7 @@ pub async fn run(binary: &Path, namespaces: usize, freezable: &Handle, report: &
 async fn measure(binary: &Path, shape: Shape, freezable: &Handle) -> Result<Vec<Figure>> {
     let mesh = Mesh::start(binary, shape, freezable).await?;
     let cpu = mesh.replica.usage()?.cpu;
-    let edits = mesh.guard(Edits::make(&mesh, EDITING, |_| true)).await?;
+    let edits = mesh.guard(Edits::make(mesh.fleet(), EDITING, |_| true)).await?;
     let time = |measure, time: Duration| Figure { measure, value: 1000.0 * time.as_secs_f64(), unit: "ms" };
     Ok(vec![
         time("all proxies are configured", mesh.time_to_connect),

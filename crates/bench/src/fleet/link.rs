@@ -1,4 +1,4 @@
-//! TLS connections to rbacd, and certificates from it.
+//! Connections to rbacd, and certificates from it.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -37,12 +37,17 @@ struct SignResponse {
 /// Stands for rbacd's Service.
 pub struct Link {
     address: Mutex<SocketAddr>,
-    roots: Certificate,
+    /// `None` for plaintext.
+    roots: Option<Certificate>,
 }
 
 impl Link {
     pub fn new(address: SocketAddr, roots: &str) -> Self {
-        Self { address: address.into(), roots: Certificate::from_pem(roots) }
+        Self { address: address.into(), roots: Some(Certificate::from_pem(roots)) }
+    }
+
+    pub fn plaintext(address: SocketAddr) -> Self {
+        Self { address: address.into(), roots: None }
     }
 
     /// Open connections stay where they are.
@@ -51,9 +56,16 @@ impl Link {
     }
 
     pub async fn connect(&self, pod: Pod, identity: Option<Identity>) -> Result<Channel> {
-        let tls = ClientTlsConfig::new().domain_name(SERVER_NAME).ca_certificate(self.roots.clone());
-        let endpoint = Endpoint::from_shared(format!("https://{}", self.address.lock()))?
-            .tls_config(identity.into_iter().fold(tls, ClientTlsConfig::identity))?
+        let address = *self.address.lock();
+        let endpoint = match &self.roots {
+            Some(roots) => {
+                let tls = ClientTlsConfig::new().domain_name(SERVER_NAME).ca_certificate(roots.clone());
+                let tls = identity.into_iter().fold(tls, ClientTlsConfig::identity);
+                Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls)?
+            }
+            None => Endpoint::from_shared(format!("http://{address}"))?,
+        };
+        let endpoint = endpoint
             .local_address(Some(pod.loopback_address().into()))
             .connect_timeout(CONNECT_TIMEOUT)
             .initial_stream_window_size(WINDOW_BYTES)

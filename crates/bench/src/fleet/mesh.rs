@@ -1,13 +1,13 @@
 //! A seeded cluster, an rbacd, and a connected sidecar for each Pod.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
     path::Path,
     sync::{Arc, mpsc},
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{runtime::Handle, sync::oneshot};
 use tonic::transport::Identity;
@@ -15,8 +15,8 @@ use tonic::transport::Identity;
 use super::{
     cluster::Cluster,
     concurrently,
+    edits::Fleet,
     link::Link,
-    marker::Scope,
     replica::Replica,
     sidecar::{Commons, Sidecar},
     world::{App, Pod, Shape},
@@ -46,7 +46,7 @@ pub struct Frozen {
 
 impl Mesh {
     pub async fn start(binary: &Path, shape: Shape, freezable: &Handle) -> Result<Self> {
-        raise_file_limit(shape.pod_count() as u64 + SPARE_FILES)?;
+        raise_file_limit(shape)?;
         let cluster = Cluster::start(shape).await?;
         eprintln!("starting rbacd");
         let replica = Replica::start(binary, &cluster).await;
@@ -80,22 +80,15 @@ impl Mesh {
 
     pub fn start_sidecar(&self, pod: Pod) -> Sidecar {
         let runtime = if is_freezable(pod) { &self.freezable } else { &Handle::current() };
-        Sidecar::start(pod, self.identities[&pod.app].clone(), self.commons.clone(), runtime)
+        Sidecar::start(pod, Some(self.identities[&pod.app].clone()), self.commons.clone(), runtime)
     }
 
-    /// Ends `work` as soon as a sidecar is sent something wrong.
     pub async fn guard<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let outcome = tokio::select! {
-            biased;
-            fault = self.commons.fault.wait() => Err(anyhow!("{fault:#}")),
-            outcome = work => outcome,
-        };
-        outcome.inspect_err(|_| self.replica.show_end_of_log())
+        self.commons.guard(work).await.inspect_err(|_| self.replica.show_end_of_log())
     }
 
-    pub fn pod_ids(&self, scope: Scope, is_counted: impl Fn(Pod) -> bool) -> HashSet<usize> {
-        let pods = self.sidecars.iter().map(|sidecar| sidecar.pod);
-        pods.filter(|pod| scope.selects(pod.app) && is_counted(*pod)).map(|pod| pod.id).collect()
+    pub fn fleet(&self) -> Fleet<'_> {
+        Fleet { shape: self.shape, cluster: &self.cluster, commons: &self.commons, sidecars: &self.sidecars }
     }
 
     /// Blocks the thread of every tenth sidecar, so that not even its socket is read.
@@ -114,7 +107,8 @@ pub fn is_freezable(pod: Pod) -> bool {
     pod.id % 10 == 9
 }
 
-fn raise_file_limit(needed: u64) -> Result<()> {
+pub fn raise_file_limit(shape: Shape) -> Result<()> {
+    let needed = shape.pod_count() as u64 + SPARE_FILES;
     let maximum = getrlimit(Resource::Nofile).maximum;
     ensure!(
         maximum.is_none_or(|limit| limit >= needed),

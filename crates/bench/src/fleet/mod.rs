@@ -3,7 +3,9 @@
 mod arrivals;
 mod churn;
 mod cluster;
+mod compare;
 mod edits;
+pub mod floor;
 mod growth;
 mod link;
 mod marker;
@@ -65,10 +67,17 @@ pub struct SoakArgs {
 }
 
 #[derive(clap::Args)]
-struct Size {
+pub struct Size {
     /// How many sidecars to connect: a multiple of 100
     #[arg(long, default_value = "10000", value_parser = whole_hundreds)]
     proxies: usize,
+}
+
+impl Size {
+    fn shape(&self) -> Shape {
+        let namespaces = self.proxies / 100;
+        Shape { namespaces, apps_per_namespace: 10, pods_per_app: 10, policies_per_app: 1, rules_per_policy: 5 }
+    }
 }
 
 fn whole_hundreds(text: &str) -> Result<usize> {
@@ -87,6 +96,11 @@ pub fn run(binary: &Path, args: &Args) -> Result<Vec<Row>> {
         }
         Ok(())
     })
+}
+
+pub fn run_compare(binary: &Path, size: &Size) -> Result<Vec<Row>> {
+    mesh::raise_file_limit(size.shape())?;
+    in_runtime(binary, async |_, report| compare::run(binary, size.shape(), report).await)
 }
 
 pub fn run_growth(binary: &Path, args: &GrowthArgs) -> Result<Vec<Row>> {
@@ -111,10 +125,7 @@ fn in_runtime(binary: &Path, benchmark: impl AsyncFnOnce(&Handle, &mut Report) -
 }
 
 async fn connect(binary: &Path, size: &Size, freezable: &Handle, report: &mut Report) -> Result<Mesh> {
-    let namespaces = size.proxies / 100;
-    let shape =
-        Shape { namespaces, apps_per_namespace: 10, pods_per_app: 10, policies_per_app: 1, rules_per_policy: 5 };
-    let mesh = Mesh::start(binary, shape, freezable).await?;
+    let mesh = Mesh::start(binary, size.shape(), freezable).await?;
     report.begin(&format!("Start with {} proxies", size.proxies));
     report.add("rbacd is ready", format!("{:.1?}", mesh.replica.time_to_ready));
     report.add("all connect and are configured", format!("{:.1?}", mesh.time_to_connect));

@@ -70,7 +70,7 @@ impl Scenario {
 
 async fn quiet(mesh: &Mesh, duration: Duration, report: &mut Report) -> Result<()> {
     report.begin("Quiet");
-    Edits::make(mesh, duration, |_| true).await?.report(report);
+    Edits::make(mesh.fleet(), duration, |_| true).await?.report(report);
     Ok(())
 }
 
@@ -89,7 +89,7 @@ async fn polling(mesh: &Mesh, duration: Duration, report: &mut Report) -> Result
         Ok(())
     };
     let (edits, status, wait, page) = try_join!(
-        Edits::make(mesh, duration, |_| true),
+        Edits::make(mesh.fleet(), duration, |_| true),
         poll(duration, async || command(&["status"]).await),
         poll(duration, async || command(&["wait", "--timeout=100s"]).await),
         poll(duration, page),
@@ -123,9 +123,9 @@ async fn poll(duration: Duration, ask: impl AsyncFn() -> Result<()>) -> Result<T
 async fn frozen(mesh: &Mesh, duration: Duration, report: &mut Report) -> Result<()> {
     report.begin("One in ten not reading");
     let frozen = mesh.freeze().await?;
-    let edits = Edits::make(mesh, duration, |pod| !is_freezable(pod)).await?;
+    let edits = Edits::make(mesh.fleet(), duration, |pod| !is_freezable(pod)).await?;
     edits.report(report);
-    let caught_up = mesh.commons.arrivals.expect(edits.last_marker, mesh.pod_ids(Scope::Root, is_freezable));
+    let caught_up = mesh.commons.arrivals.expect(edits.last_marker, mesh.fleet().pod_ids(Scope::Root, is_freezable));
     let thawed = Instant::now();
     drop(frozen);
     report.add("they read again and catch up", format!("{:.1?}", caught_up.await? - thawed));
@@ -135,7 +135,7 @@ async fn frozen(mesh: &Mesh, duration: Duration, report: &mut Report) -> Result<
 async fn churn(mesh: &Mesh, duration: Duration, report: &mut Report) -> Result<()> {
     report.begin("Pod churn");
     let (edits, churn) =
-        try_join!(Edits::make(mesh, duration, |_| true), Churn::make(mesh, PODS_PER_SECOND, duration))?;
+        try_join!(Edits::make(mesh.fleet(), duration, |_| true), Churn::make(mesh, PODS_PER_SECOND, duration))?;
     edits.report(report);
     churn.report(report);
     Ok(())
@@ -157,7 +157,8 @@ async fn renewal(mesh: &Mesh, report: &mut Report) -> Result<()> {
         _ = finished.set(());
         Ok((refusals, start.elapsed()))
     };
-    let (edits, (refusals, time)) = try_join!(Edits::make_until(mesh, || finished.initialized(), |_| true), renew_all)?;
+    let (edits, (refusals, time)) =
+        try_join!(Edits::make_until(mesh.fleet(), |_| finished.initialized(), |_| true), renew_all)?;
     edits.report(report);
     let (rate, refusals) = (refusals.len() as f64 / time.as_secs_f64(), refusals.iter().sum::<u32>());
     report.add("all certificates", format!("{time:.1?}, {rate:.0} a second, {refusals} requests put off"));
@@ -169,7 +170,7 @@ async fn bulk(mesh: &Mesh, report: &mut Report) -> Result<()> {
     let shape = mesh.shape;
     let policy = |turn| shape.allow_http(shape.app(turn), shape.policies_per_app + turn / shape.app_count());
     let expect = |policy: Policy| {
-        (mesh.commons.arrivals.expect(policy.marker, mesh.pod_ids(policy.marker.scope, |_| true)), policy)
+        (mesh.commons.arrivals.expect(policy.marker, mesh.fleet().pod_ids(policy.marker.scope, |_| true)), policy)
     };
     let policies: Vec<_> = (0..BULK_POLICIES).map(policy).map(expect).collect();
     let (start, resources) = (Instant::now(), mesh.commons.resources());
@@ -198,6 +199,6 @@ async fn failover(binary: &Path, mesh: &Mesh, report: &mut Report) -> Result<()>
     report.add("all are SYNCED on another", format!("{:.1?}", start.elapsed()));
     report.add_with_goal("resources sent", mesh.commons.resources() - resources, "0");
     report.add("the other replica", survivor.usage()?.since(usage));
-    Edits::make(mesh, Duration::ZERO, |_| true).await?.report(report);
+    Edits::make(mesh.fleet(), Duration::ZERO, |_| true).await?.report(report);
     Ok(())
 }

@@ -25,7 +25,7 @@ pub async fn run(mesh: &Mesh, duration: Duration, reconnection_period: Duration,
     }
     let (usage, broken_streams) = (mesh.replica.usage()?, mesh.commons.broken_streams());
     let (edits, churn, reconnections, samples) = try_join!(
-        Edits::make(mesh, duration, |_| true),
+        Edits::make(mesh.fleet(), duration, |_| true),
         Churn::make(mesh, PODS_PER_SECOND, duration),
         reconnect_in_turn(mesh, duration, reconnection_period),
         sample_memory(mesh, duration),

@@ -115,6 +115,12 @@ pub fn namespace_name(number: usize) -> String {
 }
 
 impl App {
+    /// From a name such as `team-3/app-1-42`.
+    pub fn of_pod(name: &str) -> Option<Self> {
+        let (namespace, pod) = name.strip_prefix("team-")?.split_once("/app-")?;
+        Some(Self { namespace: namespace.parse().ok()?, number: pod.split('-').next()?.parse().ok()? })
+    }
+
     /// Also that of its ServiceAccount and Service.
     pub fn name(self) -> String {
         format!("app-{}", self.number)

@@ -1,4 +1,4 @@
-//! A simulated sidecar: one TLS connection with a delta ADS stream, on which it accepts everything.
+//! A simulated sidecar: one connection with a delta ADS stream, on which it accepts everything.
 
 mod contents;
 mod holdings;
@@ -53,6 +53,15 @@ impl Commons {
         Self { link, arrivals, fault, resources, broken_streams, parser }
     }
 
+    /// Ends `work` as soon as a sidecar is sent something wrong.
+    pub async fn guard<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            biased;
+            fault = self.fault.wait() => Err(anyhow!("{fault:#}")),
+            outcome = work => outcome,
+        }
+    }
+
     /// How many resources were sent or withdrawn so far.
     pub fn resources(&self) -> u64 {
         self.resources.load(Ordering::Relaxed)
@@ -74,14 +83,14 @@ pub struct Sidecar {
 struct State {
     pod: Pod,
     commons: Arc<Commons>,
-    identity: Mutex<Identity>,
+    identity: Mutex<Option<Identity>>,
     configured: SetOnce<()>,
     hang_up: Notify,
     last_error: Mutex<String>,
 }
 
 impl Sidecar {
-    pub fn start(pod: Pod, identity: Identity, commons: Arc<Commons>, runtime: &Handle) -> Self {
+    pub fn start(pod: Pod, identity: Option<Identity>, commons: Arc<Commons>, runtime: &Handle) -> Self {
         let (configured, hang_up, last_error) = Default::default();
         let state = Arc::new(State { pod, commons, identity: identity.into(), configured, hang_up, last_error });
         Self { pod, _task: AbortOnDropHandle::new(runtime.spawn(state.clone().run())), state }
@@ -97,7 +106,7 @@ impl Sidecar {
 
     /// It is used from the next connection on.
     pub fn set_identity(&self, identity: Identity) {
-        *self.state.identity.lock() = identity;
+        *self.state.identity.lock() = Some(identity);
     }
 
     pub fn reconnect(&self) {
@@ -123,7 +132,7 @@ impl State {
 
     async fn stream(&self, holdings: &mut Holdings, backoff: &mut Duration) -> Result<()> {
         let identity = self.identity.lock().clone();
-        let channel = self.commons.link.connect(self.pod, Some(identity)).await?;
+        let channel = self.commons.link.connect(self.pod, identity).await?;
         let mut client = AggregatedDiscoveryServiceClient::new(channel).max_decoding_message_size(usize::MAX);
         let (requests, outgoing) = futures::channel::mpsc::unbounded();
         let mut node = Some(node::node(self.pod));
