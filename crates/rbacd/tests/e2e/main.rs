@@ -2,6 +2,7 @@
 
 mod audit;
 mod authentication;
+mod conformance;
 mod diff;
 mod differential;
 mod evidence;

@@ -180,9 +180,14 @@ pub fn changes_for(mesh: &Value, objects: &[Value], with_invalid: bool) -> Vec<C
     changes
 }
 
-pub fn profile_of(changes: &[Change]) -> Profile {
+pub fn catalog_of(changes: &[Change]) -> Catalog {
     let mut catalog = Catalog::new("");
     changes.iter().for_each(|change| _ = catalog.apply(change.clone()));
+    catalog
+}
+
+pub fn profile_of(changes: &[Change]) -> Profile {
+    let catalog = catalog_of(changes);
     catalog.profile(catalog.workload(&Name::new("shop", "orders")).unwrap())
 }
 
@@ -217,12 +222,15 @@ async fn send(
             }
         }
     };
-    let decision = match verdict {
+    (manner, decision_of(verdict))
+}
+
+pub fn decision_of(verdict: Verdict) -> Result<Decision, Verdict> {
+    match verdict {
         Verdict::Allow => Ok(Decision::Allow),
         Verdict::Deny | Verdict::Closed => Ok(Decision::Deny),
         Verdict::Unauthenticated => Ok(Decision::Unauthenticated),
         Verdict::BadRequest => Ok(Decision::BadRequest),
         other => Err(other),
-    };
-    (manner, decision)
+    }
 }
