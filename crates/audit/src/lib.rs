@@ -3,6 +3,7 @@
 mod cluster;
 mod findings;
 mod holdings;
+mod step;
 mod subject;
 mod takeover;
 #[cfg(test)]
@@ -11,5 +12,6 @@ mod writers;
 
 pub use cluster::Cluster;
 pub use findings::{Finding, check_policies, check_writers};
+pub use step::{Means, Step};
 pub use subject::Subject;
-pub use writers::{Access, Means, Step, Writer, writers, writers_as};
+pub use writers::{Access, Writer, writers, writers_as};

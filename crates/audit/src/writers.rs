@@ -8,7 +8,7 @@ use std::{
 use serde::Serialize;
 
 use crate::{
-    Cluster, Subject,
+    Cluster, Step, Subject,
     cluster::Index,
     holdings::{Holdings, Right, names},
     takeover::{Takeovers, takeovers},
@@ -40,24 +40,6 @@ pub struct Access {
     pub grant: String,
     /// What the subject must do first. Empty if the API server allows the write as things are.
     pub steps: Vec<Step>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Step {
-    pub means: Means,
-    pub action: String,
-    /// The binding and role that allow the action.
-    pub grant: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Means {
-    Bind,
-    Escalate,
-    Impersonate,
-    Pod,
-    Token,
 }
 
 impl Access {

@@ -16,6 +16,7 @@ mod crd;
 mod diagnostic;
 mod document;
 mod evaluate;
+mod excess;
 mod hardening;
 mod limits;
 mod mesh;
@@ -23,6 +24,7 @@ mod meta;
 mod object;
 mod pattern;
 mod profile;
+mod profile_size;
 mod provider;
 mod service;
 mod shared;
@@ -32,17 +34,18 @@ pub use attachment::{Attachment, Target};
 pub use authentication::{
     JwtRule, KeySource, Keys, MtlsMode, PeerAuthentication, RequestAuthentication, TokenHeader, check_key_set,
 };
-pub use authorization::{Action, Attribute, AuthorizationPolicy, Condition, Rule, Value, covers};
+pub use authorization::{Action, Attribute, AuthorizationPolicy, Condition, DryRun, Rule, Value, covers};
 pub use catalog::{Catalog, Change, MAX_KEY_SOURCES_PER_NAMESPACE, Reach};
 pub use crd::custom_resource_definitions;
 pub use diagnostic::{Diagnostic, Position, Severity, nearest};
 pub use document::{Node, parse_documents};
 pub use evaluate::{
-    Decision, DryRun, Evaluation, HttpRequest, Matcher, Outcome, Request, RuleRef, Stage, StageKind, evaluate,
+    Decision, Evaluation, HttpRequest, Matcher, Outcome, Request, RuleRef, Stage, StageKind, evaluate,
     is_joined_header, normalize_path,
 };
+pub use excess::Excess;
 pub use hardening::{HostSpelling, PathPart, PortSet, Verdicts, has_hidden_dot_segment, path_spellings};
-pub use limits::{Excess, MAX_COMPILED_BYTES};
+pub use limits::MAX_COMPILED_BYTES;
 pub use mesh::{MeshConfig, PathNormalization};
 pub use meta::{DRY_RUN, Labels, Meta, Name};
 pub use object::{Key, Kind, Object, Reading, read_document};

@@ -10,7 +10,11 @@ use std::{
 
 use regex::bytes::Regex;
 
-use super::world::App;
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct App {
+    pub namespace: usize,
+    pub number: usize,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scope {

@@ -4,6 +4,7 @@ use std::net::Ipv4Addr;
 
 use serde_json::{Value, json};
 
+pub use super::marker::App;
 use super::marker::{Marker, Scope};
 
 pub const ROOT_NAMESPACE: &str = "istio-system";
@@ -16,12 +17,6 @@ pub struct Shape {
     pub pods_per_app: usize,
     pub policies_per_app: usize,
     pub rules_per_policy: usize,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct App {
-    pub namespace: usize,
-    pub number: usize,
 }
 
 #[derive(Clone, Copy, Debug)]

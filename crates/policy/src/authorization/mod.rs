@@ -34,6 +34,13 @@ impl fmt::Display for Action {
     }
 }
 
+/// How to treat dry-run policies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DryRun {
+    Ignore,
+    Enforce,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct AuthorizationPolicy {
     pub meta: Meta,

@@ -16,8 +16,8 @@ use serde::{Deserialize, Serialize};
 use token::{GOOD_TOKEN, TokenCheck};
 
 use crate::{
-    Action, Attribute, AuthorizationPolicy, AuthorizerProtocol, MtlsMode, Profile, Protocol, Rule, Transport, Verdicts,
-    has_hidden_dot_segment,
+    Action, Attribute, AuthorizationPolicy, AuthorizerProtocol, DryRun, MtlsMode, Profile, Protocol, Rule, Transport,
+    Verdicts, has_hidden_dot_segment,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -53,13 +53,6 @@ impl fmt::Display for Decision {
             Self::External => "external",
         })
     }
-}
-
-/// How to treat dry-run policies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DryRun {
-    Ignore,
-    Enforce,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -9,7 +9,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 
 use super::Host;
-use super::isolate::this_test;
+use super::this_process::this_test;
 use crate::{App, Folder, Process};
 
 const ORDER: &str = "TESTKIT_APP";
@@ -21,16 +21,18 @@ pub struct HostApp {
     _files: Folder,
 }
 
-impl HostApp {
-    pub(super) async fn start(host: &Host, ports: &[u16]) -> Self {
+impl Host {
+    pub async fn app(&self, ports: &[u16]) -> HostApp {
         let files = Folder::new();
         let counters = files.path().join("counters");
         let order = serde_json::json!([counters, ports]).to_string();
-        let process = Process::spawn(host.command("env").args(this_test()).env(ORDER, order));
+        let process = Process::spawn(self.command("env").args(this_test()).env(ORDER, order));
         process.eventually("listens", async || UnixStream::connect(&counters).await).await;
-        Self { process, counters, _files: files }
+        HostApp { process, counters, _files: files }
     }
+}
 
+impl HostApp {
     /// How many HTTP requests arrived on `port`.
     pub async fn requests(&self, port: u16) -> u64 {
         self.counts(port).await.0
@@ -50,7 +52,7 @@ impl HostApp {
     }
 }
 
-/// Never returns in a process that [`HostApp::start`] made.
+/// Never returns in a process that [`Host::app`] made.
 pub(super) async fn serve_if_asked() {
     let Ok(order) = env::var(ORDER) else { return };
     let (counters, ports): (PathBuf, Vec<u16>) = serde_json::from_str(&order).expect("a socket and ports");

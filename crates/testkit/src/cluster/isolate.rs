@@ -3,10 +3,10 @@
 //! The test binary starts itself again in there, as process 1. However that process ends, the kernel removes every
 //! process, interface, mount and firewall rule with it.
 
-use std::path::PathBuf;
+use std::env;
 use std::process::Command;
-use std::{env, fs, thread};
 
+use super::this_process::{network_of, this_test};
 use super::{Node, app};
 
 /// Holds the network namespace that must be left alone.
@@ -30,15 +30,4 @@ fn run_inside() {
     let output = command.env(OUTSIDE, network_of("self")).output().expect("unshare, from util-linux");
     let said = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned()).concat();
     assert!(output.status.success() && said.contains(" 1 passed;"), "in its namespaces, the test said:\n{said}");
-}
-
-/// The command line that runs only the current test. The harness names each test's thread after it.
-pub(super) fn this_test() -> [String; 5] {
-    let binary = env::current_exe().expect("the test binary").display().to_string();
-    let name = thread::current().name().expect("a test's thread").to_owned();
-    [binary, name, "--exact".to_owned(), "--include-ignored".to_owned(), "--nocapture".to_owned()]
-}
-
-pub(super) fn network_of(process: &str) -> PathBuf {
-    fs::read_link(format!("/proc/{process}/ns/net")).expect("a process's network namespace")
 }

@@ -9,6 +9,7 @@ mod container;
 mod isolate;
 mod network;
 mod pod;
+mod this_process;
 
 use std::path::PathBuf;
 

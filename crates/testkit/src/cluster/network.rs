@@ -6,8 +6,7 @@ use std::fs;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::process::Command;
 
-use super::HostApp;
-use super::isolate::network_of;
+use super::this_process::network_of;
 use crate::{APP_HEADER, Process, Verdict, run};
 
 const GATEWAY: &str = "169.254.1.1";
@@ -98,10 +97,6 @@ impl Host {
         let mut command = Command::new("nsenter");
         command.arg(format!("--net=/proc/{}/ns/net", self.holder.pid())).arg(program);
         command
-    }
-
-    pub async fn app(&self, ports: &[u16]) -> HostApp {
-        HostApp::start(self, ports).await
     }
 
     pub fn url(&self, port: u16) -> String {

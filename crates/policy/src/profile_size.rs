@@ -1,0 +1,74 @@
+//! Keeps a workload's configuration within its limits, by failing closed.
+
+use std::sync::LazyLock;
+
+use serde_json::json;
+
+use crate::{Action, AuthorizationPolicy, Excess, Keys, MAX_COMPILED_BYTES, Object, Profile, Shared, read_document};
+
+const MAX_PORTS: usize = 1_000;
+const TOKEN_RULE_BYTES: usize = 4 << 10;
+
+static DENY_ALL: LazyLock<Shared<AuthorizationPolicy>> = LazyLock::new(|| {
+    let document = json!({
+        "apiVersion": "security.istio.io/v1",
+        "kind": "AuthorizationPolicy",
+        "metadata": {"namespace": "rbacd", "name": "limit-exceeded"},
+        "spec": {"action": "DENY", "rules": [{}]},
+    });
+    match read_document(&document.into(), None).objects.pop() {
+        Some((Object::AuthorizationPolicy(policy), _)) => policy,
+        _ => unreachable!("the document above is a policy"),
+    }
+});
+
+impl Profile {
+    /// An estimate of the filters for one port, before trust domain aliases.
+    pub fn chain_bytes(&self) -> usize {
+        let keys = self.token_rules.iter().map(|token| match &token.keys {
+            Keys::Known(keys) => TOKEN_RULE_BYTES + keys.len(),
+            Keys::Pending | Keys::Unavailable => TOKEN_RULE_BYTES,
+        });
+        (self.policies.iter().map(|policy| policy.compiled_bytes))
+            .chain(self.request_authentications.iter().map(|policy| policy.spec_bytes))
+            .chain(keys)
+            .fold(0, usize::saturating_add)
+    }
+
+    fn named_ports(&self) -> usize {
+        self.ports.len() + self.peer_authentications.iter().map(|policy| policy.port_modes.len()).sum::<usize>()
+    }
+
+    /// Each named port has a chain, and all others share one.
+    fn compiled_bytes(&self) -> usize {
+        self.chain_bytes().saturating_mul(self.named_ports() + 1)
+    }
+
+    pub(crate) fn within_limits(mut self) -> Self {
+        let (ports, bytes) = (self.named_ports(), self.compiled_bytes());
+        let mut excess = Excess::default();
+        let cause = if ports > MAX_PORTS {
+            self.ports.clear();
+            self.http2_ports.clear();
+            excess.peer_authentications = std::mem::take(&mut self.peer_authentications);
+            format!("its Services and PeerAuthentications name {ports} ports, and the limit is {MAX_PORTS}")
+        } else if bytes > MAX_COMPILED_BYTES {
+            let (size, limit) = (bytes.div_ceil(1 << 20), MAX_COMPILED_BYTES >> 20);
+            format!("its filters would take about {size} MiB over all ports, and the limit is {limit} MiB")
+        } else {
+            return self;
+        };
+        // A dry run must never change a verdict.
+        let is_shadow = |policy: &mut Shared<AuthorizationPolicy>| policy.dry_run && policy.action != Action::Custom;
+        excess.policies = self.policies.extract_if(.., is_shadow).collect();
+        excess.denies_all = ports > MAX_PORTS || self.compiled_bytes() > MAX_COMPILED_BYTES;
+        if excess.denies_all {
+            excess.policies.extend(std::mem::replace(&mut self.policies, vec![DENY_ALL.clone()]));
+            excess.request_authentications = std::mem::take(&mut self.request_authentications);
+            (self.token_rules, self.authorizer) = (Vec::new(), None);
+        }
+        let effect = if excess.denies_all { "everything is denied" } else { "dry-run policies are left out" };
+        excess.reason = format!("{effect}, because {cause}");
+        Self { excess: Some(excess.into()), ..self }
+    }
+}
