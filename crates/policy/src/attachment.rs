@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::{
-    Labels, Node, Position, Workload,
+    Diagnostic, Labels, Node, Position, Workload,
     diagnostic::Report,
     document::Shape::{self, Closed, Map, Text},
 };
@@ -59,8 +59,9 @@ impl Attachment {
             && self.targets.iter().any(|target| target.is_gateway() && workload.gateway() == Some(&target.name))
     }
 
-    /// Also tells whether the attachment was understood. If not, it selects all that may have been meant.
+    /// Also tells whether the attachment was understood. With any error, it selects all that may have been meant.
     pub(crate) fn read(spec: &Node, report: &mut Report) -> (Self, bool) {
+        let first_finding = report.0.len();
         let target_nodes: Vec<&Node> = match spec.get("targetRefs").items() {
             [] => spec.entry("targetRef").map(|entry| &entry.value).into_iter().collect(),
             many => many.iter().collect(),
@@ -82,8 +83,9 @@ impl Attachment {
         let targets =
             target_nodes.iter().filter(|node| node.is_sound()).map(|node| read_target(node, report)).collect();
         let targets_sound = spec.get("targetRef").is_sound() && spec.get("targetRefs").is_sound();
+        let has_error = report.0.iter().skip(first_finding).any(Diagnostic::is_error);
         match selector {
-            Some(selector) if targets_sound && given.len() <= 1 => (Self { selector, targets, position }, true),
+            Some(selector) if targets_sound && !has_error => (Self { selector, targets, position }, true),
             _ => (Self { position, ..Self::default() }, false),
         }
     }
@@ -131,10 +133,11 @@ fn read_target(node: &Node, report: &mut Report) -> Target {
         );
     }
     if !TARGET_KINDS.contains(&(target.group.as_str(), target.kind.as_str())) {
-        refuse(
-            format!("a policy cannot target kind {:?} of group {:?}", target.kind, target.group),
-            "use a selector for Pods, or target a Gateway of group gateway.networking.k8s.io",
-        );
+        let remedy = match TARGET_KINDS.iter().find(|(_, kind)| *kind == target.kind) {
+            Some((group, _)) => format!("write `group: {group:?}`"),
+            None => format!("use a selector for Pods, or target a Gateway of group {GATEWAY_API}"),
+        };
+        refuse(format!("a policy cannot target kind {:?} of group {:?}", target.kind, target.group), &remedy);
     }
     target
 }

@@ -80,6 +80,28 @@ fn an_unreadable_policy_denies_what_it_selects() {
 }
 
 #[test]
+fn a_target_with_an_error_selects_all_that_may_have_been_meant() {
+    let edge = "{group: gateway.networking.k8s.io, kind: Gateway, name: edge}";
+    for targets in [
+        "{kind: Gateway, name: edge}",
+        "{group: gateway.networking.k8s.io, kind: Gateway}",
+        "{group: gateway.networking.k8s.io, kind: Gateway, name: edge, namespace: other}",
+        "{group: apps, kind: Deployment, name: books}",
+        &format!("{edge}, {{}}"),
+        &[edge; 17].join(", "),
+    ] {
+        let deny = policy(&format!("{{targetRefs: [{targets}], action: DENY, rules: [{{}}]}}"));
+        let allow = policy(&format!("{{targetRefs: [{targets}], rules: [{{}}]}}"));
+        let spec = format!("{{targetRefs: [{targets}], jwtRules: [{{issuer: 'https://a.test'}}]}}");
+        for document in [deny, allow, resource("RequestAuthentication", "name: r, namespace: lib", &spec)] {
+            let mesh = Mesh::of(std::slice::from_ref(&document));
+            assert!(mesh.diagnostics.iter().any(|found| found.code == "fails-closed"), "{document}");
+            assert_eq!(mesh.decide(&get("/")), Deny, "{document}");
+        }
+    }
+}
+
+#[test]
 fn an_unreadable_dry_run_policy_stays_in_shadow() {
     let annotated = |value: &str| {
         let metadata = format!("name: p, namespace: lib, annotations: {{istio.io/dry-run: {value}}}");
