@@ -1,15 +1,17 @@
 //! The parts of Istio's MeshConfig that bear on authorization.
 
+mod wrapper;
+
 use std::{sync::Arc, time::Duration};
 
 use crate::{
-    Attribute, Condition, Diagnostic, Node, Pattern, Provider, Value,
+    Attribute, Condition, Diagnostic, Name, Node, Pattern, Provider, Value,
     diagnostic::Report,
     document::{
         Shape::{self, Integer, List, OneOf, Open, Text},
         conform,
     },
-    nearest, parse_documents,
+    nearest,
     provider::PROVIDER,
 };
 
@@ -27,10 +29,12 @@ const FIELDS: &[(&str, Shape)] = &[
     ),
     ("protocolDetectionTimeout", Text),
     ("accessLogFile", Text),
-    ("defaultConfig", Open(&[("gatewayTopology", Open(&[("numTrustedProxies", Integer)]))])),
+    ("defaultConfig", PROXY_CONFIG),
     ("extensionProviders", List(&PROVIDER)),
 ];
+const PROXY_CONFIG: Shape = Open(&[("gatewayTopology", Open(&[("numTrustedProxies", Integer)]))]);
 const DEFAULT_TRUST_DOMAIN: &str = "cluster.local";
+const MAX_TRUST_DOMAIN_BYTES: usize = 255;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum PathNormalization {
@@ -60,7 +64,7 @@ pub struct MeshConfig {
 impl Default for MeshConfig {
     fn default() -> Self {
         Self {
-            root_namespace: "istio-system".to_owned(),
+            root_namespace: wrapper::DEFAULT_ROOT_NAMESPACE.to_owned(),
             trust_domain: DEFAULT_TRUST_DOMAIN.to_owned(),
             trust_domain_aliases: Vec::new(),
             federated_trust_domains: Vec::new(),
@@ -74,10 +78,10 @@ impl Default for MeshConfig {
 }
 
 impl MeshConfig {
-    /// Reads a MeshConfig, bare or inside the `istio` ConfigMap or an IstioOperator. `None` if it has an error.
+    /// Reads a MeshConfig, bare or inside its ConfigMap, Helm values or an IstioOperator. `None` if it has an error.
     pub fn parse(text: &str, file: Option<Arc<str>>) -> (Option<Self>, Vec<Diagnostic>) {
         let mut report = Report::default();
-        let (config, clean) = report.clean(|report| Self::read(&unwrap(text, report)?, report));
+        let (config, clean) = report.clean(|report| Self::read(&wrapper::unwrap(text, report)?, report));
         (config.filter(|_| clean), report.0.into_iter().map(|found| found.in_file(file.clone())).collect())
     }
 
@@ -92,9 +96,9 @@ impl MeshConfig {
                 report.warn(entry.position, "ignored-mesh-field", message, format!("did you mean `{name}`?"));
             }
         }
+        check_names(&node, report);
         let defaults = Self::default();
-        let text_or =
-            |key, default: String| Some(node.get(key).string()).filter(|text| !text.is_empty()).unwrap_or(default);
+        let text_or = |key, default: String| node.get(key).text().map_or(default, str::to_owned);
         let timeout = node.get("protocolDetectionTimeout");
         let Some(protocol_detection_timeout) = timeout.text().map_or(Some(Duration::ZERO), read_duration) else {
             report.error(
@@ -106,7 +110,6 @@ impl MeshConfig {
             return None;
         };
         let federated = node.get("caCertificates").items().iter();
-        let hops = node.get("defaultConfig").get("gatewayTopology").get("numTrustedProxies");
         Some(Self {
             root_namespace: text_or("rootNamespace", defaults.root_namespace),
             trust_domain: text_or("trustDomain", defaults.trust_domain),
@@ -120,7 +123,7 @@ impl MeshConfig {
             },
             protocol_detection_timeout,
             access_log_file: node.get("accessLogFile").string(),
-            gateway_trusted_hops: hops.integer().unwrap_or_default(),
+            gateway_trusted_hops: trusted_proxies(node.get("defaultConfig"), report).unwrap_or_default(),
             providers: Provider::read_all(node.get("extensionProviders"), report),
         })
     }
@@ -179,36 +182,41 @@ impl MeshConfig {
     }
 }
 
-fn unwrap(text: &str, report: &mut Report) -> Option<Node> {
-    let documents = parse_documents(text).map_err(|fault| report.0.push(*fault)).ok()?;
-    let empty = || Node::from(serde_json::json!({}));
-    let document = match documents.as_slice() {
-        [] => return Some(empty()),
-        [document] => document,
-        [_, second, ..] => {
-            report.error(
-                second.position,
-                "not-mesh-config",
-                "a mesh configuration is one document",
-                "remove the others",
-            );
-            return None;
-        }
-    };
-    match document.get("kind").text() {
-        None | Some("MeshConfig") => Some(document.clone()),
-        Some("IstioOperator") => {
-            Some(document.get("spec").entry("meshConfig").map_or_else(empty, |entry| entry.value.clone()))
-        }
-        Some("ConfigMap") if document.get("data").entry("mesh").is_some() => {
-            unwrap(&document.get("data").get("mesh").string(), report)
-        }
-        Some(kind) => {
-            let remedy = "give a MeshConfig, or the ConfigMap that has one under data.mesh";
-            report.error(document.position, "not-mesh-config", format!("this {kind} is no mesh configuration"), remedy);
-            None
+/// A root namespace that cannot exist holds no policy, and no DENY matches a trust domain that no peer can have.
+fn check_names(config: &Node, report: &mut Report) {
+    let root = config.get("rootNamespace");
+    if let Some(name) = root.text().filter(|name| !Name::new(name, "x").is_legal()) {
+        let message = format!("rootNamespace {name:?} is not the name of a namespace");
+        report.error(root.position, "invalid-name", message, "use at most 63 lower-case letters, digits and hyphens");
+    }
+    let federated = config.get("caCertificates").items().iter().flat_map(|entry| entry.get("trustDomains").items());
+    for node in config.get("trustDomainAliases").items().iter().chain([config.get("trustDomain")]).chain(federated) {
+        if let Some(domain) = node.text().filter(|domain| !is_trust_domain(domain)) {
+            let remedy = "write a name like example.org, without spiffe://, a path or a star";
+            report.error(node.position, "invalid-trust-domain", format!("{domain:?} is not a trust domain"), remedy);
         }
     }
+}
+
+fn is_trust_domain(domain: &str) -> bool {
+    let is_legal = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_';
+    let is_label = |label: &str| label.bytes().all(is_legal) && !label.is_empty() && label.trim_matches('-') == label;
+    domain.len() <= MAX_TRUST_DOMAIN_BYTES && domain.split('.').all(is_label)
+}
+
+/// The `numTrustedProxies` in the text of a ProxyConfig.
+pub(crate) fn parse_trusted_proxies(text: &str, report: &mut Report) -> Option<u32> {
+    let config = wrapper::only_document(text, report)?;
+    trusted_proxies(&conform(&config, &PROXY_CONFIG, "", report), report)
+}
+
+fn trusted_proxies(proxy_config: &Node, report: &mut Report) -> Option<u32> {
+    let hops = proxy_config.get("gatewayTopology").get("numTrustedProxies");
+    if hops.integer::<i64>().is_some() && hops.integer::<u32>().is_none() {
+        let remedy = "write the number of proxies in front, like 1";
+        report.error(hops.position, "invalid-trusted-hops", "numTrustedProxies is negative or too large", remedy);
+    }
+    hops.integer()
 }
 
 /// Both protobuf's `0.5s` and Go's `1m30s`.

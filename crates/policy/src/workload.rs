@@ -6,14 +6,15 @@ use crate::{
     Labels, Name, Node,
     diagnostic::Report,
     document::{
-        Shape::{Map, Text},
+        Shape::{Map, Open, Text},
         conform,
     },
-    parse_documents,
+    mesh::parse_trusted_proxies,
 };
 
 const TRUSTED_HOPS: &str = "rbacd.io/trusted-proxy-hops";
 const ISTIO_PROXY_CONFIG: &str = "proxy.istio.io/config";
+const EXCLUDED_PORTS: &str = "traffic.sidecar.istio.io/excludeInboundPorts";
 
 /// In order of precedence, for when two workloads of a cluster share a name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -49,6 +50,17 @@ pub struct Workload {
 pub struct ContainerPort {
     pub name: String,
     pub number: u16,
+}
+
+impl ContainerPort {
+    fn read(name: String, written: &Node, report: &mut Report) -> Option<Self> {
+        let number = written.quotable_integer();
+        if number.is_none() && !written.is_null() {
+            let message = format!("{} is not a port, so no Service can lead to it by name", written.to_json());
+            report.warn(written.position, "invalid-port", message, "write a number from 1 to 65535");
+        }
+        Some(Self { name, number: number? })
+    }
 }
 
 impl Workload {
@@ -93,9 +105,7 @@ impl Workload {
         let ports = containers
             .flat_map(|container| container.get("ports").items())
             .filter(|port| port.get("protocol").text().is_none_or(|protocol| protocol == "TCP"))
-            .filter_map(|port| {
-                Some(ContainerPort { name: port.get("name").string(), number: port.get("containerPort").integer()? })
-            });
+            .filter_map(|port| ContainerPort::read(port.get("name").string(), port.get("containerPort"), report));
         let listed = status.get("podIPs").items().iter().map(|entry| entry.get("ip"));
         let mut addresses: Vec<IpAddr> =
             [status.get("podIP")].into_iter().chain(listed).filter_map(|ip| ip.text()?.parse().ok()).collect();
@@ -109,14 +119,13 @@ impl Workload {
         let is_ready = |condition: &Node| {
             condition.get("type").text() == Some("Ready") && condition.get("status").text() == Some("True")
         };
-        let excluded = metadata.get("annotations").get("traffic.sidecar.istio.io/excludeInboundPorts").string();
         let account = [spec.get("serviceAccountName"), spec.get("serviceAccount")];
         Self {
             kind,
             addresses,
             ports: ports.collect(),
             has_sidecar: metadata.get("annotations").entry("sidecar.istio.io/status").is_some(),
-            uncaptured_ports: excluded.split(',').filter_map(|port| port.trim().parse().ok()).collect(),
+            uncaptured_ports: read_excluded_ports(metadata.get("annotations"), report),
             running,
             ready: running && status.get("conditions").items().iter().any(is_ready),
             ..Self::read_common(document, metadata, &account, report)
@@ -136,9 +145,7 @@ impl Workload {
             has_sidecar: labels.get("security.istio.io/tlsMode").is_some_and(|mode| mode == "istio"),
             labels,
             addresses: spec.get("address").text().and_then(|address| address.parse().ok()).into_iter().collect(),
-            ports: ports
-                .filter_map(|port| Some(ContainerPort { name: port.key.clone(), number: port.value.integer()? }))
-                .collect(),
+            ports: ports.filter_map(|port| ContainerPort::read(port.key.clone(), &port.value, report)).collect(),
             ..common
         }
     }
@@ -160,11 +167,41 @@ pub(crate) fn read_labels(node: &Node, path: &str, report: &mut Report) -> Label
     if node.is_null() { Labels::new() } else { conform(node, &Map(&Text), path, report).string_map() }
 }
 
+/// A port that was left out here would be called protected.
+fn read_excluded_ports(annotations: &Node, report: &mut Report) -> Vec<u16> {
+    let value = annotations.get(EXCLUDED_PORTS);
+    let list = if value.is_null() { String::new() } else { conform(value, &Text, EXCLUDED_PORTS, report).string() };
+    let mut ports = Vec::from_iter(value.integer());
+    for word in list.split(',').map(str::trim).filter(|word| !word.is_empty()) {
+        match word.parse() {
+            Ok(port) => ports.push(port),
+            Err(_) => {
+                let message = format!("{word:?} in {EXCLUDED_PORTS} is not a port");
+                report.error(value.position, "invalid-port", message, "write numbers with commas between them");
+                break;
+            }
+        }
+    }
+    ports
+}
+
+fn read_proxy_config(annotations: &Node, report: &mut Report) -> Option<u32> {
+    let entry = annotations.entry(ISTIO_PROXY_CONFIG).filter(|entry| !entry.value.is_null())?;
+    // Its findings have positions within the annotation's text, which are none of the file's.
+    let mut inner = Report::default();
+    let text = conform(&entry.value, &Text, "its value", &mut inner).string();
+    let hops = parse_trusted_proxies(&text, &mut inner);
+    let Some(fault) = inner.0.first() else { return hops };
+    let message = format!("{ISTIO_PROXY_CONFIG} cannot be read, so no proxy is trusted: {}", fault.message);
+    report.error(entry.position, "invalid-trusted-hops", message, &fault.remedy);
+    Some(0)
+}
+
 fn read_trusted_hops(annotations: &Node, report: &mut Report) -> Option<u32> {
-    let Some(entry) = annotations.entry(TRUSTED_HOPS) else {
-        let config = parse_documents(annotations.get(ISTIO_PROXY_CONFIG).text()?).ok()?;
-        return config.first()?.get("gatewayTopology").get("numTrustedProxies").integer();
-    };
+    if !annotations.is_null() && conform(annotations, &Open(&[]), "metadata.annotations", report).is_invalid() {
+        return Some(0);
+    }
+    let Some(entry) = annotations.entry(TRUSTED_HOPS) else { return read_proxy_config(annotations, report) };
     entry.value.text().and_then(|text| text.parse().ok()).or_else(|| {
         let message = format!("{TRUSTED_HOPS} is not a quoted whole number, so no proxy is trusted");
         report.error(

@@ -109,6 +109,30 @@ impl Node {
         }
     }
 
+    /// Protobuf JSON lets a number be quoted.
+    pub(crate) fn quotable_integer<T: TryFrom<i64>>(&self) -> Option<T> {
+        self.integer().or_else(|| T::try_from(self.text()?.parse().ok()?).ok())
+    }
+
+    /// This node with `top` laid over it, as Helm merges values: mappings key by key, all else whole.
+    pub(crate) fn overlaid(&self, top: &Node) -> Node {
+        match (&self.content, &top.content) {
+            (_, Content::Null) => self.clone(),
+            (Content::Map(below), Content::Map(above)) => {
+                let mut rest: BTreeMap<_, _> = below.iter().map(|entry| (&entry.key, entry)).collect();
+                let mut entries = Vec::new();
+                for entry in above {
+                    let under = rest.remove(&entry.key).map_or(&ABSENT, |under| &under.value);
+                    let value = under.overlaid(&entry.value);
+                    entries.push(Entry { key: entry.key.clone(), position: entry.position, value });
+                }
+                entries.extend(rest.into_values().cloned());
+                Node { content: Content::Map(entries), position: top.position }
+            }
+            _ => top.clone(),
+        }
+    }
+
     pub(crate) fn is_invalid(&self) -> bool {
         self.content == Content::Invalid
     }

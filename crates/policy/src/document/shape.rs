@@ -28,7 +28,7 @@ pub(crate) fn conform(node: &Node, shape: &Shape, path: &str, report: &mut Repor
         (Shape::Any, content)
         | (Shape::Text, content @ Content::Text(_))
         | (Shape::Bool, content @ Content::Bool(_)) => content.clone(),
-        (Shape::Integer, _) if integer(node).is_some() => Content::Number(integer(node).unwrap_or_default() as f64),
+        (Shape::Integer, _) if let Some(number) = node.quotable_integer::<i64>() => Content::Number(number as f64),
         (Shape::OneOf(names), _) => one_of(node, names, path, report),
         (Shape::List(item), Content::List(items)) => Content::List(
             items.iter().enumerate().map(|(i, node)| conform(node, item, &format!("{path}[{i}]"), report)).collect(),
@@ -42,11 +42,6 @@ pub(crate) fn conform(node: &Node, shape: &Shape, path: &str, report: &mut Repor
         _ => wrong_type(node, shape, path, report),
     };
     Node { content, position: node.position }
-}
-
-/// Protobuf JSON lets a number be quoted.
-fn integer(node: &Node) -> Option<i64> {
-    node.integer().or_else(|| node.text()?.parse().ok())
 }
 
 fn child(path: &str, key: &str) -> String {

@@ -57,9 +57,6 @@ fn syntax_error(error: &Error, text: &str) -> Diagnostic {
         let fault = Diagnostic::error("syntax", "this line is indented with a tab", "indent with spaces");
         return fault.at(Some(Position { line, column: 1 }));
     }
-    if let Some(fault) = pasted_mark(text, at) {
-        return fault;
-    }
     let remedy = "indent with spaces, write each key once, and quote values that start with *, & or {";
     Diagnostic::error("syntax", message, remedy).at(at)
 }
@@ -77,22 +74,6 @@ fn breached_limit(error: &Error) -> Option<Diagnostic> {
         _ => return None,
     };
     Some(Diagnostic::error("syntax", message, remedy))
-}
-
-/// What copying from a web page leaves behind, at or just before the parser's complaint.
-fn pasted_mark(text: &str, at: Option<Position>) -> Option<Diagnostic> {
-    let last = at?.line as usize;
-    text.lines().zip(1..).take(last).skip(last.saturating_sub(2)).find_map(|(content, line)| {
-        let (message, remedy) = if content.contains(":\u{a0}") || content.trim_start_matches(' ').starts_with('\u{a0}')
-        {
-            ("this line has a no-break space, which YAML takes for a letter", "type an ordinary space in its place")
-        } else if content.starts_with("```") {
-            ("this line is a Markdown code fence", "remove the fences")
-        } else {
-            return None;
-        };
-        Some(Diagnostic::error("syntax", message, remedy).at(Some(Position { line, column: 1 })))
-    })
 }
 
 fn position(location: Location) -> Option<Position> {

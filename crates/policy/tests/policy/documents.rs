@@ -14,14 +14,6 @@ fn a_syntax_error_names_its_line() {
 }
 
 #[test]
-fn marks_of_a_web_page_are_named() {
-    for (text, cause) in [("a:\u{a0}1\nb: 2\n", "no-break space"), ("```yaml\na: 1\n```\n", "code fence")] {
-        let fault = parse_documents(text).unwrap_err();
-        assert!(fault.line == Some(1) && fault.message.contains(cause), "{fault}");
-    }
-}
-
-#[test]
 fn anchors_and_merge_keys_work() {
     let documents = parse_documents("base: &base {a: [1]}\nmore: {<<: *base, b: 2}\n---\n# nothing\n").unwrap();
     assert_eq!(documents.len(), 1);
@@ -74,8 +66,113 @@ fn a_mesh_configuration_is_read_bare_or_wrapped() {
         "trustDomain: a.test\nenableTracing: true",
         "{kind: ConfigMap, data: {mesh: 'trustDomain: a.test'}}",
         "{kind: IstioOperator, spec: {meshConfig: {trustDomain: a.test}}}",
+        "{kind: IstioOperator, spec: {values: {meshConfig: {trustDomain: a.test}}}}",
+        "{pilot: {replicaCount: 2}, meshConfig: {trustDomain: a.test}}",
+        "{trustDomain: a.test, rootNamespace: null, discoverySelectors: [{matchLabels: {trustDomain: b}}]}",
     ] {
         assert_eq!(MeshConfig::parse(text, None).0.unwrap().trust_domain, "a.test", "{text}");
     }
     assert_eq!(MeshConfig::parse("pathNormalization: {normalization: ALL}", None).0, None);
+}
+
+#[test]
+fn only_a_mesh_configuration_that_says_so_stands_for_the_defaults() {
+    for text in ["{}", "enableTracing: true", "meshConfig: {}", "{kind: IstioOperator, spec: {profile: demo}}"] {
+        assert_eq!(MeshConfig::parse(text, None), (Some(MeshConfig::default()), vec![]), "{text}");
+    }
+    for text in [
+        "",
+        "# nothing\n---\n",
+        "{kind: ConfigMap, data: {mesh: ''}}",
+        "{kind: ConfigMap, data: {}}",
+        "{kind: IstioOperator}",
+        "{kind: IstioOperator, meshConfig: {rootNamespace: mesh}, spec: {profile: demo}}",
+        "{kind: IstioOperator, spec: {meshconfig: {rootNamespace: mesh}}}",
+        "{kind: IstioOperator, spec: {meshConfig: {trustDomain: a}, values: {meshConfig: {trustDomain: b}}}}",
+        "{kind: IstioOperator, spec: {namespace: mesh}}",
+        "{kind: MeshConfig, spec: {rootNamespace: mesh}}",
+        "apiVersion: v1",
+        "data: {mesh: 'rootNamespace: mesh'}",
+        "mesh: 'rootNamespace: mesh'",
+        "istiod: {meshConfig: {rootNamespace: mesh}}",
+        "{global: {hub: a}, istiod: {meshConfig: {rootNamespace: mesh}}}",
+        "{global: {hub: a}, rootNamespace: mesh}",
+        "global: {trustDomain: a.test}",
+    ] {
+        let (config, found) = MeshConfig::parse(text, None);
+        assert_eq!((config, found[0].code.as_str()), (None, "not-mesh-config"), "{text}");
+    }
+}
+
+#[test]
+fn the_layers_of_an_installation_are_merged() {
+    let text = "{kind: IstioOperator, spec: {
+        meshConfig: {trustDomain: top.test, defaultConfig: {concurrency: 2}},
+        values: {global: {istioNamespace: mesh},
+                 meshConfig: {defaultConfig: {gatewayTopology: {numTrustedProxies: '2'}}}}}}";
+    let config = MeshConfig::parse(text, None).0.unwrap();
+    assert_eq!((&*config.trust_domain, &*config.root_namespace, config.gateway_trusted_hops), ("top.test", "mesh", 2));
+    let values = "{global: {istioNamespace: mesh}, meshConfig: {rootNamespace: policies}}";
+    assert_eq!(MeshConfig::parse(values, None).0.unwrap().root_namespace, "policies");
+}
+
+#[test]
+fn a_mesh_configuration_with_an_illegal_value_is_refused_at_its_line() {
+    for (text, code) in [
+        ("rootNamespace: Istio-System", "invalid-name"),
+        ("rootNamespace: 'mesh '", "invalid-name"),
+        ("rootNamespace: ''", "invalid-name"),
+        ("trustDomain: ''", "invalid-trust-domain"),
+        ("trustDomain: spiffe://a.test", "invalid-trust-domain"),
+        ("trustDomain: a.test.", "invalid-trust-domain"),
+        ("trustDomainAliases: [a.test, '*']", "invalid-trust-domain"),
+        ("trustDomainAliases: ['a.test,b.test']", "invalid-trust-domain"),
+        ("caCertificates: [{trustDomains: [a.test/ns]}]", "invalid-trust-domain"),
+        ("defaultConfig: {gatewayTopology: {numTrustedProxies: -1}}", "invalid-trusted-hops"),
+    ] {
+        let (config, found) = MeshConfig::parse(&format!("enableTracing: true\n{text}"), None);
+        assert_eq!((config, found[0].code.as_str(), found[0].line), (None, code, Some(2)), "{text}");
+    }
+}
+
+fn annotated(annotations: &str) -> Mesh {
+    let metadata = format!("name: books, namespace: lib, annotations: {annotations}");
+    Mesh::of(&[format!("{{apiVersion: v1, kind: Pod, metadata: {{{metadata}}}}}")])
+}
+
+#[test]
+fn a_proxy_configuration_is_read_or_trusts_nobody() {
+    for (value, hops, is_valid) in [
+        (r#"'gatewayTopology: {numTrustedProxies: "0"}'"#, Some(0), true),
+        (r#"'{"gatewayTopology": {"numTrustedProxies": "2"}}'"#, Some(2), true),
+        ("'gateway_topology: {num_trusted_proxies: 2}'", Some(2), true),
+        ("'concurrency: 2'", None, true),
+        ("''", None, true),
+        ("'gatewayTopology: {numTrustedProxies: two}'", Some(0), false),
+        ("'gatewayTopology: {numTrustedProxies: -1}'", Some(0), false),
+        ("'gatewayTopology: 2'", Some(0), false),
+        ("'gatewayTopology: {'", Some(0), false),
+        ("{gatewayTopology: {numTrustedProxies: 2}}", Some(0), false),
+    ] {
+        let mesh = annotated(&format!("{{proxy.istio.io/config: {value}}}"));
+        let errors = if is_valid { vec![] } else { vec!["invalid-trusted-hops"] };
+        assert_eq!((mesh.profile().trusted_hops, mesh.errors()), (hops, errors), "{value}");
+    }
+    assert_eq!(annotated("[proxy.istio.io/config]").errors(), ["wrong-type"]);
+}
+
+#[test]
+fn no_port_of_a_workload_is_dropped_in_silence() {
+    for (value, ports, errors) in
+        [("' 80, 81,'", &[80, 81][..], &[][..]), ("80", &[80], &["wrong-type"]), ("'80 81'", &[], &["invalid-port"])]
+    {
+        let mesh = annotated(&format!("{{traffic.sidecar.istio.io/excludeInboundPorts: {value}}}"));
+        assert_eq!(mesh.catalog.workloads().next().unwrap().uncaptured_ports, ports, "{value}");
+        assert_eq!(mesh.errors(), errors, "{value}");
+    }
+    let entry = "{apiVersion: networking.istio.io/v1, kind: WorkloadEntry, metadata: {name: vm, namespace: a},
+                  spec: {ports: {http: '8080', db: many}}}";
+    let mesh = Mesh::of(&[entry.to_owned()]);
+    let ports = &mesh.catalog.workloads().next().unwrap().ports;
+    assert_eq!((ports.len(), ports[0].number, mesh.diagnostics[0].code.as_str()), (1, 8080, "invalid-port"));
 }
