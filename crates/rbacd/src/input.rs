@@ -17,12 +17,12 @@ pub struct Input {
     /// Read the cluster of the usual kubeconfig, or of the Pod's own account
     #[arg(long, group = "source")]
     pub kube: bool,
-    /// Istio's MeshConfig
+    /// Istio's MeshConfig: bare, or in its ConfigMap, Helm values or an IstioOperator
     #[arg(long, value_name = "FILE")]
     pub mesh_config: Option<PathBuf>,
-    /// With --kube and without --mesh-config, the ConfigMap that holds the MeshConfig
-    #[arg(long, value_name = "NS/NAME", default_value = "istio-system/istio")]
-    pub mesh_config_map: Name,
+    /// With --kube and without --mesh-config, the ConfigMap that holds the MeshConfig [default: istio-system/istio, if it exists]
+    #[arg(long, value_name = "NS/NAME")]
+    pub mesh_config_map: Option<Name>,
     /// Leave out resources whose istio.io/rev label names another revision; "" reads all
     #[arg(long, default_value = "default")]
     pub revision: String,

@@ -15,7 +15,7 @@ use tokio::{task::spawn_blocking, time::timeout};
 
 use super::{
     item::{Head, Item, Metadata, Version},
-    resource::Resource,
+    resource::{Resource, VERSION},
 };
 use crate::{SourceState, root_cause};
 
@@ -31,6 +31,8 @@ const METADATA_ONLY: &str = "application/json;as=PartialObjectMetadataList;g=met
 pub(super) enum Fault {
     /// Its CRD is not installed.
     NotServed,
+    /// Its CRD is from before `v1`. That is not the same as having no such objects.
+    Outdated,
     Forbidden {
         verb: &'static str,
     },
@@ -64,7 +66,7 @@ impl Fault {
 
     pub fn state(&self) -> SourceState {
         match self {
-            Self::NotServed | Self::Forbidden { .. } => SourceState::Invalid,
+            Self::NotServed | Self::Outdated | Self::Forbidden { .. } => SourceState::Invalid,
             Self::Expired | Self::Unreachable(_) => SourceState::Unreachable,
         }
     }
@@ -72,6 +74,7 @@ impl Fault {
     pub fn describe(&self, resource: &Resource) -> String {
         match self {
             Self::NotServed => format!("the CRD {resource} is not installed; apply deploy/crds.yaml or Istio's CRDs"),
+            Self::Outdated => format!("the CRD {resource} does not serve {VERSION}; install Istio's of 1.22 or later"),
             Self::Forbidden { verb } => format!("no permission to {verb} {resource}; grant it to rbacd's account"),
             Self::Expired => format!("the list of {resource} expired while it was read"),
             Self::Unreachable(cause) => format!("the Kubernetes API is unreachable: {cause}"),
@@ -86,7 +89,6 @@ impl From<serde_json::Error> for Fault {
 }
 
 pub(super) struct List<T> {
-    pub api_version: &'static str,
     pub version: Version,
     pub items: Vec<T>,
 }
@@ -156,7 +158,7 @@ impl Api {
     }
 
     pub async fn list(&self, resource: &Resource) -> Result<List<Item>, Fault> {
-        self.list_any_version(resource, None, JSON, Item::read).await
+        self.list_pages(resource, None, JSON, Item::read).await
     }
 
     pub async fn inventory(&self, resource: &Resource, namespace: Option<&str>) -> Result<Inventory, Fault> {
@@ -164,36 +166,39 @@ impl Api {
             let Head { metadata } = serde_json::from_str(json.get())?;
             Ok((metadata.name(), metadata.version()?))
         };
-        let List { version, items, .. } = self.list_any_version(resource, namespace, METADATA_ONLY, read).await?;
+        let List { version, items, .. } = self.list_pages(resource, namespace, METADATA_ONLY, read).await?;
         let newest = items.iter().map(|(_, version)| *version).max().unwrap_or_default();
         Ok(Inventory { version, newest, names: items.into_iter().map(|(name, _)| name).collect() })
     }
 
-    async fn list_any_version<T: Send + 'static>(
+    async fn list_pages<T: Send + 'static>(
         &self,
         resource: &Resource,
         namespace: Option<&str>,
         accept: &str,
         read: Reader<T>,
     ) -> Result<List<T>, Fault> {
-        'versions: for api_version in resource.versions {
-            let (mut items, mut next) = (Vec::new(), String::new());
-            loop {
-                // Naming no resourceVersion asks for the latest state, never a cache's older one.
-                let url = resource.url(api_version, namespace, &[("limit", PAGE_SIZE), ("continue", &next)]);
-                let text = match in_time(self.0.request_text(get(&url, accept)?), "list").await {
-                    Err(Fault::NotServed) => continue 'versions,
-                    text => text?,
-                };
-                let (metadata, page) = read_page(resource.clone(), text, read).await?;
-                items.extend(page);
-                if metadata.r#continue.is_empty() {
-                    return Ok(List { api_version, version: metadata.version()?, items });
-                }
-                next = metadata.r#continue;
+        let (mut items, mut next) = (Vec::new(), String::new());
+        loop {
+            // Naming no resourceVersion asks for the latest state, never a cache's older one.
+            let url = resource.url(VERSION, namespace, &[("limit", PAGE_SIZE), ("continue", &next)]);
+            let text = match in_time(self.0.request_text(get(&url, accept)?), "list").await {
+                Err(Fault::NotServed) => return self.why_not_served(resource).await,
+                text => text?,
+            };
+            let (metadata, page) = read_page(resource.clone(), text, read).await?;
+            items.extend(page);
+            if metadata.r#continue.is_empty() {
+                return Ok(List { version: metadata.version()?, items });
             }
+            next = metadata.r#continue;
         }
-        Err(Fault::NotServed)
+    }
+
+    async fn why_not_served<T>(&self, resource: &Resource) -> Result<T, Fault> {
+        let url = resource.url("v1beta1", None, &[("limit", "1")]);
+        in_time(self.0.request_text(get(&url, METADATA_ONLY)?), "list").await?;
+        Err(Fault::Outdated)
     }
 
     /// A merge patch. A conflict counts as `Expired`.
@@ -207,7 +212,6 @@ impl Api {
     pub async fn watch<'a>(
         &self,
         resource: &'a Resource,
-        api_version: &str,
         version: Version,
     ) -> Result<impl Stream<Item = Result<Event, Fault>> + use<'a>, Fault> {
         let (version, seconds) = (version.to_string(), WATCH_DURATION.as_secs().to_string());
@@ -217,8 +221,7 @@ impl Api {
             ("resourceVersion", &version),
             ("timeoutSeconds", &seconds),
         ];
-        let body =
-            in_time(self.0.request_stream(get(&resource.url(api_version, None, &query), JSON)?), "watch").await?;
+        let body = in_time(self.0.request_stream(get(&resource.url(VERSION, None, &query), JSON)?), "watch").await?;
         Ok(body
             .lines()
             .map(|line| Event::read(resource, &line.map_err(|error| Fault::Unreachable(root_cause(&error)))?)))

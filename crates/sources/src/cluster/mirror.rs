@@ -5,12 +5,12 @@ use std::{
     mem::{replace, take},
 };
 
-use rbacd_policy::{Change, Diagnostic, Name};
+use rbacd_policy::{Change, Diagnostic, Key, Name};
 
 use super::{
     api::{Event, Fault, Inventory, List},
     item::{Item, Version},
-    resource::{Content, Resource},
+    resource::{Content, Resource, missing_mesh_config},
 };
 use crate::{SourceHealth, SourceKind, SourceState, health::log_new};
 
@@ -66,6 +66,11 @@ impl Collection {
 
     fn relist(&mut self, items: Vec<Item>, version: Version) {
         let mut gone = take(&mut self.versions);
+        if let Content::MeshConfig(name) = &self.resource.content
+            && self.resource.is_required
+        {
+            gone.insert(name.clone(), version);
+        }
         for item in items {
             gone.remove(&item.name);
             self.put(item);
@@ -84,12 +89,14 @@ impl Collection {
     }
 
     fn remove(&mut self, name: Name) {
-        if let Content::MeshConfig(_) = self.resource.content {
-            tracing::warn!("the ConfigMap {name} was deleted, so the default mesh configuration applies");
-        }
         self.versions.remove(&name);
-        self.diagnostics.remove(&name);
-        self.unsent.insert(name.clone(), self.resource.removal(name));
+        match self.resource.content {
+            Content::Objects(kind) => {
+                self.diagnostics.remove(&name);
+                self.unsent.insert(name.clone(), Change::Remove(Key { kind, name }));
+            }
+            Content::MeshConfig(_) => _ = self.diagnostics.insert(name.clone(), vec![missing_mesh_config(&name)]),
+        }
     }
 
     /// Other objects with errors fail closed, but no mesh configuration is the safe one.

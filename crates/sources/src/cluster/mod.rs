@@ -26,7 +26,7 @@ pub(crate) use watch::ClusterWatch;
 
 use self::{
     api::{Api, Fault},
-    resource::Resource,
+    resource::{Content, Resource, missing_mesh_config},
 };
 use crate::{Loaded, install_crypto_provider, read_files, root_cause};
 
@@ -34,8 +34,9 @@ use crate::{Loaded, install_crypto_provider, read_files, root_cause};
 pub struct KubeOptions {
     /// A file to take the mesh configuration from, in place of the ConfigMap.
     pub mesh_config: Option<PathBuf>,
-    /// The ConfigMap with the mesh configuration under the key `mesh`. Without it the defaults apply.
-    pub mesh_config_map: Name,
+    /// The ConfigMap with the mesh configuration under the key `mesh`, which must exist. `None` stands for
+    /// `istio-system/istio`, or for the defaults in a cluster that has none.
+    pub mesh_config_map: Option<Name>,
 }
 
 /// A client for the cluster of the usual kubeconfig, or else the one that this Pod runs in. It contacts nobody yet.
@@ -60,6 +61,12 @@ pub async fn read_cluster(client: kube::Client, options: &KubeOptions) -> Result
             Err(Fault::NotServed) if resource.is_optional() => continue,
             Err(fault) => return Err(fault.describe(resource)),
         };
+        if let Content::MeshConfig(name) = &resource.content
+            && resource.is_required
+            && items.is_empty()
+        {
+            loaded.diagnostics.push(missing_mesh_config(name));
+        }
         for item in items {
             loaded.changes.extend(item.change);
             loaded.diagnostics.extend(item.diagnostics);

@@ -61,12 +61,12 @@ impl Reflector {
         let resource = self.resource.clone();
         let list = self.api.list(&resource).await?;
         *was_served = true;
-        let (api_version, mut version) = (list.api_version, list.version);
+        let mut version = list.version;
         let mut list = Some(list);
         loop {
             self.recoveries.mark_unchanged();
             let earliest_next = Instant::now() + FIRST_PAUSE;
-            let events = self.api.watch(&resource, api_version, version).await?;
+            let events = self.api.watch(&resource, version).await?;
             // Only now, because a list that cannot be followed must not count as loaded.
             if let Some(list) = list.take() {
                 self.report(Report::Listed(list)).await;

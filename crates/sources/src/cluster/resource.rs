@@ -2,9 +2,12 @@
 
 use std::fmt;
 
-use rbacd_policy::{Change, Diagnostic, Key, Kind, MeshConfig, Name, WorkloadKind};
+use rbacd_policy::{Diagnostic, Kind, Name, WorkloadKind};
 
 use super::KubeOptions;
+
+/// The one version in which every resource is read.
+pub(super) const VERSION: &str = "v1";
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Content {
@@ -18,42 +21,40 @@ pub(super) struct Resource {
     pub content: Content,
     plural: &'static str,
     group: &'static str,
-    /// The preferred one first.
-    pub versions: &'static [&'static str],
+    /// Nothing loads without it: its CRD, or the ConfigMap that was asked for by name.
+    pub is_required: bool,
 }
 
 impl Resource {
     pub fn all(options: &KubeOptions) -> Vec<Self> {
-        let of = |kind, plural, group, versions| Self { content: Content::Objects(kind), plural, group, versions };
-        let security = |kind, plural| of(kind, plural, "security.istio.io", &["v1", "v1beta1"]);
+        let of = |kind, plural, group: &'static str| {
+            let is_required = group.is_empty() || kind == Kind::AuthorizationPolicy;
+            Self { content: Content::Objects(kind), plural, group, is_required }
+        };
         let mut all = vec![
-            security(Kind::AuthorizationPolicy, "authorizationpolicies"),
-            security(Kind::PeerAuthentication, "peerauthentications"),
-            security(Kind::RequestAuthentication, "requestauthentications"),
-            of(Kind::Workload(WorkloadKind::Pod), "pods", "", &["v1"]),
-            of(Kind::Service, "services", "", &["v1"]),
-            of(
-                Kind::Workload(WorkloadKind::Entry),
-                "workloadentries",
-                "networking.istio.io",
-                &["v1", "v1beta1", "v1alpha3"],
-            ),
+            of(Kind::AuthorizationPolicy, "authorizationpolicies", "security.istio.io"),
+            of(Kind::PeerAuthentication, "peerauthentications", "security.istio.io"),
+            of(Kind::RequestAuthentication, "requestauthentications", "security.istio.io"),
+            of(Kind::Workload(WorkloadKind::Pod), "pods", ""),
+            of(Kind::Service, "services", ""),
+            of(Kind::Workload(WorkloadKind::Entry), "workloadentries", "networking.istio.io"),
         ];
         if options.mesh_config.is_none() {
-            let content = Content::MeshConfig(options.mesh_config_map.clone());
-            all.push(Self { content, plural: "configmaps", group: "", versions: &["v1"] });
+            let named = options.mesh_config_map.clone();
+            let is_required = named.is_some();
+            let content = Content::MeshConfig(named.unwrap_or_else(|| Name::new("istio-system", "istio")));
+            all.push(Self { content, plural: "configmaps", group: "", is_required });
         }
         all
     }
 
     /// Whether a cluster without its CRD simply has none.
     pub fn is_optional(&self) -> bool {
-        !self.group.is_empty() && self.content != Content::Objects(Kind::AuthorizationPolicy)
+        !self.group.is_empty() && !self.is_required
     }
 
-    /// The `apiVersion` to read its objects under. All served versions have one schema.
     pub fn api_version(&self) -> String {
-        if self.group.is_empty() { "v1".to_owned() } else { format!("{}/v1", self.group) }
+        if self.group.is_empty() { VERSION.to_owned() } else { format!("{}/{VERSION}", self.group) }
     }
 
     /// The path and query of its collection in one namespace, or in all.
@@ -79,25 +80,23 @@ impl Resource {
         }
     }
 
-    pub fn status_url(&self, version: &str, Name { namespace, name }: &Name) -> String {
+    pub fn status_url(&self, Name { namespace, name }: &Name) -> String {
         format!(
-            "/apis/{}/{version}/namespaces/{namespace}/{}/{name}/status?fieldManager=rbacd",
+            "/apis/{}/{VERSION}/namespaces/{namespace}/{}/{name}/status?fieldManager=rbacd",
             self.group, self.plural
         )
-    }
-
-    /// What it means that its object of this name is gone.
-    pub fn removal(&self, name: Name) -> Change {
-        match self.content {
-            Content::Objects(kind) => Change::Remove(Key { kind, name }),
-            Content::MeshConfig(_) => Change::Mesh(MeshConfig::default()),
-        }
     }
 
     pub fn missing_warning(&self) -> Diagnostic {
         let message = format!("the CRD {self} is not installed, so there are none");
         Diagnostic::warning("missing-crd", message, "to use the kind, apply deploy/crds.yaml or Istio's CRDs")
     }
+}
+
+/// The defaults are no stand-in: they could move the root namespace, and so lift every mesh-wide policy.
+pub(super) fn missing_mesh_config(name: &Name) -> Diagnostic {
+    let remedy = "create it with the mesh configuration under data.mesh; `{}` stands for the defaults";
+    Diagnostic::error("not-mesh-config", "it does not exist", remedy).about(format_args!("ConfigMap {name}"))
 }
 
 /// As roles and CRDs name it.

@@ -6,7 +6,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rbacd_policy::{Change, Key, Kind, Meta};
+use rbacd_policy::{Change, Key, Meta};
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
@@ -26,7 +26,6 @@ pub struct Statuses {
 
 #[derive(Default)]
 struct Seen {
-    api_versions: HashMap<Kind, &'static str>,
     stored: HashMap<Key, Arc<StoredStatus>>,
     changed: BTreeSet<Key>,
 }
@@ -72,7 +71,6 @@ impl Statuses {
         let items = match &mut **report {
             Report::Listed(list) => {
                 seen.stored.retain(|key, _| key.kind != kind);
-                seen.api_versions.insert(kind, list.api_version);
                 list.items.as_mut_slice()
             }
             Report::Event(Event::Put(item)) => std::slice::from_mut(&mut **item),
@@ -86,9 +84,9 @@ impl Statuses {
         };
         for item in items {
             let Some(Change::Put(object)) = &item.change else { continue };
-            let (Some(meta), Some(api_version)) = (object.meta(), seen.api_versions.get(&kind)) else { continue };
+            let Some(meta) = object.meta() else { continue };
             let stored = StoredStatus {
-                url: resource.status_url(api_version, &meta.name),
+                url: resource.status_url(&meta.name),
                 version: item.version,
                 revision: (meta.generation, meta.digest.clone()),
                 json: item.status.take().unwrap_or_default(),
@@ -113,7 +111,7 @@ impl Statuses {
     pub async fn write(&self, stored: &StoredStatus, status: Value) -> Result<(), WriteFault> {
         let patch = json!({"metadata": {"resourceVersion": stored.version.to_string()}, "status": status});
         self.api.patch(&stored.url, &patch).await.map_err(|fault| match fault {
-            Fault::NotServed | Fault::Expired => WriteFault::Overtaken,
+            Fault::NotServed | Fault::Outdated | Fault::Expired => WriteFault::Overtaken,
             Fault::Forbidden { .. } => WriteFault::Forbidden,
             Fault::Unreachable(cause) => WriteFault::Failed(cause),
         })

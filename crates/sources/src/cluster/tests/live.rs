@@ -30,7 +30,7 @@ async fn client(kubeconfig: &Path) -> kube::Client {
 }
 
 fn options(mesh_config: Option<PathBuf>) -> KubeOptions {
-    KubeOptions { mesh_config, mesh_config_map: Name::new("istio-system", "istio") }
+    KubeOptions { mesh_config, mesh_config_map: None }
 }
 
 struct Story {
@@ -63,6 +63,44 @@ async fn a_cluster_is_followed_through_faults_and_outages() {
     story.a_deleted_crd_leaves_none_of_its_kind().await;
 }
 
+async fn install(kube: &Kube, crds: &[Value]) {
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": crds});
+    kube.install_crds(Folder::new().write("crds.json", list.to_string())).await;
+}
+
+#[tokio::test]
+async fn only_a_config_map_that_was_not_named_may_be_absent_at_the_start() {
+    let kube = Kube::start().await;
+    install(&kube, &shipped()).await;
+    let (admin, seen) = (client(kube.kubeconfig()).await, Recorder::default());
+    assert!(!read_cluster(admin.clone(), &options(None)).await.unwrap().has_errors());
+    let unnamed = Source::watch_kube(admin.clone(), options(None), Recorder::default().sink(), Default::default());
+    health_becomes(&unnamed.unwrap(), Healthy, "").await;
+
+    let named = KubeOptions { mesh_config: None, mesh_config_map: Some(Name::new("default", "mesh")) };
+    assert!(read_cluster(admin.clone(), &named).await.unwrap().has_errors());
+    let source = Source::watch_kube(admin, named, seen.sink(), CancellationToken::new()).unwrap();
+    health_becomes(&source, Invalid, "ConfigMap default/mesh: it does not exist").await;
+    assert!(seen.states().is_empty());
+    let create = ["create", "configmap", "mesh", "-n", "default", "--from-literal=mesh=rootNamespace: root"];
+    kube.kubectl(&create, "").await.expect_success();
+    health_becomes(&source, Healthy, "").await;
+    assert_eq!(seen.states()[0].mesh().root_namespace, "root");
+}
+
+#[tokio::test]
+async fn a_crd_from_before_v1_is_not_taken_for_a_kind_without_objects() {
+    let kube = Kube::start().await;
+    let mut crds = shipped();
+    let old = crds.iter_mut().find(|crd| crd["spec"]["names"]["kind"] == "PeerAuthentication").unwrap();
+    old["spec"]["versions"][0]["served"] = false.into();
+    install(&kube, &crds).await;
+    let (admin, seen) = (client(kube.kubeconfig()).await, Recorder::default());
+    let source = Source::watch_kube(admin, options(None), seen.sink(), CancellationToken::new()).unwrap();
+    health_becomes(&source, Invalid, "peerauthentications.security.istio.io does not serve v1").await;
+    assert!(seen.states().is_empty());
+}
+
 impl Story {
     async fn grant(&self, verbs: &[&str], without: &str) {
         let rule = |group: &str, resources: &str| {
@@ -81,11 +119,6 @@ impl Story {
             "subjects": [{"kind": "ServiceAccount", "namespace": "istio-system", "name": "rbacd"}],
         });
         self.kube.apply(&format!("{role}\n{binding}")).await;
-    }
-
-    async fn install(&self, crds: &[Value]) {
-        let list = json!({"apiVersion": "v1", "kind": "List", "items": crds});
-        self.kube.install_crds(Folder::new().write("crds.json", list.to_string())).await;
     }
 
     async fn set_mesh(&self, key: &str, text: &str) {
@@ -124,10 +157,7 @@ impl Story {
         let refusal = read_cluster(self.account.clone(), &options(None)).await.unwrap_err();
         assert!(refusal.contains("the CRD authorizationpolicies"), "{refusal}");
 
-        // As in Istio before 1.22.
-        let mut old_crd = shipped().remove(0);
-        old_crd["spec"]["versions"][0]["served"] = false.into();
-        self.install(&[old_crd]).await;
+        install(&self.kube, &shipped()[..1]).await;
         self.kube.apply(&policy("a", 1).replace("/v1", "/v1beta1")).await;
         self.set_mesh("mesh", "trustDomain: [").await;
         self.grant(&["list", "watch"], "istio").await;
@@ -187,7 +217,7 @@ impl Story {
     }
 
     async fn crds_that_come_later_are_picked_up(&self) {
-        self.install(&shipped()).await;
+        install(&self.kube, &shipped()).await;
         self.kube.apply(STRICT).await;
         self.kube.apply(
             "apiVersion: security.istio.io/v1\nkind: RequestAuthentication\nmetadata: {name: tokens, namespace: shop}
@@ -204,7 +234,9 @@ spec: {address: 10.0.0.1, labels: {app: legacy}}",
     }
 
     async fn the_mesh_configuration_is_never_guessed(&self) {
-        for (key, text, cause) in [("mesh", "trustDomain: 1", "trustDomain"), ("mseh", "{}", "no key `mesh`")] {
+        for (key, text, cause) in
+            [("mesh", "trustDomain: 1", "trustDomain"), ("mesh", "", "is empty"), ("mseh", "{}", "no key `mesh`")]
+        {
             self.set_mesh(key, text).await;
             let refusal = self.source.catch_up(&[]).await.unwrap_err();
             assert!(refusal.contains(cause), "{refusal}");
@@ -213,7 +245,9 @@ spec: {address: 10.0.0.1, labels: {app: legacy}}",
         self.seen.reaches("a=3").await;
         assert_eq!(self.seen.catalog().mesh().trust_domain, "one.example");
         self.kube.kubectl(&["delete", "configmap/istio", "-n", "istio-system"], "").await.expect_success();
-        assert_eq!(self.caught_up().await.mesh().trust_domain, "cluster.local");
+        assert!(self.source.catch_up(&[]).await.unwrap_err().contains("istio-system/istio: it does not exist"));
+        assert_eq!(self.source.health().state, Invalid);
+        assert!(self.seen.states().iter().all(|state| state.mesh().trust_domain == "one.example"));
         self.set_mesh("mesh", "trustDomain: two.example").await;
         assert_eq!(self.caught_up().await.mesh().trust_domain, "two.example");
     }

@@ -15,7 +15,7 @@ use crate::{
 
 /// AuthorizationPolicy and PeerAuthentication.
 fn resources() -> Vec<Resource> {
-    Resource::all(&KubeOptions { mesh_config: None, mesh_config_map: Name::new("istio-system", "istio") })[..2].to_vec()
+    Resource::all(&KubeOptions { mesh_config: None, mesh_config_map: None })[..2].to_vec()
 }
 
 fn item(name: &str, version: Version) -> Item {
@@ -25,7 +25,7 @@ fn item(name: &str, version: Version) -> Item {
 }
 
 fn listed(version: Version, items: Vec<Item>) -> Report {
-    Report::Listed(List { api_version: "v1", version, items })
+    Report::Listed(List { version, items })
 }
 
 fn deliver(mirror: &mut Mirror, index: usize, report: Report) -> Option<Vec<String>> {
