@@ -36,9 +36,9 @@ pub struct Args {
     /// The MeshConfig of OLD, if the change edits it
     #[arg(long, value_name = "FILE", requires = "mesh_config", conflicts_with = "kube")]
     old_mesh_config: Option<PathBuf>,
-    /// With --kube and without --mesh-config, the ConfigMap that holds the MeshConfig
-    #[arg(long, value_name = "NS/NAME", default_value = "istio-system/istio")]
-    mesh_config_map: Name,
+    /// With --kube and without --mesh-config, the ConfigMap that holds the MeshConfig [default: istio-system/istio, if it exists]
+    #[arg(long, value_name = "NS/NAME")]
+    mesh_config_map: Option<Name>,
     /// Leave out resources whose istio.io/rev label names another revision; "" reads all
     #[arg(long, default_value = "default")]
     revision: String,

@@ -59,8 +59,7 @@ impl Writer {
     }
 
     async fn attempt(&self, Step { edit, before, after }: &Step, dry_run: bool) -> Result<DynamicObject> {
-        // Every release of Istio's CRDs serves this version.
-        let kind = GroupVersionKind::gvk("security.istio.io", "v1beta1", &edit.kind.to_string());
+        let kind = GroupVersionKind::gvk("security.istio.io", "v1", &edit.kind.to_string());
         let resource = ApiResource::from_gvk_with_plural(&kind, edit.kind.plural());
         let api: Api<DynamicObject> = Api::namespaced_with(self.client.clone(), &self.namespace, &resource);
         let live = match before {

@@ -53,7 +53,7 @@ impl Fleet {
             let replica = Rbacd::new(RBACD).kube(&account);
             let ip = replica.http_addr().ip();
             let flags = format!(
-                "--namespace={SYSTEM} --mesh-config-map={SYSTEM}/istio --server-name=rbacd.{SYSTEM}.svc \
+                "--namespace={SYSTEM} --server-name=rbacd.{SYSTEM}.svc \
                  --tls-xds-addr={ip}:15012 --tls-http-addr={ip}:{TLS_PORT} --advertise-ip={ip} --replica-name=replica-{number}"
             );
             replica.args(flags.split(' ')).spawn()
