@@ -17,7 +17,6 @@ pub(super) struct Content {
     pub name: Arc<str>,
     pub objects: Vec<(Object, Option<Position>)>,
     pub mesh: Option<MeshConfig>,
-    pub is_blank: bool,
     diagnostics: Vec<Diagnostic>,
     /// Where a manifest holds Istio's mesh configuration, which counts only when it is named as such.
     embedded_meshes: Vec<Option<Position>>,
@@ -25,8 +24,7 @@ pub(super) struct Content {
 
 impl Content {
     pub fn parse(file: &ListedFile, text: &Result<String, Box<Diagnostic>>) -> Self {
-        let is_blank = text.as_ref().is_ok_and(|text| text.trim().is_empty());
-        let mut content = Self { name: file.name.clone(), is_blank, ..Self::default() };
+        let mut content = Self { name: file.name.clone(), ..Self::default() };
         let name = || Some(file.name.clone());
         match (text, file.role) {
             (Err(fault), _) => content.diagnostics.push((**fault).clone()),
@@ -54,9 +52,12 @@ fn holds_mesh_config(document: &Node) -> bool {
         Some("ConfigMap") => {
             (name == "istio" || name.starts_with("istio-")) && !document.get("data").get("mesh").is_null()
         }
-        Some("IstioOperator") => !document.get("spec").get("meshConfig").is_null(),
+        Some("IstioOperator") => {
+            let spec = document.get("spec");
+            !spec.get("meshConfig").is_null() || !spec.get("values").get("meshConfig").is_null()
+        }
         Some(kind) => kind == "MeshConfig",
-        None => ["rootNamespace", "trustDomain", "pathNormalization", "extensionProviders"]
+        None => ["meshConfig", "rootNamespace", "trustDomain", "pathNormalization", "extensionProviders"]
             .iter()
             .any(|key| !document.get(key).is_null()),
     }

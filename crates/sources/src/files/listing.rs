@@ -2,13 +2,13 @@
 
 use std::{
     collections::HashSet,
-    fs::{self, DirEntry},
-    io,
+    fs, io,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
 use rbacd_policy::Diagnostic;
+use walkdir::{DirEntry, WalkDir};
 
 use super::text::{is_stdin, name_of, unreadable};
 
@@ -20,7 +20,7 @@ pub(super) enum Role {
     MeshConfig,
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(super) struct ListedFile {
     pub path: PathBuf,
     pub name: Arc<str>,
@@ -29,29 +29,28 @@ pub(super) struct ListedFile {
     pub real: Option<PathBuf>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq)]
 pub(super) struct Listing {
     pub files: Vec<ListedFile>,
+    /// The folders that were searched, without links.
+    pub folders: HashSet<PathBuf>,
     pub diagnostics: Vec<Diagnostic>,
     seen: HashSet<(Role, PathBuf)>,
 }
 
-/// Is told of each given path and each link and folder below it, before that is looked at.
-pub(super) type Visitor<'a> = &'a mut dyn FnMut(&Path);
-
 impl Listing {
-    pub fn of(paths: &[PathBuf], mesh_config: Option<&Path>, visit: Visitor) -> Self {
+    pub fn of(paths: &[PathBuf], mesh_config: Option<&Path>) -> Self {
         let mut listing = Self::default();
         if let Some(path) = mesh_config {
-            listing.add_given(path, Role::MeshConfig, visit);
+            listing.add_given(path, Role::MeshConfig);
         }
         for path in paths {
-            listing.add_given(path, Role::Manifest, visit);
+            listing.add_given(path, Role::Manifest);
         }
         listing
     }
 
-    fn add_given(&mut self, path: &Path, role: Role, visit: Visitor) {
+    fn add_given(&mut self, path: &Path, role: Role) {
         if is_stdin(path) {
             if role == Role::Manifest && self.seen.contains(&(Role::MeshConfig, path.to_owned())) {
                 let message = "standard input cannot hold both the manifests and the mesh configuration";
@@ -59,64 +58,57 @@ impl Listing {
             }
             return self.add_file(path, role, None);
         }
-        visit(path);
-        let added = fs::metadata(path).and_then(|metadata| match role {
-            Role::Manifest if metadata.is_dir() => self.add_given_folder(path, visit),
-            Role::MeshConfig if metadata.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
-            _ => {
-                let real = metadata.is_file().then(|| path.canonicalize()).transpose()?;
-                self.add_file(path, role, real);
-                Ok(())
+        let added = fs::metadata(path).and_then(|metadata| {
+            match role {
+                Role::Manifest if metadata.is_dir() => self.add_folder(path),
+                Role::MeshConfig if metadata.is_dir() => return Err(io::ErrorKind::IsADirectory.into()),
+                _ => self.add_file(path, role, metadata.is_file().then(|| path.canonicalize()).transpose()?),
             }
+            Ok(())
         });
         self.diagnostics.extend(added.err().map(|error| unreadable(path, &error)));
     }
 
-    fn add_given_folder(&mut self, folder: &Path, visit: Visitor) -> io::Result<()> {
-        self.add_folder(folder, visit)?;
-        if self.files.iter().all(|file| file.role != Role::Manifest) {
+    fn add_folder(&mut self, folder: &Path) {
+        let mut walk = WalkDir::new(folder).follow_links(true).sort_by_file_name().into_iter();
+        // The folders above the entry, without links.
+        let mut parents = Vec::new();
+        while let Some(found) = walk.next() {
+            match found {
+                Ok(entry) => {
+                    parents.truncate(entry.depth());
+                    let added = self.add_entry(&entry, &mut parents);
+                    self.diagnostics.extend(added.err().map(|error| unreadable(entry.path(), &error)));
+                    if entry.file_type().is_dir() && parents.len() == entry.depth() {
+                        walk.skip_current_dir();
+                    }
+                }
+                Err(error) => self.diagnostics.extend(walk_fault(&error, folder)),
+            }
+        }
+        if self.diagnostics.is_empty() && self.files.iter().all(|file| file.role != Role::Manifest) {
             let message = "this folder holds no .yaml, .yml or .json file";
             let warning = Diagnostic::warning("empty-folder", message, "check the path");
             self.diagnostics.push(warning.in_file(Some(name_of(folder))));
         }
-        Ok(())
     }
 
-    fn add_folder(&mut self, folder: &Path, visit: Visitor) -> io::Result<()> {
-        let real_folder = folder.canonicalize()?;
-        // This also ends a loop of links.
-        if !self.seen.insert((Role::Manifest, real_folder.clone())) {
+    /// Adds a folder to `parents` if it is to be searched.
+    fn add_entry(&mut self, entry: &DirEntry, parents: &mut Vec<PathBuf>) -> io::Result<()> {
+        let (path, kind) = (entry.path(), entry.file_type());
+        if (entry.depth() > 0 && is_hidden(path)) || !(kind.is_dir() || has_manifest_extension(path)) {
             return Ok(());
         }
-        let mut entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
-        entries.sort_by_cached_key(DirEntry::file_name);
-        for entry in entries {
-            let path = entry.path();
-            if is_hidden(&path) {
-                continue;
-            }
-            if !entry.file_type().is_ok_and(|kind| kind.is_file()) {
-                let added = self.add_link_or_folder(&path, visit);
-                self.diagnostics.extend(added.err().map(|error| unreadable(&path, &error)));
-            } else if has_manifest_extension(&path) {
-                self.add_file(&path, Role::Manifest, Some(real_folder.join(entry.file_name())));
-            }
-        }
-        Ok(())
-    }
-
-    fn add_link_or_folder(&mut self, path: &Path, visit: Visitor) -> io::Result<()> {
-        let is_manifest = has_manifest_extension(path);
-        visit(path);
-        match fs::metadata(path) {
-            Ok(metadata) if metadata.is_dir() => self.add_folder(path, visit)?,
-            Ok(_) if !is_manifest => {}
-            Ok(metadata) if metadata.is_file() => self.add_file(path, Role::Manifest, Some(path.canonicalize()?)),
-            Ok(_) => return Err(io::Error::other("it is not a regular file")),
-            // A broken link without an extension may have led to a folder of policies.
-            Err(error) if is_manifest || path.extension().is_none() => return Err(error),
-            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-            Err(_) => {}
+        let real = match parents.last() {
+            Some(parent) if !entry.path_is_symlink() => parent.join(entry.file_name()),
+            _ => path.canonicalize()?,
+        };
+        if kind.is_file() {
+            self.add_file(path, Role::Manifest, Some(real));
+        } else if !kind.is_dir() && entry.depth() > 0 {
+            return Err(io::Error::other("it is not a regular file"));
+        } else if self.folders.insert(real.clone()) {
+            parents.push(real);
         }
         Ok(())
     }
@@ -126,6 +118,15 @@ impl Listing {
             self.files.push(ListedFile { path: path.to_owned(), name: name_of(path), role, real });
         }
     }
+}
+
+/// A loop of links is no fault, since it leads to nothing new.
+fn walk_fault(error: &walkdir::Error, folder: &Path) -> Option<Diagnostic> {
+    let (path, cause) = (error.path().unwrap_or(folder), error.io_error()?);
+    // A broken link without an extension may have led to a folder of policies.
+    let is_other_file = path.extension().is_some() && !has_manifest_extension(path);
+    let is_ignored = is_hidden(path) || (is_other_file && cause.kind() == io::ErrorKind::NotFound);
+    (path == folder || !is_ignored).then(|| unreadable(path, cause))
 }
 
 pub(super) fn is_hidden(path: &Path) -> bool {

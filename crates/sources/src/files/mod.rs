@@ -1,23 +1,19 @@
 //! Manifests in files and folders.
 //!
 //! ```text
-//! notifier ─ watch ─ scanner ─ publisher ─ sink
-//!                       └ listing, text, content
+//! notifier ─ watch ─ publisher ─ sink
+//!              └ survey ─ listing
 //! ```
 
-#[cfg(target_os = "linux")]
-mod activity;
 mod content;
 mod listing;
-#[cfg_attr(not(target_os = "linux"), path = "no_notifier.rs")]
 mod notifier;
 mod publisher;
-mod scanner;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod text;
 mod watch;
-mod writers;
 
 use std::path::{Path, PathBuf};
 
@@ -32,7 +28,7 @@ use crate::Loaded;
 
 /// Reads files, folders and `-` once. Every fault is a diagnostic.
 pub fn read_files(paths: &[PathBuf], mesh_config: Option<&Path>) -> Loaded {
-    let listing = Listing::of(paths, mesh_config, &mut |_| {});
+    let listing = Listing::of(paths, mesh_config);
     let mut texts = Vec::new();
     let mut contents = Vec::new();
     for file in &listing.files {

@@ -1,209 +1,196 @@
-//! inotify watches on every folder that decides what a path stands for.
-//!
-//! The queue is read directly, since a scan must know of every event up to the moment at which it reads a file.
+//! What the system's events add to a survey: when to look again, and which files are being written.
 
 use std::{
-    collections::HashMap,
-    ffi::{OsStr, OsString},
-    fs,
-    mem::{MaybeUninit, take},
-    os::{fd::OwnedFd, unix::ffi::OsStrExt},
-    path::{Component, Path, PathBuf},
+    collections::{HashMap, HashSet},
+    mem::{replace, take},
+    path::{Path, PathBuf},
+    sync::{Arc, mpsc::SyncSender},
 };
 
-use rustix::{
-    fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags},
-    io::Errno,
+use notify::{
+    Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher,
+    event::{AccessKind, AccessMode, ModifyKind, RenameMode},
 };
-use tokio::net::unix::pipe;
+use parking_lot::Mutex;
 
 use super::{
-    activity::Activity,
-    listing::{has_manifest_extension, is_hidden},
-    writers::History,
+    listing::{Listing, has_manifest_extension, is_hidden},
+    survey::Stamp,
+    text::is_stdin,
 };
 
-const MAX_LINKS: u32 = 40;
-const ENTRIES: WatchFlags = WatchFlags::CREATE.union(WatchFlags::DELETE).union(WatchFlags::MOVE);
-const CONTENTS: WatchFlags =
-    ENTRIES.union(WatchFlags::OPEN).union(WatchFlags::MODIFY).union(WatchFlags::CLOSE).union(WatchFlags::ATTRIB);
-
-/// What matters in a watched folder.
-#[derive(Default)]
-struct Concern {
-    /// The folder is searched for manifests.
-    listed: bool,
-    /// The entries that some path leads through, and whether each is a link.
-    names: HashMap<OsString, bool>,
-}
-
-#[derive(Default)]
 pub(super) struct Notifier {
-    inotify: Option<OwnedFd>,
-    concerns: HashMap<i32, Concern>,
-    /// The watches that this scan has set up, by folder and by whether they cover the files' contents.
-    descriptors: HashMap<(PathBuf, bool), Option<i32>>,
-    /// The watches of the scan before.
-    earlier: HashMap<i32, Concern>,
-    activity: Activity,
-    changed: bool,
-    relinked: bool,
-    warned: bool,
+    watcher: Option<RecommendedWatcher>,
+    /// The inode of each watched folder, which tells it from a successor.
+    watched: HashMap<PathBuf, (u64, u64)>,
+    activity: Arc<Mutex<Activity>>,
+    has_warned: bool,
 }
 
 impl Notifier {
-    pub fn new() -> Self {
-        let mut notifier = Self::default();
-        match inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK) {
-            Ok(inotify) => notifier.inotify = Some(inotify),
-            Err(error) => notifier.warn(error),
-        }
-        notifier
-    }
-
-    pub fn begin_scan(&mut self) {
-        self.drain();
-        (self.changed, self.relinked) = (false, false);
-        self.descriptors.clear();
-        self.earlier = take(&mut self.concerns);
-    }
-
-    /// Watches each step on the way to `path`, through any links, and `path` itself.
-    pub fn watch(&mut self, path: &Path) {
-        // The scan's own reads of thousands of folders would overflow the queue.
-        self.drain();
-        let Ok(path) = std::path::absolute(path) else { return };
-        let (mut real, mut links_left) = (PathBuf::new(), MAX_LINKS);
-        if self.follow(&mut real, &path, &mut links_left).is_none() {
-            return;
-        }
-        if real.is_dir() {
-            self.concern(&real, true).into_iter().for_each(|concern| concern.listed = true);
-        } else if let Some(folder) = real.parent() {
-            self.concern(folder, true);
-        }
-    }
-
-    fn follow(&mut self, real: &mut PathBuf, path: &Path, links_left: &mut u32) -> Option<()> {
-        for component in path.components() {
-            match component {
-                Component::Normal(name) => {
-                    // Watched before it is looked at, so that no change falls in between.
-                    let concern = self.concern(real, false);
-                    let link = fs::read_link(real.join(name));
-                    if let Some(concern) = concern {
-                        concern.names.insert(name.to_owned(), link.is_ok());
-                    }
-                    match link {
-                        Ok(target) => {
-                            *links_left = links_left.checked_sub(1)?;
-                            self.follow(real, &target, links_left)?;
-                        }
-                        Err(_) => real.push(name),
-                    }
-                }
-                Component::ParentDir => _ = real.pop(),
-                Component::CurDir => {}
-                root => real.push(root),
+    pub fn new(wake: SyncSender<()>) -> Self {
+        let activity = Arc::<Mutex<Activity>>::default();
+        let recorded = activity.clone();
+        let handler = move |event: notify::Result<Event>| {
+            if event.is_ok_and(|event| recorded.lock().record(&event)) {
+                let _ = wake.try_send(());
             }
-        }
-        Some(())
-    }
-
-    fn concern(&mut self, folder: &Path, contents: bool) -> Option<&mut Concern> {
-        let key = (folder.to_owned(), contents);
-        if !self.descriptors.contains_key(&key) {
-            let events = if contents { CONTENTS } else { ENTRIES };
-            // Without EXCL_UNLINK, a replaced file's last events would come under the name of its successor.
-            let flags = events | WatchFlags::MASK_ADD | WatchFlags::ONLYDIR | WatchFlags::EXCL_UNLINK;
-            let added = inotify::add_watch(self.inotify.as_ref()?, folder, flags);
-            if let Err(error @ (Errno::NOSPC | Errno::NOMEM)) = added {
-                self.warn(error);
-            }
-            self.descriptors.insert(key.clone(), added.ok());
-        }
-        Some(self.concerns.entry(self.descriptors[&key]?).or_default())
-    }
-
-    /// Drops the watches that no path needs any more.
-    pub fn end_scan(&mut self) {
-        let Some(inotify) = &self.inotify else { return };
-        for descriptor in
-            take(&mut self.earlier).into_keys().filter(|descriptor| !self.concerns.contains_key(descriptor))
-        {
-            // The watch of a deleted folder is gone already.
-            let _ = inotify::remove_watch(inotify, descriptor);
-            self.activity.forget_folder(descriptor);
-        }
-    }
-
-    /// What is known at this moment of the file at `real`, a path without links.
-    pub fn history(&mut self, real: &Path) -> History {
-        self.drain();
-        let place = || {
-            let descriptor = (*self.descriptors.get(&(real.parent()?.to_owned(), true))?)?;
-            Some((descriptor, real.file_name()?.to_owned()))
         };
-        place().map(|place| self.activity.history(&place)).unwrap_or_default()
+        let watcher = RecommendedWatcher::new(handler, Config::default().with_event_kinds(EventKindMask::ALL));
+        Self { watcher: watcher.inspect_err(warn).ok(), watched: HashMap::new(), activity, has_warned: false }
     }
 
-    /// Whether anything that matters has happened since the last scan began.
-    pub fn has_changed(&mut self) -> bool {
-        self.drain();
-        self.changed
-    }
-
-    /// Whether one of those changes was to a link, which may stand for many files.
-    pub fn has_relinked(&self) -> bool {
-        self.relinked
-    }
-
-    pub async fn changed(&mut self) {
-        while !self.has_changed() {
-            // Tokio's safe way to wait for any descriptor is to take it for a pipe.
-            match self.inotify.as_ref().map(|fd| fd.try_clone().and_then(pipe::Receiver::from_owned_fd_unchecked)) {
-                Some(Ok(queue)) => drop(queue.readable().await),
-                _ => std::future::pending().await,
-            }
-            // A busy file in a watched folder must not keep the caller's timers from running.
-            tokio::task::yield_now().await;
+    /// Watches the folders of `listing`, and those that hold its files, the `given` paths and the links on their way.
+    pub fn watch<'a>(&mut self, given: impl Iterator<Item = &'a PathBuf>, listing: &Listing) {
+        let Some(watcher) = &mut self.watcher else { return };
+        let mut entries: HashSet<_> = listing.files.iter().filter_map(|file| file.real.clone()).collect();
+        for path in given.filter(|path| !is_stdin(path)).filter_map(|path| std::path::absolute(path).ok()) {
+            let steps = path.ancestors().filter(|step| *step == path || step.is_symlink());
+            entries.extend(steps.filter_map(|step| Some(step.parent()?.canonicalize().ok()?.join(step.file_name()?))));
         }
-    }
+        let parents = entries.iter().filter_map(|entry| entry.parent());
+        let folders: HashSet<_> = listing.folders.iter().map(PathBuf::as_path).chain(parents).collect();
+        let with_inode = |folder: &Path| Some((folder.to_owned(), Stamp::of(folder)?.inode));
+        let wanted: HashMap<_, _> = folders.into_iter().filter_map(with_inode).collect();
 
-    fn drain(&mut self) {
-        let Some(inotify) = &self.inotify else { return };
-        let mut buffer = [MaybeUninit::uninit(); 8192];
-        let mut reader = inotify::Reader::new(inotify, &mut buffer);
-        while let Ok(event) = reader.next() {
-            let flags = event.events();
-            if flags.contains(ReadFlags::QUEUE_OVERFLOW) {
-                self.activity.forget_all();
-                self.changed = true;
+        // The watcher's calls wait for its handler, so the lock must not be held across them.
+        let mut activity = self.activity.lock();
+        (activity.entries, activity.folders) = (entries, listing.folders.clone());
+        let lost = take(&mut activity.lost_folders);
+        let is_outdated = |folder: &PathBuf, inode: &mut _| lost.contains(folder) || wanted.get(folder) != Some(inode);
+        let outdated: HashMap<_, _> = self.watched.extract_if(is_outdated).collect();
+        activity.uses.retain(|path, _| path.parent().is_some_and(|folder| self.watched.contains_key(folder)));
+        activity.watched = wanted.keys().cloned().collect();
+        drop(activity);
+
+        // The watch of a deleted folder is gone already.
+        outdated.keys().for_each(|folder| _ = watcher.unwatch(folder));
+        for (folder, inode) in wanted {
+            if self.watched.contains_key(&folder) {
+                continue;
             }
-            let mut concerns =
-                self.concerns.get(&event.wd()).into_iter().chain(self.earlier.get(&event.wd())).peekable();
-            let (Some(_), Some(name)) = (concerns.peek(), event.file_name()) else { continue };
-            let name = OsStr::from_bytes(name.to_bytes());
-            let is_entry_event = flags.intersects(ReadFlags::from_bits_retain(ENTRIES.bits()));
-            let is_change = if flags.contains(ReadFlags::ISDIR) {
-                is_entry_event
-            } else {
-                self.activity.record((event.wd(), name.to_owned()), flags, event.cookie())
-            };
-            // A new entry of any name may be a link to a folder.
-            let is_listed = !is_hidden(name.as_ref()) && (is_entry_event || has_manifest_extension(name.as_ref()));
-            for concern in concerns.filter(|_| is_change) {
-                self.changed |= concern.names.contains_key(name) || (concern.listed && is_listed);
-                self.relinked |= concern.names.get(name) == Some(&true);
+            match watcher.watch(&folder, RecursiveMode::NonRecursive) {
+                Ok(()) => _ = self.watched.insert(folder, inode),
+                Err(error) if folder.exists() && !replace(&mut self.has_warned, true) => warn(&error),
+                Err(_) => {}
             }
         }
     }
 
-    fn warn(&mut self, error: Errno) {
-        if !std::mem::replace(&mut self.warned, true) {
-            tracing::warn!(
-                "cannot use inotify ({error}), so files are polled; raise the limits in /proc/sys/fs/inotify"
-            );
+    /// The files that have changed since the last call.
+    pub fn take_changed(&self) -> HashSet<PathBuf> {
+        take(&mut self.activity.lock().changed)
+    }
+
+    /// A file that was changed and has yet to be closed.
+    pub fn unfinished(&self) -> Option<PathBuf> {
+        let activity = self.activity.lock();
+        let is_unfinished = |(path, used): &(&PathBuf, &Use)| used.is_writing() && activity.matters(path);
+        activity.uses.iter().filter(is_unfinished).map(|(path, _)| path).min().cloned()
+    }
+}
+
+fn warn(error: &notify::Error) {
+    tracing::warn!("cannot watch for changes ({error}), so files are polled; check the limits in /proc/sys/fs/inotify");
+}
+
+#[derive(Clone, Copy, Default)]
+struct Use {
+    /// An open does not tell its mode, so this counts readers too.
+    opens: u32,
+    is_modified: bool,
+}
+
+impl Use {
+    fn is_writing(self) -> bool {
+        self.is_modified && self.opens > 0
+    }
+}
+
+#[derive(Default)]
+struct Activity {
+    /// The folders that are searched for manifests.
+    folders: HashSet<PathBuf>,
+    /// The files and links that are read, whatever their name.
+    entries: HashSet<PathBuf>,
+    watched: HashSet<PathBuf>,
+    /// Watched folders that were deleted or moved. A new one may get the same inode.
+    lost_folders: HashSet<PathBuf>,
+    changed: HashSet<PathBuf>,
+    uses: HashMap<PathBuf, Use>,
+    /// Of the file in the first half of a rename.
+    moving: Option<(Option<usize>, Use)>,
+}
+
+impl Activity {
+    /// Tells whether the event calls for a survey.
+    fn record(&mut self, event: &Event) -> bool {
+        if event.need_rescan() {
+            // A close may be among the events that were lost.
+            self.uses.clear();
+            self.lost_folders.clone_from(&self.watched);
+            return true;
+        }
+        // An event with two paths repeats both halves of a rename.
+        let [path] = event.paths.as_slice() else { return false };
+        let is_entry_event =
+            matches!(event.kind, EventKind::Create(_) | EventKind::Remove(_) | EventKind::Modify(ModifyKind::Name(_)));
+        if is_entry_event && self.watched.contains(path) {
+            self.lost_folders.insert(path.clone());
+            return true;
+        }
+        if !self.entries.contains(path) && !self.is_searched(path) {
+            return false;
+        }
+        self.follow_use(path, event);
+        let is_read = matches!(event.kind, EventKind::Access(kind) if kind != AccessKind::Close(AccessMode::Write));
+        if !is_read && self.matters(path) {
+            self.changed.insert(path.clone());
+            return true;
+        }
+        // An entry of any name may be a folder, or a link to one.
+        is_entry_event
+    }
+
+    fn follow_use(&mut self, path: &Path, event: &Event) {
+        let before = self.uses.remove(path).unwrap_or_default();
+        let after = match event.kind {
+            EventKind::Create(_) => Use { opens: 0, is_modified: true },
+            EventKind::Access(AccessKind::Open(_)) => Use { opens: before.opens.saturating_add(1), ..before },
+            // Without an open, this is a writer from before the watch, or someone who sets the file's time.
+            EventKind::Modify(ModifyKind::Data(_)) if before.opens == 0 => {
+                let is_write = Stamp::of(path).is_some_and(Stamp::ends_with_write);
+                Use { opens: is_write.into(), is_modified: is_write }
+            }
+            EventKind::Modify(ModifyKind::Data(_)) => Use { is_modified: true, ..before },
+            EventKind::Access(AccessKind::Close(AccessMode::Read)) if before.opens > 1 => {
+                Use { opens: before.opens - 1, ..before }
+            }
+            EventKind::Access(AccessKind::Close(_)) | EventKind::Remove(_) => return,
+            EventKind::Modify(ModifyKind::Name(RenameMode::To)) => {
+                let moved = self.moving.take_if(|(tracker, used)| *tracker == event.tracker() && used.is_writing());
+                moved.unwrap_or_default().1
+            }
+            EventKind::Modify(ModifyKind::Name(_)) => return self.moving = Some((event.tracker(), before)),
+            _ => before,
+        };
+        if after.opens > 0 || after.is_modified {
+            self.uses.insert(path.to_owned(), after);
         }
     }
+
+    fn is_searched(&self, path: &Path) -> bool {
+        path.parent().is_some_and(|folder| self.folders.contains(folder))
+    }
+
+    /// Other files, such as a log or an editor's swap file, may stay open and busy for ever.
+    fn matters(&self, path: &Path) -> bool {
+        let is_manifest = if is_hidden(path) { is_rsync_staging(path) } else { has_manifest_extension(path) };
+        self.entries.contains(path) || (is_manifest && self.is_searched(path))
+    }
+}
+
+/// rsync receives `a.yaml` as `.a.yaml.Xy12Zw`.
+fn is_rsync_staging(path: &Path) -> bool {
+    path.extension().is_some_and(|random| random.len() == 6) && has_manifest_extension(&path.with_extension(""))
 }

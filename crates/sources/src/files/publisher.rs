@@ -1,127 +1,100 @@
-//! Decides whether a scan takes effect, and sends what it changed.
+//! Reads the files that have changed, and sends the difference.
 
 use std::{
     collections::{HashMap, HashSet},
+    mem::take,
+    path::PathBuf,
     sync::Arc,
-    time::{Duration, Instant},
 };
 
-use rbacd_policy::{Change, Diagnostic, Key};
+use rbacd_policy::{Change, Diagnostic};
 
 use super::{
     content::{Content, assemble},
-    scanner::Scan,
-    text::MISSING,
+    listing::Role,
+    survey::{Stamp, Survey},
+    text::read_text,
 };
 use crate::Sink;
 
-/// How long a file must stay missing or empty before that counts.
-const FILE_GRACE: Duration = Duration::from_secs(1);
-/// How long an object that was edited out of its file has to turn up in another.
-const OBJECT_GRACE: Duration = Duration::from_millis(250);
-
-pub(super) enum Outcome {
-    /// The sink has the scan. Holds the warnings.
-    Current(Vec<Diagnostic>),
-    /// Something is gone and may be about to return. Taking only the rest could give a mix that nobody wrote.
-    Held,
-    Invalid(Vec<Diagnostic>),
-}
-
-#[derive(PartialEq, Eq, Hash)]
-enum Absence {
-    Path(Option<Arc<str>>),
-    Object(Key),
-    MeshConfig,
+struct Known {
+    real: Option<PathBuf>,
+    /// `None` has the file read again.
+    stamp: Option<Stamp>,
+    content: Arc<Content>,
 }
 
 pub(super) struct Publisher {
     sink: Sink,
+    known: HashMap<(Role, PathBuf), Known>,
     /// What the sink has. `None` before the first load.
     published: Option<Vec<Arc<Content>>>,
-    /// When each absence starts to count.
-    graces: HashMap<Absence, Instant>,
 }
 
 impl Publisher {
     pub fn new(sink: Sink) -> Self {
-        Self { sink, published: None, graces: HashMap::new() }
+        Self { sink, known: HashMap::new(), published: None }
     }
 
-    pub fn offer(&mut self, scan: &Scan) -> Outcome {
-        let loaded = assemble(&scan.listing, scan.contents.iter().map(Arc::as_ref));
-        let Some(published) = self.published.clone() else {
-            if loaded.has_errors() {
-                return Outcome::Invalid(loaded.diagnostics);
-            }
-            self.published = Some(scan.contents.clone());
-            (self.sink)(loaded.changes);
-            return Outcome::Current(loaded.diagnostics);
-        };
-        if loaded.has_errors() {
-            let missing = loaded.diagnostics.iter().filter(|found| found.code == MISSING);
-            let in_grace = self.in_grace(missing.map(|found| (Absence::Path(found.file.clone()), FILE_GRACE)));
-            return if in_grace { Outcome::Held } else { Outcome::Invalid(loaded.diagnostics) };
-        }
+    /// On some file systems, times are too coarse to tell two writes apart.
+    pub fn invalidate(&mut self, changed: &HashSet<PathBuf>) {
+        let is_changed = |known: &&mut Known| known.real.as_ref().is_some_and(|real| changed.contains(real));
+        self.known.values_mut().filter(is_changed).for_each(|known| known.stamp = None);
+    }
 
-        let (old, new) = (only_in(&published, &scan.contents), only_in(&scan.contents, &published));
-        let absences = absences(&old, &new);
-        let removals = absences.iter().filter_map(|(absence, _)| match absence {
-            Absence::Object(key) => Some(Change::Remove(key.clone())),
-            _ => None,
-        });
-        let mut changes: Vec<_> = removals.collect();
-        // What is missing may be on its way into the file that is being written.
-        let may_return = !absences.is_empty() && !scan.unfinished.is_empty();
-        if self.in_grace(absences) || may_return {
-            return Outcome::Held;
+    /// The content of each file of `survey`.
+    pub fn read(&mut self, survey: &Survey) -> Vec<Arc<Content>> {
+        let mut earlier = take(&mut self.known);
+        let mut contents = Vec::new();
+        for (file, stamp) in survey.listing.files.iter().zip(&survey.stamps) {
+            let key = (file.role, file.path.clone());
+            let known = match earlier.remove(&key) {
+                // A pipe can be read only once.
+                Some(known) if file.real.is_none() && known.real.is_none() => known,
+                Some(known) if stamp.is_some() && known.stamp == *stamp => Known { real: file.real.clone(), ..known },
+                _ => {
+                    let text = read_text(&file.path);
+                    // A failure to read may pass by itself.
+                    let stamp = stamp.filter(|_| text.is_ok());
+                    Known { real: file.real.clone(), stamp, content: Arc::new(Content::parse(file, &text)) }
+                }
+            };
+            contents.push(known.content.clone());
+            self.known.insert(key, known);
         }
-        for content in new {
-            changes.extend(content.mesh.clone().map(Change::Mesh));
-            changes.extend(content.objects.iter().map(|(object, _)| Change::Put(object.clone())));
+        contents
+    }
+
+    /// Sends nothing if one of the diagnostics is an error.
+    pub fn publish(&mut self, survey: &Survey, contents: Vec<Arc<Content>>) -> Vec<Diagnostic> {
+        let loaded = assemble(&survey.listing, contents.iter().map(Arc::as_ref));
+        if loaded.has_errors() {
+            return loaded.diagnostics;
         }
-        self.graces.clear();
-        self.published = Some(scan.contents.clone());
-        if !changes.is_empty() {
+        let changes = self.published.as_ref().map_or(loaded.changes, |published| difference(published, &contents));
+        if self.published.replace(contents).is_none() || !changes.is_empty() {
             (self.sink)(changes);
         }
-        Outcome::Current(loaded.diagnostics)
+        loaded.diagnostics
     }
+}
 
-    /// When the last grace that is running ends.
-    pub fn grace_end(&self) -> Option<Instant> {
-        self.graces.values().copied().max().filter(|end| *end > Instant::now())
+fn difference(before: &[Arc<Content>], after: &[Arc<Content>]) -> Vec<Change> {
+    let (old, new) = (only_in(before, after), only_in(after, before));
+    let keys = |contents: &[&Content]| -> Vec<_> {
+        contents.iter().flat_map(|content| &content.objects).map(|(object, _)| object.key()).collect()
+    };
+    let present: HashSet<_> = keys(&new).into_iter().collect();
+    let mut changes: Vec<_> = keys(&old).into_iter().filter(|key| !present.contains(key)).map(Change::Remove).collect();
+    for content in new {
+        changes.extend(content.mesh.clone().map(Change::Mesh));
+        changes.extend(content.objects.iter().map(|(object, _)| Change::Put(object.clone())));
     }
-
-    fn in_grace(&mut self, absences: impl IntoIterator<Item = (Absence, Duration)>) -> bool {
-        let now = Instant::now();
-        let with_end = |(absence, grace)| {
-            let end = self.graces.get(&absence).copied().unwrap_or(now + grace);
-            (absence, end)
-        };
-        self.graces = absences.into_iter().map(with_end).collect();
-        self.grace_end().is_some()
-    }
+    changes
 }
 
 /// A file that was not read again keeps its very `Content`.
 fn only_in<'a>(these: &'a [Arc<Content>], others: &[Arc<Content>]) -> Vec<&'a Content> {
     let others: HashSet<_> = others.iter().map(Arc::as_ptr).collect();
     these.iter().filter(|content| !others.contains(&Arc::as_ptr(content))).map(Arc::as_ref).collect()
-}
-
-fn absences(old: &[&Content], new: &[&Content]) -> Vec<(Absence, Duration)> {
-    let keys = |content: &Content| content.objects.iter().map(|(object, _)| object.key()).collect::<Vec<_>>();
-    let present: HashSet<_> = new.iter().flat_map(|content| keys(content)).collect();
-    let edited: HashSet<_> = new.iter().filter(|file| !file.objects.is_empty()).map(|file| &file.name).collect();
-    let mut absences = Vec::new();
-    for content in old {
-        let grace = if edited.contains(&content.name) { OBJECT_GRACE } else { FILE_GRACE };
-        let gone = keys(content).into_iter().filter(|key| !present.contains(key));
-        absences.extend(gone.map(|key| (Absence::Object(key), grace)));
-    }
-    if new.iter().any(|content| content.mesh.is_some() && content.is_blank) {
-        absences.push((Absence::MeshConfig, FILE_GRACE));
-    }
-    absences
 }

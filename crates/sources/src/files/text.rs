@@ -10,7 +10,7 @@ use std::{
 use rbacd_policy::Diagnostic;
 
 const MAX_FILE_MIB: u64 = 64;
-pub(super) const MISSING: &str = "missing-file";
+const MISSING: &str = "missing-file";
 pub(super) const UNREADABLE: &str = "unreadable-file";
 
 /// Reads UTF-8, or UTF-16 with a byte order mark, up to the size limit. `-` is standard input.

@@ -1,39 +1,48 @@
-//! The thread that scans after each event, each request and each pause.
+//! Takes each burst of changes as one, once the files are quiet.
+//!
+//! Tools change files one at a time, and a mix of two versions can allow what both refuse. So no amount of waiting
+//! makes rbacd take files that are still changing.
 
 use std::{
+    collections::HashSet,
+    mem::take,
     path::PathBuf,
-    sync::Arc,
+    sync::{Arc, mpsc},
     thread,
     time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
 use rbacd_policy::Diagnostic;
-use tokio::{
-    runtime,
-    sync::{mpsc, oneshot},
-    time::{sleep_until, timeout},
-};
+use tokio::{sync::oneshot, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    publisher::{Outcome, Publisher},
-    scanner::{Scan, Scanner},
-    text::UNREADABLE,
+    notifier::Notifier,
+    publisher::Publisher,
+    survey::Survey,
+    text::{UNREADABLE, name_of},
 };
 use crate::{Sink, SourceHealth, SourceKind, SourceState, health::log_new};
 
-/// For file systems that give no events, such as NFS.
-const SCAN_INTERVAL: Duration = Duration::from_secs(2);
-const UNSETTLED_SCAN_INTERVAL: Duration = Duration::from_millis(250);
-/// How long a start or a `catch_up` waits for writes in progress.
+pub(super) const QUIET_TIME: Duration = Duration::from_millis(400);
+/// For when a file is gone or empty. Many tools delete first.
+const LONG_QUIET_TIME: Duration = Duration::from_secs(1);
+/// For changes that give no event, as on NFS.
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
+const BUSY_POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// Lets the events of a burst share a survey.
+const PAUSE: Duration = Duration::from_millis(20);
+/// How long files may go on changing before a start or a `catch_up` fails, and the source is invalid.
 const PATIENCE: Duration = Duration::from_secs(10);
+const STILL_CHANGING: &str = "the files keep changing";
 
 type Waiter = oneshot::Sender<Result<(), String>>;
 
 pub(crate) struct FileWatch {
     health: Arc<Mutex<SourceHealth>>,
-    requests: mpsc::UnboundedSender<Waiter>,
+    requests: mpsc::Sender<Waiter>,
+    wake: mpsc::SyncSender<()>,
 }
 
 impl FileWatch {
@@ -44,24 +53,28 @@ impl FileWatch {
         stop: CancellationToken,
     ) -> Result<Self, Vec<Diagnostic>> {
         let health = Arc::new(Mutex::new(SourceHealth::loading(SourceKind::Files)));
-        let scanner = Scanner::new(paths, mesh_config);
-        let mut watcher = Watcher { scanner, publisher: Publisher::new(sink), health: health.clone() };
-        watcher.load()?;
-
-        let (requests, received) = mpsc::unbounded_channel();
-        let (started, has_started) = std::sync::mpsc::channel();
-        // Scans block, so they get a thread and a runtime of their own.
-        let run = move || {
-            let runtime = runtime::Builder::new_current_thread().enable_all().build();
-            if let Ok(runtime) = runtime.inspect(|_| _ = started.send(())) {
-                runtime.block_on(stop.run_until_cancelled(watcher.run(received)));
-            }
+        let ((wake, woken), (requests, requested)) = (mpsc::sync_channel(1), mpsc::channel());
+        let survey = Survey::of(&paths, mesh_config.as_deref());
+        let now = Instant::now();
+        let mut watcher = Watcher {
+            paths,
+            mesh_config,
+            notifier: Notifier::new(wake.clone()),
+            woken,
+            publisher: Publisher::new(sink),
+            health: health.clone(),
+            last_change: now.checked_sub(survey.age().min(QUIET_TIME)).unwrap_or(now),
+            burst_start: Some(now),
+            filled: HashSet::new(),
+            survey,
         };
-        if thread::Builder::new().name("files".to_owned()).spawn(run).is_err() || has_started.recv().is_err() {
-            let remedy = "raise the limits on threads and open files";
-            return Err(vec![Diagnostic::error(UNREADABLE, "cannot start to watch the files", remedy)]);
+        watcher.load()?;
+        if let Err(error) = thread::Builder::new().name("files".to_owned()).spawn(move || watcher.run(requested, stop))
+        {
+            let message = format!("cannot start to watch the files: {error}");
+            return Err(vec![Diagnostic::error(UNREADABLE, message, "raise the limit on threads")]);
         }
-        Ok(Self { health, requests })
+        Ok(Self { health, requests, wake })
     }
 
     pub fn health(&self) -> SourceHealth {
@@ -72,78 +85,149 @@ impl FileWatch {
         let (waiter, answer) = oneshot::channel();
         // If the thread has ended, the waiter is dropped and that is the answer.
         let _ = self.requests.send(waiter);
+        let _ = self.wake.try_send(());
         match timeout(PATIENCE, answer).await {
             Ok(answer) => answer.unwrap_or_else(|_| Err("the files are no longer watched".to_owned())),
-            Err(_) => Err(self.health().message.unwrap_or_else(|| "the files keep changing".to_owned())),
+            Err(_) => Err(self.health().message.unwrap_or_else(|| STILL_CHANGING.to_owned())),
         }
     }
 }
 
+enum Step {
+    /// Nothing has changed since the sink was last called.
+    Idle,
+    /// The files were read. The sink has them, unless one of these is an error.
+    Read(Vec<Diagnostic>),
+    Wait {
+        time: Duration,
+        writer: Option<String>,
+    },
+}
+
 struct Watcher {
-    scanner: Scanner,
+    paths: Vec<PathBuf>,
+    mesh_config: Option<PathBuf>,
+    notifier: Notifier,
+    woken: mpsc::Receiver<()>,
     publisher: Publisher,
     health: Arc<Mutex<SourceHealth>>,
+    survey: Survey,
+    last_change: Instant,
+    /// `None` while the files are as they were last read.
+    burst_start: Option<Instant>,
+    /// The files that held anything when they were last read.
+    filled: HashSet<PathBuf>,
 }
 
 impl Watcher {
     fn load(&mut self) -> Result<(), Vec<Diagnostic>> {
-        let mut scan = self.scanner.scan();
-        let deadline = Instant::now() + PATIENCE;
-        while let Some(name) = scan.unfinished.first() {
-            if Instant::now() > deadline {
-                let remedy = "let its writer finish, or write files under another name and rename them";
-                let fault = Diagnostic::error("unfinished-file", "the file is still open for writing", remedy);
-                return Err(vec![fault.in_file(Some(name.clone()))]);
-            }
-            thread::sleep(UNSETTLED_SCAN_INTERVAL);
-            scan = self.scanner.scan();
-        }
-        match self.publisher.offer(&scan) {
-            Outcome::Invalid(diagnostics) => return Err(diagnostics),
-            outcome => self.report(&scan, &outcome),
-        }
-        Ok(())
-    }
-
-    async fn run(mut self, mut requests: mpsc::UnboundedReceiver<Waiter>) {
-        let mut waiters = Vec::new();
-        let mut next_scan = Instant::now() + SCAN_INTERVAL;
         loop {
-            tokio::select! {
-                () = self.scanner.changed() => {}
-                () = sleep_until(next_scan.into()) => {}
-                1.. = requests.recv_many(&mut waiters, usize::MAX) => {}
-            }
-            let scan = self.scanner.scan();
-            let outcome = self.publisher.offer(&scan);
-            self.report(&scan, &outcome);
-            if scan.unfinished.is_empty() && !matches!(outcome, Outcome::Held) {
-                let answer = self.health.lock().as_result();
-                waiters.drain(..).for_each(|waiter| _ = waiter.send(answer.clone()));
-                next_scan = Instant::now() + SCAN_INTERVAL;
-            } else {
-                waiters.retain(|waiter| !waiter.is_closed());
-                next_scan = self.publisher.grace_end().unwrap_or_else(|| Instant::now() + UNSETTLED_SCAN_INTERVAL);
+            match self.step() {
+                Step::Idle => return Ok(()),
+                Step::Read(found) if found.iter().any(Diagnostic::is_error) => return Err(found),
+                Step::Read(warnings) => self.report(&warnings),
+                Step::Wait { writer, .. } if self.is_overdue() => {
+                    let (message, remedy) = (writer.unwrap_or(STILL_CHANGING.to_owned()), "let the writer finish");
+                    return Err(vec![Diagnostic::error("unfinished-file", message, remedy)]);
+                }
+                Step::Wait { time, .. } => self.sleep(time),
             }
         }
     }
 
-    fn report(&self, scan: &Scan, outcome: &Outcome) {
-        let mut health = self.health.lock();
-        let unfinished = scan.unfinished.first().map(|name| format!("{name} is still open for writing"));
-        let (state, message, diagnostics) = match outcome {
-            Outcome::Held if health.state == SourceState::Healthy => return health.message = unfinished,
-            Outcome::Held => return,
-            Outcome::Current(warnings) => (SourceState::Healthy, unfinished, warnings),
-            Outcome::Invalid(diagnostics) => {
-                let first = diagnostics.iter().find(|found| found.is_error());
-                let message = first.map(|fault| format!("the last good state is kept, because of {fault}"));
-                (SourceState::Invalid, message, diagnostics)
+    fn run(mut self, requests: mpsc::Receiver<Waiter>, stop: CancellationToken) {
+        let mut waiters = Vec::new();
+        while !stop.is_cancelled() {
+            // Only a survey that begins after a request can answer it.
+            waiters.extend(requests.try_iter());
+            match self.step() {
+                Step::Wait { time, writer } => {
+                    self.report_wait(writer);
+                    waiters.retain(|waiter| !waiter.is_closed());
+                    self.sleep(time);
+                    continue;
+                }
+                Step::Read(found) => self.report(&found),
+                Step::Idle => {}
             }
-        };
-        let before = std::mem::take(&mut health.diagnostics);
+            let answer = self.health.lock().as_result();
+            waiters.drain(..).for_each(|waiter| _ = waiter.send(answer.clone()));
+            self.sleep(POLL_INTERVAL);
+        }
+    }
+
+    fn sleep(&self, time: Duration) {
+        thread::sleep(PAUSE.min(time));
+        let _ = self.woken.recv_timeout(time.saturating_sub(PAUSE));
+    }
+
+    fn step(&mut self) -> Step {
+        self.look();
+        if self.burst_start.is_none() && self.health.lock().state == SourceState::Healthy {
+            return Step::Idle;
+        }
+        if let Some(writer) = self.writer() {
+            return Step::Wait { time: BUSY_POLL_INTERVAL, writer: Some(writer) };
+        }
+        let filled = self.survey.filled();
+        let quiet_time = if self.filled.is_subset(&filled) { QUIET_TIME } else { LONG_QUIET_TIME };
+        if let Some(time) = quiet_time.checked_sub(self.last_change.elapsed()) {
+            return Step::Wait { time, writer: None };
+        }
+        let contents = self.publisher.read(&self.survey);
+        // What was read is of one moment only if nothing changed meanwhile.
+        if self.look() {
+            return Step::Wait { time: QUIET_TIME, writer: None };
+        }
+        (self.filled, self.burst_start) = (filled, None);
+        Step::Read(self.publisher.publish(&self.survey, contents))
+    }
+
+    /// Tells whether anything has changed since the last look.
+    fn look(&mut self) -> bool {
+        let survey = Survey::of(&self.paths, self.mesh_config.as_deref());
+        self.notifier.watch(self.paths.iter().chain(&self.mesh_config), &survey.listing);
+        let changed = self.notifier.take_changed();
+        if changed.is_empty() && survey == self.survey {
+            return false;
+        }
+        self.publisher.invalidate(&changed);
+        (self.survey, self.last_change) = (survey, Instant::now());
+        self.burst_start.get_or_insert(self.last_change);
+        true
+    }
+
+    fn writer(&self) -> Option<String> {
+        self.burst_start?;
+        let open = self.notifier.unfinished().map(|path| format!("{} is still open for writing", name_of(&path)));
+        open.or_else(|| Some(format!("git still holds {}", name_of(&self.survey.git_lock()?))))
+    }
+
+    fn is_overdue(&self) -> bool {
+        self.burst_start.is_some_and(|start| start.elapsed() > PATIENCE)
+    }
+
+    fn report_wait(&self, writer: Option<String>) {
+        let mut health = self.health.lock();
+        if self.is_overdue() {
+            let cause = writer.as_deref().unwrap_or(STILL_CHANGING);
+            health.set_state(SourceState::Invalid, Some(format!("the last good state is kept, because {cause}")));
+        } else if health.state == SourceState::Healthy {
+            health.message = writer;
+        }
+    }
+
+    fn report(&self, diagnostics: &[Diagnostic]) {
+        let mut health = self.health.lock();
+        let before = take(&mut health.diagnostics);
         health.set_diagnostics(diagnostics.iter());
         log_new(&before, &health.diagnostics);
-        health.set_state(state, message);
+        match diagnostics.iter().find(|found| found.is_error()) {
+            Some(fault) => {
+                health
+                    .set_state(SourceState::Invalid, Some(format!("the last good state is kept, because of {fault}")));
+            }
+            None => health.set_state(SourceState::Healthy, None),
+        }
     }
 }

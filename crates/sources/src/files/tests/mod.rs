@@ -1,5 +1,5 @@
 #[cfg(target_os = "linux")]
-mod events;
+mod bursts;
 mod once;
 #[cfg(target_os = "linux")]
 mod reload;

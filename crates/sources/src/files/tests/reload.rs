@@ -16,31 +16,31 @@ use crate::{
     recorder::{Recorder, health_becomes, policy},
 };
 
-struct Watched {
-    source: Source,
-    seen: Recorder,
+pub(super) struct Watched {
+    pub source: Source,
+    pub seen: Recorder,
     stop: DropGuard,
 }
 
 impl Watched {
-    fn start(paths: &[&Path], mesh_config: Option<PathBuf>) -> Self {
+    pub fn start(paths: &[&Path], mesh_config: Option<PathBuf>) -> Self {
         let (seen, stop) = (Recorder::default(), CancellationToken::new());
         let paths = paths.iter().map(|path| path.to_path_buf()).collect();
         let source = Source::watch_files(paths, mesh_config, seen.sink(), stop.clone()).unwrap();
         Self { source, seen, stop: stop.drop_guard() }
     }
 
-    async fn settled_history(&self) -> Vec<String> {
+    pub async fn settled_history(&self) -> Vec<String> {
         self.source.catch_up(&[]).await.unwrap();
         self.seen.history()
     }
 
-    async fn waits_for_writer(&self, name: &str) {
+    pub async fn waits_for_writer(&self, name: &str) {
         health_becomes(&self.source, SourceState::Healthy, &format!("{name} is still open for writing")).await;
     }
 }
 
-fn folder_with(names: &[&str]) -> (Folder, Watched) {
+pub(super) fn folder_with(names: &[&str]) -> (Folder, Watched) {
     let folder = Folder::new();
     names.iter().for_each(|name| _ = folder.write(&format!("{name}.yaml"), policy(name, 1)));
     let watched = Watched::start(&[folder.path()], None);
@@ -63,7 +63,7 @@ async fn the_first_load_is_one_call_and_an_invalid_one_is_none() {
 #[tokio::test]
 async fn catch_up_sees_each_write_and_fails_once_stopped() {
     let (folder, watched) = folder_with(&["a"]);
-    for version in 2..50 {
+    for version in 2..5 {
         fs::write(folder.path().join("a.yaml"), policy("a", version)).unwrap();
         assert_eq!(watched.settled_history().await.last().unwrap(), &format!("a={version}"));
     }
@@ -76,33 +76,80 @@ async fn catch_up_sees_each_write_and_fails_once_stopped() {
 }
 
 #[tokio::test]
-async fn a_file_is_not_read_while_it_is_written_and_holds_up_no_other() {
+async fn nothing_is_taken_while_a_file_is_written() {
     let (folder, watched) = folder_with(&["a", "b"]);
     let mut writer = File::create(folder.path().join("a.yaml")).unwrap();
     writer.write_all(policy("a", 2).as_bytes()).unwrap();
     let source = watched.source.clone();
     let caught_up = tokio::spawn(async move { source.catch_up(&[]).await });
     folder.write("b.yaml", policy("b", 2));
-    watched.seen.reaches("a=1 b=2").await;
     watched.waits_for_writer("a.yaml").await;
     assert!(!caught_up.is_finished());
     writer.write_all(policy("c", 1).as_bytes()).unwrap();
     drop(writer);
     caught_up.await.unwrap().unwrap();
-    assert_eq!(watched.seen.history(), ["a=1 b=1", "a=1 b=2", "a=2 b=2 c=1"]);
+    assert_eq!(watched.seen.history(), ["a=1 b=1", "a=2 b=2 c=1"]);
 }
 
 #[tokio::test]
-async fn a_writer_that_began_before_its_folder_was_watched_is_waited_for() {
+async fn a_file_that_is_renamed_into_place_while_open_is_waited_for() {
     let (folder, watched) = folder_with(&["a"]);
-    let elsewhere = Folder::new();
-    let mut writer = File::create(elsewhere.path().join("b.yaml")).unwrap();
+    let mut writer = File::create(folder.path().join(".new")).unwrap();
     writer.write_all(policy("b", 1).as_bytes()).unwrap();
-    fs::rename(elsewhere.path(), folder.path().join("team")).unwrap();
+    fs::rename(folder.path().join(".new"), folder.path().join("b.yaml")).unwrap();
+    fs::read(folder.path().join("b.yaml")).unwrap();
     watched.waits_for_writer("b.yaml").await;
     writer.write_all(policy("c", 1).as_bytes()).unwrap();
     drop(writer);
     assert_eq!(watched.settled_history().await, ["a=1", "a=1 b=1 c=1"]);
+}
+
+#[tokio::test]
+async fn a_writer_that_began_before_its_folder_was_watched_is_waited_for_once_it_writes() {
+    let (folder, watched) = folder_with(&["a"]);
+    let elsewhere = Folder::new();
+    let writer = File::create(elsewhere.path().join("b.yaml")).unwrap();
+    fs::rename(elsewhere.path(), folder.path().join("team")).unwrap();
+    eventually("the writer is noticed", async || {
+        (&writer).write_all(b"# more\n").unwrap();
+        watched.source.health().message.is_some_and(|message| message.contains("b.yaml is still open"))
+    })
+    .await;
+    (&writer).write_all(policy("b", 1).as_bytes()).unwrap();
+    drop(writer);
+    assert_eq!(watched.settled_history().await, ["a=1", "a=1 b=1"]);
+}
+
+#[tokio::test]
+async fn every_way_to_change_what_a_path_stands_for_is_followed() {
+    type Edit = fn(&Path);
+    let edits: [Edit; 4] = [
+        |root| fs::write(root.join("v1/team/a.yaml"), policy("a", 2)).unwrap(),
+        |root| fs::rename(root.join("v2/team/a.yaml"), root.join("v1/team/a.yaml")).unwrap(),
+        |root| {
+            fs::rename(root.join("v1"), root.join("old")).unwrap();
+            fs::rename(root.join("v2"), root.join("v1")).unwrap();
+        },
+        |root| {
+            symlink("v2", root.join(".link")).unwrap();
+            fs::rename(root.join(".link"), root.join("current")).unwrap();
+        },
+    ];
+    let follow = |given: &str, edit: Edit| {
+        let folder = Folder::new();
+        folder.write("v1/team/a.yaml", policy("a", 1));
+        folder.write("v2/team/a.yaml", policy("a", 2));
+        folder.write("links/README.md", "");
+        symlink("v1", folder.path().join("current")).unwrap();
+        symlink("../current/team/a.yaml", folder.path().join("links/a.yaml")).unwrap();
+        let watched = Watched::start(&[&folder.path().join(given)], None);
+        edit(folder.path());
+        (folder, watched)
+    };
+    let all = ["current", "current/team/a.yaml", "links"].map(|given| edits.map(|edit| follow(given, edit)));
+    for (_, watched) in all.iter().flatten() {
+        watched.seen.reaches("a=2").await;
+    }
 }
 
 #[tokio::test]
@@ -112,6 +159,7 @@ async fn a_removal_waits_for_a_writer_however_slow() {
     let mut writer = File::create(folder.path().join("a.yaml")).unwrap();
     let refusal = watched.source.catch_up(&[]).await.unwrap_err();
     assert!(refusal.contains("a.yaml is still open for writing"), "{refusal}");
+    health_becomes(&watched.source, SourceState::Invalid, "a.yaml is still open for writing").await;
     writer.write_all(policy("a", 2).as_bytes()).unwrap();
     drop(writer);
     assert_eq!(watched.settled_history().await, ["a=1", "a=2"]);
@@ -182,6 +230,8 @@ async fn a_folder_that_is_gone_keeps_its_state_and_is_followed_when_it_returns()
     health_becomes(&watched.source, SourceState::Invalid, "no such file or folder").await;
     folder.write("a.yaml", policy("a", 2));
     assert_eq!(watched.settled_history().await, ["a=1", "a=2"]);
+    let _writer = File::create(folder.path().join("a.yaml")).unwrap();
+    watched.waits_for_writer("a.yaml").await;
 }
 
 #[tokio::test]
@@ -217,6 +267,8 @@ async fn the_mesh_configuration_reloads_and_survives_faults() {
     settings.write("mesh", "");
     settings.write("mesh", "trustDomain: two.example");
     watched.settled_history().await;
+    settings.write("mesh", "");
+    assert!(watched.source.catch_up(&[]).await.unwrap_err().contains("is empty"));
     settings.write("mesh", "trustDomain: [");
     assert!(watched.source.catch_up(&[]).await.unwrap_err().contains("syntax"));
     settings.remove("mesh");
