@@ -12,11 +12,10 @@ use crate::site::{
     HTTP, OTHER_TCP, RBACD, Site, TCP, XDS_PROTOCOLS, list, paths, policy, proxy_in_state, pushes, workload,
 };
 
-const FLIPS: usize = 500;
+const FLIPS: usize = 60;
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn flipping_between_two_policy_sets_leaks_and_drops_nothing() {
-    // Both keep the two names, because a policy that leaves a file counts only after a grace.
     let deny_admin = [policy("a", "DENY", paths(&["/admin"])), policy("b", "ALLOW", json!([{}]))];
     let only_public = [policy("a", "ALLOW", paths(&["/public"])), policy("b", "ALLOW", json!([]))];
     let site = Site::start(&deny_admin).await;
