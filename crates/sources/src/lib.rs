@@ -15,7 +15,7 @@ use std::{error::Error, iter::successors, sync::Arc};
 pub use cluster::{KubeOptions, Statuses, StoredStatus, WriteFault, kube_client, read_cluster};
 pub use files::{read_files, read_text};
 pub use health::{SourceHealth, SourceKind, SourceState};
-pub use keys::{KeyFetcher, KeyHealth, KeyState};
+pub use keys::{KEY_FETCH_HEADER, KeyFetcher, KeyHealth, KeyState, KeyStore};
 pub use loaded::Loaded;
 use rbacd_policy::Change;
 pub use source::Source;

@@ -2,7 +2,7 @@ mod replicas;
 mod tls;
 mod webhooks;
 
-use std::{net::SocketAddr, process::ExitCode, sync::Arc, time::Duration};
+use std::{env, net::SocketAddr, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
 use anyhow::{Context, Error, Result, bail};
 use clap::error::ErrorKind;
@@ -12,7 +12,7 @@ use rbacd_index::Options;
 use rbacd_server::{
     Access, Control, Reviews, discover_ranges, join_replicas, serve_ads, serve_api, write_policy_status,
 };
-use rbacd_sources::{Source, install_crypto_provider, kube_client};
+use rbacd_sources::{KeyStore, Source, install_crypto_provider, kube_client};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     net::{TcpListener, TcpSocket},
@@ -49,6 +49,9 @@ pub struct Args {
     /// With --kube, do not record the revisions that `rbacd rollback` restores
     #[arg(long)]
     no_history: bool,
+    /// With files, where the last good JWT keys are kept [default: $XDG_STATE_HOME/rbacd, or ~/.local/state/rbacd]
+    #[arg(long, value_name = "DIR", conflicts_with = "kube")]
+    state_dir: Option<PathBuf>,
     /// A range of Pod or Service addresses, within which sidecars use mTLS; may be repeated [default with --kube: discovered]
     #[arg(long = "cluster-range", value_name = "CIDR")]
     cluster_ranges: Vec<IpNet>,
@@ -108,6 +111,11 @@ async fn serve(args: Args) -> Result<()> {
     if let Some(client) = kube.clone().filter(|_| !args.no_history) {
         control.keep_history(client, &args.namespace, super::diff::text);
     }
+    match (&kube, args.state_dir.clone().or_else(default_state_dir)) {
+        (Some(client), _) => control.keep_keys(KeyStore::in_cluster(client.clone(), &args.namespace)),
+        (None, Some(folder)) => control.keep_keys(KeyStore::in_folder(folder)),
+        (None, None) => tracing::warn!("fetched JWT keys will not survive a restart; name a folder with --state-dir"),
+    }
     start_source(&args, kube.clone(), &control, &stop)?;
     match &kube {
         Some(client) if args.cluster_ranges.is_empty() => {
@@ -140,6 +148,12 @@ async fn serve(args: Args) -> Result<()> {
     stop.cancel();
     let _ = tokio::time::timeout(SHUTDOWN_GRACE, servers.join_all()).await;
     Ok(())
+}
+
+fn default_state_dir() -> Option<PathBuf> {
+    let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let base = absolute("XDG_STATE_HOME").or_else(|| Some(env::home_dir()?.join(".local/state")))?;
+    Some(base.join("rbacd"))
 }
 
 fn start_source(

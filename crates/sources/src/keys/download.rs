@@ -14,6 +14,9 @@ use url::Url;
 use super::guard::Guard;
 use crate::{install_crypto_provider, root_cause};
 
+/// Marks each fetch, redirected or not. A tenant chooses the URL, so rbacd's API refuses a request that has it.
+pub const KEY_FETCH_HEADER: &str = "rbacd-key-fetch";
+
 /// More than one namespace can fill with issuers that never answer.
 const MAX_CONCURRENT: usize = 4 * MAX_KEY_SOURCES_PER_NAMESPACE;
 const MAX_TIMEOUT: Duration = Duration::from_secs(30);
@@ -54,7 +57,7 @@ impl Downloader {
         self.guard.check_url(&url)?;
         // The URL may hold credentials.
         let cause = |error: reqwest::Error| root_cause(&error.without_url());
-        let mut response = client.get(url).send().await.map_err(cause)?;
+        let mut response = client.get(url).header(KEY_FETCH_HEADER, "1").send().await.map_err(cause)?;
         if !response.status().is_success() {
             return Err(format!("the server answers {}", response.status()));
         }

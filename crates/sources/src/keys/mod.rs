@@ -1,14 +1,17 @@
 //! Keeps the key sets that JWT rules name, off the path of any push.
 
+mod backend;
 mod download;
 mod guard;
+mod store;
 #[cfg(test)]
 mod tests;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
+    mem::{replace, take},
     pin::pin,
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -19,12 +22,18 @@ use serde::{Deserialize, Serialize};
 use tokio::{
     runtime::Handle,
     sync::mpsc,
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep, sleep_until, timeout, timeout_at},
 };
 use tokio_util::sync::CancellationToken;
 use url::{Position, Url};
 
-use self::{download::Downloader, guard::Guard};
+use self::{
+    backend::StoreError,
+    download::Downloader,
+    guard::Guard,
+    store::{is_expired, name_of},
+};
+pub use self::{download::KEY_FETCH_HEADER, store::KeyStore};
 use crate::Sink;
 
 #[derive(Clone, Copy)]
@@ -34,6 +43,8 @@ struct Schedule {
     longest_retry: Duration,
     /// How long keys outlive failed refreshes.
     keep: Duration,
+    /// How often the stored keys of dropped sources are removed.
+    sweep: Duration,
 }
 
 const SCHEDULE: Schedule = Schedule {
@@ -41,7 +52,9 @@ const SCHEDULE: Schedule = Schedule {
     first_retry: Duration::from_secs(1),
     longest_retry: Duration::from_mins(1),
     keep: Duration::from_hours(7 * 24),
+    sweep: Duration::from_mins(1),
 };
+const SWEEPS_PER_EXPIRY: u64 = 60;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -72,6 +85,9 @@ struct Inner {
     downloader: Downloader,
     schedule: Schedule,
     slots: Mutex<BTreeMap<KeySource, Slot>>,
+    store: OnceLock<KeyStore>,
+    /// The names in `store` of the sources that were dropped since the last sweep.
+    dropped: Mutex<HashSet<String>>,
     /// Filled under the lock on `slots`, so the sink learns of each source in the order of events.
     outbox: mpsc::UnboundedSender<Change>,
     runtime: Handle,
@@ -80,6 +96,8 @@ struct Inner {
 
 struct Slot {
     keys: Keys,
+    /// When the issuer last answered this or another replica.
+    fetched: Option<Timestamp>,
     health: KeyHealth,
     dropped: CancellationToken,
 }
@@ -95,31 +113,40 @@ impl KeyFetcher {
         tokio::spawn(stop.clone().run_until_cancelled_owned(async move {
             let mut changes = Vec::new();
             while queued.recv_many(&mut changes, usize::MAX).await > 0 {
-                sink(std::mem::take(&mut changes));
+                sink(take(&mut changes));
             }
         }));
         let (downloader, runtime) = (Downloader::new(guard), Handle::current());
-        Self(Arc::new(Inner { downloader, schedule, slots: Mutex::default(), outbox, runtime, stop }))
+        let (slots, store, dropped) = Default::default();
+        Self(Arc::new(Inner { downloader, schedule, slots, store, dropped, outbox, runtime, stop }))
+    }
+
+    /// Keeps the last good keys in `store`, and takes them from there when a fetch fails. Only the first call counts.
+    pub fn use_store(&self, store: KeyStore) {
+        if self.0.store.set(store).is_ok() {
+            self.0.runtime.spawn(self.0.stop.clone().run_until_cancelled_owned(self.0.clone().sweep()));
+        }
     }
 
     /// Sets the sources that are needed now. It neither blocks nor calls the sink, so a sink may call it.
     ///
     /// A new source is fetched at once, and is unavailable from its first failure, or after `grace` without an
-    /// answer, until a fetch succeeds. A dropped source is forgotten with `Keys::Pending`.
+    /// answer, until a fetch succeeds, unless its keys are stored. A dropped source is forgotten with `Keys::Pending`.
     pub fn want(&self, sources: BTreeSet<KeySource>, grace: Duration) {
         let mut slots = self.0.slots.lock();
         for (source, slot) in slots.extract_if(.., |source, _| !sources.contains(source)) {
             slot.dropped.cancel();
+            self.0.dropped.lock().extend(self.0.store.get().map(|_| name_of(&source)));
             let _ = self.0.outbox.send(Change::Keys(source, Keys::Pending));
         }
         for source in sources {
             slots.entry(source).or_insert_with_key(|source| {
                 let dropped = self.0.stop.child_token();
-                let keeper = Keeper { inner: self.0.clone(), source: source.clone(), dropped: dropped.clone() };
-                self.0.runtime.spawn(dropped.clone().run_until_cancelled_owned(keeper.run(grace)));
+                let refresher = Refresher { inner: self.0.clone(), source: source.clone(), dropped: dropped.clone() };
+                self.0.runtime.spawn(dropped.clone().run_until_cancelled_owned(refresher.run(grace)));
                 let url = public_url(&source.url);
                 let health = KeyHealth { url, state: KeyState::Pending, last_success: None, last_error: None };
-                Slot { keys: Keys::Pending, health, dropped }
+                Slot { keys: Keys::Pending, fetched: None, health, dropped }
             });
         }
     }
@@ -129,64 +156,130 @@ impl KeyFetcher {
     }
 }
 
+impl Inner {
+    /// What a failure leaves behind expires, and is removed by a later sweep.
+    async fn sweep(self: Arc<Self>) {
+        let Some(store) = self.store.get() else { return };
+        for round in 0_u64.. {
+            sleep(self.schedule.sweep).await;
+            let dropped = take(&mut *self.dropped.lock());
+            let wanted: HashSet<_> = self.slots.lock().keys().map(name_of).collect();
+            for name in dropped.difference(&wanted) {
+                let _ = store.remove(name).await;
+            }
+            if round % SWEEPS_PER_EXPIRY == 0 {
+                let _ = store.remove_expired(&wanted, self.schedule.keep).await;
+            }
+        }
+    }
+}
+
 /// Fetches one source for as long as it is wanted.
-struct Keeper {
+struct Refresher {
     inner: Arc<Inner>,
     source: KeySource,
     dropped: CancellationToken,
 }
 
-impl Keeper {
+impl Refresher {
     async fn run(self, grace: Duration) {
         let Inner { downloader, schedule, .. } = &*self.inner;
         let mut first = pin!(downloader.keys(&self.source));
         let mut fetched = match timeout(grace, &mut first).await {
             Ok(fetched) => fetched,
             Err(_) => {
-                self.record(Err("the first fetch has not finished".to_owned()), false);
+                self.record(Err("the first fetch has not finished".to_owned()), self.load(grace).await);
                 first.await
             }
         };
-        let (mut retry, mut last_success) = (schedule.first_retry, Instant::now());
+        let (mut retry, mut has_warned) = (schedule.first_retry, false);
         loop {
-            if fetched.is_ok() {
-                last_success = Instant::now();
-            }
-            let state = self.record(fetched, last_success.elapsed() < schedule.keep);
-            if state == Some(KeyState::Fresh) {
+            let pause = if matches!(fetched, Ok(Keys::Known(_))) {
                 retry = schedule.first_retry;
-                sleep(schedule.refresh).await;
+                schedule.refresh
             } else {
-                sleep(retry).await;
-                retry = schedule.longest_retry.min(retry * 2);
+                let next = schedule.longest_retry.min(retry * 2);
+                replace(&mut retry, next)
+            };
+            match fetched {
+                Ok(keys) => {
+                    let (now, next_fetch) = (Timestamp::now(), Instant::now() + pause);
+                    self.record(Ok(()), Some((keys.clone(), now)));
+                    let _ = timeout_at(next_fetch, self.save(&keys, now, &mut has_warned)).await;
+                    sleep_until(next_fetch).await;
+                }
+                Err(cause) => {
+                    self.record(Err(cause), self.load(grace).await);
+                    sleep(pause).await;
+                }
             }
             fetched = downloader.keys(&self.source).await;
         }
     }
 
-    fn record(&self, fetched: Result<Keys, String>, may_keep: bool) -> Option<KeyState> {
+    /// Outlasts a short outage of the store, since giving up takes good keys from proxies.
+    async fn load(&self, patience: Duration) -> Option<(Keys, Timestamp)> {
+        let store = self.inner.store.get()?;
+        let attempts = async {
+            loop {
+                match store.load(&self.source).await {
+                    Err(StoreError::Unreachable(_)) => sleep(self.inner.schedule.first_retry).await,
+                    loaded => return loaded.ok()?,
+                }
+            }
+        };
+        timeout(patience, attempts).await.ok()?
+    }
+
+    /// Does not give up, since the store may hold keys that these have replaced.
+    async fn save(&self, keys: &Keys, fetched: Timestamp, has_warned: &mut bool) {
+        let Some(store) = self.inner.store.get() else { return };
+        let mut warn = |cause: &str| {
+            if !replace(has_warned, true) {
+                tracing::warn!(url = public_url(&self.source.url), "these keys will not survive a restart: {cause}");
+            }
+        };
+        if let Keys::Known(jwks) = keys
+            && let Some(cause) = store.refusal(jwks)
+        {
+            warn(cause);
+        }
+        let mut retry = self.inner.schedule.first_retry;
+        while let Err(error) = store.save(&self.source, keys, fetched).await {
+            warn(&error.to_string());
+            sleep(retry).await;
+            retry = self.inner.schedule.longest_retry.min(retry * 2);
+        }
+    }
+
+    /// `found` is what this fetch gave or, after a failure, what is stored.
+    fn record(&self, outcome: Result<(), String>, found: Option<(Keys, Timestamp)>) {
         let mut slots = self.inner.slots.lock();
-        // Once this source was dropped, a slot of its name belongs to another keeper.
-        let Slot { keys, health, .. } = slots.get_mut(&self.source).filter(|_| !self.dropped.is_cancelled())?;
-        let (new_keys, state, error) = match (fetched, &*keys) {
-            (Ok(new @ Keys::Known(_)), _) => (new, KeyState::Fresh, None),
-            (Ok(_), _) => (Keys::Unavailable, KeyState::Unavailable, Some("the key set is empty".to_owned())),
-            (Err(error), Keys::Known(_)) if may_keep => (keys.clone(), KeyState::Stale, Some(error)),
+        // Once this source was dropped, a slot of its name belongs to another refresher.
+        let Some(slot) = slots.get_mut(&self.source).filter(|_| !self.dropped.is_cancelled()) else { return };
+        let Slot { keys, fetched, health, .. } = slot;
+        let mut latest = keys.clone();
+        if let Some((found, time)) = found.filter(|(_, time)| outcome.is_ok() || Some(*time) > *fetched) {
+            (latest, *fetched) = (found, Some(time));
+        }
+        let may_keep = fetched.is_some_and(|time| !is_expired(time, self.inner.schedule.keep));
+        let (new_keys, state, error) = match (outcome, latest) {
+            (Ok(()), new @ Keys::Known(_)) => (new, KeyState::Fresh, None),
+            (Ok(()), _) => (Keys::Unavailable, KeyState::Unavailable, Some("the key set is empty".to_owned())),
+            (Err(error), kept @ Keys::Known(_)) if may_keep => (kept, KeyState::Stale, Some(error)),
             (Err(error), _) => (Keys::Unavailable, KeyState::Unavailable, Some(error)),
         };
-        match &error {
-            Some(cause) if error != health.last_error || state != health.state => {
-                tracing::warn!(url = health.url, ?state, "cannot fetch keys: {cause}");
-            }
-            Some(_) => {}
-            None => health.last_success = Some(Timestamp::now()),
+        if let Some(cause) = error.as_ref().filter(|_| error != health.last_error || state != health.state) {
+            tracing::warn!(url = health.url, ?state, "cannot fetch keys: {cause}");
+        }
+        if state != KeyState::Unavailable {
+            health.last_success = *fetched;
         }
         (health.state, health.last_error) = (state, error);
         if *keys != new_keys {
             *keys = new_keys.clone();
             let _ = self.inner.outbox.send(Change::Keys(self.source.clone(), new_keys));
         }
-        Some(state)
     }
 }
 

@@ -2,19 +2,23 @@
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use rbacd_policy::{Change, KeySource, Keys};
-use rbacd_testkit::{Loopback, MockReply, MockServer, eventually};
+use rbacd_testkit::{Folder, Loopback, MockReply, MockServer, eventually};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
-use super::{KeyFetcher, KeyHealth, KeyState, SCHEDULE, Schedule, download::Downloader, guard::Guard};
+use super::{
+    KeyFetcher, KeyHealth, KeyState, KeyStore, SCHEDULE, Schedule, download::Downloader, guard::Guard, store::name_of,
+};
 
 const ONE: &str = r#"{"keys": [{"kty": "RSA", "kid": "one"}]}"#;
 const TWO: &str = r#"{"keys": [{"kty": "RSA", "kid": "two"}]}"#;
 const FOREVER: Duration = Duration::from_hours(1);
 const MOMENT: Duration = Duration::from_millis(10);
-const QUICK: Schedule = Schedule { refresh: MOMENT, first_retry: MOMENT, longest_retry: MOMENT, keep: FOREVER };
+const QUICK: Schedule =
+    Schedule { refresh: MOMENT, first_retry: MOMENT, longest_retry: MOMENT, keep: FOREVER, sweep: MOMENT };
 
 fn known(text: &str) -> Keys {
     Keys::Known(text.into())
@@ -30,6 +34,15 @@ async fn server() -> MockServer {
     server
 }
 
+fn store(folder: &Folder) -> KeyStore {
+    KeyStore::in_folder(folder.path().to_owned())
+}
+
+async fn is_stored(folder: &Folder, url: &str, expected: Option<Keys>) {
+    let stored = async || store(folder).load(&source(url.to_owned())).await.unwrap().map(|(keys, _)| keys);
+    eventually("the store follows", async || stored().await == expected).await;
+}
+
 struct Fetching {
     fetcher: KeyFetcher,
     published: Arc<Mutex<Vec<Keys>>>,
@@ -37,6 +50,14 @@ struct Fetching {
 
 impl Fetching {
     fn start(schedule: Schedule, url: String, grace: Duration) -> Self {
+        Self::with_store(None, schedule, url, grace)
+    }
+
+    fn stored_in(folder: &Folder, schedule: Schedule, url: String) -> Self {
+        Self::with_store(Some(store(folder)), schedule, url, FOREVER)
+    }
+
+    fn with_store(store: Option<KeyStore>, schedule: Schedule, url: String, grace: Duration) -> Self {
         let published = Arc::<Mutex<Vec<Keys>>>::default();
         let log = published.clone();
         let sink = Arc::new(move |changes: Vec<Change>| {
@@ -46,6 +67,7 @@ impl Fetching {
             }
         });
         let fetcher = KeyFetcher::with(Guard::default(), schedule, sink, CancellationToken::new());
+        store.into_iter().for_each(|store| fetcher.use_store(store));
         fetcher.want([source(url)].into(), grace);
         assert!(published.lock().is_empty());
         assert_eq!(fetcher.health()[0].state, KeyState::Pending);
@@ -120,6 +142,71 @@ async fn a_source_is_fetched_once_while_wanted_and_forgotten_when_dropped() {
     want();
     fetching.has_published(&[known(ONE), Keys::Pending, known(ONE)]).await;
     assert_eq!(server.hits("/keys"), 2);
+}
+
+#[tokio::test]
+async fn stored_keys_stand_in_for_an_issuer_that_fails_or_hangs_and_for_no_other() {
+    let (server, folder) = (server().await, Folder::new());
+    let url = server.url("/keys");
+    let _earlier = Fetching::stored_in(&folder, SCHEDULE, url.clone());
+    is_stored(&folder, &url, Some(known(ONE))).await;
+    for (reply, grace) in [(MockReply::status(503), FOREVER), (MockReply::hang(), Duration::from_secs(1))] {
+        server.set("/keys", reply);
+        let restarted = Fetching::with_store(Some(store(&folder)), SCHEDULE, url.clone(), grace);
+        restarted.has_published(&[known(ONE)]).await;
+        assert!(restarted.becomes(KeyState::Stale).await.last_success.is_some());
+    }
+    Fetching::stored_in(&folder, SCHEDULE, server.url("/other")).has_published(&[Keys::Unavailable]).await;
+}
+
+#[tokio::test]
+async fn keys_that_the_issuer_has_replaced_or_withdrawn_do_not_come_back() {
+    for (answer, expected) in [(TWO, known(TWO)), (r#"{"keys": []}"#, Keys::Unavailable)] {
+        let (server, folder, long_ago) = (server().await, Folder::new(), Timestamp::now() - MOMENT);
+        let url = server.url("/keys");
+        store(&folder).save(&source(url.clone()), &known(ONE), long_ago).await.unwrap();
+        server.set("/keys", MockReply::ok(answer));
+        Fetching::stored_in(&folder, SCHEDULE, url.clone()).has_published(std::slice::from_ref(&expected)).await;
+        is_stored(&folder, &url, Some(expected.clone())).await;
+        // As a replica that is late would.
+        store(&folder).save(&source(url.clone()), &known(ONE), long_ago).await.unwrap();
+        server.stop().await;
+        Fetching::stored_in(&folder, SCHEDULE, url).has_published(&[expected]).await;
+    }
+}
+
+#[tokio::test]
+async fn only_a_sound_and_recent_record_of_format_1_is_used() {
+    let (server, folder) = (server().await, Folder::new());
+    let (url, now) = (server.url("/down"), Timestamp::now());
+    let record = |format, fetched: Timestamp, jwks| json!({"format": format, "fetched": fetched, "jwks": jwks});
+    for (text, expected) in [
+        (record(1, now, ONE).to_string(), known(ONE)),
+        (record(2, now, ONE).to_string(), Keys::Unavailable),
+        (record(1, now - SCHEDULE.keep, ONE).to_string(), Keys::Unavailable),
+        (record(1, now + FOREVER, ONE).to_string(), Keys::Unavailable),
+        (record(1, now, "<html>").to_string(), Keys::Unavailable),
+        ("{".to_owned(), Keys::Unavailable),
+    ] {
+        folder.write(&format!("rbacd-keys-{}", name_of(&source(url.clone()))), text);
+        Fetching::stored_in(&folder, SCHEDULE, url.clone()).has_published(&[expected]).await;
+    }
+    let named = name_of(&source("https://issuer.example/keys".to_owned()));
+    assert_eq!(named, "a431a95ed4f80308dfa0904b6cf2260d632258aa21fdd6b913833da0a91bef21");
+}
+
+#[tokio::test]
+async fn records_go_when_they_expire_or_their_source_is_dropped() {
+    let (server, folder) = (server().await, Folder::new());
+    let [own, expired, of_another] = ["/keys", "/expired", "/another"].map(|path| server.url(path));
+    store(&folder).save(&source(expired.clone()), &known(ONE), Timestamp::now() - SCHEDULE.keep).await.unwrap();
+    store(&folder).save(&source(of_another.clone()), &known(TWO), Timestamp::now()).await.unwrap();
+    let fetching = Fetching::stored_in(&folder, Schedule { sweep: MOMENT, ..SCHEDULE }, own.clone());
+    is_stored(&folder, &expired, None).await;
+    is_stored(&folder, &own, Some(known(ONE))).await;
+    fetching.fetcher.want([].into(), FOREVER);
+    is_stored(&folder, &own, None).await;
+    is_stored(&folder, &of_another, Some(known(TWO))).await;
 }
 
 #[tokio::test]
