@@ -11,7 +11,7 @@ use parking_lot::{Mutex, RwLock};
 use rbacd_evidence::Store;
 use rbacd_index::{Index, Options, ProxyStatus};
 use rbacd_policy::{Change, Kind, MeshConfig};
-use rbacd_sources::{KeyFetcher, Sink, Source};
+use rbacd_sources::{KeyFetcher, KeyStore, Sink, Source};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -81,6 +81,11 @@ impl Control {
     /// Names the source that feeds `sink`, for status and `wait`. Only the first call counts.
     pub fn set_source(&self, source: Source) {
         self.source.get_or_init(|| source);
+    }
+
+    /// Where the last good JWT keys outlive this process. Call it before the source starts.
+    pub fn keep_keys(&self, store: KeyStore) {
+        self.keys.use_store(store);
     }
 
     /// Until the first call, which alone counts, the status API answers only on loopback.

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::command::{Output, run};
 use crate::wait::in_time;
-use crate::{Loopback, Process, web};
+use crate::{Folder, Loopback, Process, web};
 
 /// The `rbacd` binary with an address of its own. Offline commands work without a started server.
 pub struct Rbacd {
@@ -17,12 +17,21 @@ pub struct Rbacd {
     env: Vec<(OsString, OsString)>,
     server: Option<Process>,
     http: reqwest::Client,
+    state: Folder,
 }
 
 impl Rbacd {
     pub fn new(binary: impl Into<PathBuf>) -> Self {
         let (binary, host) = (binary.into(), Loopback::unique());
-        Self { binary, host, serve_args: Vec::new(), env: Vec::new(), server: None, http: web::client() }
+        Self {
+            binary,
+            host,
+            serve_args: Vec::new(),
+            env: Vec::new(),
+            server: None,
+            http: web::client(),
+            state: Folder::new(),
+        }
     }
 
     /// Adds arguments for `serve`.
@@ -122,6 +131,7 @@ impl Rbacd {
         let mut command = Command::new(&self.binary);
         // A test that names no cluster must not find the developer's own.
         command.env("KUBECONFIG", "/nonexistent/kubeconfig").env_remove("KUBERNETES_SERVICE_HOST");
+        command.env("XDG_STATE_HOME", self.state.path());
         command.env("NO_PROXY", "127.0.0.0/8").envs(self.env.iter().cloned()).args(args);
         if matches!(args.first(), Some(&("status" | "wait" | "decisions" | "dry-run" | "suggest")))
             && !has_flag(args, "--server")

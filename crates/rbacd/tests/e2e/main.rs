@@ -10,6 +10,7 @@ mod faults;
 mod hardening;
 mod history;
 mod identity;
+mod keys;
 mod lab1;
 mod limits;
 mod offline;

@@ -112,6 +112,9 @@ pub(super) async fn admit(
     next: Next,
 ) -> Result<Response, ApiError> {
     let (mut parts, body) = request.into_parts();
+    if parts.headers.contains_key(rbacd_sources::KEY_FETCH_HEADER) {
+        return Err(ApiError(StatusCode::FORBIDDEN, "a policy's URL cannot name rbacd's own API".to_owned()));
+    }
     let addressee = text(&parts.headers, ADDRESSEE_HEADER);
     let tenant = match (port, control.access.get().unwrap_or(&Access::LoopbackOnly)) {
         (Port::Tls, _) if text(&parts.headers, KEY_HEADER).is_some_and(|key| control.replicas.knows_key(key)) => None,
