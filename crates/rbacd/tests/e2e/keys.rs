@@ -108,7 +108,7 @@ async fn rbacds_own_api_refuses_a_key_fetch_by_any_route() {
     server.set("/moved", MockReply::redirect(&own));
     server.set("/.well-known/openid-configuration", MockReply::ok(json!({"jwks_uri": own}).to_string()));
     let discovered = resource("RequestAuthentication", "discovered", json!({"jwtRules": [{"issuer": server.url("")}]}));
-    site.apply(&[keys_from("direct", &own), keys_from("redirected", &server.url("/moved")), discovered]).await;
+    site.write(&[keys_from("direct", &own), keys_from("redirected", &server.url("/moved")), discovered]);
     eventually("each fetch is refused", async || {
         let sets = key_sets_in_state(&site.rbacd, "unavailable", 3).await;
         let is_refused = |set: &Value| set["lastError"].as_str().is_some_and(|error| error.contains("403 Forbidden"));
