@@ -4,6 +4,8 @@ mod wrapper;
 
 use std::{sync::Arc, time::Duration};
 
+use heck::ToSnakeCase;
+
 use crate::{
     Attribute, Condition, Diagnostic, Name, Node, Pattern, Provider, Value,
     diagnostic::Report,
@@ -32,6 +34,8 @@ const FIELDS: &[(&str, Shape)] = &[
     ("defaultConfig", PROXY_CONFIG),
     ("extensionProviders", List(&PROVIDER)),
 ];
+/// With the default in place of one of these, a DENY can stop matching. So a misspelling is an error.
+const OPENING_FIELDS: [&str; 4] = ["rootNamespace", "trustDomain", "trustDomainAliases", "pathNormalization"];
 const PROXY_CONFIG: Shape = Open(&[("gatewayTopology", Open(&[("numTrustedProxies", Integer)]))]);
 const DEFAULT_TRUST_DOMAIN: &str = "cluster.local";
 const MAX_TRUST_DOMAIN_BYTES: usize = 255;
@@ -87,13 +91,18 @@ impl MeshConfig {
 
     fn read(raw: &Node, report: &mut Report) -> Option<Self> {
         let node = conform(raw, &Open(FIELDS), "", report);
-        for entry in raw.entries().iter().filter(|entry| !entry.key.contains('_')) {
-            if let Some(name) = nearest(&entry.key, FIELDS.iter().map(|(name, _)| *name))
+        for entry in raw.entries().iter() {
+            if let Some(name) = nearest(&entry.key.replace('_', ""), FIELDS.iter().map(|(name, _)| *name))
                 && name != entry.key
+                && name.to_snake_case() != entry.key
                 && !entry.key.starts_with("accessLog")
             {
-                let message = format!("`{}` is ignored", entry.key);
-                report.warn(entry.position, "ignored-mesh-field", message, format!("did you mean `{name}`?"));
+                let remedy = format!("did you mean `{name}`?");
+                if OPENING_FIELDS.contains(&name) {
+                    report.error(entry.position, "unknown-field", format!("unknown field `{}`", entry.key), remedy);
+                } else {
+                    report.warn(entry.position, "ignored-mesh-field", format!("`{}` is ignored", entry.key), remedy);
+                }
             }
         }
         check_names(&node, report);

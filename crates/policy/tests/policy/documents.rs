@@ -67,6 +67,7 @@ fn a_mesh_configuration_is_read_bare_or_wrapped() {
         "{kind: ConfigMap, data: {mesh: 'trustDomain: a.test'}}",
         "{kind: IstioOperator, spec: {meshConfig: {trustDomain: a.test}}}",
         "{kind: IstioOperator, spec: {values: {meshConfig: {trustDomain: a.test}}}}",
+        "{trust_domain: a.test, certificates: []}",
         "{pilot: {replicaCount: 2}, meshConfig: {trustDomain: a.test}}",
         "{trustDomain: a.test, rootNamespace: null, discoverySelectors: [{matchLabels: {trustDomain: b}}]}",
     ] {
@@ -122,6 +123,8 @@ fn a_mesh_configuration_with_an_illegal_value_is_refused_at_its_line() {
         ("rootNamespace: Istio-System", "invalid-name"),
         ("rootNamespace: 'mesh '", "invalid-name"),
         ("rootNamespace: ''", "invalid-name"),
+        ("rootnamespace: mesh", "unknown-field"),
+        ("trust_domain_alias: [a.test]", "unknown-field"),
         ("trustDomain: ''", "invalid-trust-domain"),
         ("trustDomain: spiffe://a.test", "invalid-trust-domain"),
         ("trustDomain: a.test.", "invalid-trust-domain"),
