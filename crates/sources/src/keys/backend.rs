@@ -37,7 +37,7 @@ pub(super) enum StoreError {
 
 pub(super) enum Backend {
     Folder(PathBuf),
-    Cluster(Api<ConfigMap>),
+    Cluster(Box<Api<ConfigMap>>),
 }
 
 impl Backend {

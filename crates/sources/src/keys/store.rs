@@ -40,7 +40,7 @@ impl KeyStore {
 
     /// One ConfigMap for each key set, in rbacd's own namespace.
     pub fn in_cluster(client: kube::Client, namespace: &str) -> Self {
-        let backend = Backend::Cluster(kube::Api::namespaced(client, namespace));
+        let backend = Backend::Cluster(Box::new(kube::Api::namespaced(client, namespace)));
         Self { backend, writes: Semaphore::new(CONCURRENT_WRITES) }
     }
 
