@@ -28,6 +28,12 @@ groups:
         annotations:
           summary: The CA's {{ $labels.certificate }} certificate ends within 30 days.
           description: Replace it before then, or all mTLS stops.
+      - alert: RbacdRevocationListExpiring
+        expr: rbacd_certificate_expiry_timestamp_seconds{certificate="crl"} - time() < 86400
+        labels: { severity: warning }
+        annotations:
+          summary: A revocation list in ca-crl.pem ends within a day.
+          description: Replace it before then, or Envoy refuses every certificate of that CA.
       - alert: RbacdCertificateExpiring
         expr: rbacd_certificate_expiry_timestamp_seconds - time() < 3600
         for: 5m
@@ -40,7 +46,7 @@ groups:
         for: 5m
         labels: { severity: critical }
         annotations:
-          summary: The CA's Secret cannot be used. Running replicas keep the previous CA, and new ones cannot start.
+          summary: The CA's Secret is missing or cannot be used. Running replicas keep the previous CA, and new ones cannot start.
           description: The log of {{ $labels.instance }} says what is wrong with it.
       - alert: RbacdDown
         expr: absent(rbacd_source_healthy)

@@ -1,5 +1,7 @@
 //! mTLS between workloads. The secrets only name files on the proxy's host: no key passes through rbacd.
 
+use std::sync::Arc;
+
 use envoy_types::pb::envoy::{
     config::core::v3::{TransportSocket, WatchedDirectory, data_source::Specifier, transport_socket::ConfigType},
     extensions::transport_sockets::tls::v3::{
@@ -26,8 +28,17 @@ const ROOTS: &str = "ROOTCA";
 pub const HTTP_ALPN: [&str; 3] = ["istio-http/1.1", "istio-http/1.0", "istio-h2"];
 pub const TCP_ALPN: [&str; 2] = ["istio", "istio-peer-exchange"];
 
+/// The CA's revocation lists. They are sent rather than named as a file, so they reach every proxy at once.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Revocations {
+    /// As PEM.
+    pub lists: Option<Arc<str>>,
+    /// Stands for the set of revoked certificates, unless that is empty.
+    pub digest: Option<u64>,
+}
+
 /// Envoy reads the files again when anything in the folder is written or renamed.
-pub fn secrets(cert_dir: &str) -> Vec<Encoded> {
+pub fn secrets(cert_dir: &str, revocations: &Revocations) -> Vec<Encoded> {
     let file = |name: &str| Some(data_source(Specifier::Filename(format!("{cert_dir}/{name}"))));
     let watched_directory = || Some(WatchedDirectory { path: cert_dir.to_owned(), watch_modify: true });
     let certificate = TlsCertificate {
@@ -38,6 +49,7 @@ pub fn secrets(cert_dir: &str) -> Vec<Encoded> {
     };
     let roots = CertificateValidationContext {
         trusted_ca: file("root-cert.pem"),
+        crl: revocations.lists.as_deref().map(|pem| data_source(Specifier::InlineString(pem.to_owned()))),
         watched_directory: watched_directory(),
         ..Default::default()
     };
@@ -47,7 +59,7 @@ pub fn secrets(cert_dir: &str) -> Vec<Encoded> {
         .collect()
 }
 
-pub fn inbound(mesh: &MeshConfig, transport: Transport) -> TransportSocket {
+pub fn inbound(mesh: &MeshConfig, revocations: &Revocations, transport: Transport) -> TransportSocket {
     let domains: Vec<String> = mesh.accepted_trust_domains().map(|domain| format!("spiffe://{domain}/")).collect();
     // We do not speak Istio's peer exchange, so a TCP chain offers nothing.
     let alpn: &[&str] = if transport == Transport::Http { &["h2", "http/1.1"] } else { &[] };
@@ -59,7 +71,9 @@ pub fn inbound(mesh: &MeshConfig, transport: Transport) -> TransportSocket {
         disable_stateful_session_resumption: true,
         ..Default::default()
     };
-    socket("envoy.transport_sockets.tls", &context)
+    // Envoy checks a caller only when it connects. Under a new name it drains the chain, and callers connect again.
+    let suffix = revocations.digest.map(|digest| format!(".revoked-{digest:016x}")).unwrap_or_default();
+    socket(&format!("envoy.transport_sockets.tls{suffix}"), &context)
 }
 
 /// `servers` are the identities that may answer.

@@ -14,7 +14,7 @@ const ROOTS: &str = "rbacd-xds-roots";
 pub struct XdsTls {
     /// The DNS name or IP address that rbacd's certificate must have.
     pub server_name: String,
-    /// Holds `cert-chain.pem`, `key.pem` and `root-cert.pem`.
+    /// Holds `cert-chain.pem`, `key.pem` and `xds-roots.pem`, which has the roots and any revocation lists.
     pub cert_dir: String,
     /// Where [`XdsTls::secret_files`] are written.
     pub secrets_dir: String,
@@ -25,7 +25,7 @@ impl XdsTls {
     pub fn secret_files(&self) -> [(String, Value); 2] {
         let file = |name| json!({"filename": format!("{}/{name}", self.cert_dir)});
         let certificate = json!({"certificate_chain": file("cert-chain.pem"), "private_key": file("key.pem")});
-        let roots = json!({"trusted_ca": file("root-cert.pem")});
+        let roots = json!({"trusted_ca": file("xds-roots.pem")});
         [(CERTIFICATE, "tls_certificate", certificate), (ROOTS, "validation_context", roots)].map(
             |(name, kind, mut content)| {
                 content["watched_directory"] = json!({"path": self.cert_dir});

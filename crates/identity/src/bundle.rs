@@ -1,22 +1,28 @@
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use rustls::RootCertStore;
+use rustls::client::danger::ServerCertVerifier;
 use rustls::pki_types::UnixTime;
 use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
+use rustls::{ClientConfig, RootCertStore};
 
+use crate::revocation::RevocationLists;
+use crate::server_verifier::ServerVerifier;
 use crate::x509::{self, Certificate};
 
-/// The roots that a mesh trusts.
+/// The roots that a mesh trusts, and what has been revoked under them.
 #[derive(Clone)]
 pub struct TrustBundle {
     roots: Vec<Certificate>,
+    store: Arc<RootCertStore>,
     verifier: Arc<dyn ClientCertVerifier>,
+    lists: Option<Arc<RevocationLists>>,
 }
 
 impl TrustBundle {
-    pub fn read(pem: &[u8]) -> Result<Self> {
+    pub(crate) fn read(pem: &[u8]) -> Result<Self> {
         Self::new(x509::read_certificates(pem)?)
     }
 
@@ -25,39 +31,86 @@ impl TrustBundle {
         for root in &roots {
             store.add(root.clone()).context("a certificate cannot serve as a root")?;
         }
-        let builder = WebPkiClientVerifier::builder_with_provider(Arc::new(store), x509::crypto());
-        Ok(Self { roots, verifier: builder.allow_unauthenticated().build()? })
+        let store = Arc::new(store);
+        let builder = WebPkiClientVerifier::builder_with_provider(store.clone(), x509::crypto());
+        Ok(Self { roots, store, verifier: builder.allow_unauthenticated().build()?, lists: None })
     }
 
-    /// Written anew from the certificates, so that a key that was pasted among them is never published.
-    pub fn to_pem(&self) -> String {
+    pub(crate) fn with_lists(self, lists: RevocationLists) -> Self {
+        Self { lists: Some(Arc::new(lists)), ..self }
+    }
+
+    /// The roots, written anew, so that a key that was pasted among them is never published.
+    pub(crate) fn to_pem(&self) -> String {
         x509::to_pem(&self.roots)
     }
 
+    /// The revocation lists.
+    pub fn lists_pem(&self) -> Option<String> {
+        self.lists.as_ref().map(|lists| lists.to_pem())
+    }
+
+    /// Envoy enforces the lists that it finds among its roots.
+    pub(crate) fn to_pem_with_lists(&self) -> String {
+        self.to_pem() + &self.lists_pem().unwrap_or_default()
+    }
+
+    /// Stands for the set of revoked certificates, unless that is empty.
+    pub fn revoked_digest(&self) -> Option<u64> {
+        self.lists.as_ref()?.digest()
+    }
+
+    pub(crate) fn lists_expiry(&self) -> Option<SystemTime> {
+        self.lists.as_ref()?.expiry
+    }
+
     /// Checks a workload's chain, leaf first, as of now.
-    pub fn verify(&self, chain: &[Certificate]) -> Result<(), rustls::Error> {
+    pub(crate) fn verify(&self, chain: &[Certificate]) -> Result<(), rustls::Error> {
+        self.verify_path(chain)?;
+        Ok(self.check_lists(chain)?)
+    }
+
+    /// Without regard to revocation.
+    pub(crate) fn verify_path(&self, chain: &[Certificate]) -> Result<(), rustls::Error> {
         let (leaf, intermediates) = chain.split_first().ok_or(rustls::Error::NoCertificatesPresented)?;
         self.verifier.verify_client_cert(leaf, intermediates, UnixTime::now()).map(drop)
     }
 
+    pub(crate) fn check_lists(&self, chain: &[Certificate]) -> Result<(), rustls::CertificateError> {
+        self.lists.as_ref().map_or(Ok(()), |lists| lists.check(chain))
+    }
+
     /// The root that a chain leads to. A root that was reissued for the same key counts with its latest expiry.
-    pub fn root_of(&self, chain: &[Certificate]) -> Option<&Certificate> {
+    pub(crate) fn root_of(&self, chain: &[Certificate]) -> Option<&Certificate> {
         let vouches = |root: &&Certificate| Self::new(vec![(*root).clone()]).is_ok_and(|one| one.verify(chain).is_ok());
         self.roots.iter().filter(vouches).max_by_key(|root| x509::expiry(std::slice::from_ref(root)).ok())
     }
 
-    pub fn contains(&self, certificate: &Certificate) -> bool {
-        self.roots.contains(certificate)
+    pub(crate) fn roots(&self) -> &[Certificate] {
+        &self.roots
     }
 
-    /// Lets a client show no certificate, but not a bad one.
-    pub fn client_verifier(&self) -> Arc<dyn ClientCertVerifier> {
+    /// Lets a client show no certificate, but not one of another root. It does not look at the revocation lists.
+    pub(crate) fn client_verifier(&self) -> Arc<dyn ClientCertVerifier> {
         self.verifier.clone()
+    }
+
+    pub(crate) fn server_verifier(&self) -> Result<Arc<dyn ServerCertVerifier>> {
+        Ok(Arc::new(ServerVerifier::new(self.store.clone(), self.lists.clone())?))
+    }
+
+    /// For calling rbacd.
+    pub fn client_config(&self) -> Result<ClientConfig> {
+        let builder = ClientConfig::builder_with_provider(x509::crypto()).with_safe_default_protocol_versions()?;
+        let mut config =
+            builder.dangerous().with_custom_certificate_verifier(self.server_verifier()?).with_no_client_auth();
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        Ok(config)
     }
 }
 
 impl PartialEq for TrustBundle {
     fn eq(&self, other: &Self) -> bool {
-        self.roots == other.roots
+        (&self.roots, &self.lists) == (&other.roots, &other.lists)
     }
 }

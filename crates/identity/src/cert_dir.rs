@@ -4,7 +4,7 @@
 //! key.pem -> ..data/key.pem        ..data -> ..certs-a1B2c3
 //! ```
 //!
-//! One rename of `..data` switches all three files, and is the event that Envoy watches for.
+//! One rename of `..data` switches all files, and is the event that Envoy watches for.
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
@@ -14,15 +14,17 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use rcgen::KeyPair;
 
-use crate::bundle::TrustBundle;
 use crate::x509::{self, Certificate};
 
 const CURRENT: &str = "..data";
 const VERSION_PREFIX: &str = "..certs-";
 
-pub fn install(folder: &Path, chain: &[Certificate], key: &KeyPair, bundle: &TrustBundle) -> Result<()> {
-    let files =
-        [("cert-chain.pem", x509::to_pem(chain)), ("key.pem", key.serialize_pem()), ("root-cert.pem", bundle.to_pem())];
+/// What the proxy trusts in its peers.
+pub const ROOTS: &str = "root-cert.pem";
+
+/// `trust` is the other files, by name. One of them is [`ROOTS`].
+pub fn install(folder: &Path, chain: &[Certificate], key: &KeyPair, trust: &[(&str, String)]) -> Result<()> {
+    let files = [&[("cert-chain.pem", x509::to_pem(chain)), ("key.pem", key.serialize_pem())], trust].concat();
     switch_to(folder, &files).with_context(|| format!("cannot write certificates to {}", folder.display()))
 }
 

@@ -36,7 +36,7 @@ impl LabCa {
         ensure!(!holds_a_ca, "{} holds a CA, whose files would be replaced; choose another folder", folder.display());
         let key = x509::new_key()?;
         let chain = self.ca.sign_workload(id, &key, ttl)?;
-        cert_dir::install(folder, &chain, &key, &self.ca.bundle)?;
+        cert_dir::install(folder, &chain, &key, &[(cert_dir::ROOTS, self.ca.bundle.to_pem_with_lists())])?;
         x509::expiry(&chain)
     }
 }

@@ -13,8 +13,11 @@ mod authority;
 mod bundle;
 mod ca;
 mod cert_dir;
+mod front_proxy;
 mod lab;
 mod refusal;
+mod revocation;
+mod server_verifier;
 mod spiffe;
 mod tls;
 mod token;
@@ -25,9 +28,11 @@ mod proto {
 }
 
 pub use agent::{Agent, Enrolment, WorkDir};
-pub use authority::Authority;
+pub use authority::{Authority, CaMetrics, Published};
+pub use bundle::TrustBundle;
+pub use front_proxy::FrontProxy;
 pub use lab::LabCa;
 pub use refusal::{Reason, Refusal};
-pub use spiffe::SpiffeId;
+pub use spiffe::{SpiffeId, TrustDomains};
 pub use tls::{ServingCertificate, TlsConnection, TlsListener, TlsPeer};
 pub use token::review_token;

@@ -21,6 +21,8 @@ pub enum Reason {
     /// From another CA or trust domain, or not a workload's.
     ForeignCertificate,
     ExpiredCertificate,
+    /// Or of a CA that has no revocation list, while others have.
+    RevokedCertificate,
     OtherWorkload,
     TooLarge,
     /// From this one caller.
@@ -37,7 +39,7 @@ impl Refusal {
 }
 
 impl Reason {
-    pub(crate) const ALL: [Self; 14] = [
+    pub(crate) const ALL: [Self; 15] = [
         Self::NoToken,
         Self::InvalidToken,
         Self::ExpiredToken,
@@ -47,6 +49,7 @@ impl Reason {
         Self::NoCertificate,
         Self::ForeignCertificate,
         Self::ExpiredCertificate,
+        Self::RevokedCertificate,
         Self::OtherWorkload,
         Self::TooLarge,
         Self::TooManyRequests,
@@ -65,6 +68,7 @@ impl Reason {
             Self::NoCertificate => "no_certificate",
             Self::ForeignCertificate => "foreign_certificate",
             Self::ExpiredCertificate => "expired_certificate",
+            Self::RevokedCertificate => "revoked_certificate",
             Self::OtherWorkload => "other_workload",
             Self::TooLarge => "too_large",
             Self::TooManyRequests => "too_many_requests",

@@ -3,6 +3,19 @@ use std::str::FromStr;
 
 use anyhow::{Result, bail, ensure};
 
+/// The mesh's trust domain, in which certificates are signed, and the other names under which they are accepted.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TrustDomains {
+    pub own: String,
+    pub aliases: Vec<String>,
+}
+
+impl TrustDomains {
+    pub(crate) fn include(&self, id: &SpiffeId) -> bool {
+        self.own == id.trust_domain || self.aliases.contains(&id.trust_domain)
+    }
+}
+
 /// A workload's identity: `spiffe://TRUST_DOMAIN/ns/NAMESPACE/sa/SERVICE_ACCOUNT`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct SpiffeId {

@@ -39,10 +39,18 @@ fn blocks(text: &[u8]) -> Result<Vec<Pem>> {
     pem::parse_many(text).ok().filter(|blocks| blocks.len() == begun).context("a PEM block is damaged or cut short")
 }
 
+/// The contents of the PEM blocks with this tag.
+pub fn read_blocks(text: &[u8], tag: &str) -> Result<Vec<Vec<u8>>> {
+    Ok(blocks(text)?.into_iter().filter(|block| block.tag() == tag).map(Pem::into_contents).collect())
+}
+
+pub fn write_block(tag: &str, der: &[u8]) -> String {
+    pem::encode_config(&Pem::new(tag, der), EncodeConfig::new().set_line_ending(LineEnding::LF))
+}
+
 /// The certificates in PEM text, of which there must be at least one.
 pub fn read_certificates(text: &[u8]) -> Result<Vec<Certificate>> {
-    let wanted = blocks(text)?.into_iter().filter(|block| block.tag() == CERTIFICATE_TAG);
-    let certificates: Vec<Certificate> = wanted.map(|block| block.into_contents().into()).collect();
+    let certificates: Vec<Certificate> = read_blocks(text, CERTIFICATE_TAG)?.into_iter().map(Into::into).collect();
     ensure!(!certificates.is_empty(), "it holds no PEM certificate");
     certificates.iter().try_for_each(|certificate| parse(certificate).map(drop))?;
     Ok(certificates)
@@ -55,8 +63,7 @@ pub fn read_key(text: &[u8]) -> Result<PrivateKeyDer<'static>> {
 }
 
 pub fn to_pem(certificates: &[Certificate]) -> String {
-    let config = EncodeConfig::new().set_line_ending(LineEnding::LF);
-    certificates.iter().map(|der| pem::encode_config(&Pem::new(CERTIFICATE_TAG, der.to_vec()), config)).collect()
+    certificates.iter().map(|der| write_block(CERTIFICATE_TAG, der)).collect()
 }
 
 pub fn parse<'a>(der: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>> {

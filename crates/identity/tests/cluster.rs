@@ -8,10 +8,11 @@ use std::time::Duration;
 use axum::extract::ConnectInfo;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use prometheus_client::registry::Registry;
-use rbacd_identity::{Authority, LabCa, SpiffeId, TlsListener, TlsPeer};
+use rbacd_identity::{Authority, CaMetrics, LabCa, SpiffeId, TlsListener, TlsPeer, TrustDomains};
 use rbacd_testkit::{Ca, Client, Folder, Identity, Kube, Loopback, Request, eventually, in_time};
 use serde_json::json;
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 const HOME: &str = "istio-system";
@@ -40,6 +41,8 @@ items:
 struct Cluster {
     kube: Kube,
     client: kube::Client,
+    domains: watch::Sender<TrustDomains>,
+    metrics: CaMetrics,
 }
 
 impl Cluster {
@@ -50,12 +53,13 @@ impl Cluster {
         let kubeconfig = Kubeconfig::read_from(kube.kubeconfig_for(HOME, "rbacd").await).unwrap();
         let mut config = kube::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await.unwrap();
         config.proxy_url = None;
-        Self { kube, client: config.try_into().unwrap() }
+        let domains = watch::Sender::new(TrustDomains { own: "cluster.local".into(), aliases: vec!["alias".into()] });
+        Self { kube, client: config.try_into().unwrap(), domains, metrics: CaMetrics::default() }
     }
 
-    async fn authority(&self, namespace: &str) -> anyhow::Result<Authority> {
-        in_time("the CA", Authority::start(self.client.clone(), namespace, "cluster.local", CancellationToken::new()))
-            .await
+    async fn authority(&self, namespace: &str, metrics: CaMetrics) -> anyhow::Result<Authority> {
+        let (client, domains) = (self.client.clone(), self.domains.subscribe());
+        in_time("the CA", Authority::start(client, namespace, domains, metrics, CancellationToken::new())).await
     }
 
     async fn kubectl(&self, line: &str) -> String {
@@ -103,9 +107,9 @@ fn new_root() -> (Folder, String) {
     (folder, root)
 }
 
-async fn wait_metric(authority: &Authority, line: &str) {
+async fn wait_metric(cluster: &Cluster, line: &str) {
     let mut registry = Registry::default();
-    authority.register_metrics(&mut registry);
+    cluster.metrics.register(&mut registry);
     eventually(line, async || {
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &registry).unwrap();
@@ -122,7 +126,7 @@ async fn serve(authority: &Authority) -> SocketAddr {
     let who =
         async |ConnectInfo(peer): ConnectInfo<TlsPeer>| peer.identity.map(|id| id.to_string()).unwrap_or_default();
     let routes = axum::Router::new().fallback(who).into_make_service_with_connect_info::<TlsPeer>();
-    tokio::spawn(axum::serve(listener.identifying_workloads(&["alias".to_owned()]), routes).into_future());
+    tokio::spawn(axum::serve(listener.identifying_workloads(), routes).into_future());
     address
 }
 
@@ -131,7 +135,9 @@ async fn the_ca_follows_its_secrets() {
     let cluster = Cluster::start().await;
     an_unreadable_secret_is_left_alone(&cluster).await;
 
-    let replicas = futures::future::try_join_all((0..4).map(|_| cluster.authority(HOME))).await.unwrap();
+    let metrics = [cluster.metrics.clone(), CaMetrics::default(), CaMetrics::default(), CaMetrics::default()];
+    let replicas =
+        futures::future::try_join_all(metrics.map(|metrics| cluster.authority(HOME, metrics))).await.unwrap();
     let own_root = replicas[0].trust_bundle().borrow().clone();
     assert!(replicas.iter().all(|replica| *replica.trust_bundle().borrow() == own_root), "replicas agree on one root");
 
@@ -146,19 +152,36 @@ async fn the_ca_follows_its_secrets() {
     let mut bundle = replicas[0].trust_bundle();
     in_time("the operator's root", bundle.wait_for(|pem| *pem == operators_root)).await.unwrap();
     cluster.put_cacerts(operators.path(), &own_root).await;
-    wait_metric(&replicas[0], "ca_secret_usable 0").await;
+    wait_metric(&cluster, "ca_secret_usable 0").await;
     cluster.kubectl("delete secret cacerts -n istio-system").await;
     cluster.put_cacerts(operators.path(), &operators_root).await;
-    wait_metric(&replicas[0], "ca_secret_usable 1").await;
+    wait_metric(&cluster, "ca_secret_usable 1").await;
     assert!(!bundle.has_changed().unwrap());
 
     connections_last_as_long_as_trust(&cluster, &replicas[0], &operators, &operators_root).await;
 }
 
+#[tokio::test]
+async fn a_removed_alias_ends_its_connections_and_no_others() {
+    let (cluster, (ca, root)) = (Cluster::start().await, new_root());
+    cluster.put_cacerts(ca.path(), &root).await;
+    let address = serve(&cluster.authority(HOME, CaMetrics::default()).await.unwrap()).await;
+    let client = |domain| Client::mtls(&issue(&ca, domain, HOUR, &root)).alpn(&["http/1.1"]);
+    let (mut of_alias, mut own) = (client("alias").http1(address).await, client("cluster.local").http1(address).await);
+    assert_eq!(of_alias.get("/").await.status(), Some(200));
+
+    cluster.domains.send_modify(|domains| domains.aliases = vec!["added".into()]);
+    assert_eq!(of_alias.get("/").await.status(), None);
+    assert_eq!(client("alias").get(address, "/").await.status(), None);
+    assert_eq!(client("added").get(address, "/").await.status(), Some(200));
+    assert_eq!(own.get("/").await.status(), Some(200));
+}
+
 async fn an_unreadable_secret_is_left_alone(cluster: &Cluster) {
     cluster.kubectl("create secret generic rbacd-ca -n default --from-literal=format=2").await;
     let before = cluster.kubectl("get secret rbacd-ca -n default -o json").await;
-    let error = format!("{:#}", cluster.authority("default").await.err().expect("a refusal to start"));
+    let error =
+        format!("{:#}", cluster.authority("default", CaMetrics::default()).await.err().expect("a refusal to start"));
     assert!(error.starts_with("cannot use the CA in Secret default/rbacd-ca: its `format` is not 1"), "{error}");
     assert_eq!(cluster.kubectl("get secret rbacd-ca -n default -o json").await, before);
 }
@@ -195,7 +218,7 @@ async fn connections_last_as_long_as_trust(cluster: &Cluster, authority: &Author
     for stranger in [foreign, issue(ca, "other", HOUR, root)] {
         assert_eq!(client(stranger).get(address, "/").await.status(), None);
     }
-    wait_metric(authority, r#"identity_refusals_total{reason="foreign_certificate"} 2"#).await;
+    wait_metric(cluster, r#"identity_refusals_total{reason="foreign_certificate"} 2"#).await;
 
     let (get, brief) = (Request::get("/"), client(issue(ca, "cluster.local", Duration::from_secs(4), root)));
     let (mut expiring, mut lasting) = (brief.http1(address).await, of_alias.http1(address).await);

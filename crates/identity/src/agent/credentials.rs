@@ -8,6 +8,8 @@ use rcgen::KeyPair;
 use tokio::time::sleep;
 
 use super::Enrolment;
+use super::admin::Admin;
+use super::rejection::RejectionWatch;
 use crate::bundle::TrustBundle;
 use crate::cert_dir;
 use crate::x509::{self, Certificate};
@@ -16,6 +18,8 @@ use crate::x509::{self, Certificate};
 const TICK: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LONGEST_RETRY: Duration = Duration::from_secs(10);
+/// What Envoy trusts in rbacd. The lists for its peers come from rbacd, which is sooner than a mounted file changes.
+const XDS_ROOTS: &str = "xds-roots.pem";
 
 pub struct Credentials {
     enrolment: Enrolment,
@@ -49,7 +53,8 @@ impl Credentials {
         }
     }
 
-    pub async fn keep_fresh(mut self) {
+    pub async fn keep_fresh(mut self, admin: Admin) {
+        let mut rejections = RejectionWatch::new(admin);
         let mut backoff = Backoff::default();
         let mut last_fault: Option<String> = None;
         loop {
@@ -59,6 +64,10 @@ impl Credentials {
                 tracing::warn!("{fault}; the previous roots stay in use");
             }
             last_fault = fault;
+            if rejections.calls_for_renewal().await {
+                tracing::warn!("rbacd keeps closing Envoy's connections; asking for a new certificate");
+                self.issued.renew_at = SystemTime::now();
+            }
             if SystemTime::now() < self.issued.renew_at {
                 continue;
             }
@@ -82,7 +91,8 @@ impl Credentials {
             return Ok(());
         }
         self.issued.install(&self.folder, &bundle)?;
-        tracing::info!("the trusted roots changed");
+        let what = if bundle.roots() == self.bundle.roots() { "revocation lists" } else { "trusted roots" };
+        tracing::info!("the {what} changed");
         if bundle.verify(&self.issued.chain).is_err() {
             self.issued.renew_at = SystemTime::now();
         }
@@ -110,7 +120,8 @@ impl Issued {
     }
 
     fn install(&self, folder: &Path, bundle: &TrustBundle) -> Result<()> {
-        cert_dir::install(folder, &self.chain, &self.key, bundle)
+        let trust = [(cert_dir::ROOTS, bundle.to_pem()), (XDS_ROOTS, bundle.to_pem_with_lists())];
+        cert_dir::install(folder, &self.chain, &self.key, &trust)
     }
 }
 

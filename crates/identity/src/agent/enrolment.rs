@@ -1,6 +1,7 @@
 //! The client of the certificate service.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -8,36 +9,46 @@ use anyhow::{Context, Result, anyhow};
 use rcgen::{CertificateParams, KeyPair};
 use tonic::Request;
 use tonic::metadata::{Ascii, MetadataValue};
-use tonic::transport::{self, ClientTlsConfig, Endpoint};
+use tonic::transport::{ClientTlsConfig, Endpoint};
 
 use crate::bundle::TrustBundle;
 use crate::proto::SignRequest;
 use crate::proto::certificate_service_client::CertificateServiceClient;
+use crate::revocation::{self, RevocationLists};
 use crate::x509::{self, Certificate};
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 
-/// Where and how a workload gets its key signed. Both files are read anew each time, since Kubernetes replaces them.
+/// Where and how a workload gets its key signed. The files are read anew each time, since Kubernetes replaces them.
 pub struct Enrolment {
     /// `HOST:PORT`.
     pub address: String,
     /// The name that rbacd's certificate must have.
     pub server_name: String,
     pub token_file: PathBuf,
+    /// Revocation lists are read from `ca-crl.pem` beside it, if that exists.
     pub root_cert_file: PathBuf,
 }
 
 impl Enrolment {
     pub(super) fn read_bundle(&self) -> Result<TrustBundle> {
         let read = || TrustBundle::read(&fs::read(&self.root_cert_file)?);
-        read().with_context(|| format!("cannot use the roots in {}", self.root_cert_file.display()))
+        let bundle = read().with_context(|| format!("cannot use the roots in {}", self.root_cert_file.display()))?;
+        let file = self.root_cert_file.with_file_name(revocation::FILE);
+        let add_lists = || match fs::read(&file) {
+            Err(error) if error.kind() == ErrorKind::NotFound => anyhow::Ok(bundle),
+            text => Ok(bundle.with_lists(RevocationLists::read(&text?)?)),
+        };
+        add_lists().with_context(|| format!("cannot use the revocation lists in {}", file.display()))
     }
 
     pub(super) fn read_authorization(&self) -> Result<MetadataValue<Ascii>> {
         let read = || {
             let token = fs::read_to_string(&self.token_file)?;
-            let header = format!("Bearer {}", token.trim_start_matches('\u{feff}').trim());
-            let mut header: MetadataValue<Ascii> = header.parse().context("it must hold one token on one line")?;
+            let header = format!("Bearer {}", token.trim());
+            let header = header.parse().ok().filter(|_| token.is_ascii());
+            let mut header: MetadataValue<Ascii> =
+                header.context("it must hold one token on one line, in plain ASCII")?;
             header.set_sensitive(true);
             anyhow::Ok(header)
         };
@@ -52,14 +63,16 @@ impl Enrolment {
         let answer = tokio::time::timeout(TIMEOUT, self.call(request, bundle)).await.context("no answer in time");
         let pem = answer.flatten().with_context(|| format!("no certificate from {}", self.address))?;
         let chain = x509::read_certificates(pem.as_bytes()).context("rbacd's answer is unusable")?;
-        bundle.verify(&chain).context("the new certificate is not valid here; check this host's clock and roots")?;
+        bundle
+            .verify_path(&chain)
+            .context("the new certificate is not valid here; check this host's clock and roots")?;
         Ok(chain)
     }
 
     async fn call(&self, request: Request<SignRequest>, bundle: &TrustBundle) -> Result<String> {
-        let roots = transport::Certificate::from_pem(bundle.to_pem());
-        let tls = ClientTlsConfig::new().domain_name(&self.server_name).ca_certificate(roots);
-        let endpoint = Endpoint::from_shared(format!("https://{}", self.address))?.tls_config(tls)?;
+        let tls = ClientTlsConfig::new().domain_name(&self.server_name);
+        let endpoint = Endpoint::from_shared(format!("https://{}", self.address))?;
+        let endpoint = endpoint.tls_config_with_verifier(tls, bundle.server_verifier()?)?;
         // tonic's chain of causes repeats itself, and only the last one says anything.
         let channel = endpoint.connect().await.map_err(|error| anyhow!("{}", anyhow!(error).root_cause()))?;
         let answer = CertificateServiceClient::new(channel).sign(request).await;

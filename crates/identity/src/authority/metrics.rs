@@ -10,24 +10,29 @@ use crate::ca::Ca;
 
 type Label = [(&'static str, &'static str); 1];
 
-#[derive(Clone, Default)]
-pub struct Metrics {
+/// Apart from the CA, so that a replica can report that it has none.
+#[derive(Clone)]
+pub struct CaMetrics {
     issued: Counter,
     refusals: Family<Label, Counter>,
     expiry: Family<Label, Gauge>,
     secret_usable: Gauge,
 }
 
-impl Metrics {
-    pub fn new() -> Self {
-        let metrics = Self::default();
+impl Default for CaMetrics {
+    fn default() -> Self {
+        let (issued, refusals, expiry, secret_usable) = Default::default();
+        let metrics = Self { issued, refusals, expiry, secret_usable };
         // A series that starts at 1 hides its first refusal from `increase()`.
         for reason in Reason::ALL {
             drop(metrics.refusals.get_or_create(&[("reason", reason.label())]));
         }
         metrics
     }
+}
 
+impl CaMetrics {
+    /// The registry is expected to add the prefix `rbacd`.
     pub fn register(&self, registry: &mut Registry) {
         registry.register("certificates_issued", "Workload certificates signed", self.issued.clone());
         registry.register("identity_refusals", "Callers refused a certificate or a stream", self.refusals.clone());
@@ -35,25 +40,29 @@ impl Metrics {
         registry.register("ca_secret_usable", "Whether the CA's Secret can be used", self.secret_usable.clone());
     }
 
-    pub fn issued(&self) {
+    pub(crate) fn issued(&self) {
         self.issued.inc();
     }
 
-    pub fn refused(&self, reason: Reason) {
+    pub(crate) fn refused(&self, reason: Reason) {
         self.refusals.get_or_create(&[("reason", reason.label())]).inc();
     }
 
-    pub fn using(&self, ca: &Ca) {
-        self.secret_usable.set(1);
+    pub(crate) fn using(&self, ca: &Ca) {
+        self.secret_usable.set((!ca.is_revoked).into());
         self.expires("root", ca.root_expiry);
         self.expires("issuer", ca.expiry);
+        match ca.bundle.lists_expiry() {
+            Some(expiry) => self.expires("crl", expiry),
+            None => _ = self.expiry.remove(&[("certificate", "crl")]),
+        }
     }
 
-    pub fn secret_is_unusable(&self) {
+    pub(crate) fn secret_is_unusable(&self) {
         self.secret_usable.set(0);
     }
 
-    pub fn expires(&self, certificate: &'static str, time: SystemTime) {
+    pub(crate) fn expires(&self, certificate: &'static str, time: SystemTime) {
         let seconds = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         self.expiry.get_or_create(&[("certificate", certificate)]).set(seconds.cast_signed());
     }

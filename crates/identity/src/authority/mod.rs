@@ -1,6 +1,7 @@
 //! The CA of a cluster.
 
 mod metrics;
+mod published;
 mod publisher;
 mod quota;
 mod secrets;
@@ -12,42 +13,63 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use kube::Client;
-use prometheus_client::registry::Registry;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 
-use self::metrics::Metrics;
-use self::secrets::Secrets;
+pub use self::metrics::CaMetrics;
+pub use self::published::Published;
+use self::secrets::{Missing, Secrets};
 use crate::ca::Ca;
-use crate::{Refusal, ServingCertificate, SpiffeId};
+use crate::{Refusal, ServingCertificate, SpiffeId, TrustDomains};
 
 /// A handle on the CA, which follows its Secret until `stop` is cancelled.
 #[derive(Clone)]
 pub struct Authority {
     client: Client,
     namespace: Arc<str>,
-    pub(crate) trust_domain: Arc<str>,
+    pub(crate) trust_domains: watch::Receiver<TrustDomains>,
     pub(crate) ca: watch::Receiver<Arc<Ca>>,
     bundle: watch::Receiver<String>,
-    pub(crate) metrics: Metrics,
+    published: watch::Receiver<Published>,
+    pub(crate) metrics: CaMetrics,
     stop: CancellationToken,
 }
 
 impl Authority {
-    /// Loads the CA from `namespace`, making a root if there is none. It waits while Kubernetes cannot be asked, and
-    /// fails if the Secret is there but unusable.
-    pub async fn start(client: Client, namespace: &str, trust_domain: &str, stop: CancellationToken) -> Result<Self> {
-        SpiffeId::new(trust_domain, namespace, "default")?;
-        let mut secrets = Secrets::watch(client.clone(), namespace, trust_domain);
-        let first = stop.run_until_cancelled(secrets.next()).await.context("stopped before the CA was loaded")??;
-        let metrics = Metrics::new();
+    /// Loads the CA from `namespace`, making a root if there is none and none is published. It waits while Kubernetes
+    /// cannot be asked or the Secret of a published root is missing, and fails if the Secret is there but unusable.
+    pub async fn start(
+        client: Client,
+        namespace: &str,
+        trust_domains: watch::Receiver<TrustDomains>,
+        metrics: CaMetrics,
+        stop: CancellationToken,
+    ) -> Result<Self> {
+        let trust_domain = trust_domains.borrow().own.clone();
+        SpiffeId::new(&trust_domain, namespace, "default")?;
+        let mut secrets = Secrets::watch(client.clone(), namespace, &trust_domain);
+        let (first, published) = loop {
+            match stop.run_until_cancelled(secrets.next()).await.context("stopped before the CA was loaded")? {
+                Err(error) if error.is::<Missing>() => tracing::error!("{error}. This replica waits"),
+                loaded => break loaded?,
+            }
+        };
         metrics.using(&first);
-        let (bundle_sender, bundle) = watch::channel(first.bundle.to_pem());
-        let (ca_sender, ca) = watch::channel(Arc::new(first));
-        let following = follow(secrets, ca_sender, bundle_sender, metrics.clone());
-        tokio::spawn(stop.clone().run_until_cancelled_owned(following));
-        Ok(Self { client, namespace: namespace.into(), trust_domain: trust_domain.into(), ca, bundle, metrics, stop })
+        let senders = Senders {
+            bundle: watch::Sender::new(first.bundle.to_pem()),
+            published: watch::Sender::new(published),
+            ca: watch::Sender::new(Arc::new(first)),
+        };
+        let (ca, bundle, published) =
+            (senders.ca.subscribe(), senders.bundle.subscribe(), senders.published.subscribe());
+        tokio::spawn(stop.clone().run_until_cancelled_owned(follow(secrets, senders, metrics.clone())));
+        Ok(Self { client, namespace: namespace.into(), trust_domains, ca, bundle, published, metrics, stop })
+    }
+
+    /// The trusted roots with their revocation lists.
+    pub fn published(&self) -> watch::Receiver<Published> {
+        self.published.clone()
     }
 
     /// The trusted roots as PEM.
@@ -57,7 +79,7 @@ impl Authority {
 
     /// Starts keeping the trust bundle in a ConfigMap in each namespace that needs it.
     pub fn publish_trust_bundle(&self) {
-        let publishing = publisher::run(self.client.clone(), self.namespace.to_string(), self.trust_bundle());
+        let publishing = publisher::run(self.client.clone(), self.namespace.to_string(), self.published());
         self.spawn(publishing);
     }
 
@@ -80,28 +102,30 @@ impl Authority {
         refusal
     }
 
-    /// The registry is expected to add the prefix `rbacd`.
-    pub fn register_metrics(&self, registry: &mut Registry) {
-        self.metrics.register(registry);
-    }
-
     pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         tokio::spawn(self.stop.clone().run_until_cancelled_owned(task));
     }
 }
 
-async fn follow(mut secrets: Secrets, ca: watch::Sender<Arc<Ca>>, bundle: watch::Sender<String>, metrics: Metrics) {
+struct Senders {
+    ca: watch::Sender<Arc<Ca>>,
+    bundle: watch::Sender<String>,
+    published: watch::Sender<Published>,
+}
+
+async fn follow(mut secrets: Secrets, senders: Senders, metrics: CaMetrics) {
     loop {
         match secrets.next().await {
-            Ok(next) => {
+            Ok((next, published)) => {
                 metrics.using(&next);
                 let pem = next.bundle.to_pem();
-                ca.send_replace(Arc::new(next));
-                bundle.send_if_modified(|current| std::mem::replace(current, pem) != *current);
+                senders.ca.send_replace(Arc::new(next));
+                senders.bundle.send_if_modified(|current| std::mem::replace(current, pem) != *current);
+                senders.published.send_if_modified(|current| std::mem::replace(current, published) != *current);
             }
             Err(error) => {
                 metrics.secret_is_unusable();
-                tracing::error!("{error:#}; the previous CA stays in use");
+                tracing::error!("{error:#}; the previous CA and its revocation lists stay in use");
             }
         }
     }

@@ -17,15 +17,16 @@ use kube::{Api, Client, Resource, ResourceExt};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-const NAME: &str = "rbacd-root-cert";
-const KEY: &str = "root-cert.pem";
+use super::published::{Contents, Published};
+
+const NAME: &str = Published::CONFIG_MAP;
 const CONCURRENT_WRITES: usize = 8;
 const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 /// After writing, so that two writers who disagree cannot flood the API server.
 const PAUSE: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_secs(5);
 
-pub async fn run(client: Client, own_namespace: String, mut bundle: watch::Receiver<String>) {
+pub async fn run(client: Client, own_namespace: String, mut bundle: watch::Receiver<Published>) {
     let all = watcher::Config::default;
     let mut namespaces = Mirror::new(&client, all(), |namespace: PartialObjectMeta<Namespace>| {
         let labels = namespace.labels();
@@ -51,18 +52,18 @@ pub async fn run(client: Client, own_namespace: String, mut bundle: watch::Recei
         if !published.is_loaded {
             continue;
         }
-        let pem = bundle.borrow_and_update().clone();
+        let contents = bundle.borrow_and_update().contents();
         let with_sidecars: BTreeSet<_> = sidecars.objects.keys().map(|(namespace, _)| namespace).collect();
         let mut writes = Vec::new();
         for ((_, namespace), is_labelled) in &namespaces.objects {
             let existing = published.objects.get(&(namespace.clone(), NAME.to_owned()));
             // A copy that is no longer needed is kept current too: a VM's tooling may read it.
             let is_due = match existing {
-                Some(map) => map.data.as_ref().and_then(|data| data.get(KEY)) != Some(&pem),
+                Some(map) => !contents.are_in(map),
                 None => *is_labelled || *namespace == own_namespace || with_sidecars.contains(namespace),
             };
             if is_due {
-                writes.push(write(&client, namespace, existing, &pem).boxed());
+                writes.push(write(&client, namespace, existing, &contents).boxed());
             }
         }
         let outcomes: Vec<bool> = stream::iter(writes).buffer_unordered(CONCURRENT_WRITES).collect().await;
@@ -74,7 +75,7 @@ pub async fn run(client: Client, own_namespace: String, mut bundle: watch::Recei
 }
 
 /// Whether there is no need to try again before the next event.
-async fn write(client: &Client, namespace: &str, existing: Option<&ConfigMap>, pem: &str) -> bool {
+async fn write(client: &Client, namespace: &str, existing: Option<&ConfigMap>, contents: &Contents) -> bool {
     let (api, params) = (Api::namespaced(client.clone(), namespace), PostParams::default());
     let mut map = existing.cloned().unwrap_or_else(|| ConfigMap {
         metadata: ObjectMeta {
@@ -84,7 +85,7 @@ async fn write(client: &Client, namespace: &str, existing: Option<&ConfigMap>, p
         },
         ..ConfigMap::default()
     });
-    map.data.get_or_insert_default().insert(KEY.to_owned(), pem.to_owned());
+    contents.write_to(&mut map);
     let request = async {
         if existing.is_some() { api.replace(NAME, &params, &map).await } else { api.create(&params, &map).await }
     };

@@ -1,4 +1,7 @@
 //! Where the CA is kept: the operator's Secret if there is one, else rbacd's own.
+//!
+//! A deletion never changes what the mesh trusts: no root is made while one is published, and rbacd's own Secret stands
+//! in for the operator's only if it has the same bundle.
 
 use std::time::Duration;
 
@@ -6,20 +9,23 @@ use anyhow::{Context, Result};
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use k8s_openapi::ByteString;
-use k8s_openapi::api::core::v1::Secret;
-use kube::api::{ObjectMeta, PostParams};
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use kube::api::{ListParams, ObjectMeta, PostParams};
 use kube::runtime::{WatchStreamExt, watcher};
-use kube::{Api, Client};
-use tokio::time::{Instant, sleep_until};
+use kube::{Api, Client, ResourceExt};
+use tokio::time::{Instant, sleep_until, timeout};
 
+use super::published::Published;
 use crate::ca::{Ca, CaFiles};
 
 /// In order of precedence.
 const NAMES: [&str; 2] = ["cacerts", "rbacd-ca"];
+const OPERATORS: usize = 0;
 const OWN: usize = 1;
-/// People replace a Secret by deleting and creating it. That must not put another root in force in between.
+/// People replace a Secret by deleting and creating it. That must not put another signer in force in between.
 const REMOVAL_GRACE: Duration = Duration::from_secs(30);
-const CREATE_RETRY: Duration = Duration::from_secs(2);
+const RETRY: Duration = Duration::from_secs(2);
+const API_TIMEOUT: Duration = Duration::from_secs(10);
 
 enum Slot {
     Unknown,
@@ -27,75 +33,132 @@ enum Slot {
     Present(CaFiles),
 }
 
+#[derive(Clone, PartialEq)]
+enum Finding {
+    Files(usize, CaFiles),
+    Missing(Missing),
+}
+
+/// The Secret of the CA that the mesh trusts is gone.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error(
+    "Secret {secret} is missing, and the mesh trusts its root (ConfigMap {published_in}/{map}), so no other takes its \
+     place. Restore it, or create `cacerts` with the published root in its bundle. For a new mesh, stop rbacd and \
+     delete every ConfigMap {map}",
+    map = Published::CONFIG_MAP
+)]
+pub struct Missing {
+    secret: String,
+    published_in: String,
+}
+
 pub struct Secrets {
-    api: Api<Secret>,
+    client: Client,
     namespace: String,
     trust_domain: String,
     events: BoxStream<'static, (usize, watcher::Result<Option<Secret>>)>,
     slots: [Slot; 2],
     /// What `next` last reported on.
-    reported: Option<(usize, CaFiles)>,
-    /// Until then, neither a Secret of lower precedence nor a new root is taken up.
+    reported: Option<Finding>,
+    /// Of the last CA that was loaded.
+    in_force: Option<Published>,
+    /// Until then, a Secret of lower precedence is not taken up.
     hold_until: Instant,
 }
 
 impl Secrets {
     pub fn watch(client: Client, namespace: &str, trust_domain: &str) -> Self {
-        let api = Api::namespaced(client, namespace);
+        let api = Api::namespaced(client.clone(), namespace);
         let watch = |(slot, name)| {
             watcher::watch_object(api.clone(), name).default_backoff().map(move |event| (slot, event)).boxed()
         };
         Self {
             events: stream::select_all(NAMES.into_iter().enumerate().map(watch)).boxed(),
-            api,
+            client,
             namespace: namespace.to_owned(),
             trust_domain: trust_domain.to_owned(),
             slots: [Slot::Unknown, Slot::Unknown],
             reported: None,
+            in_force: None,
             hold_until: Instant::now(),
         }
     }
 
-    /// Waits until the Secret in force has new content, and loads that.
-    pub async fn next(&mut self) -> Result<Ca> {
+    /// Waits until the Secret in force has new content, and loads that, or until it is [`Missing`].
+    pub async fn next(&mut self) -> Result<(Ca, Published)> {
         loop {
             let is_held = Instant::now() < self.hold_until;
-            match &self.slots {
-                [Slot::Present(files), _] if self.is_news(0, files) => return self.report(0, files.clone()),
-                [Slot::Absent, Slot::Present(files)] if self.is_news(OWN, files) && !(is_held && self.uses(0)) => {
-                    return self.report(OWN, files.clone());
-                }
-                [Slot::Absent, Slot::Absent] if !is_held => {
-                    self.create_root().await?;
-                    self.hold_until = Instant::now() + CREATE_RETRY;
-                    continue;
-                }
-                _ => {}
+            match self.find(is_held).await {
+                Ok(Some(finding)) if self.reported.as_ref() != Some(&finding) => return self.report(finding),
+                Ok(_) => {}
+                Err(error) => tracing::warn!("{error:#}"),
             }
+            let is_starting = self.in_force.is_none();
             tokio::select! {
                 Some((slot, event)) = self.events.next() => self.note(slot, event),
+                () = sleep_until(Instant::now() + RETRY), if is_starting => {}
                 () = sleep_until(self.hold_until), if is_held => {}
             }
         }
     }
 
-    fn uses(&self, slot: usize) -> bool {
-        self.reported.as_ref().is_some_and(|(reported, _)| *reported == slot)
+    async fn find(&mut self, is_held: bool) -> Result<Option<Finding>> {
+        let own = match &self.slots {
+            [Slot::Present(files), _] => return Ok(Some(Finding::Files(OPERATORS, files.clone()))),
+            [Slot::Unknown, _] | [_, Slot::Unknown] => return Ok(None),
+            [Slot::Absent, Slot::Present(files)] => Some(files.clone()),
+            [Slot::Absent, Slot::Absent] => None,
+        };
+        let published = match &self.in_force {
+            Some(published) => Some((self.namespace.clone(), published.clone())),
+            None => first_copy(self.client.clone(), &self.namespace).await?,
+        };
+        let Some((published_in, published)) = published else {
+            if own.is_none() {
+                self.create_root().await?;
+            }
+            return Ok(own.map(|files| Finding::Files(OWN, files)));
+        };
+        // A tenant can write its own copy, so that has no say among Secrets that exist.
+        let may_serve = |files: &CaFiles| published_in != self.namespace || (!is_held && continues(files, &published));
+        let was_own = published.secret.as_deref().map_or(own.is_none(), |secret| secret == NAMES[OWN]);
+        Ok(Some(match own.filter(may_serve) {
+            Some(files) => Finding::Files(OWN, files),
+            None => {
+                Finding::Missing(Missing { secret: self.name(if was_own { OWN } else { OPERATORS }), published_in })
+            }
+        }))
     }
 
-    fn is_news(&self, slot: usize, files: &CaFiles) -> bool {
-        self.reported.as_ref().is_none_or(|(old_slot, old_files)| (*old_slot, old_files) != (slot, files))
+    fn name(&self, slot: usize) -> String {
+        format!("{}/{}", self.namespace, NAMES[slot])
     }
 
-    fn report(&mut self, slot: usize, files: CaFiles) -> Result<Ca> {
-        let secret = format!("{}/{}", self.namespace, NAMES[slot]);
-        let loaded = Ca::load(&files).with_context(|| format!("cannot use the CA in Secret {secret}"));
-        self.reported = Some((slot, files));
-        loaded.inspect(|_| tracing::info!("signing with the CA in Secret {secret}"))
+    fn report(&mut self, finding: Finding) -> Result<(Ca, Published)> {
+        self.reported = Some(finding.clone());
+        let (slot, files) = match finding {
+            Finding::Files(slot, files) => (slot, files),
+            Finding::Missing(missing) => return Err(missing.into()),
+        };
+        let secret = self.name(slot);
+        let ca = Ca::load(&files).with_context(|| format!("cannot use the CA in Secret {secret}"))?;
+        if ca.is_revoked {
+            tracing::error!(
+                "the CA in Secret {secret} is revoked by its own ca-crl.pem, and signs nothing; replace it"
+            );
+        } else {
+            tracing::info!("signing with the CA in Secret {secret}");
+        }
+        let had_lists = self.in_force.as_ref().is_some_and(|published| published.bundle.lists_pem().is_some());
+        if had_lists && ca.bundle.lists_pem().is_none() {
+            tracing::warn!("Secret {secret} has no ca-crl.pem any more, so no certificate counts as revoked");
+        }
+        let published = Published { bundle: ca.bundle.clone(), secret: Some(NAMES[slot].to_owned()) };
+        self.in_force = Some(published.clone());
+        Ok((ca, published))
     }
 
     fn note(&mut self, slot: usize, event: watcher::Result<Option<Secret>>) {
-        let secret = format!("{}/{}", self.namespace, NAMES[slot]);
         match event {
             Ok(Some(found)) => {
                 let files = found.data.into_iter().flatten().map(|(name, content)| (name, content.0));
@@ -103,12 +166,12 @@ impl Secrets {
             }
             Ok(None) => {
                 let before = std::mem::replace(&mut self.slots[slot], Slot::Absent);
-                if matches!(before, Slot::Present(_)) && self.uses(slot) {
-                    tracing::warn!("Secret {secret} was deleted; its CA stays in use for {REMOVAL_GRACE:?}");
+                let in_force = self.in_force.as_ref().and_then(|published| published.secret.as_deref());
+                if matches!(before, Slot::Present(_)) && slot == OPERATORS && in_force == Some(NAMES[OPERATORS]) {
                     self.hold_until = Instant::now() + REMOVAL_GRACE;
                 }
             }
-            Err(error) => tracing::warn!("cannot watch Secret {secret}: {error}"),
+            Err(error) => tracing::warn!("cannot watch Secret {}: {error}", self.name(slot)),
         }
     }
 
@@ -120,12 +183,32 @@ impl Secrets {
             data: Some(files.into_iter().map(|(name, content)| (name, ByteString(content))).collect()),
             ..Secret::default()
         };
-        let name = format!("{}/{}", self.namespace, NAMES[OWN]);
-        match self.api.create(&PostParams::default(), &secret).await {
+        let (api, name) = (Api::namespaced(self.client.clone(), &self.namespace), self.name(OWN));
+        match api.create(&PostParams::default(), &secret).await {
             Ok(_) => tracing::info!("made a self-signed root in Secret {name}"),
             Err(kube::Error::Api(status)) if status.is_already_exists() => {}
             Err(error) => tracing::warn!("cannot create Secret {name}: {error}"),
         }
         Ok(())
     }
+}
+
+/// Whether rbacd's own Secret may follow what is published.
+fn continues(own: &CaFiles, published: &Published) -> bool {
+    match published.secret.as_deref() {
+        Some(secret) if secret == NAMES[OWN] => true,
+        Some(_) => Ca::load(own).is_ok_and(|ca| ca.bundle == published.bundle),
+        // A Secret that cannot be loaded is reported as that.
+        None => Ca::load(own).map_or(true, |ca| ca.is_trusted_by(&published.bundle)),
+    }
+}
+
+/// A published bundle and its namespace: rbacd's own, if that has one.
+async fn first_copy(client: Client, own_namespace: &str) -> Result<Option<(String, Published)>> {
+    let (api, name) = (Api::<ConfigMap>::all(client), Published::CONFIG_MAP);
+    let listed = timeout(API_TIMEOUT, api.list(&ListParams::default().fields(&format!("metadata.name={name}")))).await;
+    let failure = || format!("cannot list the ConfigMaps {name}, to see whether a root is published");
+    let mut copies = listed.with_context(failure)?.with_context(failure)?.items;
+    copies.sort_by_key(|map| map.namespace().as_deref() != Some(own_namespace));
+    Ok(copies.iter().find_map(|map| Some((map.namespace()?, Published::read(map).ok()?))))
 }

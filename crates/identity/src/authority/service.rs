@@ -49,12 +49,13 @@ async fn count_oversized(
 
 impl Signer {
     async fn chain_for(&self, request: &Request<SignRequest>) -> Result<String, Refusal> {
-        let Authority { client, trust_domain, ca, metrics, .. } = &self.authority;
+        let Authority { client, trust_domains, ca, metrics, .. } = &self.authority;
         let permit = self.reviews.try_acquire();
         let _permit = permit.map_err(|_| Refusal::new(Reason::Overloaded, "too many requests at once; try again"))?;
         let header = request.metadata().get("authorization").and_then(|value| value.to_str().ok());
         let token = header.and_then(|value| value.strip_prefix("Bearer ")).unwrap_or_default();
-        let holder = token::identify(client, token, trust_domain).await?;
+        let trust_domain = trust_domains.borrow().own.clone();
+        let holder = token::identify(client, token, &trust_domain).await?;
         self.quota.lock().charge(&holder, Instant::now())?;
         let id = holder.id;
         let key = x509::requested_key(&request.get_ref().csr)

@@ -16,8 +16,11 @@ use rustls::sign::Signer;
 
 use crate::SpiffeId;
 use crate::bundle::TrustBundle;
+use crate::revocation::{self, RevocationLists};
 use crate::x509::{self, Certificate};
 
+#[cfg(test)]
+mod revocation_tests;
 #[cfg(test)]
 mod tests;
 
@@ -50,6 +53,8 @@ pub struct Ca {
     pub root_expiry: SystemTime,
     /// When the first certificate from the signing one up to the root expires. No leaf outlives it.
     pub expiry: SystemTime,
+    /// By its own revocation lists, which are enforced all the same. It then signs for no workload.
+    pub is_revoked: bool,
 }
 
 impl Ca {
@@ -76,14 +81,14 @@ impl Ca {
     /// Every name that [`Ca::load`] looks at.
     pub fn file_names() -> impl Iterator<Item = &'static str> {
         let names = |layout: Layout| [layout.certificate, layout.key, layout.chain, layout.roots];
-        [ISTIO, KUBERNETES].into_iter().flat_map(names).chain([FORMAT_FILE])
+        [ISTIO, KUBERNETES].into_iter().flat_map(names).chain([FORMAT_FILE, revocation::FILE])
     }
 
     pub fn is_stored_in(folder: &Path) -> bool {
         folder.join(ISTIO.key).exists()
     }
 
-    /// Succeeds only if what this CA signs is accepted under its own roots.
+    /// Succeeds only if what this CA signs leads to its own roots.
     pub fn load(files: &CaFiles) -> Result<Self> {
         if let Some(format) = files.get(FORMAT_FILE) {
             let known = format.trim_ascii() == FORMAT.as_bytes();
@@ -107,13 +112,36 @@ impl Ca {
         let key = read(files, layout.key, |text| CaKey::new(x509::read_key(text)?, &signing))?;
         let issuer = Issuer::from_ca_cert_der(&signing, key).context(layout.certificate)?;
         let chain_expiry = x509::expiry(&chain)?;
-        chain.retain(|certificate| !bundle.contains(certificate));
-        let ca = Self { issuer, intermediates: chain, bundle, root_expiry: chain_expiry, expiry: chain_expiry };
-        ca.tried_out(&layout)
+        chain.retain(|certificate| !bundle.roots().contains(certificate));
+        let (root_expiry, expiry) = (chain_expiry, chain_expiry);
+        let ca = Self { issuer, intermediates: chain, bundle, root_expiry, expiry, is_revoked: false };
+        let ca = ca.tried_out(&layout)?;
+        if files.contains_key(revocation::FILE) {
+            read(files, revocation::FILE, |text| ca.with_lists(text))
+        } else {
+            Ok(ca)
+        }
+    }
+
+    fn with_lists(self, text: &[u8]) -> Result<Self> {
+        let lists = RevocationLists::read(text)?;
+        lists.check_usable_for(&[&self.intermediates, self.bundle.roots()].concat())?;
+        let revoked_root = self.bundle.roots().iter().any(|root| lists.revokes(root));
+        ensure!(!revoked_root, "it revokes a certificate of the trust bundle; take that out of the bundle instead");
+        let is_revoked = self.intermediates.iter().any(|certificate| lists.revokes(certificate));
+        Ok(Self { bundle: self.bundle.with_lists(lists), is_revoked, ..self })
+    }
+
+    fn trial(&self) -> Result<Vec<Certificate>> {
+        self.sign_workload(&SpiffeId::new("trial", "trial", "trial")?, &x509::new_key()?, CLOCK_SKEW)
+    }
+
+    pub fn is_trusted_by(&self, bundle: &TrustBundle) -> bool {
+        self.trial().is_ok_and(|chain| bundle.verify(&chain).is_ok())
     }
 
     fn tried_out(self, layout: &Layout) -> Result<Self> {
-        let trial = self.sign_workload(&SpiffeId::new("trial", "trial", "trial")?, &x509::new_key()?, CLOCK_SKEW)?;
+        let trial = self.trial()?;
         if let Err(error) = self.bundle.verify(&trial) {
             let Layout { certificate, chain, roots, .. } = layout;
             bail!("{certificate} does not lead through {chain} to a root in {roots} ({error})");
@@ -126,6 +154,7 @@ impl Ca {
 
     /// A chain whose only name is `id`. With neither subject nor DNS name, it cannot pass as rbacd's.
     pub fn sign_workload(&self, id: &SpiffeId, key: &impl PublicKeyData, ttl: Duration) -> Result<Vec<Certificate>> {
+        ensure!(!self.is_revoked, "the CA's certificate is revoked by {}", revocation::FILE);
         let mut params = self.leaf(ttl)?;
         params.subject_alt_names = vec![SanType::URI(id.to_string().try_into()?)];
         params.extended_key_usages = vec![ServerAuth, ClientAuth];

@@ -10,19 +10,24 @@ use futures::future::{BoxFuture, Fuse, FusedFuture};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
 use tokio_rustls::server::TlsStream;
 use tonic::transport::server::Connected;
 
-use crate::SpiffeId;
-use crate::ca::Ca;
 use crate::x509::{self, Certificate};
+use crate::{Authority, SpiffeId};
+
+/// An honest proxy under a revoked CA must still be sent the list, or it would go on accepting that CA's certificates.
+const REVOCATION_NOTICE: Duration = Duration::from_secs(5);
 
 /// The other end of a TLS connection.
 #[derive(Clone, Debug)]
 pub struct TlsPeer {
     pub address: SocketAddr,
-    /// From a verified client certificate.
+    /// From a verified workload certificate.
     pub identity: Option<SpiffeId>,
+    /// The chain of any other client, which has proved that it holds the key.
+    pub certificates: Arc<[Certificate]>,
 }
 
 /// A connection that breaks once its client's certificate is no longer trusted.
@@ -35,8 +40,9 @@ pub struct TlsConnection {
 }
 
 impl TlsConnection {
-    pub(super) fn anonymous(stream: TlsStream<TcpStream>, address: SocketAddr) -> Self {
-        Self { stream, peer: TlsPeer { address, identity: None }, trust_ends: std::future::pending().boxed().fuse() }
+    pub(super) fn anonymous(stream: TlsStream<TcpStream>, address: SocketAddr, chain: Vec<Certificate>) -> Self {
+        let peer = TlsPeer { address, identity: None, certificates: chain.into() };
+        Self { stream, peer, trust_ends: std::future::pending().boxed().fuse() }
     }
 
     pub(super) fn identified(
@@ -44,10 +50,10 @@ impl TlsConnection {
         address: SocketAddr,
         id: SpiffeId,
         chain: Vec<Certificate>,
-        ca: watch::Receiver<Arc<Ca>>,
+        authority: Authority,
     ) -> Self {
-        let peer = TlsPeer { address, identity: Some(id) };
-        Self { stream, peer, trust_ends: trust_ends(chain, ca).boxed().fuse() }
+        let peer = TlsPeer { address, identity: Some(id.clone()), certificates: Arc::default() };
+        Self { stream, peer, trust_ends: trust_ends(id, chain, authority).boxed().fuse() }
     }
 
     /// An HTTP/2 server is always reading, so it notices the end of trust even on an idle connection.
@@ -62,15 +68,30 @@ impl TlsConnection {
     }
 }
 
-async fn trust_ends(chain: Vec<Certificate>, mut ca: watch::Receiver<Arc<Ca>>) {
+async fn trust_ends(id: SpiffeId, chain: Vec<Certificate>, authority: Authority) {
     let left = x509::expiry(&chain).ok().and_then(|end| end.duration_since(SystemTime::now()).ok());
     let distrusted = async {
-        // An error means that rbacd is stopping, and the server then closes its connections in good order.
-        if ca.wait_for(|ca| ca.bundle.verify(&chain).is_err()).await.is_err() {
-            std::future::pending().await
+        until(authority.ca.clone(), |ca| ca.bundle.verify(&chain).is_err()).await;
+        let is_only_revoked = authority.ca.borrow().bundle.verify_path(&chain).is_ok();
+        if is_only_revoked {
+            sleep(REVOCATION_NOTICE).await;
         }
     };
-    tokio::time::timeout(left.unwrap_or(Duration::ZERO), distrusted).await.ok();
+    let disowned = until(authority.trust_domains.clone(), |domains| !domains.include(&id));
+    let ended = async {
+        tokio::select! {
+            () = distrusted => {}
+            () = disowned => {}
+        }
+    };
+    timeout(left.unwrap_or(Duration::ZERO), ended).await.ok();
+}
+
+async fn until<T>(mut value: watch::Receiver<T>, condition: impl FnMut(&T) -> bool) {
+    // An error means that rbacd is stopping, and the server then closes its connections in good order.
+    if value.wait_for(condition).await.is_err() {
+        std::future::pending().await
+    }
 }
 
 impl AsyncRead for TlsConnection {

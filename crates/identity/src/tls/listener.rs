@@ -4,18 +4,18 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::ensure;
 use axum::extract::connect_info::Connected;
 use axum::serve::{IncomingStream, Listener};
 use futures::Stream;
 use rustls::CertificateError;
+use rustls::server::WebPkiClientVerifier;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
 
 use super::connection::{TlsConnection, TlsPeer};
 use crate::x509::{self, Certificate};
-use crate::{Reason, Refusal, ServingCertificate, SpiffeId};
+use crate::{FrontProxy, Reason, Refusal, ServingCertificate, SpiffeId};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Beyond this, new connections wait in the kernel's queue.
@@ -33,20 +33,32 @@ pub struct TlsListener {
 #[derive(Clone)]
 struct Handshaker {
     certificate: ServingCertificate,
-    /// Whose workloads are recognised. With none, clients are not asked for a certificate.
-    trust_domains: Arc<[String]>,
+    clients: Clients,
+}
+
+/// Who is asked for a certificate. A client may always show none.
+#[derive(Clone)]
+enum Clients {
+    Nobody,
+    Workloads,
+    FrontProxy(FrontProxy),
 }
 
 impl TlsListener {
     pub fn new(tcp: TcpListener, certificate: ServingCertificate) -> Self {
-        Self { tcp, handshaker: Handshaker { certificate, trust_domains: Arc::new([]) }, handshakes: JoinSet::new() }
+        Self { tcp, handshaker: Handshaker { certificate, clients: Clients::Nobody }, handshakes: JoinSet::new() }
     }
 
-    /// Asks clients for a workload certificate of the CA's trust domain or an alias of it. A client may show none.
-    /// One that does is disconnected when its certificate expires or its root leaves the trust bundle.
-    pub fn identifying_workloads(mut self, trust_domain_aliases: &[String]) -> Self {
-        let own = self.handshaker.certificate.authority.trust_domain.to_string();
-        self.handshaker.trust_domains = trust_domain_aliases.iter().cloned().chain([own]).collect();
+    /// Asks clients for a workload certificate of the mesh's trust domain or an alias of it. One that shows it is
+    /// disconnected when it expires or is revoked, or when its root or its trust domain is dropped.
+    pub fn identifying_workloads(mut self) -> Self {
+        self.handshaker.clients = Clients::Workloads;
+        self
+    }
+
+    /// Asks clients for the certificate with which the API server relays requests.
+    pub fn recognising(mut self, front_proxy: FrontProxy) -> Self {
+        self.handshaker.clients = Clients::FrontProxy(front_proxy);
         self
     }
 
@@ -76,7 +88,7 @@ impl Listener for TlsListener {
     }
 
     fn local_addr(&self) -> io::Result<TlsPeer> {
-        Ok(TlsPeer { address: self.tcp.local_addr()?, identity: None })
+        Ok(TlsPeer { address: self.tcp.local_addr()?, identity: None, certificates: Arc::default() })
     }
 }
 
@@ -89,32 +101,47 @@ impl Connected<IncomingStream<'_, TlsListener>> for TlsPeer {
 impl Handshaker {
     async fn shake_hands(self, stream: TcpStream, address: SocketAddr) -> Option<TlsConnection> {
         stream.set_nodelay(true).ok()?;
-        let acceptor = TlsAcceptor::from(self.certificate.config(!self.trust_domains.is_empty()));
+        let verifier = match &self.clients {
+            Clients::Nobody => None,
+            Clients::Workloads => Some(self.certificate.authority.ca.borrow().bundle.client_verifier()),
+            Clients::FrontProxy(front_proxy) => front_proxy.client_verifier(),
+        };
+        let config = self.certificate.config(verifier.unwrap_or_else(WebPkiClientVerifier::no_client_auth));
+        let acceptor = TlsAcceptor::from(config.ok()?);
+        let expects_workloads = matches!(self.clients, Clients::Workloads);
         let stream = match tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await.ok()? {
             Ok(stream) => stream,
             Err(error) => {
                 match error.get_ref().and_then(|cause| cause.downcast_ref()) {
-                    Some(rustls::Error::InvalidCertificate(fault)) => self.refuse(address, refusal_for(fault)),
+                    Some(rustls::Error::InvalidCertificate(fault)) if expects_workloads => {
+                        self.refuse(address, refusal_for(fault))
+                    }
                     _ => tracing::debug!(%address, "a TLS handshake failed: {error}"),
                 }
                 return None;
             }
         };
-        let Some(chain) = stream.get_ref().1.peer_certificates().map(<[_]>::to_vec) else {
-            return Some(TlsConnection::anonymous(stream, address));
-        };
+        let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
+        if chain.is_empty() || !expects_workloads {
+            return Some(TlsConnection::anonymous(stream, address, chain));
+        }
         match self.identify(&chain) {
-            Ok(id) => Some(TlsConnection::identified(stream, address, id, chain, self.certificate.authority.ca)),
-            Err(error) => {
-                self.refuse(address, Refusal::new(Reason::ForeignCertificate, error.to_string()));
+            Ok(id) => Some(TlsConnection::identified(stream, address, id, chain, self.certificate.authority)),
+            Err(refusal) => {
+                self.refuse(address, refusal);
                 None
             }
         }
     }
 
-    fn identify(&self, chain: &[Certificate]) -> anyhow::Result<SpiffeId> {
-        let id = x509::spiffe_id(chain.first().ok_or(rustls::Error::NoCertificatesPresented)?)?;
-        ensure!(self.trust_domains.iter().any(|own| own == id.trust_domain()), "{id} is of another trust domain");
+    /// `chain` is not empty, and leads to a root.
+    fn identify(&self, chain: &[Certificate]) -> Result<SpiffeId, Refusal> {
+        let (authority, foreign) = (&self.certificate.authority, |why| Refusal::new(Reason::ForeignCertificate, why));
+        authority.ca.borrow().bundle.check_lists(chain).map_err(|fault| refusal_for(&fault))?;
+        let id = x509::spiffe_id(&chain[0]).map_err(|error| foreign(error.to_string()))?;
+        if !authority.trust_domains.borrow().include(&id) {
+            return Err(foreign(format!("{id} is of another trust domain")));
+        }
         Ok(id)
     }
 
@@ -127,6 +154,12 @@ fn refusal_for(fault: &CertificateError) -> Refusal {
     match fault {
         CertificateError::Expired | CertificateError::ExpiredContext { .. } => {
             Refusal::new(Reason::ExpiredCertificate, "the client certificate has expired")
+        }
+        CertificateError::Revoked => {
+            Refusal::new(Reason::RevokedCertificate, "the client certificate or its CA is revoked")
+        }
+        CertificateError::UnknownRevocationStatus => {
+            Refusal::new(Reason::RevokedCertificate, "the client certificate's CA has no list in ca-crl.pem")
         }
         _ => Refusal::new(
             Reason::ForeignCertificate,

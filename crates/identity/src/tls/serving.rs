@@ -3,7 +3,10 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use rustls::ServerConfig;
-use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::pki_types::PrivatePkcs8KeyDer;
+use rustls::server::NoServerSessionStorage;
+use rustls::server::danger::ClientCertVerifier;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use tokio::sync::watch;
 
 use crate::ca::Ca;
@@ -17,28 +20,27 @@ const RENEWAL_INTERVAL: Duration = Duration::from_hours(1);
 #[derive(Clone)]
 pub struct ServingCertificate {
     pub(super) authority: Authority,
-    configs: watch::Receiver<Configs>,
+    issued: watch::Receiver<Issued>,
 }
 
-struct Configs {
-    server_only: Arc<ServerConfig>,
-    asking_for_certificates: Arc<ServerConfig>,
+struct Issued {
+    certificate: Arc<SingleCertAndKey>,
     expiry: SystemTime,
 }
 
 impl ServingCertificate {
     pub(crate) fn start(authority: Authority, names: Vec<String>) -> Result<Self> {
         let (mut ca, metrics) = (authority.ca.clone(), authority.metrics.clone());
-        let first = Configs::issue(&ca.borrow_and_update(), &names)?;
+        let first = Issued::by(&ca.borrow_and_update(), &names)?;
         metrics.expires("server", first.expiry);
-        let (sender, configs) = watch::channel(first);
+        let (sender, issued) = watch::channel(first);
         authority.spawn(async move {
             while !sender.is_closed() {
                 tokio::select! {
                     Ok(()) = ca.changed() => {}
                     () = tokio::time::sleep(RENEWAL_INTERVAL) => {}
                 }
-                match Configs::issue(&ca.borrow_and_update(), &names) {
+                match Issued::by(&ca.borrow_and_update(), &names) {
                     Ok(renewed) => {
                         metrics.expires("server", renewed.expiry);
                         sender.send_replace(renewed);
@@ -47,38 +49,29 @@ impl ServingCertificate {
                 }
             }
         });
-        Ok(Self { authority, configs })
+        Ok(Self { authority, issued })
     }
 
     /// The configuration for the next handshake.
-    pub(super) fn config(&self, asks_for_certificates: bool) -> Arc<ServerConfig> {
-        let configs = self.configs.borrow();
-        if asks_for_certificates { &configs.asking_for_certificates } else { &configs.server_only }.clone()
+    pub(super) fn config(&self, clients: Arc<dyn ClientCertVerifier>) -> Result<Arc<ServerConfig>, rustls::Error> {
+        let mut config = ServerConfig::builder_with_provider(x509::crypto())
+            .with_safe_default_protocol_versions()?
+            .with_client_cert_verifier(clients)
+            .with_cert_resolver(self.issued.borrow().certificate.clone());
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        // A resumed session would carry a client's old certificate past its expiry.
+        config.session_storage = Arc::new(NoServerSessionStorage {});
+        config.send_tls13_tickets = 0;
+        Ok(Arc::new(config))
     }
 }
 
-impl Configs {
-    fn issue(ca: &Ca, names: &[String]) -> Result<Self> {
+impl Issued {
+    fn by(ca: &Ca, names: &[String]) -> Result<Self> {
         let key = x509::new_key()?;
         let chain = ca.sign_server(names, &key, LIFETIME)?;
-        let config = |verifier| -> Result<_> {
-            let mut config = ServerConfig::builder_with_provider(x509::crypto())
-                .with_safe_default_protocol_versions()?
-                .with_client_cert_verifier(verifier)
-                .with_single_cert(
-                    chain.clone(),
-                    rustls::pki_types::PrivatePkcs8KeyDer::from(key.serialize_der()).into(),
-                )?;
-            config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-            // A resumed session would carry a client's old certificate past its expiry.
-            config.session_storage = Arc::new(NoServerSessionStorage {});
-            config.send_tls13_tickets = 0;
-            Ok(Arc::new(config))
-        };
-        Ok(Self {
-            server_only: config(WebPkiClientVerifier::no_client_auth())?,
-            asking_for_certificates: config(ca.bundle.client_verifier())?,
-            expiry: x509::expiry(&chain)?,
-        })
+        let (expiry, key) = (x509::expiry(&chain)?, PrivatePkcs8KeyDer::from(key.serialize_der()));
+        let certificate = CertifiedKey::from_der(chain, key.into(), &x509::crypto())?;
+        Ok(Self { certificate: Arc::new(certificate.into()), expiry })
     }
 }

@@ -6,10 +6,7 @@ mod leases;
 mod member;
 mod roster;
 
-use std::{
-    fmt::Write,
-    sync::{Arc, OnceLock},
-};
+use std::{fmt::Write, sync::OnceLock};
 
 pub use ask::Unasked;
 pub(crate) use ask::answer;
@@ -18,7 +15,8 @@ pub use leases::join_replicas;
 pub(crate) use member::Member;
 pub use member::{Address, replica_urls};
 use parking_lot::RwLock;
-use reqwest::{Certificate, redirect::Policy};
+use rbacd_identity::TrustBundle;
+use reqwest::redirect::Policy;
 use tokio::sync::watch;
 
 use crate::Control;
@@ -67,7 +65,7 @@ impl Replicas {
     fn introduce(&self, name: String, address: Address) -> Member {
         let advertised = matches!(address, Address::Tls(_));
         if !advertised {
-            self.trust("");
+            self.trust(None);
         }
         self.set_others(None);
         let (name, key_fingerprint) = (self.own_name.get_or_init(|| name).clone(), fingerprint(&self.key));
@@ -78,23 +76,18 @@ impl Replicas {
         self.others.send_if_modified(|current| std::mem::replace(current, others) != *current);
     }
 
-    fn trust(&self, roots: &str) {
+    /// Without a bundle, only replicas on loopback can be asked.
+    pub fn trust(&self, bundle: Option<&TrustBundle>) {
         let builder = reqwest::Client::builder().no_proxy().redirect(Policy::none());
-        match Certificate::from_pem_bundle(roots.as_bytes()).and_then(|roots| builder.tls_certs_only(roots).build()) {
+        let builder = match bundle {
+            Some(bundle) => bundle.client_config().map(|tls| builder.tls_backend_preconfigured(tls)),
+            None => Ok(builder.tls_certs_only([])),
+        };
+        match builder.and_then(|builder| Ok(builder.build()?)) {
             Ok(http) => *self.http.write() = Some(http),
             Err(error) => tracing::error!("cannot make a client for the other replicas: {error}"),
         }
     }
-}
-
-/// Has other replicas' certificates checked against `bundle`, now and as it changes.
-pub fn trust_replicas(control: Arc<Control>, mut bundle: watch::Receiver<String>) {
-    control.replicas.trust(&bundle.borrow_and_update());
-    tokio::spawn(control.stop.clone().run_until_cancelled_owned(async move {
-        while bundle.changed().await.is_ok() {
-            control.replicas.trust(&bundle.borrow_and_update());
-        }
-    }));
 }
 
 impl Control {

@@ -11,7 +11,7 @@ use super::listen;
 #[derive(clap::Args)]
 #[group(id = "replicas")]
 pub struct Args {
-    /// Where to serve the status API over TLS, to other replicas and to callers with a Kubernetes token
+    /// Where to serve the status API over TLS, to other replicas, the API server and callers with a Kubernetes token
     #[arg(long, value_name = "ADDR", requires = "tls_xds_addr")]
     tls_http_addr: Option<SocketAddr>,
     /// The address at which other replicas reach the port of --tls-http-addr

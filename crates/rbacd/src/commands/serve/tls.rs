@@ -4,8 +4,8 @@ use std::{net::SocketAddr, num::NonZeroUsize, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures::TryFutureExt;
-use rbacd_identity::{Authority, TlsListener};
-use rbacd_server::{Control, TlsAdsOptions, serve_tls_ads, serve_tls_api, serve_webhooks, trust_replicas};
+use rbacd_identity::{Authority, CaMetrics, FrontProxy, TlsListener};
+use rbacd_server::{Aggregation, Control, TlsAdsOptions, serve_tls_ads, serve_tls_api, serve_webhooks};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
@@ -48,34 +48,35 @@ impl Args {
         let (client, namespace, control, stop) = (client.clone(), namespace.to_owned(), control.clone(), stop.clone());
         let starting = control.hold_readiness();
         Ok(Some(async move {
+            let metrics = CaMetrics::default();
+            control.register_metrics_of(&metrics);
+            let front_proxy = api.as_ref().map(|_| FrontProxy::watch(client.clone(), stop.clone()));
             let load = async {
-                let mesh = control.loaded_mesh().await;
-                let authority = Authority::start(client.clone(), &namespace, &mesh.trust_domain, stop.clone()).await;
-                authority.map(|authority| (authority, mesh))
+                Authority::start(client.clone(), &namespace, control.trust_domains().await, metrics, stop.clone()).await
             };
             let Some(loaded) = stop.run_until_cancelled(load).await.filter(|_| !stop.is_cancelled()) else {
                 return Ok(());
             };
-            let (authority, mesh) = loaded?;
+            let authority = loaded?;
             let advertised = api.as_ref().and_then(|api| api.advertised_ip).map(|ip| ip.to_string());
             let names: Vec<String> = self.server_names.into_iter().chain(advertised).collect();
             let certificate = authority.serving_certificate(&names)?;
-            trust_replicas(control.clone(), authority.trust_bundle());
+            control.follow_trust(authority.published());
             authority.publish_trust_bundle();
-            control.register_metrics_of(&authority);
             tracing::info!(xds = %ads.local_addr()?, "listening with TLS");
             drop(starting);
 
             let mut servers: JoinSet<Result<()>> = JoinSet::new();
             if let Some((listener, injector)) = webhooks {
                 let (listener, bundle) = (TlsListener::new(listener, certificate.clone()), authority.trust_bundle());
-                servers.spawn(serve_webhooks(control.clone(), listener, injector, client, bundle).err_into());
+                servers.spawn(serve_webhooks(control.clone(), listener, injector, client.clone(), bundle).err_into());
             }
-            if let Some(TlsPort { listener, .. }) = api {
-                servers
-                    .spawn(serve_tls_api(control.clone(), TlsListener::new(listener, certificate.clone())).err_into());
+            if let Some((TlsPort { listener, .. }, front_proxy)) = api.zip(front_proxy) {
+                let listener = TlsListener::new(listener, certificate.clone());
+                let aggregation = Aggregation::new(client, &namespace, authority.trust_bundle(), front_proxy);
+                servers.spawn(serve_tls_api(control.clone(), listener, aggregation).err_into());
             }
-            let ads = TlsListener::new(ads, certificate).identifying_workloads(&mesh.trust_domain_aliases);
+            let ads = TlsListener::new(ads, certificate).identifying_workloads();
             let mut options = TlsAdsOptions::default();
             options.certificate_ttl = self.workload_cert_ttl;
             options.max_streams_per_identity = self.max_streams_per_identity.get();

@@ -6,7 +6,7 @@ use rbacd_testkit::{App, Client, Envoy, Folder, Loopback, Rbacd, Verdict, eventu
 
 use super::{identity_in, read};
 
-const MANIFESTS: &str = "
+pub const MANIFESTS: &str = "
 apiVersion: v1
 kind: Pod
 metadata: {name: orders, namespace: shop}

@@ -2,9 +2,12 @@
 
 mod agent;
 mod cluster;
+mod deletion;
 mod lab;
 mod refusals;
+mod revocation;
 mod rotation;
+mod trust_domains;
 
 use std::{fs, path::Path};
 

@@ -20,6 +20,8 @@ pub async fn only_a_live_token_for_rbacd_earns_a_certificate(cluster: &Cluster) 
         agent
     };
     refused("", "no_token", "has no bearer token").await;
+    let marked = cluster.spawn_agent("shop/orders", &format!("\u{feff}{good}"), &roots, &[]).await;
+    marked.process.wait_for_log("it must hold one token on one line, in plain ASCII").await;
     refused("not-a-token", "invalid_token", "does not accept the token").await;
     refused(&cluster.token("shop", "orders", "vault").await, "wrong_audience", "not issued for the audience").await;
     refused(&cluster.kubectl("create token orders -n shop").await, "wrong_audience", "not issued for the audience")
@@ -102,7 +104,7 @@ async fn an_account_has_only_so_many_streams() {
 }
 
 /// The agent's bootstrap for another Envoy, which shows `identity` to rbacd.
-fn bootstrap_with(agent: &Agent, identity: Option<Identity>) -> Value {
+pub fn bootstrap_with(agent: &Agent, identity: Option<Identity>) -> Value {
     let mut bootstrap: Value = serde_json::from_str(&read(agent.work_dir().join("bootstrap.json"))).unwrap();
     bootstrap["admin"]["address"]["socket_address"]["address"] = json!(Loopback::unique().ip());
     let tls =
