@@ -10,6 +10,10 @@ rules:
     resources: [validatingwebhookconfigurations]
     resourceNames: [rbacd]
     verbs: [get]
+  # The aggregated API. rbacd registers it only while it is in use, so that an outage does not block the cluster.
+  - apiGroups: [status.rbacd.io]
+    resources: [servers/proxy]
+    verbs: [get, create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -28,7 +28,7 @@ pub struct Client(Way);
 
 enum Way {
     Fixed(Endpoint),
-    /// With the endpoint that last worked. Replicas come and go, and tokens expire.
+    /// With the endpoint that was last found. Replicas come and go, and tokens and the aggregated API expire.
     Found(Cluster, Mutex<Option<Endpoint>>),
 }
 
@@ -49,7 +49,7 @@ pub fn parse_url(text: &str) -> Result<Url, String> {
 
 impl Client {
     pub fn new(base: Url) -> Result<Self> {
-        Ok(Self(Way::Fixed(Endpoint::direct(base, None)?)))
+        Ok(Self(Way::Fixed(Endpoint::direct(base)?)))
     }
 
     pub async fn get<T: DeserializeOwned>(&self, route: &str, query: &impl Serialize) -> Result<T> {
@@ -64,21 +64,25 @@ impl Client {
         &self,
         method: Method,
         route: &str,
-        complete: impl FnOnce(RequestBuilder) -> RequestBuilder,
+        complete: impl Fn(RequestBuilder) -> RequestBuilder,
     ) -> Result<T> {
-        let endpoint = match &self.0 {
-            Way::Fixed(endpoint) => endpoint.clone(),
-            Way::Found(cluster, last) => match last.lock().await.take() {
-                Some(endpoint) => endpoint,
-                None => cluster.find().await?,
-            },
+        let ask = async |endpoint: &Endpoint| -> Result<T> {
+            let response = endpoint.send(complete(endpoint.request(method.clone(), route)?)).await?;
+            response.json().await.with_context(|| format!("the answer of {} is not rbacd's", endpoint.base()))
         };
-        let response = endpoint.send(complete(endpoint.request(method, route)?)).await?;
-        let answer =
-            response.json().await.with_context(|| format!("the answer of {} is not rbacd's", endpoint.base()))?;
-        if let Way::Found(_, last) = &self.0 {
-            *last.lock().await = Some(endpoint);
+        let (cluster, last) = match &self.0 {
+            Way::Fixed(endpoint) => return ask(endpoint).await,
+            Way::Found(cluster, last) => (cluster, last),
+        };
+        // No route changes anything, so a request that fails on the old way can be repeated on a new one.
+        let known = last.lock().await.clone();
+        if let Some(endpoint) = known
+            && let Ok(answer) = ask(&endpoint).await
+        {
+            return Ok(answer);
         }
-        Ok(answer)
+        let endpoint = cluster.find().await?;
+        *last.lock().await = Some(endpoint.clone());
+        ask(&endpoint).await
     }
 }

@@ -1,4 +1,4 @@
-//! Finds a cluster's rbacd with nothing but a kubeconfig.
+//! Finds a cluster's rbacd with nothing but a kubeconfig, whose credential goes to the API server alone.
 
 use std::time::Duration;
 
@@ -8,11 +8,11 @@ use k8s_openapi::api::{
     authentication::v1::{TokenRequest, TokenRequestSpec},
     core::v1::{ConfigMap, ServiceAccount},
 };
-use kube::{Api, api::PostParams, client::ConfigExt};
-use rbacd_server::{STATUS_AUDIENCE, replica_urls};
-use reqwest::{Certificate, Method, header::AUTHORIZATION};
-use tokio::time::timeout;
-use tower::{BoxError, Layer, ServiceExt, service_fn};
+use kube::{Api, api::PostParams};
+use rbacd_identity::{Published, TrustBundle};
+use rbacd_server::{REGISTRATION_ROUTE, STATUS_AUDIENCE, replica_urls};
+use reqwest::Method;
+use tokio::time::{Instant, sleep, timeout};
 
 use super::endpoint::Endpoint;
 
@@ -20,6 +20,9 @@ const DEFAULT_NAMESPACE: &str = "istio-system";
 /// The chart's account that may read every namespace's status.
 const READER: &str = "rbacd-status";
 const PROBE_TIMEOUT: Duration = Duration::from_secs(4);
+/// For the API server to find a new aggregated API available.
+const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(15);
+const REGISTRATION_POLL: Duration = Duration::from_millis(200);
 
 pub struct Cluster {
     client: kube::Client,
@@ -48,7 +51,7 @@ impl Cluster {
         for url in through_api.into_iter().chain(urls.iter().map(Some)) {
             match in_time(self.try_way(url)).await {
                 Ok(endpoint) if url.is_some_and(|url| url.starts_with("http://")) => return Ok(endpoint),
-                Ok(endpoint) => return endpoint.with_token(&self.token().await?),
+                Ok(endpoint) => return self.sign_in(endpoint).await,
                 Err(error) => faults.push(format!("{}: {}", url.map_or("its Service", |url| url), error.root_cause())),
             }
         }
@@ -60,54 +63,63 @@ impl Cluster {
 
     async fn try_way(&self, url: Option<&String>) -> Result<Endpoint> {
         let endpoint = match url {
-            None => Endpoint::through_api(self.client.clone(), &self.namespace)?,
-            Some(url) if url.starts_with("http://") => Endpoint::direct(url.parse()?, Some(Vec::new()))?,
-            Some(url) => Endpoint::direct(url.parse()?, Some(self.roots().await?))?,
+            None => Endpoint::through_service_proxy(self.client.clone(), &self.namespace)?,
+            Some(url) if url.starts_with("http://") => Endpoint::plaintext(url.parse()?)?,
+            Some(url) => Endpoint::in_mesh(url.parse()?, &self.trust().await?)?,
         };
         endpoint.send(endpoint.request(Method::GET, "/ready")?).await?;
         Ok(endpoint)
     }
 
-    async fn roots(&self) -> Result<Vec<Certificate>> {
-        let map = Api::<ConfigMap>::namespaced(self.client.clone(), &self.namespace).get("rbacd-root-cert").await?;
-        let pem = map.data.unwrap_or_default().remove("root-cert.pem").unwrap_or_default();
-        Ok(Certificate::from_pem_bundle(pem.as_bytes())?)
+    async fn trust(&self) -> Result<TrustBundle> {
+        let map = Api::<ConfigMap>::namespaced(self.client.clone(), &self.namespace).get(Published::CONFIG_MAP).await?;
+        Ok(Published::read(&map)?.bundle)
     }
 
-    /// Whoever may have a token made that is good for status alone does not hand rbacd their own.
-    async fn token(&self) -> Result<String> {
-        let accounts = Api::<ServiceAccount>::namespaced(self.client.clone(), &self.namespace);
-        let audiences = vec![STATUS_AUDIENCE.to_owned()];
-        let spec = TokenRequestSpec { audiences, expiration_seconds: Some(600), bound_object_ref: None };
-        let request = TokenRequest { spec, ..Default::default() };
-        let refusal = match in_time(accounts.create_token_request(READER, &PostParams::default(), &request)).await {
-            Ok(issued) => return issued.status.map(|status| status.token).context("no token was issued"),
+    /// The token comes first, because it leaves the cluster without an APIService.
+    async fn sign_in(&self, replica: Endpoint) -> Result<Endpoint> {
+        let refusal = match self.status_token().await {
+            Ok(token) => return replica.with_token(&token),
             Err(refusal) => refusal,
         };
-        own_token().await?.with_context(|| {
-            format!(
-                "rbacd needs a token, and the kubeconfig holds none. Use one that does, or get permission to create \
-                 tokens for ServiceAccount {}/{READER} ({})",
+        self.aggregated_api(&replica).await.map_err(|error| {
+            anyhow!(
+                "Kubernetes cannot tell rbacd who you are: {error:#}. The other way is permission to create tokens for \
+                 ServiceAccount {}/{READER} ({})",
                 self.namespace,
                 refusal.root_cause()
             )
         })
     }
+
+    /// Neither the API server nor the CA accepts it.
+    async fn status_token(&self) -> Result<String> {
+        let accounts = Api::<ServiceAccount>::namespaced(self.client.clone(), &self.namespace);
+        let audiences = vec![STATUS_AUDIENCE.to_owned()];
+        let spec = TokenRequestSpec { audiences, expiration_seconds: Some(600), bound_object_ref: None };
+        let request = TokenRequest { spec, ..Default::default() };
+        let issued = in_time(accounts.create_token_request(READER, &PostParams::default(), &request)).await?;
+        issued.status.map(|status| status.token).context("no token was issued")
+    }
+
+    async fn aggregated_api(&self, replica: &Endpoint) -> Result<Endpoint> {
+        replica.send(replica.request(Method::POST, REGISTRATION_ROUTE)?).await?;
+        let endpoint = Endpoint::through_aggregated_api(self.client.clone(), &self.namespace)?;
+        let deadline = Instant::now() + REGISTRATION_TIMEOUT;
+        while let Err(error) = in_time(endpoint.send(endpoint.request(Method::GET, "/ready")?)).await {
+            if Instant::now() > deadline {
+                return Err(error);
+            }
+            sleep(REGISTRATION_POLL).await;
+        }
+        Ok(endpoint)
+    }
 }
 
-/// From an object that no tenant can write. Whoever could name the namespace would be sent the token.
+/// From an object that no tenant can write. Whoever could name the namespace could answer in rbacd's place.
 async fn installed_namespace(client: &kube::Client) -> Option<String> {
     let configuration = in_time(Api::<ValidatingWebhookConfiguration>::all(client.clone()).get("rbacd")).await.ok()?;
     configuration.webhooks?.into_iter().find_map(|hook| Some(hook.client_config.service?.namespace))
-}
-
-/// The token that a request to the API would carry, be it from a file or a login plugin.
-async fn own_token() -> Result<Option<String>> {
-    let Some(layer) = kube::Config::infer().await?.auth_layer()? else { return Ok(None) };
-    let echo = service_fn(async |request: http::Request<String>| Ok::<_, BoxError>(http::Response::new(request)));
-    let answer = layer.layer(echo).oneshot(http::Request::default()).await.map_err(|error| anyhow!(error))?;
-    let headers = answer.body().headers();
-    Ok(headers.get(AUTHORIZATION).and_then(|value| Some(value.to_str().ok()?.strip_prefix("Bearer ")?.to_owned())))
 }
 
 async fn in_time<T, E: Into<Error>>(request: impl Future<Output = Result<T, E>>) -> Result<T> {

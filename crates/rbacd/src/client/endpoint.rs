@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow, bail};
-use rbacd_server::TOKEN_HEADER;
-use reqwest::{Certificate, Method, RequestBuilder, Response, Url, header::HeaderValue, redirect::Policy};
+use rbacd_identity::TrustBundle;
+use rbacd_server::{AGGREGATED_PREFIX, TOKEN_HEADER};
+use reqwest::{ClientBuilder, Method, RequestBuilder, Response, Url, header::HeaderValue, redirect::Policy};
 use tokio::time::timeout;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(90);
@@ -19,18 +20,39 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// Without `roots`, the system's are trusted.
-    pub fn direct(base: Url, roots: Option<Vec<Certificate>>) -> Result<Self> {
-        rbacd_sources::install_crypto_provider();
-        let builder = reqwest::Client::builder().no_proxy().redirect(Policy::none());
-        let http = if let Some(roots) = roots { builder.tls_certs_only(roots) } else { builder }.build()?;
-        Ok(Self { http, base, relay: None, token: None })
+    /// Trusts the system's roots.
+    pub fn direct(base: Url) -> Result<Self> {
+        Self::new(base, reqwest::Client::builder())
     }
 
-    pub fn through_api(client: kube::Client, namespace: &str) -> Result<Self> {
+    pub fn in_mesh(base: Url, trust: &TrustBundle) -> Result<Self> {
+        Self::new(base, reqwest::Client::builder().tls_backend_preconfigured(trust.client_config()?))
+    }
+
+    /// Trusts no certificate.
+    pub fn plaintext(base: Url) -> Result<Self> {
+        Self::new(base, reqwest::Client::builder().tls_certs_only([]))
+    }
+
+    fn new(base: Url, builder: ClientBuilder) -> Result<Self> {
+        rbacd_sources::install_crypto_provider();
+        Ok(Self { http: builder.no_proxy().redirect(Policy::none()).build()?, base, relay: None, token: None })
+    }
+
+    /// The API server neither checks rbacd's certificate nor says who is asking.
+    pub fn through_service_proxy(client: kube::Client, namespace: &str) -> Result<Self> {
         let path = format!("/api/v1/namespaces/{namespace}/services/https:rbacd:https-status/proxy");
+        Self::relayed(client, namespace, path)
+    }
+
+    /// The API server does both, and keeps the caller's credential to itself.
+    pub fn through_aggregated_api(client: kube::Client, namespace: &str) -> Result<Self> {
+        Self::relayed(client, namespace, AGGREGATED_PREFIX.to_owned())
+    }
+
+    fn relayed(client: kube::Client, namespace: &str, path: String) -> Result<Self> {
         let base = format!("https://rbacd.{namespace}.svc").parse()?;
-        Ok(Self { relay: Some((client, path)), ..Self::direct(base, Some(Vec::new()))? })
+        Ok(Self { relay: Some((client, path)), ..Self::plaintext(base)? })
     }
 
     pub fn with_token(self, token: &str) -> Result<Self> {

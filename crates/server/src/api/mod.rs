@@ -1,5 +1,6 @@
 //! The HTTP routes.
 
+mod aggregation;
 mod background;
 mod evidence;
 mod explain;
@@ -13,6 +14,7 @@ mod viewer;
 
 use std::{io, net::SocketAddr, sync::Arc};
 
+pub use aggregation::{AGGREGATED_PREFIX, Aggregation, REGISTRATION_ROUTE};
 use axum::{
     Json, Router,
     extract::{DefaultBodyLimit, State},
@@ -25,7 +27,7 @@ pub(crate) use background::off_thread;
 pub use evidence::{DecisionFilter, DecisionList, DryRunQuestion, Gathered, MAX_DECISIONS, SuggestQuestion};
 pub use history::{HistoryAnswer, HistoryQuestion, RollbackPlan};
 pub use proxies::{ProxyFilter, ProxyList};
-use rbacd_identity::TlsListener;
+use rbacd_identity::{TlsListener, TlsPeer};
 pub use reviews::{Reviews, STATUS_AUDIENCE};
 pub use rollout::{RolloutAnswer, RolloutQuestion};
 use serde_json::json;
@@ -49,10 +51,18 @@ pub async fn serve_api(control: Arc<Control>, listener: TcpListener) -> io::Resu
     axum::serve(listener, routes).with_graceful_shutdown(stopped).await
 }
 
-/// The same routes for callers who show a token, also on loopback.
-pub async fn serve_tls_api(control: Arc<Control>, listener: TlsListener) -> io::Result<()> {
-    let stopped = control.stop.clone().cancelled_owned();
-    axum::serve(listener, routes(control, Port::Tls)).with_graceful_shutdown(stopped).await
+/// The same routes for callers who show a token, also on loopback, and for those whom the API server relays.
+pub async fn serve_tls_api(control: Arc<Control>, listener: TlsListener, aggregation: Aggregation) -> io::Result<()> {
+    let (stop, aggregation) = (control.stop.clone(), Arc::new(aggregation));
+    let front_proxy = aggregation.front_proxy.clone();
+    let routes = routes(control.clone(), Port::Tls)
+        .nest(AGGREGATED_PREFIX, routes(control, Port::Aggregated(front_proxy.clone())))
+        .route(aggregation::DISCOVERY_ROUTE, get(aggregation::get_discovery))
+        .route(REGISTRATION_ROUTE, post(aggregation::post_registration).with_state(aggregation.clone()));
+    let serving =
+        axum::serve(listener.recognising(front_proxy), routes.into_make_service_with_connect_info::<TlsPeer>());
+    let serving = serving.with_graceful_shutdown(stop.clone().cancelled_owned());
+    tokio::join!(serving, aggregation.run(&stop)).0
 }
 
 fn routes(control: Arc<Control>, port: Port) -> Router {
@@ -60,6 +70,7 @@ fn routes(control: Arc<Control>, port: Port) -> Router {
     let (guarded_page, open_page) = match port {
         Port::Plaintext => (page::assets(), Router::new()),
         Port::Tls => (Router::new(), page::assets()),
+        Port::Aggregated(_) => (Router::new(), Router::new()),
     };
     Router::new()
         .route("/debug/syncz", get(syncz::get))

@@ -43,10 +43,15 @@ struct Inner {
 
 pub(super) struct User {
     info: UserInfo,
-    token_fingerprint: String,
+    /// Of all that an authorizer may look at.
+    fingerprint: String,
 }
 
 impl User {
+    pub fn new(info: UserInfo) -> Arc<Self> {
+        Arc::new(Self { fingerprint: fingerprint(&serde_json::json!(info).to_string()), info })
+    }
+
     pub fn name(&self) -> &str {
         self.info.username.as_deref().unwrap_or_default()
     }
@@ -83,8 +88,8 @@ impl Reviews {
             Reason::Unavailable => ApiError(StatusCode::SERVICE_UNAVAILABLE, refusal.to_string()),
             _ => ApiError(StatusCode::UNAUTHORIZED, refusal.to_string()),
         })?;
-        let user = Arc::new(User { info, token_fingerprint });
-        self.0.users.put(user.token_fingerprint.clone(), user.clone());
+        let user = User::new(info);
+        self.0.users.put(token_fingerprint, user.clone());
         Ok(user)
     }
 
@@ -93,7 +98,7 @@ impl Reviews {
         if namespace.len() > MAX_NAMESPACE_BYTES {
             return Ok(false);
         }
-        let key = (user.token_fingerprint.clone(), namespace.to_owned());
+        let key = (user.fingerprint.clone(), namespace.to_owned());
         if let Some(verdict) = self.0.verdicts.get(&key) {
             return Ok(verdict);
         }

@@ -18,6 +18,7 @@ use axum::{
     response::Response,
 };
 use futures::{StreamExt, TryStreamExt, stream};
+use rbacd_identity::{FrontProxy, TlsPeer};
 
 use super::{
     ApiError,
@@ -41,10 +42,12 @@ pub enum Access {
     Kubernetes(Reviews),
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) enum Port {
     Plaintext,
     Tls,
+    /// The part of the TLS port to which the API server relays.
+    Aggregated(FrontProxy),
 }
 
 /// The caller of a route. Every route that shows something of a namespace must ask it first.
@@ -119,8 +122,10 @@ pub(super) async fn admit(
     let tenant = match (port, control.access.get().unwrap_or(&Access::LoopbackOnly)) {
         (Port::Tls, _) if text(&parts.headers, KEY_HEADER).is_some_and(|key| control.replicas.knows_key(key)) => None,
         (Port::Tls, Access::Kubernetes(reviews)) => {
-            let user = reviews.identify(token(&parts.headers)).await?;
-            (!reviews.may_read(&user, "").await?).then(|| (reviews.clone(), user))
+            as_tenant(reviews, reviews.identify(token(&parts.headers)).await?).await?
+        }
+        (Port::Aggregated(front_proxy), Access::Kubernetes(reviews)) => {
+            as_tenant(reviews, relayed_user(&front_proxy, &parts)?).await?
         }
         (_, Access::Open) => None,
         (Port::Plaintext, _) if is_local(&parts) => None,
@@ -141,6 +146,18 @@ pub(super) async fn admit(
     let viewer = Viewer { is_replica: addressee.is_some() && tenant.is_none(), tenant };
     parts.extensions.insert(viewer);
     Ok(next.run(Request::from_parts(parts, body)).await)
+}
+
+/// `None` for a user who may read every namespace.
+async fn as_tenant(reviews: &Reviews, user: Arc<User>) -> Result<Option<(Reviews, Arc<User>)>, ApiError> {
+    Ok((!reviews.may_read(&user, "").await?).then(|| (reviews.clone(), user)))
+}
+
+fn relayed_user(front_proxy: &FrontProxy, request: &Parts) -> Result<Arc<User>, ApiError> {
+    let peer = request.extensions.get::<ConnectInfo<TlsPeer>>();
+    let user = peer.and_then(|peer| front_proxy.user(&peer.certificates, &request.headers));
+    let refusal = || ApiError(StatusCode::UNAUTHORIZED, "this path is for the API server alone".to_owned());
+    user.map(User::new).ok_or_else(refusal)
 }
 
 fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {

@@ -3,7 +3,7 @@ use std::process::Command;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::ca::p256_key;
 use crate::{Ca, Folder, Identity, Loopback, Process, Tool, web};
@@ -21,6 +21,7 @@ pub(super) struct ControlPlane {
     host: Loopback,
     identity: Identity,
     admin_token: String,
+    pub front_proxy_ca: Ca,
     _etcd: Process,
     files: Folder,
 }
@@ -32,8 +33,11 @@ impl ControlPlane {
         let identity = Ca::new().issue_for(&[&host.to_string(), API_SERVICE_IP]);
         let admin_token = format!("{:032x}", rand::random::<u128>());
         let mut apiserver_command = apiserver_command(host, &files, &identity, &admin_token);
+        let front_proxy_ca = Ca::new();
+        apiserver_command.args(aggregation_flags(&files, &front_proxy_ca));
         let apiserver = Process::spawn(apiserver_command.args(extra_flags));
-        let started = Self { apiserver, apiserver_command, host, identity, admin_token, _etcd: etcd, files };
+        let started =
+            Self { apiserver, apiserver_command, host, identity, admin_token, front_proxy_ca, _etcd: etcd, files };
         started.wait_ready().await;
         started
     }
@@ -58,12 +62,16 @@ impl ControlPlane {
     }
 
     pub fn kubeconfig(&self, token: &str) -> String {
+        self.kubeconfig_of(json!({ "token": token }))
+    }
+
+    pub fn kubeconfig_of(&self, user: Value) -> String {
         let root = STANDARD.encode(&self.identity.root_cert);
         let config = json!({
             "apiVersion": "v1",
             "kind": "Config",
             "clusters": [{ "name": "test", "cluster": { "server": self.url(), "certificate-authority-data": root } }],
-            "users": [{ "name": "test", "user": { "token": token } }],
+            "users": [{ "name": "test", "user": user }],
             "contexts": [{ "name": "test", "context": { "cluster": "test", "user": "test" } }],
             "current-context": "test",
         });
@@ -107,6 +115,21 @@ async fn start_etcd(host: Loopback, files: &Folder) -> Process {
     let (etcd, http) = (Process::spawn(&mut command), web::client());
     etcd.eventually("is healthy", async || web::fetch_ok(http.get(format!("{clients}/health"))).await).await;
     etcd
+}
+
+/// As kubeadm sets them.
+fn aggregation_flags(files: &Folder, ca: &Ca) -> [String; 7] {
+    let identity = ca.issue_user("front-proxy");
+    let file = |flag, content| format!("--{flag}={}", files.write(flag, content).display());
+    [
+        file("requestheader-client-ca-file", identity.root_cert),
+        file("proxy-client-cert-file", identity.cert_chain),
+        file("proxy-client-key-file", identity.key),
+        "--requestheader-allowed-names=front-proxy".to_owned(),
+        "--requestheader-username-headers=X-Remote-User".to_owned(),
+        "--requestheader-group-headers=X-Remote-Group".to_owned(),
+        "--requestheader-extra-headers-prefix=X-Remote-Extra-".to_owned(),
+    ]
 }
 
 fn apiserver_command(host: Loopback, files: &Folder, identity: &Identity, admin_token: &str) -> Command {

@@ -15,7 +15,7 @@ pub use relay::{ApiFault, ApiRelay};
 use serde_json::{Value, json};
 
 use crate::command::{Output, run};
-use crate::{Folder, Process, Tool, eventually};
+use crate::{Ca, Folder, Identity, Process, Tool, eventually};
 
 pub struct Kube {
     control_plane: ControlPlane,
@@ -44,6 +44,21 @@ impl Kube {
     pub async fn kubeconfig_for(&self, namespace: &str, account: &str) -> PathBuf {
         let token = self.kubectl(&["create", "token", account, "-n", namespace], "").await.expect_success().stdout;
         self.files.write(&format!("accounts/{namespace}/{account}"), self.control_plane.kubeconfig(token.trim()))
+    }
+
+    /// A kubeconfig with a client certificate and no token.
+    pub fn kubeconfig_with(&self, identity: &Identity) -> PathBuf {
+        let file = |name, content| self.files.write(&format!("user-{:08x}/{name}", rand::random::<u32>()), content);
+        let (certificate, key) = (file("certificate", identity.cert_chain.clone()), file("key", identity.key.clone()));
+        file(
+            "config",
+            self.control_plane.kubeconfig_of(json!({ "client-certificate": certificate, "client-key": key })),
+        )
+    }
+
+    /// The CA of the certificate, for the name `front-proxy`, with which the API server calls aggregated APIs.
+    pub fn front_proxy_ca(&self) -> &Ca {
+        &self.control_plane.front_proxy_ca
     }
 
     /// A ServiceAccount token as it will be once it has expired. The API issues none for less than ten minutes.

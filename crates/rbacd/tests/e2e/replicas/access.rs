@@ -1,17 +1,17 @@
 use std::path::Path;
 
-use rbacd_testkit::{Ca, Client, Folder, Output, Pod, Rbacd, Request, eventually, in_time};
+use rbacd_testkit::{Ca, Client, Output, Pod, Rbacd, Request, eventually, in_time};
 use reqwest::{Certificate, RequestBuilder};
 use serde_json::{Value, json};
 
 use super::fleet::{Fleet, SYSTEM, TLS_PORT, deploy};
 use crate::site::RBACD;
 
-async fn run_as(kubeconfig: &Path, args: &str) -> Output {
+pub async fn run_as(kubeconfig: &Path, args: &str) -> Output {
     Rbacd::new(RBACD).env("KUBECONFIG", kubeconfig).run(&args.split(' ').chain(["--kube"]).collect::<Vec<_>>()).await
 }
 
-async fn proxies_seen_by(kubeconfig: &Path) -> usize {
+pub async fn proxies_seen_by(kubeconfig: &Path) -> usize {
     run_as(kubeconfig, "status -o=json").await.expect_success().json()["proxies"].as_array().unwrap().len()
 }
 
@@ -48,31 +48,26 @@ pub async fn a_tenant_sees_only_its_namespace(fleet: &Fleet) {
 }
 
 pub async fn a_client_certificate_is_enough(fleet: &Fleet, users: &Ca) {
-    let (files, identity) = (Folder::new(), users.issue_user("operator"));
-    identity.write_to(&files);
-    let mut config: Value = serde_json::from_slice(&std::fs::read(fleet.kube.kubeconfig()).unwrap()).unwrap();
-    config["users"][0]["user"] = json!({"client-certificate": "cert-chain.pem", "client-key": "key.pem"});
-    let kubeconfig = files.write("config", config.to_string());
-    let refusal = run_as(&kubeconfig, "status").await.expect_code(1).stderr;
-    assert!(refusal.contains(&format!("create tokens for ServiceAccount {SYSTEM}/rbacd-status")), "{refusal}");
-
+    let kubeconfig = fleet.kube.kubeconfig_with(&users.issue_user("operator"));
     fleet
         .kubectl("create clusterrolebinding operator --clusterrole=cluster-admin --user=operator")
         .await
         .expect_success();
-    eventually("the operator is let in", async || run_as(&kubeconfig, "status").await.succeeded()).await;
-    assert_eq!(proxies_seen_by(&kubeconfig).await, 2);
+    eventually("the operator is let in", async || proxies_seen_by(&kubeconfig).await == 2).await;
 }
 
 pub async fn no_route_answers_without_a_good_token(fleet: &Fleet) {
     let (api, good) = (Caller::new(fleet).await, token(fleet, SYSTEM, "rbacd-status").await);
+    let relayed = "/apis/status.rbacd.io/v1/servers/rbacd/proxy/v1/proxies";
     let posts = ["/v1/rollout", "/v1/explain", "/internal/v1/rollout", "/internal/v1/feed"]
         .map(|route| api.post(route, json!({})));
-    for request in posts.into_iter().chain(["/v1/proxies", "/debug/syncz"].map(|route| api.get(route))) {
+    for request in posts.into_iter().chain(["/v1/proxies", "/debug/syncz", relayed].map(|route| api.get(route))) {
         let copy = || request.try_clone().unwrap();
-        for attempt in
-            [copy(), copy().bearer_auth(fleet.kube.expired(&good)), copy().header("x-rbacd-replica-key", "0")]
-        {
+        for attempt in [
+            copy().header("x-remote-user", "admin"),
+            copy().bearer_auth(fleet.kube.expired(&good)),
+            copy().header("x-rbacd-replica-key", "0"),
+        ] {
             assert_eq!(send(attempt).await.0, 401, "{request:?}");
         }
     }

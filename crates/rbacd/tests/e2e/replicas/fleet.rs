@@ -58,6 +58,10 @@ impl Fleet {
             );
             replica.args(flags.split(' ')).spawn()
         });
+        // Endpoints cannot be on loopback, so this is how the API server finds a replica.
+        let first = replicas[0].http_addr().ip();
+        let external = format!("create service externalname rbacd -n={SYSTEM} --external-name={first}");
+        kube.kubectl(&external.split(' ').collect::<Vec<_>>(), "").await.expect_success();
         let preferred = Arc::new(AtomicUsize::new(0));
         let service = balance(replicas.each_ref().map(Rbacd::xds_addr), preferred.clone()).await;
         let mut fleet = Self { proxies: Vec::new(), replicas: replicas.into(), kube, service, preferred };

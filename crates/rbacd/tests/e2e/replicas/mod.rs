@@ -1,6 +1,7 @@
 //! `serve --kube`, alone and as one of two, with the chart's permissions.
 
 mod access;
+mod aggregated;
 mod alone;
 mod conditions;
 mod failover;
