@@ -26,6 +26,7 @@ pub struct Layout {
     pub(crate) inbound: Vec<Inbound>,
     pub(crate) cluster_ranges: Arc<[IpNet]>,
     cert_dir: Option<String>,
+    pub(crate) revocations: tls::Revocations,
 }
 
 /// How some ports of the workload are served.
@@ -79,7 +80,12 @@ impl Layout {
             inbound: ports.into_iter().map(inbound).collect(),
             cluster_ranges: if node.role == Role::Sidecar { cluster_ranges.clone() } else { Arc::default() },
             cert_dir: node.cert_dir.clone(),
+            revocations: tls::Revocations::default(),
         }
+    }
+
+    pub fn revoking(self, revocations: &tls::Revocations) -> Self {
+        Self { revocations: revocations.clone(), ..self }
     }
 
     /// The HTTP chains that the listeners name.
@@ -125,6 +131,6 @@ impl Layout {
     }
 
     pub fn secrets(&self) -> Vec<Encoded> {
-        self.cert_dir.as_deref().map(tls::secrets).unwrap_or_default()
+        self.cert_dir.as_deref().map(|folder| tls::secrets(folder, &self.revocations)).unwrap_or_default()
     }
 }

@@ -36,6 +36,7 @@ pub use outbound::{Destination, DestinationName, Endpoint};
 pub use proto::Encoded;
 pub use rules::bearing_on;
 pub use salt::{salted_filter, salted_secret};
+pub use tls::Revocations;
 pub use xds_tls::XdsTls;
 
 /// The oldest Envoy with the `filter_chain` HTTP filter.

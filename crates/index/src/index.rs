@@ -41,6 +41,7 @@ pub struct Index {
     catalog: Catalog,
     loaded: bool,
     cluster_ranges: Option<Arc<[IpNet]>>,
+    revocations: rbacd_compile::Revocations,
     directory: Directory,
     plans: Interner<Profile, Plan>,
     frames: Interner<Layout, Frame>,
@@ -59,6 +60,7 @@ impl Index {
             options,
             loaded: false,
             cluster_ranges: None,
+            revocations: rbacd_compile::Revocations::default(),
             directory: Directory::default(),
             plans: Interner::default(),
             frames: Interner::default(),
@@ -109,6 +111,13 @@ impl Index {
         let ranges: Option<Arc<[IpNet]>> = Some(IpNet::aggregate(&ranges.to_vec()).into());
         if ranges != self.cluster_ranges {
             self.cluster_ranges = ranges;
+            self.assign(&self.proxies(None), now);
+        }
+    }
+
+    pub fn set_revocations(&mut self, revocations: rbacd_compile::Revocations, now: Timestamp) {
+        if revocations != self.revocations {
+            self.revocations = revocations;
             self.assign(&self.proxies(None), now);
         }
     }
@@ -251,7 +260,7 @@ impl Index {
         let profile = self.catalog.profile(workload);
         let layout = Layout::new(node, &profile, &self.cluster_ranges.clone().unwrap_or_default());
         let target = Target {
-            frame: self.frames.get(layout, Frame::new),
+            frame: self.frames.get(layout.revoking(&self.revocations), Frame::new),
             plan: self.plans.get(profile, |profile| Plan::new(profile, self.chains.clone())),
         };
         *precedent = self.catalog.workload(name).map(|known| Precedent {

@@ -69,7 +69,8 @@ pub fn chains(layout: &Layout, inbound: &Inbound, epochs: &Epochs) -> Vec<Filter
                 application_protocols: alpn.iter().map(|protocol| (*protocol).to_owned()).collect(),
                 ..Default::default()
             }),
-            transport_socket: (arrival == MutualTls).then(|| tls::inbound(&layout.mesh, transport)),
+            transport_socket: (arrival == MutualTls)
+                .then(|| tls::inbound(&layout.mesh, &layout.revocations, transport)),
             filters,
             ..Default::default()
         }
