@@ -110,7 +110,7 @@ impl Control {
         self.starting.subscribe()
     }
 
-    pub(crate) async fn until_ready(&self) {
+    pub async fn until_ready(&self) {
         self.loaded_mesh().await;
         self.starting.closed().await;
     }

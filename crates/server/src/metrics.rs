@@ -138,8 +138,8 @@ impl Control {
         self.metrics.registry.lock().register(name, help, metric);
     }
 
-    pub fn register_metrics_of(&self, authority: &rbacd_identity::Authority) {
-        authority.register_metrics(&mut self.metrics.registry.lock());
+    pub fn register_metrics_of(&self, ca: &rbacd_identity::CaMetrics) {
+        ca.register(&mut self.metrics.registry.lock());
     }
 
     pub(crate) fn metrics_text(&self) -> Result<String, std::fmt::Error> {

@@ -127,16 +127,21 @@ async fn serve(args: Args) -> Result<()> {
     let mut servers: JoinSet<Result<()>> = JoinSet::new();
     let (ads, api) = (listen(args.xds_addr, "--xds-addr")?, listen(args.http_addr, "--http-addr")?);
     tracing::info!(xds = %ads.local_addr()?, http = %api.local_addr()?, "listening");
-    servers.spawn(serve_ads(control.clone(), ads).err_into());
+    let mut plaintext_ads = serve_ads(control.clone(), ads).err_into().boxed();
     if let Some(client) = &kube {
         let (name, (address, tls_api)) =
             (args.replicas.name(api.local_addr()?), args.replicas.bind(api.local_addr()?)?);
         if let Some(serving) = args.tls.bind(client, &args.namespace, &args.input.revision, tls_api, &control, &stop)? {
             servers.spawn(serving);
+            // Served before the CA is loaded, a proxy would be told to drop its revocation lists.
+            let (control, stop) = (control.clone(), stop.clone());
+            let ready = stop.run_until_cancelled_owned(async move { control.until_ready().await });
+            plaintext_ads = ready.then(|_| plaintext_ads).boxed();
         }
         servers.spawn(join_replicas(control.clone(), client.clone(), &args.namespace, name, address).map(Ok));
         tokio::spawn(write_policy_status(control.clone()));
     }
+    servers.spawn(plaintext_ads);
     servers.spawn(serve_api(control.clone(), api).err_into());
 
     tokio::select! {
