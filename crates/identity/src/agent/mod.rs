@@ -4,6 +4,7 @@ mod admin;
 mod credentials;
 mod enrolment;
 mod envoy;
+mod rejection;
 mod status;
 
 use std::fs::{self, File, TryLockError};
@@ -58,7 +59,7 @@ impl Agent {
         };
         let first = Credentials::obtain(self.enrolment, self.work_dir.cert_dir());
         let Some(credentials) = stop.run_until_cancelled(first).await.transpose()? else { return Ok(()) };
-        let _renewal = AbortOnDropHandle::new(tokio::spawn(credentials.keep_fresh()));
+        let _renewal = AbortOnDropHandle::new(tokio::spawn(credentials.keep_fresh(admin.clone())));
 
         admin.check_vacant().await?;
         let bootstrap = self.work_dir.write(BOOTSTRAP_FILE, &self.bootstrap)?;
