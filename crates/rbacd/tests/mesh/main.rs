@@ -8,6 +8,7 @@ mod install;
 mod lab2;
 mod limits;
 mod traffic;
+mod trust;
 
 const RBACD: &str = env!("CARGO_BIN_EXE_rbacd");
 
