@@ -58,12 +58,13 @@ impl Fleet {
             );
             replica.args(flags.split(' ')).spawn()
         });
-        // Endpoints cannot be on loopback, so this is how the API server finds a replica.
-        let first = replicas[0].http_addr().ip();
-        let external = format!("create service externalname rbacd -n={SYSTEM} --external-name={first}");
-        kube.kubectl(&external.split(' ').collect::<Vec<_>>(), "").await.expect_success();
         let preferred = Arc::new(AtomicUsize::new(0));
-        let service = balance(replicas.each_ref().map(Rbacd::xds_addr), preferred.clone()).await;
+        let tls_ports = replicas.each_ref().map(|replica| (replica.http_addr().ip(), TLS_PORT).into());
+        let status_ip = balance(tls_ports, TLS_PORT, preferred.clone()).await.ip();
+        // Endpoints cannot be on loopback, so this is how the API server finds a replica.
+        let external = format!("create service externalname rbacd -n={SYSTEM} --external-name={status_ip}");
+        kube.kubectl(&external.split(' ').collect::<Vec<_>>(), "").await.expect_success();
+        let service = balance(replicas.each_ref().map(Rbacd::xds_addr), 15010, preferred.clone()).await;
         let mut fleet = Self { proxies: Vec::new(), replicas: replicas.into(), kube, service, preferred };
         for number in [0, 1] {
             fleet.replicas[number].wait_ready().await;
@@ -139,8 +140,8 @@ pub async fn condition(kube: &Kube, resource: &str, expected: &str) -> Value {
 }
 
 /// Like a Service, it chooses a replica for each connection.
-async fn balance(replicas: [SocketAddr; 2], preferred: Arc<AtomicUsize>) -> SocketAddr {
-    let listener = TcpListener::bind(Loopback::unique().port(15010)).await.unwrap();
+async fn balance(replicas: [SocketAddr; 2], port: u16, preferred: Arc<AtomicUsize>) -> SocketAddr {
+    let listener = TcpListener::bind(Loopback::unique().port(port)).await.unwrap();
     let address = listener.local_addr().unwrap();
     tokio::spawn(async move {
         while let Ok((mut proxy, _)) = listener.accept().await {
