@@ -41,6 +41,7 @@ CONDA_PACKAGES = (
     CondaPackage("kubernetes-client", "1.34.3", ("kubectl",), "KUBECTL"),
     CondaPackage("etcd", "3.4.16", ("etcd",), "ETCD"),
     CondaPackage("kubernetes-helm", "4.2.0", ("helm",), "HELM"),
+    CondaPackage("cargo-machete", "0.9.1", ("cargo-machete",), "CARGO_MACHETE"),
 )
 
 
