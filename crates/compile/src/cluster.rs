@@ -1,4 +1,4 @@
-//! Clusters toward the application and external authorizers.
+//! Clusters toward the application, and what all clusters share.
 
 use std::{net::IpAddr, time::Duration};
 
@@ -20,12 +20,8 @@ use envoy_types::pb::envoy::{
     },
 };
 use prost::Name;
-use rbacd_policy::{Authorizer, AuthorizerProtocol};
 
-use crate::{
-    Encoded,
-    proto::{duration, number, pack, socket_address},
-};
+use crate::proto::{duration, number, pack, socket_address};
 
 /// Capture lets traffic from this address reach the application.
 const SIDECAR_SOURCE: &str = "127.0.0.6";
@@ -38,22 +34,13 @@ pub enum HttpVersion {
     AsReceived,
 }
 
-pub fn authorizer_cluster(authorizer: &Authorizer) -> Encoded {
-    let name = authorizer_cluster_name(authorizer);
-    let host = authorizer.address.map_or(authorizer.host.clone(), |address| address.to_string());
-    let version = if authorizer.protocol == AuthorizerProtocol::Grpc { HttpVersion::Two } else { HttpVersion::One };
-    Encoded::new(&name, &speaking(version, to_host(&name, &host, authorizer.port)))
-}
-
-pub fn authorizer_cluster_name(authorizer: &Authorizer) -> String {
-    format!("outbound|{}||{}", authorizer.port, authorizer.host)
-}
-
 pub fn to_host(name: &str, host: &str, port: u16) -> Cluster {
     let cluster = to_endpoints(name, vec![endpoint(socket_address(host, port))]);
-    if host.parse::<IpAddr>().is_ok() {
-        return cluster;
-    }
+    if host.parse::<IpAddr>().is_ok() { cluster } else { looked_up(cluster) }
+}
+
+/// For endpoints that are names.
+pub fn looked_up(cluster: Cluster) -> Cluster {
     Cluster {
         cluster_discovery_type: Some(ClusterDiscoveryType::Type(DiscoveryType::StrictDns.into())),
         dns_lookup_family: DnsLookupFamily::V4Preferred.into(),
@@ -109,7 +96,7 @@ pub fn speaking(version: HttpVersion, mut cluster: Cluster) -> Cluster {
     cluster
 }
 
-fn base(name: &str, discovery: DiscoveryType) -> Cluster {
+pub fn base(name: &str, discovery: DiscoveryType) -> Cluster {
     // Envoy's default of 1024 would make a proxy that only authorizes shed load.
     let unlimited = Thresholds {
         max_connections: number(u32::MAX),

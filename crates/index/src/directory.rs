@@ -7,25 +7,34 @@ use std::{
 };
 
 use rbacd_compile::{Destination, DestinationName, Endpoint};
-use rbacd_policy::{Catalog, Change, Key, Kind, MtlsMode, Object, Protocol, Service, Workload, WorkloadKind};
+use rbacd_policy::{Catalog, Change, Kind, MtlsMode, Profile, Protocol, Service, Workload, WorkloadKind};
 use rbacd_xds::Resource;
 
-use crate::{Proxy, target::resource};
+use crate::{
+    Proxy,
+    owners::{Claims, Owner},
+    target::resource,
+};
 
 /// A sidecar's readiness and probes, which capture leaves alone.
 const AGENT_PORT: u16 = 15021;
 
 #[derive(Default)]
 pub(crate) struct Directory {
-    /// An address can have two owners for a moment, when a new Pod takes it over.
-    owners: HashMap<IpAddr, Vec<Object>>,
-    addresses: HashMap<Key, Vec<IpAddr>>,
+    pub claims: Claims,
     watched: HashMap<IpAddr, BTreeMap<DestinationName, Watched>>,
-    stale_addresses: BTreeSet<IpAddr>,
-    stale_namespaces: BTreeSet<Arc<str>>,
-    /// Those whose PeerAuthentications changed. One of them may be the root.
+    stale: Stale,
+    /// The namespaces whose PeerAuthentications changed. One of them may be the root.
     stale_modes: BTreeSet<Arc<str>>,
-    all_stale: bool,
+}
+
+/// What may lead elsewhere since a batch of changes.
+#[derive(Default)]
+pub(crate) struct Stale {
+    pub everything: bool,
+    pub namespaces: BTreeSet<Arc<str>>,
+    /// Those whose claims changed.
+    pub addresses: BTreeSet<IpAddr>,
 }
 
 struct Watched {
@@ -39,61 +48,48 @@ impl Directory {
         let (key, object) = match change {
             Change::Put(object) => (object.key(), Some(object)),
             Change::Remove(key) => (key.clone(), None),
-            Change::Mesh(_) => return self.all_stale = true,
+            Change::Mesh(_) => return self.stale.everything = true,
             Change::Keys(..) => return,
         };
         match key.kind {
-            Kind::AuthorizationPolicy | Kind::RequestAuthentication => return,
-            Kind::PeerAuthentication => {
-                self.stale_modes.insert(key.name.namespace);
-                return;
-            }
-            Kind::Workload(_) | Kind::Service => self.stale_namespaces.insert(key.name.namespace.clone()),
-        };
-        for address in self.addresses.remove(&key).unwrap_or_default() {
-            self.stale_addresses.insert(address);
-            let owners = self.owners.entry(address).or_default();
-            owners.retain(|owner| owner.key() != key);
-            if owners.is_empty() {
-                self.owners.remove(&address);
+            Kind::AuthorizationPolicy | Kind::RequestAuthentication => {}
+            Kind::PeerAuthentication => _ = self.stale_modes.insert(key.name.namespace),
+            Kind::Workload(_) | Kind::Service | Kind::ServiceEntry => {
+                self.stale.namespaces.insert(key.name.namespace.clone());
+                self.stale.addresses.extend(self.claims.set(key, object));
             }
         }
-        let (owner, addresses) = match object {
-            Some(owner @ Object::Workload(workload)) => (owner, workload.addresses.clone()),
-            Some(owner @ Object::Service(service)) => (owner, service.cluster_ips.clone()),
-            _ => return,
-        };
-        addresses.iter().for_each(|address| self.owners.entry(*address).or_default().push(owner.clone()));
-        self.addresses.insert(key, addresses);
     }
 
-    pub fn refresh(&mut self, catalog: &Catalog) {
-        let mut stale = std::mem::take(&mut self.stale_addresses);
-        self.all_stale |= self.stale_modes.contains(&*catalog.mesh().root_namespace);
-        self.stale_namespaces.append(&mut self.stale_modes);
-        let namespaces = std::mem::take(&mut self.stale_namespaces);
-        if std::mem::take(&mut self.all_stale) || self.watched.is_empty() {
-            stale = self.watched.keys().copied().collect();
+    pub fn refresh(&mut self, catalog: &Catalog) -> Stale {
+        let mut stale = std::mem::take(&mut self.stale);
+        stale.everything |= self.stale_modes.contains(&*catalog.mesh().root_namespace);
+        stale.namespaces.append(&mut self.stale_modes);
+        let mut addresses = BTreeSet::new();
+        if stale.everything || self.watched.is_empty() {
+            addresses.extend(self.watched.keys().copied());
         } else {
-            for namespace in namespaces {
-                stale.extend(catalog.workloads_in(&namespace).flat_map(|workload| &workload.addresses));
-                stale.extend(catalog.services_in(&namespace).flat_map(|service| &service.cluster_ips));
+            addresses.extend(&stale.addresses);
+            for namespace in &stale.namespaces {
+                addresses.extend(catalog.workloads_in(namespace).flat_map(|workload| &workload.addresses));
+                addresses.extend(catalog.services_in(namespace).flat_map(|service| &service.cluster_ips));
             }
         }
-        for address in stale {
+        for address in addresses {
             for (name, watched) in self.watched.get_mut(&address).into_iter().flatten() {
-                let cluster = cluster(&self.owners, catalog, *name);
+                let cluster = cluster(&self.claims, catalog, *name);
                 if cluster.version != watched.cluster.version {
                     watched.watchers.values().for_each(|proxy| proxy.set_destination(cluster.clone()));
                     watched.cluster = cluster;
                 }
             }
         }
+        stale
     }
 
     pub fn watch(&mut self, catalog: &Catalog, proxy: &Arc<Proxy>) {
         for name in proxy.wanted_destinations() {
-            let unwatched = || Watched { cluster: cluster(&self.owners, catalog, name), watchers: HashMap::new() };
+            let unwatched = || Watched { cluster: cluster(&self.claims, catalog, name), watchers: HashMap::new() };
             let watched = self.watched.entry(name.address.ip()).or_default().entry(name).or_insert_with(unwatched);
             watched.watchers.insert(proxy.serial, proxy.clone());
             proxy.set_destination(watched.cluster.clone());
@@ -115,20 +111,20 @@ impl Directory {
 }
 
 /// An address that nobody owns yet may be a new meshed Pod's, so it leads nowhere rather than to plaintext.
-fn cluster(owners: &HashMap<IpAddr, Vec<Object>>, catalog: &Catalog, name: DestinationName) -> Resource {
-    // Tenants write a WorkloadEntry's address themselves, so it never displaces a Pod or a Service.
-    let precedence = |owner: &&Object| match owner {
-        Object::Workload(workload) => {
-            (false, workload.kind == WorkloadKind::Pod, workload.running, workload.has_sidecar)
-        }
-        _ => (true, true, true, true),
-    };
-    let destination = match owners.get(&name.address.ip()).into_iter().flatten().max_by_key(precedence) {
-        Some(Object::Workload(workload)) => to_workloads(catalog, [(&**workload, name.address)], String::new()),
-        Some(Object::Service(service)) => to_service(catalog, service, name.address),
-        _ => Destination::default(),
+fn cluster(claims: &Claims, catalog: &Catalog, name: DestinationName) -> Resource {
+    let destination = match claims.owner(name.address.ip(), |_| true) {
+        Owner::Nobody => Destination::default(),
+        Owner::Service(service) => to_service(catalog, service, name.address),
+        Owner::Workloads(owners) => to_any_owner(catalog, &owners, name.address),
     };
     resource(destination.cluster(name))
+}
+
+/// It is one endpoint, with mTLS if any of them takes it, so that no claim can turn another's into plaintext.
+fn to_any_owner(catalog: &Catalog, owners: &[&Workload], address: SocketAddr) -> Destination {
+    let each = to_workloads(catalog, owners.iter().map(|owner| (*owner, address)), String::new());
+    let identities = each.endpoints.iter().flat_map(|endpoint| endpoint.identities.iter().cloned()).collect();
+    Destination { endpoints: vec![Endpoint { address, identities }], ..each }
 }
 
 fn to_service(catalog: &Catalog, service: &Service, dialled: SocketAddr) -> Destination {
@@ -164,17 +160,23 @@ fn to_workloads<'a>(
 ) -> Destination {
     let mut destination = Destination { sni, ..Default::default() };
     for (workload, address) in members {
-        let is_agent = workload.kind == WorkloadKind::Pod && address.port() == AGENT_PORT;
-        let is_captured = workload.has_sidecar && !is_agent && !workload.uncaptured_ports.contains(&address.port());
-        let profile = is_captured.then(|| catalog.profile(workload));
-        let mut identities = Vec::new();
-        if let Some(profile) = profile.filter(|profile| profile.mtls_mode(Some(address.port())) != MtlsMode::Disable) {
-            destination.needs_sniffing |= profile.protocol(address.port()) == Protocol::Sniffed;
-            identities.extend(
-                profile.mesh.own_trust_domains().map(|domain| format!("spiffe://{}", workload.principal(domain))),
-            );
-        }
+        let profile = mesh_profile(catalog, workload, address.port());
+        destination.needs_sniffing |=
+            profile.as_ref().is_some_and(|it| it.protocol(address.port()) == Protocol::Sniffed);
+        let identities = if profile.is_some() { identities(catalog, workload) } else { Vec::new() };
         destination.endpoints.push(Endpoint { address, identities });
     }
     destination
+}
+
+/// The profile of `workload`, if `port` of it takes mTLS.
+pub(crate) fn mesh_profile(catalog: &Catalog, workload: &Workload, port: u16) -> Option<Profile> {
+    let is_agent = workload.kind == WorkloadKind::Pod && port == AGENT_PORT;
+    let is_captured = workload.has_sidecar && !is_agent && !workload.uncaptured_ports.contains(&port);
+    is_captured.then(|| catalog.profile(workload)).filter(|profile| profile.mtls_mode(Some(port)) != MtlsMode::Disable)
+}
+
+/// The SPIFFE URIs, any of which `workload` may prove.
+pub(crate) fn identities(catalog: &Catalog, workload: &Workload) -> Vec<String> {
+    catalog.mesh().own_trust_domains().map(|domain| format!("spiffe://{}", workload.principal(domain))).collect()
 }

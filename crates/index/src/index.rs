@@ -3,6 +3,7 @@
 use std::{
     borrow::Cow,
     collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
+    net::IpAddr,
     slice,
     sync::Arc,
 };
@@ -10,10 +11,11 @@ use std::{
 use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
 use rbacd_compile::{Layout, NodeDescription, Role};
-use rbacd_policy::{Catalog, Change, Kind, Name, Profile, Reach, Shared, Workload};
+use rbacd_policy::{Catalog, Change, Kind, Name, Profile, Reach, Shared, Workload, WorkloadKind};
 
 use crate::{
     Hello, Proxy,
+    authorizers::{Authorizers, Call},
     cache::Interner,
     chain::Chains,
     directory::Directory,
@@ -43,6 +45,7 @@ pub struct Index {
     cluster_ranges: Option<Arc<[IpNet]>>,
     revocations: rbacd_compile::Revocations,
     directory: Directory,
+    authorizers: Authorizers,
     plans: Interner<Profile, Plan>,
     frames: Interner<Layout, Frame>,
     chains: Arc<Chains>,
@@ -62,6 +65,7 @@ impl Index {
             cluster_ranges: None,
             revocations: rbacd_compile::Revocations::default(),
             directory: Directory::default(),
+            authorizers: Authorizers::default(),
             plans: Interner::default(),
             frames: Interner::default(),
             chains: Arc::default(),
@@ -95,13 +99,19 @@ impl Index {
                 Reach::Everything => everything = true,
             }
         }
-        self.directory.refresh(&self.catalog);
+        let stale = self.directory.refresh(&self.catalog);
+        let turned = self.authorizers.refresh(&self.catalog, &self.directory.claims, &stale);
         let reached: Vec<Arc<Proxy>> = if everything {
             self.proxies(None)
         } else {
             let singly = workloads.iter().filter(|name| !namespaces.contains(&name.namespace));
             let claimants = singly.flat_map(|name| self.claimants(name).cloned());
-            namespaces.iter().flat_map(|namespace| self.proxies(Some(namespace))).chain(claimants).collect()
+            namespaces
+                .iter()
+                .flat_map(|namespace| self.proxies(Some(namespace)))
+                .chain(claimants)
+                .chain(turned)
+                .collect()
         };
         self.assign(&reached, now);
     }
@@ -185,13 +195,18 @@ impl Index {
         })
     }
 
+    /// Whether a Pod has this address.
+    pub fn is_pod_address(&self, address: IpAddr) -> bool {
+        self.directory.claims.claimants(address).any(|key| key.kind == Kind::Workload(WorkloadKind::Pod))
+    }
+
     pub(crate) fn was_deleted(&self, name: &Name) -> bool {
         self.deletions.contains(name)
     }
 
     fn remember_deletion(&mut self, change: &Change) {
         if let Change::Remove(key) = change
-            && !matches!(key.kind, Kind::Workload(_) | Kind::Service)
+            && !matches!(key.kind, Kind::Workload(_) | Kind::Service | Kind::ServiceEntry)
         {
             self.deletions.truncate(MAX_REMEMBERED_DELETIONS);
             self.deletions.push_front(key.name.clone());
@@ -209,6 +224,7 @@ impl Index {
     }
 
     fn forget(&mut self, workload: &Name, serial: u64) {
+        self.authorizers.unwatch(serial);
         let claimants = self.proxies.entry(workload.namespace.clone()).or_default();
         claimants.remove(&(workload.name.clone(), serial));
         if claimants.is_empty() {
@@ -230,7 +246,7 @@ impl Index {
 
     fn assignment<'a>(
         &mut self,
-        proxy: &Proxy,
+        proxy: &Arc<Proxy>,
         node: &'a NodeDescription,
         precedent: &mut Option<Precedent<'a>>,
     ) -> Assignment {
@@ -255,9 +271,19 @@ impl Index {
             return Assignment::Waiting;
         }
         if let Some(like) = precedent.as_ref().filter(|like| like.fits(workload, node)) {
+            self.authorizers.watch(&self.catalog, &self.directory.claims, proxy, like.call.as_ref());
             return Assignment::Serve(like.target.clone());
         }
-        let profile = self.catalog.profile(workload);
+        let mut profile = self.catalog.profile(workload);
+        let has_certificates = node.cert_dir.is_some();
+        let call =
+            profile.authorizer.clone().and_then(Result::ok).map(|authorizer| Call { authorizer, has_certificates });
+        self.authorizers.watch(&self.catalog, &self.directory.claims, proxy, call.as_ref());
+        // Left to fail, every check would count as an outage, and might fail open.
+        if call.as_ref().is_some_and(|call| self.authorizers.refuses(call)) {
+            profile.authorizer =
+                Some(Err("the authorizer takes only mTLS, and this proxy has no --cert-dir".to_owned()));
+        }
         let layout = Layout::new(node, &profile, &self.cluster_ranges.clone().unwrap_or_default());
         let target = Target {
             frame: self.frames.get(layout.revoking(&self.revocations), Frame::new),
@@ -266,6 +292,7 @@ impl Index {
         *precedent = self.catalog.workload(name).map(|known| Precedent {
             workload: known.clone(),
             node,
+            call,
             target: target.clone(),
         });
         Assignment::Serve(target)
@@ -276,6 +303,7 @@ impl Index {
 struct Precedent<'a> {
     workload: Shared<Workload>,
     node: &'a NodeDescription,
+    call: Option<Call>,
     target: Target,
 }
 

@@ -6,8 +6,8 @@ use std::{
 };
 
 use crate::{
-    AuthorizationPolicy, Key, KeySource, Keys, Kind, MeshConfig, Meta, Name, Object, PeerAuthentication,
-    RequestAuthentication, Service, Shared, Verdicts, Workload, WorkloadKind,
+    AuthorizationPolicy, Authorizer, Key, KeySource, Keys, Kind, MeshConfig, Meta, Name, Object, PeerAuthentication,
+    RequestAuthentication, Service, ServiceEntry, Shared, Verdicts, Workload, WorkloadKind,
 };
 
 /// Keeps one tenant from taking every turn at fetching.
@@ -41,6 +41,7 @@ pub(crate) struct Namespace {
     pub peer_authentications: ByName<PeerAuthentication>,
     pub request_authentications: ByName<RequestAuthentication>,
     pub services: ByName<Service>,
+    service_entries: ByName<ServiceEntry>,
     workloads: BTreeMap<(Arc<str>, WorkloadKind), Shared<Workload>>,
     key_sources: OnceLock<Arc<BTreeSet<KeySource>>>,
 }
@@ -52,6 +53,8 @@ pub struct Catalog {
     mesh: Shared<MeshConfig>,
     namespaces: BTreeMap<Arc<str>, Namespace>,
     keys: HashMap<KeySource, Keys>,
+    /// The namespaces that it was cut down to. `None` if it is whole.
+    visible: Option<BTreeSet<String>>,
 }
 
 impl Catalog {
@@ -99,11 +102,13 @@ impl Catalog {
             (_, Some(Object::PeerAuthentication(new))) => put(&mut space.peer_authentications, own, new),
             (_, Some(Object::RequestAuthentication(new))) => put(&mut space.request_authentications, own, new),
             (_, Some(Object::Service(new))) => put(&mut space.services, own, new),
+            (_, Some(Object::ServiceEntry(new))) => put(&mut space.service_entries, own, new),
             (_, Some(Object::Workload(new))) => put(&mut space.workloads, (own, new.kind), new),
             (Kind::AuthorizationPolicy, None) => space.policies.remove(&own).is_some(),
             (Kind::PeerAuthentication, None) => space.peer_authentications.remove(&own).is_some(),
             (Kind::RequestAuthentication, None) => space.request_authentications.remove(&own).is_some(),
             (Kind::Service, None) => space.services.remove(&own).is_some(),
+            (Kind::ServiceEntry, None) => space.service_entries.remove(&own).is_some(),
             (Kind::Workload(kind), None) => space.workloads.remove(&(own, kind)).is_some(),
         };
         if kind == Kind::RequestAuthentication {
@@ -117,14 +122,22 @@ impl Catalog {
             Kind::Workload(_) => Reach::Workload(name),
             Kind::Service if self.is_provider_service(&name) => Reach::Everything,
             Kind::Service => Reach::Namespace(name.namespace),
+            Kind::ServiceEntry if self.is_provider_namespace(&name.namespace) => Reach::Everything,
             _ if *name.namespace == *self.mesh.root_namespace => Reach::Everything,
             _ => Reach::Namespace(name.namespace),
         }
     }
 
+    fn authorizers(&self) -> impl Iterator<Item = &Authorizer> {
+        self.mesh.providers.iter().flat_map(|provider| &provider.authorizer)
+    }
+
     fn is_provider_service(&self, name: &Name) -> bool {
-        let mut authorizers = self.mesh.providers.iter().flat_map(|provider| &provider.authorizer);
-        authorizers.any(|authorizer| authorizer.service_name().as_ref() == Some(name))
+        self.authorizers().any(|authorizer| authorizer.service_name().as_ref() == Some(name))
+    }
+
+    fn is_provider_namespace(&self, namespace: &str) -> bool {
+        self.authorizers().any(|authorizer| authorizer.namespace.as_deref() == Some(namespace))
     }
 
     /// With `Some`, that product is taken to enforce every workload.
@@ -157,7 +170,7 @@ impl Catalog {
 
     /// The namespaces that hold any object.
     pub fn namespaces(&self) -> impl Iterator<Item = &str> {
-        self.namespaces.keys().map(|name| &**name)
+        self.namespaces.keys().map(|name| &**name).filter(|name| !self.hides(name))
     }
 
     pub fn workload(&self, name: &Name) -> Option<&Shared<Workload>> {
@@ -181,11 +194,23 @@ impl Catalog {
         self.namespace(namespace).into_iter().flat_map(|space| space.services.values())
     }
 
+    pub fn service_entry(&self, name: &Name) -> Option<&Shared<ServiceEntry>> {
+        self.namespace(&name.namespace)?.service_entries.get(&name.name)
+    }
+
+    pub fn service_entries(&self) -> impl Iterator<Item = &Shared<ServiceEntry>> {
+        self.namespaces.values().flat_map(|space| space.service_entries.values())
+    }
+
+    pub(crate) fn service_entries_in(&self, namespace: &str) -> impl Iterator<Item = &Shared<ServiceEntry>> + use<'_> {
+        self.namespace(namespace).into_iter().flat_map(|space| space.service_entries.values())
+    }
+
     pub fn policy(&self, name: &Name) -> Option<&Shared<AuthorizationPolicy>> {
         self.namespace(&name.namespace)?.policies.get(&name.name)
     }
 
-    /// `None` for a workload or a Service too.
+    /// `None` for any other kind too.
     pub fn security_resource(&self, Key { kind, name }: &Key) -> Option<Object> {
         let (space, name) = (self.namespace(&name.namespace)?, &name.name);
         match kind {
@@ -194,7 +219,7 @@ impl Catalog {
             Kind::RequestAuthentication => {
                 space.request_authentications.get(name).cloned().map(Object::RequestAuthentication)
             }
-            Kind::Workload(_) | Kind::Service => None,
+            Kind::Workload(_) | Kind::Service | Kind::ServiceEntry => None,
         }
     }
 
@@ -231,18 +256,42 @@ impl Catalog {
         if namespace == root {
             return self.clone();
         }
+        let mut part = self.within(&[namespace, root]);
+        if let Some(space) = part.namespaces.get_mut(root) {
+            space.workloads.clear();
+        }
+        part
+    }
+
+    /// What someone may know who can read only `namespaces`. Of all others it keeps just the objects that the mesh's
+    /// providers name, without which their CUSTOM rules would seem to deny.
+    pub fn within(&self, namespaces: &[&str]) -> Self {
+        let own = namespaces.iter().filter_map(|name| self.namespaces.get_key_value(*name));
         let mut part = Self {
-            namespaces: BTreeMap::new(),
             revision: self.revision.clone(),
             verdicts: self.verdicts,
             mesh: self.mesh.clone(),
+            namespaces: own.map(|(name, space)| (name.clone(), space.clone())).collect(),
             keys: self.keys.clone(),
+            visible: Some(namespaces.iter().map(|name| (*name).to_owned()).collect()),
         };
-        part.namespaces.extend(self.namespace(namespace).map(|own| (namespace.into(), own.clone())));
-        let only_policies =
-            |root: &Namespace| Namespace { services: ByName::new(), workloads: BTreeMap::new(), ..root.clone() };
-        part.namespaces.extend(self.namespace(root).map(|space| (root.into(), only_policies(space))));
+        for authorizer in self.authorizers() {
+            let service = authorizer.service_name().and_then(|name| self.service(&name).cloned()).map(Object::Service);
+            let entry = self.entry_for(authorizer, None).cloned().map(Object::ServiceEntry);
+            for object in service.into_iter().chain(entry) {
+                part.apply(Change::Put(object));
+            }
+        }
         part
+    }
+
+    /// Whether it was cut down, and then says nothing about what exists in `namespace`.
+    pub fn hides(&self, namespace: &str) -> bool {
+        self.visible.as_ref().is_some_and(|visible| !visible.contains(namespace))
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.visible.is_none()
     }
 
     /// The key sets that some rule needs fetched.
@@ -278,6 +327,7 @@ impl Namespace {
             && self.peer_authentications.is_empty()
             && self.request_authentications.is_empty()
             && self.services.is_empty()
+            && self.service_entries.is_empty()
             && self.workloads.is_empty()
     }
 }

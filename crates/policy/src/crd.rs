@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     authentication, authorization,
-    document::Shape::{self, Integer, Open, Text},
+    document::Shape::{self, Integer, List, Open, Text},
     object::{SECURITY_GROUP, SECURITY_VERSIONS},
 };
 
@@ -15,20 +15,26 @@ const WORKLOAD_ENTRY: Shape = Open(&[
     ("serviceAccount", Text),
 ]);
 
+const SERVICE_ENTRY: Shape = Open(&[
+    ("hosts", List(&Text)),
+    ("ports", List(&Open(&[("name", Text), ("number", Integer), ("targetPort", Integer)]))),
+    ("resolution", Text),
+    ("endpoints", List(&WORKLOAD_ENTRY)),
+    ("workloadSelector", Open(&[("labels", Shape::Map(&Text))])),
+    ("subjectAltNames", List(&Text)),
+]);
+
 /// The definitions for a cluster that does not have Istio's.
 pub fn custom_resource_definitions() -> Vec<Value> {
     let security =
         |kind, plural, short, spec| definition(SECURITY_GROUP, &SECURITY_VERSIONS, [kind, plural, short], spec);
+    let networking = |names, spec| definition("networking.istio.io", &["v1", "v1beta1", "v1alpha3"], names, spec);
     vec![
         security("AuthorizationPolicy", "authorizationpolicies", "ap", &authorization::SPEC),
         security("PeerAuthentication", "peerauthentications", "pa", &authentication::peer::SPEC),
         security("RequestAuthentication", "requestauthentications", "ra", &authentication::request::SPEC),
-        definition(
-            "networking.istio.io",
-            &["v1", "v1beta1", "v1alpha3"],
-            ["WorkloadEntry", "workloadentries", "we"],
-            &WORKLOAD_ENTRY,
-        ),
+        networking(["WorkloadEntry", "workloadentries", "we"], &WORKLOAD_ENTRY),
+        networking(["ServiceEntry", "serviceentries", "se"], &SERVICE_ENTRY),
     ]
 }
 

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use crate::{
     Attachment, AuthorizationPolicy, Diagnostic, Meta, Name, Node, PeerAuthentication, Position, RequestAuthentication,
-    Service, Shared, Workload, WorkloadKind, authentication, authorization,
+    Service, ServiceEntry, Shared, Workload, WorkloadKind, authentication, authorization,
     diagnostic::Report,
     document::{
         Shape::{self, Any, Closed},
@@ -38,6 +38,7 @@ pub enum Kind {
     RequestAuthentication,
     Workload(WorkloadKind),
     Service,
+    ServiceEntry,
 }
 
 impl fmt::Display for Kind {
@@ -50,6 +51,7 @@ impl fmt::Display for Kind {
             Self::Workload(WorkloadKind::Entry) => "WorkloadEntry",
             Self::Workload(WorkloadKind::Template) => "Workload",
             Self::Service => "Service",
+            Self::ServiceEntry => "ServiceEntry",
         })
     }
 }
@@ -73,6 +75,7 @@ pub enum Object {
     RequestAuthentication(Shared<RequestAuthentication>),
     Workload(Shared<Workload>),
     Service(Shared<Service>),
+    ServiceEntry(Shared<ServiceEntry>),
 }
 
 impl Object {
@@ -83,6 +86,7 @@ impl Object {
             Self::RequestAuthentication(policy) => (Kind::RequestAuthentication, &policy.meta.name),
             Self::Workload(workload) => (Kind::Workload(workload.kind), &workload.name),
             Self::Service(service) => (Kind::Service, &service.name),
+            Self::ServiceEntry(entry) => (Kind::ServiceEntry, &entry.name),
         };
         Key { kind, name: name.clone() }
     }
@@ -93,7 +97,7 @@ impl Object {
             Self::AuthorizationPolicy(policy) => Some(&policy.attachment),
             Self::PeerAuthentication(policy) => Some(&policy.attachment),
             Self::RequestAuthentication(policy) => Some(&policy.attachment),
-            Self::Workload(_) | Self::Service(_) => None,
+            Self::Workload(_) | Self::Service(_) | Self::ServiceEntry(_) => None,
         }
     }
 
@@ -103,7 +107,7 @@ impl Object {
             Self::AuthorizationPolicy(policy) => Some(&policy.meta),
             Self::PeerAuthentication(policy) => Some(&policy.meta),
             Self::RequestAuthentication(policy) => Some(&policy.meta),
-            Self::Workload(_) | Self::Service(_) => None,
+            Self::Workload(_) | Self::Service(_) | Self::ServiceEntry(_) => None,
         }
     }
 }
@@ -163,6 +167,7 @@ fn read_into(document: &Node, file: &Option<Arc<str>>, reading: &mut Reading) {
         Kind::PeerAuthentication => security_resource!(PeerAuthentication, PEER_AUTHENTICATION),
         Kind::RequestAuthentication => security_resource!(RequestAuthentication, REQUEST_AUTHENTICATION),
         Kind::Service => Object::Service(Shared::new(Service::read(document, &mut report))),
+        Kind::ServiceEntry => Object::ServiceEntry(Shared::new(ServiceEntry::read(document))),
         Kind::Workload(WorkloadKind::Entry) => {
             Object::Workload(Shared::new(Workload::read_entry(document, &mut report)))
         }
@@ -200,6 +205,7 @@ fn classify(document: &Node, report: &mut Report) -> Option<Kind> {
         ("v1", "Pod") => return Some(Kind::Workload(WorkloadKind::Pod)),
         ("v1", "Service") => return Some(Kind::Service),
         (_, "WorkloadEntry") if group == "networking.istio.io" => return Some(Kind::Workload(WorkloadKind::Entry)),
+        (_, "ServiceEntry") if group == "networking.istio.io" => return Some(Kind::ServiceEntry),
         (_, "") if !api_version.is_empty() || document.entry("spec").is_some() => {
             let remedy = "add it, such as `kind: AuthorizationPolicy`";
             report.error(document.position, "missing-kind", "this document has no `kind`", remedy);

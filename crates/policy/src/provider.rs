@@ -2,8 +2,10 @@
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
+use jiff::Timestamp;
+
 use crate::{
-    Name, Node, Service,
+    Action, AuthorizationPolicy, Catalog, Name, Node, ServiceEntry, Shared,
     diagnostic::Report,
     document::Shape::{self, Any, Bool, Closed, Integer, List, Map, Open, Text},
     mesh::read_duration,
@@ -40,8 +42,10 @@ pub struct Provider {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Authorizer {
     pub host: String,
-    /// The cluster IP of its Service, once resolved. Without one the proxy looks `host` up in DNS.
-    pub address: Option<IpAddr>,
+    /// Of a `service` that is written NAMESPACE/HOST.
+    pub namespace: Option<String>,
+    /// The ServiceEntry that says where `host` is, once resolved.
+    pub entry: Option<Name>,
     pub port: u16,
     pub timeout: Duration,
     pub fail_open: bool,
@@ -105,30 +109,15 @@ impl Provider {
 
 impl Authorizer {
     /// The Service that a cluster-local host names.
-    pub(crate) fn service_name(&self) -> Option<Name> {
+    pub fn service_name(&self) -> Option<Name> {
         let (name, namespace) = self.host.strip_suffix(".svc.cluster.local")?.split_once('.')?;
         Some(Name::new(namespace, name))
     }
 
-    pub(crate) fn resolved(&self, service: Option<&Service>) -> Result<Self, String> {
-        let literal = self.host.parse().ok();
-        match (self.service_name(), service) {
-            (Some(name), None) => Err(format!("names the Service {name}, which does not exist")),
-            (_, Some(service)) => Ok(Self { address: service.cluster_ips.first().copied(), ..self.clone() }),
-            // Istio denies when it does not know a host. We try DNS, but a misspelt name must not fail open.
-            (None, None) => Ok(Self {
-                address: literal,
-                fail_open: self.fail_open && (literal.is_some() || self.host == "localhost"),
-                ..self.clone()
-            }),
-        }
-    }
-
     fn read(node: &Node, protocol: AuthorizerProtocol) -> Result<Self, String> {
         let service = node.get("service").string();
-        let host = service.split_once('/').map_or(service.as_str(), |(_, host)| host);
-        let is_host_name = Name::new("x", &host.to_ascii_lowercase().replace('_', "x")).is_legal();
-        if !is_host_name && host.parse::<IpAddr>().is_err() {
+        let (namespace, host) = service.split_once('/').map_or((None, &*service), |(own, host)| (Some(own), host));
+        if !is_host(host) {
             return Err("needs a `service` written HOST or NAMESPACE/HOST".to_owned());
         }
         let port = node.get("port").integer().filter(|port| *port != 0).ok_or("needs a `port` from 1 to 65535")?;
@@ -149,7 +138,8 @@ impl Authorizer {
         }
         Ok(Self {
             host: host.to_owned(),
-            address: None,
+            namespace: namespace.map(str::to_owned),
+            entry: None,
             port,
             timeout: timeout.ok_or("has a `timeout` that is no duration")?,
             fail_open: node.get("failOpen").is_true(),
@@ -157,6 +147,61 @@ impl Authorizer {
             body,
             protocol,
         })
+    }
+}
+
+fn is_host(text: &str) -> bool {
+    Name::new("x", &text.to_ascii_lowercase().replace('_', "x")).is_legal() || text.parse::<IpAddr>().is_ok()
+}
+
+impl Catalog {
+    /// `authorizer` as the CUSTOM ones among a workload's `policies` ask it, or why they cannot.
+    pub(crate) fn locate(
+        &self,
+        authorizer: &Authorizer,
+        policies: &[Shared<AuthorizationPolicy>],
+    ) -> Result<Authorizer, String> {
+        let service = authorizer.service_name();
+        if service.as_ref().is_some_and(|name| self.service(name).is_some()) {
+            return Ok(authorizer.clone());
+        }
+        let custom = policies.iter().filter(|policy| policy.action == Action::Custom);
+        let mut authors = custom.map(|policy| &*policy.meta.name.namespace);
+        let sole_author = authors.next().filter(|first| authors.all(|other| other == *first));
+        match (self.entry_for(authorizer, sole_author), service) {
+            (Some(entry), _) if entry.endpoints.iter().any(|endpoint| !is_host(&endpoint.host)) => {
+                Err("has a ServiceEntry with an endpoint that is neither an IP address nor a host name".to_owned())
+            }
+            (Some(entry), _) => Ok(Authorizer { entry: Some(entry.name.clone()), ..authorizer.clone() }),
+            (None, Some(name)) => Err(format!("names the Service {name}, which does not exist")),
+            // Istio denies when it does not know a host. We try DNS, but a misspelt name must not fail open.
+            (None, None) => {
+                let is_known = authorizer.host.parse::<IpAddr>().is_ok() || authorizer.host == "localhost";
+                Ok(Authorizer { fail_open: authorizer.fail_open && is_known, ..authorizer.clone() })
+            }
+        }
+    }
+
+    /// Whoever says where an authorizer is can answer for it. So an entry counts only in the namespace that the
+    /// provider names, or else in the root namespace, or in that of the `author` of all the rules that ask it.
+    pub(crate) fn entry_for(&self, authorizer: &Authorizer, author: Option<&str>) -> Option<&Shared<ServiceEntry>> {
+        let trusted = match authorizer.namespace.as_deref() {
+            Some(named) => [Some(named), None],
+            None => [Some(self.mesh().root_namespace.as_str()), author],
+        };
+        trusted.into_iter().flatten().find_map(|namespace| {
+            let entries = self.service_entries_in(namespace).filter(|entry| entry.locates(&authorizer.host));
+            entries.min_by_key(|entry| entry.created.unwrap_or(Timestamp::MAX))
+        })
+    }
+
+    /// Where the ServiceEntry of a resolved `authorizer` puts it, as a sentence.
+    pub fn whereabouts(&self, authorizer: &Authorizer) -> Option<String> {
+        let entry = self.service_entry(authorizer.entry.as_ref().filter(|name| !self.hides(&name.namespace))?)?;
+        let hosts: Vec<&str> = entry.endpoints.iter().map(|endpoint| endpoint.host.as_str()).collect();
+        let place =
+            if hosts.is_empty() { "says where it is".to_owned() } else { format!("puts it at {}", hosts.join(", ")) };
+        Some(format!("the authorizer is {}, and the ServiceEntry {} {place}", authorizer.host, entry.name))
     }
 }
 

@@ -34,15 +34,33 @@ pub(super) fn check(world: &World<'_>, policy: &AuthorizationPolicy, groups: &[&
             }
             Some(Ok(resolved)) => {
                 if provider.authorizer.as_ref().is_ok_and(|written| written.fail_open && !resolved.fail_open) {
-                    let message =
-                        format!("failOpen of {name:?} is ignored, since no Service is named {}", resolved.host);
+                    let message = format!(
+                        "failOpen of {name:?} is ignored, since no Service or ServiceEntry is named {}",
+                        resolved.host
+                    );
                     let remedy = "set `service` to NAME.NAMESPACE.svc.cluster.local or to an IP address";
                     out.warn(at, "fail-open-ignored", message, remedy);
                 }
+                ignored_entry(world, resolved, group, out);
                 unasked_on_tcp(policy, group, out);
             }
             None => {}
         }
+    }
+}
+
+fn ignored_entry(world: &World<'_>, authorizer: &Authorizer, group: &Group<'_>, out: &mut Findings<'_>) {
+    let (catalog, host) = (world.catalog, &authorizer.host);
+    if authorizer.entry.is_some() || authorizer.service_name().is_some() {
+        return;
+    }
+    if let Some(entry) = catalog.service_entries().find(|it| it.locates(host) && !catalog.hides(&it.name.namespace)) {
+        let message = format!(
+            "{group} does not use the ServiceEntry {} for {host}, since its namespace could then answer for the authorizer",
+            entry.name
+        );
+        let remedy = format!("to trust it, set the provider's `service` to {}/{host}", entry.name.namespace);
+        out.warn(out.meta.position, "ignored-service-entry", message, remedy);
     }
 }
 

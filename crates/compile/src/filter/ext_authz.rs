@@ -24,7 +24,7 @@ use super::{
     rbac::{CUSTOM_PREFIX, TCP_STAT_PREFIX, filter_name},
 };
 use crate::{
-    cluster::authorizer_cluster_name,
+    outbound::authorizer_cluster_name,
     proto::{duration, extension, matching},
     rules::Custom,
 };

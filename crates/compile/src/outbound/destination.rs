@@ -3,7 +3,10 @@ use std::{collections::BTreeSet, fmt, net::SocketAddr};
 use envoy_types::pb::envoy::{
     config::{
         cluster::v3::{Cluster, cluster::TransportSocketMatch},
-        core::v3::{Address, EnvoyInternalAddress, Metadata, address, envoy_internal_address::AddressNameSpecifier},
+        core::v3::{
+            Address, EnvoyInternalAddress, Metadata, TransportSocket, address,
+            envoy_internal_address::AddressNameSpecifier,
+        },
         endpoint::v3::LbEndpoint,
     },
     extensions::transport_sockets::{internal_upstream::v3::InternalUpstreamTransport, raw_buffer::v3::RawBuffer},
@@ -64,25 +67,31 @@ impl Destination {
     }
 
     fn to_endpoints(&self, name: &str) -> Cluster {
-        let meshed = || single_field("tlsMode", "istio");
-        let member = |member: &Endpoint| LbEndpoint {
-            metadata: (!member.identities.is_empty()).then(|| Metadata {
-                filter_metadata: [("envoy.transport_socket_match".to_owned(), meshed())].into(),
-                ..Default::default()
-            }),
-            ..endpoint(socket_address(member.address.ip(), member.address.port()))
-        };
+        let members = self
+            .endpoints
+            .iter()
+            .map(|it| member(socket_address(it.address.ip(), it.address.port()), !it.identities.is_empty()));
         let identities: BTreeSet<&str> =
             self.endpoints.iter().flat_map(|member| &member.identities).map(String::as_str).collect();
-        let mutual_tls = (!identities.is_empty()).then(|| TransportSocketMatch {
-            name: "mtls".to_owned(),
-            r#match: Some(meshed()),
-            transport_socket: Some(tls::outbound(identities.into_iter(), &self.sni)),
-        });
-        Cluster {
-            transport_socket_matches: mutual_tls.into_iter().collect(),
-            ..to_endpoints(name, self.endpoints.iter().map(member).collect())
-        }
+        let secured = (!identities.is_empty()).then(|| mutual_tls(tls::outbound(identities.into_iter(), &self.sni)));
+        Cluster { transport_socket_matches: secured.into_iter().collect(), ..to_endpoints(name, members.collect()) }
+    }
+}
+
+pub(super) fn member(address: Option<Address>, is_meshed: bool) -> LbEndpoint {
+    let metadata = is_meshed.then(|| Metadata {
+        filter_metadata: [("envoy.transport_socket_match".to_owned(), single_field("tlsMode", "istio"))].into(),
+        ..Default::default()
+    });
+    LbEndpoint { metadata, ..endpoint(address) }
+}
+
+/// Gives the meshed members of a cluster this socket.
+pub(super) fn mutual_tls(socket: TransportSocket) -> TransportSocketMatch {
+    TransportSocketMatch {
+        name: "mtls".to_owned(),
+        r#match: Some(single_field("tlsMode", "istio")),
+        transport_socket: Some(socket),
     }
 }
 

@@ -1,4 +1,6 @@
-//! A sidecar's outbound side. It handles bytes only, and holds just the destinations that it calls.
+//! The calls that a proxy makes: to an [`authorizer`], and for a sidecar's application.
+//!
+//! A sidecar handles bytes only, and holds just the destinations that it calls.
 //!
 //! ```text
 //! outside the cluster's ranges ─ PassthroughCluster
@@ -9,9 +11,11 @@
 //! The far side tells HTTP from TCP by ALPN, so for a sniffed port this side has to look first. It does so only
 //! then, because looking stalls a protocol whose server speaks first.
 
+mod authorizer;
 mod destination;
 mod listener;
 
+pub use authorizer::{AuthorizerEndpoint, authorizer_cluster, authorizer_cluster_name, authorizer_endpoints};
 pub use destination::{Destination, DestinationName, Endpoint};
 pub use listener::listeners;
 
