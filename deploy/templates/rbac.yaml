@@ -11,7 +11,7 @@ rules:
     resources: [authorizationpolicies, peerauthentications, requestauthentications]
     verbs: [list, watch]
   - apiGroups: [networking.istio.io]
-    resources: [workloadentries]
+    resources: [workloadentries, serviceentries]
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [pods, services, namespaces]

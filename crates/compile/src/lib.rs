@@ -25,14 +25,15 @@ mod xds_tls;
 
 pub use bootstrap::{Bootstrap, XdsProtocol};
 pub use chain::{AllowFilters, TcpChain, http_resource, refusing_resource, render};
-pub use cluster::authorizer_cluster;
 pub use drain::drained_ports;
 pub use json::RenderError;
 pub use layout::{Epochs, Layout};
 pub use listener::TCP_REPORT_INTERVAL;
 pub use names::{FilterName, Ports, TcpSlot};
 pub use node::{Exposure, HostPort, NodeDescription, Role};
-pub use outbound::{Destination, DestinationName, Endpoint};
+pub use outbound::{
+    AuthorizerEndpoint, Destination, DestinationName, Endpoint, authorizer_cluster, authorizer_endpoints,
+};
 pub use proto::Encoded;
 pub use rules::bearing_on;
 pub use salt::{salted_filter, salted_secret};

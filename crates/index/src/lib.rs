@@ -7,6 +7,7 @@
 //! The index only decides which target each proxy has. Compiling happens later, outside its lock, when the proxy's
 //! transport or a status reader first needs the bytes. Lock the index before a proxy, never after.
 
+mod authorizers;
 mod cache;
 mod chain;
 mod delivery;
@@ -14,6 +15,7 @@ mod directory;
 mod fleet;
 mod index;
 mod ledger;
+mod owners;
 mod proxy;
 mod rollout;
 mod status;

@@ -27,6 +27,7 @@ mod profile;
 mod profile_size;
 mod provider;
 mod service;
+mod service_entry;
 mod shared;
 mod workload;
 
@@ -53,5 +54,6 @@ pub use pattern::{Pattern, Template};
 pub use profile::{Profile, TokenRule, Transport};
 pub use provider::{Authorizer, AuthorizerProtocol, HttpAuthorizer, Provider, RequestBody};
 pub use service::{Protocol, Service, ServicePort, TargetPort};
+pub use service_entry::{EntryEndpoint, ServiceEntry};
 pub use shared::Shared;
 pub use workload::{ContainerPort, Workload, WorkloadKind};

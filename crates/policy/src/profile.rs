@@ -154,16 +154,17 @@ impl Catalog {
         let names: Vec<&str> = BTreeSet::from_iter(custom.map(|policy| policy.provider.as_str())).into_iter().collect();
         match names[..] {
             [] => None,
-            [name] => Some(self.resolve_provider(name).map_err(|reason| format!("the provider {name:?} {reason}"))),
+            [name] => {
+                Some(self.resolve_provider(name, policies).map_err(|reason| format!("the provider {name:?} {reason}")))
+            }
             _ => Some(Err(format!("a workload can have only one provider, but has {}", names.join(" and ")))),
         }
     }
 
-    fn resolve_provider(&self, name: &str) -> Result<Authorizer, String> {
+    fn resolve_provider(&self, name: &str, policies: &[Shared<AuthorizationPolicy>]) -> Result<Authorizer, String> {
         let provider = self.mesh().providers.iter().find(|provider| provider.name == name);
         let authorizer = provider.ok_or("is not in the mesh configuration")?.authorizer.as_ref()?;
-        let service = authorizer.service_name().and_then(|name| self.service(&name));
-        authorizer.resolved(service.map(|service| &**service))
+        self.locate(authorizer, policies)
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::net::IpAddr;
 
+use jiff::Timestamp;
+
 use crate::{
     Labels, Name, Node,
     diagnostic::Report,
@@ -30,6 +32,9 @@ pub struct Workload {
     pub kind: WorkloadKind,
     /// Tells a Pod from an earlier one of the same name. Empty in files.
     pub uid: String,
+    /// Of a WorkloadEntry only: together they show since when it can have had its address.
+    pub created: Option<Timestamp>,
+    pub generation: Option<i64>,
     pub labels: Labels,
     pub service_account: String,
     pub addresses: Vec<IpAddr>,
@@ -70,6 +75,8 @@ impl Workload {
             name,
             kind: WorkloadKind::Template,
             uid: String::new(),
+            created: None,
+            generation: None,
             labels,
             service_account: "default".to_owned(),
             addresses: Vec::new(),
@@ -141,6 +148,8 @@ impl Workload {
         let ports = spec.get("ports").entries().iter();
         Self {
             kind: WorkloadKind::Entry,
+            created: document.get("metadata").get("creationTimestamp").text().and_then(|text| text.parse().ok()),
+            generation: document.get("metadata").get("generation").integer(),
             ready: true,
             has_sidecar: labels.get("security.istio.io/tlsMode").is_some_and(|mode| mode == "istio"),
             labels,

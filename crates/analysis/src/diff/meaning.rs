@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use rbacd_policy::{
-    Attachment, Attribute, AuthorizationPolicy, Authorizer, Catalog, Condition, JwtRule, Kind, Name, Profile,
+    Attachment, Attribute, AuthorizationPolicy, Catalog, Condition, JwtRule, Kind, Name, Profile,
     RequestAuthentication, Rule, Workload,
 };
 
@@ -87,7 +87,7 @@ pub fn changes_of_capture(before: &Workload, after: &Workload) -> impl Iterator<
 pub fn outside_influences(before: &Profile, after: &Profile) -> Vec<String> {
     let mut reasons = Vec::new();
     if let (Some(Ok(old)), Some(Ok(new))) = (&before.authorizer, &after.authorizer)
-        && *old != (Authorizer { address: old.address, ..new.clone() })
+        && old != new
     {
         reasons.push("its external authorizer changes, and may answer differently".to_owned());
     }

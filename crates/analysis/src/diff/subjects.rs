@@ -67,5 +67,10 @@ fn populated<'a>(catalog: &'a Catalog, workloads: &[Shared<Workload>], donor: Op
     for object in workloads.iter().cloned().map(Object::Workload).chain(borrowed.cloned().map(Object::Service)) {
         populated.apply(Change::Put(object));
     }
+    for entry in donor.into_iter().flat_map(Catalog::service_entries) {
+        if catalog.service_entry(&entry.name).is_none() {
+            populated.apply(Change::Put(Object::ServiceEntry(entry.clone())));
+        }
+    }
     Cow::Owned(populated)
 }

@@ -139,6 +139,7 @@ impl Scene<'_> {
             }
             _ => {}
         }
+        notes.extend(self.profile.authorizer.iter().flatten().filter_map(|it| self.catalog.whereabouts(it)));
         notes.extend(notes_on_port(self.catalog, self.target, port));
         if question.from.is_some() && self.request.principal.is_none() {
             notes.push(format!("port {port} has mTLS disabled, so the calling workload sends plaintext"));

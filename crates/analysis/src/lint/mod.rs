@@ -83,7 +83,7 @@ fn lint_object(world: &World<'_>, idle: &IdleRules, object: &Object) -> Vec<Diag
             selection::attachment(world, &policy.attachment, &mut out);
             limits::key_sources(world, policy, &mut out);
         }
-        Object::Workload(_) | Object::Service(_) => {}
+        Object::Workload(_) | Object::Service(_) | Object::ServiceEntry(_) => {}
     }
     out.finish()
 }

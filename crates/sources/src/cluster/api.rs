@@ -64,6 +64,15 @@ impl Fault {
         Self::Unreachable(format!("no answer in {} s; it hangs, or throttles rbacd", waited.as_secs()))
     }
 
+    /// Whether it only means that there is no `resource` to read.
+    pub fn is_absence_of(&self, resource: &Resource) -> bool {
+        match self {
+            Self::NotServed => resource.is_optional(),
+            Self::Forbidden { verb: "list" } => resource.may_be_withheld(),
+            _ => false,
+        }
+    }
+
     pub fn state(&self) -> SourceState {
         match self {
             Self::NotServed | Self::Outdated | Self::Forbidden { .. } => SourceState::Invalid,

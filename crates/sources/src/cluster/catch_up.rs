@@ -7,7 +7,7 @@ use rbacd_policy::Name;
 use tokio::{sync::watch, time::timeout};
 
 use super::{
-    api::{Api, Fault, Inventory},
+    api::{Api, Inventory},
     item::Version,
     mirror::Mirror,
     resource::{Content, Resource},
@@ -75,7 +75,7 @@ async fn goals(api: &Api, resources: &[Resource], namespaces: &[String]) -> Resu
 
 async fn goal(api: &Api, resource: &Resource, index: usize, namespace: Option<String>) -> Result<Goal, String> {
     let inventory = match api.inventory(resource, namespace.as_deref()).await {
-        Err(Fault::NotServed) if resource.is_optional() => {
+        Err(fault) if fault.is_absence_of(resource) => {
             Inventory { version: Version::MAX, newest: 0, names: Default::default() }
         }
         listed => listed.map_err(|fault| fault.describe(resource))?,

@@ -58,7 +58,7 @@ pub async fn read_cluster(client: kube::Client, options: &KubeOptions) -> Result
         let items = match list {
             Ok(list) => list.items,
             // No warning: most clusters that lack such a CRD have no use for it.
-            Err(Fault::NotServed) if resource.is_optional() => continue,
+            Err(fault) if fault.is_absence_of(resource) => continue,
             Err(fault) => return Err(fault.describe(resource)),
         };
         if let Content::MeshConfig(name) = &resource.content

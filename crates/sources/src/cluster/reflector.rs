@@ -41,10 +41,10 @@ impl Reflector {
             if started.elapsed() > LONGEST_PAUSE {
                 (pause, missing_since) = (FIRST_PAUSE, None);
             }
-            missing_since = missing_since.or(Some(Instant::now())).filter(|_| fault == Fault::NotServed);
+            missing_since = missing_since.or(Some(Instant::now())).filter(|_| fault.is_absence_of(&self.resource));
             let is_gone = missing_since.is_some_and(|since| !was_served || since.elapsed() > CRD_GRACE);
             match fault {
-                Fault::NotServed if is_gone && self.resource.is_optional() => {
+                _ if is_gone => {
                     was_served = false;
                     self.report(Report::NotInstalled).await;
                 }

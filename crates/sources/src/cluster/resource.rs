@@ -38,6 +38,7 @@ impl Resource {
             of(Kind::Workload(WorkloadKind::Pod), "pods", ""),
             of(Kind::Service, "services", ""),
             of(Kind::Workload(WorkloadKind::Entry), "workloadentries", "networking.istio.io"),
+            of(Kind::ServiceEntry, "serviceentries", "networking.istio.io"),
         ];
         if options.mesh_config.is_none() {
             let named = options.mesh_config_map.clone();
@@ -51,6 +52,11 @@ impl Resource {
     /// Whether a cluster without its CRD simply has none.
     pub fn is_optional(&self) -> bool {
         !self.group.is_empty() && !self.is_required
+    }
+
+    /// Few meshes need ServiceEntries, so rbacd's role may lack them.
+    pub fn may_be_withheld(&self) -> bool {
+        self.content == Content::Objects(Kind::ServiceEntry)
     }
 
     pub fn api_version(&self) -> String {
@@ -75,7 +81,7 @@ impl Resource {
 
     pub fn security_kind(&self) -> Option<Kind> {
         match self.content {
-            Content::Objects(Kind::Workload(_) | Kind::Service) | Content::MeshConfig(_) => None,
+            Content::Objects(Kind::Workload(_) | Kind::Service | Kind::ServiceEntry) | Content::MeshConfig(_) => None,
             Content::Objects(kind) => Some(kind),
         }
     }
@@ -88,7 +94,8 @@ impl Resource {
     }
 
     pub fn missing_warning(&self) -> Diagnostic {
-        let message = format!("the CRD {self} is not installed, so there are none");
+        let or_withheld = if self.may_be_withheld() { " or may not be listed" } else { "" };
+        let message = format!("the CRD {self} is not installed{or_withheld}, so there are none");
         Diagnostic::warning("missing-crd", message, "to use the kind, apply deploy/crds.yaml or Istio's CRDs")
     }
 }

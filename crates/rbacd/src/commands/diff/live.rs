@@ -33,6 +33,7 @@ pub fn applied(cluster: &Catalog, folder: &Catalog, all_namespaces: bool) -> Res
     let objects = (folder.policies().cloned().map(Object::AuthorizationPolicy))
         .chain(folder.peer_authentications().map(aged))
         .chain(folder.request_authentications().cloned().map(Object::RequestAuthentication))
+        .chain(folder.service_entries().cloned().map(Object::ServiceEntry))
         .chain(folder.namespaces().flat_map(|namespace| folder.services_in(namespace)).cloned().map(Object::Service));
     for object in objects {
         applied.apply(Change::Put(object));

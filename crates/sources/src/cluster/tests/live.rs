@@ -110,7 +110,8 @@ impl Story {
         let mut mesh = rule("", "configmaps");
         mesh["resourceNames"] = json!([if without == "istio" { "another" } else { "istio" }]);
         let security = rule("security.istio.io", "authorizationpolicies peerauthentications requestauthentications");
-        let rules = [security, rule("networking.istio.io", "workloadentries"), rule("", "pods services"), mesh];
+        let rules =
+            [security, rule("networking.istio.io", "workloadentries serviceentries"), rule("", "pods services"), mesh];
         let (api_version, metadata) = ("rbac.authorization.k8s.io/v1", json!({"name": "rbacd"}));
         let role = json!({"apiVersion": api_version, "kind": "ClusterRole", "metadata": metadata, "rules": rules});
         let binding = json!({
@@ -169,7 +170,7 @@ impl Story {
 
         self.set_mesh("mesh", "trustDomain: one.example").await;
         let health = health_becomes(&self.source, Healthy, "").await;
-        assert_eq!(health.diagnostics.iter().map(|found| &found.code).collect::<Vec<_>>(), ["missing-crd"; 3]);
+        assert_eq!(health.diagnostics.iter().map(|found| &found.code).collect::<Vec<_>>(), ["missing-crd"; 4]);
         let first = &self.seen.states()[0];
         assert_eq!((summary(first).as_str(), first.mesh().trust_domain.as_str()), ("a=1", "one.example"));
         assert_eq!(first.workload(&Name::new("shop", "orders")).unwrap().labels["app"], "orders");
