@@ -3,8 +3,9 @@
 mod log;
 mod order;
 mod plan;
+mod redact;
 mod resource;
 
 pub use log::{Log, LogError, MAX_REVISIONS, Revision};
-pub use plan::Plan;
+pub use plan::{Plan, RootRules};
 pub use resource::{Edit, PolicySet, Resource, ResourceKind, Step, Verb};

@@ -20,10 +20,12 @@ pub(crate) fn find_order(
     to: &Catalog,
     steps: &[Step],
     changes: &[Change],
+    gives_examples: bool,
     is_late: &dyn Fn() -> bool,
 ) -> Result<Order, String> {
     let taken = vec![false; steps.len()];
-    let mut search = Search { from, to, steps, changes, is_late, taken, dead_ends: HashSet::new(), obstacle: None };
+    let mut search =
+        Search { from, to, steps, changes, gives_examples, is_late, taken, dead_ends: HashSet::new(), obstacle: None };
     if let Some(mut order) = search.finish() {
         order.indices.reverse();
         order.warnings.reverse();
@@ -39,6 +41,8 @@ struct Search<'a> {
     to: &'a Catalog,
     steps: &'a [Step],
     changes: &'a [Change],
+    /// An example can be made from any rule that applies.
+    gives_examples: bool,
     is_late: &'a dyn Fn() -> bool,
     /// The state that the search is in.
     taken: Vec<bool>,
@@ -105,9 +109,13 @@ impl Search<'_> {
             return Safety::Unsafe;
         }
         let taken = self.changes.iter().zip(&self.taken).filter(|(_, taken)| **taken);
-        let between = crate::plan::with(self.from, taken.map(|(change, _)| change.clone()));
+        let between = self.from.with(taken.map(|(change, _)| change.clone()));
         let edit = &self.steps[last].edit;
         let obstacle = match find_opening(&between, self.from, self.to, DEFAULT_BUDGET) {
+            Ok(Some(_)) if !self.gives_examples => {
+                format!("after `{edit}`, a request would pass that both sets refuse")
+            }
+            Err(_) if !self.gives_examples => format!("after `{edit}`, rbacd cannot decide what would pass"),
             Ok(Some(Opening { workload, request })) => {
                 format!("after `{edit}`, {workload} would let through {}, which both sets refuse", json!(request))
             }
@@ -118,6 +126,11 @@ impl Search<'_> {
                 else {
                     return Safety::Safe;
                 };
+                if !self.gives_examples {
+                    return Safety::Interrupts(format!(
+                        "for a moment after `{edit}`, a request is refused that both sets allow"
+                    ));
+                }
                 return Safety::Interrupts(format!(
                     "for a moment after `{edit}`, {workload} refuses {}, which both sets allow",
                     json!(request)

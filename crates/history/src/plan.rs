@@ -7,7 +7,7 @@ use rbacd_analysis::diff::{DEFAULT_BUDGET, Diff, DrainedPorts, compare};
 use rbacd_policy::{Catalog, Change, Key, Name, Node, read_document};
 use serde_json::json;
 
-use crate::{PolicySet, Resource, ResourceKind, Step, Verb, order::find_order};
+use crate::{PolicySet, Resource, ResourceKind, Step, Verb, order::find_order, redact::redact};
 
 const MAX_STEPS: usize = 1_000;
 
@@ -20,12 +20,20 @@ pub struct Plan {
     pub refusal: Option<String>,
 }
 
+/// Whether a plan's reader may see the policies of the root namespace. They count for its safety either way.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RootRules {
+    Shown,
+    Hidden,
+}
+
 impl Plan {
     /// From what `now` holds in `namespace` to `target`. The search gives up once `is_late` says so.
     pub fn new(
         now: &Catalog,
         namespace: &str,
         target: &PolicySet,
+        root_rules: RootRules,
         drained_ports: DrainedPorts,
         is_late: &dyn Fn() -> bool,
     ) -> Self {
@@ -33,13 +41,18 @@ impl Plan {
         // The search tries this order first. It has few changes of kind, each of which costs a wait.
         steps.sort_by_key(|step| (step.edit.kind, step.edit.verb));
         let changes: Vec<Change> = steps.iter().map(|step| change(namespace, step)).collect();
-        let then = with(now, changes.iter().cloned());
-        let diff = compare(now, &then, DEFAULT_BUDGET, drained_ports);
+        let then = now.with(changes.iter().cloned());
+        let mut diff = compare(now, &then, DEFAULT_BUDGET, drained_ports);
+        let has_root_rules = now.security_resources_in(&now.mesh().root_namespace).next().is_some();
+        let gives_examples = root_rules == RootRules::Shown || !has_root_rules;
+        if !gives_examples {
+            diff = redact(diff, now, &then, namespace, drained_ports);
+        }
         let order = match steps.len() {
             ..=MAX_STEPS => check_ages(&then, namespace, target, &steps, is_late),
             count => Err(format!("it takes {count} writes, and the limit is {MAX_STEPS}")),
         }
-        .and_then(|()| find_order(now, &then, &steps, &changes, is_late));
+        .and_then(|()| find_order(now, &then, &steps, &changes, gives_examples, is_late));
         match order {
             Ok(order) => {
                 let steps = order.indices.into_iter().map(|index| steps[index].clone()).collect();
@@ -48,12 +61,6 @@ impl Plan {
             Err(reason) => Self { diff, steps, warnings: Vec::new(), refusal: Some(reason) },
         }
     }
-}
-
-pub(crate) fn with(catalog: &Catalog, changes: impl IntoIterator<Item = Change>) -> Catalog {
-    let mut changed = catalog.clone();
-    changes.into_iter().for_each(|change| drop(changed.apply(change)));
-    changed
 }
 
 /// An update keeps a resource's age, and a creation makes it the newest.
@@ -80,7 +87,7 @@ fn check_ages(
     if target.resources().filter(is_peer).count() < 2 {
         return Ok(());
     }
-    let recorded = with(then, target.resources().filter(is_peer).filter_map(|it| put(namespace, it, it.created)));
+    let recorded = then.with(target.resources().filter(is_peer).filter_map(|it| put(namespace, it, it.created)));
     // Any of those that are created may turn out the oldest of them.
     let created = steps.iter().filter(|step| step.edit.verb == Verb::Create).flat_map(|step| &step.after);
     let just_before_the_rest = Timestamp::from_second(Timestamp::MAX.as_second() - 1).ok();
@@ -89,9 +96,11 @@ fn check_ages(
         if is_late() {
             return Err("there was no time to check all its PeerAuthentications".to_owned());
         }
-        let diff = compare(&recorded, &with(then, first), DEFAULT_BUDGET, |_, _| BTreeSet::new());
+        let diff = compare(&recorded, &then.with(first), DEFAULT_BUDGET, |_, _| BTreeSet::new());
         let workloads = diff.changes.iter().map(|it| &it.workload).chain(diff.unknown.iter().map(|it| &it.workload));
         if let Some(workload) = workloads.min() {
+            // One that was made up from selectors may be named after the root's.
+            let workload = then.workload(workload).map_or("a workload".to_owned(), |it| it.name.to_string());
             return Err(format!(
                 "several PeerAuthentications select {workload}; the oldest counts, and a rollback cannot restore ages"
             ));

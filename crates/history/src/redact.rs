@@ -9,8 +9,6 @@ use rbacd_analysis::diff::{self, DEFAULT_BUDGET, Diff, DrainedPorts, Effect, Not
 use rbacd_policy::{Action, Attachment, Catalog, Change, DryRun, Key, Name, Object, Shared, evaluate};
 use serde_json::json;
 
-use crate::plan::with;
-
 const WHY: &str = "the details depend on policies of the root namespace, which you may not read";
 /// These say only what happens to a workload, and quote no rule.
 const PLAIN_NOTICES: [&str; 4] = ["default-deny-on", "default-deny-off", "drain", "cut-short"];
@@ -34,7 +32,11 @@ pub(crate) fn redact(whole: Diff, now: &Catalog, then: &Catalog, namespace: &str
     }
     for doubt in &whole.unknown {
         let is_own = own.unknown.iter().any(|it| (&it.workload, &it.reason) == (&doubt.workload, &doubt.reason));
-        unknown.insert(if is_own { (doubt.workload.clone(), doubt.reason.clone()) } else { (shown(&doubt.workload), WHY.to_owned()) });
+        unknown.insert(if is_own {
+            (doubt.workload.clone(), doubt.reason.clone())
+        } else {
+            (shown(&doubt.workload), WHY.to_owned())
+        });
     }
     let is_plain = |notice: &Notice| {
         PLAIN_NOTICES.contains(&notice.code) || own.notices.iter().any(|own| own.message == notice.message)
@@ -70,7 +72,7 @@ fn without_root_rules(catalog: &Catalog) -> Catalog {
         Object::AuthorizationPolicy(Shared::new(policy))
     });
     let removals = catalog.security_resources_in(root).map(|(kind, meta)| Key { kind, name: meta.name.clone() });
-    with(catalog, removals.map(Change::Remove).chain(modes.chain(default_deny).map(Change::Put)))
+    catalog.with(removals.map(Change::Remove).chain(modes.chain(default_deny).map(Change::Put)))
 }
 
 fn by_workload(changes: &[diff::Change]) -> BTreeMap<&Name, Vec<&diff::Change>> {

@@ -136,14 +136,9 @@ struct Search<'a> {
 impl Search<'_> {
     fn endpoints(&mut self) -> Vec<Found> {
         let (catalog, Authorizer { host, port, entry, .. }) = (self.catalog, self.authorizer);
-        let named = entry.clone().or_else(|| self.authorizer.service_name());
-        let Some(name) = named else { return self.at_host(host, *port) };
+        let Some(name) = entry else { return self.at_host(host, *port) };
         self.namespaces.insert(name.namespace.clone());
-        let found = match entry {
-            Some(_) => catalog.service_entry(&name).map(|entry| self.of_entry(entry)),
-            None => catalog.service(&name).map(|service| self.of_service(service, *port)),
-        };
-        found.unwrap_or_default()
+        catalog.service_entry(name).map(|entry| self.of_entry(entry)).unwrap_or_default()
     }
 
     fn of_service(&self, service: &Service, port: u16) -> Vec<Found> {
@@ -163,7 +158,7 @@ impl Search<'_> {
             return found;
         }
         // The cluster's service proxy or DNS picks the endpoint, which may then be any of the members.
-        vec![self.any_of(&members, cluster_ip.as_deref().unwrap_or(&self.authorizer.host), port)]
+        vec![self.any_of(&members, &cluster_ip.unwrap_or_else(|| service.host()), port)]
     }
 
     fn of_entry(&mut self, entry: &ServiceEntry) -> Vec<Found> {
@@ -191,6 +186,12 @@ impl Search<'_> {
 
     /// A tenant's WorkloadEntry is not believed: by calling the address meshed, it could make every check fail open.
     fn at_host(&mut self, host: &str, port: u16) -> Vec<Found> {
+        if let Some(name) = Service::named_by(host) {
+            self.namespaces.insert(name.namespace.clone());
+            if let Some(service) = self.catalog.service(&name) {
+                return self.of_service(service, port);
+            }
+        }
         let Ok(address) = host.parse() else { return vec![self.any_of(&[], host, port)] };
         self.addresses.insert(address);
         self.namespaces.extend(self.claims.claimants(address).map(|key| key.name.namespace.clone()));

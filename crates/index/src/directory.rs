@@ -180,3 +180,6 @@ pub(crate) fn mesh_profile(catalog: &Catalog, workload: &Workload, port: u16) ->
 pub(crate) fn identities(catalog: &Catalog, workload: &Workload) -> Vec<String> {
     catalog.mesh().own_trust_domains().map(|domain| format!("spiffe://{}", workload.principal(domain))).collect()
 }
+
+#[cfg(test)]
+mod tests;

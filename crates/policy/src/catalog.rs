@@ -86,6 +86,13 @@ impl Catalog {
         }
     }
 
+    /// A copy with `changes` applied.
+    pub fn with(&self, changes: impl IntoIterator<Item = Change>) -> Self {
+        let mut changed = self.clone();
+        changes.into_iter().for_each(|change| drop(changed.apply(change)));
+        changed
+    }
+
     fn users_of(&self, source: &KeySource) -> Reach {
         if self.is_fetched_for(&self.mesh.root_namespace, source) {
             return Reach::Everything;

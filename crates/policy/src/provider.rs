@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 use jiff::Timestamp;
 
 use crate::{
-    Action, AuthorizationPolicy, Catalog, Name, Node, ServiceEntry, Shared,
+    Action, AuthorizationPolicy, Catalog, Name, Node, Service, ServiceEntry, Shared,
     diagnostic::Report,
     document::Shape::{self, Any, Bool, Closed, Integer, List, Map, Open, Text},
     mesh::read_duration,
@@ -110,8 +110,7 @@ impl Provider {
 impl Authorizer {
     /// The Service that a cluster-local host names.
     pub fn service_name(&self) -> Option<Name> {
-        let (name, namespace) = self.host.strip_suffix(".svc.cluster.local")?.split_once('.')?;
-        Some(Name::new(namespace, name))
+        Service::named_by(&self.host)
     }
 
     fn read(node: &Node, protocol: AuthorizerProtocol) -> Result<Self, String> {

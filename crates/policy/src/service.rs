@@ -67,6 +67,12 @@ impl Service {
         format!("{}.{}.svc.cluster.local", self.name.name, self.name.namespace)
     }
 
+    /// The reverse of `host`.
+    pub fn named_by(host: &str) -> Option<Name> {
+        let (name, namespace) = host.strip_suffix(".svc.cluster.local")?.split_once('.')?;
+        Some(Name::new(namespace, name))
+    }
+
     pub(crate) fn read(document: &Node, report: &mut Report) -> Self {
         let (metadata, spec) = (document.get("metadata"), document.get("spec"));
         let listed = [spec.get("clusterIP")].into_iter().chain(spec.get("clusterIPs").items());

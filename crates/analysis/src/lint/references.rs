@@ -38,7 +38,7 @@ impl Reference<'_, '_, '_> {
     fn namespace(&mut self, text: &str) {
         let catalog = self.world.catalog;
         let known = || catalog.namespaces().chain([catalog.mesh().root_namespace.as_str()]);
-        let is_judged = !text.trim_matches('*').contains('*') && text.matches('*').count() < 2;
+        let is_judged = !text.trim_matches('*').contains('*') && text.matches('*').count() < 2 && !catalog.hides(text);
         if is_judged
             && !self.world.accounts().contains_key(text)
             && !known().any(|name| Pattern::of(text).matches(name))

@@ -30,6 +30,9 @@ pub(super) fn attachment(world: &World<'_>, attachment: &Attachment, out: &mut F
 fn selects_nothing(world: &World<'_>, attachment: &Attachment, out: &mut Findings<'_>) {
     let (namespace, selector) = (&*out.meta.name.namespace, &attachment.selector);
     let is_in_root = namespace == world.catalog.mesh().root_namespace;
+    if is_in_root && !world.catalog.is_whole() {
+        return;
+    }
     let place = if is_in_root { "any namespace" } else { namespace };
     let message = match selector.is_empty() {
         true => format!("there is no workload in {place}"),

@@ -1,13 +1,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
-use rbacd_history::Plan;
-use rbacd_policy::{Decision, DryRun, HttpRequest, Name, Request, evaluate};
+use rbacd_history::{Plan, RootRules};
+use rbacd_policy::{Change, Decision, DryRun, HttpRequest, MeshConfig, Name, Request, evaluate};
 use serde_json::{Value, json};
 
 use crate::{catalog, policy, resource, set};
 
 fn plan(from: &[Value], to: &[Value]) -> Plan {
-    Plan::new(&catalog(from), "shop", &set(to), |_, _| BTreeSet::new(), &|| false)
+    Plan::new(&catalog(from), "shop", &set(to), RootRules::Shown, |_, _| BTreeSet::new(), &|| false)
 }
 
 #[track_caller]
@@ -62,7 +62,7 @@ fn policies_that_swap_their_rules_are_refused_with_a_request() {
 fn a_search_that_runs_out_of_time_refuses() {
     let target = set(&[policy("a", "DENY", &["/x"]), policy("b", "DENY", &["/y"])]);
     assert!(
-        Plan::new(&catalog(&[]), "shop", &target, |_, _| BTreeSet::new(), &|| true)
+        Plan::new(&catalog(&[]), "shop", &target, RootRules::Shown, |_, _| BTreeSet::new(), &|| true)
             .refusal
             .unwrap()
             .contains("in time")
@@ -133,4 +133,54 @@ fn an_order_is_found_exactly_when_brute_force_finds_one() {
         }
     }
     assert!((1..100).contains(&refused), "{refused}");
+}
+
+fn in_root(mut resource: Value) -> Value {
+    resource["metadata"]["namespace"] = "istio-system".into();
+    resource
+}
+
+/// All that a reader is told of the way from `from` to `to`, beside `root`.
+fn told(root: &[Value], from: &[Value], to: &[Value], root_rules: RootRules) -> Value {
+    let plan = Plan::new(&catalog(&[root, from].concat()), "shop", &set(to), root_rules, |_, _| [].into(), &|| false);
+    json!({"diff": plan.diff, "warnings": plan.warnings, "refusal": plan.refusal})
+}
+
+#[test]
+fn a_tenants_plan_quotes_no_root_rule_and_hides_no_effect() {
+    let root = [in_root(policy("quince", "ALLOW", &["/quince"]))];
+    let lockdown = [policy("lockdown", "DENY", &["/*"])];
+    let swapped = |a, b| [policy("a", "DENY", &[a]), policy("b", "DENY", &[b])];
+    for (from, to, said) in [
+        (&lockdown[..], &[][..], "some requests gain access"),
+        (&[], &lockdown, "some requests lose access"),
+        (&swapped("/q*", "/r*"), &swapped("/r*", "/q*"), "provably safe"),
+        (&swapped("/r*", "/*e"), &swapped("/q*", "/r*"), ""),
+    ] {
+        let hidden = told(&root, from, to, RootRules::Hidden).to_string();
+        assert!(!hidden.contains("quince") && hidden.contains(said), "{hidden}");
+    }
+    assert!(told(&root, &lockdown, &[], RootRules::Shown).to_string().contains("quince"));
+}
+
+#[test]
+fn a_tenant_keeps_its_whole_diff_under_the_usual_mesh_wide_defaults() {
+    let root = [in_root(policy("quince", "ALLOW", &[])), in_root(peer("quince", "STRICT", 1))];
+    let [shown, hidden] =
+        [RootRules::Shown, RootRules::Hidden].map(|it| told(&root, &[], &[policy("open", "ALLOW", &["/a"])], it));
+    assert_eq!((&hidden, &hidden["diff"]["changes"][0]["effect"]), (&shown, &json!("gain")));
+}
+
+#[test]
+fn an_authorizer_of_another_namespace_counts_as_one_that_may_approve() {
+    let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"namespace": "login", "name": "gate"}});
+    let spec = json!({"action": "CUSTOM", "provider": {"name": "gate"}, "rules": [{}]});
+    let ask = resource("AuthorizationPolicy", "ask", spec);
+    let mesh =
+        "extensionProviders: [{name: gate, envoyExtAuthzGrpc: {service: gate.login.svc.cluster.local, port: 1}}]";
+    let now = catalog(&[service, ask.clone(), policy("guard", "DENY", &["/admin"])])
+        .with([Change::Mesh(MeshConfig::parse(mesh, None).0.unwrap())])
+        .reached_from("shop");
+    let plan = Plan::new(&now, "shop", &set(&[ask]), RootRules::Shown, |_, _| [].into(), &|| false);
+    assert!(plan.diff.changes.iter().any(|change| change.after == Decision::External), "{:?}", plan.diff);
 }

@@ -3,7 +3,10 @@
 use rbacd_testkit::eventually;
 use serde_json::{Value, json};
 
-use crate::install::{Mesh, pod, policy};
+use crate::{
+    install::{Mesh, pod, policy},
+    path,
+};
 
 const INJECT: &str = "sidecar.istio.io/inject";
 const REVISION: &str = "istio.io/rev";
@@ -102,6 +105,31 @@ pub async fn policies_are_validated(mesh: &Mesh) {
     let change = ["patch", "ap/stored", "--type=merge", "-p", r#"{"spec": {"action": "DENY"}}"#];
     mesh.cluster.kube.kubectl(&change, "").await.expect_code(1);
     mesh.apply(&policy("default", "kept", json!({}))).await;
+}
+
+pub async fn warnings_name_only_what_their_reader_may_read(mesh: &Mesh) {
+    mesh.kubectl(&["apply", "-n=default", "-f", &path("deploy/tenant-role.yaml")]).await;
+    mesh.namespace("bank", json!({})).await;
+    mesh.apply(&pod("bank", "ledger", json!({ "labels": { "tier": "vault" } }))).await;
+    let trial = policy("default", "p", json!({ "selector": { "matchLabels": { "tier": "vault" } } }));
+    eventually("an administrator is told", async || mesh.cluster.admit(&trial).await.stderr.contains("ledger")).await;
+    let as_tenant = ["create", "--dry-run=server", "--as=system:serviceaccount:default:policy-deployer", "-f", "-"];
+    let said = mesh.cluster.kube.kubectl(&as_tenant, &trial.to_string()).await.expect_success().stderr;
+    assert!(said.contains("selects-nothing") && !said.contains("ledger"), "{said}");
+
+    // A Pod that calls the port itself is not believed about who is asking.
+    let kind = json!({ "group": "security.istio.io", "version": "v1", "kind": "AuthorizationPolicy" });
+    let resource = json!({ "group": "security.istio.io", "version": "v1", "resource": "authorizationpolicies" });
+    let request = json!({
+        "uid": "1", "kind": kind, "resource": resource, "name": "p", "operation": "CREATE", "dryRun": true,
+        "userInfo": { "username": "admin", "groups": ["system:masters"] }, "object": trial,
+    });
+    let review = json!({ "apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request });
+    let (replica, review) = (&mesh.replicas[0], review.to_string());
+    let url = format!("https://{}:15017/validate", replica.ip);
+    let (_, said) =
+        replica.curl(&["--insecure", "--header", "content-type: application/json", "--data", &review, &url]).await;
+    assert!(said.contains(r#""allowed":true"#) && !said.contains("selects-nothing"), "{said}");
 }
 
 pub async fn only_deletions_and_status_pass_while_rbacd_is_down(mesh: &Mesh) {

@@ -13,7 +13,7 @@ use rbacd_evidence::{Coverage, Cursor, Decided, Evidence, Impact, Outcome, Selec
 use rbacd_policy::{Action, Name};
 use serde::{Deserialize, Serialize};
 
-use super::{ApiError, Viewer, off_thread, proxies::readable_namespaces};
+use super::{ApiError, Viewer, off_thread, proxies::readable_namespaces, redact::redact_unasked};
 use crate::{Control, Unasked};
 
 /// Between replicas only.
@@ -83,17 +83,23 @@ pub(super) async fn decisions(
         after: after.clone(),
         ..scope(&control, &viewer, filter.namespace, filter.workload).await?
     };
-    let Gathered { answer: evidence, unasked } = gather(&control, selection).await?;
+    let Gathered { answer: evidence, unasked } = gather(&control, &viewer, selection).await?;
     let root = control.index.read().catalog().mesh().root_namespace.clone();
-    let hidden = (!viewer.may_read(&root).await?).then(|| format!("ns[{root}]-"));
+    let (sees_all, readable_root) = (viewer.sees_all(), viewer.may_read(&root).await?.then_some(root));
     off_thread(move || {
         let mut decisions = rbacd_evidence::decisions(&evidence);
         let truncated = evidence.truncated || decisions.len() > limit;
         decisions.truncate(limit);
-        let rules = decisions.iter_mut().flat_map(|row| [&mut row.rule, &mut row.audit_rule]).flatten();
-        rules
-            .filter(|rule| hidden.as_ref().is_some_and(|it| rule.contains(it)))
-            .for_each(|it| *it = HIDDEN_RULE.into());
+        for row in decisions.iter_mut().filter(|_| !sees_all) {
+            // Kept decisions can be older than the present root namespace.
+            let is_readable =
+                |namespace: &str| *row.workload.namespace == *namespace || readable_root.as_deref() == Some(namespace);
+            for rule in [&mut row.rule, &mut row.audit_rule].into_iter().flatten() {
+                if namespace_of(rule).is_some_and(|namespace| !is_readable(namespace)) {
+                    *rule = HIDDEN_RULE.into();
+                }
+            }
+        }
         // A replica that did not answer is asked from the same place next time.
         let mut cursor = after.filter(|_| !unasked.is_empty()).unwrap_or_default();
         cursor.extend(evidence.cursor.clone());
@@ -121,7 +127,7 @@ pub(super) async fn dry_run(
     let namespace = Some(name.namespace.to_string()).filter(|own| *own != catalog.mesh().root_namespace);
     let selection = Selection { since_seconds, ..scope(&control, &viewer, namespace, None).await? };
     let in_view = selection.namespaces.clone();
-    let Gathered { answer: evidence, unasked } = gather(&control, selection).await?;
+    let Gathered { answer: evidence, unasked } = gather(&control, &viewer, selection).await?;
     let is_in_view = move |namespace: &str| in_view.as_ref().is_none_or(|names| names.contains(namespace));
     let answer = off_thread(move || rbacd_evidence::impact(&catalog, &policy, &evidence, is_in_view)).await?;
     Ok(Json(Gathered { answer, unasked }))
@@ -134,7 +140,7 @@ pub(super) async fn suggest(
 ) -> Result<Json<Gathered<Suggestion>>, ApiError> {
     require_loaded(&control)?;
     let selection = Selection { since_seconds, ..scope(&control, &viewer, namespace, workload).await? };
-    let Gathered { answer: evidence, unasked } = gather(&control, selection).await?;
+    let Gathered { answer: evidence, unasked } = gather(&control, &viewer, selection).await?;
     let catalog = control.index.read().catalog().clone();
     let answer = off_thread(move || rbacd_evidence::suggest(&catalog, &evidence)).await?;
     Ok(Json(Gathered { answer, unasked }))
@@ -173,12 +179,20 @@ async fn scope(
     Ok(Selection { namespaces, workload, ..Selection::default() })
 }
 
-async fn gather(control: &Arc<Control>, selection: Selection) -> Result<Gathered<Evidence>, ApiError> {
-    let others = control.replicas.ask::<Evidence>(Method::POST, PART_ROUTE, |ask| ask.json(&selection)).await;
+async fn gather(control: &Arc<Control>, viewer: &Viewer, selection: Selection) -> Result<Gathered<Evidence>, ApiError> {
+    let mut others = control.replicas.ask::<Evidence>(Method::POST, PART_ROUTE, |ask| ask.json(&selection)).await;
     let reader = control.clone();
     let mut answer = off_thread(move || reader.evidence.lock().read(&selection, Timestamp::now())).await?;
     others.answers.into_iter().for_each(|(_, other)| answer.merge(other));
+    if !viewer.sees_all() {
+        redact_unasked(&mut others.unasked);
+    }
     Ok(Gathered { answer, unasked: others.unasked })
+}
+
+/// Of a rule, as Envoy names it.
+fn namespace_of(rule: &str) -> Option<&str> {
+    Some(rule.split_once("ns[")?.1.split_once(']')?.0)
 }
 
 fn read_cursor(text: &str) -> Result<Cursor, ApiError> {

@@ -1,6 +1,6 @@
 //! `POST /v1/explain`: the verdict of the policies that this process serves.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use axum::{
     Json,
@@ -8,7 +8,7 @@ use axum::{
     http::StatusCode,
 };
 use rbacd_analysis::{Explanation, Question, explain};
-use rbacd_policy::Name;
+use rbacd_policy::{Labels, Name, Workload};
 
 use super::{ApiError, Viewer, off_thread, proxies::SOURCE_FAULT};
 use crate::Control;
@@ -26,12 +26,15 @@ pub(super) async fn post(
         return Err(ApiError(StatusCode::SERVICE_UNAVAILABLE, "rbacd has not loaded its policies yet".to_owned()));
     }
     let sees_all = viewer.sees_all();
-    if !sees_all {
-        check_names(&control, &viewer, &question).await?;
-    }
+    let readable = if sees_all { None } else { Some(needed_namespaces(&control, &viewer, &question).await?) };
     let answer = off_thread(move || {
         // A copy shares the objects, and a slow question then holds up no push.
-        let catalog = control.index.read().catalog().clone();
+        let catalog = match &readable {
+            Some(namespaces) => {
+                control.index.read().catalog().within(&Vec::from_iter(namespaces.iter().map(|it| &**it)))
+            }
+            None => control.index.read().catalog().clone(),
+        };
         let health = control.source.get().map(|source| source.health());
         explain(&catalog, &question).map(|mut answer| {
             let trouble = health.and_then(|health| health.message);
@@ -40,23 +43,31 @@ pub(super) async fn post(
             answer
         })
     });
-    let answer = answer.await?.map_err(|refusal| ApiError(StatusCode::BAD_REQUEST, refusal.to_string()))?;
-    // An explanation quotes the policies that apply, those of the root namespace too.
-    for policy in &answer.policies {
-        viewer.require(policy.name.split('/').next().unwrap_or_default()).await?;
-    }
-    Ok(Json(answer))
+    answer.await?.map(Json).map_err(|refusal| ApiError(StatusCode::BAD_REQUEST, refusal.to_string()))
 }
 
-/// `explain` itself would answer an unknown name with a similar one from any namespace.
-async fn check_names(control: &Control, viewer: &Viewer, question: &Question) -> Result<(), ApiError> {
+/// Those that an explanation would quote. It is refused unless the viewer may read them all.
+async fn needed_namespaces(
+    control: &Control,
+    viewer: &Viewer,
+    question: &Question,
+) -> Result<BTreeSet<Arc<str>>, ApiError> {
     let caller: Option<Name> = question.from.as_ref().and_then(|from| from.parse().ok());
-    let named = [(question.workload.clone(), question.labels.is_some())];
-    for (name, is_described) in named.into_iter().chain(caller.map(|name| (name, false))) {
-        viewer.require(&name.namespace).await?;
-        if !is_described && control.index.read().catalog().workload(&name).is_none() {
-            return Err(ApiError(StatusCode::BAD_REQUEST, format!("there is no workload {name}")));
-        }
+    let mut needed = BTreeSet::from_iter(caller.iter().chain([&question.workload]).map(|name| name.namespace.clone()));
+    // First, so that no answer depends on what another namespace holds.
+    for namespace in &needed {
+        viewer.require(namespace).await?;
     }
-    Ok(())
+    let mut authors: BTreeSet<Arc<str>> = {
+        let index = control.index.read();
+        let known = index.catalog().workload(&question.workload).map(|known| Workload::clone(known));
+        let mut workload = known.unwrap_or_else(|| Workload::described(question.workload.clone(), Labels::new()));
+        workload.labels = question.labels.clone().unwrap_or(workload.labels);
+        index.catalog().profile(&workload).resources().map(|(_, meta)| meta.name.namespace.clone()).collect()
+    };
+    for namespace in &authors {
+        viewer.require(namespace).await?;
+    }
+    needed.append(&mut authors);
+    Ok(needed)
 }

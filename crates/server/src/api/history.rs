@@ -8,7 +8,7 @@ use axum::{
     http::StatusCode,
 };
 use jiff::Timestamp;
-use rbacd_history::{Log, Plan, PolicySet, Revision, Step};
+use rbacd_history::{Log, Plan, PolicySet, Revision, RootRules, Step};
 use rbacd_policy::Name;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -90,6 +90,8 @@ pub(super) async fn get_plan(
             format!("{namespace} governs the whole mesh, so its diff needs the right to read every namespace");
         return Err(ApiError(StatusCode::FORBIDDEN, message));
     }
+    let root_rules =
+        if viewer.may_read(&now.mesh().root_namespace).await? { RootRules::Shown } else { RootRules::Hidden };
     let busy = |_| ApiError(StatusCode::TOO_MANY_REQUESTS, "other rollbacks are being planned; try again".to_owned());
     let turn = history.plans.clone().try_acquire_owned().map_err(busy)?;
     let deadline = Instant::now() + PLANNING_TIME;
@@ -101,7 +103,9 @@ pub(super) async fn get_plan(
             None => (log.sets().find(|(_, set)| !set.means_the_same(&present)))
                 .ok_or_else(|| ApiError(StatusCode::NOT_FOUND, format!("{namespace} has no earlier revision")))?,
         };
-        let plan = Plan::new(&now, &namespace, &target, rbacd_compile::drained_ports, &|| Instant::now() >= deadline);
+        let plan = Plan::new(&now, &namespace, &target, root_rules, rbacd_compile::drained_ports, &|| {
+            Instant::now() >= deadline
+        });
         warnings.extend(plan.warnings);
         Ok(Json(RollbackPlan {
             from: current,

@@ -13,7 +13,10 @@ use rbacd_policy::{Diagnostic, Name};
 use rbacd_sources::{KeyHealth, SourceHealth};
 use serde::{Deserialize, Serialize};
 
-use super::{ApiError, Viewer, off_thread};
+use super::{
+    ApiError, Viewer, off_thread,
+    redact::{redact_proxy, redact_unasked},
+};
 use crate::{Control, Unasked};
 
 const MAX_DIAGNOSTICS: usize = 200;
@@ -129,14 +132,9 @@ pub(super) async fn readable_namespaces(
 
 impl ProxyList {
     fn restrict_to(&mut self, namespaces: &BTreeSet<String>) {
-        let is_readable = |name: &Name| namespaces.contains(&*name.namespace);
-        self.proxies.retain(|proxy| proxy.workload.as_ref().is_some_and(is_readable));
-        for proxy in &mut self.proxies {
-            proxy.pending_policies.retain(is_readable);
-            if let Some(held) = &mut proxy.policies {
-                *held = held.iter().filter(|policy| is_readable(&policy.name)).cloned().collect();
-            }
-        }
+        self.proxies.retain(|proxy| proxy.workload.as_ref().is_some_and(|name| namespaces.contains(&*name.namespace)));
+        self.proxies.iter_mut().for_each(|proxy| redact_proxy(proxy, namespaces));
+        redact_unasked(&mut self.unasked);
         // These belong to no one namespace, and can quote any.
         self.key_sets.clear();
         if let Some(source) = &mut self.source {

@@ -83,13 +83,16 @@ impl Facts<'_> {
             (false, false) => "fail closed on it",
         };
         let mut message = format!("{enforcing} of {} proxies {verb}", enforcing + lagging);
-        if !laggards.is_empty() {
-            let named = laggards.iter().take(NAMED_LAGGARDS).map(|(workload, state)| format!("{workload} ({state})"));
-            message += &format!("; lagging: {}", named.collect::<Vec<_>>().join(", "));
-        }
-        if laggards.len() > NAMED_LAGGARDS {
-            message += &format!(" and {} more", laggards.len() - NAMED_LAGGARDS);
-        }
+        // Whoever reads a root policy may have no right to the other namespaces that it reaches.
+        let own = laggards.iter().filter(|(workload, _)| workload.namespace == self.meta.name.namespace);
+        let named: Vec<String> =
+            own.take(NAMED_LAGGARDS).map(|(workload, state)| format!("{workload} ({state})")).collect();
+        message += &match (named.len(), laggards.len() - named.len()) {
+            (0, 0) => String::new(),
+            (0, _) => "; `rbacd wait` names those that lag".to_owned(),
+            (_, 0) => format!("; lagging: {}", named.join(", ")),
+            (_, more) => format!("; lagging: {} and {more} more", named.join(", ")),
+        };
         if let Some(replica) = self.unasked {
             message += &format!("; replica {replica} could not be asked");
         }

@@ -8,7 +8,7 @@ use std::{io, sync::Arc};
 
 use axum::{
     Json, Router,
-    extract::{DefaultBodyLimit, State, rejection::JsonRejection},
+    extract::{ConnectInfo, DefaultBodyLimit, State, rejection::JsonRejection},
     http::StatusCode,
     routing::post,
 };
@@ -17,7 +17,7 @@ use kube::{
     api::DynamicObject,
     core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview},
 };
-use rbacd_identity::TlsListener;
+use rbacd_identity::{TlsListener, TlsPeer};
 use rbacd_mesh::inject::Injector;
 use serde_json::json;
 use tokio::sync::watch;
@@ -46,13 +46,16 @@ pub async fn serve_webhooks(
     let inject = async |State((injector, injections)): State<(Arc<Injector>, Outcomes)>, review| {
         answer(&injections, review, async |request| inject(&injector, &request)).await
     };
-    let validate = async |State((validator, validations)): State<(Arc<Validator>, Outcomes)>, review| {
-        answer(&validations, review, async |request| validator.review(&request).await).await
+    let validate = async |State((validator, validations)): State<(Arc<Validator>, Outcomes)>,
+                          ConnectInfo(peer): ConnectInfo<TlsPeer>,
+                          review| {
+        answer(&validations, review, async |request| validator.review(&request, peer.address.ip()).await).await
     };
     let routes = Router::new()
         .route("/inject", post(inject).with_state((Arc::new(injector), injections)))
         .route("/validate", post(validate).with_state((Arc::new(Validator::new(control)), validations)))
-        .layer(DefaultBodyLimit::max(LARGEST_REVIEW));
+        .layer(DefaultBodyLimit::max(LARGEST_REVIEW))
+        .into_make_service_with_connect_info::<TlsPeer>();
     axum::serve(listener, routes).with_graceful_shutdown(stop.cancelled_owned()).await
 }
 

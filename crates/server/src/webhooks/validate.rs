@@ -1,18 +1,19 @@
 //! `rbacd validate` for one resource on its way into the cluster.
 
-use std::{sync::Arc, time::Duration};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use kube::{ResourceExt, api::DynamicObject, core::admission::AdmissionResponse};
-use rbacd_analysis::validate_resource;
+use rbacd_analysis::{validate_resource, validate_resource_within};
 use rbacd_policy::{Diagnostic, Object, read_document};
 use serde_json::json;
 use tokio::{sync::Semaphore, task::spawn_blocking, time::timeout};
 
 use super::Request;
-use crate::Control;
+use crate::{Access, Control};
 
 /// Lints only advise. They may neither use up the API server's ten seconds nor take the processors from pushes.
 const LINT_TIMEOUT: Duration = Duration::from_secs(3);
+const REVIEW_TIMEOUT: Duration = Duration::from_secs(1);
 const CONCURRENT_LINTS: usize = 2;
 const MOST_FINDINGS: usize = 20;
 
@@ -26,7 +27,7 @@ impl Validator {
         Self { control, turns: Arc::new(Semaphore::new(CONCURRENT_LINTS)) }
     }
 
-    pub async fn review(&self, request: &Request) -> AdmissionResponse {
+    pub async fn review(&self, request: &Request, caller: IpAddr) -> AdmissionResponse {
         let mut response = AdmissionResponse::from(request);
         let is_edit =
             |new: &&DynamicObject| request.sub_resource.is_none() && new.metadata.deletion_timestamp.is_none();
@@ -36,7 +37,7 @@ impl Validator {
         let mut found = reading.diagnostics;
         let mut notes = Vec::new();
         if let Some((object, _)) = reading.objects.into_iter().next() {
-            match timeout(LINT_TIMEOUT, self.lint(object)).await {
+            match timeout(LINT_TIMEOUT, self.lint(object, request, caller)).await {
                 Ok(Some(all)) => found = all,
                 _ => notes.push("rbacd had no time for its lints; `rbacd validate --kube` shows them".to_owned()),
             }
@@ -48,15 +49,45 @@ impl Validator {
         if errors.is_empty() { response } else { response.deny(lines(&errors).join("\n")) }
     }
 
-    async fn lint(&self, object: Object) -> Option<Vec<Diagnostic>> {
+    async fn lint(&self, object: Object, request: &Request, caller: IpAddr) -> Option<Vec<Diagnostic>> {
+        let namespace = object.key().name.namespace;
+        // The API server shows no credentials, and a Pod that calls this port itself could pose as anyone.
+        let readable = if self.control.index.read().is_pod_address(caller.to_canonical()) {
+            Readable::Nothing
+        } else if self.sees_all(request).await {
+            Readable::Everything
+        } else {
+            Readable::OwnNamespace
+        };
         let (turn, control) = (self.turns.clone().acquire_owned().await.ok()?, self.control.clone());
         let work = move || {
             let _turn = turn;
             let catalog = control.index.read().catalog().clone();
-            validate_resource(&catalog, &object)
+            match readable {
+                Readable::Everything => validate_resource(&catalog, &object),
+                Readable::OwnNamespace => validate_resource_within(&catalog, &[&namespace], &object),
+                Readable::Nothing => validate_resource(&catalog.within(&[]), &object),
+            }
         };
         spawn_blocking(work).await.ok()
     }
+
+    async fn sees_all(&self, request: &Request) -> bool {
+        match self.control.access.get() {
+            Some(Access::Open) => true,
+            Some(Access::Kubernetes(reviews)) => {
+                matches!(timeout(REVIEW_TIMEOUT, reviews.sees_all(request.user_info.clone())).await, Ok(Ok(true)))
+            }
+            Some(Access::LoopbackOnly) | None => false,
+        }
+    }
+}
+
+/// What the warnings may draw on.
+enum Readable {
+    Everything,
+    OwnNamespace,
+    Nothing,
 }
 
 fn meaning(object: &DynamicObject) -> impl PartialEq {

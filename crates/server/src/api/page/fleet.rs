@@ -1,6 +1,7 @@
 //! `GET /page/fleet`: totals, and one screenful each of proxies and policies.
 
 use std::{
+    borrow::Cow,
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
@@ -21,6 +22,7 @@ use crate::{
     api::{
         ApiError, Viewer, off_thread,
         proxies::{SOURCE_FAULT, readable_namespaces},
+        redact::{redact_proxy, redact_unasked},
     },
 };
 
@@ -55,8 +57,14 @@ pub(super) async fn get(
         let may_read = |namespace: &str| readable.as_ref().is_none_or(|readable| readable.contains(namespace));
         let is_shown =
             |namespace: &str| may_read(namespace) && view.namespace.as_ref().is_none_or(|it| it == namespace);
-        let proxies: Vec<&ProxyStatus> =
-            snapshot.proxies.iter().filter(|proxy| is_shown(namespace_of(proxy))).collect();
+        let in_view = snapshot.proxies.iter().filter(|proxy| is_shown(namespace_of(proxy)));
+        let mut in_view: Vec<Cow<'_, ProxyStatus>> = in_view.map(Cow::Borrowed).collect();
+        let mut unasked = snapshot.unasked.clone();
+        if let Some(readable) = &readable {
+            in_view.iter_mut().for_each(|proxy| redact_proxy(proxy.to_mut(), readable));
+            redact_unasked(&mut unasked);
+        }
+        let proxies: Vec<&ProxyStatus> = in_view.iter().map(|proxy| &**proxy).collect();
 
         let claimed = snapshot.proxies.iter().map(namespace_of).filter(|namespace| !namespace.is_empty());
         let namespaces: BTreeSet<&str> = catalog.namespaces().chain(claimed).filter(|it| may_read(it)).collect();
@@ -71,7 +79,7 @@ pub(super) async fn get(
             "revision": revision,
             "namespaces": namespaces,
             "sourceFault": source_fault,
-            "unasked": snapshot.unasked,
+            "unasked": unasked,
             "states": ProxyState::ALL.map(|state| json!({"state": state, "count": count(state)})),
             "rejections": rejections(&proxies),
             "proxies": listed(&proxies, &view),

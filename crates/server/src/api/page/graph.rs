@@ -115,7 +115,11 @@ fn reduce_to_applications(catalog: &mut Catalog, may_read: impl Fn(&str) -> bool
 
 fn target(catalog: &Catalog, workload: &Workload, pods: usize, names_identities: bool) -> Target {
     let found = who_can(catalog, workload, &diff::Query::default(), BUDGET);
-    let unknown = found.as_ref().err().map(|unknown| unknown.reason.clone());
+    let reason = |unknown: &diff::Unknown| match names_identities {
+        true => unknown.reason.clone(),
+        false => "rbacd cannot tell, and the reason may quote the root namespace".to_owned(),
+    };
+    let unknown = found.as_ref().err().map(reason);
     let mut by_port = BTreeMap::<u16, Vec<Access>>::new();
     found.into_iter().flatten().for_each(|access| by_port.entry(access.request.0.port).or_default().push(access));
 

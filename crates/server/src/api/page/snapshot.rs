@@ -23,7 +23,7 @@ const MIN_AGE: Duration = Duration::from_millis(500);
 const MAX_AGE: Duration = Duration::from_secs(10);
 
 pub(super) struct Snapshot {
-    /// Without their `types`.
+    /// Of their `types`, only those that they reject.
     pub proxies: Vec<ProxyStatus>,
     pub unasked: Vec<Unasked>,
 }
@@ -65,7 +65,7 @@ pub(super) async fn post_part(State(control): State<Arc<Control>>, viewer: Viewe
 
 fn own_proxies(control: &Control) -> Vec<ProxyStatus> {
     let mut proxies = control.statuses(None);
-    proxies.iter_mut().for_each(|proxy| proxy.types = Default::default());
+    proxies.iter_mut().for_each(|proxy| proxy.types.retain(|_, status| status.error.is_some()));
     proxies
 }
 
