@@ -894,3 +894,225 @@ spec:
     storage: false
     subresources:
       status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: serviceentries.networking.istio.io
+spec:
+  group: networking.istio.io
+  names:
+    kind: ServiceEntry
+    plural: serviceentries
+    shortNames:
+    - se
+    singular: serviceentry
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1
+    schema:
+      openAPIV3Schema:
+        properties:
+          spec:
+            properties:
+              endpoints:
+                items:
+                  properties:
+                    address:
+                      type: string
+                    labels:
+                      additionalProperties:
+                        type: string
+                      type: object
+                    ports:
+                      additionalProperties:
+                        type: integer
+                      type: object
+                    serviceAccount:
+                      type: string
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+              hosts:
+                items:
+                  type: string
+                type: array
+              ports:
+                items:
+                  properties:
+                    name:
+                      type: string
+                    number:
+                      type: integer
+                    targetPort:
+                      type: integer
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+              resolution:
+                type: string
+              subjectAltNames:
+                items:
+                  type: string
+                type: array
+              workloadSelector:
+                properties:
+                  labels:
+                    additionalProperties:
+                      type: string
+                    type: object
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            properties: {}
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+  - additionalPrinterColumns:
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1beta1
+    schema:
+      openAPIV3Schema:
+        properties:
+          spec:
+            properties:
+              endpoints:
+                items:
+                  properties:
+                    address:
+                      type: string
+                    labels:
+                      additionalProperties:
+                        type: string
+                      type: object
+                    ports:
+                      additionalProperties:
+                        type: integer
+                      type: object
+                    serviceAccount:
+                      type: string
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+              hosts:
+                items:
+                  type: string
+                type: array
+              ports:
+                items:
+                  properties:
+                    name:
+                      type: string
+                    number:
+                      type: integer
+                    targetPort:
+                      type: integer
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+              resolution:
+                type: string
+              subjectAltNames:
+                items:
+                  type: string
+                type: array
+              workloadSelector:
+                properties:
+                  labels:
+                    additionalProperties:
+                      type: string
+                    type: object
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            properties: {}
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+        type: object
+    served: true
+    storage: false
+    subresources:
+      status: {}
+  - additionalPrinterColumns:
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha3
+    schema:
+      openAPIV3Schema:
+        properties:
+          spec:
+            properties:
+              endpoints:
+                items:
+                  properties:
+                    address:
+                      type: string
+                    labels:
+                      additionalProperties:
+                        type: string
+                      type: object
+                    ports:
+                      additionalProperties:
+                        type: integer
+                      type: object
+                    serviceAccount:
+                      type: string
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+              hosts:
+                items:
+                  type: string
+                type: array
+              ports:
+                items:
+                  properties:
+                    name:
+                      type: string
+                    number:
+                      type: integer
+                    targetPort:
+                      type: integer
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+              resolution:
+                type: string
+              subjectAltNames:
+                items:
+                  type: string
+                type: array
+              workloadSelector:
+                properties:
+                  labels:
+                    additionalProperties:
+                      type: string
+                    type: object
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            properties: {}
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+        type: object
+    served: true
+    storage: false
+    subresources:
+      status: {}

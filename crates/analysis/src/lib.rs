@@ -9,5 +9,5 @@ pub use explain::{
     BadToken, Explanation, HeaderLines, Mismatch, NearMiss, Question, QuestionError, RequestSummary, Resource,
     RulePlace, Step, StepOutcome, Token, Verdict, explain, find_workload, notes_on_port,
 };
-pub use lint::{lint, validate, validate_resource};
+pub use lint::{lint, validate, validate_resource, validate_resource_within};
 pub use tables::{Table, TestReport, TestResult, read_tables, run_tables};

@@ -68,6 +68,17 @@ pub fn validate_resource(catalog: &Catalog, object: &Object) -> Vec<Diagnostic> 
     all
 }
 
+/// `validate_resource` for an author who may read only `namespaces`, in words that come from those alone.
+pub fn validate_resource_within(catalog: &Catalog, namespaces: &[&str], object: &Object) -> Vec<Diagnostic> {
+    let mut found = validate_resource(&catalog.within(namespaces), object);
+    // What seems to be missing, such as STRICT or an issuer, may be in the root namespace.
+    if !found.is_empty() {
+        let real = validate_resource(catalog, object);
+        found.retain(|found| real.iter().any(|real| real.code == found.code));
+    }
+    found
+}
+
 fn lint_object(world: &World<'_>, idle: &IdleRules, object: &Object) -> Vec<Diagnostic> {
     // An invalid resource is held in the form that fails closed, which is not what its author wrote.
     let Some(meta) = object.meta().filter(|meta| meta.is_valid()) else { return Vec::new() };

@@ -3,3 +3,4 @@ mod explain;
 mod lint;
 mod support;
 mod tables;
+mod tenants;

@@ -4,6 +4,7 @@ mod fails_closed;
 mod hardening;
 mod matching;
 mod paths;
+mod providers;
 mod selection;
 mod support;
 mod tokens;

@@ -3,6 +3,7 @@
 mod audit;
 mod authentication;
 mod conformance;
+mod authorizers;
 mod diff;
 mod differential;
 mod evidence;

@@ -19,6 +19,7 @@ fn the_chart_installs_admits_upgrades_and_uninstalls() {
         admission::labels_choose_the_pods(&mesh).await;
         admission::injected_pods_pass_quotas_and_a_second_admission(&mesh).await;
         admission::policies_are_validated(&mesh).await;
+        admission::warnings_name_only_what_their_reader_may_read(&mesh).await;
         limits::requests_past_a_limit_are_refused_and_counted(&mesh).await;
         the_ca_bundle_is_repaired_and_survives_an_upgrade(&mesh).await;
         mesh.assert_nothing_was_forbidden();

@@ -59,6 +59,7 @@ fn no_path_leads_around_policy_and_none_is_lost() {
         shop.destinations_get_mtls_exactly_if_meshed().await;
         shop.other_protocols_pass().await;
         shop.a_server_must_prove_the_expected_identity().await;
+        shop.a_second_claim_to_an_address_never_brings_plaintext().await;
         shop.open_connections_outlast_all_but_revocation().await;
         shop.every_port_obeys_policy().await;
         shop.probes_pass_default_deny_and_strict().await;
@@ -163,6 +164,25 @@ impl Shop {
         let mut silent = client.connect(&self.mesh.cluster.cluster_ip(SHOP, "server").await, RAW);
         eventually("the server may speak first", async || server.application().connections(RAW).await > before).await;
         assert!(silent.echoes().await);
+    }
+
+    async fn a_second_claim_to_an_address_never_brings_plaintext(&self) {
+        let machine = self.mesh.cluster.node.host().await;
+        let _app = machine.app(&[80]).await;
+        let entry = |namespace: &str, address: &str, mode: &str| {
+            let spec = json!({ "address": address, "labels": { "security.istio.io/tlsMode": mode } });
+            let metadata = json!({ "namespace": namespace, "name": "machine" });
+            json!({ "apiVersion": "networking.istio.io/v1", "kind": "WorkloadEntry", "metadata": metadata, "spec": spec })
+        };
+        let address = machine.ip.to_string();
+        self.enforce(entry("default", "192.0.2.1", "disabled")).await;
+        self.enforce(entry(SHOP, &address, "istio")).await;
+        self.enforce(entry("default", &address, "disabled")).await;
+        // The machine has no proxy, so only plaintext can arrive.
+        assert!(matches!(arrives(&self.client, &machine.url(80)).await, Arrives::Not(_)));
+        self.mesh.kubectl(&["delete", "workloadentry/machine", "-n", SHOP]).await;
+        self.mesh.wait().await;
+        assert_eq!(arrives(&self.client, &machine.url(80)).await, Arrives::InPlaintext);
     }
 
     /// A Pod's address can pass to another before Kubernetes says so.

@@ -7,6 +7,7 @@ mod explain;
 mod history;
 mod page;
 mod proxies;
+mod redact;
 mod reviews;
 mod rollout;
 mod syncz;

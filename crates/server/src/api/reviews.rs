@@ -93,6 +93,12 @@ impl Reviews {
         Ok(user)
     }
 
+    /// Whether someone whom the API server has identified may read every namespace.
+    pub(crate) async fn sees_all(&self, info: UserInfo) -> Result<bool, ApiError> {
+        let token_fingerprint = fingerprint(&serde_json::json!(info).to_string());
+        self.may_read(&User { info, token_fingerprint }, "").await
+    }
+
     /// The empty namespace asks about all.
     pub(super) async fn may_read(&self, user: &User, namespace: &str) -> Result<bool, ApiError> {
         if namespace.len() > MAX_NAMESPACE_BYTES {

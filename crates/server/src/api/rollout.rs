@@ -7,7 +7,7 @@ use axum::{
     extract::State,
     http::{Method, StatusCode},
 };
-use rbacd_index::{AbsentPod, ProxyStatus, Rollout, Subject, merge};
+use rbacd_index::{AbsentPod, Proxy, ProxyStatus, Rollout, Subject, merge};
 use rbacd_policy::Name;
 use rbacd_sources::{SourceKind, SourceState};
 use serde::{Deserialize, Serialize};
@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::{
     ApiError, Viewer, off_thread,
     proxies::{SOURCE_FAULT, readable_namespaces},
+    redact::redact_proxy,
 };
 use crate::Control;
 
@@ -164,7 +165,11 @@ fn subjects(control: &Control, question: &RolloutQuestion, readable: Option<&BTr
 
 fn own_proxies(control: &Control, namespace: Option<&str>) -> Vec<ProxyStatus> {
     let proxies = control.index.read().proxies(namespace);
-    proxies.iter().map(|proxy| proxy.brief_status()).collect()
+    // Only its `types` tell whether a message is Envoy's.
+    let status = |proxy: &Arc<Proxy>| {
+        Some(proxy.brief_status()).filter(|it| it.message.is_none()).unwrap_or_else(|| proxy.status())
+    };
+    proxies.iter().map(status).collect()
 }
 
 /// Which workloads a question is about, and which of them its asker may see. `None` is all.
@@ -188,6 +193,9 @@ impl Scope {
         if is_about_all {
             proxies.retain(|proxy| self.shows(proxy.workload.as_ref()));
             absent.retain(|pod| self.shows(Some(&pod.name)));
+        }
+        if let Some(readable) = &self.readable {
+            proxies.iter_mut().for_each(|proxy| redact_proxy(proxy, readable));
         }
         let mut rollout = Rollout::with_absent(subjects, &proxies, &absent);
         for policy in &mut rollout.policies {

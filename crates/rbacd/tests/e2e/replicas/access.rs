@@ -5,7 +5,7 @@ use reqwest::{Certificate, RequestBuilder};
 use serde_json::{Value, json};
 
 use super::fleet::{Fleet, SYSTEM, TLS_PORT, deploy};
-use crate::site::RBACD;
+use crate::site::{RBACD, list, policy};
 
 pub async fn run_as(kubeconfig: &Path, args: &str) -> Output {
     Rbacd::new(RBACD).env("KUBECONFIG", kubeconfig).run(&args.split(' ').chain(["--kube"]).collect::<Vec<_>>()).await
@@ -45,6 +45,57 @@ pub async fn a_tenant_sees_only_its_namespace(fleet: &Fleet) {
         let (_, body) = ask(request).await;
         assert!(!body.contains("shop") && !body.contains("\"affected\":2"), "{body}");
     }
+}
+
+pub async fn a_tenant_learns_nothing_of_root_policies(fleet: &Fleet) {
+    let in_root = |name: &str, action: &str, rules: Value| {
+        let mut policy = policy(name, action, rules);
+        policy["metadata"]["namespace"] = "istio-system".into();
+        policy
+    };
+    let by_header = json!([{"when": [{"key": "request.headers[x-quince]", "values": ["quince"]}]}]);
+    let invalid =
+        in_root("quince-invalid", "DENY", json!([{"to": [{"operation": {"ports": ["quince"], "paths": ["/q"]}}]}]));
+    let lockdown = policy("lockdown", "DENY", json!([{}]));
+    fleet.kube.create_namespace("istio-system").await;
+    fleet.kube.apply(&list(&[in_root("quince", "ALLOW", by_header), invalid])).await;
+    let (api, tenant) = (Caller::new(fleet).await, token(fleet, "shop", "policy-deployer").await);
+    let admin = token(fleet, SYSTEM, "rbacd-status").await;
+    // Asking records the revision.
+    assert_eq!(send(api.get("/v1/history?namespace=shop").bearer_auth(&tenant)).await.0, 200);
+    fleet.kube.apply(&lockdown.to_string()).await;
+    fleet.gate("ap/lockdown").await;
+    let reaches_out = async || {
+        let status = &fleet.kube.get(&["ap/quince", "-n=istio-system"]).await["status"];
+        Some(status.to_string()).filter(|text| text.contains("Lagging"))
+    };
+    fleet.proxies[0].1.process().pause().await;
+    let edit = r#"{"spec": {"rules": [{"when": [{"key": "request.headers[x-quince]", "values": ["quince-2"]}]}]}}"#;
+    fleet
+        .kube
+        .kubectl(&["patch", "ap/quince", "-n=istio-system", "--type=merge", "-p", edit], "")
+        .await
+        .expect_success();
+    assert!(!eventually("the root policy lags", reaches_out).await.contains("shop"));
+    fleet.proxies[0].1.process().resume();
+    fleet.all_are_synced().await;
+
+    for (request, status) in [
+        (api.get("/v1/proxies"), 200),
+        (api.get("/page/fleet"), 200),
+        (api.get("/v1/rollback-plan?namespace=shop"), 200),
+        (api.post("/v1/rollout", json!({})), 200),
+        (api.post("/v1/explain", json!({"workload": "shop/orders-0", "port": 80})), 403),
+    ] {
+        let ask = async |token: &str| send(request.try_clone().unwrap().bearer_auth(token)).await;
+        eventually(&format!("{request:?} tells an administrator"), async || ask(&admin).await.1.contains("quince"))
+            .await;
+        let (code, body) = ask(&tenant).await;
+        assert!(code == status && !body.contains("quince"), "{request:?}: {code} {body}");
+    }
+    fleet.kube.kubectl(&["delete", "ap", "--all", "-n=istio-system"], "").await.expect_success();
+    fleet.kubectl("delete ap/lockdown").await.expect_success();
+    fleet.all_are_synced().await;
 }
 
 pub async fn a_client_certificate_is_enough(fleet: &Fleet, users: &Ca) {

@@ -26,6 +26,7 @@ async fn replicas_answer_for_the_fleet_and_write_policy_status() {
     conditions::count_a_meshed_pod_without_a_proxy(&fleet).await;
     conditions::report_invalid_idle_and_other_kinds(&fleet).await;
     access::a_tenant_sees_only_its_namespace(&fleet).await;
+    access::a_tenant_learns_nothing_of_root_policies(&fleet).await;
     access::a_client_certificate_is_enough(&fleet, &users).await;
     access::no_route_answers_without_a_good_token(&fleet).await;
     failover::killing_either_replica_gives_no_wrong_verdict(&mut fleet).await;
