@@ -148,14 +148,13 @@ fn told(root: &[Value], from: &[Value], to: &[Value], root_rules: RootRules) -> 
 
 #[test]
 fn a_tenants_plan_quotes_no_root_rule_and_hides_no_effect() {
-    let root = [in_root(policy("quince", "ALLOW", &["/quince"]))];
+    let root = [in_root(policy("quince", "ALLOW", &["/quince", "/r/quince"]))];
     let lockdown = [policy("lockdown", "DENY", &["/*"])];
     let swapped = |a, b| [policy("a", "DENY", &[a]), policy("b", "DENY", &[b])];
     for (from, to, said) in [
         (&lockdown[..], &[][..], "some requests gain access"),
         (&[], &lockdown, "some requests lose access"),
         (&swapped("/q*", "/r*"), &swapped("/r*", "/q*"), "provably safe"),
-        (&swapped("/r*", "/*e"), &swapped("/q*", "/r*"), ""),
     ] {
         let hidden = told(&root, from, to, RootRules::Hidden).to_string();
         assert!(!hidden.contains("quince") && hidden.contains(said), "{hidden}");

@@ -33,7 +33,7 @@ fn cluster_after(writes: &[&Value]) -> Resource {
         directory.note(&Change::Put(object.clone()));
         catalog.apply(Change::Put(object));
     }
-    cluster(&directory.claims, &catalog, DestinationName::parse(&format!("outbound|{ADDRESS}:80")).unwrap())
+    cluster(&directory.claims, &catalog, DestinationName::parse(&format!("outbound|{ADDRESS}:80|sniffed")).unwrap())
 }
 
 #[test]

@@ -20,7 +20,7 @@ fn object(api_version: &str, kind: &str, name: &str, spec: Value) -> Value {
 
 /// Its ports declare no protocol, so only ALPN takes a check to the HTTP chain.
 fn service() -> Value {
-    let ports = json!([{"name": "a", "port": 81, "targetPort": 7001}, {"name": "b", "port": 82, "targetPort": 7002}]);
+    let ports = [(81, 7001), (82, 7002), (83, 7001)].map(|(port, target)| json!({"port": port, "targetPort": target}));
     object("v1", "Service", "login/gate", json!({"selector": {"app": "gate"}, "ports": ports}))
 }
 
@@ -89,7 +89,7 @@ async fn a_meshed_authorizer_is_asked_over_mtls_and_must_prove_its_identity() {
     let by_address = http_provider("by-address", &gate.ip.to_string(), 7001, true);
     configure(
         &site,
-        &[http_provider("http", GATE, 81, true), grpc, by_address, http_provider("firm", GATE, 81, false)],
+        &[http_provider("http", GATE, 81, true), grpc, by_address, http_provider("firm", GATE, 83, false)],
     );
     ca.issue("cluster.local/ns/shop/sa/orders").write_to(&certs);
     let _envoy = site.envoy(&["--cert-dir", certs.as_str()]).await;
@@ -114,6 +114,7 @@ async fn a_meshed_authorizer_is_asked_over_mtls_and_must_prove_its_identity() {
         connection.server_certificate().is_some_and(|certificate| certificate.belongs_to(&impostor))
     })
     .await;
+    // Its port is another, so that it has no connection from before.
     site.apply(&[mode("STRICT"), callers, ask("firm")]).await;
     assert_eq!(verdicts(&site).await, [Verdict::Deny, Verdict::Deny]);
 }
