@@ -2,8 +2,8 @@
 
 mod audit;
 mod authentication;
-mod conformance;
 mod authorizers;
+mod conformance;
 mod diff;
 mod differential;
 mod evidence;

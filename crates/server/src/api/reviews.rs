@@ -95,8 +95,7 @@ impl Reviews {
 
     /// Whether someone whom the API server has identified may read every namespace.
     pub(crate) async fn sees_all(&self, info: UserInfo) -> Result<bool, ApiError> {
-        let token_fingerprint = fingerprint(&serde_json::json!(info).to_string());
-        self.may_read(&User { info, token_fingerprint }, "").await
+        self.may_read(&User::new(info), "").await
     }
 
     /// The empty namespace asks about all.

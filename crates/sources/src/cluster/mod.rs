@@ -25,7 +25,7 @@ pub use statuses::{Statuses, StoredStatus, WriteFault};
 pub(crate) use watch::ClusterWatch;
 
 use self::{
-    api::{Api, Fault},
+    api::Api,
     resource::{Content, Resource, missing_mesh_config},
 };
 use crate::{Loaded, install_crypto_provider, read_files, root_cause};
