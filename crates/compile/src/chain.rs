@@ -7,10 +7,10 @@ use envoy_types::pb::{
     },
     google::protobuf::Any,
 };
-use rbacd_policy::{Action, Profile, Rule, Transport, covers};
+use rbacd_policy::{Action, Profile, Rule, Transport};
 
 use crate::{
-    Encoded, FilterName, Ports, RenderError, TcpSlot,
+    Encoded, FilterName, Ports, RenderError, TcpChain,
     filter::{
         Shape, ext_authz, guard,
         jwt::{self, KeySets},
@@ -29,12 +29,7 @@ pub fn render(profile: &Profile, transport: Transport, port: Option<u16>) -> Res
             in_istio_order(&Stages::new(profile, transport), profile, transport, KeySets::AsGiven, rbac)
         }
         (Some(ports), Transport::Http) => AllowFilters::new(profile, &ports).end_http_filters(profile, &ports),
-        (Some(ports), Transport::Tcp) => {
-            let (chain, idle) =
-                (TcpChain::new(profile, &ports), Rbac::default().encode(Transport::Tcp, Shape::Guarded));
-            let slots = TcpSlot::ALL.map(|slot| chain.filter(slot, 0));
-            slots.into_iter().filter(|filter| filter.typed_config.as_ref() != Some(&idle)).collect()
-        }
+        (Some(ports), Transport::Tcp) => TcpChain::new(profile, &ports).working_filters(),
     };
     json::filters(&filters)
 }
@@ -116,65 +111,4 @@ fn as_one_filter(mut filters: Vec<TypedExtensionConfig>) -> Any {
         filters.push(named(filter_name(Transport::Http), Rbac::default().encode(Transport::Http, Shape::Guarded)));
     }
     pack(&FilterChainConfig { default_filter_chain: Some(FilterChain { filters }) })
-}
-
-/// The filters of a TCP chain. Envoy has no way to change them as one, or to check an open connection again.
-#[derive(Debug, PartialEq)]
-pub struct TcpChain {
-    ports: Ports,
-    stages: Stages,
-}
-
-impl TcpChain {
-    pub fn new(profile: &Profile, ports: &Ports) -> Self {
-        let mut stages = Stages::for_ports(profile, Transport::Tcp, ports);
-        for rules in std::mem::take(&mut stages.refusing).into_values() {
-            stages.deny.enforced.get_or_insert_default().extend(rules);
-        }
-        Self { ports: ports.clone(), stages }
-    }
-
-    pub fn resources(&self, epoch: u32) -> [Encoded; 4] {
-        TcpSlot::ALL.map(|slot| self.filter(slot, epoch)).map(|filter| Encoded::new(&filter.name, &filter))
-    }
-
-    fn filter(&self, slot: TcpSlot, epoch: u32) -> TypedExtensionConfig {
-        let Stages { custom, audit, deny, allow, .. } = &self.stages;
-        let name = FilterName::Tcp { ports: self.ports.clone(), slot, epoch }.to_string();
-        let rbac = match (slot, custom) {
-            (TcpSlot::Mark, _) => Rbac::audit(audit).marking_custom(custom.as_ref().map(|custom| &custom.rules)),
-            (TcpSlot::Custom, Some(custom)) => {
-                return TypedExtensionConfig { name, ..ext_authz::filter(custom, Transport::Tcp) };
-            }
-            (TcpSlot::Custom, None) => Rbac::default(),
-            (TcpSlot::Deny, _) => Rbac::deny(deny),
-            (TcpSlot::Allow, _) => Rbac::allow(allow),
-        };
-        named(&name, rbac.encode(Transport::Tcp, Shape::Guarded))
-    }
-
-    /// Whether each filter alone admits all that it did in `old`. Then no open connection needs closing, and any mix
-    /// of old and new filters lies between the two policies.
-    pub fn only_widens(&self, old: &Self) -> bool {
-        fn listed(rules: Option<&Rules>) -> Vec<&Rule> {
-            rules.into_iter().flat_map(Rules::values).flatten().collect()
-        }
-        let includes =
-            |wide: Option<&Rules>, narrow: Option<&Rules>| wide == narrow || covers(&listed(wide), &listed(narrow));
-        let (old, new) = (&old.stages, &self.stages);
-        let custom_shrinks = match (&old.custom, &new.custom) {
-            (_, None) => true,
-            (None, Some(_)) => false,
-            (Some(old), Some(new)) => {
-                (&old.provider, &old.authorizer) == (&new.provider, &new.authorizer)
-                    && includes(Some(&old.rules), Some(&new.rules))
-            }
-        };
-        let allow_grows = match (&old.allow.enforced, &new.allow.enforced) {
-            (_, None) => true,
-            (None, Some(new)) => covers(&listed(Some(new)), &[&Rule::default()]),
-            (Some(old), Some(new)) => includes(Some(new), Some(old)),
-        };
-        custom_shrinks && allow_grows && includes(old.deny.enforced.as_ref(), new.deny.enforced.as_ref())
-    }
 }

@@ -20,11 +20,14 @@ mod outbound;
 mod proto;
 mod rules;
 mod salt;
+mod tcp_chain;
 mod tls;
 mod xds_tls;
 
 pub use bootstrap::{Bootstrap, XdsProtocol};
 pub use chain::{AllowFilters, TcpChain, http_resource, refusing_resource, render};
+pub use chain::{AllowFilters, http_resource, refusing_resource, render};
+pub use cluster::authorizer_cluster;
 pub use drain::drained_ports;
 pub use json::RenderError;
 pub use layout::{Epochs, Layout};
@@ -38,6 +41,7 @@ pub use proto::Encoded;
 pub use rules::bearing_on;
 pub use salt::{salted_filter, salted_secret};
 pub use tls::Revocations;
+pub use tcp_chain::TcpChain;
 pub use xds_tls::XdsTls;
 
 /// The oldest Envoy with the `filter_chain` HTTP filter.
