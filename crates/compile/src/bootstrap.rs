@@ -42,8 +42,10 @@ impl Bootstrap {
 
     pub fn to_json(&self) -> Value {
         let from_ads = json!({"ads": {}, "resource_api_version": "V3", "initial_fetch_timeout": "0s"});
+        let internal_listeners = matches!(self.node.role, Role::Standalone { .. });
+        let metadata = NodeDescription { internal_listeners, ..self.node.clone() }.to_metadata();
         let mut bootstrap = json!({
-            "node": {"id": self.id, "cluster": self.node.workload, "metadata": self.node.to_metadata()},
+            "node": {"id": self.id, "cluster": self.node.workload, "metadata": metadata},
             "admin": {"address": address(&self.admin_addr.ip().to_string(), self.admin_addr.port())},
             "dynamic_resources": {"ads_config": self.ads_config(), "cds_config": from_ads},
             "static_resources": {"clusters": [self.xds_cluster()]},
@@ -52,14 +54,14 @@ impl Bootstrap {
                     // The regex for a long service account is over Envoy's default of 100.
                     "re2.max_program_size.error_level": 32768,
                     "envoy.reloadable_features.http_reject_path_with_fragment": false,
+                    // The gate picks a TCP connection's cluster after the handshake.
+                    "envoy.reloadable_features.tcp_proxy_delay_route_selection": true,
                 }},
                 {"name": "admin", "admin_layer": {}},
             ]},
         });
         if self.node.role != Role::OwnListeners {
             bootstrap["dynamic_resources"]["lds_config"] = from_ads;
-        }
-        if self.node.role == Role::Sidecar {
             let kind = "type.googleapis.com/envoy.extensions.bootstrap.internal_listener.v3.InternalListener";
             bootstrap["bootstrap_extensions"] =
                 json!([{"name": "envoy.bootstrap.internal_listener", "typed_config": {"@type": kind}}]);

@@ -7,12 +7,13 @@ use std::{
 };
 
 use ipnet::IpNet;
-use rbacd_policy::{MeshConfig, MtlsMode, Profile, Protocol, Shared};
+use rbacd_policy::{AuthorizerProtocol, MeshConfig, MtlsMode, Profile, Protocol, Shared};
 
 use crate::{
     Encoded, NodeDescription, Ports, Role,
     cluster::{self, HttpVersion},
-    listener, outbound, tls,
+    listener::{self, checkpoint},
+    outbound, tls,
 };
 
 /// The epoch of each TCP chain that has been drained. Any other is in epoch 0.
@@ -27,6 +28,7 @@ pub struct Layout {
     pub(crate) cluster_ranges: Arc<[IpNet]>,
     cert_dir: Option<String>,
     pub(crate) revocations: tls::Revocations,
+    has_internal_listeners: bool,
 }
 
 /// How some ports of the workload are served.
@@ -81,6 +83,7 @@ impl Layout {
             cluster_ranges: if node.role == Role::Sidecar { cluster_ranges.clone() } else { Arc::default() },
             cert_dir: node.cert_dir.clone(),
             revocations: tls::Revocations::default(),
+            has_internal_listeners: node.role == Role::Sidecar || node.internal_listeners,
         }
     }
 
@@ -98,8 +101,31 @@ impl Layout {
         self.inbound.iter().filter(|inbound| inbound.protocol != Protocol::Http).map(|inbound| &inbound.ports)
     }
 
+    /// The TLS inspectors that the listeners name.
+    pub fn inspector_ports(&self) -> impl Iterator<Item = &Ports> {
+        self.inbound.iter().filter(|inbound| self.switches_inspector(inbound)).map(|inbound| &inbound.ports)
+    }
+
+    /// Whether the TLS inspector is on only while a rule needs it. A sidecar always inspects the ports that it sniffs.
+    pub(crate) fn switches_inspector(&self, inbound: &Inbound) -> bool {
+        let may_skip = match inbound.protocol {
+            Protocol::Http => false,
+            Protocol::Tcp => true,
+            Protocol::Sniffed => self.role != Role::Sidecar,
+        };
+        may_skip && inbound.mode == MtlsMode::Disable
+    }
+
+    /// It follows the mesh's providers and not the policies, so that deleting a CUSTOM policy closes nothing.
+    pub(crate) fn has_checkpoint(&self) -> bool {
+        let mut authorizers = self.mesh.providers.iter().flat_map(|provider| &provider.authorizer);
+        self.has_internal_listeners
+            && self.tcp_ports().next().is_some()
+            && authorizers.any(|authorizer| authorizer.protocol == AuthorizerProtocol::Grpc)
+    }
+
     pub fn listeners(&self, epochs: &Epochs) -> Vec<Encoded> {
-        let listeners = match &self.role {
+        let mut listeners = match &self.role {
             Role::OwnListeners => Vec::new(),
             Role::Standalone { listen, .. } => {
                 listen.iter().map(|exposure| listener::standalone(self, exposure, epochs)).collect()
@@ -109,6 +135,7 @@ impl Layout {
                 .chain(outbound::listeners(&self.cluster_ranges))
                 .collect(),
         };
+        listeners.extend(self.has_checkpoint().then(checkpoint::listener));
         listeners.iter().map(|listener| Encoded::new(&listener.name, listener)).collect()
     }
 
@@ -126,6 +153,8 @@ impl Layout {
             .iter()
             .map(application)
             .chain(passthrough)
+            .chain(self.tcp_ports().next().map(|_| cluster::to_internal_listener(cluster::HOLD)))
+            .chain(self.has_checkpoint().then(checkpoint::cluster))
             .map(|cluster| Encoded::new(&cluster.name, &cluster))
             .collect()
     }

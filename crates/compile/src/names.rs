@@ -11,9 +11,11 @@ pub enum Ports {
     AllBut(BTreeSet<u16>),
 }
 
-/// The four filters of a TCP chain, in order.
+/// The filters of a TCP chain, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum TcpSlot {
+    /// All the rules, for the decision before the application is dialled. The others wait for the first byte.
+    Gate,
     /// AUDIT rules, and the CUSTOM rules that switch the next filter on.
     Mark,
     Custom,
@@ -22,10 +24,13 @@ pub enum TcpSlot {
 }
 
 impl TcpSlot {
-    pub const ALL: [Self; 4] = [Self::Mark, Self::Custom, Self::Deny, Self::Allow];
+    pub const ALL: [Self; 5] = [Self::Gate, Self::Mark, Self::Custom, Self::Deny, Self::Allow];
+    /// A listener of the user's own must have these.
+    pub const REQUIRED: [Self; 4] = [Self::Mark, Self::Custom, Self::Deny, Self::Allow];
 
     fn word(self) -> &'static str {
         match self {
+            Self::Gate => "gate",
             Self::Mark => "mark",
             Self::Custom => "custom",
             Self::Deny => "deny",
@@ -38,6 +43,8 @@ impl TcpSlot {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum FilterName {
     Http(Ports),
+    /// `rbacd.sni.9000`, a listener filter.
+    Inspector(Ports),
     /// A new epoch gives the chain new names, which makes Envoy swap it at once and drain the old one.
     Tcp {
         ports: Ports,
@@ -58,6 +65,7 @@ impl FilterName {
         };
         let parsed = match parts[0] {
             "http" => Self::Http(ports),
+            "sni" => Self::Inspector(ports),
             _ => Self::Tcp {
                 ports,
                 slot: TcpSlot::ALL.into_iter().find(|slot| parts.get(2) == Some(&slot.word()))?,
@@ -84,6 +92,7 @@ impl fmt::Display for FilterName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Http(ports) => write!(f, "rbacd.http.{ports}"),
+            Self::Inspector(ports) => write!(f, "rbacd.sni.{ports}"),
             Self::Tcp { ports, slot, epoch: 0 } => write!(f, "rbacd.tcp.{ports}.{}", slot.word()),
             Self::Tcp { ports, slot, epoch } => write!(f, "rbacd.tcp.{ports}.{}.{epoch}", slot.word()),
         }
@@ -96,7 +105,13 @@ mod tests {
 
     #[test]
     fn each_filter_has_one_spelling() {
-        for name in ["rbacd.http.80", "rbacd.http.any", "rbacd.tcp.9000.deny", "rbacd.tcp.any-but-80-443.allow.2"] {
+        for name in [
+            "rbacd.http.80",
+            "rbacd.sni.443",
+            "rbacd.http.any",
+            "rbacd.tcp.9000.deny",
+            "rbacd.tcp.any-but-80-443.allow.2",
+        ] {
             assert_eq!(FilterName::parse(name).unwrap().to_string(), name);
         }
         let near_misses = ["http.080", "http.+80", "http.80.1", "http.65536", "udp.1.deny", "tcp.1", "tcp.1.deny.0"];

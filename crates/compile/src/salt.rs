@@ -16,12 +16,13 @@ use envoy_types::pb::{
         extensions::{
             common::matching::v3::ExtensionWithMatcher,
             filters::{
+                common::set_filter_state::v3::FilterStateValue,
                 http::{
                     filter_chain::v3::FilterChainConfig,
                     jwt_authn::v3::{JwtAuthentication, JwtRequirement},
                     rbac::v3 as http,
                 },
-                network::{ext_authz::v3::ExtAuthz, rbac::v3 as network},
+                network::{ext_authz::v3::ExtAuthz, rbac::v3 as network, set_filter_state::v3 as gate},
             },
             transport_sockets::tls::v3::{Secret, secret::Type},
         },
@@ -30,7 +31,7 @@ use envoy_types::pb::{
 };
 use prost::{DecodeError, Message, Name};
 
-use crate::proto::extension;
+use crate::proto::{extension, filter_state};
 
 /// Which rule sets an HTTP or network RBAC filter has. Adding an empty one would deny everything.
 #[derive(Clone, PartialEq, Message)]
@@ -65,6 +66,10 @@ fn add_salt(config: &mut Any, salt: &str) -> Result<(), DecodeError> {
         let label = HeaderValue { key: "x-rbacd-salt".to_owned(), value: salt.to_owned(), ..Default::default() };
         let grpc_service = Some(GrpcService { initial_metadata: vec![label], ..Default::default() });
         config.value.extend(ExtAuthz { grpc_service, ..Default::default() }.encode_to_vec());
+    } else if config.type_url == gate::Config::type_url() {
+        // Nothing reads this key.
+        let unread = FilterStateValue { factory_key: "envoy.string".to_owned(), ..filter_state(salt, "-") };
+        config.value.extend(gate::Config { on_new_connection: vec![unread], ..Default::default() }.encode_to_vec());
     } else if [http::Rbac::type_url(), network::Rbac::type_url()].contains(&config.type_url) {
         // An optional audit logger that is never to log. A filter without rules cannot be rejected, and gets none.
         let logger = AuditLoggerConfig { audit_logger: Some(extension(salt, &Empty {})), is_optional: true };

@@ -1,11 +1,11 @@
 //! The network filters of some ports, and when they may change in place.
 
 use envoy_types::pb::envoy::config::core::v3::TypedExtensionConfig;
-use rbacd_policy::{Profile, Rule, Transport, covers};
+use rbacd_policy::{Attribute, Profile, Rule, Transport, covers};
 
 use crate::{
     Encoded, FilterName, Ports, TcpSlot,
-    filter::{Shape, ext_authz, rbac::Rbac},
+    filter::{Shape, ext_authz, gate, rbac::Rbac},
     proto::named,
     rules::{Rules, Stages},
 };
@@ -26,21 +26,30 @@ impl TcpChain {
         Self { ports: ports.clone(), stages }
     }
 
-    pub fn resources(&self, epoch: u32) -> [Encoded; 4] {
+    pub fn resources(&self, epoch: u32) -> [Encoded; 5] {
         TcpSlot::ALL.map(|slot| self.filter(slot, epoch)).map(|filter| Encoded::new(&filter.name, &filter))
+    }
+
+    /// Whether a verdict depends on the server name. Dry-run and AUDIT rules do not count: they must not hold up a caller.
+    pub fn reads_sni(&self) -> bool {
+        let Stages { custom, deny, allow, .. } = &self.stages;
+        let sets = custom.iter().map(|custom| &custom.rules).chain(&deny.enforced).chain(&allow.enforced);
+        let rules = sets.flat_map(Rules::values).flatten();
+        rules.flat_map(Rule::conditions).any(|condition| condition.attribute == Attribute::Sni)
     }
 
     /// Those that have something to do.
     pub(crate) fn working_filters(&self) -> Vec<TypedExtensionConfig> {
-        let idle = Rbac::default().encode(Transport::Tcp, Shape::Guarded);
+        let idle = [Rbac::default().encode(Transport::Tcp, Shape::Guarded), gate::filter(&Stages::default())];
         let slots = TcpSlot::ALL.map(|slot| self.filter(slot, 0));
-        slots.into_iter().filter(|filter| filter.typed_config.as_ref() != Some(&idle)).collect()
+        slots.into_iter().filter(|filter| filter.typed_config.as_ref().is_some_and(|it| !idle.contains(it))).collect()
     }
 
     fn filter(&self, slot: TcpSlot, epoch: u32) -> TypedExtensionConfig {
         let Stages { custom, audit, deny, allow, .. } = &self.stages;
         let name = FilterName::Tcp { ports: self.ports.clone(), slot, epoch }.to_string();
         let rbac = match (slot, custom) {
+            (TcpSlot::Gate, _) => return named(&name, gate::filter(&self.stages)),
             (TcpSlot::Mark, _) => Rbac::audit(audit).marking_custom(custom.as_ref().map(|custom| &custom.rules)),
             (TcpSlot::Custom, Some(custom)) => {
                 return TypedExtensionConfig { name, ..ext_authz::filter(custom, Transport::Tcp) };

@@ -45,7 +45,7 @@ pub(crate) struct Chain {
     allow_filters: Arc<OnceLock<AllowFilters>>,
     http: OnceLock<Resource>,
     tcp: OnceLock<Arc<TcpChain>>,
-    tcp_resources: Memo<u32, [Resource; 4]>,
+    tcp_resources: Memo<u32, [Resource; 5]>,
 }
 
 impl Chain {
@@ -59,7 +59,7 @@ impl Chain {
         self.tcp.get_or_init(|| Arc::new(TcpChain::new(&self.profile, &self.ports)))
     }
 
-    pub fn tcp_resources(&self, epoch: u32) -> [Resource; 4] {
+    pub fn tcp_resources(&self, epoch: u32) -> [Resource; 5] {
         self.tcp_resources.get(&epoch, || self.tcp().resources(epoch).map(resource))
     }
 }

@@ -1,24 +1,12 @@
 //! The filter chains of one port: one for each way that a connection may arrive.
 
-use envoy_types::pb::envoy::{
-    config::{
-        core::v3::ExtensionConfigSource,
-        listener::v3::{Filter, FilterChain, FilterChainMatch, filter::ConfigType},
-    },
-    extensions::filters::network::{
-        ext_authz::v3::ExtAuthz,
-        rbac::v3::Rbac,
-        tcp_proxy::v3::{TcpProxy, tcp_proxy::ClusterSpecifier},
-    },
-};
-use prost::Name;
+use envoy_types::pb::envoy::config::listener::v3::{FilterChain, FilterChainMatch};
 use rbacd_policy::{MtlsMode, Protocol, Transport};
 
-use super::{access_log, http, network_filter};
+use super::{http, tcp};
 use crate::{
-    Epochs, FilterName, Layout, TcpSlot,
+    Epochs, Layout,
     layout::Inbound,
-    proto::from_ads,
     tls::{self, HTTP_ALPN, TCP_ALPN},
 };
 
@@ -60,7 +48,7 @@ pub fn chains(layout: &Layout, inbound: &Inbound, epochs: &Epochs) -> Vec<Filter
         };
         let (transport_word, filters) = match transport {
             Http => ("http", vec![http::connection_manager(layout, inbound)]),
-            Tcp => ("tcp", tcp_filters(layout, inbound, epochs)),
+            Tcp => ("tcp", tcp::filters(layout, inbound, epochs, arrival != Plaintext)),
         };
         FilterChain {
             name: format!("{}_{arrival_word}_{transport_word}", inbound.ports),
@@ -76,37 +64,4 @@ pub fn chains(layout: &Layout, inbound: &Inbound, epochs: &Epochs) -> Vec<Filter
         }
     };
     secured.into_iter().chain(unsecured).map(chain).collect()
-}
-
-fn tcp_filters(layout: &Layout, inbound: &Inbound, epochs: &Epochs) -> Vec<Filter> {
-    let epoch = epochs.get(&inbound.ports).copied().unwrap_or_default();
-    let discovered = |slot| {
-        let type_urls =
-            [Rbac::type_url()].into_iter().chain((slot == TcpSlot::Custom).then(ExtAuthz::type_url)).collect();
-        Filter {
-            name: FilterName::Tcp { ports: inbound.ports.clone(), slot, epoch }.to_string(),
-            config_type: Some(ConfigType::ConfigDiscovery(discovery(type_urls))),
-        }
-    };
-    let cluster = inbound.cluster_name();
-    let proxy = TcpProxy {
-        access_log: access_log::logs(layout, Transport::Tcp),
-        access_log_options: access_log::tcp_options(),
-        ..tcp_proxy(&cluster, &cluster)
-    };
-    TcpSlot::ALL
-        .into_iter()
-        .map(discovered)
-        .chain([network_filter("envoy.filters.network.tcp_proxy", &proxy)])
-        .collect()
-}
-
-/// It has no default configuration, so a missing filter refuses everything.
-pub fn discovery(type_urls: Vec<String>) -> ExtensionConfigSource {
-    ExtensionConfigSource { config_source: from_ads(), type_urls, ..Default::default() }
-}
-
-pub fn tcp_proxy(stat_prefix: &str, cluster: &str) -> TcpProxy {
-    let cluster_specifier = Some(ClusterSpecifier::Cluster(cluster.to_owned()));
-    TcpProxy { stat_prefix: stat_prefix.to_owned(), cluster_specifier, ..Default::default() }
 }

@@ -1,8 +1,11 @@
 //! Inbound listeners.
 
 mod access_log;
+pub mod checkpoint;
 mod filter_chain;
 mod http;
+mod inspector;
+mod tcp;
 
 pub use access_log::TCP_REPORT_INTERVAL;
 use envoy_types::pb::envoy::{
@@ -19,9 +22,11 @@ use envoy_types::pb::envoy::{
     },
     r#type::v3::Int32Range,
 };
-pub use filter_chain::{PLAINTEXT_HTTP, tcp_proxy};
+pub use filter_chain::PLAINTEXT_HTTP;
+pub use inspector::inspector_resource;
 use prost::Name;
 use rbacd_policy::{MtlsMode, Protocol};
+pub use tcp::tcp_proxy;
 
 use crate::{
     Epochs, Exposure, Layout, Ports,
@@ -36,7 +41,10 @@ pub const RESERVED_PORTS: [u16; 2] = [OUTBOUND_PORT, INBOUND_PORT];
 
 pub fn standalone(layout: &Layout, exposure: &Exposure, epochs: &Epochs) -> Listener {
     let served = || layout.inbound.iter().filter(|inbound| inbound.ports == Ports::One(exposure.workload_port));
-    let tls = served().any(|inbound| inbound.mode != MtlsMode::Disable).then(tls_inspector);
+    let tls = served().next().and_then(|inbound| match inbound.mode {
+        MtlsMode::Disable => layout.switches_inspector(inbound).then(|| inspector::discovered(&inbound.ports)),
+        _ => Some(tls_inspector()),
+    });
     let http = served().any(|inbound| inbound.protocol == Protocol::Sniffed).then(http_inspector);
     let socket = exposure.socket();
     let (host, port) = (socket.ip(), socket.port());
@@ -71,14 +79,19 @@ pub fn captured(layout: &Layout, epochs: &Epochs) -> Listener {
         filter_disabled: on_ports(layout.inbound.iter().filter(|inbound| skips(inbound))),
         ..filter
     };
+    let switched = |inbound: &Inbound| {
+        let elsewhere = on_ports([inbound].into_iter())
+            .map(|here| ListenerFilterChainMatchPredicate { rule: Some(Rule::NotMatch(Box::new(here))) });
+        ListenerFilter { filter_disabled: elsewhere, ..inspector::discovered(&inbound.ports) }
+    };
+    let mut listener_filters =
+        vec![original_destination(), skipping(tls_inspector(), &|inbound| layout.switches_inspector(inbound))];
+    listener_filters.extend(layout.inbound.iter().filter(|inbound| layout.switches_inspector(inbound)).map(switched));
+    listener_filters.push(skipping(http_inspector(), &is_tcp));
     Listener {
         name: "virtualInbound".to_owned(),
         address: socket_address("0.0.0.0", INBOUND_PORT),
-        listener_filters: vec![
-            original_destination(),
-            skipping(tls_inspector(), &|inbound| is_tcp(inbound) && inbound.mode == MtlsMode::Disable),
-            skipping(http_inspector(), &is_tcp),
-        ],
+        listener_filters,
         filter_chains: layout.inbound.iter().flat_map(matching_port).chain(closed).collect(),
         ..inbound_base(layout)
     }

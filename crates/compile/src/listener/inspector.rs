@@ -1,0 +1,28 @@
+//! The TLS inspector of a port without mTLS. It waits for the caller's first bytes, so it is on only while a rule looks
+//! at the server name. It comes by ECDS, because a change to the listener itself would drain every port.
+
+use envoy_types::pb::envoy::{
+    config::listener::v3::{ListenerFilter, listener_filter::ConfigType},
+    extensions::filters::listener::{set_filter_state::v3::Config, tls_inspector::v3::TlsInspector},
+};
+use prost::Name;
+
+use crate::{
+    Encoded, FilterName, Ports,
+    proto::{discovery, named, pack},
+};
+
+pub fn discovered(ports: &Ports) -> ListenerFilter {
+    let source = discovery(vec![TlsInspector::type_url(), Config::type_url()]);
+    ListenerFilter {
+        name: FilterName::Inspector(ports.clone()).to_string(),
+        config_type: Some(ConfigType::ConfigDiscovery(source)),
+        filter_disabled: None,
+    }
+}
+
+pub fn inspector_resource(ports: &Ports, is_on: bool) -> Encoded {
+    let name = FilterName::Inspector(ports.clone()).to_string();
+    let config = if is_on { pack(&TlsInspector::default()) } else { pack(&Config::default()) };
+    Encoded::new(&name, &named(&name, config))
+}
