@@ -4,7 +4,7 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const FILTER_PROTOS: [&str; 10] = [
+const FILTER_PROTOS: [&str; 12] = [
     "envoy/extensions/common/matching/v3/extension_matcher.proto",
     "envoy/extensions/filters/common/matcher/action/v3/skip_action.proto",
     "envoy/extensions/filters/http/composite/v3/composite.proto",
@@ -14,6 +14,8 @@ const FILTER_PROTOS: [&str; 10] = [
     "envoy/extensions/filters/http/jwt_authn/v3/config.proto",
     "envoy/extensions/filters/network/rbac/v3/rbac.proto",
     "envoy/extensions/filters/network/ext_authz/v3/ext_authz.proto",
+    "envoy/extensions/filters/network/set_filter_state/v3/set_filter_state.proto",
+    "envoy/extensions/formatter/cel/v3/cel.proto",
     "envoy/extensions/path/match/uri_template/v3/uri_template_match.proto",
 ];
 const INCLUDES: [&str; 6] =

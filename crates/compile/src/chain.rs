@@ -10,13 +10,14 @@ use envoy_types::pb::{
 use rbacd_policy::{Action, Profile, Rule, Transport};
 
 use crate::{
-    Encoded, FilterName, Ports, RenderError, TcpChain,
+    Encoded, FilterName, Ports, RenderError, TcpChain, TcpSlot,
     filter::{
-        Shape, ext_authz, guard,
+        Shape, ext_authz, gate, guard,
         jwt::{self, KeySets},
         rbac::{Rbac, filter_name},
     },
     json,
+    listener::inspector_resource,
     proto::{named, pack},
     rules::{Rules, Stages},
 };
@@ -97,6 +98,12 @@ pub fn refusing_resource(name: &FilterName) -> Encoded {
     let config = match name {
         FilterName::Http(_) => {
             as_one_filter(vec![named("istio_authz_deny", refusing.encode(Transport::Http, Shape::Guarded))])
+        }
+        FilterName::Inspector(ports) => return inspector_resource(ports, true),
+        FilterName::Tcp { slot: TcpSlot::Gate, .. } => {
+            let mut stages = Stages::default();
+            stages.deny.enforced = Some(everything.clone());
+            gate::filter(&stages)
         }
         FilterName::Tcp { .. } => refusing.encode(Transport::Tcp, Shape::Guarded),
     };

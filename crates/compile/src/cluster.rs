@@ -9,7 +9,10 @@ use envoy_types::pb::envoy::{
             circuit_breakers::Thresholds,
             cluster::{ClusterDiscoveryType, DiscoveryType, DnsLookupFamily, LbPolicy},
         },
-        core::v3::{Address, BindConfig, Http2ProtocolOptions, SocketAddress, socket_address::PortSpecifier},
+        core::v3::{
+            Address, BindConfig, EnvoyInternalAddress, Http2ProtocolOptions, SocketAddress, address,
+            envoy_internal_address::AddressNameSpecifier, socket_address::PortSpecifier,
+        },
         endpoint::v3::{ClusterLoadAssignment, Endpoint, LbEndpoint, LocalityLbEndpoints, lb_endpoint::HostIdentifier},
     },
     extensions::upstreams::http::v3::{
@@ -25,6 +28,9 @@ use crate::proto::{duration, number, pack, socket_address};
 
 /// Capture lets traffic from this address reach the application.
 const SIDECAR_SOURCE: &str = "127.0.0.6";
+
+/// Where an inbound TCP connection goes unless it is admitted. No listener has this name, so each attempt fails at once.
+pub const HOLD: &str = "rbacd-hold";
 
 /// What Envoy speaks upstream when it proxies HTTP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -61,6 +67,16 @@ pub fn to_endpoints(name: &str, lb_endpoints: Vec<LbEndpoint>) -> Cluster {
         load_assignment: Some(ClusterLoadAssignment { cluster_name: name.to_owned(), endpoints, ..Default::default() }),
         ..base(name, DiscoveryType::Static)
     }
+}
+
+/// The listener has the cluster's name.
+pub fn to_internal_listener(name: &str) -> Cluster {
+    let address_name_specifier = Some(AddressNameSpecifier::ServerListenerName(name.to_owned()));
+    let listener = EnvoyInternalAddress { address_name_specifier, ..Default::default() };
+    to_endpoints(
+        name,
+        vec![endpoint(Some(Address { address: Some(address::Address::EnvoyInternalAddress(listener)) }))],
+    )
 }
 
 pub fn to_original_destination(name: &str) -> Cluster {

@@ -1,7 +1,7 @@
 //! Turns a workload's policies into Envoy filters, listeners, clusters and bootstraps. Equal input gives equal bytes.
 //!
 //! ```text
-//! Profile ─ Stages (Istio's shape) ─ Stages (for some ports) ─ filters ─ one HTTP resource, or four TCP ones
+//! Profile ─ Stages (Istio's shape) ─ Stages (for some ports) ─ filters ─ one HTTP resource, or five TCP ones
 //! Profile + Role ─ Layout ─ listeners, clusters and secrets, which hold no policy and name those resources
 //! ```
 
@@ -29,9 +29,10 @@ pub use chain::{AllowFilters, TcpChain, http_resource, refusing_resource, render
 pub use chain::{AllowFilters, http_resource, refusing_resource, render};
 pub use cluster::authorizer_cluster;
 pub use drain::drained_ports;
+pub use filter::gate::GateFindings;
 pub use json::RenderError;
 pub use layout::{Epochs, Layout};
-pub use listener::TCP_REPORT_INTERVAL;
+pub use listener::{TCP_REPORT_INTERVAL, checkpoint::REFUSAL as CHECKPOINT_REFUSAL, inspector_resource};
 pub use names::{FilterName, Ports, TcpSlot};
 pub use node::{Exposure, HostPort, NodeDescription, Role};
 pub use outbound::{

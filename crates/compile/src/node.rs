@@ -26,6 +26,9 @@ pub struct NodeDescription {
     /// Goes with `labels`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub trusted_hops: Option<u32>,
+    /// A standalone proxy's bootstrap allows internal listeners, as a sidecar's always does.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub internal_listeners: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -48,7 +51,7 @@ impl Role {
 
 impl NodeDescription {
     pub fn new(workload: Name, role: Role) -> Self {
-        Self { workload, role, cert_dir: None, labels: None, trusted_hops: None }
+        Self { workload, role, cert_dir: None, labels: None, trusted_hops: None, internal_listeners: false }
     }
 
     /// `metadata` is the value under the key `rbacd`, or null. The error is for status.

@@ -5,10 +5,12 @@ use std::time::Duration;
 use envoy_types::pb::{
     envoy::{
         config::core::v3::{
-            Address, AggregatedConfigSource, ApiVersion, CidrRange, ConfigSource, DataSource, SocketAddress,
-            SubstitutionFormatString, TypedExtensionConfig, address, config_source::ConfigSourceSpecifier,
-            data_source::Specifier, socket_address::PortSpecifier, substitution_format_string::Format,
+            Address, AggregatedConfigSource, ApiVersion, CidrRange, ConfigSource, DataSource, ExtensionConfigSource,
+            SocketAddress, SubstitutionFormatString, TypedExtensionConfig, address,
+            config_source::ConfigSourceSpecifier, data_source::Specifier, socket_address::PortSpecifier,
+            substitution_format_string::Format,
         },
+        extensions::filters::common::set_filter_state::v3::{FilterStateValue, filter_state_value},
         r#type::matcher::v3::{RegexMatcher, StringMatcher, string_matcher::MatchPattern},
     },
     google::protobuf::{self, Any, BoolValue, Struct, UInt32Value, value::Kind},
@@ -92,6 +94,19 @@ pub fn from_ads() -> Option<ConfigSource> {
         resource_api_version: ApiVersion::V3.into(),
         ..Default::default()
     })
+}
+
+/// It has no default configuration, so a missing filter refuses everything.
+pub fn discovery(type_urls: Vec<String>) -> ExtensionConfigSource {
+    ExtensionConfigSource { config_source: from_ads(), type_urls, ..Default::default() }
+}
+
+pub fn filter_state(key: &str, format: &str) -> FilterStateValue {
+    FilterStateValue {
+        key: Some(filter_state_value::Key::ObjectKey(key.to_owned())),
+        value: Some(filter_state_value::Value::FormatString(text_format(format))),
+        ..Default::default()
+    }
 }
 
 fn string_matcher(pattern: MatchPattern) -> StringMatcher {

@@ -1,6 +1,7 @@
 //! Stages to Envoy's filter configurations.
 
 pub mod ext_authz;
+pub mod gate;
 pub mod guard;
 mod identity;
 pub mod jwt;

@@ -27,10 +27,15 @@ use envoy_types::pb::envoy::{
 };
 use rbacd_policy::Transport;
 
+use super::checkpoint::REFUSAL;
 use crate::{
     Layout,
     bootstrap::XDS_CLUSTER,
-    filter::{matcher::metadata, rbac::filter_name},
+    filter::{
+        gate::{REFUSE, key},
+        matcher::metadata,
+        rbac::filter_name,
+    },
     proto::{duration, flag, pack, text_format},
 };
 
@@ -48,7 +53,9 @@ pub fn tcp_options() -> Option<TcpAccessLogOptions> {
 /// The same on every port, so that each of Envoy's workers needs one stream for HTTP and one for TCP.
 fn decisions(transport: Transport) -> AccessLog {
     let target = TargetSpecifier::EnvoyGrpc(EnvoyGrpc { cluster_name: XDS_CLUSTER.to_owned(), ..Default::default() });
+    let gate_findings = key::LOGGED.into_iter().filter(|_| transport == Transport::Tcp);
     let common_config = Some(CommonGrpcAccessLogConfig {
+        filter_state_objects_to_log: gate_findings.map(str::to_owned).collect(),
         log_name: "rbacd".to_owned(),
         grpc_service: Some(GrpcService { target_specifier: Some(target), ..Default::default() }),
         transport_api_version: ApiVersion::V3.into(),
@@ -82,7 +89,13 @@ fn decisions(transport: Transport) -> AccessLog {
 
 fn is_refused(transport: Transport) -> When {
     if transport == Transport::Tcp {
-        return expression("connection.termination_details.startsWith('rbac_')");
+        // The gate speaks for a caller that never sends.
+        return expression(&format!(
+            "connection.termination_details.startsWith('rbac_')||filter_state['{}']==b'{REFUSE}'||\
+             '{}' in filter_state||upstream.transport_failure_reason=='{REFUSAL}'",
+            key::VERDICT,
+            key::NOTED,
+        ));
     }
     // The status comes first, so that ordinary requests do not pay for the expression.
     let value = Some(RuntimeUInt32 { default_value: 401, ..Default::default() });

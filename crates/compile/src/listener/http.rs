@@ -25,12 +25,12 @@ use envoy_types::pb::envoy::{
 use prost::Name;
 use rbacd_policy::{PathNormalization, Transport};
 
-use super::{access_log, filter_chain::discovery, network_filter};
+use super::{access_log, network_filter};
 use crate::{
     FilterName, Layout, Ports,
     filter::guard::has_lower_case_method,
     layout::Inbound,
-    proto::{duration, flag, pack},
+    proto::{discovery, duration, flag, pack},
 };
 
 pub fn connection_manager(layout: &Layout, inbound: &Inbound) -> Filter {

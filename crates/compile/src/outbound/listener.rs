@@ -11,10 +11,7 @@ use envoy_types::pb::{
         },
         extensions::{
             filters::{
-                common::set_filter_state::v3::{
-                    FilterStateValue,
-                    filter_state_value::{Key, SharedWithUpstream, Value},
-                },
+                common::set_filter_state::v3::{FilterStateValue, filter_state_value::SharedWithUpstream},
                 network::{
                     set_filter_state::v3::Config,
                     tcp_proxy::v3::{TcpProxy, tcp_proxy::OnDemand},
@@ -35,7 +32,7 @@ use prost::{Message, Name};
 use super::{NAME_PREFIX, PASSTHROUGH, SNIFFED_SUFFIX, SNIFFER};
 use crate::{
     listener::{OUTBOUND_PORT, PLAINTEXT_HTTP, http_inspector, network_filter, original_destination, tcp_proxy},
-    proto::{cidr, duration, flag, from_ads, matcher_extension, socket_address, text_format},
+    proto::{cidr, duration, filter_state as state, flag, from_ads, matcher_extension, socket_address},
     tls::HTTP_ALPN,
 };
 
@@ -139,14 +136,6 @@ fn sniffer() -> Listener {
 
 fn chain(name: &str, filters: Vec<Filter>) -> FilterChain {
     FilterChain { name: name.to_owned(), filters, ..Default::default() }
-}
-
-fn state(key: &str, format: &str) -> FilterStateValue {
-    FilterStateValue {
-        key: Some(Key::ObjectKey(key.to_owned())),
-        value: Some(Value::FormatString(text_format(format))),
-        ..Default::default()
-    }
 }
 
 /// There is no fallback: it would send meshed traffic in plaintext.
