@@ -6,13 +6,15 @@ use std::{
 };
 
 use jiff::Timestamp;
-use rbacd_compile::{DestinationName, Epochs, FilterName, Ports, TcpChain, TcpSlot, refusing_resource};
+use rbacd_compile::{
+    DestinationName, Epochs, FilterName, Ports, TcpChain, TcpSlot, inspector_resource, refusing_resource,
+};
 use rbacd_xds::{Kind, Resource, Response, Standing, Stream};
 
 use crate::target::{Frame, Plan, Target, resource};
 
 /// Bounds the compiling that one proxy can ask for.
-const MAX_FILTERS: usize = 6_000;
+const MAX_FILTERS: usize = 8_000;
 
 #[derive(Default)]
 pub(crate) struct Delivery {
@@ -31,6 +33,10 @@ pub(crate) struct Delivery {
     listeners: Arc<Vec<Resource>>,
     http_plan: Option<Arc<Plan>>,
     tcp: BTreeMap<Ports, OfferedChain>,
+    /// By port, whether the TLS inspector is on.
+    inspectors: BTreeMap<Ports, bool>,
+    /// The inspectors that stay on until the proxy has replaced the rules that needed them.
+    spare_inspectors: BTreeSet<Ports>,
     last_offer: Option<LastOffer>,
 }
 
@@ -129,15 +135,18 @@ impl Delivery {
         self.stream.of_mut(Kind::Listener).offer([]);
         self.is_locked_down = true;
         self.tcp.clear();
+        self.spare_inspectors.clear();
         (self.http_plan, self.authorizer_cluster) = (None, None);
     }
 
     pub fn next(&mut self, now: Timestamp) -> Option<Response> {
+        self.switch_off_spare_inspectors();
         Kind::ALL.into_iter().find_map(|kind| if self.must_wait(kind) { None } else { self.stream.next(kind, now) })
     }
 
     pub fn standing(&self) -> Standing {
-        let own = if self.shortfall.is_some() || !self.has_offered { Standing::Pending } else { Standing::Held };
+        let is_offered = self.has_offered && self.shortfall.is_none() && self.spare_inspectors.is_empty();
+        let own = if is_offered { Standing::Held } else { Standing::Pending };
         Kind::ALL.into_iter().map(|kind| self.stream.of(kind).standing()).fold(own, Standing::max)
     }
 
@@ -195,7 +204,7 @@ impl Delivery {
                 Some(FilterName::Tcp { ports, slot, epoch }) => {
                     _ = wanted.tcp.entry(ports).or_default().insert((epoch, slot))
                 }
-                None => wanted.unknown = Some(name.clone()),
+                Some(FilterName::Inspector(_)) | None => wanted.unknown = Some(name.clone()),
             }
         }
         wanted
@@ -204,8 +213,9 @@ impl Delivery {
     /// Such a listener cannot be swapped, so its TCP filters change in place.
     fn offer_to_own_listeners(&mut self, plan: &Plan, wanted: &Wanted, mut filters: Vec<Resource>) {
         for (ports, slots) in &wanted.tcp {
-            if TcpSlot::ALL.iter().all(|slot| slots.contains(&(0, *slot))) {
-                filters.extend(plan.tcp(ports, 0));
+            if TcpSlot::REQUIRED.iter().all(|slot| slots.contains(&(0, *slot))) {
+                let all = TcpSlot::ALL.into_iter().zip(plan.tcp(ports, 0));
+                filters.extend(all.filter(|(slot, _)| slots.contains(&(0, *slot))).map(|(_, filter)| filter));
             } else {
                 // The missing one may be the one that denies.
                 self.shortfall = Some(format!("it asks for only some of the four filters rbacd.tcp.{ports}.*"));
@@ -247,6 +257,7 @@ impl Delivery {
             };
             self.tcp.insert(ports.clone(), OfferedChain { epoch, chain: Some(chain) });
         }
+        self.choose_inspectors(target);
         self.offer_filters(target, http);
 
         // An inherited chain that is not the current one may have admitted anyone, so it is drained.
@@ -268,12 +279,37 @@ impl Delivery {
         self.stream.of_mut(Kind::Listener).offer(self.listeners.iter().cloned());
     }
 
+    fn choose_inspectors(&mut self, Target { plan, frame }: &Target) {
+        let old = std::mem::take(&mut self.inspectors);
+        self.spare_inspectors.clear();
+        for ports in frame.layout.inspector_ports() {
+            let (is_needed, was_on) = (plan.tcp_chain(ports).reads_sni(), old.get(ports) == Some(&true));
+            if was_on && !is_needed {
+                self.spare_inspectors.insert(ports.clone());
+            }
+            self.inspectors.insert(ports.clone(), is_needed || was_on);
+        }
+    }
+
+    /// Any sooner, the old rules would refuse callers whose server name they can no longer see.
+    fn switch_off_spare_inspectors(&mut self) {
+        let is_held = |kind| self.stream.of(kind).standing() == Standing::Held;
+        if self.spare_inspectors.is_empty() || !is_held(Kind::Listener) || !is_held(Kind::Extension) {
+            return;
+        }
+        for ports in std::mem::take(&mut self.spare_inspectors) {
+            self.stream.of_mut(Kind::Extension).amend([resource(inspector_resource(&ports, false))]);
+            self.inspectors.insert(ports, false);
+        }
+    }
+
     fn epochs<'a>(&'a self, target: &'a Target) -> impl Iterator<Item = (&'a Ports, u32)> {
         target.frame.layout.tcp_ports().filter_map(|ports| Some((ports, self.tcp.get(ports)?.epoch)))
     }
 
     fn offer_filters(&mut self, target: &Target, http: &[Resource]) {
         let tcp: Vec<Resource> = self.epochs(target).flat_map(|(ports, epoch)| target.plan.tcp(ports, epoch)).collect();
-        self.stream.of_mut(Kind::Extension).offer(http.iter().cloned().chain(tcp));
+        let inspectors = self.inspectors.iter().map(|(ports, is_on)| resource(inspector_resource(ports, *is_on)));
+        self.stream.of_mut(Kind::Extension).offer(http.iter().cloned().chain(tcp).chain(inspectors));
     }
 }

@@ -85,7 +85,7 @@ impl Plan {
         self.chain(ports).tcp().clone()
     }
 
-    pub fn tcp(&self, ports: &Ports, epoch: u32) -> [Resource; 4] {
+    pub fn tcp(&self, ports: &Ports, epoch: u32) -> [Resource; 5] {
         self.chain(ports).tcp_resources(epoch)
     }
 
