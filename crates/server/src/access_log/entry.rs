@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use envoy_types::pb::envoy::data::accesslog::v3::AccessLogType;
 use prost::{Message, bytes::Bytes};
-use rbacd_compile::{Role, TCP_REPORT_INTERVAL};
+use rbacd_compile::{CHECKPOINT_REFUSAL, GateFindings, Role, TCP_REPORT_INTERVAL};
 use rbacd_evidence::{Call, DryRunAllow, PolicySet, Sighting, Verdict};
 use rbacd_policy::{DryRun, Profile, Request, StageKind, Transport, Workload, evaluate};
 
@@ -51,6 +51,7 @@ impl<'a> Reporter<'a> {
         if findings(common, "envoy.common").fields.get("access_log_hint").is_some_and(|hint| hint.bool_value) {
             seen.audit_rule = Some(self.audit_rule(common, &seen.call).unwrap_or_else(|| "unknown".to_owned()));
         }
+        add_gate_findings(&mut seen, common);
         let intervals = common.duration.map_or(0, |age| age.seconds) / TCP_REPORT_INTERVAL.as_secs() as i64;
         let is_open = common.access_log_type == AccessLogType::TcpPeriodic as i32;
         // A refusal ends the connection, so it is reported only once however long the caller was silent.
@@ -110,6 +111,26 @@ impl<'a> Reporter<'a> {
         };
         let stages = evaluate(&self.profile, &request, DryRun::Ignore).stages;
         Some(stages.into_iter().find(|stage| stage.kind == StageKind::Audit)?.rule?.name)
+    }
+}
+
+/// The RBAC filters have seen nothing of a caller that has not sent.
+fn add_gate_findings(seen: &mut Sighting, common: &pb::Common) {
+    let state = |key: &str| Some(text(&common.filter_state_objects.get(key)?.value.as_ref()?.value, 2 * MAX_NAME));
+    let gate = GateFindings::read(state);
+    if seen.verdict != Verdict::Passed {
+        return;
+    }
+    let authorizer_refused = common.upstream_transport_failure_reason == CHECKPOINT_REFUSAL.as_bytes();
+    if let Some(rule) = gate.custom.filter(|_| authorizer_refused) {
+        seen.verdict = Verdict::RefusedBy(rule);
+    } else if gate.is_refused {
+        seen.verdict = gate.deny.map_or(Verdict::NoAllowRule, Verdict::RefusedBy);
+    }
+    seen.audit_rule = seen.audit_rule.take().or(gate.audit);
+    seen.dry_run_deny = seen.dry_run_deny.take().or(gate.dry_run_deny);
+    if gate.has_dry_run_allow && !matches!(seen.verdict, Verdict::RefusedBy(_)) {
+        seen.dry_run_allow = gate.dry_run_allow.map_or(DryRunAllow::Missed, DryRunAllow::Matched);
     }
 }
 
