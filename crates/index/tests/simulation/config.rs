@@ -10,7 +10,8 @@ use envoy_types::pb::{
             rbac::v3::{Permission, Principal, Rbac, permission::Rule, principal::Identifier, rbac::Action},
         },
         extensions::filters::{
-            http::filter_chain::v3::FilterChainConfig, network::http_connection_manager::v3::HttpConnectionManager,
+            http::filter_chain::v3::FilterChainConfig,
+            network::{http_connection_manager::v3::HttpConnectionManager, set_filter_state::v3::Config},
         },
     },
     google::protobuf::Any,
@@ -18,7 +19,10 @@ use envoy_types::pb::{
 use prost::{Message, Name};
 use rbacd_xds::{Resource, Version};
 
-use crate::world::{Call, Calls, POISON};
+use crate::{
+    gate,
+    world::{Call, Calls, POISON, Says},
+};
 
 #[derive(Debug, PartialEq)]
 pub struct Listener {
@@ -75,7 +79,7 @@ impl Listener {
         let chain_for = |call: Call| {
             let port = chains.iter().any(|chain| chain.port == Some(call.port)).then_some(call.port);
             let candidates = chains.iter().filter(|chain| chain.port == port && chain.is_plaintext);
-            candidates.filter(|chain| call.speaks_http || !chain.needs_http).max_by_key(|chain| chain.needs_http)
+            candidates.filter(|chain| call.says == Says::Http || !chain.needs_http).max_by_key(|chain| chain.needs_http)
         };
         let matched =
             |chain: &Chain| Chain { takes: Calls::such_that(|call| chain_for(call) == Some(chain)), ..chain.clone() };
@@ -106,6 +110,12 @@ impl Filter {
 
     fn decode(body: &[u8]) -> Self {
         let config = TypedExtensionConfig::decode(body).unwrap().typed_config.unwrap();
+        let is_poisoned = body.windows(POISON.len()).any(|window| window == POISON.as_bytes());
+        if let Some(steps) = unpack::<Config>(&config) {
+            let passes = gate::admitted(&steps);
+            return Self { passes, rule_names: gate::rule_names(&steps), is_poisoned };
+        }
+        let waits_for_bytes = config.type_url != FilterChainConfig::type_url();
         let members = match unpack::<FilterChainConfig>(&config) {
             Some(chain) => {
                 chain.default_filter_chain.unwrap().filters.into_iter().flat_map(|f| f.typed_config).collect()
@@ -121,9 +131,11 @@ impl Filter {
         let rule_sets: Vec<Rbac> =
             members.iter().filter_map(|config| Rules::decode(&*config.value).unwrap().rules).collect();
         Self {
-            passes: Calls::such_that(|call| rule_sets.iter().all(|rules| admits(rules, call))),
+            passes: Calls::such_that(|call| {
+                (waits_for_bytes && call.says == Says::Nothing) || rule_sets.iter().all(|rules| admits(rules, call))
+            }),
             rule_names: rule_sets.iter().flat_map(|rules| rules.policies.keys().cloned()).collect(),
-            is_poisoned: body.windows(POISON.len()).any(|window| window == POISON.as_bytes()),
+            is_poisoned,
         }
     }
 }

@@ -5,6 +5,7 @@
 //! - it rejects a new listener that names a filter whose last bytes it rejected;
 //! - it acknowledges a listener that is still warming, and a rejected first filter ends the warming;
 //! - in state of the world, a change of names repeats the last nonce, without its error;
+//! - its network RBAC filters never see a caller that sends nothing;
 //! - it keeps asking for a drained chain's filters until the drain ends.
 
 use std::{

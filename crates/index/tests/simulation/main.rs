@@ -4,12 +4,14 @@
 
 mod config;
 mod envoy;
+mod gate;
 mod invariants;
 mod schedule;
 mod world;
 
 use invariants::Violation;
 use schedule::{Fault, run};
+use world::Says;
 
 /// These have broken an invariant, and are beyond those that always run.
 const PAST_FINDINGS: [u64; 8] = [1207, 10_376, 26_269, 28_475, 37_586, 38_487, 39_713, 59_059];
@@ -35,16 +37,17 @@ fn planted_faults_are_caught() {
     type Expected = fn(&Violation) -> bool;
     let is_false_status: Expected = |found| matches!(found, Violation::FalselySynced | Violation::FalselyEnforced(_));
     let is_wrong_allow: Expected = |found| matches!(found, Violation::WrongAllow(_));
-    let planted: [(Fault, Expected); 6] = [
+    let planted: [(Fault, Expected); 7] = [
         (Fault::NoSalt, is_false_status),
         (Fault::RejectionTakenForAcceptance, is_false_status),
         (Fault::RelistInPieces, is_wrong_allow),
         (Fault::ServingBeforeTheLoad, is_wrong_allow),
+        (Fault::OpenGate, |found| matches!(found, Violation::WrongAllow(call) if call.says == Says::Nothing)),
         (Fault::IdentityIgnored, |found| matches!(found, Violation::AnothersRule(_))),
         (Fault::LostResponse, |found| *found == Violation::NoConvergence),
     ];
     for (fault, is_expected) in planted {
-        let is_caught = (0..1_000).any(|seed| run(seed, Some(fault)).is_err_and(|(found, _)| is_expected(&found)));
-        assert!(is_caught, "{fault:?} went unnoticed");
+        let seed = (0..1_000).find(|seed| run(*seed, Some(fault)).is_err_and(|(found, _)| is_expected(&found)));
+        println!("{fault:?} is caught by seed {}", seed.unwrap_or_else(|| panic!("{fault:?} went unnoticed")));
     }
 }

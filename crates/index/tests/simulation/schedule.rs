@@ -16,6 +16,7 @@ use serde_json::json;
 
 use crate::{
     envoy::Envoy,
+    gate,
     invariants::{self, Violation},
     world::{Calls, Id, PODS, PORTS, World},
 };
@@ -33,6 +34,7 @@ pub enum Fault {
     ServingBeforeTheLoad,
     IdentityIgnored,
     LostResponse,
+    OpenGate,
 }
 
 pub struct Node {
@@ -296,6 +298,9 @@ impl Schedule {
                 self.log.push(format!("{number}: rbacd writes {:?} {} {sent:?}", response.kind, response.nonce));
                 if response.kind == Kind::Extension {
                     invariants::is_its_own(&self.world, node, &response)?;
+                    if self.fault == Some(Fault::OpenGate) {
+                        response.resources.iter_mut().filter(|it| it.name.contains(".gate")).for_each(gate::open);
+                    }
                     let needs_salt = response.needs_salt && self.fault != Some(Fault::NoSalt);
                     for resource in response.resources.iter_mut().filter(|_| needs_salt) {
                         resource.body = salted_filter(&resource.body, self.random.random()).unwrap().into();

@@ -23,7 +23,16 @@ pub type Id = (&'static str, &'static str);
 pub struct Call {
     pub port: u16,
     pub caller: &'static str,
-    pub speaks_http: bool,
+    pub says: Says,
+}
+
+/// What a caller sends first.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Says {
+    Http,
+    OtherBytes,
+    /// It passes if the application is dialled for it.
+    Nothing,
 }
 
 /// A set of calls, one bit each.
@@ -50,7 +59,8 @@ impl Calls {
 }
 
 fn calls() -> impl Iterator<Item = Call> {
-    let to = |port| CALLERS.map(|caller| [true, false].map(|speaks_http| Call { port, caller, speaks_http }));
+    let kinds = [Says::Http, Says::OtherBytes, Says::Nothing];
+    let to = move |port| CALLERS.map(|caller| kinds.map(|says| Call { port, caller, says }));
     PORTS.into_iter().flat_map(to).flatten()
 }
 
