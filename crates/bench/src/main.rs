@@ -42,6 +42,8 @@ enum Benchmark {
     Filters(proxy::filters::Args),
     /// Envoy's throughput, latency, CPU and memory under each kind of policy
     Capacity(proxy::capacity::Args),
+    /// Envoy's CPU for HTTP and TCP on rbacd's listeners, against hand-written ones
+    Overhead(proxy::overhead::Args),
 }
 
 fn main() -> Result<()> {
@@ -55,6 +57,7 @@ fn main() -> Result<()> {
         Benchmark::Soak(args) => fleet::run_soak(&rbacd, &args)?,
         Benchmark::Filters(args) => Report::of(async |report| proxy::filters::run(&rbacd, &args, report).await)?,
         Benchmark::Capacity(args) => Report::of(async |report| proxy::capacity::run(&rbacd, &args, report).await)?,
+        Benchmark::Overhead(args) => Report::of(async |report| proxy::overhead::run(&rbacd, &args, report).await)?,
     };
     println!("{}", results::table(&rows));
     Ok(())

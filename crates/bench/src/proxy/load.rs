@@ -38,6 +38,11 @@ impl Load {
         Ok(Self { seconds, latencies, usage })
     }
 
+    /// Requests in a second.
+    pub fn rate(&self) -> usize {
+        self.latencies.count() / self.seconds as usize
+    }
+
     pub fn cpu_per_request(&self) -> Duration {
         self.usage.cpu.div_f64(self.latencies.count() as f64)
     }
@@ -46,7 +51,7 @@ impl Load {
 impl fmt::Display for Load {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [p50, p95, p99] = [50, 95, 99].map(|percent| self.latencies.percentile(percent));
-        let (rate, cpu) = (self.latencies.count() / self.seconds as usize, self.cpu_per_request());
+        let (rate, cpu) = (self.rate(), self.cpu_per_request());
         let memory = self.usage.resident_mb;
         write!(f, "{rate} a second; P50 {p50:.1?}, P95 {p95:.1?}, P99 {p99:.1?}; {cpu:.0?} of CPU each; {memory:.0} MB")
     }

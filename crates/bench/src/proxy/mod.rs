@@ -3,12 +3,15 @@
 pub mod capacity;
 pub mod filters;
 mod load;
+pub mod overhead;
 mod statics;
+mod tcp_load;
 
 use serde_json::{Value, json};
 
 const WORKLOAD: &str = "shop/orders";
 const PORT: u16 = 8080;
+const TCP_PORT: u16 = 9100;
 const SERVER: &str = "cluster.local/ns/shop/sa/orders";
 const CALLER: &str = "cluster.local/ns/web/sa/front";
 
@@ -34,7 +37,8 @@ fn namespace(other: Option<usize>) -> String {
 /// A file that holds the workload and `resources`.
 fn manifests(resources: &[Value]) -> String {
     let metadata = json!({"name": "orders", "namespace": "shop", "labels": {"app": "orders"}});
-    let service = json!({"selector": {"app": "orders"}, "ports": [{"name": "http", "port": PORT}]});
+    let ports = json!([{"name": "http", "port": PORT}, {"name": "tcp", "port": TCP_PORT}]);
+    let service = json!({"selector": {"app": "orders"}, "ports": ports});
     let workload = [
         json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [{"name": "app"}]}}),
         json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": service}),
