@@ -7,12 +7,15 @@ use http::{Request, Response};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use serde_json::json;
+use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
 use super::listener::{Listener, serve_http};
 
 /// Marks the app's replies, which tells them from a proxy's own.
 pub const APP_HEADER: &str = "x-reached-app";
+
+pub(crate) const GREETING: &[u8] = b"220 ready\r\n";
 
 /// The application behind a proxy.
 pub struct App {
@@ -30,6 +33,7 @@ struct Counts {
 enum Protocol {
     Http,
     Tcp,
+    Greeting,
     Sniffed,
 }
 
@@ -43,6 +47,11 @@ impl App {
     /// Sends back whatever it receives.
     pub async fn tcp(addr: SocketAddr) -> Self {
         Self::start(addr, Protocol::Tcp).await
+    }
+
+    /// Speaks first, and then acts as [`App::tcp`].
+    pub async fn greeting(addr: SocketAddr) -> Self {
+        Self::start(addr, Protocol::Greeting).await
     }
 
     /// Acts as [`App::http`] or [`App::tcp`], by the first bytes of each connection.
@@ -79,6 +88,10 @@ async fn serve(mut stream: TcpStream, protocol: Protocol, counts: Arc<Counts>) {
     let is_http = match protocol {
         Protocol::Http => true,
         Protocol::Tcp => false,
+        Protocol::Greeting => {
+            stream.write_all(GREETING).await.ok();
+            false
+        }
         Protocol::Sniffed => starts_as_http(&stream).await,
     };
     if is_http {

@@ -1,7 +1,7 @@
 use std::future::ready;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
 use envoy_types::ext_authz::v3::pb::{Authorization, AuthorizationServer, CheckRequest, CheckResponse};
 use envoy_types::ext_authz::v3::{CheckResponseExt, OkHttpResponseBuilder};
@@ -27,6 +27,7 @@ pub struct Authorizer {
 struct Gate {
     calls: AtomicU64,
     approves_tcp: AtomicBool,
+    tcp_checks: Mutex<Vec<String>>,
 }
 
 impl Authorizer {
@@ -60,6 +61,11 @@ impl Authorizer {
         self.gate.approves_tcp.store(approve, Ordering::SeqCst);
     }
 
+    /// All that each check of a TCP connection has said.
+    pub fn tcp_checks(&self) -> Vec<String> {
+        self.gate.tcp_checks.lock().expect("no check panics").clone()
+    }
+
     pub async fn stop(self) {
         self.listener.stop().await;
     }
@@ -81,9 +87,13 @@ impl Gate {
 impl Authorization for Gate {
     async fn check(&self, request: tonic::Request<CheckRequest>) -> Result<tonic::Response<CheckResponse>, Status> {
         self.calls.fetch_add(1, Ordering::SeqCst);
-        let approved = match request.into_inner().attributes.and_then(|attributes| attributes.request?.http) {
+        let check = request.into_inner();
+        let approved = match check.attributes.as_ref().and_then(|it| it.request.as_ref()?.http.as_ref()) {
             Some(http) => http.headers.get(GATE_HEADER).is_some_and(|value| value == "open"),
-            None => self.approves_tcp.load(Ordering::SeqCst),
+            None => {
+                self.tcp_checks.lock().expect("no check panics").push(format!("{check:?}"));
+                self.approves_tcp.load(Ordering::SeqCst)
+            }
         };
         if !approved {
             return Ok(CheckResponse::with_status(Status::permission_denied("the gate is shut")).into());

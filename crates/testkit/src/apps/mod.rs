@@ -6,6 +6,7 @@ mod listener;
 mod mock;
 mod relay;
 
+pub(crate) use app::GREETING;
 pub use app::{APP_HEADER, App};
 pub use authorizer::{APPROVAL_HEADER, Authorizer};
 pub(crate) use listener::{Listener, serve_http};
