@@ -29,7 +29,11 @@ static_resources:
   - name: database
     address: {socket_address: {address: 127.0.0.1, port_value: 10088}}
     filter_chains:
-    - filters: # all four, in this order
+    - filters: # all five, in this order
+      - name: rbacd.tcp.9000.gate
+        config_discovery:
+          config_source: *rbacd
+          type_urls: [type.googleapis.com/envoy.extensions.filters.network.set_filter_state.v3.Config]
       - name: rbacd.tcp.9000.mark
         config_discovery: &tcp
           config_source: *rbacd
@@ -44,6 +48,9 @@ static_resources:
           "@type": type.googleapis.com/envoy.extensions.filters.network.tcp_proxy.v3.TcpProxy
           stat_prefix: database
           cluster: database
+          # Dial only once the gate has decided, which with TLS is after the handshake.
+          upstream_connect_mode: ON_DOWNSTREAM_TLS_HANDSHAKE
+          max_early_data_bytes: 16384
   clusters:
   - name: web
     load_assignment:

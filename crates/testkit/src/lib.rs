@@ -29,6 +29,7 @@ pub use browser::Browser;
 pub use ca::{Ca, Identity};
 pub use client::{
     Client, Http1Connection, Http2Connection, Reply, Request, Response, ServerCertificate, TcpConnection, Verdict,
+    client_hello,
 };
 pub use cluster::{Cluster, Host, HostApp, HostConnection, Node, RunningPod, isolated};
 pub use command::{Output, run};

@@ -4,6 +4,7 @@ mod audit;
 mod authentication;
 mod authorizers;
 mod conformance;
+mod connections;
 mod diff;
 mod differential;
 mod evidence;

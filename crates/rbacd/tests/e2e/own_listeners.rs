@@ -1,6 +1,9 @@
 //! The documented listeners in `examples/own-listeners`.
 
-use rbacd_testkit::{Client, Envoy, Request, Verdict};
+use rbacd_testkit::{
+    App, Ca, Client, Envoy, Loopback, Request, Verdict,
+    static_config::{credentials, extension},
+};
 use serde_json::{Value, json};
 
 use crate::site::{HTTP, Site, TCP, paths, policy, proxy_in_state};
@@ -46,7 +49,7 @@ async fn no_spelling_gets_past_a_deny() {
 async fn a_tcp_listener_that_leaves_out_a_filter_stays_closed() {
     let site = Site::start(&[]).await;
     let mut bootstrap = bootstrap(&site).await;
-    bootstrap["static_resources"]["listeners"][1]["filter_chains"][0]["filters"].as_array_mut().unwrap().remove(2);
+    bootstrap["static_resources"]["listeners"][1]["filter_chains"][0]["filters"].as_array_mut().unwrap().remove(3);
     let envoy = Envoy::spawn(&bootstrap).await;
     rbacd_testkit::eventually("status names the fault", async || {
         proxy_in_state(&site.rbacd, "STALE").await["message"]
@@ -55,4 +58,41 @@ async fn a_tcp_listener_that_leaves_out_a_filter_stays_closed() {
     })
     .await;
     assert!(!envoy.is_ready().await);
+}
+
+#[tokio::test]
+async fn the_gate_decides_a_silent_caller_with_or_without_tls() {
+    const FRONT: &str = "cluster.local/ns/web/sa/front";
+    let from = json!([{"source": {"principals": [FRONT]}}, {"source": {"ipBlocks": ["127.0.0.7"]}}]);
+    let (site, ca) = (Site::start(&[policy("feed", "ALLOW", json!([{"from": from}]))]).await, Ca::new());
+    let app = App::greeting(Loopback::unique().port(TCP)).await;
+    let tls = json!({"require_client_certificate": true, "common_tls_context": credentials(&ca.issue("a/b"))});
+    let tls = extension("transport_sockets.tls.v3.DownstreamTlsContext", tls);
+    for (socket, admitted, refused) in [
+        (Value::Null, Client::plaintext().source_ip([127, 0, 0, 7].into()), Client::plaintext()),
+        (tls, Client::mtls(&ca.issue(FRONT)), Client::mtls(&ca.issue("cluster.local/ns/a/sa/b"))),
+    ] {
+        let mut bootstrap = bootstrap(&site).await;
+        let resources = &mut bootstrap["static_resources"];
+        resources["listeners"][1]["filter_chains"][0]["transport_socket"] = socket;
+        resources["clusters"][2] = rbacd_testkit::static_config::cluster("database", app.addr());
+        let (envoy, before) = (Envoy::start(&bootstrap).await, app.connections());
+        assert_eq!(refused.tcp(site.host.proxy(TCP)).await.greeting().await, Verdict::Closed);
+        assert_eq!(admitted.tcp(site.host.proxy(TCP)).await.greeting().await, Verdict::Allow);
+        assert_eq!(app.connections(), before + 1);
+        envoy.process().kill().await;
+    }
+}
+
+#[tokio::test]
+async fn a_tcp_listener_without_the_gate_is_served() {
+    let site = Site::start(&[]).await;
+    let mut bootstrap = bootstrap(&site).await;
+    bootstrap["static_resources"]["listeners"][1]["filter_chains"][0]["filters"].as_array_mut().unwrap().remove(0);
+    let _envoy = Envoy::start(&bootstrap).await;
+    site.wait().await;
+    let connect = async || Client::plaintext().tcp(site.host.proxy(TCP)).await.round_trip().await;
+    assert_eq!(connect().await, Verdict::Allow);
+    site.apply(&[policy("nobody", "ALLOW", json!([]))]).await;
+    assert_eq!(connect().await, Verdict::Closed);
 }

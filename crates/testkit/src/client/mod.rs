@@ -1,5 +1,6 @@
 //! Callers of a proxy. A connection is never reopened, so a test sees whether it survived a change.
 
+mod hello;
 mod http1;
 mod http2;
 mod reply;
@@ -10,6 +11,7 @@ mod tls;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
+pub use hello::client_hello;
 pub use http1::Http1Connection;
 pub use http2::Http2Connection;
 pub use reply::{Reply, Response, Verdict};

@@ -3,6 +3,7 @@ use std::io;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{Link, Reply, ServerCertificate, Stream, Verdict};
+use crate::apps::GREETING;
 use crate::wait::in_time;
 
 /// Starts with bytes that no sniffer can take for HTTP or TLS.
@@ -47,6 +48,28 @@ impl TcpConnection {
             stream.read_u8().await
         };
         in_time("an answer over TCP", exchange).await.map_or(Verdict::Closed, |_| Verdict::Allow)
+    }
+
+    /// `Allow` if an app that speaks first is heard, else `Closed` or `Unreachable`. Sends nothing.
+    pub async fn greeting(&mut self) -> Verdict {
+        let stream = match &mut self.link {
+            Ok(stream) => stream,
+            Err(failure) => return failure.verdict(),
+        };
+        let mut heard = [0; GREETING.len()];
+        if let Err(error) = in_time("a greeting", stream.read_exact(&mut heard)).await {
+            self.link = Err(Reply::closed(error));
+            return Verdict::Closed;
+        }
+        assert_eq!(heard, GREETING);
+        Verdict::Allow
+    }
+
+    /// A failure shows in the next read.
+    pub async fn send(&mut self, bytes: &[u8]) {
+        if let Ok(stream) = &mut self.link {
+            stream.write_all(bytes).await.and(stream.flush().await).ok();
+        }
     }
 
     /// Waits, without sending anything, until the other side closes the connection.
