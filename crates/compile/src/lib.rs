@@ -25,9 +25,7 @@ mod tls;
 mod xds_tls;
 
 pub use bootstrap::{Bootstrap, XdsProtocol};
-pub use chain::{AllowFilters, TcpChain, http_resource, refusing_resource, render};
 pub use chain::{AllowFilters, http_resource, refusing_resource, render};
-pub use cluster::authorizer_cluster;
 pub use drain::drained_ports;
 pub use filter::gate::GateFindings;
 pub use json::RenderError;
@@ -41,8 +39,8 @@ pub use outbound::{
 pub use proto::Encoded;
 pub use rules::bearing_on;
 pub use salt::{salted_filter, salted_secret};
-pub use tls::Revocations;
 pub use tcp_chain::TcpChain;
+pub use tls::Revocations;
 pub use xds_tls::XdsTls;
 
 /// The oldest Envoy with the `filter_chain` HTTP filter.

@@ -14,7 +14,8 @@ pub use findings::GateFindings;
 use program::{Doubt, Program};
 
 use crate::{
-    cluster::{HOLD, authorizer_cluster_name},
+    cluster::HOLD,
+    outbound::authorizer_cluster_name,
     proto::pack,
     rules::{Custom, Rules, Stages},
 };
