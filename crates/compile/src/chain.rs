@@ -20,6 +20,7 @@ use crate::{
     listener::inspector_resource,
     proto::{named, pack},
     rules::{Rules, Stages},
+    stream_notes,
 };
 
 /// The workload's filters as canonical proto JSON. With a port, those that are served on it; otherwise Istio's.
@@ -75,7 +76,7 @@ impl AllowFilters {
 
     /// These must be for the same ports, mesh configuration and ALLOW policies.
     pub fn end_http_resource(&self, profile: &Profile, ports: &Ports) -> Encoded {
-        let name = FilterName::Http(ports.clone()).to_string();
+        let name = FilterName::Http { ports: ports.clone(), epoch: 0 }.to_string();
         Encoded::new(&name, &named(&name, as_one_filter(self.end_http_filters(profile, ports))))
     }
 
@@ -87,6 +88,7 @@ impl AllowFilters {
         let mut filters = Vec::from_iter(guard::filter(profile, ports));
         filters.extend(in_istio_order(&stages, profile, Transport::Http, KeySets::AlwaysUsable, rbac));
         filters.extend_from_slice(&self.0);
+        filters.extend(stream_notes::filter(profile, ports));
         filters
     }
 }
@@ -96,7 +98,7 @@ pub fn refusing_resource(name: &FilterName) -> Encoded {
     let everything = Rules::from([("rbacd-unknown-workload".to_owned(), Some(Rule::default()))]);
     let refusing = Rbac::refusing(&everything);
     let config = match name {
-        FilterName::Http(_) => {
+        FilterName::Http { .. } => {
             as_one_filter(vec![named("istio_authz_deny", refusing.encode(Transport::Http, Shape::Guarded))])
         }
         FilterName::Inspector(ports) => return inspector_resource(ports, true),

@@ -16,8 +16,12 @@ use crate::{
     outbound, tls,
 };
 
-/// The epoch of each TCP chain that has been drained. Any other is in epoch 0.
-pub type Epochs = BTreeMap<Ports, u32>;
+/// The epoch of each chain that has been drained. Any other is in epoch 0.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Epochs {
+    pub http: BTreeMap<Ports, u32>,
+    pub tcp: BTreeMap<Ports, u32>,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {

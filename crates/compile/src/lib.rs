@@ -10,6 +10,7 @@ mod chain;
 mod cluster;
 mod drain;
 mod filter;
+mod http_epoch;
 mod json;
 mod layout;
 mod listener;
@@ -21,6 +22,7 @@ mod proto;
 mod rules;
 mod salt;
 mod tcp_chain;
+mod stream_notes;
 mod tls;
 mod xds_tls;
 
@@ -30,7 +32,8 @@ pub use drain::drained_ports;
 pub use filter::gate::GateFindings;
 pub use json::RenderError;
 pub use layout::{Epochs, Layout};
-pub use listener::{TCP_REPORT_INTERVAL, checkpoint::REFUSAL as CHECKPOINT_REFUSAL, inspector_resource};
+pub use http_epoch::renamed_filter;
+pub use listener::{AGE_TAG, REPORT_INTERVAL, STREAM_LOG, checkpoint::REFUSAL as CHECKPOINT_REFUSAL, inspector_resource};
 pub use names::{FilterName, Ports, TcpSlot};
 pub use node::{Exposure, HostPort, NodeDescription, Role};
 pub use outbound::{
@@ -40,6 +43,7 @@ pub use proto::Encoded;
 pub use rules::bearing_on;
 pub use salt::{salted_filter, salted_secret};
 pub use tcp_chain::TcpChain;
+pub use stream_notes::{NOTE_OF_ABSENCE, NOTE_OF_HEADER, NOTE_OF_TOKENS, NOTES};
 pub use tls::Revocations;
 pub use xds_tls::XdsTls;
 

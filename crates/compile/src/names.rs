@@ -42,15 +42,12 @@ impl TcpSlot {
 /// `rbacd.http.8080`, `rbacd.tcp.9000.deny`, `rbacd.tcp.any-but-80-443.allow.2`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum FilterName {
-    Http(Ports),
+    /// A new epoch drains the chain, which ends its open streams. Every epoch has the same, current rules.
+    Http { ports: Ports, epoch: u32 },
     /// `rbacd.sni.9000`, a listener filter.
     Inspector(Ports),
     /// A new epoch gives the chain new names, which makes Envoy swap it at once and drain the old one.
-    Tcp {
-        ports: Ports,
-        slot: TcpSlot,
-        epoch: u32,
-    },
+    Tcp { ports: Ports, slot: TcpSlot, epoch: u32 },
 }
 
 impl FilterName {
@@ -64,7 +61,7 @@ impl FilterName {
             },
         };
         let parsed = match parts[0] {
-            "http" => Self::Http(ports),
+            "http" => Self::Http { ports, epoch: parts.get(2).map_or(Ok(0), |epoch| epoch.parse()).ok()? },
             "sni" => Self::Inspector(ports),
             _ => Self::Tcp {
                 ports,
@@ -91,7 +88,8 @@ impl fmt::Display for Ports {
 impl fmt::Display for FilterName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Http(ports) => write!(f, "rbacd.http.{ports}"),
+            Self::Http { ports, epoch: 0 } => write!(f, "rbacd.http.{ports}"),
+            Self::Http { ports, epoch } => write!(f, "rbacd.http.{ports}.{epoch}"),
             Self::Inspector(ports) => write!(f, "rbacd.sni.{ports}"),
             Self::Tcp { ports, slot, epoch: 0 } => write!(f, "rbacd.tcp.{ports}.{}", slot.word()),
             Self::Tcp { ports, slot, epoch } => write!(f, "rbacd.tcp.{ports}.{}.{epoch}", slot.word()),
@@ -114,7 +112,7 @@ mod tests {
         ] {
             assert_eq!(FilterName::parse(name).unwrap().to_string(), name);
         }
-        let near_misses = ["http.080", "http.+80", "http.80.1", "http.65536", "udp.1.deny", "tcp.1", "tcp.1.deny.0"];
+        let near_misses = ["http.080", "http.+80", "http.80.0", "http.65536", "udp.1.deny", "tcp.1", "tcp.1.deny.0"];
         for name in near_misses.into_iter().chain(["http.any-but-", "http.any-but-443-80", ""]) {
             assert_eq!(FilterName::parse(&format!("rbacd.{name}")), None, "{name}");
         }

@@ -20,7 +20,7 @@ pub fn check(text: &str) {
     assert_eq!(NodeDescription::read("", bootstrap["node"]["metadata"]["rbacd"].clone()).as_ref(), Ok(&node));
 
     let layout = Layout::new(&node, &world::profile(&world::catalog([])), &Arc::default());
-    for resources in [layout.listeners(&Epochs::new()), layout.clusters(), layout.secrets()] {
+    for resources in [layout.listeners(&Epochs::default()), layout.clusters(), layout.secrets()] {
         let names: BTreeSet<_> = resources.iter().map(|resource| &resource.name).collect();
         assert_eq!(names.len(), resources.len(), "Envoy rejects two resources of one name");
     }

@@ -12,7 +12,9 @@ mod cache;
 mod chain;
 mod delivery;
 mod directory;
+mod draining;
 mod fleet;
+mod http_epochs;
 mod index;
 mod ledger;
 mod owners;
@@ -23,9 +25,11 @@ mod target;
 #[cfg(test)]
 mod tests;
 
+pub use draining::Drain;
 pub use fleet::merge;
+pub use http_epochs::RefusedStream;
 pub use index::{Index, Options};
 pub use ledger::{Ledger, Tally};
 pub use proxy::{Hello, Outcome, Peer, PeerIdentity, Proxy};
-pub use rollout::{AbsentPod, Laggard, PolicyRollout, Rollout, Subject};
+pub use rollout::{AbsentPod, DrainingProxy, Laggard, PolicyRollout, Rollout, Subject};
 pub use status::{PolicyRevision, ProxyState, ProxyStatus, TypeStatus};

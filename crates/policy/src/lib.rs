@@ -29,6 +29,7 @@ mod provider;
 mod service;
 mod service_entry;
 mod shared;
+mod stream;
 mod workload;
 
 pub use attachment::{Attachment, Target};
@@ -56,4 +57,5 @@ pub use provider::{Authorizer, AuthorizerProtocol, HttpAuthorizer, Provider, Req
 pub use service::{Protocol, Service, ServicePort, TargetPort};
 pub use service_entry::{EntryEndpoint, ServiceEntry};
 pub use shared::Shared;
+pub use stream::{OpenStream, StreamCheck, headers_read, token_marks};
 pub use workload::{ContainerPort, Workload, WorkloadKind};

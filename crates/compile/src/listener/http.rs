@@ -27,14 +27,15 @@ use rbacd_policy::{PathNormalization, Transport};
 
 use super::{access_log, network_filter};
 use crate::{
-    FilterName, Layout, Ports,
+    Epochs, FilterName, Layout, Ports,
     filter::guard::has_lower_case_method,
     layout::Inbound,
     proto::{discovery, duration, flag, pack},
 };
 
-pub fn connection_manager(layout: &Layout, inbound: &Inbound) -> Filter {
-    let policies = FilterName::Http(inbound.ports.clone()).to_string();
+pub fn connection_manager(layout: &Layout, inbound: &Inbound, epochs: &Epochs) -> Filter {
+    let epoch = epochs.http.get(&inbound.ports).copied().unwrap_or_default();
+    let policies = FilterName::Http { ports: inbound.ports.clone(), epoch }.to_string();
     let filter =
         |name: &str, config| HttpFilter { name: name.to_owned(), config_type: Some(config), ..Default::default() };
     let paths = layout.mesh.path_normalization;
@@ -68,6 +69,7 @@ pub fn connection_manager(layout: &Layout, inbound: &Inbound) -> Filter {
         upgrade_configs: vec![UpgradeConfig { upgrade_type: "websocket".to_owned(), ..Default::default() }],
         stream_idle_timeout: duration(Duration::ZERO),
         access_log: access_log::logs(layout, Transport::Http),
+        access_log_options: access_log::http_options(),
         ..Default::default()
     };
     network_filter("envoy.filters.network.http_connection_manager", &manager)
@@ -86,7 +88,8 @@ fn routes(cluster: &str, policies: &str) -> RouteConfiguration {
         ..Default::default()
     };
     let forward = Route {
-        name: "default".to_owned(),
+        // By this, the report of an open stream tells which chain to drain.
+        name: policies.to_owned(),
         r#match: all_paths(Vec::new()),
         action: Some(Action::Route(RouteAction {
             cluster_specifier: Some(ClusterSpecifier::Cluster(cluster.to_owned())),

@@ -7,7 +7,7 @@ mod http;
 mod inspector;
 mod tcp;
 
-pub use access_log::TCP_REPORT_INTERVAL;
+pub use access_log::{AGE_TAG, REPORT_INTERVAL, STREAM_LOG};
 use envoy_types::pb::envoy::{
     config::{
         core::v3::TrafficDirection,

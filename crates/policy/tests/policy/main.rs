@@ -6,5 +6,6 @@ mod matching;
 mod paths;
 mod providers;
 mod selection;
+mod streams;
 mod support;
 mod tokens;

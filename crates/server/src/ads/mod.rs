@@ -32,7 +32,7 @@ use tonic::{
 };
 use tower::Service;
 use wire::Wire;
-pub(crate) use wire::read_hello;
+pub(crate) use wire::{read_hello, to_json};
 
 use crate::{Control, access_log, metrics::Limit};
 

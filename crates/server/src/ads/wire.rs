@@ -119,7 +119,7 @@ pub fn salted(mut response: Response) -> Result<Response, Status> {
     Ok(response)
 }
 
-fn to_json(value: protobuf::Value) -> Value {
+pub fn to_json(value: protobuf::Value) -> Value {
     match value.kind {
         None | Some(ValueKind::NullValue(_)) => Value::Null,
         Some(ValueKind::NumberValue(number)) if number.fract() == 0.0 => (number as i64).into(),

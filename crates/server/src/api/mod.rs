@@ -10,6 +10,7 @@ mod proxies;
 mod redact;
 mod reviews;
 mod rollout;
+mod streams;
 mod syncz;
 mod viewer;
 
@@ -32,6 +33,7 @@ use rbacd_identity::{TlsListener, TlsPeer};
 pub use reviews::{Reviews, STATUS_AUDIENCE};
 pub use rollout::{RolloutAnswer, RolloutQuestion};
 use serde_json::json;
+pub(crate) use streams::{Sender, end_streams, may_reach};
 use tokio::net::TcpListener;
 use viewer::Port;
 pub(crate) use viewer::Viewer;
@@ -81,6 +83,7 @@ fn routes(control: Arc<Control>, port: Port) -> Router {
         .route("/v1/proxies", get(proxies::get))
         .route("/v1/rollout", post(rollout::post))
         .route(rollout::PART_ROUTE, post(rollout::post_part))
+        .route(streams::PART_ROUTE, post(streams::post_part))
         .route(FEED_ROUTE, post(post_feed))
         .route("/v1/decisions", get(evidence::decisions))
         .route("/v1/dry-run", get(evidence::dry_run))
