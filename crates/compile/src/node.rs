@@ -29,6 +29,9 @@ pub struct NodeDescription {
     /// A standalone proxy's bootstrap allows internal listeners, as a sidecar's always does.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub internal_listeners: bool,
+    /// Envoy's `--drain-time-s`. Known only of an Envoy that rbacd started.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub drain_time_seconds: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -51,7 +54,7 @@ impl Role {
 
 impl NodeDescription {
     pub fn new(workload: Name, role: Role) -> Self {
-        Self { workload, role, cert_dir: None, labels: None, trusted_hops: None, internal_listeners: false }
+        Self { workload, role, cert_dir: None, labels: None, trusted_hops: None, internal_listeners: false, drain_time_seconds: None }
     }
 
     /// `metadata` is the value under the key `rbacd`, or null. The error is for status.

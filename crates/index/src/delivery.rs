@@ -9,9 +9,14 @@ use jiff::Timestamp;
 use rbacd_compile::{
     DestinationName, Epochs, FilterName, Ports, TcpChain, TcpSlot, inspector_resource, refusing_resource,
 };
+use rbacd_policy::Transport;
 use rbacd_xds::{Kind, Resource, Response, Standing, Stream};
 
-use crate::target::{Frame, Plan, Target, resource};
+use crate::{
+    draining::{Drain, drains},
+    http_epochs::{HttpEpochs, RefusedStream},
+    target::{Frame, Plan, Target, resource},
+};
 
 /// Bounds the compiling that one proxy can ask for.
 const MAX_FILTERS: usize = 8_000;
@@ -32,18 +37,21 @@ pub(crate) struct Delivery {
     /// Held so that other proxies in the same epochs share them.
     listeners: Arc<Vec<Resource>>,
     http_plan: Option<Arc<Plan>>,
+    http: HttpEpochs,
     tcp: BTreeMap<Ports, OfferedChain>,
     /// By port, whether the TLS inspector is on.
     inspectors: BTreeMap<Ports, bool>,
     /// The inspectors that stay on until the proxy has replaced the rules that needed them.
     spare_inspectors: BTreeSet<Ports>,
+    /// As of the last offer with listeners.
+    draining: BTreeSet<Drain>,
     last_offer: Option<LastOffer>,
 }
 
 /// A whole offer with listeners, for as long as the proxy asks for the same.
 struct LastOffer {
     frame: Arc<Frame>,
-    http_ports: Box<[Ports]>,
+    http_filters: Box<[(Ports, u32)]>,
     chains: usize,
 }
 
@@ -56,7 +64,8 @@ struct OfferedChain {
 /// The filters that a proxy asks for.
 #[derive(Default)]
 struct Wanted {
-    http: BTreeSet<Ports>,
+    /// With their epochs.
+    http: BTreeMap<Ports, BTreeSet<u32>>,
     tcp: BTreeMap<Ports, BTreeSet<(u32, TcpSlot)>>,
     unknown: Option<Arc<str>>,
 }
@@ -87,16 +96,72 @@ impl Delivery {
             frame.secrets.iter().filter(|secret| secrets.names().any(|name| *name == secret.name)).cloned().collect();
         secrets.offer(named);
 
-        // A draining listener keeps asking for its HTTP filters, and must keep getting the current ones.
-        let http_ports: BTreeSet<&Ports> = frame.layout.http_ports().chain(&wanted.http).collect();
-        let http: Vec<Resource> = http_ports.iter().map(|ports| http_plan.http(ports)).collect();
+        let (http_filters, surplus) = self.http_filters(target, &http_plan, &wanted);
+        let refusing = surplus.into_iter().map(|(ports, epoch)| refusing_resource(&FilterName::Http { ports, epoch }));
+        let current = http_filters.iter().map(|(ports, epoch)| http_plan.http(ports, *epoch));
+        let http: Vec<Resource> = current.chain(refusing.map(resource)).collect();
         if has_own_listeners {
             self.offer_to_own_listeners(plan, &wanted, http);
         } else {
             self.offer_with_listeners(target, &wanted, &http);
-            let http_ports = http_ports.into_iter().cloned().collect();
-            self.last_offer = self.shortfall.is_none().then(|| LastOffer { frame: frame.clone(), http_ports, chains });
+            self.draining = self.drains(frame);
+            let last = LastOffer { frame: frame.clone(), http_filters: http_filters.into(), chains };
+            self.last_offer = self.shortfall.is_none().then_some(last);
         }
+    }
+
+    /// The HTTP filters to keep current, and those past the limit, which are to refuse everything.
+    fn http_filters(
+        &mut self,
+        target: &Target,
+        plan: &Plan,
+        wanted: &Wanted,
+    ) -> (Vec<(Ports, u32)>, Vec<(Ports, u32)>) {
+        let served: BTreeSet<&Ports> = target.frame.layout.http_ports().collect();
+        self.http.retain(|ports| served.contains(ports));
+        let mut filters = Vec::new();
+        for ports in served {
+            let asked_for = wanted.http.get(ports).and_then(BTreeSet::last).copied().unwrap_or_default();
+            self.http.offer(ports, &plan.http(ports, 0), asked_for);
+            filters.push((ports.clone(), self.http.current(ports).unwrap_or_default()));
+        }
+        // A draining listener keeps asking for its HTTP filters, and must keep getting the current ones.
+        let most = filters.len() + target.plan.most_chains;
+        for (ports, epochs) in &wanted.http {
+            let others = epochs.iter().rev().filter(|epoch| self.http.current(ports) != Some(**epoch));
+            filters.extend(others.map(|epoch| (ports.clone(), *epoch)));
+        }
+        let surplus = filters.split_off(most.min(filters.len()));
+        (filters, surplus)
+    }
+
+    /// True if its chain is to be drained, which takes a new offer.
+    pub fn end_stream(&mut self, stream: &RefusedStream, now: Timestamp) -> bool {
+        self.settle(now);
+        self.http.end(stream, now)
+    }
+
+    /// Call it whenever the proxy may have come to hold an HTTP filter.
+    pub fn settle(&mut self, now: Timestamp) {
+        self.http.settle(self.stream.of(Kind::Extension), now);
+    }
+
+    pub fn draining(&self) -> &BTreeSet<Drain> {
+        &self.draining
+    }
+
+    /// When the proxy last took HTTP rules that may refuse a stream which was open by then.
+    pub fn last_http_change(&self) -> Option<Timestamp> {
+        self.http.last_change()
+    }
+
+    fn drains(&self, frame: &Frame) -> BTreeSet<Drain> {
+        let names = self.stream.of(Kind::Extension).names().take(MAX_FILTERS);
+        let tcp: BTreeSet<&Ports> = frame.layout.tcp_ports().collect();
+        drains(names.filter_map(|name| FilterName::parse(name)), |ports, transport| match transport {
+            Transport::Http => self.http.current(ports),
+            Transport::Tcp => self.tcp.get(ports).filter(|_| tcp.contains(ports)).map(|offered| offered.epoch),
+        })
     }
 
     /// What the proxy asks for has changed, or a destination has.
@@ -116,7 +181,11 @@ impl Delivery {
             && plan.authorizer_cluster == old_plan.authorizer_cluster
             && self.tcp.iter().all(is_kept);
         if is_enough {
-            self.stream.of_mut(Kind::Extension).amend(last.http_ports.iter().map(|ports| plan.http(ports)));
+            let filters = last.http_filters.iter().map(|(ports, epoch)| plan.http(ports, *epoch));
+            self.stream.of_mut(Kind::Extension).amend(filters);
+            for ports in frame.layout.http_ports() {
+                self.http.offer(ports, &plan.http(ports, 0), 0);
+            }
             self.http_plan = Some(plan.clone());
         }
         is_enough
@@ -136,11 +205,15 @@ impl Delivery {
         self.is_locked_down = true;
         self.tcp.clear();
         self.spare_inspectors.clear();
+        self.http.retain(|_| false);
+        self.draining =
+            drains(self.stream.of(Kind::Extension).names().filter_map(|name| FilterName::parse(name)), |_, _| None);
         (self.http_plan, self.authorizer_cluster) = (None, None);
     }
 
     pub fn next(&mut self, now: Timestamp) -> Option<Response> {
         self.switch_off_spare_inspectors();
+        self.settle(now);
         Kind::ALL.into_iter().find_map(|kind| if self.must_wait(kind) { None } else { self.stream.next(kind, now) })
     }
 
@@ -200,7 +273,7 @@ impl Delivery {
         let mut wanted = Wanted::default();
         for (count, name) in self.stream.of(Kind::Extension).names().enumerate() {
             match FilterName::parse(name).filter(|_| count < MAX_FILTERS) {
-                Some(FilterName::Http(ports)) => _ = wanted.http.insert(ports),
+                Some(FilterName::Http { ports, epoch }) => _ = wanted.http.entry(ports).or_default().insert(epoch),
                 Some(FilterName::Tcp { ports, slot, epoch }) => {
                     _ = wanted.tcp.entry(ports).or_default().insert((epoch, slot))
                 }
@@ -273,9 +346,8 @@ impl Delivery {
         if drained_any {
             self.offer_filters(target, http);
         }
-        self.listeners = target
-            .frame
-            .listeners(self.epochs(target).map(|(ports, epoch)| (ports.clone(), epoch)).collect::<Epochs>());
+        let tcp = self.epochs(target).map(|(ports, epoch)| (ports.clone(), epoch)).collect();
+        self.listeners = target.frame.listeners(Epochs { http: self.http.all(), tcp });
         self.stream.of_mut(Kind::Listener).offer(self.listeners.iter().cloned());
     }
 

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::Arc,
     task::{Context, Poll, Waker},
 };
@@ -13,7 +13,9 @@ use rbacd_compile::{DestinationName, MINIMUM_ENVOY, NodeDescription, Role};
 use rbacd_policy::Name;
 use rbacd_xds::{Kind, Request, Resource, Response, Standing, TooManyNames};
 
-use crate::{PolicyRevision, delivery::Delivery, target::Target};
+use crate::{PolicyRevision, RefusedStream, delivery::Delivery, target::Target};
+
+const MAX_ID_CHARACTERS: usize = 1024;
 
 /// What the first request of a stream tells.
 #[derive(Clone, Debug)]
@@ -130,7 +132,7 @@ impl Proxy {
         });
         let Hello { id, metadata, envoy_version, delta, peer } = hello;
         let node = NodeDescription::read(&id, metadata);
-        let id = id.chars().take(1024).collect();
+        let id = id.chars().take(MAX_ID_CHARACTERS).collect();
         Self {
             serial,
             id,
@@ -191,6 +193,7 @@ impl Proxy {
         }
         // An offer without the destinations would not match what a returning sidecar holds.
         let changed_at = if wants_destinations { None } else { self.advance(&mut progress) };
+        progress.delivery.settle(now);
         Ok(Outcome {
             caught_up_after: changed_at
                 .filter(|_| receipt.answer.is_some())
@@ -205,6 +208,25 @@ impl Proxy {
         // Before the inbox is read, so that no change falls between the two.
         self.inbox.lock().waker = Some(context.waker().clone());
         self.progress().delivery.next(now).map_or(Poll::Pending, Poll::Ready)
+    }
+
+    /// Has the proxy drain the chain of a stream that it reported. False if there is no need to, or no need yet.
+    pub fn end_stream(&self, stream: &RefusedStream, now: Timestamp) -> bool {
+        let mut progress = self.progress();
+        let is_ending = progress.disconnected_at.is_none() && progress.delivery.end_stream(stream, now);
+        if is_ending {
+            progress.reconsider_all();
+            self.inbox.lock().wake();
+        }
+        is_ending
+    }
+
+    /// Whether it is connected, with this id and, if one is given, from this address.
+    pub fn is_connected_as(&self, id: &str, host: Option<IpAddr>) -> bool {
+        let own_host = self.peer.address.map(|address| address.ip().to_canonical());
+        id.chars().take(MAX_ID_CHARACTERS).eq(self.id.chars())
+            && host.is_none_or(|host| own_host == Some(host.to_canonical()))
+            && self.presence().1.is_none()
     }
 
     /// Its progress, with any new target taken into account.

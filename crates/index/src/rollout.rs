@@ -1,11 +1,13 @@
 //! Whether policies are live: the question behind `rbacd wait`.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, fmt};
 
+use jiff::Timestamp;
+use rbacd_compile::Role;
 use rbacd_policy::{Catalog, Meta, Name, Workload};
 use serde::{Deserialize, Serialize};
 
-use crate::{Index, PolicyRevision, ProxyState, ProxyStatus};
+use crate::{Drain, Index, PolicyRevision, ProxyState, ProxyStatus};
 
 const MAX_LAGGARDS: usize = 50;
 
@@ -16,6 +18,47 @@ pub struct Rollout {
     /// Faults that waiting will not mend.
     pub errors: Vec<String>,
     pub policies: Vec<PolicyRollout>,
+    /// The first few affected proxies that still drain connections which earlier policies admitted.
+    #[serde(default)]
+    pub draining: Vec<DrainingProxy>,
+    /// How many affected proxies may yet report an open stream that is refused now.
+    #[serde(default)]
+    pub checking_streams: usize,
+    /// How many affected proxies have listeners of their own, which rbacd cannot drain.
+    #[serde(default)]
+    pub undrainable: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DrainingProxy {
+    pub id: String,
+    pub workload: Option<Name>,
+    pub draining: BTreeSet<Drain>,
+    pub drain_time_seconds: Option<u32>,
+}
+
+impl DrainingProxy {
+    /// `None` unless it is draining.
+    pub fn new(proxy: &ProxyStatus) -> Option<Self> {
+        (!proxy.draining.is_empty()).then(|| Self {
+            id: proxy.id.clone(),
+            workload: proxy.workload.clone(),
+            draining: proxy.draining.clone(),
+            drain_time_seconds: proxy.drain_time_seconds,
+        })
+    }
+}
+
+impl fmt::Display for DrainingProxy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let drains: Vec<String> = self.draining.iter().map(Drain::to_string).collect();
+        write!(f, "{} is still draining {}; a refused caller keeps its connection ", self.id, drains.join(", "))?;
+        match self.drain_time_seconds {
+            Some(seconds) => write!(f, "for up to {seconds} s"),
+            None => f.write_str("for Envoy's --drain-time-s, 600 s by default (`rbacd proxy` sets 10 s)"),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -106,16 +149,17 @@ impl Subject {
         self.name.as_ref().filter(|_| !self.reaches_all_namespaces).map(|name| &*name.namespace)
     }
 
+    fn reaches(&self, proxy: &ProxyStatus) -> bool {
+        self.namespace().is_none_or(|own| proxy.workload.as_ref().is_some_and(|workload| *workload.namespace == *own))
+    }
+
     fn affects(&self, proxy: &ProxyStatus) -> bool {
-        let in_reach = self
-            .namespace()
-            .is_none_or(|own| proxy.workload.as_ref().is_some_and(|workload| *workload.namespace == *own));
         let concerns = |name: &Name| match &proxy.policies {
             Some(held) => proxy.pending_policies.contains(name) || held.iter().any(|policy| policy.name == *name),
             // What it holds from an earlier stream is unknown.
             None => true,
         };
-        proxy.assigned && in_reach && self.name.as_ref().is_none_or(concerns)
+        proxy.assigned && self.reaches(proxy) && self.name.as_ref().is_none_or(concerns)
     }
 
     fn is_enforced_by(&self, proxy: &ProxyStatus) -> bool {
@@ -166,6 +210,35 @@ impl Rollout {
     pub fn with_absent(subjects: &[Subject], proxies: &[ProxyStatus], absent: &[AbsentPod]) -> Self {
         let errors: Vec<String> = subjects.iter().flat_map(|subject| subject.errors.iter().cloned()).collect();
         let policies: Vec<PolicyRollout> = subjects.iter().map(|subject| subject.progress(proxies, absent)).collect();
-        Self { done: errors.is_empty() && policies.iter().all(|policy| policy.done), errors, policies }
+        Self {
+            done: errors.is_empty() && policies.iter().all(|policy| policy.done),
+            errors,
+            policies,
+            ..Self::default()
+        }
+    }
+
+    /// Adds what is still open on those of `proxies` that `subjects` can reach. A deleted policy leaves no trace on a
+    /// proxy, yet its deletion may have refused someone.
+    pub fn note_open_connections<'a>(
+        &mut self,
+        subjects: &[Subject],
+        proxies: impl Iterator<Item = &'a ProxyStatus>,
+        now: Timestamp,
+    ) {
+        for proxy in proxies.filter(|proxy| subjects.iter().any(|subject| subject.reaches(proxy))) {
+            if self.draining.len() < MAX_LAGGARDS {
+                self.draining.extend(DrainingProxy::new(proxy));
+            }
+            let heard_until = proxy.disconnected_at.unwrap_or(now);
+            self.checking_streams += usize::from(proxy.streams_checked_by.is_some_and(|due| due > heard_until));
+            let has_own_listeners = proxy.kind.as_deref() == Some(Role::OwnListeners.word());
+            self.undrainable += usize::from(has_own_listeners && proxy.disconnected_at.is_none());
+        }
+    }
+
+    /// No connection or stream that the policies refuse is open any more.
+    pub fn is_drained(&self) -> bool {
+        self.done && self.draining.is_empty() && self.checking_streams == 0 && self.undrainable == 0
     }
 }

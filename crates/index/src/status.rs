@@ -5,18 +5,23 @@ use std::{
     fmt,
     net::SocketAddr,
     sync::Arc,
+    time::Duration,
 };
 
 use jiff::Timestamp;
+use rbacd_compile::REPORT_INTERVAL;
 use rbacd_policy::{Kind, Meta, MtlsMode, Name};
 use rbacd_xds::{Standing, Subscription};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Proxy,
+    Drain, Proxy,
     proxy::{Assignment, Progress},
     target::Target,
 };
+
+/// Time for two reports of every open stream, each of which Envoy may hold back for a second.
+const CHECK_TIME: Duration = Duration::from_secs(2 * (REPORT_INTERVAL.as_secs() + 1));
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
@@ -104,6 +109,15 @@ pub struct ProxyStatus {
     pub policies: Option<Arc<[PolicyRevision]>>,
     /// The policies of which it may hold another revision than the current one.
     pub pending_policies: BTreeSet<Name>,
+    /// Where callers that are refused now may still have a connection, until Envoy's drain time ends.
+    #[serde(default)]
+    pub draining: BTreeSet<Drain>,
+    /// Known only of an Envoy that rbacd started.
+    #[serde(default)]
+    pub drain_time_seconds: Option<u32>,
+    /// By then its reports show whether its HTTP rules refuse a stream that was open before they changed.
+    #[serde(default)]
+    pub streams_checked_by: Option<Timestamp>,
     /// By `cds`, `lds`, `ecds` and `sds`, for those that it asks for.
     pub types: BTreeMap<String, TypeStatus>,
 }
@@ -180,6 +194,9 @@ impl Proxy {
                 .chain(progress.left_out())
                 .cloned()
                 .collect(),
+            draining: progress.delivery.draining().clone(),
+            drain_time_seconds: self.node.as_ref().ok().and_then(|node| node.drain_time_seconds),
+            streams_checked_by: progress.delivery.last_http_change().and_then(|at| at.checked_add(CHECK_TIME).ok()),
             types: BTreeMap::new(),
         }
     }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rbacd_compile::{Encoded, Epochs, Layout, Ports, TcpChain};
+use rbacd_compile::{Encoded, Epochs, FilterName, Layout, Ports, TcpChain, refusing_resource, renamed_filter};
 use rbacd_policy::{Keys, MAX_COMPILED_BYTES, Profile};
 use rbacd_xds::Resource;
 
@@ -52,6 +52,7 @@ pub(crate) struct Plan {
     chain_bytes: usize,
     all_chains: Arc<Chains>,
     chains: Memo<Ports, Arc<Chain>>,
+    later_epochs: Memo<FilterName, Resource>,
     widens: Memo<Address, bool>,
 }
 
@@ -68,6 +69,7 @@ impl Plan {
             chain_bytes,
             all_chains,
             chains: Memo::new(2 * most_chains),
+            later_epochs: Memo::new(2 * most_chains),
             widens: Memo::new(MAX_CHAINS),
         }
     }
@@ -77,8 +79,14 @@ impl Plan {
         self.profile.token_rules.iter().any(|token| token.keys == Keys::Pending)
     }
 
-    pub fn http(&self, ports: &Ports) -> Resource {
-        self.chain(ports).http()
+    pub fn http(&self, ports: &Ports, epoch: u32) -> Resource {
+        let first = self.chain(ports).http();
+        if epoch == 0 {
+            return first;
+        }
+        let name = FilterName::Http { ports: ports.clone(), epoch };
+        let renamed = || renamed_filter(&first.body, &name).unwrap_or_else(|_| refusing_resource(&name));
+        self.later_epochs.get(&name, || resource(renamed()))
     }
 
     pub fn tcp_chain(&self, ports: &Ports) -> Arc<TcpChain> {

@@ -1,4 +1,4 @@
-//! The access logs: decisions to rbacd, and every request to the mesh configuration's `accessLogFile`.
+//! The access logs: decisions and open streams to rbacd, and every request to the mesh configuration's `accessLogFile`.
 
 use std::time::Duration;
 
@@ -21,9 +21,15 @@ use envoy_types::pb::envoy::{
             filters::cel::v3::ExpressionFilter,
             grpc::v3::{CommonGrpcAccessLogConfig, HttpGrpcAccessLogConfig, TcpGrpcAccessLogConfig},
         },
-        filters::network::tcp_proxy::v3::tcp_proxy::TcpAccessLogOptions,
+        filters::network::{
+            http_connection_manager::v3::http_connection_manager::HcmAccessLogOptions,
+            tcp_proxy::v3::tcp_proxy::TcpAccessLogOptions,
+        },
     },
-    r#type::matcher::v3::{ValueMatcher, value_matcher::MatchPattern},
+    r#type::{
+        matcher::v3::{ValueMatcher, value_matcher::MatchPattern},
+        tracing::v3::{CustomTag, custom_tag},
+    },
 };
 use rbacd_policy::Transport;
 
@@ -39,24 +45,34 @@ use crate::{
     proto::{duration, flag, pack, text_format},
 };
 
-/// How often an open TCP connection is reported. Otherwise one that never closes would never be seen.
-pub const TCP_REPORT_INTERVAL: Duration = Duration::from_secs(5);
+/// How often an open TCP connection or HTTP stream is reported. Otherwise one that never closes would never be seen.
+pub const REPORT_INTERVAL: Duration = Duration::from_secs(5);
+/// The name of the log that reports open HTTP streams.
+pub const STREAM_LOG: &str = "rbacd-streams";
+/// The tag in that log with a stream's age in milliseconds. The entry's own times are by the proxy's clock.
+pub const AGE_TAG: &str = "age";
 
 pub fn logs(layout: &Layout, transport: Transport) -> Vec<AccessLog> {
-    [decisions(transport)].into_iter().chain(file(layout, transport)).collect()
+    let streams = (transport == Transport::Http).then(open_streams);
+    [decisions(transport)].into_iter().chain(streams).chain(file(layout, transport)).collect()
+}
+
+pub fn http_options() -> Option<HcmAccessLogOptions> {
+    Some(HcmAccessLogOptions { access_log_flush_interval: duration(REPORT_INTERVAL), ..Default::default() })
 }
 
 pub fn tcp_options() -> Option<TcpAccessLogOptions> {
-    Some(TcpAccessLogOptions { access_log_flush_interval: duration(TCP_REPORT_INTERVAL), ..Default::default() })
+    Some(TcpAccessLogOptions { access_log_flush_interval: duration(REPORT_INTERVAL), ..Default::default() })
 }
 
 /// The same on every port, so that each of Envoy's workers needs one stream for HTTP and one for TCP.
-fn decisions(transport: Transport) -> AccessLog {
+fn to_rbacd(log_name: &str, custom_tags: Vec<CustomTag>, transport: Transport, when: When) -> AccessLog {
     let target = TargetSpecifier::EnvoyGrpc(EnvoyGrpc { cluster_name: XDS_CLUSTER.to_owned(), ..Default::default() });
     let gate_findings = key::LOGGED.into_iter().filter(|_| transport == Transport::Tcp);
     let common_config = Some(CommonGrpcAccessLogConfig {
         filter_state_objects_to_log: gate_findings.map(str::to_owned).collect(),
-        log_name: "rbacd".to_owned(),
+        log_name: log_name.to_owned(),
+        custom_tags,
         grpc_service: Some(GrpcService { target_specifier: Some(target), ..Default::default() }),
         transport_api_version: ApiVersion::V3.into(),
         ..Default::default()
@@ -71,6 +87,17 @@ fn decisions(transport: Transport) -> AccessLog {
         }
         Transport::Tcp => ("envoy.access_loggers.tcp_grpc", pack(&TcpGrpcAccessLogConfig { common_config })),
     };
+    AccessLog { name: name.to_owned(), config_type: Some(ConfigType::TypedConfig(config)), filter: Some(only(when)) }
+}
+
+/// A log of its own has its own buffer and gRPC stream, so no flood of decisions can hide an open stream.
+fn open_streams() -> AccessLog {
+    let periodic = LogTypeFilter { types: vec![AccessLogType::DownstreamPeriodic.into()], exclude: false };
+    let age = CustomTag { tag: AGE_TAG.to_owned(), r#type: Some(custom_tag::Type::Value("%DURATION%".to_owned())) };
+    to_rbacd(STREAM_LOG, vec![age], Transport::Http, When::LogTypeFilter(periodic))
+}
+
+fn decisions(transport: Transport) -> AccessLog {
     let rbac = filter_name(transport);
     let reasons = [
         has_metadata(rbac, "istio_dry_run_deny_shadow_effective_policy_id", MatchPattern::PresentMatch(true)),
@@ -80,11 +107,17 @@ fn decisions(transport: Transport) -> AccessLog {
         When::ResponseFlagFilter(ResponseFlagFilter { flags: vec!["UAEX".to_owned()] }),
         is_refused(transport),
     ];
-    AccessLog {
-        name: name.to_owned(),
-        config_type: Some(ConfigType::TypedConfig(config)),
-        filter: Some(only(When::OrFilter(OrFilter { filters: reasons.map(only).into() }))),
-    }
+    let has_reason = When::OrFilter(OrFilter { filters: reasons.map(only).into() });
+    let when = match transport {
+        Transport::Http => When::AndFilter(AndFilter { filters: vec![only(has_reason), only(has_ended())] }),
+        Transport::Tcp => has_reason,
+    };
+    to_rbacd("rbacd", Vec::new(), transport, when)
+}
+
+fn has_ended() -> When {
+    let types = vec![AccessLogType::TcpPeriodic.into(), AccessLogType::DownstreamPeriodic.into()];
+    When::LogTypeFilter(LogTypeFilter { types, exclude: true })
 }
 
 fn is_refused(transport: Transport) -> When {
@@ -140,10 +173,9 @@ fn file(layout: &Layout, transport: Transport) -> Option<AccessLog> {
         dry_run("allow", "engine_result"),
     );
     let log = FileAccessLog { path, access_log_format: Some(AccessLogFormat::LogFormat(text_format(&line))) };
-    let once = When::LogTypeFilter(LogTypeFilter { types: vec![AccessLogType::TcpPeriodic.into()], exclude: true });
     Some(AccessLog {
         name: "envoy.access_loggers.file".to_owned(),
         config_type: Some(ConfigType::TypedConfig(pack(&log))),
-        filter: Some(only(once)),
+        filter: Some(only(has_ended())),
     })
 }

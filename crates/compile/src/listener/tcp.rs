@@ -36,7 +36,7 @@ const CONNECT_ATTEMPTS: u32 = 10;
 const EARLY_DATA_BYTES: u32 = 16 * 1024;
 
 pub fn filters(layout: &Layout, inbound: &Inbound, epochs: &Epochs, has_client_hello: bool) -> Vec<Filter> {
-    let epoch = epochs.get(&inbound.ports).copied().unwrap_or_default();
+    let epoch = epochs.tcp.get(&inbound.ports).copied().unwrap_or_default();
     let discovered = |slot| {
         let type_urls = match slot {
             TcpSlot::Gate => vec![Config::type_url()],

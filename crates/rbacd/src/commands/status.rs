@@ -2,7 +2,7 @@ use std::{fmt::Write, process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use jiff::Timestamp;
-use rbacd_index::{ProxyState, ProxyStatus};
+use rbacd_index::{DrainingProxy, ProxyState, ProxyStatus};
 use rbacd_policy::Name;
 use rbacd_server::{ProxyFilter, ProxyList};
 use rbacd_sources::{KeyState, SourceState};
@@ -85,6 +85,8 @@ fn describe(list: &ProxyList) -> Result<String> {
         if list.proxies.is_empty() { "No proxies.\n".to_owned() } else { table(header, list.proxies.iter().map(row)) };
     let about_proxies =
         list.proxies.iter().filter_map(|proxy| Some(format!("{}: {}", proxy.id, proxy.message.as_ref()?)));
+    let about_drains = list.proxies.iter().filter_map(DrainingProxy::new).map(|proxy| proxy.to_string());
+    let about_proxies = about_proxies.chain(about_drains);
     let about_source = list.source.iter().filter(|source| source.state != SourceState::Healthy).map(|source| {
         let effect = if source.state == SourceState::Loading {
             "nothing is served yet"

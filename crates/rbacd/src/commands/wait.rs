@@ -15,6 +15,7 @@ use crate::{
     output::{self, Format, escape},
 };
 
+const DRAIN_PAUSE: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 /// Beyond the timeout, for the server's last answer to arrive.
 const ANSWER_GRACE: Duration = Duration::from_secs(3);
@@ -29,6 +30,9 @@ pub struct Args {
     /// Expect the policies to be gone, even if this rbacd never saw them
     #[arg(long, requires = "policies")]
     deleted: bool,
+    /// Also wait until the connections and streams that the policies refuse have been closed
+    #[arg(long)]
+    drained: bool,
     /// How long to wait before failing
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = humantime::parse_duration)]
     timeout: Duration,
@@ -39,12 +43,31 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let question = RolloutQuestion { policies: args.policies, deleted: args.deleted, timeout_ms: 0 };
-    let answer = await_rollout(&args.server.connect().await?, question, args.timeout).await;
+    let (client, started) = (args.server.connect().await?, Instant::now());
+    let left = || args.timeout.saturating_sub(started.elapsed());
+    let mut answer = await_rollout(&client, question.clone(), args.timeout).await;
+    let may_drain = |rollout: &Rollout| rollout.done && rollout.undrainable == 0 && !rollout.is_drained();
+    while args.drained && may_drain(&answer.rollout) && left() > DRAIN_PAUSE {
+        sleep(DRAIN_PAUSE).await;
+        answer = await_rollout(&client, question.clone(), left()).await;
+    }
+    if args.drained && answer.rollout.undrainable > 0 {
+        answer.rollout.errors.push("rbacd cannot drain a proxy that has listeners of its own".to_owned());
+    }
+    let is_done = if args.drained { answer.rollout.is_drained() } else { answer.rollout.done };
     match args.output {
         Format::Json => output::print_json(&answer)?,
         Format::Text => output::print(describe(&answer)?)?,
     }
-    Ok(output::exit_code(!answer.rollout.done))
+    let checking = answer.rollout.checking_streams;
+    if args.output == Format::Text && answer.rollout.done && checking > 0 {
+        let proxies = if checking == 1 { "proxy" } else { "proxies" };
+        let remedy = if args.drained { "give a longer --timeout" } else { "--drained waits for that" };
+        output::note(format_args!(
+            "open streams on {checking} {proxies} have yet to be checked, and drained if refused; {remedy}\n"
+        ));
+    }
+    Ok(output::exit_code(!is_done))
 }
 
 /// Keeps asking through restarts of rbacd and outages of its source, until it is done, hopeless or too late.
@@ -81,6 +104,9 @@ pub fn describe(answer: &RolloutAnswer) -> Result<String> {
         if unnamed > 0 {
             writeln!(text, "  and {unnamed} more")?;
         }
+    }
+    for proxy in &answer.rollout.draining {
+        writeln!(text, "{}", escape(&proxy.to_string()))?;
     }
     Ok(text)
 }

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use envoy_types::pb::envoy::data::accesslog::v3::AccessLogType;
 use prost::{Message, bytes::Bytes};
-use rbacd_compile::{CHECKPOINT_REFUSAL, GateFindings, Role, TCP_REPORT_INTERVAL};
+use rbacd_compile::{CHECKPOINT_REFUSAL, GateFindings, Role, REPORT_INTERVAL};
 use rbacd_evidence::{Call, DryRunAllow, PolicySet, Sighting, Verdict};
 use rbacd_policy::{DryRun, Profile, Request, StageKind, Transport, Workload, evaluate};
 
@@ -52,7 +52,7 @@ impl<'a> Reporter<'a> {
             seen.audit_rule = Some(self.audit_rule(common, &seen.call).unwrap_or_else(|| "unknown".to_owned()));
         }
         add_gate_findings(&mut seen, common);
-        let intervals = common.duration.map_or(0, |age| age.seconds) / TCP_REPORT_INTERVAL.as_secs() as i64;
+        let intervals = common.duration.map_or(0, |age| age.seconds) / REPORT_INTERVAL.as_secs() as i64;
         let is_open = common.access_log_type == AccessLogType::TcpPeriodic as i32;
         // A refusal ends the connection, so it is reported only once however long the caller was silent.
         let is_repeat = seen.verdict == Verdict::Passed && intervals > i64::from(is_open);
@@ -64,7 +64,7 @@ impl<'a> Reporter<'a> {
         let uri = names.flat_map(|peer| &peer.subject_alt_name).map(|name| &name.uri).find(|uri| !uri.is_empty());
         let caller = uri.map(|uri| text(uri.strip_prefix(b"spiffe://").unwrap_or(uri), MAX_NAME));
         let source = address(&common.downstream_direct_remote_address).map(|source| source.ip());
-        let port = self.workload_port(address(&common.downstream_local_address)?)?;
+        let port = workload_port(self.role, address(&common.downstream_local_address)?)?;
 
         let authorizer_refused = common.response_flags.as_ref().is_some_and(|it| it.unauthorized_details.is_some());
         let matched = details.strip_prefix(b"rbac_access_denied_matched_policy[").and_then(|it| it.strip_suffix(b"]"));
@@ -90,13 +90,6 @@ impl<'a> Reporter<'a> {
             audit_rule: None,
             under: self.policies,
         })
-    }
-
-    fn workload_port(&self, local: SocketAddr) -> Option<u16> {
-        let Role::Standalone { listen, .. } = self.role else { return Some(local.port()) };
-        let on_port = || listen.iter().filter(|exposure| exposure.address.port() == local.port());
-        let exact = on_port().find(|exposure| exposure.address.ip().to_canonical() == local.ip());
-        Some(exact.or_else(|| on_port().find(|exposure| exposure.address.ip().is_unspecified()))?.workload_port)
     }
 
     /// Envoy does not name it on TCP, but here the entry holds all that a rule can look at.
@@ -134,16 +127,23 @@ fn add_gate_findings(seen: &mut Sighting, common: &pb::Common) {
     }
 }
 
-fn findings(common: &pb::Common, namespace: &str) -> pb::Findings {
+pub(super) fn workload_port(role: &Role, local: SocketAddr) -> Option<u16> {
+    let Role::Standalone { listen, .. } = role else { return Some(local.port()) };
+    let on_port = || listen.iter().filter(|exposure| exposure.address.port() == local.port());
+    let exact = on_port().find(|exposure| exposure.address.ip().to_canonical() == local.ip());
+    Some(exact.or_else(|| on_port().find(|exposure| exposure.address.ip().is_unspecified()))?.workload_port)
+}
+
+pub(super) fn findings(common: &pb::Common, namespace: &str) -> pb::Findings {
     let encoded = common.metadata.as_ref().and_then(|metadata| metadata.filter_metadata.get(namespace));
     encoded.and_then(|encoded| pb::Findings::decode(encoded.clone()).ok()).unwrap_or_default()
 }
 
-fn finding(findings: &pb::Findings, key: &str) -> Option<String> {
+pub(super) fn finding(findings: &pb::Findings, key: &str) -> Option<String> {
     findings.fields.get(key).map(|found| text(&found.string_value, MAX_NAME)).filter(|text| !text.is_empty())
 }
 
-fn address(address: &Option<pb::Address>) -> Option<SocketAddr> {
+pub(super) fn address(address: &Option<pb::Address>) -> Option<SocketAddr> {
     let socket = address.as_ref()?.socket_address.as_ref()?;
     Some(SocketAddr::new(socket.address.parse::<IpAddr>().ok()?.to_canonical(), socket.port_value.try_into().ok()?))
 }

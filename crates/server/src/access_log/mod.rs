@@ -1,6 +1,10 @@
-//! Envoy's access log service, by which proxies report their decisions.
+//! Envoy's access log service, by which proxies report their decisions and their open streams.
 
 mod entry;
+mod judge;
+mod open_stream;
+mod revocation;
+mod turns;
 
 mod pb {
     #![allow(clippy::all)]
@@ -12,15 +16,18 @@ use std::sync::Arc;
 use entry::Reporter;
 use jiff::Timestamp;
 use pb::access_log_service_server::{AccessLogService, AccessLogServiceServer};
-use rbacd_compile::NodeDescription;
+use rbacd_compile::{NodeDescription, STREAM_LOG};
 use rbacd_index::Peer;
-use rbacd_policy::Transport;
+use rbacd_policy::{Profile, Transport, Workload};
+use revocation::Revocation;
 use tokio::time::timeout;
 use tonic::{Code, Request, Response, Status, Streaming};
+use turns::Turns;
 
 use crate::{
     Control,
     ads::{Admission, HELLO_TIMEOUT, read_hello},
+    api::Sender,
     metrics::Limit,
 };
 
@@ -30,10 +37,12 @@ const MAX_MESSAGE_BYTES: usize = 1 << 20;
 pub(crate) struct AccessLogs {
     control: Arc<Control>,
     admission: Admission,
+    turns: Turns,
 }
 
 pub(crate) fn service(control: Arc<Control>, admission: Admission) -> AccessLogServiceServer<AccessLogs> {
-    AccessLogServiceServer::new(AccessLogs { control, admission }).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    let logs = AccessLogs { control, admission, turns: Turns::default() };
+    AccessLogServiceServer::new(logs).max_decoding_message_size(MAX_MESSAGE_BYTES)
 }
 
 #[tonic::async_trait]
@@ -66,6 +75,12 @@ impl AccessLogs {
         let mut changes = self.control.changes.subscribe();
         // Envoy holds its entries back meanwhile. It cannot fail while `self` holds the sender.
         let _ = changes.wait_for(|batches| *batches > 0).await;
+        if identifier.log_name == STREAM_LOG {
+            let host = hello.peer.address.map(|address| address.ip());
+            let sender = Sender { workload: node.workload.clone(), id: hello.id, host };
+            let revocation = Revocation { control: &self.control, turns: &self.turns, sender, role: &node.role };
+            return revocation.follow(|| Ok(self.profile(&node, &hello.peer)?.0), next, messages).await;
+        }
         let mut reporter = self.reporter(&node, &hello.peer)?;
         while let Some(message) = next {
             if changes.has_changed().unwrap_or_default() {
@@ -82,13 +97,18 @@ impl AccessLogs {
         Ok(())
     }
 
-    /// A proxy reports for the workload whose policies it would be served, and for no other.
     fn reporter<'a>(&self, node: &'a NodeDescription, peer: &Peer) -> Result<Reporter<'a>, Status> {
+        let (profile, workload) = self.profile(node, peer)?;
+        Ok(Reporter::new(&node.role, profile, workload))
+    }
+
+    /// A proxy reports for the workload whose policies it would be served, and for no other.
+    fn profile(&self, node: &NodeDescription, peer: &Peer) -> Result<(Profile, Workload), Status> {
         let index = self.control.index.read();
         let workload =
             index.workload_of(node).ok_or_else(|| Status::permission_denied("no such workload is served"))?;
         self.admission.check_account(peer, &workload)?;
-        Ok(Reporter::new(&node.role, index.catalog().profile(&workload), workload.into_owned()))
+        Ok((index.catalog().profile(&workload), workload.into_owned()))
     }
 
     fn record(&self, reporter: &Reporter<'_>, transport: Transport, entries: &pb::Entries) {

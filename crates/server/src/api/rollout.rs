@@ -7,6 +7,7 @@ use axum::{
     extract::State,
     http::{Method, StatusCode},
 };
+use jiff::Timestamp;
 use rbacd_index::{AbsentPod, Proxy, ProxyStatus, Rollout, Subject, merge};
 use rbacd_policy::Name;
 use rbacd_sources::{SourceKind, SourceState};
@@ -198,6 +199,8 @@ impl Scope {
             proxies.iter_mut().for_each(|proxy| redact_proxy(proxy, readable));
         }
         let mut rollout = Rollout::with_absent(subjects, &proxies, &absent);
+        let shown = proxies.iter().filter(|proxy| self.shows(proxy.workload.as_ref()));
+        rollout.note_open_connections(subjects, shown, Timestamp::now());
         for policy in &mut rollout.policies {
             policy.laggards.retain(|laggard| self.shows(laggard.workload.as_ref()));
         }

@@ -1,0 +1,70 @@
+//! Which of one proxy's open streams the current policies refuse.
+
+use std::{
+    collections::{HashMap, HashSet},
+    hash::{BuildHasher, RandomState},
+};
+
+use prost::bytes::Bytes;
+use rbacd_compile::{FilterName, Ports, Role, http_resource};
+use rbacd_index::RefusedStream;
+use rbacd_policy::{Profile, StreamCheck};
+use rbacd_xds::Resource;
+
+use super::open_stream;
+
+/// Each cache starts afresh when it is full.
+const MAX_PASSED: usize = 50_000;
+const MAX_VERSIONS: usize = 100;
+
+pub(super) struct Judge {
+    role: Role,
+    pub profile: Profile,
+    check: Option<StreamCheck>,
+    /// A stream is reported again and again. Only a keyed hash of it is kept, since it can hold secrets.
+    passed: HashSet<u64>,
+    hasher: RandomState,
+    versions: HashMap<Ports, String>,
+}
+
+impl Judge {
+    pub fn new(role: Role, profile: Profile) -> Self {
+        Self {
+            role,
+            profile,
+            check: None,
+            passed: HashSet::new(),
+            hasher: RandomState::new(),
+            versions: HashMap::new(),
+        }
+    }
+
+    /// May compile, and so take long.
+    pub fn refused(&mut self, entry: Bytes) -> Option<RefusedStream> {
+        let report = open_stream::read(&self.role, entry)?;
+        let FilterName::Http { ports, .. } = FilterName::parse(&report.filter)? else { return None };
+        let hash = self.hasher.hash_one(&report.stream);
+        if self.passed.contains(&hash) {
+            return None;
+        }
+        if self.check.get_or_insert_with(|| StreamCheck::new(&self.profile)).refuses(&report.stream) {
+            return Some(RefusedStream { filter: report.filter, refused_by: self.version(ports), age: report.age });
+        }
+        if self.passed.len() >= MAX_PASSED {
+            self.passed.clear();
+        }
+        self.passed.insert(hash);
+        None
+    }
+
+    fn version(&mut self, ports: Ports) -> String {
+        if self.versions.len() >= MAX_VERSIONS {
+            self.versions.clear();
+        }
+        let compile = |ports: &Ports| {
+            let filter = http_resource(&self.profile, ports);
+            Resource::new(&filter.name, filter.body).version.to_string()
+        };
+        self.versions.entry(ports).or_insert_with_key(compile).clone()
+    }
+}
