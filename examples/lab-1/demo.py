@@ -76,11 +76,9 @@ class Lab:
         threading.Thread(target=application.serve_forever, daemon=True).start()
         xds = f"--xds-addr=127.0.0.1:{self.xds}"
         flags = ["--workload=default/payments", f"--listen=127.0.0.1:{self.proxy}=8110", f"--app-host={app_host}"]
-        bootstrap = self.folder / "envoy.json"
         admin = f"--admin-addr=127.0.0.1:{self.admin}"
-        bootstrap.write_bytes(subprocess.check_output([self.rbacd, "bootstrap", xds, admin, *flags]))
         serve = [self.rbacd, "serve", "-f", str(self.policies), xds, f"--http-addr=127.0.0.1:{self.api}"]
-        proxy = [envoy, "-c", str(bootstrap), "--drain-time-s", "10", "--disable-hot-restart", "-l", "warn"]
+        proxy = [self.rbacd, "proxy", xds, admin, *flags, f"--envoy={envoy}", "--", "-l", "warn"]
         with running(serve, self.folder / "rbacd.log"), running(proxy, self.folder / "envoy.log"):
             yield
 

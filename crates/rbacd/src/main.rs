@@ -3,6 +3,7 @@
 mod client;
 mod commands;
 mod diagnostics;
+mod envoy;
 mod explanation;
 mod input;
 mod logging;
@@ -33,7 +34,9 @@ struct Cli {
 enum Command {
     /// Serve policies to Envoys over ADS, and their status over HTTP
     Serve(Box<commands::serve::Args>),
-    /// Print a bootstrap for a standalone Envoy
+    /// Run a standalone Envoy in front of a workload
+    Proxy(Box<commands::proxy::Args>),
+    /// Print a bootstrap for a standalone Envoy that you start yourself
     Bootstrap(commands::bootstrap::Args),
     /// Show what each proxy has acknowledged
     Status(commands::status::Args),
@@ -49,8 +52,8 @@ enum Command {
     Test(commands::test::Args),
     /// Run Envoy with a certificate from rbacd, as a sidecar or on a VM
     Agent(Box<commands::agent::Args>),
-    #[command(name = commands::agent::TETHER, hide = true)]
-    Tether(commands::agent::TetherArgs),
+    #[command(name = envoy::TETHER, hide = true)]
+    Tether(envoy::TetherArgs),
     /// Issue a certificate for a lab without Kubernetes, from a root kept in a folder
     Cert(commands::cert::Args),
     /// Show who gains and who loses access between two sets of policies, over all requests
@@ -79,6 +82,7 @@ impl Command {
     fn run(self) -> Result<ExitCode> {
         match self {
             Self::Serve(args) => commands::serve::run(*args),
+            Self::Proxy(args) => block_on(commands::proxy::run(*args)),
             Self::Bootstrap(args) => commands::bootstrap::run(args),
             Self::Status(args) => block_on(commands::status::run(args)),
             Self::Wait(args) => block_on(commands::wait::run(args)),
@@ -87,7 +91,7 @@ impl Command {
             Self::Explain(args) => block_on(commands::explain::run(*args)),
             Self::Test(args) => block_on(commands::test::run(args)),
             Self::Agent(args) => block_on(commands::agent::run(*args)),
-            Self::Tether(args) => commands::agent::tether(args),
+            Self::Tether(args) => envoy::tether(args),
             Self::Cert(args) => commands::cert::run(args),
             Self::Diff(args) => block_on(commands::diff::run(args)),
             Self::WhoCan(args) => block_on(commands::who_can::run(args)),

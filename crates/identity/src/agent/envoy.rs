@@ -1,5 +1,6 @@
 //! The Envoy process.
 
+use std::net::SocketAddr;
 use std::path::Path;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
@@ -11,11 +12,32 @@ use tokio::time::{sleep, timeout};
 
 use super::admin::Admin;
 
-/// Also how long a revoked caller keeps an open TCP connection. Envoy's default is ten minutes.
-const DRAIN_TIME: Duration = Duration::from_secs(10);
+/// Also how long a revoked caller keeps an open connection or stream. Envoy's default is ten minutes.
+const DRAIN_SECONDS: u32 = 10;
 const DRAIN_FLAG: &str = "--drain-time-s";
+const STRATEGY_FLAG: &str = "--drain-strategy";
 const DRAIN_POLL: Duration = Duration::from_millis(100);
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// How to start Envoy.
+pub struct Launch {
+    /// Gets rbacd's own arguments, then `extra_args`.
+    pub command: std::process::Command,
+    pub extra_args: Vec<String>,
+    /// As JSON.
+    pub bootstrap: String,
+    /// Where the bootstrap puts Envoy's admin interface.
+    pub admin_addr: SocketAddr,
+}
+
+/// The drain time of an Envoy that is started with these further arguments.
+pub fn drain_seconds(extra_args: &[String]) -> u32 {
+    chosen_drain_time(extra_args).and_then(|seconds| seconds.parse().ok()).unwrap_or(DRAIN_SECONDS)
+}
+
+fn chosen_drain_time(extra_args: &[String]) -> Option<&String> {
+    extra_args.iter().skip_while(|arg| *arg != DRAIN_FLAG).nth(1)
+}
 
 pub struct Envoy {
     child: Child,
@@ -27,15 +49,17 @@ impl Envoy {
         let mut command = Command::from(command);
         command.arg("--config-path").arg(bootstrap);
         // Envoy refuses a flag that is given twice.
-        let chosen_drain_time = extra_args.iter().skip_while(|arg| *arg != DRAIN_FLAG).nth(1);
-        if chosen_drain_time.is_none() {
-            command.args([DRAIN_FLAG, &DRAIN_TIME.as_secs().to_string()]);
+        if chosen_drain_time(extra_args).is_none() {
+            command.args([DRAIN_FLAG, &DRAIN_SECONDS.to_string()]);
+        }
+        // Drained gradually, a busy keep-alive connection may be left until the end, and be cut inside a request.
+        if !extra_args.iter().any(|arg| arg == STRATEGY_FLAG) {
+            command.args([STRATEGY_FLAG, "immediate"]);
         }
         command.arg("--disable-hot-restart").args(extra_args.iter().filter(|arg| *arg != "--disable-hot-restart"));
         // In a group of its own, Envoy does not get a terminal's Ctrl-C, which would end it undrained.
         command.stdin(Stdio::null()).process_group(0).kill_on_drop(true);
-        let drain_time =
-            chosen_drain_time.and_then(|seconds| seconds.parse().ok()).map_or(DRAIN_TIME, Duration::from_secs);
+        let drain_time = Duration::from_secs(drain_seconds(extra_args).into());
         Ok(Self { child: command.spawn().context("cannot start Envoy")?, drain_time })
     }
 

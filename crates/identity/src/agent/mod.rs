@@ -1,4 +1,4 @@
-//! Runs one Envoy and keeps its certificate fresh.
+//! Runs one Envoy and, as the agent, keeps its certificate fresh.
 
 mod admin;
 mod credentials;
@@ -10,7 +10,6 @@ mod status;
 use std::fs::{self, File, TryLockError};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
@@ -23,6 +22,7 @@ use self::admin::Admin;
 use self::credentials::Credentials;
 pub use self::enrolment::Enrolment;
 use self::envoy::Envoy;
+pub use self::envoy::{Launch, drain_seconds};
 use self::status::Readiness;
 
 const BOOTSTRAP_FILE: &str = "bootstrap.json";
@@ -30,13 +30,7 @@ const BOOTSTRAP_FILE: &str = "bootstrap.json";
 pub struct Agent {
     pub enrolment: Enrolment,
     pub work_dir: WorkDir,
-    /// Envoy's bootstrap, as JSON.
-    pub bootstrap: String,
-    /// Starts Envoy. The agent appends its own arguments, then `envoy_args`.
-    pub envoy: Command,
-    pub envoy_args: Vec<String>,
-    /// Where the bootstrap puts Envoy's admin interface.
-    pub admin_addr: SocketAddr,
+    pub envoy: Launch,
     pub status_addr: Option<SocketAddr>,
     /// Served on the status address beside `/ready`.
     pub status_routes: Router,
@@ -46,7 +40,7 @@ impl Agent {
     /// Returns once `stop` is cancelled and Envoy has drained. It is an error if Envoy ends by itself: whatever
     /// restarts the agent then also counts and paces the restarts.
     pub async fn run(self, stop: CancellationToken) -> Result<()> {
-        let admin = Admin::new(self.admin_addr)?;
+        let admin = Admin::new(self.envoy.admin_addr)?;
         let readiness = Arc::new(Readiness::new(admin.clone()));
         let _status_server = match self.status_addr {
             Some(address) => {
@@ -61,16 +55,32 @@ impl Agent {
         let Some(credentials) = stop.run_until_cancelled(first).await.transpose()? else { return Ok(()) };
         let _renewal = AbortOnDropHandle::new(tokio::spawn(credentials.keep_fresh(admin.clone())));
 
-        admin.check_vacant().await?;
-        let bootstrap = self.work_dir.write(BOOTSTRAP_FILE, &self.bootstrap)?;
-        let mut envoy = Envoy::start(self.envoy, &bootstrap, &self.envoy_args)?;
-        readiness.envoy_started();
-        if let Some(status) = stop.run_until_cancelled(envoy.ended()).await {
-            bail!("Envoy ended by itself ({})", status?);
-        }
-        readiness.stopping();
-        envoy.drain_and_stop(&admin).await
+        supervise(self.envoy, &self.work_dir, &admin, &readiness, stop).await
     }
+}
+
+/// Like `Agent::run`, for an Envoy that needs no certificate from rbacd.
+pub async fn run_envoy(launch: Launch, work_dir: &WorkDir, stop: CancellationToken) -> Result<()> {
+    let admin = Admin::new(launch.admin_addr)?;
+    supervise(launch, work_dir, &admin, &Readiness::new(admin.clone()), stop).await
+}
+
+async fn supervise(
+    launch: Launch,
+    work_dir: &WorkDir,
+    admin: &Admin,
+    readiness: &Readiness,
+    stop: CancellationToken,
+) -> Result<()> {
+    admin.check_vacant().await?;
+    let bootstrap = work_dir.write(BOOTSTRAP_FILE, &launch.bootstrap)?;
+    let mut envoy = Envoy::start(launch.command, &bootstrap, &launch.extra_args)?;
+    readiness.envoy_started();
+    if let Some(status) = stop.run_until_cancelled(envoy.ended()).await {
+        bail!("Envoy ended by itself ({})", status?);
+    }
+    readiness.stopping();
+    envoy.drain_and_stop(admin).await
 }
 
 /// The folder for Envoy's files, which one agent has to itself.

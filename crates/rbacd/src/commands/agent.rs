@@ -1,28 +1,20 @@
 use std::{
-    env,
-    ffi::OsString,
     net::{IpAddr, Ipv4Addr, SocketAddr},
-    os::unix::process::{CommandExt, parent_id},
     path::PathBuf,
-    process::{self, Command, ExitCode},
+    process::ExitCode,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use clap::{ArgGroup, error::ErrorKind};
 use rbacd_compile::{Bootstrap, Exposure, HostPort, NodeDescription, Role, XdsTls};
 use rbacd_identity::{Agent, Enrolment, WorkDir};
 use rbacd_mesh::probes::Probes;
 use rbacd_policy::Name;
 use rbacd_sources::install_crypto_provider;
-use rustix::process::{Signal, set_parent_process_death_signal};
 use rustls::pki_types::ServerName;
-use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::sync::CancellationToken;
 
-use crate::logging::Logging;
+use crate::{envoy, logging::Logging};
 
-/// The hidden command through which the agent starts Envoy.
-pub const TETHER: &str = "agent-tether";
 const SIDECAR_STATUS_ADDR: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 15021);
 
 #[derive(clap::Args)]
@@ -67,14 +59,10 @@ pub struct Args {
     /// Where Envoy serves its admin interface
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:15000")]
     admin_addr: SocketAddr,
-    /// The Envoy binary
-    #[arg(long, value_name = "PATH", default_value = "envoy")]
-    envoy: PathBuf,
     #[command(flatten)]
     logging: Logging,
-    /// More arguments for Envoy
-    #[arg(last = true)]
-    envoy_args: Vec<String>,
+    #[command(flatten)]
+    envoy: envoy::Options,
 }
 
 pub fn server_name(text: &str) -> Result<String, String> {
@@ -84,16 +72,13 @@ pub fn server_name(text: &str) -> Result<String, String> {
 pub async fn run(args: Args) -> Result<ExitCode> {
     args.logging.start();
     install_crypto_provider();
-    let stop = stop_on_signal()?;
+    let stop = envoy::stop_on_signal()?;
     args.into_agent()?.run(stop).await.map(|()| ExitCode::SUCCESS)
 }
 
 impl Args {
     fn into_agent(self) -> Result<Agent> {
         let usage = |reason: String| clap::Error::raw(ErrorKind::ValueValidation, reason + "\n");
-        if self.admin_addr.port() == 0 {
-            return Err(usage("--admin-addr needs a fixed port, where the agent can ask Envoy".to_owned()).into());
-        }
         let role = match self.sidecar {
             true => Role::Sidecar,
             false => Role::Standalone { listen: self.listen, app_host: self.app_host },
@@ -117,46 +102,13 @@ impl Args {
             root_cert_file: self.root_cert,
         };
         let bootstrap = Bootstrap { tls: Some(tls), ..Bootstrap::new(node, self.xds_addr, self.admin_addr) };
-        let mut envoy = Command::new(env::current_exe().context("cannot find rbacd's own binary")?);
-        envoy.args([TETHER, &process::id().to_string(), "--"]).arg(self.envoy);
         let probes = self.probes.zip(self.pod_ip).map(|(probes, pod_ip)| probes.router(pod_ip));
         Ok(Agent {
             enrolment,
             work_dir,
-            bootstrap: format!("{:#}\n", bootstrap.to_json()),
-            envoy,
-            envoy_args: self.envoy_args,
-            admin_addr: self.admin_addr,
+            envoy: self.envoy.launch(bootstrap)?,
             status_addr: self.status_addr.or(self.sidecar.then_some(SIDECAR_STATUS_ADDR)),
             status_routes: probes.transpose()?.unwrap_or_default(),
         })
     }
-}
-
-fn stop_on_signal() -> Result<CancellationToken> {
-    let stop = CancellationToken::new();
-    for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
-        let (mut signals, stop) = (signal(kind)?, stop.clone());
-        tokio::spawn(async move {
-            signals.recv().await;
-            stop.cancel();
-        });
-    }
-    Ok(stop)
-}
-
-#[derive(clap::Args)]
-pub struct TetherArgs {
-    agent_pid: u32,
-    program: PathBuf,
-    arguments: Vec<OsString>,
-}
-
-/// Becomes Envoy, set to die with the agent. An Envoy left behind would go on sharing its ports with the next one,
-/// under a certificate that nobody renews. Setting this between fork and exec would take `unsafe`.
-pub fn tether(args: TetherArgs) -> Result<ExitCode> {
-    set_parent_process_death_signal(Some(Signal::KILL))?;
-    ensure!(parent_id() == args.agent_pid, "the agent has ended");
-    let error = Command::new(&args.program).args(args.arguments).exec();
-    Err(error).with_context(|| format!("cannot run {} (name Envoy's binary with --envoy)", args.program.display()))
 }

@@ -8,6 +8,7 @@ use rbacd_policy::Name;
 use crate::output;
 
 #[derive(clap::Args)]
+#[group(skip)]
 pub struct Args {
     /// The workload that the proxy protects
     #[arg(long, value_name = "NS/NAME")]
@@ -49,27 +50,33 @@ enum Variant {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let role = match args.listen.is_empty() {
-        true => Role::OwnListeners,
-        false => Role::Standalone { listen: args.listen, app_host: args.app_host },
-    };
-    // Envoy may be started from another folder.
-    let cert_dir = args.cert_dir.map(std::path::absolute).transpose().context("--cert-dir is not a usable path")?;
-    let node = NodeDescription {
-        cert_dir: cert_dir.map(|folder| folder.display().to_string()),
-        labels: (!args.labels.is_empty()).then(|| args.labels.into_iter().collect()),
-        trusted_hops: args.trusted_hops,
-        ..NodeDescription::new(args.workload, role)
-    };
-    node.check().map_err(|reason| clap::Error::raw(ErrorKind::ValueValidation, reason + "\n"))?;
-    let mut bootstrap = Bootstrap::new(node, args.xds_addr, args.admin_addr);
-    bootstrap.id = args.id.unwrap_or(bootstrap.id);
-    bootstrap.protocol = match args.xds_protocol {
-        Variant::Delta => XdsProtocol::Delta,
-        Variant::Sotw => XdsProtocol::StateOfTheWorld,
-    };
-    output::print_json(&bootstrap.to_json())?;
+    output::print_json(&args.build()?.to_json())?;
     Ok(ExitCode::SUCCESS)
+}
+
+impl Args {
+    pub fn build(self) -> Result<Bootstrap> {
+        let role = match self.listen.is_empty() {
+            true => Role::OwnListeners,
+            false => Role::Standalone { listen: self.listen, app_host: self.app_host },
+        };
+        // Envoy may be started from another folder.
+        let cert_dir = self.cert_dir.map(std::path::absolute).transpose().context("--cert-dir is not a usable path")?;
+        let node = NodeDescription {
+            cert_dir: cert_dir.map(|folder| folder.display().to_string()),
+            labels: (!self.labels.is_empty()).then(|| self.labels.into_iter().collect()),
+            trusted_hops: self.trusted_hops,
+            ..NodeDescription::new(self.workload, role)
+        };
+        node.check().map_err(|reason| clap::Error::raw(ErrorKind::ValueValidation, reason + "\n"))?;
+        let mut bootstrap = Bootstrap::new(node, self.xds_addr, self.admin_addr);
+        bootstrap.id = self.id.unwrap_or(bootstrap.id);
+        bootstrap.protocol = match self.xds_protocol {
+            Variant::Delta => XdsProtocol::Delta,
+            Variant::Sotw => XdsProtocol::StateOfTheWorld,
+        };
+        Ok(bootstrap)
+    }
 }
 
 /// A label that Kubernetes would refuse, such as `a=b,c=d`, would match no selector and so escape its policies.

@@ -10,6 +10,7 @@ pub mod diff;
 pub mod evidence;
 pub mod explain;
 pub mod history;
+pub mod proxy;
 pub mod render;
 pub mod rollback;
 pub mod serve;
