@@ -27,7 +27,7 @@ mod proto {
     tonic::include_proto!("rbacd.identity.v1");
 }
 
-pub use agent::{Agent, Enrolment, WorkDir};
+pub use agent::{Agent, Enrolment, Launch, WorkDir, drain_seconds, run_envoy};
 pub use authority::{Authority, CaMetrics, Published};
 pub use bundle::TrustBundle;
 pub use front_proxy::FrontProxy;
