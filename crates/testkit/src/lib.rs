@@ -31,6 +31,7 @@ pub use client::{
     Client, Http1Connection, Http2Connection, Reply, Request, Response, ServerCertificate, TcpConnection, Verdict,
     client_hello,
 };
+pub use client::{OpenStream, StreamKind};
 pub use cluster::{Cluster, Host, HostApp, HostConnection, Node, RunningPod, isolated};
 pub use command::{Output, run};
 pub use envoy::{Envoy, EnvoyOptions};

@@ -22,4 +22,5 @@ mod replicas;
 mod site;
 mod status;
 mod stored;
+mod streams;
 mod updates;

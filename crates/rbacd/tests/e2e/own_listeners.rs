@@ -43,6 +43,7 @@ async fn no_spelling_gets_past_a_deny() {
     assert_eq!(connect().await, Verdict::Allow);
     site.apply(&[policy("admin", "ALLOW", json!([])), policy("delete", "ALLOW", json!([]))]).await;
     assert_eq!((connect().await, site.host.get("/").await), (Verdict::Closed, Verdict::Deny));
+    assert!(site.rbacd.run(&["wait", "--drained"]).await.expect_code(1).stdout.contains("cannot drain"));
 }
 
 #[tokio::test]

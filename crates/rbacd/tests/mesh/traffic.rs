@@ -218,7 +218,15 @@ impl Shop {
             assert!(open.echoes().await, "Ready={ready}");
         }
 
-        self.enforce(policy(SHOP, "access", json!({}))).await;
+        let (feed, before) = (server.url(UNDECLARED), server.requests(UNDECLARED).await);
+        // Unless the WebSocket is closed, curl runs out of time and the test fails.
+        let upgrade = ["-Hx-keep-open: true", "-Hconnection: upgrade", "-Hupgrade: websocket", &feed];
+        let revoke = async {
+            eventually("the stream is open", async || server.requests(UNDECLARED).await > before).await;
+            self.enforce(policy(SHOP, "access", json!({}))).await;
+        };
+        let ((end_of_stream, _), ()) = tokio::join!(client.curl(&upgrade), revoke);
+        assert!(matches!(end_of_stream, Closed | Status(101)), "{end_of_stream:?}");
         assert_eq!(client.get(&url).await, Closed);
         eventually("the revoked connection is drained", async || !open.echoes().await).await;
     }

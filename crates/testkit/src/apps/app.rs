@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use http::{Request, Response};
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, Either};
 use hyper::body::Incoming;
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
+use super::keep_open;
 use super::listener::{Listener, serve_http};
 
 /// Marks the app's replies, which tells them from a proxy's own.
@@ -97,7 +98,7 @@ async fn serve(mut stream: TcpStream, protocol: Protocol, counts: Arc<Counts>) {
     if is_http {
         serve_http(stream, move |request| {
             counts.requests.fetch_add(1, Ordering::SeqCst);
-            describe(request)
+            answer(request)
         })
         .await;
     } else {
@@ -111,6 +112,13 @@ async fn starts_as_http(stream: &TcpStream) -> bool {
     let mut start = vec![0; 16 * 1024];
     let length = stream.peek(&mut start).await.unwrap_or(0);
     String::from_utf8_lossy(&start[..length]).lines().next().is_some_and(|line| line.contains(" HTTP/"))
+}
+
+async fn answer(request: Request<Incoming>) -> Response<Either<String, keep_open::Endless>> {
+    match request.headers().contains_key(keep_open::KEEP_OPEN_HEADER) {
+        true => keep_open::answer(request).map(Either::Right),
+        false => describe(request).await.map(Either::Left),
+    }
 }
 
 async fn describe(request: Request<Incoming>) -> Response<String> {

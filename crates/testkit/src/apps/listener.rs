@@ -65,5 +65,6 @@ where
         async move { Ok::<_, Infallible>(response.await) }
     });
     // Proxies under test cut connections all the time.
-    let _ = auto::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service).await;
+    let _ =
+        auto::Builder::new(TokioExecutor::new()).serve_connection_with_upgrades(TokioIo::new(stream), service).await;
 }

@@ -5,6 +5,7 @@ mod http1;
 mod http2;
 mod reply;
 mod request;
+mod stream;
 mod tcp;
 mod tls;
 
@@ -16,6 +17,7 @@ pub use http1::Http1Connection;
 pub use http2::Http2Connection;
 pub use reply::{Reply, Response, Verdict};
 pub use request::Request;
+pub use stream::{OpenStream, StreamKind};
 pub use tcp::TcpConnection;
 pub use tls::ServerCertificate;
 use tokio::io::{AsyncRead, AsyncWrite};

@@ -6,6 +6,7 @@ mod alone;
 mod conditions;
 mod failover;
 mod fleet;
+mod streams;
 
 use fleet::Fleet;
 use rbacd_testkit::{Ca, Folder, Kube};
@@ -29,6 +30,7 @@ async fn replicas_answer_for_the_fleet_and_write_policy_status() {
     access::a_tenant_learns_nothing_of_root_policies(&fleet).await;
     access::a_client_certificate_is_enough(&fleet, &users).await;
     access::no_route_answers_without_a_good_token(&fleet).await;
+    streams::end_although_another_replica_gets_their_reports(&fleet).await;
     failover::killing_either_replica_gives_no_wrong_verdict(&mut fleet).await;
     failover::streams_move_to_a_replica_that_joins(&mut fleet).await;
 }
