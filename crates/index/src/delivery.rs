@@ -21,6 +21,9 @@ use crate::{
 /// Bounds the compiling that one proxy can ask for.
 const MAX_FILTERS: usize = 8_000;
 
+/// Its ports and its epoch.
+type HttpFilter = (Ports, u32);
+
 #[derive(Default)]
 pub(crate) struct Delivery {
     pub stream: Stream,
@@ -51,7 +54,7 @@ pub(crate) struct Delivery {
 /// A whole offer with listeners, for as long as the proxy asks for the same.
 struct LastOffer {
     frame: Arc<Frame>,
-    http_filters: Box<[(Ports, u32)]>,
+    http_filters: Box<[HttpFilter]>,
     chains: usize,
 }
 
@@ -111,12 +114,7 @@ impl Delivery {
     }
 
     /// The HTTP filters to keep current, and those past the limit, which are to refuse everything.
-    fn http_filters(
-        &mut self,
-        target: &Target,
-        plan: &Plan,
-        wanted: &Wanted,
-    ) -> (Vec<(Ports, u32)>, Vec<(Ports, u32)>) {
+    fn http_filters(&mut self, target: &Target, plan: &Plan, wanted: &Wanted) -> (Vec<HttpFilter>, Vec<HttpFilter>) {
         let served: BTreeSet<&Ports> = target.frame.layout.http_ports().collect();
         self.http.retain(|ports| served.contains(ports));
         let mut filters = Vec::new();

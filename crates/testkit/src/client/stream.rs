@@ -58,10 +58,10 @@ impl Client {
                 StreamKind::Call => self.open_http2(addr, &kept_open).await,
             }
         };
-        OpenStream(in_time("the stream opens", opening).await)
+        in_time("the stream opens", opening).await
     }
 
-    async fn open_http1(&self, addr: SocketAddr, request: &Request, status: u16) -> JoinHandle<()> {
+    async fn open_http1(&self, addr: SocketAddr, request: &Request, status: u16) -> OpenStream {
         let (link, _) = self.connect(addr, &["istio-http/1.1", "istio", "http/1.1"]).await;
         let mut stream = BufReader::new(link.unwrap_or_else(|reply| panic!("cannot connect: {reply:?}")));
         stream.write_all(request.to_http1().as_bytes()).await.expect("the request is sent");
@@ -69,10 +69,10 @@ impl Client {
         let mut line = String::new();
         stream.read_line(&mut line).await.expect("an answer");
         assert!(line.starts_with(&format!("HTTP/1.1 {status} ")), "{request:?} was answered with {line:?}");
-        tokio::spawn(async move { _ = copy(&mut stream, &mut sink()).await })
+        OpenStream(tokio::spawn(async move { _ = copy(&mut stream, &mut sink()).await }))
     }
 
-    async fn open_http2(&self, addr: SocketAddr, request: &Request) -> JoinHandle<()> {
+    async fn open_http2(&self, addr: SocketAddr, request: &Request) -> OpenStream {
         let (link, _) = self.connect(addr, &["istio-h2", "istio", "h2"]).await;
         let stream = link.unwrap_or_else(|reply| panic!("cannot connect: {reply:?}"));
         let (sender, connection) = h2::client::handshake(stream).await.expect("an HTTP/2 handshake");
@@ -82,9 +82,9 @@ impl Client {
         let (response, upload) = sender.send_request(head, false).expect("the request is sent");
         let response = response.await.expect("an answer");
         assert_eq!(response.status(), 200, "{request:?}");
-        tokio::spawn(async move {
+        OpenStream(tokio::spawn(async move {
             let (mut body, _upload) = (response.into_body(), upload);
             while let Some(Ok(_)) = body.data().await {}
-        })
+        }))
     }
 }
