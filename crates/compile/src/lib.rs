@@ -21,8 +21,8 @@ mod outbound;
 mod proto;
 mod rules;
 mod salt;
-mod tcp_chain;
 mod stream_notes;
+mod tcp_chain;
 mod tls;
 mod xds_tls;
 
@@ -30,10 +30,12 @@ pub use bootstrap::{Bootstrap, XdsProtocol};
 pub use chain::{AllowFilters, http_resource, refusing_resource, render};
 pub use drain::drained_ports;
 pub use filter::gate::GateFindings;
+pub use http_epoch::renamed_filter;
 pub use json::RenderError;
 pub use layout::{Epochs, Layout};
-pub use http_epoch::renamed_filter;
-pub use listener::{AGE_TAG, REPORT_INTERVAL, STREAM_LOG, checkpoint::REFUSAL as CHECKPOINT_REFUSAL, inspector_resource};
+pub use listener::{
+    AGE_TAG, REPORT_INTERVAL, STREAM_LOG, checkpoint::REFUSAL as CHECKPOINT_REFUSAL, inspector_resource,
+};
 pub use names::{FilterName, Ports, TcpSlot};
 pub use node::{Exposure, HostPort, NodeDescription, Role};
 pub use outbound::{
@@ -42,8 +44,8 @@ pub use outbound::{
 pub use proto::Encoded;
 pub use rules::bearing_on;
 pub use salt::{salted_filter, salted_secret};
-pub use tcp_chain::TcpChain;
 pub use stream_notes::{NOTE_OF_ABSENCE, NOTE_OF_HEADER, NOTE_OF_TOKENS, NOTES};
+pub use tcp_chain::TcpChain;
 pub use tls::Revocations;
 pub use xds_tls::XdsTls;
 

@@ -54,7 +54,15 @@ impl Role {
 
 impl NodeDescription {
     pub fn new(workload: Name, role: Role) -> Self {
-        Self { workload, role, cert_dir: None, labels: None, trusted_hops: None, internal_listeners: false, drain_time_seconds: None }
+        Self {
+            workload,
+            role,
+            cert_dir: None,
+            labels: None,
+            trusted_hops: None,
+            internal_listeners: false,
+            drain_time_seconds: None,
+        }
     }
 
     /// `metadata` is the value under the key `rbacd`, or null. The error is for status.

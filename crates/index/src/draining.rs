@@ -36,6 +36,7 @@ pub(crate) fn drains(
         let (ports, transport, epoch) = match name {
             FilterName::Http { ports, epoch } => (ports, Transport::Http, epoch),
             FilterName::Tcp { ports, epoch, .. } => (ports, Transport::Tcp, epoch),
+            FilterName::Inspector(_) => return None,
         };
         let port = if let Ports::One(port) = ports { Some(port) } else { None };
         (current_epoch(&ports, transport) != Some(epoch)).then_some(Drain { port, transport })
