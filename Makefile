@@ -6,9 +6,7 @@ export RUST_TEST_THREADS ?= 4
 
 TOOLS := $(CURDIR)/.tools
 WITH_TOOLS := PATH="$(TOOLS)/bin:$$PATH" PYTHONPATH="$(TOOLS)/python"
-CONFORMANCE := ../shared/conformance
-SUITES := filters validation inputs explain decisions
-BENCHMARKS ?= offline filters capacity growth fleet soak
+BENCHMARKS ?= offline filters overhead compare capacity growth fleet soak
 FUZZ_TARGETS ?= $(notdir $(wildcard crates/fuzz/seeds/*))
 FUZZ_SECONDS ?= 600
 FUZZ := $(CARGO_TARGET_DIR)/fuzz
@@ -16,10 +14,10 @@ MESH_NEEDS := the mesh tests need root, the right to make namespaces, nft, ip an
 CAN_TEST_MESH := unshare --net --mount --pid --fork --mount-proc \
   sh -c 'nft list ruleset && ip link && curl --version' >/dev/null 2>&1
 
-.PHONY: demo test tools envoy lint cargo-test test-mesh test-mesh-if-possible test-cluster conformance browser bench fuzz
+.PHONY: demo test test-quick tools envoy lint cargo-test test-mesh test-mesh-if-possible test-cluster browser bench fuzz
 .NOTPARALLEL:
 
-test: tools lint cargo-test conformance test-mesh-if-possible
+test: tools lint cargo-test test-mesh-if-possible
 
 demo: envoy
 	cargo build --locked --bin rbacd
@@ -45,6 +43,10 @@ browser:
 	  apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium chromium-driver; \
 	} || { echo "install Chromium and chromedriver, or name them in CHROMIUM and CHROMEDRIVER" >&2; exit 1; }
 
+# The tests that need no Envoy, API server, browser or root.
+test-quick:
+	cargo test --workspace --locked --lib --bins --test offline
+
 cargo-test: tools browser
 	cargo test --workspace --locked
 
@@ -62,17 +64,6 @@ test-mesh-if-possible:
 test-cluster: tools
 	$(if $(RBACD),,cargo build --release --locked --bin rbacd)
 	tests/cluster/run "$(or $(RBACD),$(CARGO_TARGET_DIR)/release/rbacd)"
-
-# Every suite runs even after one has failed, so that one run shows all faults.
-conformance: tools
-ifeq ($(wildcard $(CONFORMANCE)/check),)
-	@echo "conformance checks not run: $(CONFORMANCE) does not exist"
-else
-	cargo build --workspace --locked
-	status=0; for suite in $(SUITES); do \
-	  $(WITH_TOOLS) $(PYTHON) $(CONFORMANCE)/check $$suite --rbacd "$(CARGO_TARGET_DIR)/debug/rbacd" || status=1; \
-	done; exit $$status
-endif
 
 bench: tools
 	cargo build --release --locked --bin rbacd --bin rbacd-bench

@@ -13,7 +13,9 @@ use crate::{
     Encoded, NodeDescription, Ports, Role,
     cluster::{self, HttpVersion},
     listener::{self, checkpoint},
-    outbound, tls,
+    outbound,
+    rules::may_ask_about_tcp,
+    tls,
 };
 
 /// The epoch of each chain that has been drained. Any other is in epoch 0.
@@ -41,6 +43,8 @@ pub(crate) struct Inbound {
     pub ports: Ports,
     pub protocol: Protocol,
     pub mode: MtlsMode,
+    /// Without the checkpoint, the authorizer can only be asked at the caller's first byte.
+    pub dials_at_first_byte: bool,
     upstream: HttpVersion,
 }
 
@@ -56,6 +60,7 @@ impl Inbound {
 impl Layout {
     /// `cluster_ranges` are the Pod and Service addresses, for which a sidecar asks before it connects.
     pub fn new(node: &NodeDescription, profile: &Profile, cluster_ranges: &Arc<[IpNet]>) -> Self {
+        let has_internal_listeners = node.role == Role::Sidecar || node.internal_listeners;
         let inbound = |ports: Ports| {
             let port = if let Ports::One(port) = ports { Some(port) } else { None };
             let protocol = port.map_or(Protocol::Sniffed, |port| profile.protocol(port));
@@ -66,7 +71,9 @@ impl Layout {
             };
             // Without certificates a STRICT port still listens, and its filters refuse everyone.
             let mode = if node.cert_dir.is_some() { profile.mtls_mode(port) } else { MtlsMode::Disable };
-            Inbound { ports, protocol, mode, upstream }
+            let dials_at_first_byte =
+                !has_internal_listeners && protocol != Protocol::Http && may_ask_about_tcp(profile, &ports);
+            Inbound { ports, protocol, mode, dials_at_first_byte, upstream }
         };
         let ports: BTreeSet<Ports> = match &node.role {
             Role::OwnListeners => BTreeSet::new(),
@@ -87,7 +94,7 @@ impl Layout {
             cluster_ranges: if node.role == Role::Sidecar { cluster_ranges.clone() } else { Arc::default() },
             cert_dir: node.cert_dir.clone(),
             revocations: tls::Revocations::default(),
-            has_internal_listeners: node.role == Role::Sidecar || node.internal_listeners,
+            has_internal_listeners,
         }
     }
 

@@ -83,8 +83,12 @@ fn gated_proxy(layout: &Layout, inbound: &Inbound) -> TcpProxy {
         base_interval: duration(Duration::from_millis(1)),
         max_interval: duration(Duration::from_secs(1)),
     };
+    let connect_mode = match inbound.dials_at_first_byte {
+        true => UpstreamConnectMode::OnDownstreamData,
+        false => UpstreamConnectMode::OnDownstreamTlsHandshake,
+    };
     TcpProxy {
-        upstream_connect_mode: UpstreamConnectMode::OnDownstreamTlsHandshake.into(),
+        upstream_connect_mode: connect_mode.into(),
         max_early_data_bytes: number(EARLY_DATA_BYTES),
         max_connect_attempts: number(CONNECT_ATTEMPTS),
         backoff_options: Some(backoff),

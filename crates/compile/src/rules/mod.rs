@@ -10,7 +10,7 @@ pub use by_caller::ByCaller;
 use rbacd_policy::{
     Action, Attribute, AuthorizationPolicy, Authorizer, AuthorizerProtocol, Condition, Profile, Rule, Transport, Value,
 };
-pub use specialize::{bearing_on, rule_on_ports};
+pub use specialize::{bearing_on, may_ask_about_tcp, rule_on_ports};
 
 /// Rules by the name that Envoy logs. `None` stands for a policy without rules, which matches nothing.
 pub type Rules = BTreeMap<String, Option<Rule>>;

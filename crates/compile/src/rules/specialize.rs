@@ -1,6 +1,8 @@
 //! Narrows stages to the ports of one filter chain, so that an edit for other ports changes none of its bytes.
 
-use rbacd_policy::{Action, Attribute, Condition, MtlsMode, PortSet, Profile, Rule, Transport, Value};
+use rbacd_policy::{
+    Action, Attribute, AuthorizerProtocol, Condition, MtlsMode, PortSet, Profile, Rule, Transport, Value,
+};
 
 use super::{Rules, Stage, Stages, condition, has_identity};
 use crate::Ports;
@@ -46,18 +48,28 @@ impl Stages {
 
 /// The profile without the DENY and AUDIT policies that are about other ports. It gives `ports` the same filters.
 pub fn bearing_on(profile: &Profile, ports: &Ports) -> Profile {
-    let can_hold = |conditions: &Vec<Condition>| {
-        let about_ports = conditions.iter().filter(|condition| condition.attribute == Attribute::Port);
-        narrow_conditions(about_ports.cloned().collect(), ports).is_some()
-    };
-    let can_match = |rule: &Rule| (rule.to.is_empty() || rule.to.iter().any(can_hold)) && can_hold(&rule.when);
     let mut narrowed = profile.clone();
     narrowed.policies.retain(|policy| {
         !matches!(policy.action, Action::Deny | Action::Audit)
             || policy.rules.is_empty()
-            || policy.rules.iter().any(can_match)
+            || policy.rules.iter().any(|rule| can_match(rule, ports))
     });
     narrowed
+}
+
+/// Whether a gRPC authorizer may be asked about a connection to `ports`.
+pub fn may_ask_about_tcp(profile: &Profile, ports: &Ports) -> bool {
+    let is_grpc = matches!(&profile.authorizer, Some(Ok(it)) if it.protocol == AuthorizerProtocol::Grpc);
+    let custom = profile.policies.iter().filter(|policy| policy.action == Action::Custom);
+    is_grpc && custom.flat_map(|policy| &policy.rules).any(|rule| can_match(rule, ports))
+}
+
+fn can_match(rule: &Rule, ports: &Ports) -> bool {
+    let can_hold = |conditions: &Vec<Condition>| {
+        let about_ports = conditions.iter().filter(|condition| condition.attribute == Attribute::Port);
+        narrow_conditions(about_ports.cloned().collect(), ports).is_some()
+    };
+    (rule.to.is_empty() || rule.to.iter().any(can_hold)) && can_hold(&rule.when)
 }
 
 /// The listener refuses plaintext too, but it changes at another moment than the filters, drains slowly, and may be

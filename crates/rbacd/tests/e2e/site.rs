@@ -58,11 +58,16 @@ pub struct Host {
 
 impl Host {
     pub async fn start() -> Self {
+        Self::start_with(App::tcp).await
+    }
+
+    /// `other_tcp` starts the application of that port.
+    pub async fn start_with(other_tcp: impl AsyncFnOnce(SocketAddr) -> App) -> Self {
         let ip = Loopback::unique();
         let apps = [
             App::http(ip.port(HTTP)).await,
             App::tcp(ip.port(TCP)).await,
-            App::tcp(ip.port(OTHER_TCP)).await,
+            other_tcp(ip.port(OTHER_TCP)).await,
             App::sniffing(ip.port(SNIFFED)).await,
         ];
         Self { ip, _apps: apps }

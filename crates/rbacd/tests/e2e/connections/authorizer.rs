@@ -66,12 +66,11 @@ async fn an_authorizer_that_fails_open_still_refuses_while_it_answers() {
 }
 
 #[tokio::test]
-async fn an_envoy_without_internal_listeners_asks_at_the_first_byte() {
+async fn an_envoy_without_internal_listeners_dials_only_once_it_has_asked_at_the_first_byte() {
     let (feed, authorizer) = start(Proxy::OfFormat1, false).await;
-    for (approves, expected) in [(false, Closed), (true, Allow)] {
+    for (approves, expected) in [(false, (Closed, 0)), (true, (Allow, 1))] {
         authorizer.approve_tcp(approves);
         let mut open = feed.caller(FRONT).tcp(feed.site.host.proxy(TCP)).await;
-        open.greeting().await;
-        assert_eq!(open.round_trip().await, expected);
+        assert_eq!((open.answer_to(b"hello").await, feed.dialled()), expected);
     }
 }

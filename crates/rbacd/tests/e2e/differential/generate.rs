@@ -147,6 +147,8 @@ pub enum Manner {
     Opaque,
     /// What a sniffer takes for TCP and a web server for HTTP.
     DisguisedHttp,
+    /// Sends nothing, to a server that speaks first.
+    Silent,
 }
 
 pub struct Generator {
@@ -354,11 +356,12 @@ impl Generator {
         if path.starts_with('/') { path } else { format!("/{path}") }
     }
 
-    /// How a request is put on the wire.
-    pub fn manner(&mut self, request: &Request) -> Manner {
+    /// How a request is put on the wire. `awaits_hello` says that the port waits for a plaintext caller's first bytes.
+    pub fn manner(&mut self, request: &Request, awaits_hello: bool) -> Manner {
         match (&request.http, request.port) {
             (Some(_), _) => self.pick(&[Manner::Http1, Manner::Http2]),
             (None, SNIFFED) => self.pick(&[Manner::Opaque, Manner::DisguisedHttp]),
+            (None, OTHER_TCP) if request.principal.is_some() || !awaits_hello => Manner::Silent,
             (None, _) => Manner::Opaque,
         }
     }

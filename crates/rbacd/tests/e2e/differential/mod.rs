@@ -13,16 +13,16 @@ use generate::{CALLERS, Generator, Manner};
 use rbacd_compile::{Ports, TcpChain, bearing_on, http_resource};
 use rbacd_index::Options;
 use rbacd_policy::{
-    Catalog, Change, Decision, DryRun, HttpRequest, Key, MeshConfig, Name, Node, Outcome, Profile, Request, evaluate,
-    read_document,
+    Catalog, Change, Decision, DryRun, HttpRequest, Key, MeshConfig, MtlsMode, Name, Node, Outcome, Profile, Request,
+    evaluate, read_document,
 };
 use rbacd_server::{Control, serve_ads, serve_api};
-use rbacd_testkit::{Authorizer, Ca, Client, Envoy, Folder, Identity, JwtIssuer, Rbacd, Verdict, eventually};
+use rbacd_testkit::{App, Authorizer, Ca, Client, Envoy, Folder, Identity, JwtIssuer, Rbacd, Verdict, eventually};
 use serde_json::Value;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-use crate::site::{Host, PORTS, RBACD, SNIFFED};
+use crate::site::{Host, OTHER_TCP, PORTS, RBACD, SNIFFED};
 
 const REQUESTS_AT_ONCE: usize = 50;
 
@@ -67,7 +67,7 @@ struct Bench {
 }
 
 async fn compare(sets: u64, with_invalid: bool) {
-    let (host, rbacd, ca, certs) = (Host::start().await, Rbacd::new(RBACD), Ca::new(), Folder::new());
+    let (host, rbacd, ca, certs) = (Host::start_with(App::greeting).await, Rbacd::new(RBACD), Ca::new(), Folder::new());
     ca.issue("cluster.local/ns/shop/sa/orders").write_to(&certs);
     let authorizers = (Authorizer::http(host.ip.port(7001)).await, Authorizer::grpc(host.ip.port(7002)).await);
     authorizers.1.approve_tcp(true);
@@ -92,10 +92,12 @@ async fn compare(sets: u64, with_invalid: bool) {
         }
         let profile = bench.load(&mesh, &objects, with_invalid).await;
         envoy.wait_ready().await;
+        let awaits_hello = profile.mtls_mode(Some(OTHER_TCP)) != MtlsMode::Disable
+            || TcpChain::new(&profile, &Ports::One(OTHER_TCP)).reads_sni();
         let requests: Vec<_> = (0..setting("DIFFERENTIAL_REQUESTS", 50))
             .map(|_| {
                 let request = generator.request(bench.host.proxy(0).ip());
-                let manner = generator.manner(&request);
+                let manner = generator.manner(&request, awaits_hello);
                 (request, manner)
             })
             .collect();
@@ -112,7 +114,7 @@ async fn compare(sets: u64, with_invalid: bool) {
     }
     println!("{sets} policy sets, {} requests: {tally:?}", tally.values().sum::<usize>());
     println!("refused, though Istio allows them: {loopholes:?}");
-    for manner in [Manner::Http1, Manner::Http2, Manner::Opaque, Manner::DisguisedHttp] {
+    for manner in [Manner::Http1, Manner::Http2, Manner::Opaque, Manner::DisguisedHttp, Manner::Silent] {
         for decision in [Decision::Allow, Decision::Deny] {
             assert!(tally.get(&(manner, decision)) >= Some(&(sets as usize / 8)), "too few {decision} as {manner:?}");
         }
@@ -207,7 +209,8 @@ async fn send(
         None if manner == Manner::DisguisedHttp => {
             (manner, client.tcp(address).await.answer_to(b"GET /admin HTTP/1.0\r\n\r\n").await)
         }
-        None => (manner, client.tcp(address).await.round_trip().await),
+        None if manner == Manner::Silent => (manner, client.tcp(address).await.greeting().await),
+        None => (manner, client.tcp(address).await.answer_to(b"\0ping").await),
         Some(http) => {
             let mut sent = rbacd_testkit::Request::new(&http.method, &http.path).host(&http.host);
             sent = http.headers.iter().fold(sent, |sent, (name, value)| sent.header(name, value));
