@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Error, Result};
+use anyhow::Result;
 use clap::ArgGroup;
+use rbacd_kube::{Cluster, KubeOptions, read_cluster};
 use rbacd_policy::{Catalog, Name};
-use rbacd_sources::{KubeOptions, Loaded, kube_client, read_cluster, read_files};
+use rbacd_sources::{Loaded, read_files};
 
 /// A command with a further source of its own adds that flag to the group `source`.
 #[derive(clap::Args, Clone, Debug)]
@@ -34,7 +35,7 @@ impl Input {
         if !self.kube {
             return Ok(read_files(&self.files, self.mesh_config.as_deref()));
         }
-        read_cluster(kube_client().await.map_err(Error::msg)?, &self.kube_options()).await.map_err(Error::msg)
+        Ok(read_cluster(&Cluster::infer().await?, &self.kube_options()).await?)
     }
 
     pub fn kube_options(&self) -> KubeOptions {

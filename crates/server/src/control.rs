@@ -34,7 +34,7 @@ pub struct Control {
     pub(crate) index: RwLock<Index>,
     pub(crate) evidence: Mutex<Store>,
     pub(crate) metrics: Metrics,
-    pub(crate) source: OnceLock<Source>,
+    pub(crate) source: OnceLock<Box<dyn Source>>,
     pub(crate) history: OnceLock<Arc<History>>,
     pub(crate) keys: KeyFetcher,
     pub(crate) access: OnceLock<Access>,
@@ -79,8 +79,8 @@ impl Control {
     }
 
     /// Names the source that feeds `sink`, for status and `wait`. Only the first call counts.
-    pub fn set_source(&self, source: Source) {
-        self.source.get_or_init(|| source);
+    pub fn set_source(&self, source: impl Source + 'static) {
+        self.source.get_or_init(|| Box::new(source));
     }
 
     /// Where the last good JWT keys outlive this process. Call it before the source starts.

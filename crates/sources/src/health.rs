@@ -36,12 +36,12 @@ pub struct SourceHealth {
 }
 
 impl SourceHealth {
-    pub(crate) fn loading(kind: SourceKind) -> Self {
+    pub fn loading(kind: SourceKind) -> Self {
         Self { kind, state: SourceState::Loading, message: None, since: Timestamp::now(), diagnostics: Vec::new() }
     }
 
     /// Records the state, and logs what is new about it.
-    pub(crate) fn set_state(&mut self, state: SourceState, message: Option<String>) {
+    pub fn set_state(&mut self, state: SourceState, message: Option<String>) {
         match (self.state, state, &message) {
             (_, SourceState::Invalid | SourceState::Unreachable, Some(fault)) if message != self.message => {
                 tracing::error!(source = ?self.kind, "{fault}");
@@ -57,21 +57,14 @@ impl SourceHealth {
         (self.state, self.message) = (state, message);
     }
 
-    pub(crate) fn set_diagnostics<'a>(&mut self, all: impl Iterator<Item = &'a Diagnostic> + Clone) {
+    pub fn set_diagnostics<'a>(&mut self, all: impl Iterator<Item = &'a Diagnostic> + Clone) {
         let (errors, warnings) = (all.clone().filter(|found| found.is_error()), all.filter(|found| !found.is_error()));
         self.diagnostics = errors.chain(warnings).take(MAX_DIAGNOSTICS).cloned().collect();
-    }
-
-    pub(crate) fn as_result(&self) -> Result<(), String> {
-        match self.state {
-            SourceState::Healthy => Ok(()),
-            _ => Err(self.message.clone().unwrap_or_else(|| "the source is still loading".to_owned())),
-        }
     }
 }
 
 /// Logs those of `now` that were not there `before`.
-pub(crate) fn log_new(before: &[Diagnostic], now: &[Diagnostic]) {
+pub fn log_new(before: &[Diagnostic], now: &[Diagnostic]) {
     for found in now.iter().take(MAX_DIAGNOSTICS).filter(|found| !before.contains(found)) {
         if found.is_error() {
             tracing::error!("{found}");

@@ -1,7 +1,10 @@
-//! Reads and watches files, the Kubernetes API and JWKS endpoints, and turns what they hold into changes to a
+//! Reads and watches files and JWKS endpoints, and turns what they hold into changes to a
 //! catalog. A source that fails keeps its last good state and says so in its health.
 
-mod cluster;
+// For the recorder, which the tests of the cluster's source share.
+#[cfg(test)]
+extern crate self as rbacd_sources;
+
 mod files;
 mod health;
 mod keys;
@@ -12,13 +15,12 @@ mod source;
 
 use std::{error::Error, iter::successors, sync::Arc};
 
-pub use cluster::{KubeOptions, Statuses, StoredStatus, WriteFault, kube_client, read_cluster};
-pub use files::{read_files, read_text};
-pub use health::{SourceHealth, SourceKind, SourceState};
-pub use keys::{KEY_FETCH_HEADER, KeyFetcher, KeyHealth, KeyState, KeyStore};
+pub use files::{FileWatch, read_files, read_text};
+pub use health::{SourceHealth, SourceKind, SourceState, log_new};
+pub use keys::{KEY_FETCH_HEADER, KeyFetcher, KeyHealth, KeyRecords, KeyState, KeyStore, StoreError};
 pub use loaded::Loaded;
 use rbacd_policy::Change;
-pub use source::Source;
+pub use source::{CatchUpError, Source};
 
 /// Takes changes, cheaply and from any thread. One call is one atomic change.
 pub type Sink = Arc<dyn Fn(Vec<Change>) + Send + Sync>;
@@ -33,6 +35,6 @@ pub fn install_crypto_provider() {
 }
 
 /// HTTP clients wrap the one error that means something, such as "connection refused", in several that do not.
-fn root_cause(error: &(dyn Error + 'static)) -> String {
+pub fn root_cause(error: &(dyn Error + 'static)) -> String {
     successors(Some(error), |error| (*error).source()).last().unwrap_or(error).to_string()
 }

@@ -4,9 +4,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rbacd_policy::{Catalog, Change};
+use rbacd_sources::{Sink, Source, SourceHealth, SourceState};
 use rbacd_testkit::eventually;
-
-use crate::{Sink, Source, SourceHealth, SourceState};
 
 /// A DENY policy in namespace `shop`, which differs with `version`.
 pub fn policy(name: &str, version: u32) -> String {
@@ -68,7 +67,7 @@ impl Recorder {
     }
 }
 
-pub async fn health_becomes(source: &Source, state: SourceState, saying: &str) -> SourceHealth {
+pub async fn health_becomes(source: &impl Source, state: SourceState, saying: &str) -> SourceHealth {
     eventually(&format!("{state:?}, saying {saying:?}"), async || {
         let health = source.health();
         let says = health.message.as_deref().unwrap_or_default().contains(saying);

@@ -10,7 +10,8 @@ use k8s_openapi::api::{
 };
 use kube::{Api, api::PostParams};
 use rbacd_identity::{Published, TrustBundle};
-use rbacd_server::{REGISTRATION_ROUTE, STATUS_AUDIENCE, replica_urls};
+use rbacd_kube::{STATUS_AUDIENCE, replica_urls};
+use rbacd_server::REGISTRATION_ROUTE;
 use reqwest::Method;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -31,7 +32,7 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn open(namespace: Option<String>) -> Result<Self> {
-        let client = rbacd_sources::kube_client().await.map_err(Error::msg)?;
+        let client = rbacd_kube::Cluster::infer().await?.client;
         let namespace = match namespace {
             Some(given) => given,
             None => installed_namespace(&client).await.unwrap_or_else(|| DEFAULT_NAMESPACE.to_owned()),
@@ -42,10 +43,12 @@ impl Cluster {
     /// The first way to a replica that is ready.
     pub async fn find(&self) -> Result<Endpoint> {
         let (namespace, mut faults) = (&self.namespace, Vec::new());
-        let urls = in_time(replica_urls(self.client.clone(), namespace)).await.unwrap_or_else(|error| {
-            faults.push(format!("its Leases: {}", error.root_cause()));
-            Vec::new()
-        });
+        let urls = in_time(replica_urls(&rbacd_kube::Cluster { client: self.client.clone() }, namespace))
+            .await
+            .unwrap_or_else(|error| {
+                faults.push(format!("its Leases: {}", error.root_cause()));
+                Vec::new()
+            });
         // From outside the cluster only the API server leads to a Pod, and it is not always allowed to.
         let through_api = (!urls.iter().any(|url| url.starts_with("http://"))).then_some(None);
         for url in through_api.into_iter().chain(urls.iter().map(Some)) {

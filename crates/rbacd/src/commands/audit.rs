@@ -1,6 +1,6 @@
 use std::{collections::BTreeSet, fmt::Debug, process::ExitCode, time::Duration};
 
-use anyhow::{Context, Error, Result, bail};
+use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Namespace, ServiceAccount};
 use kube::{
@@ -9,7 +9,6 @@ use kube::{
 };
 use rbacd_audit::{Access, Cluster, Finding, Subject, Writer, check_policies, check_writers, writers, writers_as};
 use rbacd_policy::Name;
-use rbacd_sources::kube_client;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::timeout;
 
@@ -82,7 +81,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
 }
 
 async fn read_cluster() -> Result<Cluster> {
-    let client = &kube_client().await.map_err(Error::msg)?;
+    let client = &rbacd_kube::Cluster::infer().await?.client;
     let (roles, cluster_roles, role_bindings, cluster_role_bindings, accounts, namespaces) = tokio::try_join!(
         list(client),
         list(client),

@@ -4,15 +4,14 @@ mod webhooks;
 
 use std::{env, net::SocketAddr, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
-use anyhow::{Context, Error, Result, bail};
+use anyhow::{Context, Result, bail};
 use clap::error::ErrorKind;
 use futures::{FutureExt, TryFutureExt};
 use ipnet::IpNet;
 use rbacd_index::Options;
-use rbacd_server::{
-    Access, Control, Reviews, discover_ranges, join_replicas, serve_ads, serve_api, write_policy_status,
-};
-use rbacd_sources::{KeyStore, Source, install_crypto_provider, kube_client};
+use rbacd_kube::{Cluster, ClusterWatch, HistoryStore, Reviews, key_store};
+use rbacd_server::{Access, Control, discover_ranges, join_replicas, serve_ads, serve_api, write_policy_status};
+use rbacd_sources::{FileWatch, KeyStore, install_crypto_provider};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     net::{TcpListener, TcpSocket},
@@ -102,24 +101,24 @@ async fn serve(args: Args) -> Result<()> {
         retention: args.disconnected_retention.try_into()?,
     };
     let control = Control::start(options, stop.clone());
-    let kube = if args.input.kube { Some(kube_client().await.map_err(Error::msg)?) } else { None };
+    let kube = if args.input.kube { Some(Cluster::infer().await?) } else { None };
     control.set_access(match &kube {
         _ if args.insecure => Access::Open,
-        Some(client) => Access::Kubernetes(Reviews::new(client.clone())),
+        Some(cluster) => Access::Kubernetes(Reviews::new(cluster)),
         None => Access::LoopbackOnly,
     });
-    if let Some(client) = kube.clone().filter(|_| !args.no_history) {
-        control.keep_history(client, &args.namespace, super::diff::text);
+    if let Some(cluster) = kube.clone().filter(|_| !args.no_history) {
+        control.keep_history(HistoryStore::new(&cluster, &args.namespace), super::diff::text);
     }
     match (&kube, args.state_dir.clone().or_else(default_state_dir)) {
-        (Some(client), _) => control.keep_keys(KeyStore::in_cluster(client.clone(), &args.namespace)),
+        (Some(cluster), _) => control.keep_keys(key_store(cluster, &args.namespace)),
         (None, Some(folder)) => control.keep_keys(KeyStore::in_folder(folder)),
         (None, None) => tracing::warn!("fetched JWT keys will not survive a restart; name a folder with --state-dir"),
     }
     start_source(&args, kube.clone(), &control, &stop)?;
     match &kube {
-        Some(client) if args.cluster_ranges.is_empty() => {
-            _ = tokio::spawn(discover_ranges(control.clone(), client.clone()))
+        Some(cluster) if args.cluster_ranges.is_empty() => {
+            _ = tokio::spawn(discover_ranges(control.clone(), cluster.clone()))
         }
         _ => control.set_cluster_ranges(&args.cluster_ranges),
     }
@@ -128,18 +127,19 @@ async fn serve(args: Args) -> Result<()> {
     let (ads, api) = (listen(args.xds_addr, "--xds-addr")?, listen(args.http_addr, "--http-addr")?);
     tracing::info!(xds = %ads.local_addr()?, http = %api.local_addr()?, "listening");
     let mut plaintext_ads = serve_ads(control.clone(), ads).err_into().boxed();
-    if let Some(client) = &kube {
+    if let Some(cluster) = &kube {
         let (name, (address, tls_api)) =
             (args.replicas.name(api.local_addr()?), args.replicas.bind(api.local_addr()?)?);
-        if let Some(serving) = args.tls.bind(client, &args.namespace, &args.input.revision, tls_api, &control, &stop)? {
+        if let Some(serving) =
+            args.tls.bind(cluster, &args.namespace, &args.input.revision, tls_api, &control, &stop)?
+        {
             servers.spawn(serving);
             // Served before the CA is loaded, a proxy would be told to drop its revocation lists.
             let (control, stop) = (control.clone(), stop.clone());
             let ready = stop.run_until_cancelled_owned(async move { control.until_ready().await });
             plaintext_ads = ready.then(|_| plaintext_ads).boxed();
         }
-        servers.spawn(join_replicas(control.clone(), client.clone(), &args.namespace, name, address).map(Ok));
-        tokio::spawn(write_policy_status(control.clone()));
+        servers.spawn(join_replicas(control.clone(), cluster, &args.namespace, name, address).map(Ok));
     }
     servers.spawn(plaintext_ads);
     servers.spawn(serve_api(control.clone(), api).err_into());
@@ -161,25 +161,21 @@ fn default_state_dir() -> Option<PathBuf> {
     Some(base.join("rbacd"))
 }
 
-fn start_source(
-    args: &Args,
-    kube: Option<kube::Client>,
-    control: &Arc<Control>,
-    stop: &CancellationToken,
-) -> Result<()> {
+fn start_source(args: &Args, kube: Option<Cluster>, control: &Arc<Control>, stop: &CancellationToken) -> Result<()> {
     let (input, sink, stop) = (&args.input, control.sink(), stop.clone());
     let source = match kube {
-        Some(client) => Source::watch_kube(client, input.kube_options(), sink, stop),
-        None => Source::watch_files(input.files.clone(), input.mesh_config.clone(), sink, stop),
+        Some(cluster) => ClusterWatch::start(&cluster, input.kube_options(), sink, stop).map(|source| {
+            tokio::spawn(write_policy_status(control.clone(), source.statuses.clone()));
+            control.set_source(source);
+        }),
+        None => FileWatch::start(input.files.clone(), input.mesh_config.clone(), sink, stop)
+            .map(|source| control.set_source(source)),
     };
-    match source {
-        Ok(source) => control.set_source(source),
-        Err(diagnostics) => {
-            for found in diagnostics.iter().filter(|found| found.is_error()) {
-                tracing::error!("{}", output::escape(&found.to_string()));
-            }
-            bail!("not starting, because the input has errors; `rbacd validate` shows them in place");
+    if let Err(diagnostics) = source {
+        for found in diagnostics.iter().filter(|found| found.is_error()) {
+            tracing::error!("{}", output::escape(&found.to_string()));
         }
+        bail!("not starting, because the input has errors; `rbacd validate` shows them in place");
     }
     Ok(())
 }

@@ -15,10 +15,7 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::{ApiError, Viewer, off_thread, rollout::catch_up};
-use crate::{
-    Control,
-    history::{History, StoreError},
-};
+use crate::{Control, history::History};
 
 const CATCH_UP_TIME: Duration = Duration::from_secs(20);
 /// For the leader, which may be another replica, to record the present set.
@@ -151,7 +148,8 @@ impl Reading {
         })?;
 
         let deadline = Instant::now() + RECORDING_TIME;
-        let unreadable = |error: StoreError| unavailable(format!("cannot read the history of {namespace}: {error}"));
+        let unreadable =
+            |error: rbacd_kube::HistoryError| unavailable(format!("cannot read the history of {namespace}: {error}"));
         loop {
             let log = history.store.read(namespace).await.map_err(unreadable)?;
             let present = PolicySet::of(control.index.read().catalog(), namespace);

@@ -8,7 +8,6 @@ mod history;
 mod page;
 mod proxies;
 mod redact;
-mod reviews;
 mod rollout;
 mod streams;
 mod syncz;
@@ -16,7 +15,7 @@ mod viewer;
 
 use std::{io, net::SocketAddr, sync::Arc};
 
-pub use aggregation::{AGGREGATED_PREFIX, Aggregation, REGISTRATION_ROUTE};
+pub use aggregation::{AGGREGATED_PREFIX, REGISTRATION_ROUTE};
 use axum::{
     Json, Router,
     extract::{DefaultBodyLimit, State},
@@ -30,7 +29,7 @@ pub use evidence::{DecisionFilter, DecisionList, DryRunQuestion, Gathered, MAX_D
 pub use history::{HistoryAnswer, HistoryQuestion, RollbackPlan};
 pub use proxies::{ProxyFilter, ProxyList};
 use rbacd_identity::{TlsListener, TlsPeer};
-pub use reviews::{Reviews, STATUS_AUDIENCE};
+use rbacd_kube::Aggregation;
 pub use rollout::{RolloutAnswer, RolloutQuestion};
 use serde_json::json;
 pub(crate) use streams::{Sender, end_streams, may_reach};

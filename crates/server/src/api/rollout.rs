@@ -150,6 +150,7 @@ fn namespaces_that_matter(control: &Control, question: &RolloutQuestion) -> Vec<
 pub(super) async fn catch_up(control: &Control, namespaces: &[String], patience: Duration) -> Result<(), String> {
     let source = control.source.get().ok_or("rbacd is starting")?;
     let caught_up = timeout(patience, source.catch_up(namespaces)).await;
+    let caught_up = caught_up.map(|result| result.map_err(|error| error.to_string()));
     caught_up.map_err(|_| "rbacd could not catch up with its source in time".to_owned())??;
     control.checkpoint(namespaces);
     Ok(())

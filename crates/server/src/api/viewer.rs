@@ -18,12 +18,10 @@ use axum::{
     response::Response,
 };
 use futures::{StreamExt, TryStreamExt, stream};
-use rbacd_identity::{FrontProxy, TlsPeer};
+use rbacd_identity::{FrontProxy, Reason, Refusal, TlsPeer};
+use rbacd_kube::{Reviews, User};
 
-use super::{
-    ApiError,
-    reviews::{Reviews, User},
-};
+use super::ApiError;
 use crate::{
     Control,
     replicas::{ADDRESSEE_HEADER, KEY_HEADER},
@@ -78,7 +76,7 @@ impl Viewer {
             None => Ok(true),
             // To Kubernetes the empty namespace means all of them.
             Some(_) if namespace.is_empty() => Ok(false),
-            Some((reviews, user)) => reviews.may_read(user, namespace).await,
+            Some((reviews, user)) => Ok(reviews.may_read(user, namespace).await?),
         }
     }
 
@@ -97,6 +95,17 @@ impl Viewer {
             .map(|namespace| async move { Ok(self.may_read(&namespace).await?.then_some(namespace)) })
             .buffer_unordered(CONCURRENT_REVIEWS);
         verdicts.try_filter_map(|namespace| std::future::ready(Ok(namespace))).try_collect().await
+    }
+}
+
+impl From<Refusal> for ApiError {
+    fn from(refusal: Refusal) -> Self {
+        let status = match refusal.reason {
+            Reason::Overloaded => StatusCode::TOO_MANY_REQUESTS,
+            Reason::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::UNAUTHORIZED,
+        };
+        Self(status, refusal.to_string())
     }
 }
 

@@ -1,7 +1,6 @@
 //! Records each namespace's policies once they have settled, away from the path of a push.
 
 mod backlog;
-mod store;
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
@@ -10,8 +9,8 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use rbacd_analysis::diff::Diff;
 use rbacd_history::PolicySet;
+use rbacd_kube::{HistoryError, HistoryStore};
 use rbacd_policy::{Catalog, Change, Meta, Object};
-pub(crate) use store::{Store, StoreError};
 use tokio::{
     sync::{Notify, Semaphore},
     time::{Instant, sleep, timeout_at},
@@ -25,7 +24,7 @@ const RETRY_PAUSE: Duration = Duration::from_secs(5);
 const CONCURRENT_PLANS: usize = 2;
 
 pub(crate) struct History {
-    pub store: Store,
+    pub store: HistoryStore,
     pub describe: fn(&Diff) -> String,
     pub plans: Arc<Semaphore>,
     /// `None` while another replica leads.
@@ -40,9 +39,9 @@ struct Start {
 }
 
 impl Control {
-    /// Keeps history in ConfigMaps of `namespace`. `describe` words a rollback's diff. Only the first call counts.
-    pub fn keep_history(self: &Arc<Self>, client: kube::Client, namespace: &str, describe: fn(&Diff) -> String) {
-        let (store, plans) = (Store::new(client, namespace), Arc::new(Semaphore::new(CONCURRENT_PLANS)));
+    /// `describe` words a rollback's diff. Only the first call counts.
+    pub fn keep_history(self: &Arc<Self>, store: HistoryStore, describe: fn(&Diff) -> String) {
+        let plans = Arc::new(Semaphore::new(CONCURRENT_PLANS));
         let history = Arc::new(History { store, describe, plans, backlog: Mutex::default(), has_work: Notify::new() });
         if self.history.set(history.clone()).is_ok() {
             tokio::spawn(self.stop.clone().run_until_cancelled_owned(history.run(self.clone())));
@@ -143,10 +142,10 @@ impl History {
             let outcome = self.store.append(&namespace, empty_at, &sets).await;
             match &outcome {
                 Ok(()) => complaint = Complaint::default(),
-                Err(StoreError::Unusable(error)) => tracing::warn!("the history of {namespace} is not kept: {error}"),
+                Err(HistoryError::Unusable(error)) => tracing::warn!("the history of {namespace} is not kept: {error}"),
                 Err(error) => complaint.make("history is not kept for now", error),
             }
-            if let Err(StoreError::Api(_)) = outcome {
+            if let Err(HistoryError::Api(_)) = outcome {
                 self.backlog.lock().iter_mut().for_each(|backlog| backlog.put_back(namespace.clone(), sets.clone()));
                 sleep(RETRY_PAUSE).await;
             }
@@ -162,7 +161,7 @@ struct Complaint {
 }
 
 impl Complaint {
-    fn make(&mut self, consequence: &str, error: &StoreError) {
+    fn make(&mut self, consequence: &str, error: &HistoryError) {
         if !std::mem::replace(&mut self.is_made, true) {
             tracing::warn!("{consequence}: {error}");
         }

@@ -8,8 +8,8 @@ use std::{
 
 use jiff::Timestamp;
 use rbacd_index::{Ledger, ProxyStatus, Tally, merge};
+use rbacd_kube::{Statuses, StoredStatus, WriteFault};
 use rbacd_policy::{Key, Name, Object};
-use rbacd_sources::{Source, Statuses, StoredStatus, WriteFault};
 use serde_json::Value;
 use tokio::{
     sync::mpsc,
@@ -31,9 +31,8 @@ const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
 /// This many workloads at once are a start or a large push, to which routine writes yield.
 const CROWD: usize = 50;
 
-/// Writes whenever this replica leads, until the control plane stops. The source must have been set.
-pub async fn write_policy_status(control: Arc<Control>) {
-    let Some(statuses) = control.source.get().and_then(Source::statuses) else { return };
+/// Writes whenever this replica leads, until the control plane stops.
+pub async fn write_policy_status(control: Arc<Control>, statuses: Arc<Statuses>) {
     let mut leadership = control.leadership();
     let terms = async {
         control.loaded_mesh().await;

@@ -2,20 +2,16 @@
 
 mod ask;
 mod balance;
-mod leases;
-mod member;
-mod roster;
 
-use std::{fmt::Write, sync::OnceLock};
+use std::sync::{Arc, OnceLock};
 
 pub use ask::Unasked;
 pub(crate) use ask::answer;
 pub(crate) use balance::Streams;
-pub use leases::join_replicas;
-pub(crate) use member::Member;
-pub use member::{Address, replica_urls};
 use parking_lot::RwLock;
 use rbacd_identity::TrustBundle;
+pub(crate) use rbacd_kube::Member;
+use rbacd_kube::{Address, Cluster, RENEWAL_INTERVAL, Replica, fingerprint, hold_leases};
 use reqwest::redirect::Policy;
 use tokio::sync::watch;
 
@@ -40,7 +36,7 @@ impl Replicas {
     pub fn new() -> Self {
         Self {
             own_name: OnceLock::new(),
-            key: hex(&rand::random::<[u8; 32]>()),
+            key: format!("{:032x}{:032x}", rand::random::<u128>(), rand::random::<u128>()),
             others: watch::Sender::new(Some(Vec::new())),
             http: RwLock::default(),
             leading: watch::Sender::new(false),
@@ -60,20 +56,6 @@ impl Replicas {
     /// The other replicas that may have proxies.
     pub fn serving(&self) -> Vec<Member> {
         self.others.borrow().iter().flatten().filter(|member| member.ready).cloned().collect()
-    }
-
-    fn introduce(&self, name: String, address: Address) -> Member {
-        let advertised = matches!(address, Address::Tls(_));
-        if !advertised {
-            self.trust(None);
-        }
-        self.set_others(None);
-        let (name, key_fingerprint) = (self.own_name.get_or_init(|| name).clone(), fingerprint(&self.key));
-        Member { name, url: address.url(), advertised, key_fingerprint, ready: false, streams: 0 }
-    }
-
-    fn set_others(&self, others: Option<Vec<Member>>) {
-        self.others.send_if_modified(|current| std::mem::replace(current, others) != *current);
     }
 
     /// Without a bundle, only replicas on loopback can be asked.
@@ -97,13 +79,34 @@ impl Control {
     }
 }
 
-pub(crate) fn fingerprint(secret: &str) -> String {
-    hex(ring::digest::digest(&ring::digest::SHA256, secret.as_bytes()).as_ref())
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().fold(String::new(), |mut text, byte| {
-        let _ = write!(text, "{byte:02x}");
-        text
-    })
+/// Takes part until the control plane stops, and then gives its Leases up.
+pub fn join_replicas(
+    control: Arc<Control>,
+    cluster: &Cluster,
+    namespace: &str,
+    name: String,
+    address: Address,
+) -> impl Future<Output = ()> + use<> {
+    let replicas = &control.replicas;
+    let own = Member::new(replicas.own_name.get_or_init(|| name).clone(), address, &replicas.key);
+    if !own.advertised {
+        replicas.trust(None);
+    }
+    let (starting, counted) = (control.clone(), control.clone());
+    let replica = Replica {
+        own,
+        ready: Box::pin(async move { starting.until_ready().await }),
+        streams: Box::new(move || counted.streams.count()),
+        others: replicas.others.clone(),
+        leading: replicas.leading.clone(),
+    };
+    let leases = hold_leases(cluster, namespace, replica, control.stop.clone());
+    tokio::spawn(control.stop.clone().run_until_cancelled_owned(async move {
+        let mut balance = balance::Balance::default();
+        loop {
+            tokio::time::sleep(RENEWAL_INTERVAL).await;
+            balance.shed_excess(&control);
+        }
+    }));
+    leases
 }

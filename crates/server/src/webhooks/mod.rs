@@ -1,6 +1,5 @@
 //! The admission webhooks: `/inject` for Pods and `/validate` for policies.
 
-mod ca_bundle;
 mod outcomes;
 mod validate;
 
@@ -13,14 +12,12 @@ use axum::{
     routing::post,
 };
 use kube::{
-    Client,
     api::DynamicObject,
     core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview},
 };
 use rbacd_identity::{TlsListener, TlsPeer};
 use rbacd_mesh::inject::Injector;
 use serde_json::json;
-use tokio::sync::watch;
 
 use crate::Control;
 use outcomes::Outcomes;
@@ -32,16 +29,8 @@ const LARGEST_REVIEW: usize = 8 << 20;
 type Request = AdmissionRequest<DynamicObject>;
 type Review = Json<AdmissionReview<DynamicObject>>;
 
-/// Also keeps `trust_bundle` in the two webhook configurations.
-pub async fn serve_webhooks(
-    control: Arc<Control>,
-    listener: TlsListener,
-    injector: Injector,
-    client: Client,
-    trust_bundle: watch::Receiver<String>,
-) -> io::Result<()> {
+pub async fn serve_webhooks(control: Arc<Control>, listener: TlsListener, injector: Injector) -> io::Result<()> {
     let stop = control.stop.clone();
-    tokio::spawn(stop.clone().run_until_cancelled_owned(ca_bundle::keep_current(client, trust_bundle)));
     let [injections, validations] = Outcomes::register(&control, ["inject", "validate"]);
     let inject = async |State((injector, injections)): State<(Arc<Injector>, Outcomes)>, review| {
         answer(&injections, review, async |request| inject(&injector, &request)).await

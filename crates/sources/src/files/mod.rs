@@ -18,7 +18,7 @@ mod watch;
 use std::path::{Path, PathBuf};
 
 pub use text::read_text;
-pub(crate) use watch::FileWatch;
+pub use watch::FileWatch;
 
 use self::{
     content::{Content, assemble},

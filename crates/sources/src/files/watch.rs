@@ -23,7 +23,7 @@ use super::{
     survey::Survey,
     text::{UNREADABLE, name_of},
 };
-use crate::{Sink, SourceHealth, SourceKind, SourceState, health::log_new};
+use crate::{CatchUpError, Sink, Source, SourceHealth, SourceKind, SourceState, health::log_new};
 
 pub(super) const QUIET_TIME: Duration = Duration::from_millis(400);
 /// For when a file is gone or empty. Many tools delete first.
@@ -37,15 +37,17 @@ const PAUSE: Duration = Duration::from_millis(20);
 const PATIENCE: Duration = Duration::from_secs(10);
 const STILL_CHANGING: &str = "the files keep changing";
 
-type Waiter = oneshot::Sender<Result<(), String>>;
+type Waiter = oneshot::Sender<Result<(), CatchUpError>>;
 
-pub(crate) struct FileWatch {
+#[derive(Clone)]
+pub struct FileWatch {
     health: Arc<Mutex<SourceHealth>>,
     requests: mpsc::Sender<Waiter>,
     wake: mpsc::SyncSender<()>,
 }
 
 impl FileWatch {
+    /// Fails if the first read has errors. Otherwise the sink has had the complete load when this returns.
     pub fn start(
         paths: Vec<PathBuf>,
         mesh_config: Option<PathBuf>,
@@ -76,19 +78,22 @@ impl FileWatch {
         }
         Ok(Self { health, requests, wake })
     }
+}
 
-    pub fn health(&self) -> SourceHealth {
+#[async_trait::async_trait]
+impl Source for FileWatch {
+    fn health(&self) -> SourceHealth {
         self.health.lock().clone()
     }
 
-    pub async fn catch_up(&self) -> Result<(), String> {
+    async fn catch_up(&self, _: &[String]) -> Result<(), CatchUpError> {
         let (waiter, answer) = oneshot::channel();
         // If the thread has ended, the waiter is dropped and that is the answer.
         let _ = self.requests.send(waiter);
         let _ = self.wake.try_send(());
         match timeout(PATIENCE, answer).await {
-            Ok(answer) => answer.unwrap_or_else(|_| Err("the files are no longer watched".to_owned())),
-            Err(_) => Err(self.health().message.unwrap_or_else(|| STILL_CHANGING.to_owned())),
+            Ok(answer) => answer.unwrap_or(Err(CatchUpError::Stopped)),
+            Err(_) => Err(CatchUpError::Unhealthy(self.health().message.unwrap_or_else(|| STILL_CHANGING.to_owned()))),
         }
     }
 }

@@ -1,96 +1,67 @@
-//! Named records, in files or in ConfigMaps.
+//! Named records, and the folder that holds them without a cluster.
 
 use std::{
     fs::{self, DirBuilder},
     io::{self, Write},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
-    time::Duration,
 };
 
-use k8s_openapi::api::core::v1::ConfigMap;
-use kube::{
-    Api,
-    api::{DeleteParams, ListParams, ObjectMeta, Patch, PatchParams},
-};
 use tempfile::NamedTempFile;
-use tokio::{task::spawn_blocking, time::timeout};
-
-use crate::root_cause;
-
-const PREFIX: &str = "rbacd-keys-";
-const LABEL: &str = "rbacd.io/key-set";
-const DATA_KEY: &str = "keys.json";
-const API_TIMEOUT: Duration = Duration::from_secs(10);
+use tokio::task::spawn_blocking;
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum StoreError {
+pub enum StoreError {
     #[error("{0}: {1}; name a writable folder with --state-dir")]
     Folder(PathBuf, io::Error),
     #[error("{0}")]
     Refused(String),
-    #[error("the Kubernetes API is unreachable: {0}")]
+    /// Trying again may help.
+    #[error("{0}")]
     Unreachable(String),
     #[error(transparent)]
     Encoding(#[from] serde_json::Error),
 }
 
-pub(super) enum Backend {
-    Folder(PathBuf),
-    Cluster(Box<Api<ConfigMap>>),
+/// Where a `KeyStore` keeps its records. Only rbacd may write there.
+#[async_trait::async_trait]
+pub trait KeyRecords: Send + Sync {
+    async fn read(&self, name: &str) -> Result<Option<Vec<u8>>, StoreError>;
+    async fn write(&self, name: &str, text: String) -> Result<(), StoreError>;
+    async fn remove(&self, name: &str) -> Result<(), StoreError>;
+    async fn names(&self) -> Result<Vec<String>, StoreError>;
+
+    /// Why a key set cannot be kept here.
+    fn refusal(&self, _jwks: &str) -> Option<&'static str> {
+        None
+    }
 }
 
-impl Backend {
-    pub async fn read(&self, name: &str) -> Result<Option<Vec<u8>>, StoreError> {
-        let name = format!("{PREFIX}{name}");
-        match self {
-            Self::Folder(folder) => in_folder(folder, move |folder| if_found(fs::read(folder.join(name)))).await,
-            Self::Cluster(maps) => {
-                let map = call(maps.get_opt(&name)).await?;
-                Ok(map.and_then(|map| map.data?.remove(DATA_KEY)).map(String::into_bytes))
-            }
-        }
+pub(super) struct Folder(pub PathBuf);
+
+#[async_trait::async_trait]
+impl KeyRecords for Folder {
+    async fn read(&self, name: &str) -> Result<Option<Vec<u8>>, StoreError> {
+        let name = name.to_owned();
+        in_folder(&self.0, move |folder| if_found(fs::read(folder.join(name)))).await
     }
 
-    pub async fn write(&self, name: &str, text: String) -> Result<(), StoreError> {
-        let name = format!("{PREFIX}{name}");
-        match self {
-            Self::Folder(folder) => in_folder(folder, move |folder| replace_file(folder, &name, &text)).await,
-            Self::Cluster(maps) => {
-                let labels = Some([(LABEL.to_owned(), "true".to_owned())].into());
-                let metadata = ObjectMeta { name: Some(name.clone()), labels, ..ObjectMeta::default() };
-                let map =
-                    ConfigMap { metadata, data: Some([(DATA_KEY.to_owned(), text)].into()), ..Default::default() };
-                call(maps.patch(&name, &PatchParams::apply("rbacd").force(), &Patch::Apply(map))).await.map(drop)
-            }
-        }
+    async fn write(&self, name: &str, text: String) -> Result<(), StoreError> {
+        let name = name.to_owned();
+        in_folder(&self.0, move |folder| replace_file(folder, &name, &text)).await
     }
 
-    pub async fn remove(&self, name: &str) -> Result<(), StoreError> {
-        let name = format!("{PREFIX}{name}");
-        match self {
-            Self::Folder(folder) => {
-                in_folder(folder, move |folder| if_found(fs::remove_file(folder.join(name)))).await.map(drop)
-            }
-            Self::Cluster(maps) => call(maps.delete(&name, &DeleteParams::default())).await.map(drop),
-        }
+    async fn remove(&self, name: &str) -> Result<(), StoreError> {
+        let name = name.to_owned();
+        in_folder(&self.0, move |folder| if_found(fs::remove_file(folder.join(name)))).await.map(drop)
     }
 
-    pub async fn names(&self) -> Result<Vec<String>, StoreError> {
-        let names: Vec<String> = match self {
-            Self::Folder(folder) => {
-                let list = |folder: &Path| {
-                    let entries = if_found(fs::read_dir(folder))?.into_iter().flatten();
-                    entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
-                };
-                in_folder(folder, list).await?
-            }
-            Self::Cluster(maps) => {
-                let maps = call(maps.list_metadata(&ListParams::default().labels(LABEL))).await?;
-                maps.into_iter().filter_map(|map| map.metadata.name).collect()
-            }
+    async fn names(&self) -> Result<Vec<String>, StoreError> {
+        let list = |folder: &Path| {
+            let entries = if_found(fs::read_dir(folder))?.into_iter().flatten();
+            entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
         };
-        Ok(names.iter().filter_map(|name| name.strip_prefix(PREFIX)).map(str::to_owned).collect())
+        in_folder(&self.0, list).await
     }
 }
 
@@ -118,13 +89,4 @@ async fn in_folder<T: Send + 'static>(
     let owned = folder.to_owned();
     let result = spawn_blocking(move || work(&owned)).await.unwrap_or_else(|error| Err(error.into()));
     result.map_err(|error| StoreError::Folder(folder.to_owned(), error))
-}
-
-async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, StoreError> {
-    match timeout(API_TIMEOUT, request).await {
-        Ok(Ok(answer)) => Ok(answer),
-        Ok(Err(kube::Error::Api(status))) if status.code < 500 => Err(StoreError::Refused(status.message)),
-        Ok(Err(error)) => Err(StoreError::Unreachable(root_cause(&error))),
-        Err(_) => Err(StoreError::Unreachable("it does not answer".to_owned())),
-    }
 }

@@ -27,13 +27,16 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use url::{Position, Url};
 
+pub use self::{
+    backend::{KeyRecords, StoreError},
+    download::KEY_FETCH_HEADER,
+    store::KeyStore,
+};
 use self::{
-    backend::StoreError,
     download::Downloader,
     guard::Guard,
     store::{is_expired, name_of},
 };
-pub use self::{download::KEY_FETCH_HEADER, store::KeyStore};
 use crate::Sink;
 
 #[derive(Clone, Copy)]

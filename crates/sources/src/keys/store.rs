@@ -11,11 +11,10 @@ use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
-use super::backend::{Backend, StoreError};
+use super::backend::{Folder, KeyRecords, StoreError};
 
 const FORMAT: u32 = 1;
-/// Each tenant may have hundreds of them in etcd.
-const MAX_KEY_SET_BYTES: usize = 64 << 10;
+const PREFIX: &str = "rbacd-keys-";
 const MAX_CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(5);
 const CONCURRENT_WRITES: usize = 4;
 
@@ -28,20 +27,18 @@ struct Record {
 }
 
 pub struct KeyStore {
-    backend: Backend,
+    backend: Box<dyn KeyRecords>,
     writes: Semaphore,
 }
 
 impl KeyStore {
     /// One file for each key set. The folder is made when it is needed.
     pub fn in_folder(folder: PathBuf) -> Self {
-        Self { backend: Backend::Folder(folder), writes: Semaphore::new(CONCURRENT_WRITES) }
+        Self::new(Folder(folder))
     }
 
-    /// One ConfigMap for each key set, in rbacd's own namespace.
-    pub fn in_cluster(client: kube::Client, namespace: &str) -> Self {
-        let backend = Backend::Cluster(Box::new(kube::Api::namespaced(client, namespace)));
-        Self { backend, writes: Semaphore::new(CONCURRENT_WRITES) }
+    pub fn new(records: impl KeyRecords + 'static) -> Self {
+        Self { backend: Box::new(records), writes: Semaphore::new(CONCURRENT_WRITES) }
     }
 
     /// The keys of the last fetch by any replica, and when that was.
@@ -68,13 +65,7 @@ impl KeyStore {
 
     /// Why a key set cannot be kept.
     pub(super) fn refusal(&self, jwks: &str) -> Option<&'static str> {
-        match self.backend {
-            Backend::Folder(_) => None,
-            Backend::Cluster(_) if jwks.len() > MAX_KEY_SET_BYTES => Some("the set is larger than 64 KiB"),
-            Backend::Cluster(_) => {
-                (check_key_set(jwks) != Ok(false)).then_some("a ConfigMap is no place for private or symmetric keys")
-            }
-        }
+        self.backend.refusal(jwks)
     }
 
     pub(super) async fn remove(&self, name: &str) -> Result<(), StoreError> {
@@ -83,7 +74,9 @@ impl KeyStore {
 
     /// A record that is not `wanted` here may be another rbacd's, so it stays until it is of no use to anyone.
     pub(super) async fn remove_expired(&self, wanted: &HashSet<String>, keep: Duration) -> Result<(), StoreError> {
-        for name in self.backend.names().await?.iter().filter(|name| !wanted.contains(*name)) {
+        for name in
+            self.backend.names().await?.iter().filter(|name| name.starts_with(PREFIX) && !wanted.contains(*name))
+        {
             if self.read(name).await?.is_none_or(|record| is_expired(record.fetched, keep)) {
                 self.remove(name).await?;
             }
@@ -110,5 +103,6 @@ pub(super) fn is_expired(fetched: Timestamp, keep: Duration) -> bool {
 pub(super) fn name_of(source: &KeySource) -> String {
     let role = if source.discovery { "discovery" } else { "jwks" };
     let hash = digest(&SHA256, format!("{role} {}", source.url).as_bytes());
-    hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+    let hex: String = hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+    format!("{PREFIX}{hex}")
 }

@@ -188,11 +188,11 @@ async fn only_a_sound_and_recent_record_of_format_1_is_used() {
         (record(1, now, "<html>").to_string(), Keys::Unavailable),
         ("{".to_owned(), Keys::Unavailable),
     ] {
-        folder.write(&format!("rbacd-keys-{}", name_of(&source(url.clone()))), text);
+        folder.write(&name_of(&source(url.clone())), text);
         Fetching::stored_in(&folder, SCHEDULE, url.clone()).has_published(&[expected]).await;
     }
     let named = name_of(&source("https://issuer.example/keys".to_owned()));
-    assert_eq!(named, "a431a95ed4f80308dfa0904b6cf2260d632258aa21fdd6b913833da0a91bef21");
+    assert_eq!(named, "rbacd-keys-a431a95ed4f80308dfa0904b6cf2260d632258aa21fdd6b913833da0a91bef21");
 }
 
 #[tokio::test]

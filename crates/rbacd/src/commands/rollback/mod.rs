@@ -7,8 +7,8 @@ use std::{collections::BTreeSet, process::ExitCode, time::Duration};
 use anyhow::{Context, Error, Result, ensure};
 use enforcement::{Proxies, await_enforcement, count_proxies};
 use rbacd_history::Edit;
+use rbacd_kube::Cluster;
 use rbacd_server::{HistoryQuestion, RollbackPlan};
-use rbacd_sources::kube_client;
 use serde::Serialize;
 use serde_json::Value;
 use write::Writer;
@@ -129,7 +129,7 @@ async fn check(args: &Args, plan: &RollbackPlan, warnings: &mut Vec<String>) -> 
     if let Some(refusal) = &plan.refusal {
         return Err(Error::msg(refusal.clone()));
     }
-    let writer = Writer::new(kube_client().await.map_err(Error::msg)?, &args.namespace);
+    let writer = Writer::new(Cluster::infer().await?.client, &args.namespace);
     let mut managed = BTreeSet::new();
     for step in &plan.steps {
         let object = writer.rehearse(step).await.with_context(|| format!("cannot {}", step.edit))?;

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Result;
-use rbacd_server::Address;
+use rbacd_kube::Address;
 use tokio::net::TcpListener;
 
 use super::listen;

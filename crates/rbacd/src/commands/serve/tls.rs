@@ -5,7 +5,8 @@ use std::{net::SocketAddr, num::NonZeroUsize, sync::Arc, time::Duration};
 use anyhow::Result;
 use futures::TryFutureExt;
 use rbacd_identity::{Authority, CaMetrics, FrontProxy, TlsListener};
-use rbacd_server::{Aggregation, Control, TlsAdsOptions, serve_tls_ads, serve_tls_api, serve_webhooks};
+use rbacd_kube::{Aggregation, Cluster, keep_ca_bundle};
+use rbacd_server::{Control, TlsAdsOptions, serve_tls_ads, serve_tls_api, serve_webhooks};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
@@ -35,7 +36,7 @@ impl Args {
     /// Takes the ports now, so that a clash stops the start. The result loads the CA and then serves them.
     pub fn bind(
         self,
-        client: &kube::Client,
+        cluster: &Cluster,
         namespace: &str,
         revision: &str,
         api: Option<TlsPort>,
@@ -45,14 +46,22 @@ impl Args {
         let Some(xds_addr) = self.tls_xds_addr else { return Ok(None) };
         let ads = listen(xds_addr, "--tls-xds-addr")?;
         let webhooks = self.webhooks.bind(&self.server_names[0], ads.local_addr()?.port(), revision)?;
-        let (client, namespace, control, stop) = (client.clone(), namespace.to_owned(), control.clone(), stop.clone());
+        let (cluster, namespace, control, stop) =
+            (cluster.clone(), namespace.to_owned(), control.clone(), stop.clone());
         let starting = control.hold_readiness();
         Ok(Some(async move {
             let metrics = CaMetrics::default();
             control.register_metrics_of(&metrics);
-            let front_proxy = api.as_ref().map(|_| FrontProxy::watch(client.clone(), stop.clone()));
+            let front_proxy = api.as_ref().map(|_| FrontProxy::watch(cluster.client.clone(), stop.clone()));
             let load = async {
-                Authority::start(client.clone(), &namespace, control.trust_domains().await, metrics, stop.clone()).await
+                Authority::start(
+                    cluster.client.clone(),
+                    &namespace,
+                    control.trust_domains().await,
+                    metrics,
+                    stop.clone(),
+                )
+                .await
             };
             let Some(loaded) = stop.run_until_cancelled(load).await.filter(|_| !stop.is_cancelled()) else {
                 return Ok(());
@@ -69,11 +78,12 @@ impl Args {
             let mut servers: JoinSet<Result<()>> = JoinSet::new();
             if let Some((listener, injector)) = webhooks {
                 let (listener, bundle) = (TlsListener::new(listener, certificate.clone()), authority.trust_bundle());
-                servers.spawn(serve_webhooks(control.clone(), listener, injector, client.clone(), bundle).err_into());
+                tokio::spawn(stop.clone().run_until_cancelled_owned(keep_ca_bundle(cluster.clone(), bundle)));
+                servers.spawn(serve_webhooks(control.clone(), listener, injector).err_into());
             }
             if let Some((TlsPort { listener, .. }, front_proxy)) = api.zip(front_proxy) {
                 let listener = TlsListener::new(listener, certificate.clone());
-                let aggregation = Aggregation::new(client, &namespace, authority.trust_bundle(), front_proxy);
+                let aggregation = Aggregation::new(&cluster, &namespace, authority.trust_bundle(), front_proxy);
                 servers.spawn(serve_tls_api(control.clone(), listener, aggregation).err_into());
             }
             let ads = TlsListener::new(ads, certificate).identifying_workloads();

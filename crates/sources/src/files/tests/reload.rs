@@ -12,12 +12,12 @@ use rbacd_testkit::{Folder, eventually};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
-    Source, SourceState,
+    FileWatch, Source, SourceState,
     recorder::{Recorder, health_becomes, policy},
 };
 
 pub(super) struct Watched {
-    pub source: Source,
+    pub source: FileWatch,
     pub seen: Recorder,
     stop: DropGuard,
 }
@@ -26,7 +26,7 @@ impl Watched {
     pub fn start(paths: &[&Path], mesh_config: Option<PathBuf>) -> Self {
         let (seen, stop) = (Recorder::default(), CancellationToken::new());
         let paths = paths.iter().map(|path| path.to_path_buf()).collect();
-        let source = Source::watch_files(paths, mesh_config, seen.sink(), stop.clone()).unwrap();
+        let source = FileWatch::start(paths, mesh_config, seen.sink(), stop.clone()).unwrap();
         Self { source, seen, stop: stop.drop_guard() }
     }
 
@@ -55,7 +55,7 @@ async fn the_first_load_is_one_call_and_an_invalid_one_is_none() {
 
     folder.write("c.yaml", "{");
     let seen = Recorder::default();
-    let refused = Source::watch_files(vec![folder.path().into()], None, seen.sink(), CancellationToken::new());
+    let refused = FileWatch::start(vec![folder.path().into()], None, seen.sink(), CancellationToken::new());
     assert_eq!(refused.err().unwrap()[0].code, "syntax");
     assert!(seen.states().is_empty());
 }
@@ -72,7 +72,7 @@ async fn catch_up_sees_each_write_and_fails_once_stopped() {
     assert_eq!(watched.seen.states().len(), calls);
     drop(watched.stop);
     let refusal = eventually("the watch ends", async || watched.source.catch_up(&[]).await.err()).await;
-    assert!(refusal.contains("no longer watched"), "{refusal}");
+    assert!(refusal.to_string().contains("no longer watched"), "{refusal}");
 }
 
 #[tokio::test]
@@ -157,7 +157,7 @@ async fn a_removal_waits_for_a_writer_however_slow() {
     let (folder, watched) = folder_with(&["a"]);
     fs::rename(folder.path().join("a.yaml"), folder.path().join("a.yaml~")).unwrap();
     let mut writer = File::create(folder.path().join("a.yaml")).unwrap();
-    let refusal = watched.source.catch_up(&[]).await.unwrap_err();
+    let refusal = watched.source.catch_up(&[]).await.unwrap_err().to_string();
     assert!(refusal.contains("a.yaml is still open for writing"), "{refusal}");
     health_becomes(&watched.source, SourceState::Invalid, "a.yaml is still open for writing").await;
     writer.write_all(policy("a", 2).as_bytes()).unwrap();
@@ -213,7 +213,7 @@ async fn an_invalid_file_freezes_the_whole_folder_until_it_is_mended() {
     folder.write("a.yaml", policy("a", 2).replace("paths", "path"));
     folder.write("b.yaml", policy("b", 2));
     folder.remove("c.yaml");
-    assert!(watched.source.catch_up(&[]).await.unwrap_err().contains("a.yaml:"));
+    assert!(watched.source.catch_up(&[]).await.unwrap_err().to_string().contains("a.yaml:"));
     let health = watched.source.health();
     assert_eq!((health.state, health.diagnostics[0].line), (SourceState::Invalid, Some(7)));
 
@@ -268,11 +268,11 @@ async fn the_mesh_configuration_reloads_and_survives_faults() {
     settings.write("mesh", "trustDomain: two.example");
     watched.settled_history().await;
     settings.write("mesh", "");
-    assert!(watched.source.catch_up(&[]).await.unwrap_err().contains("is empty"));
+    assert!(watched.source.catch_up(&[]).await.unwrap_err().to_string().contains("is empty"));
     settings.write("mesh", "trustDomain: [");
-    assert!(watched.source.catch_up(&[]).await.unwrap_err().contains("syntax"));
+    assert!(watched.source.catch_up(&[]).await.unwrap_err().to_string().contains("syntax"));
     settings.remove("mesh");
-    assert!(watched.source.catch_up(&[]).await.unwrap_err().contains("missing-file"));
+    assert!(watched.source.catch_up(&[]).await.unwrap_err().to_string().contains("missing-file"));
     let domains: Vec<_> = watched.seen.states().iter().map(|state| state.mesh().trust_domain.clone()).collect();
     assert_eq!(domains, ["one.example", "two.example"]);
 }

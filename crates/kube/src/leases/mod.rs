@@ -1,8 +1,13 @@
 //! Each replica announces itself in a Lease of its own, and one also holds the leader's.
+//!
+//! Our own, because the election libraries compare clocks and list no members.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+mod member;
+mod roster;
 
-use futures::StreamExt;
+use std::{pin::pin, time::Duration};
+
+use futures::{StreamExt, future::BoxFuture};
 use jiff::Timestamp;
 use k8s_openapi::{
     api::coordination::v1::{Lease, LeaseSpec},
@@ -13,51 +18,74 @@ use kube::{
     api::{DeleteParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions},
     runtime::{WatchStreamExt, watcher},
 };
-use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
-
-use super::{
-    Address, Member,
-    balance::Balance,
-    fingerprint,
-    member::{ANNOTATION, LEASE_LABEL},
-    roster::{LAPSES_AFTER, RENEWAL_INTERVAL, Roster},
+use tokio::{
+    sync::watch,
+    time::{Instant, MissedTickBehavior, interval},
 };
-use crate::Control;
+use tokio_util::sync::CancellationToken;
+
+use self::{
+    member::{ANNOTATION, LEASE_LABEL},
+    roster::{LAPSES_AFTER, Roster},
+};
+pub use self::{
+    member::{Address, Member, replica_urls},
+    roster::RENEWAL_INTERVAL,
+};
+use crate::{
+    cluster::{Cluster, Error, URGENT, within},
+    fingerprint,
+};
 
 const LEADER_LEASE: &str = "rbacd-leader";
 /// A leader that cannot renew steps down before another can take over.
 const TERM: Duration = Duration::from_secs(7);
-const API_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Takes part until the control plane stops, and then gives its Leases up.
-pub fn join_replicas(
-    control: Arc<Control>,
-    client: kube::Client,
+/// What this replica tells the others, and where it hears of them.
+pub struct Replica {
+    pub own: Member,
+    /// Ends when it is ready to configure proxies. It does not lead before.
+    pub ready: BoxFuture<'static, ()>,
+    /// Counts its open streams.
+    pub streams: Box<dyn Fn() -> usize + Send + Sync>,
+    /// The live replicas that it works with. `None` until the Leases have been read.
+    pub others: watch::Sender<Option<Vec<Member>>>,
+    /// Two may think that they lead for a moment, so writes need preconditions.
+    pub leading: watch::Sender<bool>,
+}
+
+/// Takes part until `stop`, and then gives its Leases up. `others` is `None` from this call on.
+pub fn hold_leases(
+    cluster: &Cluster,
     namespace: &str,
-    name: String,
-    address: Address,
+    Replica { own, ready, streams, others, leading }: Replica,
+    stop: CancellationToken,
 ) -> impl Future<Output = ()> + use<> {
-    let own = control.replicas.introduce(name, address);
+    others.send_replace(None);
     let own_lease = format!("rbacd-replica-{}", &fingerprint(&own.name)[..16]);
     let mut candidate = Candidate {
-        api: Api::namespaced(client, namespace),
+        api: cluster.namespaced(namespace),
         namespace: namespace.to_owned(),
         roster: Roster::new(own_lease.clone()),
         own,
         own_lease,
-        control,
+        streams,
+        others,
+        leading,
         term_ends: None,
         write_fault: None,
         watch_fault: None,
     };
     async move {
-        candidate.control.stop.clone().run_until_cancelled(candidate.run()).await;
+        stop.run_until_cancelled(candidate.run(ready)).await;
         candidate.leave().await;
     }
 }
 
 struct Candidate {
-    control: Arc<Control>,
+    streams: Box<dyn Fn() -> usize + Send + Sync>,
+    others: watch::Sender<Option<Vec<Member>>>,
+    leading: watch::Sender<bool>,
     api: Api<Lease>,
     namespace: String,
     own: Member,
@@ -76,10 +104,10 @@ enum Fault {
 }
 
 impl Candidate {
-    async fn run(&mut self) {
+    async fn run(&mut self, mut ready: BoxFuture<'static, ()>) {
         let config = watcher::Config::default().labels(LEASE_LABEL).timeout(30);
         let mut events = pin!(watcher(self.api.clone(), config).default_backoff());
-        let (mut ticks, mut balance, control) = (interval(RENEWAL_INTERVAL), Balance::default(), self.control.clone());
+        let mut ticks = interval(RENEWAL_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             let mut is_tick = false;
@@ -87,9 +115,8 @@ impl Candidate {
                 _ = ticks.tick() => {
                     is_tick = true;
                     self.announce().await;
-                    balance.shed_excess(&control);
                 }
-                () = control.until_ready(), if !self.own.ready => {
+                () = &mut ready, if !self.own.ready => {
                     self.own.ready = true;
                     self.announce().await;
                 }
@@ -110,23 +137,20 @@ impl Candidate {
                 self.roster.observe(event);
             }
             Err(watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error)) => {
-                self.watch_fault = Some(self.report(&error, self.watch_fault.as_ref()));
+                self.watch_fault = Some(self.report(&error.into(), self.watch_fault.as_ref()));
             }
             Err(error) => tracing::debug!("the watch of Leases begins again: {error}"),
         }
     }
 
-    fn report(&self, error: &kube::Error, last: Option<&Fault>) -> Fault {
-        let (fault, cause) = match error {
-            kube::Error::Api(status) if matches!(status.code, 403 | 404) => (Fault::Refused, status.message.clone()),
-            error => (Fault::Failed, error.to_string()),
-        };
+    fn report(&self, error: &Error, last: Option<&Fault>) -> Fault {
+        let fault = if matches!(error.code(), Some(403 | 404)) { Fault::Refused } else { Fault::Failed };
         if last != Some(&fault) {
             let effect = match fault {
                 Fault::Refused if !self.own.advertised => "so this replica works as if it were the only one",
                 _ => "by which replicas find each other and choose a leader",
             };
-            tracing::warn!(cause, "cannot use Leases in namespace {}, {effect}", self.namespace);
+            tracing::warn!(cause = error.to_string(), "cannot use Leases in namespace {}, {effect}", self.namespace);
         }
         fault
     }
@@ -135,19 +159,20 @@ impl Candidate {
         let is_refused = [&self.write_fault, &self.watch_fault].contains(&&Some(Fault::Refused));
         let is_alone = is_refused && !self.own.advertised;
         let peers = self.roster.others().filter(|other| other.advertised == self.own.advertised && !is_alone);
-        self.control.replicas.set_others((self.roster.is_listed || is_alone).then(|| peers.collect()));
+        let others = (self.roster.is_listed || is_alone).then(|| peers.collect());
+        self.others.send_if_modified(|current| std::mem::replace(current, others) != *current);
         let leads = is_alone || self.term_ends.is_some_and(|end| Instant::now() < end);
-        if self.control.replicas.leading.send_if_modified(|current| std::mem::replace(current, leads) != leads) {
+        if self.leading.send_if_modified(|current| std::mem::replace(current, leads) != leads) {
             tracing::info!("this replica {} the leader", if leads { "is" } else { "is no longer" });
         }
     }
 
     async fn announce(&mut self) {
-        self.own.streams = self.control.streams.count();
+        self.own.streams = (self.streams)();
         let mut lease = self.lease(&self.own_lease, "replica");
         lease.annotations_mut().insert(ANNOTATION.to_owned(), serde_json::json!(self.own).to_string());
         let (params, patch) = (PatchParams::apply("rbacd").force(), Patch::Apply(lease));
-        let written = in_time(self.api.patch(&self.own_lease, &params, &patch)).await;
+        let written = within(URGENT, self.api.patch(&self.own_lease, &params, &patch)).await;
         self.write_fault = written.err().map(|error| self.report(&error, self.write_fault.as_ref()));
     }
 
@@ -167,15 +192,15 @@ impl Candidate {
         let (mut lease, asked_at) = (self.lease(LEADER_LEASE, "leader"), Instant::now());
         lease.metadata.resource_version = current.and_then(ResourceExt::resource_version);
         let written = match current {
-            Some(_) => in_time(self.api.replace(LEADER_LEASE, &PostParams::default(), &lease)).await,
-            None => in_time(self.api.create(&PostParams::default(), &lease)).await,
+            Some(_) => within(URGENT, self.api.replace(LEADER_LEASE, &PostParams::default(), &lease)).await,
+            None => within(URGENT, self.api.create(&PostParams::default(), &lease)).await,
         };
         match written {
             Ok(lease) => {
                 self.term_ends = Some(asked_at + TERM);
                 self.roster.put(lease);
             }
-            Err(kube::Error::Api(status)) if status.code == 409 => return,
+            Err(Error::Status { code: 409, .. }) => return,
             Err(error) => return self.write_fault = Some(self.report(&error, None)),
         }
         if let Some(lease) = self.roster.abandoned() {
@@ -184,7 +209,7 @@ impl Candidate {
     }
 
     async fn leave(&self) {
-        self.control.replicas.leading.send_replace(false);
+        self.leading.send_replace(false);
         if let Some((lease, _)) = self.roster.get(LEADER_LEASE).filter(|(_, holder)| *holder == Some(&self.own.name)) {
             self.delete(LEADER_LEASE, lease.resource_version()).await;
         }
@@ -194,7 +219,7 @@ impl Candidate {
     /// A Lease that stays lapses in the end.
     async fn delete(&self, name: &str, resource_version: Option<String>) {
         let params = DeleteParams::default().preconditions(Preconditions { resource_version, uid: None });
-        let _ = in_time(self.api.delete(name, &params)).await;
+        let _ = within(URGENT, self.api.delete(name, &params)).await;
     }
 
     fn lease(&self, name: &str, role: &str) -> Lease {
@@ -209,8 +234,4 @@ impl Candidate {
             }),
         }
     }
-}
-
-async fn in_time<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
-    timeout(API_TIMEOUT, request).await.unwrap_or_else(|elapsed| Err(kube::Error::Service(elapsed.into())))
 }

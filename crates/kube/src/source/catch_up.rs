@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use rbacd_policy::Name;
+use rbacd_sources::CatchUpError;
 use tokio::{sync::watch, time::timeout};
 
 use super::{
@@ -30,14 +31,15 @@ pub(super) async fn catch_up(
     resources: &[Resource],
     mut mirror: watch::Receiver<Mirror>,
     namespaces: &[String],
-) -> Result<(), String> {
+) -> Result<(), CatchUpError> {
     if !mirror.borrow().is_loaded() {
-        return Err(mirror.borrow().health().message.unwrap_or_else(|| "the source is still loading".to_owned()));
+        return Err(mirror.borrow().health().message.map_or(CatchUpError::Loading, CatchUpError::Unhealthy));
     }
+    let timed_out = |what| CatchUpError::TimedOut { what, seconds: PATIENCE.as_secs() };
     // The health may lag behind a repair, so the API itself is asked. The probe ends a wait for a hung one early.
-    let probe = async { api.probe().await.map_err(|fault| fault.describe(&resources[0])) };
+    let probe = async { api.probe().await.map_err(|fault| CatchUpError::Unhealthy(fault.describe(&resources[0]))) };
     let lists = async {
-        let too_slow = |_| format!("the Kubernetes API did not list its objects within {} s", PATIENCE.as_secs());
+        let too_slow = |_| timed_out("the Kubernetes API did not list its objects");
         timeout(PATIENCE, goals(api, resources, namespaces)).await.map_err(too_slow)?
     };
     let ((), mut goals) = tokio::try_join!(probe, lists)?;
@@ -50,15 +52,15 @@ pub(super) async fn catch_up(
     mirror.borrow().health().as_result()?;
     match waited {
         Ok(true) => Ok(()),
-        Ok(false) => Err("the cluster is no longer watched".to_owned()),
-        Err(_) => Err(format!("the watches did not catch up with the Kubernetes API in {} s", PATIENCE.as_secs())),
+        Ok(false) => Err(CatchUpError::Stopped),
+        Err(_) => Err(timed_out("the watches did not catch up with the Kubernetes API")),
     }
 }
 
-async fn goals(api: &Api, resources: &[Resource], namespaces: &[String]) -> Result<Vec<Goal>, String> {
+async fn goals(api: &Api, resources: &[Resource], namespaces: &[String]) -> Result<Vec<Goal>, CatchUpError> {
     // A namespace becomes part of a URL.
     if let Some(illegal) = namespaces.iter().find(|namespace| format!("{namespace}/any").parse::<Name>().is_err()) {
-        return Err(format!("{illegal:?} is not the name of a namespace"));
+        return Err(CatchUpError::IllegalNamespace(illegal.clone()));
     }
     let mut scopes = Vec::new();
     for (index, resource) in resources.iter().enumerate() {
@@ -73,12 +75,12 @@ async fn goals(api: &Api, resources: &[Resource], namespaces: &[String]) -> Resu
     goals.buffered(CONCURRENT_LISTS).try_collect().await
 }
 
-async fn goal(api: &Api, resource: &Resource, index: usize, namespace: Option<String>) -> Result<Goal, String> {
+async fn goal(api: &Api, resource: &Resource, index: usize, namespace: Option<String>) -> Result<Goal, CatchUpError> {
     let inventory = match api.inventory(resource, namespace.as_deref()).await {
         Err(fault) if fault.is_absence_of(resource) => {
             Inventory { version: Version::MAX, newest: 0, names: Default::default() }
         }
-        listed => listed.map_err(|fault| fault.describe(resource))?,
+        listed => listed.map_err(|fault| CatchUpError::Unhealthy(fault.describe(resource)))?,
     };
     Ok(Goal { index, namespace, inventory })
 }

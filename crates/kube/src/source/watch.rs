@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use rbacd_policy::{Change, Diagnostic};
+use rbacd_sources::{CatchUpError, FileWatch, Sink, Source, SourceHealth, SourceState};
 use tokio::{
     sync::{mpsc, watch},
     time::sleep,
@@ -18,12 +19,13 @@ use super::{
     reflector::Reflector,
     resource::Resource,
 };
-use crate::{Sink, SourceHealth, SourceState, files::FileWatch};
+use crate::Cluster;
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const QUEUE_LENGTH: usize = 1024;
 
-pub(crate) struct ClusterWatch {
+#[derive(Clone)]
+pub struct ClusterWatch {
     api: Api,
     resources: Vec<Resource>,
     mirror: watch::Receiver<Mirror>,
@@ -32,13 +34,15 @@ pub(crate) struct ClusterWatch {
 }
 
 impl ClusterWatch {
+    /// Returns at once and retries without end, on the current Tokio runtime. The sink's first call is the complete
+    /// load. Fails only for a faulty mesh configuration file.
     pub fn start(
-        client: kube::Client,
+        cluster: &Cluster,
         options: KubeOptions,
         sink: Sink,
         stop: CancellationToken,
     ) -> Result<Self, Vec<Diagnostic>> {
-        let (api, resources) = (Api::new(client), Resource::all(&options));
+        let (api, resources) = (Api::new(cluster), Resource::all(&options));
         let gate = Arc::new(Gate { sink, held: Mutex::new(Some(Vec::new())) });
         let watch_file = |path| {
             let gate = gate.clone();
@@ -59,8 +63,11 @@ impl ClusterWatch {
         tokio::spawn(stop.run_until_cancelled_owned(forward(received, shared, gate, statuses.clone())));
         Ok(Self { api, resources, mirror, mesh_file, statuses })
     }
+}
 
-    pub fn health(&self) -> SourceHealth {
+#[async_trait::async_trait]
+impl Source for ClusterWatch {
+    fn health(&self) -> SourceHealth {
         let mut health = self.mirror.borrow().health();
         if let Some(file) = self.mesh_file.as_ref().map(FileWatch::health) {
             let of_cluster = std::mem::take(&mut health.diagnostics);
@@ -72,9 +79,9 @@ impl ClusterWatch {
         health
     }
 
-    pub async fn catch_up(&self, namespaces: &[String]) -> Result<(), String> {
+    async fn catch_up(&self, namespaces: &[String]) -> Result<(), CatchUpError> {
         if let Some(file) = &self.mesh_file {
-            file.catch_up().await?;
+            file.catch_up(&[]).await?;
         }
         catch_up(&self.api, &self.resources, self.mirror.clone(), namespaces).await
     }

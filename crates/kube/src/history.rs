@@ -1,6 +1,6 @@
 //! One ConfigMap for each namespace's history. They are in rbacd's own namespace, where tenants cannot write.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
@@ -10,49 +10,49 @@ use kube::{
 };
 use rbacd_history::{Log, LogError, PolicySet};
 use serde_json::json;
-use tokio::time::timeout;
+
+use crate::cluster::{Cluster, Error, ROUTINE, within};
 
 /// Its value is the namespace that the history is about.
 const LABEL: &str = "rbacd.io/history-of";
 const KEY: &str = "history.json";
-const API_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum StoreError {
+pub enum HistoryError {
     /// Trying again may help.
-    #[error("{0}")]
-    Api(String),
+    #[error(transparent)]
+    Api(#[from] Error),
     #[error(transparent)]
     Unusable(#[from] LogError),
 }
 
-pub(crate) struct Store {
+pub struct HistoryStore {
     maps: Api<ConfigMap>,
     namespaces: Api<Namespace>,
 }
 
-impl Store {
-    pub(super) fn new(client: kube::Client, own_namespace: &str) -> Self {
-        Self { maps: Api::namespaced(client.clone(), own_namespace), namespaces: Api::all(client) }
+impl HistoryStore {
+    pub fn new(cluster: &Cluster, own_namespace: &str) -> Self {
+        Self { maps: cluster.namespaced(own_namespace), namespaces: cluster.all() }
     }
 
-    pub async fn read(&self, namespace: &str) -> Result<Log, StoreError> {
+    pub async fn read(&self, namespace: &str) -> Result<Log, HistoryError> {
         Ok(self.fetch(namespace).await?.0)
     }
 
     /// Those that have a history.
-    pub(super) async fn namespaces(&self) -> Result<HashSet<Arc<str>>, StoreError> {
-        let maps = call(self.maps.list_metadata(&ListParams::default().labels(LABEL))).await?;
+    pub async fn namespaces(&self) -> Result<HashSet<Arc<str>>, HistoryError> {
+        let maps = within(ROUTINE, self.maps.list_metadata(&ListParams::default().labels(LABEL))).await?;
         Ok(maps.iter().filter_map(|map| Some(map.labels().get(LABEL)?.as_str().into())).collect())
     }
 
     /// A new history starts with the empty set if that is known to have held, so that a first policy can be undone.
-    pub(super) async fn append(
+    pub async fn append(
         &self,
         namespace: &str,
         empty_at: Option<Timestamp>,
         sets: &[(Timestamp, PolicySet)],
-    ) -> Result<(), StoreError> {
+    ) -> Result<(), HistoryError> {
         let (mut log, version) = self.fetch(namespace).await?;
         if let Some(time) = empty_at.filter(|_| log.is_empty()) {
             log.record(PolicySet::default(), time);
@@ -67,22 +67,25 @@ impl Store {
             Some(version) => {
                 let patch =
                     Patch::Merge(json!({"metadata": {"resourceVersion": version}, "data": {KEY: log.encode()?}}));
-                call(self.maps.patch_metadata(&name(namespace), &PatchParams::default(), &patch)).await.map(drop)
+                within(ROUTINE, self.maps.patch_metadata(&name(namespace), &PatchParams::default(), &patch)).await?;
+                Ok(())
             }
         }
     }
 
     /// With the ConfigMap's `resourceVersion`, if there is one.
-    async fn fetch(&self, namespace: &str) -> Result<(Log, Option<String>), StoreError> {
-        let Some(map) = call(self.maps.get_opt(&name(namespace))).await? else { return Ok((Log::default(), None)) };
+    async fn fetch(&self, namespace: &str) -> Result<(Log, Option<String>), HistoryError> {
+        let Some(map) = within(ROUTINE, self.maps.get_opt(&name(namespace))).await? else {
+            return Ok((Log::default(), None));
+        };
         let text = map.data.as_ref().and_then(|data| data.get(KEY));
         Ok((Log::decode(text.map_or("", String::as_str))?, map.metadata.resource_version))
     }
 
     /// Kubernetes deletes it with its owner, so whoever gets a namespace's name next does not get its past.
-    async fn create(&self, namespace: &str, text: String) -> Result<(), StoreError> {
+    async fn create(&self, namespace: &str, text: String) -> Result<(), HistoryError> {
         let named = ListParams::default().fields(&format!("metadata.name={namespace}"));
-        let found = call(self.namespaces.list_metadata(&named)).await?;
+        let found = within(ROUTINE, self.namespaces.list_metadata(&named)).await?;
         let Some(owner) = found.items.first().and_then(|owner| owner.owner_ref(&())) else { return Ok(()) };
         let metadata = ObjectMeta {
             name: Some(name(namespace)),
@@ -91,19 +94,11 @@ impl Store {
             ..ObjectMeta::default()
         };
         let map = ConfigMap { metadata, data: Some([(KEY.to_owned(), text)].into()), ..ConfigMap::default() };
-        call(self.maps.create(&PostParams::default(), &map)).await.map(drop)
+        within(ROUTINE, self.maps.create(&PostParams::default(), &map)).await?;
+        Ok(())
     }
 }
 
 fn name(namespace: &str) -> String {
     format!("rbacd-history-{namespace}")
-}
-
-async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, StoreError> {
-    match timeout(API_TIMEOUT, request).await {
-        Ok(Ok(answer)) => Ok(answer),
-        Ok(Err(kube::Error::Api(status))) => Err(StoreError::Api(status.message)),
-        Ok(Err(error)) => Err(StoreError::Api(format!("the Kubernetes API is unreachable: {error}"))),
-        Err(_) => Err(StoreError::Api("the Kubernetes API did not answer".to_owned())),
-    }
 }

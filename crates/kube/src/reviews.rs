@@ -7,18 +7,19 @@ use std::{
     time::{Duration, Instant},
 };
 
-use axum::http::StatusCode;
 use k8s_openapi::api::{
     authentication::v1::UserInfo,
     authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec},
 };
-use kube::{Api, api::PostParams};
+use kube::api::PostParams;
 use parking_lot::Mutex;
-use rbacd_identity::{Reason, review_token};
-use tokio::{sync::Semaphore, time::timeout};
+use rbacd_identity::{Reason, Refusal, review_token};
+use tokio::sync::Semaphore;
 
-use super::ApiError;
-use crate::replicas::fingerprint;
+use crate::{
+    cluster::{Cluster, PROMPT, within},
+    fingerprint,
+};
 
 /// A token for this audience reads status and nothing else: neither the API server nor the CA takes it.
 pub const STATUS_AUDIENCE: &str = "rbacd-status";
@@ -28,20 +29,19 @@ const MAX_TOKEN_BYTES: usize = 16 * 1024;
 const MAX_NAMESPACE_BYTES: usize = 63;
 /// Of each kind, so that callers without a good token cannot crowd out those with one.
 const MAX_OPEN_REVIEWS: usize = 32;
-const API_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Reviews(Arc<Inner>);
 
 struct Inner {
-    client: kube::Client,
+    cluster: Cluster,
     users: Memory<String, Arc<User>>,
     verdicts: Memory<(String, String), bool>,
     token_reviews: Semaphore,
     access_reviews: Semaphore,
 }
 
-pub(super) struct User {
+pub struct User {
     info: UserInfo,
     /// Of all that an authorizer may look at.
     fingerprint: String,
@@ -58,9 +58,9 @@ impl User {
 }
 
 impl Reviews {
-    pub fn new(client: kube::Client) -> Self {
+    pub fn new(cluster: &Cluster) -> Self {
         Self(Arc::new(Inner {
-            client,
+            cluster: cluster.clone(),
             users: Memory(Mutex::default()),
             verdicts: Memory(Mutex::default()),
             token_reviews: Semaphore::new(MAX_OPEN_REVIEWS),
@@ -68,38 +68,34 @@ impl Reviews {
         }))
     }
 
-    pub(super) async fn identify(&self, token: &str) -> Result<Arc<User>, ApiError> {
+    pub async fn identify(&self, token: &str) -> Result<Arc<User>, Refusal> {
         if token.len() > MAX_TOKEN_BYTES {
-            return Err(ApiError(StatusCode::UNAUTHORIZED, format!("the token is over {MAX_TOKEN_BYTES} bytes")));
+            return Err(Refusal::new(Reason::InvalidToken, format!("the token is over {MAX_TOKEN_BYTES} bytes")));
         }
         let token_fingerprint = fingerprint(token);
         if let Some(user) = self.0.users.get(&token_fingerprint) {
             return Ok(user);
         }
-        let busy = |_| ApiError(StatusCode::TOO_MANY_REQUESTS, "too many tokens await review; try again".to_owned());
+        let busy = |_| Refusal::new(Reason::Overloaded, "too many tokens await review; try again");
         let _permit = self.0.token_reviews.try_acquire().map_err(busy)?;
-        let reviewed = match review_token(&self.0.client, token, Some(STATUS_AUDIENCE)).await {
+        let reviewed = match review_token(&self.0.cluster.client, token, Some(STATUS_AUDIENCE)).await {
             Err(refusal) if matches!(refusal.reason, Reason::WrongAudience | Reason::InvalidToken) => {
-                review_token(&self.0.client, token, None).await
+                review_token(&self.0.cluster.client, token, None).await
             }
             reviewed => reviewed,
         };
-        let info = reviewed.map_err(|refusal| match refusal.reason {
-            Reason::Unavailable => ApiError(StatusCode::SERVICE_UNAVAILABLE, refusal.to_string()),
-            _ => ApiError(StatusCode::UNAUTHORIZED, refusal.to_string()),
-        })?;
-        let user = User::new(info);
+        let user = User::new(reviewed?);
         self.0.users.put(token_fingerprint, user.clone());
         Ok(user)
     }
 
     /// Whether someone whom the API server has identified may read every namespace.
-    pub(crate) async fn sees_all(&self, info: UserInfo) -> Result<bool, ApiError> {
+    pub async fn sees_all(&self, info: UserInfo) -> Result<bool, Refusal> {
         self.may_read(&User::new(info), "").await
     }
 
     /// The empty namespace asks about all.
-    pub(super) async fn may_read(&self, user: &User, namespace: &str) -> Result<bool, ApiError> {
+    pub async fn may_read(&self, user: &User, namespace: &str) -> Result<bool, Refusal> {
         if namespace.len() > MAX_NAMESPACE_BYTES {
             return Ok(false);
         }
@@ -120,11 +116,11 @@ impl Reviews {
         let review = SubjectAccessReview { spec, ..Default::default() };
         let ask = async {
             let _permit = self.0.access_reviews.acquire().await;
-            Api::all(self.0.client.clone()).create(&PostParams::default(), &review).await
+            self.0.cluster.all().create(&PostParams::default(), &review).await
         };
-        let Ok(Ok(answer)) = timeout(API_TIMEOUT, ask).await else {
-            let message = "rbacd could not have Kubernetes review the caller's access".to_owned();
-            return Err(ApiError(StatusCode::SERVICE_UNAVAILABLE, message));
+        let Ok(answer) = within(PROMPT, ask).await else {
+            let message = "rbacd could not have Kubernetes review the caller's access";
+            return Err(Refusal::new(Reason::Unavailable, message));
         };
         let verdict = answer.status.is_some_and(|status| status.allowed);
         self.0.verdicts.put(key, verdict);

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::Member;
 
-pub(super) const RENEWAL_INTERVAL: Duration = Duration::from_secs(3);
+pub const RENEWAL_INTERVAL: Duration = Duration::from_secs(3);
 pub(super) const LAPSES_AFTER: u32 = 4;
 const ABANDONED_AFTER: u32 = 20;
 /// At first sight, a Lease that was renewed longer ago than this has lapsed, whatever the clocks say.

@@ -19,16 +19,16 @@ mod watch;
 use std::path::PathBuf;
 
 use futures::future::join_all;
-use kube::config::{Config, InferConfigError};
 use rbacd_policy::Name;
+use rbacd_sources::{Loaded, read_files};
 pub use statuses::{Statuses, StoredStatus, WriteFault};
-pub(crate) use watch::ClusterWatch;
+pub use watch::ClusterWatch;
 
 use self::{
-    api::Api,
+    api::{Api, Fault},
     resource::{Content, Resource, missing_mesh_config},
 };
-use crate::{Loaded, install_crypto_provider, read_files, root_cause};
+use crate::Cluster;
 
 #[derive(Clone, Debug)]
 pub struct KubeOptions {
@@ -39,18 +39,16 @@ pub struct KubeOptions {
     pub mesh_config_map: Option<Name>,
 }
 
-/// A client for the cluster of the usual kubeconfig, or else the one that this Pod runs in. It contacts nobody yet.
-pub async fn kube_client() -> Result<kube::Client, String> {
-    install_crypto_provider();
-    let config = Config::infer().await.map_err(|error: InferConfigError| {
-        format!("found no Kubernetes cluster; set KUBECONFIG, or run in a Pod with a service account ({error})")
-    })?;
-    kube::Client::try_from(config).map_err(|error| format!("cannot use the kubeconfig: {}", root_cause(&error)))
+#[derive(Debug, thiserror::Error)]
+#[error("{}", .fault.describe(.resource))]
+pub struct ReadError {
+    resource: Resource,
+    fault: Fault,
 }
 
 /// Reads the cluster once. Faults in what it holds are diagnostics; a failure to read it is an error.
-pub async fn read_cluster(client: kube::Client, options: &KubeOptions) -> Result<Loaded, String> {
-    let api = Api::new(client);
+pub async fn read_cluster(cluster: &Cluster, options: &KubeOptions) -> Result<Loaded, ReadError> {
+    let api = Api::new(cluster);
     let mut loaded = read_files(&[], options.mesh_config.as_deref());
     let resources = Resource::all(options);
     let lists = join_all(resources.iter().map(|resource| api.list(resource))).await;
@@ -59,7 +57,7 @@ pub async fn read_cluster(client: kube::Client, options: &KubeOptions) -> Result
             Ok(list) => list.items,
             // No warning: most clusters that lack such a CRD have no use for it.
             Err(fault) if fault.is_absence_of(resource) => continue,
-            Err(fault) => return Err(fault.describe(resource)),
+            Err(fault) => return Err(ReadError { resource: resource.clone(), fault }),
         };
         if let Content::MeshConfig(name) = &resource.content
             && resource.is_required

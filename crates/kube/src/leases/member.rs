@@ -3,8 +3,13 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use k8s_openapi::api::coordination::v1::Lease;
-use kube::{Api, ResourceExt, api::ListParams};
+use kube::{ResourceExt, api::ListParams};
 use serde::{Deserialize, Serialize};
+
+use crate::{
+    cluster::{Cluster, Error, ROUTINE, within},
+    fingerprint,
+};
 
 pub(super) const LEASE_LABEL: &str = "rbacd.io/lease";
 /// Holds a `Member` as JSON.
@@ -19,7 +24,7 @@ pub enum Address {
 }
 
 impl Address {
-    pub(super) fn url(self) -> Option<String> {
+    fn url(self) -> Option<String> {
         let local = match self {
             Self::Tls(address) => return Some(format!("https://{address}")),
             Self::Plaintext(SocketAddr::V4(any)) if any.ip().is_unspecified() => {
@@ -34,19 +39,25 @@ impl Address {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(crate) struct Member {
+pub struct Member {
     pub name: String,
     /// `None` if it has neither a TLS port nor one on loopback.
-    pub(super) url: Option<String>,
+    pub url: Option<String>,
     /// It has a TLS address. Those with one and those without do not work together.
-    pub(super) advertised: bool,
-    pub(super) key_fingerprint: String,
+    pub advertised: bool,
+    pub key_fingerprint: String,
     /// Until then it has configured no proxy.
-    pub(super) ready: bool,
-    pub(super) streams: usize,
+    pub ready: bool,
+    pub streams: usize,
 }
 
 impl Member {
+    /// `key` is the secret that it shows to the others.
+    pub fn new(name: String, address: Address, key: &str) -> Self {
+        let advertised = matches!(address, Address::Tls(_));
+        Self { name, url: address.url(), advertised, key_fingerprint: fingerprint(key), ready: false, streams: 0 }
+    }
+
     pub(super) fn of(lease: &Lease) -> Option<Self> {
         serde_json::from_str(lease.annotations().get(ANNOTATION)?).ok()
     }
@@ -58,9 +69,10 @@ impl Member {
 }
 
 /// The status APIs of the replicas in `namespace`: those with TLS, or if there are none, those on loopback.
-pub async fn replica_urls(client: kube::Client, namespace: &str) -> kube::Result<Vec<String>> {
+pub async fn replica_urls(cluster: &Cluster, namespace: &str) -> Result<Vec<String>, Error> {
     let mut leases =
-        Api::<Lease>::namespaced(client, namespace).list(&ListParams::default().labels(LEASE_LABEL)).await?;
+        within(ROUTINE, cluster.namespaced::<Lease>(namespace).list(&ListParams::default().labels(LEASE_LABEL)))
+            .await?;
     // The dead come last.
     leases.items.sort_by_key(|lease| std::cmp::Reverse(lease.spec.as_ref().and_then(|spec| spec.renew_time.clone())));
     let members: Vec<Member> = leases.iter().filter_map(Member::of).collect();

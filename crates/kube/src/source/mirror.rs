@@ -6,13 +6,13 @@ use std::{
 };
 
 use rbacd_policy::{Change, Diagnostic, Key, Name};
+use rbacd_sources::{SourceHealth, SourceKind, SourceState, log_new};
 
 use super::{
     api::{Event, Fault, Inventory, List},
     item::{Item, Version},
     resource::{Content, Resource, missing_mesh_config},
 };
-use crate::{SourceHealth, SourceKind, SourceState, health::log_new};
 
 pub(super) enum Update {
     /// From the reflector of the resource with this index.

@@ -5,15 +5,17 @@ use std::path::{Path, PathBuf};
 use futures::{StreamExt, stream};
 use kube::config::{Config, KubeConfigOptions, Kubeconfig};
 use rbacd_policy::{Action, Name};
+use rbacd_sources::{
+    Source,
+    SourceState::{Healthy, Invalid, Unreachable},
+};
 use rbacd_testkit::{Folder, Kube, Pod, eventually};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
 use super::crds::shipped;
 use crate::{
-    KubeOptions, Source,
-    SourceState::{Healthy, Invalid, Unreachable},
-    install_crypto_provider, read_cluster,
+    Cluster, ClusterWatch, KubeOptions, read_cluster,
     recorder::{Recorder, health_becomes, policy, summary},
 };
 
@@ -23,10 +25,9 @@ kind: PeerAuthentication
 metadata: {name: strict, namespace: shop}
 spec: {mtls: {mode: STRICT}}";
 
-async fn client(kubeconfig: &Path) -> kube::Client {
-    install_crypto_provider();
+async fn client(kubeconfig: &Path) -> Cluster {
     let kubeconfig = Kubeconfig::read_from(kubeconfig).unwrap();
-    Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await.unwrap().try_into().unwrap()
+    Cluster::of(Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await.unwrap()).unwrap()
 }
 
 fn options(mesh_config: Option<PathBuf>) -> KubeOptions {
@@ -35,10 +36,10 @@ fn options(mesh_config: Option<PathBuf>) -> KubeOptions {
 
 struct Story {
     kube: Kube,
-    admin: kube::Client,
+    admin: Cluster,
     /// Has only the permissions that `grant` gives.
-    account: kube::Client,
-    source: Source,
+    account: Cluster,
+    source: ClusterWatch,
     seen: Recorder,
 }
 
@@ -50,7 +51,7 @@ async fn a_cluster_is_followed_through_faults_and_outages() {
     let admin = client(kube.kubeconfig()).await;
     let account = client(&kube.kubeconfig_for("istio-system", "rbacd").await).await;
     let seen = Recorder::default();
-    let source = Source::watch_kube(account.clone(), options(None), seen.sink(), CancellationToken::new()).unwrap();
+    let source = ClusterWatch::start(&account, options(None), seen.sink(), CancellationToken::new()).unwrap();
     let mut story = Story { kube, admin, account, source, seen };
 
     story.nothing_loads_until_all_can_be_read().await;
@@ -73,13 +74,13 @@ async fn only_a_config_map_that_was_not_named_may_be_absent_at_the_start() {
     let kube = Kube::start().await;
     install(&kube, &shipped()).await;
     let (admin, seen) = (client(kube.kubeconfig()).await, Recorder::default());
-    assert!(!read_cluster(admin.clone(), &options(None)).await.unwrap().has_errors());
-    let unnamed = Source::watch_kube(admin.clone(), options(None), Recorder::default().sink(), Default::default());
+    assert!(!read_cluster(&admin, &options(None)).await.unwrap().has_errors());
+    let unnamed = ClusterWatch::start(&admin, options(None), Recorder::default().sink(), Default::default());
     health_becomes(&unnamed.unwrap(), Healthy, "").await;
 
     let named = KubeOptions { mesh_config: None, mesh_config_map: Some(Name::new("default", "mesh")) };
-    assert!(read_cluster(admin.clone(), &named).await.unwrap().has_errors());
-    let source = Source::watch_kube(admin, named, seen.sink(), CancellationToken::new()).unwrap();
+    assert!(read_cluster(&admin, &named).await.unwrap().has_errors());
+    let source = ClusterWatch::start(&admin, named, seen.sink(), CancellationToken::new()).unwrap();
     health_becomes(&source, Invalid, "ConfigMap default/mesh: it does not exist").await;
     assert!(seen.states().is_empty());
     let create = ["create", "configmap", "mesh", "-n", "default", "--from-literal=mesh=rootNamespace: root"];
@@ -96,7 +97,7 @@ async fn a_crd_from_before_v1_is_not_taken_for_a_kind_without_objects() {
     old["spec"]["versions"][0]["served"] = false.into();
     install(&kube, &crds).await;
     let (admin, seen) = (client(kube.kubeconfig()).await, Recorder::default());
-    let source = Source::watch_kube(admin, options(None), seen.sink(), CancellationToken::new()).unwrap();
+    let source = ClusterWatch::start(&admin, options(None), seen.sink(), CancellationToken::new()).unwrap();
     health_becomes(&source, Invalid, "peerauthentications.security.istio.io does not serve v1").await;
     assert!(seen.states().is_empty());
 }
@@ -131,7 +132,7 @@ impl Story {
     /// Unlike kubectl, this returns so soon after the write that a watch may still be behind.
     async fn send(&self, method: &str, path: &str, body: Value) {
         let request = http::Request::builder().method(method).uri(path).header("content-type", "application/json");
-        self.admin.request_text(request.body(body.to_string().into_bytes()).unwrap()).await.unwrap();
+        self.admin.client.request_text(request.body(body.to_string().into_bytes()).unwrap()).await.unwrap();
     }
 
     async fn create_policy(&self, name: &str, spec: Value) {
@@ -155,7 +156,7 @@ impl Story {
         self.grant(&["list"], "").await;
         health_becomes(&self.source, Invalid, "no permission to watch pods").await;
         health_becomes(&self.source, Invalid, "the CRD authorizationpolicies.security.istio.io is not").await;
-        let refusal = read_cluster(self.account.clone(), &options(None)).await.unwrap_err();
+        let refusal = read_cluster(&self.account, &options(None)).await.unwrap_err().to_string();
         assert!(refusal.contains("the CRD authorizationpolicies"), "{refusal}");
 
         install(&self.kube, &shipped()[..1]).await;
@@ -186,7 +187,7 @@ impl Story {
             self.source.catch_up(namespaces).await.unwrap();
             assert_eq!(summary(&self.seen.catalog()), "a=1");
         }
-        assert!(self.source.catch_up(&["../..".to_owned()]).await.unwrap_err().contains("not the name of"));
+        assert!(self.source.catch_up(&["../..".to_owned()]).await.unwrap_err().to_string().contains("not the name of"));
 
         // None of these changes a generation.
         self.kube.apply(&policy("a", 2).replace("/v1", "/v1beta1")).await;
@@ -203,7 +204,7 @@ impl Story {
         self.create_policy("deep", json!({"rules": [{}], "extra": too_deep})).await;
         self.create_policy("misspelt", json!({"rules": [{"form": []}]})).await;
         self.create_policy("sound", json!({})).await;
-        let listed = read_cluster(self.account.clone(), &options(None)).await.unwrap();
+        let listed = read_cluster(&self.account, &options(None)).await.unwrap();
         assert!(listed.has_errors());
         for catalog in [self.caught_up().await, listed.catalog("")] {
             let validity: Vec<_> = catalog.policies().map(|policy| policy.meta.is_valid()).collect();
@@ -239,14 +240,16 @@ spec: {address: 10.0.0.1, labels: {app: legacy}}",
             [("mesh", "trustDomain: 1", "trustDomain"), ("mesh", "", "is empty"), ("mseh", "{}", "no key `mesh`")]
         {
             self.set_mesh(key, text).await;
-            let refusal = self.source.catch_up(&[]).await.unwrap_err();
+            let refusal = self.source.catch_up(&[]).await.unwrap_err().to_string();
             assert!(refusal.contains(cause), "{refusal}");
         }
         self.kube.apply(&policy("a", 3)).await;
         self.seen.reaches("a=3").await;
         assert_eq!(self.seen.catalog().mesh().trust_domain, "one.example");
         self.kube.kubectl(&["delete", "configmap/istio", "-n", "istio-system"], "").await.expect_success();
-        assert!(self.source.catch_up(&[]).await.unwrap_err().contains("istio-system/istio: it does not exist"));
+        assert!(
+            self.source.catch_up(&[]).await.unwrap_err().to_string().contains("istio-system/istio: it does not exist")
+        );
         assert_eq!(self.source.health().state, Invalid);
         assert!(self.seen.states().iter().all(|state| state.mesh().trust_domain == "one.example"));
         self.set_mesh("mesh", "trustDomain: two.example").await;
@@ -264,7 +267,7 @@ spec: {address: 10.0.0.1, labels: {app: legacy}}",
 
         let (folder, seen, stop) = (Folder::new(), Recorder::default(), CancellationToken::new());
         let options = options(Some(folder.write("mesh.yaml", "trustDomain: file.example")));
-        let source = Source::watch_kube(self.account.clone(), options, seen.sink(), stop.clone()).unwrap();
+        let source = ClusterWatch::start(&self.account, options, seen.sink(), stop.clone()).unwrap();
         health_becomes(&source, Healthy, "").await;
         let first = &seen.states()[0];
         assert_eq!((first.workloads().count(), first.mesh().trust_domain.as_str()), (512, "file.example"));
@@ -281,7 +284,7 @@ spec: {address: 10.0.0.1, labels: {app: legacy}}",
     async fn outages_and_lost_permissions_keep_the_last_state(&mut self) {
         let calls = self.seen.states().len();
         self.kube.apiserver().pause().await;
-        assert!(self.source.catch_up(&[]).await.unwrap_err().contains("unreachable"));
+        assert!(self.source.catch_up(&[]).await.unwrap_err().to_string().contains("unreachable"));
         health_becomes(&self.source, Unreachable, "no answer").await;
         self.kube.apiserver().resume();
         self.kube.apply(&policy("b", 1)).await;
@@ -294,7 +297,7 @@ spec: {address: 10.0.0.1, labels: {app: legacy}}",
         assert!(self.source.catch_up(&[]).await.is_err());
         self.kube.restart_apiserver().await;
         health_becomes(&self.source, Invalid, "no permission to list peerauthentications.security.istio.io").await;
-        assert!(read_cluster(self.account.clone(), &options(None)).await.is_err());
+        assert!(read_cluster(&self.account, &options(None)).await.is_err());
         for state in &self.seen.states()[calls..] {
             assert!(summary(state).starts_with("a=3"));
             assert_eq!((state.peer_authentications().count(), state.workloads().count()), (1, 512));

@@ -5,7 +5,7 @@ use serde_json::{json, value::to_raw_value};
 
 use crate::{
     KubeOptions,
-    cluster::{
+    source::{
         api::{Event, Fault, Inventory, List},
         item::{Item, Version},
         mirror::{Mirror, Report, Update},

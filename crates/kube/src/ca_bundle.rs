@@ -10,41 +10,39 @@ use k8s_openapi::{
     },
 };
 use kube::{
-    Api, Client, Resource, ResourceExt,
+    Resource, ResourceExt,
     api::{Patch, PatchParams},
     runtime::{WatchStreamExt, watcher},
 };
 use serde::de::DeserializeOwned;
 use serde_json::json;
-use tokio::{
-    sync::watch,
-    time::{sleep, timeout},
-};
+use tokio::{sync::watch, time::sleep};
+
+use crate::cluster::{Cluster, Error, ROUTINE, within};
 
 /// The name that the chart gives both configurations.
 const NAME: &str = "rbacd";
-const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 /// After each write, so that neither a failure nor a writer who disagrees floods the API server.
 const PAUSE: Duration = Duration::from_secs(1);
 
-pub(super) async fn keep_current(client: Client, bundle: watch::Receiver<String>) {
-    let mutating = follow(client.clone(), bundle.clone(), |configuration: &MutatingWebhookConfiguration| {
+pub async fn keep_ca_bundle(cluster: Cluster, bundle: watch::Receiver<String>) {
+    let mutating = follow(&cluster, bundle.clone(), |configuration: &MutatingWebhookConfiguration| {
         configuration.webhooks.iter().flatten().map(|hook| (&hook.name, &hook.client_config)).collect()
     });
-    let validating = follow(client, bundle, |configuration: &ValidatingWebhookConfiguration| {
+    let validating = follow(&cluster, bundle, |configuration: &ValidatingWebhookConfiguration| {
         configuration.webhooks.iter().flatten().map(|hook| (&hook.name, &hook.client_config)).collect()
     });
     tokio::join!(mutating, validating);
 }
 
 async fn follow<K>(
-    client: Client,
+    cluster: &Cluster,
     mut bundle: watch::Receiver<String>,
     hooks: fn(&K) -> Vec<(&String, &WebhookClientConfig)>,
 ) where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
 {
-    let (api, kind) = (Api::<K>::all(client), K::kind(&()));
+    let (api, kind) = (cluster.all::<K>(), K::kind(&()));
     let mut events = pin!(watcher::watch_object(api.clone(), NAME).default_backoff());
     let (mut latest, mut must_retry) = (None, false);
     loop {
@@ -72,17 +70,13 @@ async fn follow<K>(
         // Without the version, the patch would bring back a webhook that an upgrade has just removed.
         let patch =
             json!({ "metadata": { "resourceVersion": configuration.resource_version() }, "webhooks": outdated });
-        let cause =
-            match timeout(WRITE_TIMEOUT, api.patch(NAME, &PatchParams::default(), &Patch::Strategic(patch))).await {
-                Ok(Ok(_)) => None,
-                // The watch will bring the newer version.
-                Ok(Err(kube::Error::Api(status))) if status.is_conflict() => None,
-                Ok(Err(error)) => Some(error.to_string()),
-                Err(elapsed) => Some(elapsed.to_string()),
-            };
-        if let Some(cause) = cause {
-            tracing::warn!("cannot set the caBundle of {kind} {NAME}: {cause}");
-            must_retry = true;
+        match within(ROUTINE, api.patch(NAME, &PatchParams::default(), &Patch::Strategic(patch))).await {
+            // After a conflict, the watch brings the newer version.
+            Ok(_) | Err(Error::Status { code: 409, .. }) => {}
+            Err(error) => {
+                tracing::warn!("cannot set the caBundle of {kind} {NAME}: {error}");
+                must_retry = true;
+            }
         }
         sleep(PAUSE).await;
     }

@@ -7,21 +7,19 @@ use http::{
     Request,
     header::{ACCEPT, CONTENT_TYPE},
 };
-use kube::core::Status;
 use rbacd_policy::Name;
+use rbacd_sources::{SourceState, root_cause};
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use tokio::{task::spawn_blocking, time::timeout};
+use tokio::task::spawn_blocking;
 
 use super::{
     item::{Head, Item, Metadata, Version},
     resource::{Resource, VERSION},
 };
-use crate::{SourceState, root_cause};
+use crate::cluster::{BULK, Cluster, Error, PROBE, within};
 
 const PAGE_SIZE: &str = "500";
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
-const PROBE_TIMEOUT: Duration = Duration::from_secs(4);
 /// The server ends each watch after this long, so a connection that stays silent for longer is dead.
 pub(super) const WATCH_DURATION: Duration = Duration::from_secs(60);
 const JSON: &str = "application/json";
@@ -42,20 +40,17 @@ pub(super) enum Fault {
 }
 
 impl Fault {
-    fn of(error: kube::Error, verb: &'static str) -> Self {
+    fn of(error: Error, verb: &'static str) -> Self {
         match error {
-            kube::Error::Api(status) => Self::of_status(&status, verb),
-            error => Self::Unreachable(root_cause(&error)),
-        }
-    }
-
-    fn of_status(status: &Status, verb: &'static str) -> Self {
-        match status.code {
-            401 => Self::Unreachable("it refuses the credentials".to_owned()),
-            403 => Self::Forbidden { verb },
-            404 => Self::NotServed,
-            409 | 410 => Self::Expired,
-            code => Self::Unreachable(format!("it answers {code}: {}", status.message.escape_debug())),
+            Error::Status { code: 401, .. } => Self::Unreachable("it refuses the credentials".to_owned()),
+            Error::Status { code: 403, .. } => Self::Forbidden { verb },
+            Error::Status { code: 404, .. } => Self::NotServed,
+            Error::Status { code: 409 | 410, .. } => Self::Expired,
+            Error::Status { code, message, .. } => {
+                Self::Unreachable(format!("it answers {code}: {}", message.escape_debug()))
+            }
+            Error::Timeout(waited) => Self::silence(waited),
+            Error::Unreachable(cause) | Error::NoCluster(cause) | Error::Kubeconfig(cause) => Self::Unreachable(cause),
         }
     }
 
@@ -135,7 +130,7 @@ impl Event {
             "ADDED" | "MODIFIED" => Ok(Self::Put(Item::read(resource, object)?.into())),
             "DELETED" => Ok(metadata().and_then(|gone| Ok(Self::Delete(gone.name(), gone.version()?)))?),
             "BOOKMARK" => Ok(Self::Bookmark(metadata()?.version()?)),
-            _ => Err(Fault::of_status(&serde_json::from_str(object.get())?, "watch")),
+            _ => Err(Fault::of(kube::Error::Api(serde_json::from_str(object.get())?).into(), "watch")),
         }
     }
 }
@@ -153,16 +148,15 @@ type Reader<T> = fn(&Resource, &RawValue) -> serde_json::Result<T>;
 pub(super) struct Api(kube::Client);
 
 impl Api {
-    pub fn new(client: kube::Client) -> Self {
-        Self(client)
+    pub fn new(cluster: &Cluster) -> Self {
+        Self(cluster.client.clone())
     }
 
     /// Any answer at all shows that the server lives.
     pub async fn probe(&self) -> Result<(), Fault> {
-        match timeout(PROBE_TIMEOUT, self.0.request_text(get("/version", JSON)?)).await {
-            Ok(Ok(_) | Err(kube::Error::Api(_))) => Ok(()),
-            Ok(Err(error)) => Err(Fault::of(error, "get")),
-            Err(_) => Err(Fault::silence(PROBE_TIMEOUT)),
+        match within(PROBE, self.0.request_text(get("/version", JSON)?)).await {
+            Ok(_) | Err(Error::Status { .. }) => Ok(()),
+            Err(error) => Err(Fault::of(error, "get")),
         }
     }
 
@@ -256,6 +250,5 @@ fn get(url: &str, accept: &str) -> Result<Request<Vec<u8>>, Fault> {
 }
 
 async fn in_time<T>(request: impl Future<Output = kube::Result<T>>, verb: &'static str) -> Result<T, Fault> {
-    let answer = timeout(REQUEST_TIMEOUT, request).await.map_err(|_| Fault::silence(REQUEST_TIMEOUT))?;
-    answer.map_err(|error| Fault::of(error, verb))
+    within(BULK, request).await.map_err(|error| Fault::of(error, verb))
 }

@@ -1,0 +1,83 @@
+//! The connection to the API server, how long a request may take, and how it can fail.
+
+use std::time::Duration;
+
+use k8s_openapi::NamespaceResourceScope;
+use kube::{Api, Client, Config, Resource};
+use rbacd_sources::{install_crypto_provider, root_cause};
+
+/// For what holds up a leader's term or the exit.
+pub(crate) const URGENT: Duration = Duration::from_secs(3);
+/// For the request that shows whether the API server lives.
+pub(crate) const PROBE: Duration = Duration::from_secs(4);
+/// For what a caller of rbacd waits for.
+pub(crate) const PROMPT: Duration = Duration::from_secs(5);
+pub(crate) const ROUTINE: Duration = Duration::from_secs(10);
+/// For a page of a list, or the start of a watch.
+pub(crate) const BULK: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    #[error("found no Kubernetes cluster; set KUBECONFIG, or run in a Pod with a service account ({0})")]
+    NoCluster(String),
+    #[error("cannot use the kubeconfig: {0}")]
+    Kubeconfig(String),
+    /// The API server's own sentence.
+    #[error("{message}")]
+    Status { code: u16, reason: String, message: String },
+    #[error("the Kubernetes API is unreachable: {0}")]
+    Unreachable(String),
+    #[error("the Kubernetes API did not answer in {} s", .0.as_secs())]
+    Timeout(Duration),
+}
+
+impl Error {
+    /// The HTTP status, if the API server answered.
+    pub(crate) fn code(&self) -> Option<u16> {
+        match self {
+            Self::Status { code, .. } => Some(*code),
+            _ => None,
+        }
+    }
+}
+
+impl From<kube::Error> for Error {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(it) => Self::Status { code: it.code, reason: it.reason, message: it.message },
+            other => Self::Unreachable(root_cause(&other)),
+        }
+    }
+}
+
+pub(crate) async fn within<T>(deadline: Duration, request: impl Future<Output = kube::Result<T>>) -> Result<T, Error> {
+    Ok(tokio::time::timeout(deadline, request).await.map_err(|_| Error::Timeout(deadline))??)
+}
+
+#[derive(Clone)]
+pub struct Cluster {
+    pub client: Client,
+}
+
+impl Cluster {
+    /// That of the usual kubeconfig, or else the one that this Pod runs in. It contacts nobody yet.
+    pub async fn infer() -> Result<Self, Error> {
+        Self::of(Config::infer().await.map_err(|error| Error::NoCluster(error.to_string()))?)
+    }
+
+    pub(crate) fn of(config: Config) -> Result<Self, Error> {
+        install_crypto_provider();
+        Ok(Self { client: config.try_into().map_err(|error| Error::Kubeconfig(root_cause(&error)))? })
+    }
+
+    pub(crate) fn all<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
+        Api::all(self.client.clone())
+    }
+
+    pub(crate) fn namespaced<K>(&self, namespace: &str) -> Api<K>
+    where
+        K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
+    {
+        Api::namespaced(self.client.clone(), namespace)
+    }
+}
