@@ -22,7 +22,7 @@ pub struct TrustBundle {
 }
 
 impl TrustBundle {
-    pub(crate) fn read(pem: &[u8]) -> Result<Self> {
+    pub fn read(pem: &[u8]) -> Result<Self> {
         Self::new(x509::read_certificates(pem)?)
     }
 
@@ -36,12 +36,16 @@ impl TrustBundle {
         Ok(Self { roots, store, verifier: builder.allow_unauthenticated().build()?, lists: None })
     }
 
+    pub fn with_lists_pem(self, pem: &[u8]) -> Result<Self> {
+        Ok(self.with_lists(RevocationLists::read(pem)?))
+    }
+
     pub(crate) fn with_lists(self, lists: RevocationLists) -> Self {
         Self { lists: Some(Arc::new(lists)), ..self }
     }
 
     /// The roots, written anew, so that a key that was pasted among them is never published.
-    pub(crate) fn to_pem(&self) -> String {
+    pub fn to_pem(&self) -> String {
         x509::to_pem(&self.roots)
     }
 
@@ -64,8 +68,8 @@ impl TrustBundle {
         self.lists.as_ref()?.expiry
     }
 
-    /// Checks a workload's chain, leaf first, as of now.
-    pub(crate) fn verify(&self, chain: &[Certificate]) -> Result<(), rustls::Error> {
+    /// Checks a client's chain, leaf first, as of now.
+    pub fn verify(&self, chain: &[Certificate]) -> Result<(), rustls::Error> {
         self.verify_path(chain)?;
         Ok(self.check_lists(chain)?)
     }

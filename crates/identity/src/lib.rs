@@ -1,9 +1,9 @@
 //! Who a workload is: the certificate authority, the checks before it signs, and the agent that asks it.
 //!
 //! ```text
-//! agent ── token + CSR ──► certificate service ── TokenReview ──► Kubernetes
+//! agent ── token + CSR ──► certificate service ──► TokenVerifier
 //!   │ files                        │ signs with
-//! Envoy ── mTLS ──► TlsListener ── Authority ◄── Secret ──► trust bundle ──► a ConfigMap in each namespace
+//! Envoy ── mTLS ──► TlsListener ── Authority ──► trust bundle
 //! ```
 //!
 //! No type here that holds a key or a token implements `Debug`, and no error quotes one.
@@ -13,14 +13,12 @@ mod authority;
 mod bundle;
 mod ca;
 mod cert_dir;
-mod front_proxy;
 mod lab;
 mod refusal;
 mod revocation;
 mod server_verifier;
 mod spiffe;
 mod tls;
-mod token;
 mod x509;
 
 mod proto {
@@ -28,11 +26,11 @@ mod proto {
 }
 
 pub use agent::{Agent, Enrolment, Launch, WorkDir, drain_seconds, run_envoy};
-pub use authority::{Authority, CaMetrics, Published};
+pub use authority::{Authority, CaMetrics, Published, TokenHolder, TokenVerifier};
 pub use bundle::TrustBundle;
-pub use front_proxy::FrontProxy;
+pub use ca::{Ca, CaFiles};
 pub use lab::LabCa;
 pub use refusal::{Reason, Refusal};
 pub use spiffe::{SpiffeId, TrustDomains};
-pub use tls::{ServingCertificate, TlsConnection, TlsListener, TlsPeer};
-pub use token::review_token;
+pub use tls::{ClientRoots, ServingCertificate, TlsConnection, TlsListener, TlsPeer};
+pub use x509::{Certificate, common_name};

@@ -70,6 +70,11 @@ pub fn parse<'a>(der: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>> {
     X509Certificate::from_der(der).map(|(_, parsed)| parsed).map_err(|_| anyhow!("a certificate is not valid X.509"))
 }
 
+/// Of several, the last, as Kubernetes has it.
+pub fn common_name(der: &Certificate) -> Option<String> {
+    Some(parse(der).ok()?.subject().iter_common_name().last()?.as_str().ok()?.to_owned())
+}
+
 /// When the first of these certificates expires.
 pub fn expiry(chain: &[Certificate]) -> Result<SystemTime> {
     let ends = chain.iter().map(|der| Ok(parse(der)?.validity().not_after.to_datetime().into()));

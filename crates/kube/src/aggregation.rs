@@ -14,7 +14,6 @@ use kube::{
     Api, Resource, ResourceExt,
     api::{DeleteParams, Patch, PatchParams, Preconditions},
 };
-use rbacd_identity::FrontProxy;
 use serde_json::json;
 use tokio::{
     sync::{Notify, watch},
@@ -22,12 +21,13 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::cluster::{Cluster, Error, URGENT, within};
+use crate::{
+    FrontProxy,
+    cluster::{CHART_NAME, Cluster, Error, URGENT, within},
+};
 
 pub const API_GROUP: &str = "status.rbacd.io";
 pub const API_SERVICE: &str = "v1.status.rbacd.io";
-/// Of the chart's Service and validating webhook.
-const CHART_NAME: &str = "rbacd";
 const SERVICE_PORT: u16 = 15015;
 const EXPIRY_ANNOTATION: &str = "rbacd.io/expires";
 const LIFETIME: SignedDuration = SignedDuration::from_mins(5);

@@ -18,10 +18,8 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::{sync::watch, time::sleep};
 
-use crate::cluster::{Cluster, Error, ROUTINE, within};
+use crate::cluster::{CHART_NAME, Cluster, Error, ROUTINE, within};
 
-/// The name that the chart gives both configurations.
-const NAME: &str = "rbacd";
 /// After each write, so that neither a failure nor a writer who disagrees floods the API server.
 const PAUSE: Duration = Duration::from_secs(1);
 
@@ -43,14 +41,14 @@ async fn follow<K>(
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
 {
     let (api, kind) = (cluster.all::<K>(), K::kind(&()));
-    let mut events = pin!(watcher::watch_object(api.clone(), NAME).default_backoff());
+    let mut events = pin!(watcher::watch_object(api.clone(), CHART_NAME).default_backoff());
     let (mut latest, mut must_retry) = (None, false);
     loop {
         tokio::select! {
             biased;
             Some(event) = events.next() => match event {
                 Ok(configuration) => latest = configuration,
-                Err(error) => tracing::warn!("cannot watch {kind} {NAME}: {error}"),
+                Err(error) => tracing::warn!("cannot watch {kind} {CHART_NAME}: {error}"),
             },
             Ok(()) = bundle.changed() => {}
             () = std::future::ready(()), if must_retry => {}
@@ -70,11 +68,11 @@ async fn follow<K>(
         // Without the version, the patch would bring back a webhook that an upgrade has just removed.
         let patch =
             json!({ "metadata": { "resourceVersion": configuration.resource_version() }, "webhooks": outdated });
-        match within(ROUTINE, api.patch(NAME, &PatchParams::default(), &Patch::Strategic(patch))).await {
+        match within(ROUTINE, api.patch(CHART_NAME, &PatchParams::default(), &Patch::Strategic(patch))).await {
             // After a conflict, the watch brings the newer version.
             Ok(_) | Err(Error::Status { code: 409, .. }) => {}
             Err(error) => {
-                tracing::warn!("cannot set the caBundle of {kind} {NAME}: {error}");
+                tracing::warn!("cannot set the caBundle of {kind} {CHART_NAME}: {error}");
                 must_retry = true;
             }
         }

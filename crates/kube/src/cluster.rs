@@ -6,15 +6,20 @@ use k8s_openapi::NamespaceResourceScope;
 use kube::{Api, Client, Config, Resource};
 use rbacd_sources::{install_crypto_provider, root_cause};
 
+/// Of the chart's Service and of both webhook configurations.
+pub(crate) const CHART_NAME: &str = "rbacd";
+
 /// For what holds up a leader's term or the exit.
 pub(crate) const URGENT: Duration = Duration::from_secs(3);
-/// For the request that shows whether the API server lives.
+/// For a request that shows whether a way is open.
 pub(crate) const PROBE: Duration = Duration::from_secs(4);
 /// For what a caller of rbacd waits for.
 pub(crate) const PROMPT: Duration = Duration::from_secs(5);
 pub(crate) const ROUTINE: Duration = Duration::from_secs(10);
 /// For a page of a list, or the start of a watch.
 pub(crate) const BULK: Duration = Duration::from_secs(30);
+/// For a command that would fail as a whole, and whose user can interrupt it.
+pub(crate) const PATIENT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Error {
@@ -29,6 +34,8 @@ pub enum Error {
     Unreachable(String),
     #[error("the Kubernetes API did not answer in {} s", .0.as_secs())]
     Timeout(Duration),
+    #[error("no token was issued")]
+    NoToken,
 }
 
 impl Error {
@@ -56,7 +63,7 @@ pub(crate) async fn within<T>(deadline: Duration, request: impl Future<Output = 
 
 #[derive(Clone)]
 pub struct Cluster {
-    pub client: Client,
+    pub(crate) client: Client,
 }
 
 impl Cluster {

@@ -1,9 +1,13 @@
 //! Every call to Kubernetes. Each part starts from a [`Cluster`], and each request has one of its deadlines.
 
 mod aggregation;
+mod audit;
+mod authority;
 mod ca_bundle;
 mod cluster;
+mod front_proxy;
 mod history;
+mod installation;
 mod key_sets;
 mod leases;
 mod ranges;
@@ -11,16 +15,23 @@ mod ranges;
 #[path = "../../sources/src/recorder.rs"]
 mod recorder;
 mod reviews;
+mod rollback;
 mod source;
+mod token;
 
 pub use aggregation::{API_GROUP, API_SERVICE, Aggregation, RegistrationError};
+pub use audit::{ListError, read_access};
+pub use authority::{publish_trust_bundle, start_authority};
 pub use ca_bundle::keep_ca_bundle;
 pub use cluster::{Cluster, Error};
+pub use front_proxy::FrontProxy;
 pub use history::{HistoryError, HistoryStore};
+pub use installation::{Installation, Relay};
 pub use key_sets::key_store;
-pub use leases::{Address, Member, RENEWAL_INTERVAL, Replica, hold_leases, replica_urls};
+pub use leases::{Address, Member, RENEWAL_INTERVAL, Replica, hold_leases};
 pub use ranges::follow_ranges;
-pub use reviews::{Reviews, STATUS_AUDIENCE, User};
+pub use reviews::{Reviews, User};
+pub use rollback::{RollbackError, RollbackWriter};
 pub use source::{ClusterWatch, KubeOptions, ReadError, Statuses, StoredStatus, WriteFault, read_cluster};
 
 /// SHA-256, in hex.

@@ -13,16 +13,17 @@ use k8s_openapi::api::{
 };
 use kube::api::PostParams;
 use parking_lot::Mutex;
-use rbacd_identity::{Reason, Refusal, review_token};
+use rbacd_identity::{Reason, Refusal};
 use tokio::sync::Semaphore;
 
 use crate::{
     cluster::{Cluster, PROMPT, within},
     fingerprint,
+    token::review_token,
 };
 
 /// A token for this audience reads status and nothing else: neither the API server nor the CA takes it.
-pub const STATUS_AUDIENCE: &str = "rbacd-status";
+pub(crate) const STATUS_AUDIENCE: &str = "rbacd-status";
 const MEMORY: Duration = Duration::from_secs(10);
 const MAX_REMEMBERED: usize = 20_000;
 const MAX_TOKEN_BYTES: usize = 16 * 1024;
@@ -78,9 +79,9 @@ impl Reviews {
         }
         let busy = |_| Refusal::new(Reason::Overloaded, "too many tokens await review; try again");
         let _permit = self.0.token_reviews.try_acquire().map_err(busy)?;
-        let reviewed = match review_token(&self.0.cluster.client, token, Some(STATUS_AUDIENCE)).await {
+        let reviewed = match review_token(&self.0.cluster, token, Some(STATUS_AUDIENCE)).await {
             Err(refusal) if matches!(refusal.reason, Reason::WrongAudience | Reason::InvalidToken) => {
-                review_token(&self.0.cluster.client, token, None).await
+                review_token(&self.0.cluster, token, None).await
             }
             reviewed => reviewed,
         };

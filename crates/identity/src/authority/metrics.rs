@@ -58,7 +58,7 @@ impl CaMetrics {
         }
     }
 
-    pub(crate) fn secret_is_unusable(&self) {
+    pub fn secret_is_unusable(&self) {
         self.secret_usable.set(0);
     }
 

@@ -3,8 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use crate::token::Holder;
-use crate::{Reason, Refusal};
+use crate::{Reason, Refusal, TokenHolder};
 
 const WINDOW: Duration = Duration::from_secs(60);
 /// An agent that fails again and again asks about ten times a minute. The rest is for VMs that share an account.
@@ -13,7 +12,7 @@ const REQUESTS_PER_WINDOW: u32 = 300;
 /// It counts only callers whose token was accepted, so nobody can use up another's share or fill the table.
 pub struct Quota {
     opened: Instant,
-    used: HashMap<Holder, u32>,
+    used: HashMap<TokenHolder, u32>,
 }
 
 impl Quota {
@@ -21,7 +20,7 @@ impl Quota {
         Self { opened: now, used: HashMap::new() }
     }
 
-    pub fn charge(&mut self, holder: &Holder, now: Instant) -> Result<(), Refusal> {
+    pub fn charge(&mut self, holder: &TokenHolder, now: Instant) -> Result<(), Refusal> {
         if now.duration_since(self.opened) >= WINDOW {
             *self = Self::new(now);
         }
@@ -44,7 +43,7 @@ mod tests {
 
     #[test]
     fn each_pod_and_account_has_its_own_share_each_minute() {
-        let holder = |account, pod: Option<&str>| Holder {
+        let holder = |account, pod: Option<&str>| TokenHolder {
             id: SpiffeId::new("cluster.local", "shop", account).unwrap(),
             pod_uid: pod.map(str::to_owned),
         };

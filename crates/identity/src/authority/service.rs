@@ -12,7 +12,7 @@ use tonic::{Code, Request, Response, Status};
 use super::quota::Quota;
 use crate::proto::certificate_service_server::{CertificateService, CertificateServiceServer};
 use crate::proto::{SignRequest, SignResponse};
-use crate::{Authority, Reason, Refusal, TlsPeer, token, x509};
+use crate::{Authority, Reason, Refusal, TlsPeer, x509};
 
 const MAX_REQUEST_BYTES: usize = 16 * 1024;
 /// Anyone who reaches the port can cause a TokenReview, so the load on the API server is bounded.
@@ -25,11 +25,14 @@ struct Signer {
     quota: Mutex<Quota>,
 }
 
-pub fn routes(authority: Authority, ttl: Duration) -> Routes {
-    let (reviews, quota) = (Semaphore::new(MAX_CONCURRENT_REVIEWS), Mutex::new(Quota::new(Instant::now())));
-    let signer = Signer { authority: authority.clone(), ttl, reviews, quota };
-    let routes = Routes::new(CertificateServiceServer::new(signer).max_decoding_message_size(MAX_REQUEST_BYTES));
-    routes.into_axum_router().route_layer(middleware::from_fn_with_state(authority, count_oversized)).into()
+impl Authority {
+    /// The gRPC service that signs workloads' keys. It must be served over TLS.
+    pub fn certificate_service(&self, ttl: Duration) -> Routes {
+        let (reviews, quota) = (Semaphore::new(MAX_CONCURRENT_REVIEWS), Mutex::new(Quota::new(Instant::now())));
+        let signer = Signer { authority: self.clone(), ttl, reviews, quota };
+        let routes = Routes::new(CertificateServiceServer::new(signer).max_decoding_message_size(MAX_REQUEST_BYTES));
+        routes.into_axum_router().route_layer(middleware::from_fn_with_state(self.clone(), count_oversized)).into()
+    }
 }
 
 /// tonic refuses these by their stated length, before the signer sees them.
@@ -49,13 +52,13 @@ async fn count_oversized(
 
 impl Signer {
     async fn chain_for(&self, request: &Request<SignRequest>) -> Result<String, Refusal> {
-        let Authority { client, trust_domains, ca, metrics, .. } = &self.authority;
+        let Authority { tokens, trust_domains, ca, metrics, .. } = &self.authority;
         let permit = self.reviews.try_acquire();
         let _permit = permit.map_err(|_| Refusal::new(Reason::Overloaded, "too many requests at once; try again"))?;
         let header = request.metadata().get("authorization").and_then(|value| value.to_str().ok());
         let token = header.and_then(|value| value.strip_prefix("Bearer ")).unwrap_or_default();
         let trust_domain = trust_domains.borrow().own.clone();
-        let holder = token::identify(client, token, &trust_domain).await?;
+        let holder = tokens.identify(token, &trust_domain).await?;
         self.quota.lock().charge(&holder, Instant::now())?;
         let id = holder.id;
         let key = x509::requested_key(&request.get_ref().csr)

@@ -71,7 +71,7 @@ impl TlsConnection {
 async fn trust_ends(id: SpiffeId, chain: Vec<Certificate>, authority: Authority) {
     let left = x509::expiry(&chain).ok().and_then(|end| end.duration_since(SystemTime::now()).ok());
     let distrusted = async {
-        until(authority.ca.clone(), |ca| ca.bundle.verify(&chain).is_err()).await;
+        until(authority.ca.subscribe(), |ca| ca.bundle.verify(&chain).is_err()).await;
         let is_only_revoked = authority.ca.borrow().bundle.verify_path(&chain).is_ok();
         if is_only_revoked {
             sleep(REVOCATION_NOTICE).await;

@@ -15,7 +15,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::connection::{TlsConnection, TlsPeer};
 use crate::x509::{self, Certificate};
-use crate::{FrontProxy, Reason, Refusal, ServingCertificate, SpiffeId};
+use crate::{Reason, Refusal, ServingCertificate, SpiffeId, TrustBundle};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Beyond this, new connections wait in the kernel's queue.
@@ -41,7 +41,12 @@ struct Handshaker {
 enum Clients {
     Nobody,
     Workloads,
-    FrontProxy(FrontProxy),
+    Others(Arc<dyn ClientRoots>),
+}
+
+/// The roots of clients that are no workloads, once they are known.
+pub trait ClientRoots: Send + Sync {
+    fn roots(&self) -> Option<TrustBundle>;
 }
 
 impl TlsListener {
@@ -56,9 +61,9 @@ impl TlsListener {
         self
     }
 
-    /// Asks clients for the certificate with which the API server relays requests.
-    pub fn recognising(mut self, front_proxy: FrontProxy) -> Self {
-        self.handshaker.clients = Clients::FrontProxy(front_proxy);
+    /// Asks clients for a certificate under `roots`.
+    pub fn recognising(mut self, roots: impl ClientRoots + 'static) -> Self {
+        self.handshaker.clients = Clients::Others(Arc::new(roots));
         self
     }
 
@@ -104,7 +109,7 @@ impl Handshaker {
         let verifier = match &self.clients {
             Clients::Nobody => None,
             Clients::Workloads => Some(self.certificate.authority.ca.borrow().bundle.client_verifier()),
-            Clients::FrontProxy(front_proxy) => front_proxy.client_verifier(),
+            Clients::Others(others) => others.roots().map(|roots| roots.client_verifier()),
         };
         let config = self.certificate.config(verifier.unwrap_or_else(WebPkiClientVerifier::no_client_auth));
         let acceptor = TlsAcceptor::from(config.ok()?);

@@ -5,5 +5,5 @@ mod listener;
 mod serving;
 
 pub use connection::{TlsConnection, TlsPeer};
-pub use listener::TlsListener;
+pub use listener::{ClientRoots, TlsListener};
 pub use serving::ServingCertificate;

@@ -28,13 +28,14 @@ struct Issued {
     expiry: SystemTime,
 }
 
-impl ServingCertificate {
-    pub(crate) fn start(authority: Authority, names: Vec<String>) -> Result<Self> {
-        let (mut ca, metrics) = (authority.ca.clone(), authority.metrics.clone());
+impl Authority {
+    /// A certificate for rbacd under these DNS names and IP addresses, which renews itself.
+    pub fn serving_certificate(&self, names: &[String]) -> Result<ServingCertificate> {
+        let (mut ca, metrics, names) = (self.ca.subscribe(), self.metrics.clone(), names.to_vec());
         let first = Issued::by(&ca.borrow_and_update(), &names)?;
         metrics.expires("server", first.expiry);
         let (sender, issued) = watch::channel(first);
-        authority.spawn(async move {
+        tokio::spawn(self.stop.clone().run_until_cancelled_owned(async move {
             while !sender.is_closed() {
                 tokio::select! {
                     Ok(()) = ca.changed() => {}
@@ -48,10 +49,12 @@ impl ServingCertificate {
                     Err(error) => tracing::error!("cannot renew the serving certificate: {error:#}"),
                 }
             }
-        });
-        Ok(Self { authority, issued })
+        }));
+        Ok(ServingCertificate { authority: self.clone(), issued })
     }
+}
 
+impl ServingCertificate {
     /// The configuration for the next handshake.
     pub(super) fn config(&self, clients: Arc<dyn ClientCertVerifier>) -> Result<Arc<ServerConfig>, rustls::Error> {
         let mut config = ServerConfig::builder_with_provider(x509::crypto())

@@ -3,15 +3,12 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use k8s_openapi::api::coordination::v1::Lease;
-use kube::{ResourceExt, api::ListParams};
+use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    cluster::{Cluster, Error, ROUTINE, within},
-    fingerprint,
-};
+use crate::fingerprint;
 
-pub(super) const LEASE_LABEL: &str = "rbacd.io/lease";
+pub(crate) const LEASE_LABEL: &str = "rbacd.io/lease";
 /// Holds a `Member` as JSON.
 pub(super) const ANNOTATION: &str = "rbacd.io/replica-v1";
 
@@ -58,7 +55,7 @@ impl Member {
         Self { name, url: address.url(), advertised, key_fingerprint: fingerprint(key), ready: false, streams: 0 }
     }
 
-    pub(super) fn of(lease: &Lease) -> Option<Self> {
+    pub(crate) fn of(lease: &Lease) -> Option<Self> {
         serde_json::from_str(lease.annotations().get(ANNOTATION)?).ok()
     }
 
@@ -66,16 +63,4 @@ impl Member {
     pub fn is_same(&self, other: &Self) -> bool {
         self.key_fingerprint == other.key_fingerprint
     }
-}
-
-/// The status APIs of the replicas in `namespace`: those with TLS, or if there are none, those on loopback.
-pub async fn replica_urls(cluster: &Cluster, namespace: &str) -> Result<Vec<String>, Error> {
-    let mut leases =
-        within(ROUTINE, cluster.namespaced::<Lease>(namespace).list(&ListParams::default().labels(LEASE_LABEL)))
-            .await?;
-    // The dead come last.
-    leases.items.sort_by_key(|lease| std::cmp::Reverse(lease.spec.as_ref().and_then(|spec| spec.renew_time.clone())));
-    let members: Vec<Member> = leases.iter().filter_map(Member::of).collect();
-    let any_is_advertised = members.iter().any(|member| member.advertised);
-    Ok(members.into_iter().filter(|member| member.advertised == any_is_advertised).filter_map(|one| one.url).collect())
 }

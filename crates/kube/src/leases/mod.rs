@@ -24,12 +24,13 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use self::member::LEASE_LABEL;
 use self::{
-    member::{ANNOTATION, LEASE_LABEL},
+    member::ANNOTATION,
     roster::{LAPSES_AFTER, Roster},
 };
 pub use self::{
-    member::{Address, Member, replica_urls},
+    member::{Address, Member},
     roster::RENEWAL_INTERVAL,
 };
 use crate::{

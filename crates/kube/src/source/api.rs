@@ -50,7 +50,8 @@ impl Fault {
                 Self::Unreachable(format!("it answers {code}: {}", message.escape_debug()))
             }
             Error::Timeout(waited) => Self::silence(waited),
-            Error::Unreachable(cause) | Error::NoCluster(cause) | Error::Kubeconfig(cause) => Self::Unreachable(cause),
+            Error::Unreachable(cause) => Self::Unreachable(cause),
+            other => Self::Unreachable(other.to_string()),
         }
     }
 

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow, bail};
 use rbacd_identity::TrustBundle;
-use rbacd_server::{AGGREGATED_PREFIX, TOKEN_HEADER};
+use rbacd_kube::Relay;
+use rbacd_server::TOKEN_HEADER;
 use reqwest::{ClientBuilder, Method, RequestBuilder, Response, Url, header::HeaderValue, redirect::Policy};
 use tokio::time::timeout;
 
@@ -14,8 +15,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(90);
 pub struct Endpoint {
     http: reqwest::Client,
     base: Url,
-    /// The API server that relays each request, and the path under which it does.
-    relay: Option<(kube::Client, String)>,
+    relay: Option<Relay>,
     token: Option<HeaderValue>,
 }
 
@@ -39,20 +39,9 @@ impl Endpoint {
         Ok(Self { http: builder.no_proxy().redirect(Policy::none()).build()?, base, relay: None, token: None })
     }
 
-    /// The API server neither checks rbacd's certificate nor says who is asking.
-    pub fn through_service_proxy(client: kube::Client, namespace: &str) -> Result<Self> {
-        let path = format!("/api/v1/namespaces/{namespace}/services/https:rbacd:https-status/proxy");
-        Self::relayed(client, namespace, path)
-    }
-
-    /// The API server does both, and keeps the caller's credential to itself.
-    pub fn through_aggregated_api(client: kube::Client, namespace: &str) -> Result<Self> {
-        Self::relayed(client, namespace, AGGREGATED_PREFIX.to_owned())
-    }
-
-    fn relayed(client: kube::Client, namespace: &str, path: String) -> Result<Self> {
+    pub fn relayed(relay: Relay, namespace: &str) -> Result<Self> {
         let base = format!("https://rbacd.{namespace}.svc").parse()?;
-        Ok(Self { relay: Some((client, path)), ..Self::plaintext(base)? })
+        Ok(Self { relay: Some(relay), ..Self::plaintext(base)? })
     }
 
     pub fn with_token(self, token: &str) -> Result<Self> {
@@ -73,7 +62,7 @@ impl Endpoint {
     /// Any status but a success is an error.
     pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
         let response = match &self.relay {
-            Some((client, path)) => timeout(REQUEST_TIMEOUT, relay(client, path, request.build()?)).await?,
+            Some(relay) => timeout(REQUEST_TIMEOUT, send_through(relay, request.build()?)).await?,
             None => request.send().await.map_err(Error::new),
         };
         let response = response.map_err(|cause| {
@@ -96,12 +85,9 @@ impl Endpoint {
     }
 }
 
-async fn relay(client: &kube::Client, path: &str, request: reqwest::Request) -> Result<Response> {
-    let url = request.url();
-    let uri = format!("{path}{}?{}", url.path(), url.query().unwrap_or_default());
+async fn send_through(relay: &Relay, request: reqwest::Request) -> Result<Response> {
     let body = request.body().and_then(reqwest::Body::as_bytes).unwrap_or_default().to_vec();
-    let mut relayed = http::Request::builder().method(request.method()).uri(uri).body(body.into())?;
+    let mut relayed = http::Request::builder().method(request.method()).uri(request.url().as_str()).body(body)?;
     *relayed.headers_mut() = request.headers().clone();
-    let (head, body) = client.send(relayed).await?.into_parts();
-    Ok(http::Response::from_parts(head, body.collect_bytes().await?).into())
+    Ok(relay.send(relayed).await?.into())
 }

@@ -1,25 +1,16 @@
-use std::{collections::BTreeSet, fmt::Debug, process::ExitCode, time::Duration};
+use std::{collections::BTreeSet, process::ExitCode};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Namespace, ServiceAccount};
-use kube::{
-    Api, Client, Resource, ResourceExt,
-    api::{ListParams, PartialObjectMeta},
-};
-use rbacd_audit::{Access, Cluster, Finding, Subject, Writer, check_policies, check_writers, writers, writers_as};
-use rbacd_policy::Name;
-use serde::{Serialize, de::DeserializeOwned};
-use tokio::time::timeout;
+use rbacd_audit::{Access, Finding, Subject, Writer, check_policies, check_writers, writers, writers_as};
+use rbacd_kube::{Cluster, read_access};
+use serde::Serialize;
 
 use crate::{
     diagnostics,
     input::Input,
     output::{self, Format, counted, escape},
 };
-
-const PAGE_SIZE: u32 = 500;
-const PAGE_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -55,7 +46,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let loaded = args.input.load().await?;
     diagnostics::report(&loaded);
     let catalog = args.input.catalog(&loaded);
-    let cluster = if args.input.kube { Some(read_cluster().await?) } else { None };
+    let cluster = if args.input.kube { Some(read_access(&Cluster::infer().await?).await?) } else { None };
     if let Some(cluster) = &cluster
         && let Some(unknown) = args.namespaces.iter().find(|name| !cluster.namespaces.contains(*name))
     {
@@ -78,35 +69,6 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         Format::Text => output::print(describe(&report, args.built_in))?,
     }
     Ok(output::exit_code(!report.findings.is_empty() || loaded.has_errors()))
-}
-
-async fn read_cluster() -> Result<Cluster> {
-    let client = &rbacd_kube::Cluster::infer().await?.client;
-    let (roles, cluster_roles, role_bindings, cluster_role_bindings, accounts, namespaces) = tokio::try_join!(
-        list(client),
-        list(client),
-        list(client),
-        list(client),
-        list::<PartialObjectMeta<ServiceAccount>>(client),
-        list::<PartialObjectMeta<Namespace>>(client),
-    )?;
-    let accounts = accounts.iter().map(|it| Name::new(&it.namespace().unwrap_or_default(), &it.name_any())).collect();
-    let namespaces = namespaces.iter().map(ResourceExt::name_any).collect();
-    Ok(Cluster { roles, cluster_roles, role_bindings, cluster_role_bindings, accounts, namespaces })
-}
-
-async fn list<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned>(client: &Client) -> Result<Vec<K>> {
-    let (api, mut params, mut all) = (Api::all(client.clone()), ListParams::default().limit(PAGE_SIZE), Vec::new());
-    let failure = || format!("cannot list {} in all namespaces, and a partial audit would mislead", K::plural(&()));
-    loop {
-        let page = timeout(PAGE_TIMEOUT, api.list(&params)).await.with_context(failure)?;
-        let page = page.map_err(output::kube_error).with_context(failure)?;
-        all.extend(page.items);
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok(all);
-        }
-    }
 }
 
 fn describe(report: &Report, with_built_in: bool) -> String {

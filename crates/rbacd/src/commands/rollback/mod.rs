@@ -1,17 +1,14 @@
 mod enforcement;
-mod owners;
-mod write;
 
 use std::{collections::BTreeSet, process::ExitCode, time::Duration};
 
 use anyhow::{Context, Error, Result, ensure};
 use enforcement::{Proxies, await_enforcement, count_proxies};
 use rbacd_history::Edit;
-use rbacd_kube::Cluster;
+use rbacd_kube::{Cluster, RollbackWriter};
 use rbacd_server::{HistoryQuestion, RollbackPlan};
 use serde::Serialize;
 use serde_json::Value;
-use write::Writer;
 
 use crate::{
     client::{Client, Server},
@@ -125,17 +122,15 @@ async fn roll_back(args: &Args, client: &Client, plan: &RollbackPlan, report: &m
 }
 
 /// Finds out before the first write whether all of them can be made.
-async fn check(args: &Args, plan: &RollbackPlan, warnings: &mut Vec<String>) -> Result<Writer> {
+async fn check(args: &Args, plan: &RollbackPlan, warnings: &mut Vec<String>) -> Result<RollbackWriter> {
     if let Some(refusal) = &plan.refusal {
         return Err(Error::msg(refusal.clone()));
     }
-    let writer = Writer::new(Cluster::infer().await?.client, &args.namespace);
+    let writer = RollbackWriter::new(Cluster::infer().await?, &args.namespace);
     let mut managed = BTreeSet::new();
     for step in &plan.steps {
-        let object = writer.rehearse(step).await.with_context(|| format!("cannot {}", step.edit))?;
-        managed.extend(
-            owners::owner(&object.metadata).map(|owner| (owner, format!("{} {}", step.edit.kind, step.edit.name))),
-        );
+        let owner = writer.rehearse(step).await.with_context(|| format!("cannot {}", step.edit))?;
+        managed.extend(owner.map(|owner| (owner, format!("{} {}", step.edit.kind, step.edit.name))));
     }
     let warning = |(owner, object)| format!("{owner} manages {object} and may undo this; change it at its source too");
     warnings.extend(managed.into_iter().map(warning));

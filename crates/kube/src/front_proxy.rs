@@ -5,19 +5,17 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use axum::http::HeaderMap;
 use futures::StreamExt;
+use http::HeaderMap;
 use k8s_openapi::api::authentication::v1::UserInfo;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::runtime::{WatchStreamExt, watcher};
-use kube::{Api, Client};
 use percent_encoding::percent_decode_str;
-use rustls::server::danger::ClientCertVerifier;
+use rbacd_identity::{Certificate, ClientRoots, TrustBundle, common_name};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use crate::bundle::TrustBundle;
-use crate::x509::{self, Certificate};
+use crate::Cluster;
 
 const NAMESPACE: &str = "kube-system";
 const CONFIG_MAP: &str = "extension-apiserver-authentication";
@@ -37,10 +35,10 @@ struct Settings {
 }
 
 impl FrontProxy {
-    pub fn watch(client: Client, stop: CancellationToken) -> Self {
+    pub fn watch(cluster: &Cluster, stop: CancellationToken) -> Self {
         let (sender, settings) = watch::channel(None);
+        let api = cluster.namespaced::<ConfigMap>(NAMESPACE);
         tokio::spawn(stop.run_until_cancelled_owned(async move {
-            let api = Api::<ConfigMap>::namespaced(client, NAMESPACE);
             let mut events = pin!(watcher::watch_object(api, CONFIG_MAP).default_backoff());
             while let Some(event) = events.next().await {
                 let data = match event {
@@ -65,14 +63,16 @@ impl FrontProxy {
         self.0.borrow().is_some()
     }
 
-    pub(crate) fn client_verifier(&self) -> Option<Arc<dyn ClientCertVerifier>> {
-        Some(self.0.borrow().as_ref()?.roots.client_verifier())
-    }
-
     /// The user that `headers` name, if `chain` is the API server's. The caller must have proved that it holds its key.
     pub fn user(&self, chain: &[Certificate], headers: &HeaderMap) -> Option<UserInfo> {
         let settings = self.0.borrow().clone()?;
         settings.accepts(chain).then(|| settings.user(headers))?
+    }
+}
+
+impl ClientRoots for FrontProxy {
+    fn roots(&self) -> Option<TrustBundle> {
+        Some(self.0.borrow().as_ref()?.roots.clone())
     }
 }
 
@@ -95,13 +95,9 @@ impl Settings {
     }
 
     fn accepts(&self, chain: &[Certificate]) -> bool {
-        let common_name = || {
-            let leaf = x509::parse(chain.first()?).ok()?;
-            // Of several, Kubernetes takes the last.
-            Some(leaf.subject().iter_common_name().last()?.as_str().ok()?.to_owned())
-        };
         self.roots.verify(chain).is_ok()
-            && (self.names.is_empty() || common_name().is_some_and(|name| self.names.contains(&name)))
+            && (self.names.is_empty()
+                || chain.first().and_then(common_name).is_some_and(|name| self.names.contains(&name)))
     }
 
     fn user(&self, headers: &HeaderMap) -> Option<UserInfo> {

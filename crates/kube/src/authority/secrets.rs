@@ -10,13 +10,14 @@ use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use kube::ResourceExt;
 use kube::api::{ListParams, ObjectMeta, PostParams};
 use kube::runtime::{WatchStreamExt, watcher};
-use kube::{Api, Client, ResourceExt};
-use tokio::time::{Instant, sleep_until, timeout};
+use rbacd_identity::{Ca, CaFiles, Published};
+use tokio::time::{Instant, sleep_until};
 
-use super::published::Published;
-use crate::ca::{Ca, CaFiles};
+use super::published::{CONFIG_MAP, read_published};
+use crate::cluster::{Cluster, Error, ROUTINE, within};
 
 /// In order of precedence.
 const NAMES: [&str; 2] = ["cacerts", "rbacd-ca"];
@@ -25,7 +26,6 @@ const OWN: usize = 1;
 /// People replace a Secret by deleting and creating it. That must not put another signer in force in between.
 const REMOVAL_GRACE: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_secs(2);
-const API_TIMEOUT: Duration = Duration::from_secs(10);
 
 enum Slot {
     Unknown,
@@ -45,7 +45,7 @@ enum Finding {
     "Secret {secret} is missing, and the mesh trusts its root (ConfigMap {published_in}/{map}), so no other takes its \
      place. Restore it, or create `cacerts` with the published root in its bundle. For a new mesh, stop rbacd and \
      delete every ConfigMap {map}",
-    map = Published::CONFIG_MAP
+    map = CONFIG_MAP
 )]
 pub struct Missing {
     secret: String,
@@ -53,7 +53,7 @@ pub struct Missing {
 }
 
 pub struct Secrets {
-    client: Client,
+    cluster: Cluster,
     namespace: String,
     trust_domain: String,
     events: BoxStream<'static, (usize, watcher::Result<Option<Secret>>)>,
@@ -67,14 +67,14 @@ pub struct Secrets {
 }
 
 impl Secrets {
-    pub fn watch(client: Client, namespace: &str, trust_domain: &str) -> Self {
-        let api = Api::namespaced(client.clone(), namespace);
+    pub fn watch(cluster: &Cluster, namespace: &str, trust_domain: &str) -> Self {
+        let api = cluster.namespaced(namespace);
         let watch = |(slot, name)| {
             watcher::watch_object(api.clone(), name).default_backoff().map(move |event| (slot, event)).boxed()
         };
         Self {
             events: stream::select_all(NAMES.into_iter().enumerate().map(watch)).boxed(),
-            client,
+            cluster: cluster.clone(),
             namespace: namespace.to_owned(),
             trust_domain: trust_domain.to_owned(),
             slots: [Slot::Unknown, Slot::Unknown],
@@ -111,7 +111,7 @@ impl Secrets {
         };
         let published = match &self.in_force {
             Some(published) => Some((self.namespace.clone(), published.clone())),
-            None => first_copy(self.client.clone(), &self.namespace).await?,
+            None => first_copy(&self.cluster, &self.namespace).await?,
         };
         let Some((published_in, published)) = published else {
             if own.is_none() {
@@ -183,10 +183,10 @@ impl Secrets {
             data: Some(files.into_iter().map(|(name, content)| (name, ByteString(content))).collect()),
             ..Secret::default()
         };
-        let (api, name) = (Api::namespaced(self.client.clone(), &self.namespace), self.name(OWN));
-        match api.create(&PostParams::default(), &secret).await {
+        let (api, name) = (self.cluster.namespaced(&self.namespace), self.name(OWN));
+        match within(ROUTINE, api.create(&PostParams::default(), &secret)).await {
             Ok(_) => tracing::info!("made a self-signed root in Secret {name}"),
-            Err(kube::Error::Api(status)) if status.is_already_exists() => {}
+            Err(Error::Status { code: 409, .. }) => {}
             Err(error) => tracing::warn!("cannot create Secret {name}: {error}"),
         }
         Ok(())
@@ -204,11 +204,11 @@ fn continues(own: &CaFiles, published: &Published) -> bool {
 }
 
 /// A published bundle and its namespace: rbacd's own, if that has one.
-async fn first_copy(client: Client, own_namespace: &str) -> Result<Option<(String, Published)>> {
-    let (api, name) = (Api::<ConfigMap>::all(client), Published::CONFIG_MAP);
-    let listed = timeout(API_TIMEOUT, api.list(&ListParams::default().fields(&format!("metadata.name={name}")))).await;
+async fn first_copy(cluster: &Cluster, own_namespace: &str) -> Result<Option<(String, Published)>> {
+    let (api, name) = (cluster.all::<ConfigMap>(), CONFIG_MAP);
+    let listed = within(ROUTINE, api.list(&ListParams::default().fields(&format!("metadata.name={name}")))).await;
     let failure = || format!("cannot list the ConfigMaps {name}, to see whether a root is published");
-    let mut copies = listed.with_context(failure)?.with_context(failure)?.items;
+    let mut copies = listed.with_context(failure)?.items;
     copies.sort_by_key(|map| map.namespace().as_deref() != Some(own_namespace));
-    Ok(copies.iter().find_map(|map| Some((map.namespace()?, Published::read(map).ok()?))))
+    Ok(copies.iter().find_map(|map| Some((map.namespace()?, read_published(map).ok()?))))
 }

@@ -1,27 +1,24 @@
 //! Asking Kubernetes whose token this is.
 
-use std::time::Duration;
-
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, TokenReviewStatus, UserInfo};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{ListParams, PostParams};
-use kube::{Api, Client};
+use rbacd_identity::{Reason, Refusal, SpiffeId, TokenHolder, TokenVerifier};
 
-use crate::{Reason, Refusal, SpiffeId};
+use crate::cluster::{Cluster, Error, PROMPT, within};
 
 /// A token for this audience is of no use against the API server, and the API server's are of no use here.
 const AUDIENCE: &str = "rbacd";
 const POD_NAME: &str = "authentication.kubernetes.io/pod-name";
 const POD_UID: &str = "authentication.kubernetes.io/pod-uid";
-const API_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The user that a bearer token stands for. Without `audience`, it must be a token for the API server itself.
-pub async fn review_token(client: &Client, token: &str, audience: Option<&str>) -> Result<UserInfo, Refusal> {
+pub async fn review_token(cluster: &Cluster, token: &str, audience: Option<&str>) -> Result<UserInfo, Refusal> {
     if token.is_empty() {
         return Err(Refusal::new(Reason::NoToken, "the request has no bearer token"));
     }
     let spec = TokenReviewSpec { token: Some(token.to_owned()), audiences: audience.map(|one| vec![one.to_owned()]) };
-    let (api, review) = (Api::all(client.clone()), TokenReview { spec, ..TokenReview::default() });
+    let (api, review) = (cluster.all(), TokenReview { spec, ..TokenReview::default() });
     let answer: TokenReview = ask("review the token", api.create(&PostParams::default(), &review)).await?;
     verdict(answer.status.unwrap_or_default(), audience)
 }
@@ -54,40 +51,36 @@ fn revoked() -> Refusal {
     Refusal::new(Reason::RevokedToken, "the token's Pod or ServiceAccount was deleted or replaced")
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct Holder {
-    pub id: SpiffeId,
-    /// If the token is bound to a Pod.
-    pub pod_uid: Option<String>,
-}
-
-/// Whom a token for rbacd's audience belongs to.
-pub(crate) async fn identify(client: &Client, token: &str, trust_domain: &str) -> Result<Holder, Refusal> {
-    let user = review_token(client, token, Some(AUDIENCE)).await?;
-    let account =
-        user.username.as_deref().and_then(|name| name.strip_prefix("system:serviceaccount:")?.split_once(':'));
-    let id = account.and_then(|(namespace, name)| SpiffeId::new(trust_domain, namespace, name).ok());
-    let id = id.ok_or_else(|| Refusal::new(Reason::InvalidToken, "the token is not a ServiceAccount's"))?;
-    let extra = |key| user.extra.as_ref()?.get(key)?.first();
-    // TokenReview remembers a success for ten seconds, so the Pod is looked up as well.
-    if let Some(name) = extra(POD_NAME) {
-        let pods = Api::<Pod>::namespaced(client.clone(), id.namespace());
-        // A list by name is as current as a `get`, and needs no permission beyond those for watching.
-        let by_name = ListParams::default().fields(&format!("metadata.name={name}"));
-        let found = ask("look up the token's Pod", pods.list_metadata(&by_name)).await?;
-        if !found.iter().any(|pod| pod.metadata.uid.as_ref() == extra(POD_UID)) {
-            return Err(revoked());
+#[async_trait::async_trait]
+impl TokenVerifier for Cluster {
+    async fn identify(&self, token: &str, trust_domain: &str) -> Result<TokenHolder, Refusal> {
+        let user = review_token(self, token, Some(AUDIENCE)).await?;
+        let account =
+            user.username.as_deref().and_then(|name| name.strip_prefix("system:serviceaccount:")?.split_once(':'));
+        let id = account.and_then(|(namespace, name)| SpiffeId::new(trust_domain, namespace, name).ok());
+        let id = id.ok_or_else(|| Refusal::new(Reason::InvalidToken, "the token is not a ServiceAccount's"))?;
+        let extra = |key| user.extra.as_ref()?.get(key)?.first();
+        // TokenReview remembers a success for ten seconds, so the Pod is looked up as well.
+        if let Some(name) = extra(POD_NAME) {
+            let pods = self.namespaced::<Pod>(id.namespace());
+            // A list by name is as current as a `get`, and needs no permission beyond those for watching.
+            let by_name = ListParams::default().fields(&format!("metadata.name={name}"));
+            let found = ask("look up the token's Pod", pods.list_metadata(&by_name)).await?;
+            if !found.iter().any(|pod| pod.metadata.uid.as_ref() == extra(POD_UID)) {
+                return Err(revoked());
+            }
         }
+        Ok(TokenHolder { id, pod_uid: extra(POD_UID).cloned() })
     }
-    Ok(Holder { id, pod_uid: extra(POD_UID).cloned() })
 }
 
 async fn ask<T>(purpose: &str, request: impl Future<Output = kube::Result<T>>) -> Result<T, Refusal> {
-    let cause = match tokio::time::timeout(API_TIMEOUT, request).await {
-        Ok(Ok(answer)) => return Ok(answer),
-        Ok(Err(kube::Error::Api(status))) => format!("it answered {} {}", status.code, status.reason),
-        Ok(Err(_)) => "it cannot be reached".to_owned(),
-        Err(_) => "it did not answer in time".to_owned(),
+    // Not its message, which may quote the token.
+    let cause = match within(PROMPT, request).await {
+        Ok(answer) => return Ok(answer),
+        Err(Error::Status { code, reason, .. }) => format!("it answered {code} {reason}"),
+        Err(Error::Timeout(_)) => "it did not answer in time".to_owned(),
+        Err(_) => "it cannot be reached".to_owned(),
     };
     Err(Refusal::new(Reason::Unavailable, format!("rbacd could not have Kubernetes {purpose}: {cause}")))
 }

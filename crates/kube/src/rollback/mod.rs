@@ -1,39 +1,63 @@
 //! The steps of a rollback as requests to Kubernetes, under the caller's own credentials.
 
-use std::time::Duration;
+mod owners;
 
-use anyhow::{Context, Result, bail, ensure};
 use kube::{
-    Api, Client, ResourceExt,
+    Api, ResourceExt,
     api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, PostParams, Preconditions},
 };
 use rbacd_history::{Resource, Step};
 use rbacd_policy::DRY_RUN;
 use serde_json::json;
-use tokio::time::timeout;
 
-use crate::output::kube_error;
+use crate::cluster::{Cluster, Error, PATIENT, within};
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 /// Half of what Kubernetes allows for all of an object's annotations.
 const MAX_LAST_APPLIED_BYTES: usize = 128 * 1024;
 /// A write loses to each update of the object's status that comes between reading and writing it.
 const ATTEMPTS: usize = 5;
-const STEP_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub struct Writer {
-    client: Client,
+#[derive(Debug, thiserror::Error)]
+pub enum RollbackError {
+    #[error("Kubernetes did not answer, so check whether the write was made")]
+    NoAnswer,
+    #[error(transparent)]
+    Kubernetes(Error),
+    #[error("it is no longer as rbacd saw it; try again, and check that the kubeconfig names rbacd's cluster")]
+    Changed,
+    #[error("it has finalizers, so it would stay in force for an unknown time")]
+    Finalizers,
+    #[error("rbacd's plan says nothing about it")]
+    EmptyStep,
+    #[error("the API server or an admission webhook alters its spec")]
+    Altered,
+    #[error(transparent)]
+    Encoding(#[from] serde_json::Error),
+}
+
+async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    within(PATIENT, request).await.map_err(|error| match error {
+        Error::Timeout(_) => RollbackError::NoAnswer,
+        error => RollbackError::Kubernetes(error),
+    })
+}
+
+type Result<T> = std::result::Result<T, RollbackError>;
+
+pub struct RollbackWriter {
+    cluster: Cluster,
     namespace: String,
 }
 
-impl Writer {
-    pub fn new(client: Client, namespace: &str) -> Self {
-        Self { client, namespace: namespace.to_owned() }
+impl RollbackWriter {
+    pub fn new(cluster: Cluster, namespace: &str) -> Self {
+        Self { cluster, namespace: namespace.to_owned() }
     }
 
-    /// Has the API server check the write without making it. Returns the object that the step is about.
-    pub async fn rehearse(&self, step: &Step) -> Result<DynamicObject> {
-        self.take(step, true).await
+    /// Has the API server check the write without making it. Returns the tool that manages the object, if one does.
+    pub async fn rehearse(&self, step: &Step) -> Result<Option<String>> {
+        Ok(owners::owner(&self.take(step, true).await?.metadata))
     }
 
     pub async fn write(&self, step: &Step) -> Result<()> {
@@ -41,53 +65,44 @@ impl Writer {
     }
 
     async fn take(&self, step: &Step, dry_run: bool) -> Result<DynamicObject> {
-        let mut attempts = 1;
-        loop {
-            let outcome = timeout(STEP_TIMEOUT, self.attempt(step, dry_run)).await;
-            match outcome
-                .context("Kubernetes did not answer, so check whether the write was made")?
-                .map_err(anyhow::Error::downcast)
-            {
-                Ok(object) => return Ok(object),
-                Err(Ok(kube::Error::Api(status))) if status.reason == "Conflict" && attempts < ATTEMPTS => {
-                    attempts += 1
-                }
-                Err(Ok(error)) => return Err(kube_error(error)),
-                Err(Err(error)) => return Err(error),
+        for _ in 1..ATTEMPTS {
+            match self.attempt(step, dry_run).await {
+                Err(RollbackError::Kubernetes(Error::Status { reason, .. })) if reason == "Conflict" => {}
+                result => return result,
             }
         }
+        self.attempt(step, dry_run).await
     }
 
     async fn attempt(&self, Step { edit, before, after }: &Step, dry_run: bool) -> Result<DynamicObject> {
         let kind = GroupVersionKind::gvk("security.istio.io", "v1", &edit.kind.to_string());
         let resource = ApiResource::from_gvk_with_plural(&kind, edit.kind.plural());
-        let api: Api<DynamicObject> = Api::namespaced_with(self.client.clone(), &self.namespace, &resource);
+        let api: Api<DynamicObject> = Api::namespaced_with(self.cluster.client.clone(), &self.namespace, &resource);
         let live = match before {
             Some(before) => {
-                let live = api.get_opt(&edit.name).await?.filter(|live| is_as(live, before));
-                Some(live.context(
-                    "it is no longer as rbacd saw it; try again, and check that the kubeconfig names rbacd's cluster",
-                )?)
+                let live = call(api.get_opt(&edit.name)).await?.filter(|live| is_as(live, before));
+                Some(live.ok_or(RollbackError::Changed)?)
             }
             None => None,
         };
         let params = PostParams { dry_run, field_manager: Some("rbacd-rollback".to_owned()) };
         let (stored, after) = match (live, after) {
-            (Some(live), Some(after)) => (api.replace(&edit.name, &params, &updated(live, after)?).await?, after),
-            (None, Some(after)) => (api.create(&params, &self.created(after, resource.api_version)?).await?, after),
+            (Some(live), Some(after)) => (call(api.replace(&edit.name, &params, &updated(live, after)?)).await?, after),
+            (None, Some(after)) => {
+                (call(api.create(&params, &self.created(after, resource.api_version)?)).await?, after)
+            }
             (Some(live), None) => {
-                ensure!(
-                    live.finalizers().is_empty(),
-                    "it has finalizers, so it would stay in force for an unknown time"
-                );
+                if !live.finalizers().is_empty() {
+                    return Err(RollbackError::Finalizers);
+                }
                 let preconditions = Some(Preconditions { resource_version: live.resource_version(), uid: live.uid() });
-                api.delete(&edit.name, &DeleteParams { dry_run, preconditions, ..DeleteParams::default() }).await?;
+                call(api.delete(&edit.name, &DeleteParams { dry_run, preconditions, ..DeleteParams::default() }))
+                    .await?;
                 return Ok(live);
             }
-            (None, None) => bail!("rbacd's plan says nothing about it"),
+            (None, None) => return Err(RollbackError::EmptyStep),
         };
-        ensure!(is_as(&stored, after), "the API server or an admission webhook alters its spec");
-        Ok(stored)
+        if is_as(&stored, after) { Ok(stored) } else { Err(RollbackError::Altered) }
     }
 
     fn created(&self, resource: &Resource, api_version: String) -> Result<DynamicObject> {

@@ -13,7 +13,8 @@ use rbacd_testkit::{Ca, Client, Folder, Identity, Kube, Loopback, Request, event
 use serde_json::json;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
+
+use super::{publish_trust_bundle, start_authority};
 
 const HOME: &str = "istio-system";
 const HOUR: Duration = Duration::from_hours(1);
@@ -40,7 +41,7 @@ items:
 
 struct Cluster {
     kube: Kube,
-    client: kube::Client,
+    account: crate::Cluster,
     domains: watch::Sender<TrustDomains>,
     metrics: CaMetrics,
 }
@@ -54,12 +55,19 @@ impl Cluster {
         let mut config = kube::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await.unwrap();
         config.proxy_url = None;
         let domains = watch::Sender::new(TrustDomains { own: "cluster.local".into(), aliases: vec!["alias".into()] });
-        Self { kube, client: config.try_into().unwrap(), domains, metrics: CaMetrics::default() }
+        Self { kube, account: crate::Cluster::of(config).unwrap(), domains, metrics: CaMetrics::default() }
     }
 
     async fn authority(&self, namespace: &str, metrics: CaMetrics) -> anyhow::Result<Authority> {
-        let (client, domains) = (self.client.clone(), self.domains.subscribe());
-        in_time("the CA", Authority::start(client, namespace, domains, metrics, CancellationToken::new())).await
+        let start = start_authority(&self.account, namespace, self.domains.subscribe(), metrics, Default::default());
+        in_time("the CA", start).await
+    }
+
+    /// With its metrics in `self.metrics`.
+    async fn publishing_authority(&self) -> Authority {
+        let authority = self.authority(HOME, self.metrics.clone()).await.unwrap();
+        tokio::spawn(publish_trust_bundle(self.account.clone(), HOME.to_owned(), authority.published()));
+        authority
     }
 
     async fn kubectl(&self, line: &str) -> String {
@@ -130,26 +138,36 @@ async fn serve(authority: &Authority) -> SocketAddr {
     address
 }
 
+/// A cluster whose CA is an operator's, with that CA's folder and root.
+async fn with_cacerts() -> (Cluster, Folder, String) {
+    let (cluster, (ca, root)) = (Cluster::start().await, new_root());
+    cluster.put_cacerts(ca.path(), &root).await;
+    (cluster, ca, root)
+}
+
+fn client(identity: Identity) -> Client {
+    Client::mtls(&identity).alpn(&["http/1.1"])
+}
+
 #[tokio::test]
-async fn the_ca_follows_its_secrets() {
+async fn replicas_agree_on_one_root_until_the_operator_brings_one() {
     let cluster = Cluster::start().await;
-    an_unreadable_secret_is_left_alone(&cluster).await;
-
-    let metrics = [cluster.metrics.clone(), CaMetrics::default(), CaMetrics::default(), CaMetrics::default()];
-    let replicas =
-        futures::future::try_join_all(metrics.map(|metrics| cluster.authority(HOME, metrics))).await.unwrap();
+    let replicas = futures::future::join_all([(); 4].map(|()| cluster.publishing_authority())).await;
     let own_root = replicas[0].trust_bundle().borrow().clone();
-    assert!(replicas.iter().all(|replica| *replica.trust_bundle().borrow() == own_root), "replicas agree on one root");
-
-    replicas[..2].iter().for_each(Authority::publish_trust_bundle);
-    let namespaces = the_bundle_goes_where_it_is_needed(&cluster, &own_root).await;
+    assert!(replicas.iter().all(|replica| *replica.trust_bundle().borrow() == own_root));
+    cluster.wait_published(&[HOME], &own_root).await;
 
     let (operators, operators_root) = new_root();
     cluster.put_cacerts(operators.path(), &operators_root).await;
-    cluster.wait_published(&namespaces, &operators_root).await;
+    cluster.wait_published(&[HOME], &operators_root).await;
+}
 
-    // Neither a broken Secret nor the gap between deleting and creating one changes the root.
-    let mut bundle = replicas[0].trust_bundle();
+#[tokio::test]
+async fn neither_a_broken_secret_nor_its_replacement_changes_the_root() {
+    let cluster = Cluster::start().await;
+    let mut bundle = cluster.publishing_authority().await.trust_bundle();
+    let (own_root, (operators, operators_root)) = (bundle.borrow().clone(), new_root());
+    cluster.put_cacerts(operators.path(), &operators_root).await;
     in_time("the operator's root", bundle.wait_for(|pem| *pem == operators_root)).await.unwrap();
     cluster.put_cacerts(operators.path(), &own_root).await;
     wait_metric(&cluster, "ca_secret_usable 0").await;
@@ -157,16 +175,13 @@ async fn the_ca_follows_its_secrets() {
     cluster.put_cacerts(operators.path(), &operators_root).await;
     wait_metric(&cluster, "ca_secret_usable 1").await;
     assert!(!bundle.has_changed().unwrap());
-
-    connections_last_as_long_as_trust(&cluster, &replicas[0], &operators, &operators_root).await;
 }
 
 #[tokio::test]
 async fn a_removed_alias_ends_its_connections_and_no_others() {
-    let (cluster, (ca, root)) = (Cluster::start().await, new_root());
-    cluster.put_cacerts(ca.path(), &root).await;
+    let (cluster, ca, root) = with_cacerts().await;
     let address = serve(&cluster.authority(HOME, CaMetrics::default()).await.unwrap()).await;
-    let client = |domain| Client::mtls(&issue(&ca, domain, HOUR, &root)).alpn(&["http/1.1"]);
+    let client = |domain| client(issue(&ca, domain, HOUR, &root));
     let (mut of_alias, mut own) = (client("alias").http1(address).await, client("cluster.local").http1(address).await);
     assert_eq!(of_alias.get("/").await.status(), Some(200));
 
@@ -177,7 +192,9 @@ async fn a_removed_alias_ends_its_connections_and_no_others() {
     assert_eq!(own.get("/").await.status(), Some(200));
 }
 
-async fn an_unreadable_secret_is_left_alone(cluster: &Cluster) {
+#[tokio::test]
+async fn an_unreadable_secret_is_left_alone() {
+    let cluster = Cluster::start().await;
     cluster.kubectl("create secret generic rbacd-ca -n default --from-literal=format=2").await;
     let before = cluster.kubectl("get secret rbacd-ca -n default -o json").await;
     let error =
@@ -186,7 +203,10 @@ async fn an_unreadable_secret_is_left_alone(cluster: &Cluster) {
     assert_eq!(cluster.kubectl("get secret rbacd-ca -n default -o json").await, before);
 }
 
-async fn the_bundle_goes_where_it_is_needed(cluster: &Cluster, root: &str) -> [&'static str; 4] {
+#[tokio::test]
+async fn the_bundle_goes_where_it_is_needed_and_follows_the_root() {
+    let (cluster, _, root) = &with_cacerts().await;
+    cluster.publishing_authority().await;
     cluster.wait_published(&[HOME], root).await;
     let namespace =
         |name, labels| json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}});
@@ -204,13 +224,17 @@ async fn the_bundle_goes_where_it_is_needed(cluster: &Cluster, root: &str) -> [&
     cluster.kubectl("delete configmap rbacd-root-cert -n labelled").await;
     cluster.kubectl(r#"patch configmap rbacd-root-cert -n revised -p {"data":{"root-cert.pem":"edited"}}"#).await;
     cluster.wait_published(&namespaces, root).await;
-    namespaces
+
+    let (next, next_root) = new_root();
+    cluster.put_cacerts(next.path(), &next_root).await;
+    cluster.wait_published(&namespaces, &next_root).await;
 }
 
-async fn connections_last_as_long_as_trust(cluster: &Cluster, authority: &Authority, ca: &Folder, root: &str) {
-    let address = serve(authority).await;
+#[tokio::test]
+async fn only_workloads_of_the_mesh_are_identified() {
+    let (cluster, ca, root) = &with_cacerts().await;
+    let address = serve(&cluster.publishing_authority().await).await;
     let _never_speaks = TcpStream::connect(address).await.unwrap();
-    let client = |identity: Identity| Client::mtls(&identity).alpn(&["http/1.1"]);
     let of_alias = client(issue(ca, "alias", HOUR, root));
     assert_eq!(of_alias.get(address, "/").await.body(), "spiffe://alias/ns/shop/sa/orders");
 
@@ -219,7 +243,13 @@ async fn connections_last_as_long_as_trust(cluster: &Cluster, authority: &Author
         assert_eq!(client(stranger).get(address, "/").await.status(), None);
     }
     wait_metric(cluster, r#"identity_refusals_total{reason="foreign_certificate"} 2"#).await;
+}
 
+#[tokio::test]
+async fn connections_last_as_long_as_trust() {
+    let (cluster, ca, root) = &with_cacerts().await;
+    let address = serve(&cluster.publishing_authority().await).await;
+    let of_alias = client(issue(ca, "alias", HOUR, root));
     let (get, brief) = (Request::get("/"), client(issue(ca, "cluster.local", Duration::from_secs(4), root)));
     let (mut expiring, mut lasting) = (brief.http1(address).await, of_alias.http1(address).await);
     assert_eq!(expiring.send(&get).await.status(), Some(200));
