@@ -64,11 +64,3 @@ pub fn counted(count: usize, noun: &str) -> String {
 pub fn exit_code(found_fault: bool) -> ExitCode {
     if found_fault { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }
-
-/// The API server's own sentence, without the dump of its whole answer.
-pub fn kube_error(error: kube::Error) -> anyhow::Error {
-    match error {
-        kube::Error::Api(status) => anyhow::Error::msg(status.message),
-        other => anyhow::Error::msg(anyhow::Error::new(other).root_cause().to_string()),
-    }
-}

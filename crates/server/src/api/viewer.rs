@@ -18,8 +18,8 @@ use axum::{
     response::Response,
 };
 use futures::{StreamExt, TryStreamExt, stream};
-use rbacd_identity::{FrontProxy, Reason, Refusal, TlsPeer};
-use rbacd_kube::{Reviews, User};
+use rbacd_identity::{Reason, Refusal, TlsPeer};
+use rbacd_kube::{FrontProxy, Reviews, User};
 
 use super::ApiError;
 use crate::{

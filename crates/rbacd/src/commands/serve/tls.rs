@@ -4,8 +4,8 @@ use std::{net::SocketAddr, num::NonZeroUsize, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures::TryFutureExt;
-use rbacd_identity::{Authority, CaMetrics, FrontProxy, TlsListener};
-use rbacd_kube::{Aggregation, Cluster, keep_ca_bundle};
+use rbacd_identity::{CaMetrics, TlsListener};
+use rbacd_kube::{Aggregation, Cluster, FrontProxy, keep_ca_bundle, publish_trust_bundle, start_authority};
 use rbacd_server::{Control, TlsAdsOptions, serve_tls_ads, serve_tls_api, serve_webhooks};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -52,16 +52,9 @@ impl Args {
         Ok(Some(async move {
             let metrics = CaMetrics::default();
             control.register_metrics_of(&metrics);
-            let front_proxy = api.as_ref().map(|_| FrontProxy::watch(cluster.client.clone(), stop.clone()));
+            let front_proxy = api.as_ref().map(|_| FrontProxy::watch(&cluster, stop.clone()));
             let load = async {
-                Authority::start(
-                    cluster.client.clone(),
-                    &namespace,
-                    control.trust_domains().await,
-                    metrics,
-                    stop.clone(),
-                )
-                .await
+                start_authority(&cluster, &namespace, control.trust_domains().await, metrics, stop.clone()).await
             };
             let Some(loaded) = stop.run_until_cancelled(load).await.filter(|_| !stop.is_cancelled()) else {
                 return Ok(());
@@ -71,7 +64,8 @@ impl Args {
             let names: Vec<String> = self.server_names.into_iter().chain(advertised).collect();
             let certificate = authority.serving_certificate(&names)?;
             control.follow_trust(authority.published());
-            authority.publish_trust_bundle();
+            let publishing = publish_trust_bundle(cluster.clone(), namespace.clone(), authority.published());
+            tokio::spawn(stop.clone().run_until_cancelled_owned(publishing));
             tracing::info!(xds = %ads.local_addr()?, "listening with TLS");
             drop(starting);
 
