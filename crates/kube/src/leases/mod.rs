@@ -4,6 +4,8 @@
 
 mod member;
 mod roster;
+#[cfg(test)]
+mod tests;
 
 use std::{pin::pin, time::Duration};
 
@@ -63,28 +65,14 @@ pub fn hold_leases(
     stop: CancellationToken,
 ) -> impl Future<Output = ()> + use<> {
     others.send_replace(None);
-    let own_lease = format!("rbacd-replica-{}", &fingerprint(&own.name)[..16]);
-    let mut candidate = Candidate {
-        api: cluster.namespaced(namespace),
-        namespace: namespace.to_owned(),
-        roster: Roster::new(own_lease.clone()),
-        own,
-        own_lease,
-        streams,
-        others,
-        leading,
-        term_ends: None,
-        write_fault: None,
-        watch_fault: None,
-    };
+    let mut candidate = Candidate::new(cluster, namespace, own, others, leading);
     async move {
-        stop.run_until_cancelled(candidate.run(ready)).await;
+        stop.run_until_cancelled(candidate.run(ready, streams)).await;
         candidate.leave().await;
     }
 }
 
 struct Candidate {
-    streams: Box<dyn Fn() -> usize + Send + Sync>,
     others: watch::Sender<Option<Vec<Member>>>,
     leading: watch::Sender<bool>,
     api: Api<Lease>,
@@ -105,7 +93,21 @@ enum Fault {
 }
 
 impl Candidate {
-    async fn run(&mut self, mut ready: BoxFuture<'static, ()>) {
+    fn new(
+        cluster: &Cluster,
+        namespace: &str,
+        own: Member,
+        others: watch::Sender<Option<Vec<Member>>>,
+        leading: watch::Sender<bool>,
+    ) -> Self {
+        let own_lease = format!("rbacd-replica-{}", &fingerprint(&own.name)[..16]);
+        let (api, namespace, roster) =
+            (cluster.namespaced(namespace), namespace.to_owned(), Roster::new(own_lease.clone()));
+        let (term_ends, write_fault, watch_fault) = (None, None, None);
+        Self { others, leading, api, namespace, own, own_lease, roster, term_ends, write_fault, watch_fault }
+    }
+
+    async fn run(&mut self, mut ready: BoxFuture<'static, ()>, streams: impl Fn() -> usize) {
         let config = watcher::Config::default().labels(LEASE_LABEL).timeout(30);
         let mut events = pin!(watcher(self.api.clone(), config).default_backoff());
         let mut ticks = interval(RENEWAL_INTERVAL);
@@ -115,27 +117,25 @@ impl Candidate {
             tokio::select! {
                 _ = ticks.tick() => {
                     is_tick = true;
-                    self.announce().await;
+                    self.announce(streams()).await;
                 }
                 () = &mut ready, if !self.own.ready => {
                     self.own.ready = true;
-                    self.announce().await;
+                    self.announce(streams()).await;
                 }
-                Some(event) = events.next() => self.observe(event),
+                Some(event) = events.next() => self.observe(event, Instant::now()),
             }
-            if self.roster.is_listed && self.write_fault.is_none() {
-                self.stand(is_tick).await;
-            }
-            self.publish();
+            self.stand(is_tick, Instant::now()).await;
+            self.publish(Instant::now());
         }
     }
 
-    fn observe(&mut self, event: watcher::Result<watcher::Event<Lease>>) {
+    fn observe(&mut self, event: watcher::Result<watcher::Event<Lease>>, now: Instant) {
         match event {
-            Ok(watcher::Event::Init) => self.roster.observe(watcher::Event::Init),
+            Ok(watcher::Event::Init) => self.roster.observe(watcher::Event::Init, now),
             Ok(event) => {
                 self.watch_fault = None;
-                self.roster.observe(event);
+                self.roster.observe(event, now);
             }
             Err(watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error)) => {
                 self.watch_fault = Some(self.report(&error.into(), self.watch_fault.as_ref()));
@@ -156,20 +156,20 @@ impl Candidate {
         fault
     }
 
-    fn publish(&self) {
+    fn publish(&self, now: Instant) {
         let is_refused = [&self.write_fault, &self.watch_fault].contains(&&Some(Fault::Refused));
         let is_alone = is_refused && !self.own.advertised;
         let peers = self.roster.others().filter(|other| other.advertised == self.own.advertised && !is_alone);
         let others = (self.roster.is_listed || is_alone).then(|| peers.collect());
         self.others.send_if_modified(|current| std::mem::replace(current, others) != *current);
-        let leads = is_alone || self.term_ends.is_some_and(|end| Instant::now() < end);
+        let leads = is_alone || self.term_ends.is_some_and(|end| now < end);
         if self.leading.send_if_modified(|current| std::mem::replace(current, leads) != leads) {
             tracing::info!("this replica {} the leader", if leads { "is" } else { "is no longer" });
         }
     }
 
-    async fn announce(&mut self) {
-        self.own.streams = (self.streams)();
+    async fn announce(&mut self, streams: usize) {
+        self.own.streams = streams;
         let mut lease = self.lease(&self.own_lease, "replica");
         lease.annotations_mut().insert(ANNOTATION.to_owned(), serde_json::json!(self.own).to_string());
         let (params, patch) = (PatchParams::apply("rbacd").force(), Patch::Apply(lease));
@@ -178,7 +178,10 @@ impl Candidate {
     }
 
     /// Takes the leader's Lease if it is free, and on a tick renews it.
-    async fn stand(&mut self, is_tick: bool) {
+    async fn stand(&mut self, is_tick: bool, now: Instant) {
+        if !self.roster.is_listed || self.write_fault.is_some() {
+            return;
+        }
         let (current, holder) = self.roster.get(LEADER_LEASE).unzip();
         let is_own = holder.flatten() == Some(&self.own.name);
         // A server that someone starts beside an installation knows none of that installation's proxies.
@@ -190,7 +193,7 @@ impl Candidate {
         if is_own && self.term_ends.is_some() && !is_tick {
             return;
         }
-        let (mut lease, asked_at) = (self.lease(LEADER_LEASE, "leader"), Instant::now());
+        let mut lease = self.lease(LEADER_LEASE, "leader");
         lease.metadata.resource_version = current.and_then(ResourceExt::resource_version);
         let written = match current {
             Some(_) => within(URGENT, self.api.replace(LEADER_LEASE, &PostParams::default(), &lease)).await,
@@ -198,7 +201,7 @@ impl Candidate {
         };
         match written {
             Ok(lease) => {
-                self.term_ends = Some(asked_at + TERM);
+                self.term_ends = Some(now + TERM);
                 self.roster.put(lease);
             }
             Err(Error::Status { code: 409, .. }) => return,

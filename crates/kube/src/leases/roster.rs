@@ -32,7 +32,7 @@ impl Roster {
         Self { own_lease, leases: BTreeMap::new(), relisted: Vec::new(), last_beat: None, is_listed: false }
     }
 
-    pub fn observe(&mut self, event: Event<Lease>) {
+    pub fn observe(&mut self, event: Event<Lease>, now: Instant) {
         match event {
             Event::Init => self.relisted.clear(),
             Event::InitApply(lease) => {
@@ -44,9 +44,9 @@ impl Roster {
                 self.is_listed = true;
             }
             Event::Apply(lease) => {
-                let is_due = self.last_beat.is_none_or(|last| last.elapsed() > RENEWAL_INTERVAL / 2);
+                let is_due = self.last_beat.is_none_or(|last| now - last > RENEWAL_INTERVAL / 2);
                 if lease.name_any() == self.own_lease && is_due {
-                    self.last_beat = Some(Instant::now());
+                    self.last_beat = Some(now);
                     self.leases.values_mut().for_each(|(_, missed)| *missed = missed.saturating_add(1));
                 }
                 self.put(lease);

@@ -1,4 +1,4 @@
-//! One story on a real API server, from an empty cluster to an outage.
+//! The source on a real API server.
 
 use std::path::{Path, PathBuf};
 
@@ -24,6 +24,10 @@ const STRICT: &str = "apiVersion: security.istio.io/v1
 kind: PeerAuthentication
 metadata: {name: strict, namespace: shop}
 spec: {mtls: {mode: STRICT}}";
+const MACHINE: &str = "apiVersion: networking.istio.io/v1alpha3
+kind: WorkloadEntry
+metadata: {name: machine, namespace: shop}
+spec: {address: 10.0.0.1, labels: {app: legacy}}";
 
 async fn client(kubeconfig: &Path) -> Cluster {
     let kubeconfig = Kubeconfig::read_from(kubeconfig).unwrap();
@@ -34,34 +38,13 @@ fn options(mesh_config: Option<PathBuf>) -> KubeOptions {
     KubeOptions { mesh_config, mesh_config_map: None }
 }
 
-struct Story {
+struct Watched {
     kube: Kube,
     admin: Cluster,
     /// Has only the permissions that `grant` gives.
     account: Cluster,
     source: ClusterWatch,
     seen: Recorder,
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn a_cluster_is_followed_through_faults_and_outages() {
-    let kube = Kube::start().await;
-    kube.create_service_account("istio-system", "rbacd").await;
-    kube.create_pod(&Pod::new("shop", "orders").label("app", "orders")).await;
-    let admin = client(kube.kubeconfig()).await;
-    let account = client(&kube.kubeconfig_for("istio-system", "rbacd").await).await;
-    let seen = Recorder::default();
-    let source = ClusterWatch::start(&account, options(None), seen.sink(), CancellationToken::new()).unwrap();
-    let mut story = Story { kube, admin, account, source, seen };
-
-    story.nothing_loads_until_all_can_be_read().await;
-    story.catch_up_sees_each_write_and_deletion().await;
-    story.an_unreadable_object_fails_closed_and_stops_no_other().await;
-    story.crds_that_come_later_are_picked_up().await;
-    story.the_mesh_configuration_is_never_guessed().await;
-    story.a_mesh_configuration_file_wins_and_long_lists_are_whole().await;
-    story.outages_and_lost_permissions_keep_the_last_state().await;
-    story.a_deleted_crd_leaves_none_of_its_kind().await;
 }
 
 async fn install(kube: &Kube, crds: &[Value]) {
@@ -102,7 +85,30 @@ async fn a_crd_from_before_v1_is_not_taken_for_a_kind_without_objects() {
     assert!(seen.states().is_empty());
 }
 
-impl Story {
+impl Watched {
+    /// A source that has no permission yet, on a cluster with one Pod and no CRD.
+    async fn start() -> Self {
+        let kube = Kube::start().await;
+        kube.create_service_account("istio-system", "rbacd").await;
+        kube.create_pod(&Pod::new("shop", "orders").label("app", "orders")).await;
+        let admin = client(kube.kubeconfig()).await;
+        let account = client(&kube.kubeconfig_for("istio-system", "rbacd").await).await;
+        let seen = Recorder::default();
+        let source = ClusterWatch::start(&account, options(None), seen.sink(), CancellationToken::new()).unwrap();
+        Self { kube, admin, account, source, seen }
+    }
+
+    /// Healthy, with policy `a` and the trust domain `one.example`.
+    async fn loaded(crds: &[Value]) -> Self {
+        let watched = Self::start().await;
+        install(&watched.kube, crds).await;
+        watched.kube.apply(&policy("a", 1)).await;
+        watched.set_mesh("mesh", "trustDomain: one.example").await;
+        watched.grant(&["list", "watch"], "").await;
+        health_becomes(&watched.source, Healthy, "").await;
+        watched
+    }
+
     async fn grant(&self, verbs: &[&str], without: &str) {
         let rule = |group: &str, resources: &str| {
             let resources: Vec<_> = resources.split(' ').filter(|resource| *resource != without).collect();
@@ -150,170 +156,187 @@ impl Story {
         self.source.catch_up(&[]).await.unwrap();
         self.seen.catalog()
     }
+}
 
-    async fn nothing_loads_until_all_can_be_read(&self) {
-        health_becomes(&self.source, Invalid, "no permission to list pods").await;
-        self.grant(&["list"], "").await;
-        health_becomes(&self.source, Invalid, "no permission to watch pods").await;
-        health_becomes(&self.source, Invalid, "the CRD authorizationpolicies.security.istio.io is not").await;
-        let refusal = read_cluster(&self.account, &options(None)).await.unwrap_err().to_string();
-        assert!(refusal.contains("the CRD authorizationpolicies"), "{refusal}");
+#[tokio::test]
+async fn nothing_loads_until_all_can_be_read() {
+    let watched = Watched::start().await;
+    health_becomes(&watched.source, Invalid, "no permission to list pods").await;
+    watched.grant(&["list"], "").await;
+    health_becomes(&watched.source, Invalid, "no permission to watch pods").await;
+    health_becomes(&watched.source, Invalid, "the CRD authorizationpolicies.security.istio.io is not").await;
+    let refusal = read_cluster(&watched.account, &options(None)).await.unwrap_err().to_string();
+    assert!(refusal.contains("the CRD authorizationpolicies"), "{refusal}");
 
-        install(&self.kube, &shipped()[..1]).await;
-        self.kube.apply(&policy("a", 1).replace("/v1", "/v1beta1")).await;
-        self.set_mesh("mesh", "trustDomain: [").await;
-        self.grant(&["list", "watch"], "istio").await;
-        health_becomes(&self.source, Invalid, "no permission to list configmaps (istio-system/istio)").await;
-        self.grant(&["list", "watch"], "").await;
-        health_becomes(&self.source, Invalid, "ConfigMap istio-system/istio").await;
-        assert!(self.source.catch_up(&[]).await.is_err());
-        assert!(self.seen.states().is_empty());
+    install(&watched.kube, &shipped()[..1]).await;
+    watched.kube.apply(&policy("a", 1).replace("/v1", "/v1beta1")).await;
+    watched.set_mesh("mesh", "trustDomain: [").await;
+    watched.grant(&["list", "watch"], "istio").await;
+    health_becomes(&watched.source, Invalid, "no permission to list configmaps (istio-system/istio)").await;
+    watched.grant(&["list", "watch"], "").await;
+    health_becomes(&watched.source, Invalid, "ConfigMap istio-system/istio").await;
+    assert!(watched.source.catch_up(&[]).await.is_err());
+    assert!(watched.seen.states().is_empty());
 
-        self.set_mesh("mesh", "trustDomain: one.example").await;
-        let health = health_becomes(&self.source, Healthy, "").await;
-        assert_eq!(health.diagnostics.iter().map(|found| &found.code).collect::<Vec<_>>(), ["missing-crd"; 4]);
-        let first = &self.seen.states()[0];
-        assert_eq!((summary(first).as_str(), first.mesh().trust_domain.as_str()), ("a=1", "one.example"));
-        assert_eq!(first.workload(&Name::new("shop", "orders")).unwrap().labels["app"], "orders");
-        assert!(first.service(&Name::new("default", "kubernetes")).is_some());
+    watched.set_mesh("mesh", "trustDomain: one.example").await;
+    let health = health_becomes(&watched.source, Healthy, "").await;
+    assert_eq!(health.diagnostics.iter().map(|found| &found.code).collect::<Vec<_>>(), ["missing-crd"; 4]);
+    let first = &watched.seen.states()[0];
+    assert_eq!((summary(first).as_str(), first.mesh().trust_domain.as_str()), ("a=1", "one.example"));
+    assert_eq!(first.workload(&Name::new("shop", "orders")).unwrap().labels["app"], "orders");
+    assert!(first.service(&Name::new("default", "kubernetes")).is_some());
+}
+
+#[tokio::test]
+async fn catch_up_sees_each_write_and_deletion() {
+    let watched = Watched::loaded(&shipped()).await;
+    for namespaces in [vec![], vec!["shop".to_owned(), "absent".to_owned()]].iter().cycle().take(10) {
+        watched.create_policy("brief", json!({})).await;
+        watched.source.catch_up(namespaces).await.unwrap();
+        assert_eq!(summary(&watched.seen.catalog()), "a=1 brief=");
+        watched.delete_policy("brief").await;
+        watched.source.catch_up(namespaces).await.unwrap();
+        assert_eq!(summary(&watched.seen.catalog()), "a=1");
     }
+    assert!(watched.source.catch_up(&["../..".to_owned()]).await.unwrap_err().to_string().contains("not the name of"));
 
-    async fn catch_up_sees_each_write_and_deletion(&self) {
-        for namespaces in [vec![], vec!["shop".to_owned(), "absent".to_owned()]].iter().cycle().take(10) {
-            self.create_policy("brief", json!({})).await;
-            self.source.catch_up(namespaces).await.unwrap();
-            assert_eq!(summary(&self.seen.catalog()), "a=1 brief=");
-            self.delete_policy("brief").await;
-            self.source.catch_up(namespaces).await.unwrap();
-            assert_eq!(summary(&self.seen.catalog()), "a=1");
-        }
-        assert!(self.source.catch_up(&["../..".to_owned()]).await.unwrap_err().to_string().contains("not the name of"));
+    // None of these changes a generation.
+    watched.kube.apply(&policy("a", 2).replace("/v1", "/v1beta1")).await;
+    watched.kube.kubectl(&["annotate", "ap/a", "-n", "shop", "istio.io/dry-run=true"], "").await.expect_success();
+    watched.kube.create_pod(&Pod::new("shop", "orders").label("app", "changed")).await;
+    let catalog = watched.caught_up().await;
+    assert_eq!(summary(&catalog), "a=2");
+    assert_eq!(catalog.policies().next().unwrap().meta.annotations["istio.io/dry-run"], "true");
+    assert_eq!(catalog.workload(&Name::new("shop", "orders")).unwrap().labels["app"], "changed");
+}
 
-        // None of these changes a generation.
-        self.kube.apply(&policy("a", 2).replace("/v1", "/v1beta1")).await;
-        self.kube.kubectl(&["annotate", "ap/a", "-n", "shop", "istio.io/dry-run=true"], "").await.expect_success();
-        self.kube.create_pod(&Pod::new("shop", "orders").label("app", "changed")).await;
-        let catalog = self.caught_up().await;
-        assert_eq!(summary(&catalog), "a=2");
-        assert_eq!(catalog.policies().next().unwrap().meta.annotations["istio.io/dry-run"], "true");
-        assert_eq!(catalog.workload(&Name::new("shop", "orders")).unwrap().labels["app"], "changed");
+#[tokio::test]
+async fn an_unreadable_object_fails_closed_and_stops_no_other() {
+    let watched = Watched::loaded(&shipped()).await;
+    let too_deep = (0..200).fold(json!(1), |inner, _| json!([inner]));
+    watched.create_policy("deep", json!({"rules": [{}], "extra": too_deep})).await;
+    watched.create_policy("misspelt", json!({"rules": [{"form": []}]})).await;
+    watched.create_policy("sound", json!({})).await;
+    let listed = read_cluster(&watched.account, &options(None)).await.unwrap();
+    assert!(listed.has_errors());
+    for catalog in [watched.caught_up().await, listed.catalog("")] {
+        let validity: Vec<_> = catalog.policies().map(|policy| policy.meta.is_valid()).collect();
+        assert_eq!(validity, [true, false, false, true]);
+        assert_eq!(catalog.policy(&Name::new("shop", "deep")).unwrap().action, Action::Deny);
     }
+    let about: Vec<_> = watched.source.health().diagnostics.into_iter().filter_map(|found| found.object).collect();
+    assert!(about.contains(&"AuthorizationPolicy shop/misspelt".to_owned()), "{about:?}");
+}
 
-    async fn an_unreadable_object_fails_closed_and_stops_no_other(&self) {
-        let too_deep = (0..200).fold(json!(1), |inner, _| json!([inner]));
-        self.create_policy("deep", json!({"rules": [{}], "extra": too_deep})).await;
-        self.create_policy("misspelt", json!({"rules": [{"form": []}]})).await;
-        self.create_policy("sound", json!({})).await;
-        let listed = read_cluster(&self.account, &options(None)).await.unwrap();
-        assert!(listed.has_errors());
-        for catalog in [self.caught_up().await, listed.catalog("")] {
-            let validity: Vec<_> = catalog.policies().map(|policy| policy.meta.is_valid()).collect();
-            assert_eq!(validity, [true, false, false, true]);
-            assert_eq!(catalog.policy(&Name::new("shop", "deep")).unwrap().action, Action::Deny);
-        }
-        let about: Vec<_> = self.source.health().diagnostics.into_iter().filter_map(|found| found.object).collect();
-        assert!(about.contains(&"AuthorizationPolicy shop/misspelt".to_owned()), "{about:?}");
-        for name in ["deep", "misspelt", "sound"] {
-            self.delete_policy(name).await;
-        }
-    }
-
-    async fn crds_that_come_later_are_picked_up(&self) {
-        install(&self.kube, &shipped()).await;
-        self.kube.apply(STRICT).await;
-        self.kube.apply(
+#[tokio::test]
+async fn crds_that_come_later_are_picked_up() {
+    let watched = Watched::loaded(&shipped()[..1]).await;
+    install(&watched.kube, &shipped()).await;
+    watched.kube.apply(STRICT).await;
+    watched
+        .kube
+        .apply(
             "apiVersion: security.istio.io/v1\nkind: RequestAuthentication\nmetadata: {name: tokens, namespace: shop}
-spec: {jwtRules: [{issuer: 'https://issuer.example'}]}
----
-apiVersion: networking.istio.io/v1alpha3\nkind: WorkloadEntry\nmetadata: {name: machine, namespace: shop}
-spec: {address: 10.0.0.1, labels: {app: legacy}}",
+spec: {jwtRules: [{issuer: 'https://issuer.example'}]}",
         )
         .await;
-        let catalog = self.caught_up().await;
-        assert_eq!((catalog.peer_authentications().count(), catalog.key_sources().len()), (1, 1));
-        assert_eq!(catalog.workload(&Name::new("shop", "machine")).unwrap().labels["app"], "legacy");
-        assert_eq!(self.source.health().diagnostics, []);
+    watched.kube.apply(MACHINE).await;
+    let catalog = watched.caught_up().await;
+    assert_eq!((catalog.peer_authentications().count(), catalog.key_sources().len()), (1, 1));
+    assert_eq!(catalog.workload(&Name::new("shop", "machine")).unwrap().labels["app"], "legacy");
+    assert_eq!(watched.source.health().diagnostics, []);
+}
+
+#[tokio::test]
+async fn the_mesh_configuration_is_never_guessed() {
+    let watched = Watched::loaded(&shipped()).await;
+    for (key, text, cause) in
+        [("mesh", "trustDomain: 1", "trustDomain"), ("mesh", "", "is empty"), ("mseh", "{}", "no key `mesh`")]
+    {
+        watched.set_mesh(key, text).await;
+        let refusal = watched.source.catch_up(&[]).await.unwrap_err().to_string();
+        assert!(refusal.contains(cause), "{refusal}");
+    }
+    watched.kube.apply(&policy("a", 3)).await;
+    watched.seen.reaches("a=3").await;
+    assert_eq!(watched.seen.catalog().mesh().trust_domain, "one.example");
+    watched.kube.kubectl(&["delete", "configmap/istio", "-n", "istio-system"], "").await.expect_success();
+    assert!(
+        watched.source.catch_up(&[]).await.unwrap_err().to_string().contains("istio-system/istio: it does not exist")
+    );
+    assert_eq!(watched.source.health().state, Invalid);
+    assert!(watched.seen.states().iter().all(|state| state.mesh().trust_domain == "one.example"));
+    watched.set_mesh("mesh", "trustDomain: two.example").await;
+    assert_eq!(watched.caught_up().await.mesh().trust_domain, "two.example");
+}
+
+#[tokio::test]
+async fn a_mesh_configuration_file_wins_and_long_lists_are_whole() {
+    let watched = Watched::loaded(&shipped()).await;
+    let create = async |number| {
+        let spec = json!({"containers": [{"name": "app", "image": "app"}]});
+        let pod = json!({"metadata": {"name": format!("pod-{number}")}, "spec": spec});
+        watched.send("POST", "/api/v1/namespaces/shop/pods", pod).await;
+    };
+    stream::iter(0..510).for_each_concurrent(8, create).await;
+    assert_eq!(watched.caught_up().await.workloads().count(), 511);
+
+    let (folder, seen, stop) = (Folder::new(), Recorder::default(), CancellationToken::new());
+    let options = options(Some(folder.write("mesh.yaml", "trustDomain: file.example")));
+    let source = ClusterWatch::start(&watched.account, options, seen.sink(), stop.clone()).unwrap();
+    health_becomes(&source, Healthy, "").await;
+    let first = &seen.states()[0];
+    assert_eq!((first.workloads().count(), first.mesh().trust_domain.as_str()), (511, "file.example"));
+    folder.write("mesh.yaml", "trustDomain: edited.example");
+    // Spawned, as a request handler would.
+    let spawned = source.clone();
+    tokio::spawn(async move { spawned.catch_up(&[]).await }).await.unwrap().unwrap();
+    assert_eq!(seen.catalog().mesh().trust_domain, "edited.example");
+    folder.write("mesh.yaml", "{");
+    health_becomes(&source, Invalid, "mesh.yaml").await;
+    stop.cancel();
+}
+
+#[tokio::test]
+async fn outages_and_lost_permissions_keep_the_last_state() {
+    let mut watched = Watched::loaded(&shipped()).await;
+    watched.kube.apply(STRICT).await;
+    watched.caught_up().await;
+    let calls = watched.seen.states().len();
+    watched.kube.apiserver().pause().await;
+    assert!(watched.source.catch_up(&[]).await.unwrap_err().to_string().contains("unreachable"));
+    health_becomes(&watched.source, Unreachable, "no answer").await;
+    watched.kube.apiserver().resume();
+    watched.kube.apply(&policy("b", 1)).await;
+    assert_eq!(summary(&watched.caught_up().await), "a=1 b=1");
+
+    // A running watch outlives its permission, so this bites only after the restart.
+    watched.grant(&["list", "watch"], "peerauthentications").await;
+    watched.kube.apiserver().kill().await;
+    health_becomes(&watched.source, Unreachable, "unreachable").await;
+    assert!(watched.source.catch_up(&[]).await.is_err());
+    watched.kube.restart_apiserver().await;
+    health_becomes(&watched.source, Invalid, "no permission to list peerauthentications.security.istio.io").await;
+    assert!(read_cluster(&watched.account, &options(None)).await.is_err());
+    for state in &watched.seen.states()[calls..] {
+        assert!(summary(state).starts_with("a=1"));
+        assert_eq!((state.peer_authentications().count(), state.workloads().count()), (1, 1));
     }
 
-    async fn the_mesh_configuration_is_never_guessed(&self) {
-        for (key, text, cause) in
-            [("mesh", "trustDomain: 1", "trustDomain"), ("mesh", "", "is empty"), ("mseh", "{}", "no key `mesh`")]
-        {
-            self.set_mesh(key, text).await;
-            let refusal = self.source.catch_up(&[]).await.unwrap_err().to_string();
-            assert!(refusal.contains(cause), "{refusal}");
-        }
-        self.kube.apply(&policy("a", 3)).await;
-        self.seen.reaches("a=3").await;
-        assert_eq!(self.seen.catalog().mesh().trust_domain, "one.example");
-        self.kube.kubectl(&["delete", "configmap/istio", "-n", "istio-system"], "").await.expect_success();
-        assert!(
-            self.source.catch_up(&[]).await.unwrap_err().to_string().contains("istio-system/istio: it does not exist")
-        );
-        assert_eq!(self.source.health().state, Invalid);
-        assert!(self.seen.states().iter().all(|state| state.mesh().trust_domain == "one.example"));
-        self.set_mesh("mesh", "trustDomain: two.example").await;
-        assert_eq!(self.caught_up().await.mesh().trust_domain, "two.example");
-    }
+    watched.kube.apply(&STRICT.replace("name: strict", "name: second")).await;
+    watched.kube.kubectl(&["delete", "pa/strict", "-n", "shop"], "").await.expect_success();
+    watched.grant(&["list", "watch"], "").await;
+    health_becomes(&watched.source, Healthy, "").await;
+    assert_eq!(&*watched.caught_up().await.peer_authentications().next().unwrap().meta.name.name, "second");
+    assert!(watched.seen.states()[calls..].iter().all(|state| state.peer_authentications().count() == 1));
+}
 
-    async fn a_mesh_configuration_file_wins_and_long_lists_are_whole(&self) {
-        let create = async |number| {
-            let spec = json!({"containers": [{"name": "app", "image": "app"}]});
-            let pod = json!({"metadata": {"name": format!("pod-{number}")}, "spec": spec});
-            self.send("POST", "/api/v1/namespaces/shop/pods", pod).await;
-        };
-        stream::iter(0..510).for_each_concurrent(8, create).await;
-        assert_eq!(self.caught_up().await.workloads().count(), 512);
-
-        let (folder, seen, stop) = (Folder::new(), Recorder::default(), CancellationToken::new());
-        let options = options(Some(folder.write("mesh.yaml", "trustDomain: file.example")));
-        let source = ClusterWatch::start(&self.account, options, seen.sink(), stop.clone()).unwrap();
-        health_becomes(&source, Healthy, "").await;
-        let first = &seen.states()[0];
-        assert_eq!((first.workloads().count(), first.mesh().trust_domain.as_str()), (512, "file.example"));
-        folder.write("mesh.yaml", "trustDomain: edited.example");
-        // Spawned, as a request handler would.
-        let spawned = source.clone();
-        tokio::spawn(async move { spawned.catch_up(&[]).await }).await.unwrap().unwrap();
-        assert_eq!(seen.catalog().mesh().trust_domain, "edited.example");
-        folder.write("mesh.yaml", "{");
-        health_becomes(&source, Invalid, "mesh.yaml").await;
-        stop.cancel();
-    }
-
-    async fn outages_and_lost_permissions_keep_the_last_state(&mut self) {
-        let calls = self.seen.states().len();
-        self.kube.apiserver().pause().await;
-        assert!(self.source.catch_up(&[]).await.unwrap_err().to_string().contains("unreachable"));
-        health_becomes(&self.source, Unreachable, "no answer").await;
-        self.kube.apiserver().resume();
-        self.kube.apply(&policy("b", 1)).await;
-        assert_eq!(summary(&self.caught_up().await), "a=3 b=1");
-
-        // A running watch outlives its permission, so this bites only after the restart.
-        self.grant(&["list", "watch"], "peerauthentications").await;
-        self.kube.apiserver().kill().await;
-        health_becomes(&self.source, Unreachable, "unreachable").await;
-        assert!(self.source.catch_up(&[]).await.is_err());
-        self.kube.restart_apiserver().await;
-        health_becomes(&self.source, Invalid, "no permission to list peerauthentications.security.istio.io").await;
-        assert!(read_cluster(&self.account, &options(None)).await.is_err());
-        for state in &self.seen.states()[calls..] {
-            assert!(summary(state).starts_with("a=3"));
-            assert_eq!((state.peer_authentications().count(), state.workloads().count()), (1, 512));
-        }
-
-        self.kube.apply(&STRICT.replace("name: strict", "name: second")).await;
-        self.kube.kubectl(&["delete", "pa/strict", "-n", "shop"], "").await.expect_success();
-        self.grant(&["list", "watch"], "").await;
-        health_becomes(&self.source, Healthy, "").await;
-        assert_eq!(&*self.caught_up().await.peer_authentications().next().unwrap().meta.name.name, "second");
-        assert!(self.seen.states()[calls..].iter().all(|state| state.peer_authentications().count() == 1));
-    }
-
-    async fn a_deleted_crd_leaves_none_of_its_kind(&self) {
-        self.kube.kubectl(&["delete", "crd/workloadentries.networking.istio.io"], "").await.expect_success();
-        eventually("a warning", async || self.source.health().diagnostics.len() == 1).await;
-        assert!(self.caught_up().await.workload(&Name::new("shop", "machine")).is_none());
-    }
+#[tokio::test]
+async fn a_deleted_crd_leaves_none_of_its_kind() {
+    let watched = Watched::loaded(&shipped()).await;
+    watched.kube.apply(MACHINE).await;
+    assert!(watched.caught_up().await.workload(&Name::new("shop", "machine")).is_some());
+    watched.kube.kubectl(&["delete", "crd/workloadentries.networking.istio.io"], "").await.expect_success();
+    eventually("a warning", async || watched.source.health().diagnostics.len() == 1).await;
+    assert!(watched.caught_up().await.workload(&Name::new("shop", "machine")).is_none());
 }
