@@ -16,11 +16,11 @@ use super::{
 
 pub(super) enum Update {
     /// From the reflector of the resource with this index.
-    Resource(usize, Box<Report>),
+    Resource(usize, Box<Delta>),
     Probe(Result<(), Fault>),
 }
 
-pub(super) enum Report {
+pub(super) enum Delta {
     Listed(List<Item>),
     Event(Event),
     NotInstalled,
@@ -40,19 +40,19 @@ struct Collection {
 }
 
 impl Collection {
-    fn apply(&mut self, report: Report) {
-        match report {
-            Report::Listed(list) => {
+    fn apply(&mut self, delta: Delta) {
+        match delta {
+            Delta::Listed(list) => {
                 self.not_installed = None;
                 self.relist(list.items, list.version);
             }
-            Report::NotInstalled => {
+            Delta::NotInstalled => {
                 let warning = self.resource.missing_warning();
                 log_new(self.not_installed.as_slice(), std::slice::from_ref(&warning));
                 self.not_installed = Some(warning);
                 self.relist(Vec::new(), 0);
             }
-            Report::Event(event) => {
+            Delta::Event(event) => {
                 self.position = Some(event.version());
                 match event {
                     Event::Put(item) => self.put(*item),
@@ -60,7 +60,7 @@ impl Collection {
                     Event::Bookmark(_) => {}
                 }
             }
-            Report::Failed(fault) => self.fault = Some(fault),
+            Delta::Failed(fault) => self.fault = Some(fault),
         }
     }
 
@@ -138,7 +138,7 @@ impl Mirror {
 
     pub fn apply(&mut self, update: Update) {
         match update {
-            Update::Resource(index, report) => self.collections[index].apply(*report),
+            Update::Resource(index, delta) => self.collections[index].apply(*delta),
             Update::Probe(result) => self.probe = result,
         }
     }

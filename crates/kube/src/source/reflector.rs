@@ -1,7 +1,10 @@
 //! Lists and then watches one resource, without end.
+//!
+//! Not kube's watcher, which hides the versions that `catch_up` needs and fails a list for one unreadable object.
 
 use std::{convert::Infallible, pin::pin, time::Duration};
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use futures::{Stream, StreamExt};
 use tokio::{
     sync::{mpsc, watch},
@@ -11,12 +14,14 @@ use tokio::{
 use super::{
     api::{Api, Event, Fault, WATCH_DURATION},
     item::Version,
-    mirror::{Report, Update},
+    mirror::{Delta, Update},
     resource::Resource,
 };
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const BACKOFF: ExponentialBuilder =
+    ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_delay(LONGEST_PAUSE).without_max_times();
 /// How long a CRD that was there must stay away. A server that is starting must not make policies vanish.
 const CRD_GRACE: Duration = Duration::from_secs(5);
 const WATCH_SLACK: Duration = Duration::from_secs(10);
@@ -33,27 +38,27 @@ pub(super) struct Reflector {
 
 impl Reflector {
     pub async fn run(mut self) {
-        let mut pause = FIRST_PAUSE;
+        let mut pauses = BACKOFF.build();
         let (mut was_served, mut missing_since) = (false, None);
         loop {
             let started = Instant::now();
             let Err(fault) = self.list_and_watch(&mut was_served).await;
             if started.elapsed() > LONGEST_PAUSE {
-                (pause, missing_since) = (FIRST_PAUSE, None);
+                (pauses, missing_since) = (BACKOFF.build(), None);
             }
+            let pause = pauses.next().unwrap_or(LONGEST_PAUSE);
             missing_since = missing_since.or(Some(Instant::now())).filter(|_| fault.is_absence_of(&self.resource));
             let is_gone = missing_since.is_some_and(|since| !was_served || since.elapsed() > CRD_GRACE);
             match fault {
                 _ if is_gone => {
                     was_served = false;
-                    self.report(Report::NotInstalled).await;
+                    self.send(Delta::NotInstalled).await;
                 }
                 // Routine, unless it keeps happening.
                 Fault::Expired if pause < LONGEST_PAUSE => {}
-                fault => self.report(Report::Failed(fault)).await,
+                fault => self.send(Delta::Failed(fault)).await,
             }
             sleep(pause).await;
-            pause = LONGEST_PAUSE.min(pause * 2);
         }
     }
 
@@ -69,7 +74,7 @@ impl Reflector {
             let events = self.api.watch(&resource, version).await?;
             // Only now, because a list that cannot be followed must not count as loaded.
             if let Some(list) = list.take() {
-                self.report(Report::Listed(list)).await;
+                self.send(Delta::Listed(list)).await;
             }
             self.follow(events, &mut version).await?;
             sleep_until(earliest_next).await;
@@ -90,12 +95,12 @@ impl Reflector {
             };
             let Some(event) = event.transpose()? else { return Ok(()) };
             *version = event.version();
-            self.report(Report::Event(event)).await;
+            self.send(Delta::Event(event)).await;
         }
     }
 
-    async fn report(&self, report: Report) {
+    async fn send(&self, delta: Delta) {
         // The receiver goes only when the source is stopped, and this task with it.
-        let _ = self.updates.send(Update::Resource(self.index, Box::new(report))).await;
+        let _ = self.updates.send(Update::Resource(self.index, Box::new(delta))).await;
     }
 }

@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 use super::{
     api::{Api, Event, Fault},
     item::Version,
-    mirror::{Report, Update},
+    mirror::{Delta, Update},
     resource::Resource,
 };
 
@@ -64,23 +64,23 @@ impl Statuses {
 
     /// Takes the statuses out of `update`.
     pub(super) fn observe(&self, update: &mut Update) {
-        let Update::Resource(index, report) = update else { return };
+        let Update::Resource(index, delta) = update else { return };
         let resource = &self.resources[*index];
         let Some(kind) = resource.security_kind() else { return };
         let mut seen = self.seen.lock();
-        let items = match &mut **report {
-            Report::Listed(list) => {
+        let items = match &mut **delta {
+            Delta::Listed(list) => {
                 seen.stored.retain(|key, _| key.kind != kind);
                 list.items.as_mut_slice()
             }
-            Report::Event(Event::Put(item)) => std::slice::from_mut(&mut **item),
-            Report::Event(Event::Delete(name, _)) => {
+            Delta::Event(Event::Put(item)) => std::slice::from_mut(&mut **item),
+            Delta::Event(Event::Delete(name, _)) => {
                 let key = Key { kind, name: name.clone() };
                 seen.stored.remove(&key);
                 seen.changed.remove(&key);
                 return;
             }
-            Report::Event(Event::Bookmark(_)) | Report::NotInstalled | Report::Failed(_) => return,
+            Delta::Event(Event::Bookmark(_)) | Delta::NotInstalled | Delta::Failed(_) => return,
         };
         for item in items {
             let Some(Change::Put(object)) = &item.change else { continue };

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rbacd_policy::{KeySource, Keys, MAX_KEY_SOURCES_PER_NAMESPACE, check_key_set};
-use reqwest::{Client, redirect::Policy};
+use reqwest::{Client, StatusCode, redirect::Policy};
 use serde_json::Value;
 use tokio::{
     sync::{OnceCell, Semaphore},
@@ -11,7 +11,7 @@ use tokio::{
 };
 use url::Url;
 
-use super::guard::Guard;
+use super::guard::{ForbiddenUrl, Guard};
 use crate::{install_crypto_provider, root_cause};
 
 /// Marks each fetch, redirected or not. A tenant chooses the URL, so rbacd's API refuses a request that has it.
@@ -22,6 +22,32 @@ const MAX_CONCURRENT: usize = 4 * MAX_KEY_SOURCES_PER_NAMESPACE;
 const MAX_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REDIRECTS: usize = 5;
 const MAX_BODY_KIB: usize = 1024;
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub(super) enum FetchError {
+    #[error("the first fetch has not finished")]
+    Pending,
+    #[error("it is not a URL: {0}")]
+    Url(#[from] url::ParseError),
+    #[error(transparent)]
+    Forbidden(#[from] ForbiddenUrl),
+    #[error("{0}")]
+    Http(String),
+    #[error("no answer within {0:?}")]
+    Timeout(Duration),
+    #[error("the server answers {0}")]
+    Status(StatusCode),
+    #[error("the answer is larger than {MAX_BODY_KIB} KiB")]
+    TooLarge,
+    #[error("the answer is not UTF-8")]
+    NotText,
+    #[error("the answer is no key set: {0}")]
+    NoKeySet(String),
+    #[error("the discovery document has no `jwks_uri`")]
+    NoJwksUri,
+    #[error("its `jwks_uri` failed: {0}")]
+    JwksUri(Box<Self>),
+}
 
 pub(super) struct Downloader {
     guard: Guard,
@@ -35,43 +61,44 @@ impl Downloader {
         Self { guard, client: OnceCell::new(), turns: Semaphore::new(MAX_CONCURRENT) }
     }
 
-    pub async fn keys(&self, source: &KeySource) -> Result<Keys, String> {
+    pub async fn keys(&self, source: &KeySource) -> Result<Keys, FetchError> {
         let client = self.client.get_or_try_init(async || self.build_client()).await?;
         let _turn = self.turns.acquire().await;
         let limit = source.timeout.min(MAX_TIMEOUT);
-        let get = async |url: &str| timeout(limit, self.get(client, url)).await.map_err(|_| no_answer(limit))?;
+        let get =
+            async |url: &str| timeout(limit, self.get(client, url)).await.map_err(|_| FetchError::Timeout(limit))?;
         let mut text = get(&source.url).await?;
         if source.discovery {
             let document: Value = serde_json::from_str(&text).unwrap_or_default();
-            let url = document["jwks_uri"].as_str().ok_or("the discovery document has no `jwks_uri`")?;
-            text = get(url).await.map_err(|cause| format!("its `jwks_uri` failed: {cause}"))?;
+            let url = document["jwks_uri"].as_str().ok_or(FetchError::NoJwksUri)?;
+            text = get(url).await.map_err(|cause| FetchError::JwksUri(cause.into()))?;
         }
-        check_key_set(&text).map_err(|cause| format!("the answer is no key set: {cause}"))?;
+        check_key_set(&text).map_err(|cause| FetchError::NoKeySet(cause.to_string()))?;
         // An issuer that has withdrawn every key must not have its old ones kept, and Envoy rejects an empty set.
         let is_empty = serde_json::from_str(&text).is_ok_and(|set: Value| set["keys"][0].is_null());
         Ok(if is_empty { Keys::Unavailable } else { Keys::Known(text.into()) })
     }
 
-    async fn get(&self, client: &Client, url: &str) -> Result<String, String> {
-        let url = Url::parse(url).map_err(|error| format!("it is not a URL: {error}"))?;
+    async fn get(&self, client: &Client, url: &str) -> Result<String, FetchError> {
+        let url = Url::parse(url)?;
         self.guard.check_url(&url)?;
         // The URL may hold credentials.
-        let cause = |error: reqwest::Error| root_cause(&error.without_url());
+        let cause = |error: reqwest::Error| FetchError::Http(root_cause(&error.without_url()));
         let mut response = client.get(url).header(KEY_FETCH_HEADER, "1").send().await.map_err(cause)?;
         if !response.status().is_success() {
-            return Err(format!("the server answers {}", response.status()));
+            return Err(FetchError::Status(response.status()));
         }
         let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(cause)? {
             body.extend_from_slice(&chunk);
             if body.len() > MAX_BODY_KIB << 10 {
-                return Err(format!("the answer is larger than {MAX_BODY_KIB} KiB"));
+                return Err(FetchError::TooLarge);
             }
         }
-        String::from_utf8(body).map_err(|_| "the answer is not UTF-8".to_owned())
+        String::from_utf8(body).map_err(|_| FetchError::NotText)
     }
 
-    fn build_client(&self) -> Result<Client, String> {
+    fn build_client(&self) -> Result<Client, FetchError> {
         install_crypto_provider();
         let guard = self.guard;
         let builder = || {
@@ -93,10 +120,6 @@ impl Downloader {
             tracing::warn!("no https key set can be fetched; set SSL_CERT_FILE: {}", root_cause(&error));
             builder().tls_certs_only([]).build()
         };
-        builder().build().or_else(without_roots).map_err(|error| root_cause(&error))
+        builder().build().or_else(without_roots).map_err(|error| FetchError::Http(root_cause(&error)))
     }
-}
-
-fn no_answer(limit: Duration) -> String {
-    format!("no answer within {limit:?}")
 }

@@ -9,6 +9,14 @@ use url::{Host, Url};
 const METADATA_V4: [Ipv4Addr; 3] =
     [Ipv4Addr::new(100, 100, 100, 200), Ipv4Addr::new(168, 63, 129, 16), Ipv4Addr::new(192, 0, 0, 192)];
 
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub(super) enum ForbiddenUrl {
+    #[error("only http and https URLs are fetched")]
+    Scheme,
+    #[error("{0} is refused as a link-local or cloud metadata address")]
+    Address(IpAddr),
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Guard {
     pub forbids: fn(IpAddr) -> bool,
@@ -22,18 +30,18 @@ impl Default for Guard {
 
 impl Guard {
     /// A literal address never reaches the resolver. Parsing the URL has already undone its spelling.
-    pub fn check_url(self, url: &Url) -> Result<(), String> {
+    pub fn check_url(self, url: &Url) -> Result<(), ForbiddenUrl> {
         match (url.scheme(), url.host()) {
             ("http" | "https", Some(Host::Domain(_))) => Ok(()),
             ("http" | "https", Some(Host::Ipv4(address))) => self.check(address.into()),
             ("http" | "https", Some(Host::Ipv6(address))) => self.check(address.into()),
-            _ => Err("only http and https URLs are fetched".to_owned()),
+            _ => Err(ForbiddenUrl::Scheme),
         }
     }
 
-    fn check(self, address: IpAddr) -> Result<(), String> {
+    fn check(self, address: IpAddr) -> Result<(), ForbiddenUrl> {
         if (self.forbids)(address.to_canonical()) {
-            return Err(format!("{address} is refused as a link-local or cloud metadata address"));
+            return Err(ForbiddenUrl::Address(address));
         }
         Ok(())
     }

@@ -15,6 +15,7 @@ use std::{
     time::Duration,
 };
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use rbacd_policy::{Change, KeySource, Keys};
@@ -33,7 +34,7 @@ pub use self::{
     store::KeyStore,
 };
 use self::{
-    download::Downloader,
+    download::{Downloader, FetchError},
     guard::Guard,
     store::{is_expired, name_of},
 };
@@ -48,6 +49,13 @@ struct Schedule {
     keep: Duration,
     /// How often the stored keys of dropped sources are removed.
     sweep: Duration,
+}
+
+impl Schedule {
+    fn backoff(&self) -> ExponentialBackoff {
+        let builder = ExponentialBuilder::new().with_min_delay(self.first_retry).with_max_delay(self.longest_retry);
+        builder.without_max_times().build()
+    }
 }
 
 const SCHEDULE: Schedule = Schedule {
@@ -191,18 +199,17 @@ impl Refresher {
         let mut fetched = match timeout(grace, &mut first).await {
             Ok(fetched) => fetched,
             Err(_) => {
-                self.record(Err("the first fetch has not finished".to_owned()), self.load(grace).await);
+                self.record(Err(FetchError::Pending), self.load(grace).await);
                 first.await
             }
         };
-        let (mut retry, mut has_warned) = (schedule.first_retry, false);
+        let (mut retries, mut has_warned) = (schedule.backoff(), false);
         loop {
             let pause = if matches!(fetched, Ok(Keys::Known(_))) {
-                retry = schedule.first_retry;
+                retries = schedule.backoff();
                 schedule.refresh
             } else {
-                let next = schedule.longest_retry.min(retry * 2);
-                replace(&mut retry, next)
+                retries.next().unwrap_or(schedule.longest_retry)
             };
             match fetched {
                 Ok(keys) => {
@@ -247,16 +254,15 @@ impl Refresher {
         {
             warn(cause);
         }
-        let mut retry = self.inner.schedule.first_retry;
-        while let Err(error) = store.save(&self.source, keys, fetched).await {
+        for pause in self.inner.schedule.backoff() {
+            let Err(error) = store.save(&self.source, keys, fetched).await else { return };
             warn(&error.to_string());
-            sleep(retry).await;
-            retry = self.inner.schedule.longest_retry.min(retry * 2);
+            sleep(pause).await;
         }
     }
 
     /// `found` is what this fetch gave or, after a failure, what is stored.
-    fn record(&self, outcome: Result<(), String>, found: Option<(Keys, Timestamp)>) {
+    fn record(&self, outcome: Result<(), FetchError>, found: Option<(Keys, Timestamp)>) {
         let mut slots = self.inner.slots.lock();
         // Once this source was dropped, a slot of its name belongs to another refresher.
         let Some(slot) = slots.get_mut(&self.source).filter(|_| !self.dropped.is_cancelled()) else { return };
@@ -266,7 +272,7 @@ impl Refresher {
             (latest, *fetched) = (found, Some(time));
         }
         let may_keep = fetched.is_some_and(|time| !is_expired(time, self.inner.schedule.keep));
-        let (new_keys, state, error) = match (outcome, latest) {
+        let (new_keys, state, error) = match (outcome.map_err(|error| error.to_string()), latest) {
             (Ok(()), new @ Keys::Known(_)) => (new, KeyState::Fresh, None),
             (Ok(()), _) => (Keys::Unavailable, KeyState::Unavailable, Some("the key set is empty".to_owned())),
             (Err(error), kept @ Keys::Known(_)) if may_keep => (kept, KeyState::Stale, Some(error)),

@@ -230,12 +230,12 @@ async fn a_bad_answer_is_a_failure_with_its_cause() {
     ];
     for (path, reply, cause) in cases {
         server.set(path, reply);
-        let error = downloader.keys(&source(server.url(path))).await.unwrap_err();
+        let error = downloader.keys(&source(server.url(path))).await.unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
     }
     server.set("/silent", MockReply::hang());
     let impatient = KeySource { timeout: MOMENT, ..source(server.url("/silent")) };
-    assert_eq!(downloader.keys(&impatient).await, Err("no answer within 10ms".to_owned()));
+    assert_eq!(downloader.keys(&impatient).await.unwrap_err().to_string(), "no answer within 10ms");
 }
 
 #[tokio::test]
@@ -250,7 +250,7 @@ async fn no_route_leads_to_a_forbidden_address() {
         allowed.set("/moved", MockReply::redirect(&url));
         allowed.set("/discovery", MockReply::ok(json!({"jwks_uri": url}).to_string()));
         for url in [url, allowed.url("/moved"), allowed.url("/discovery")] {
-            let error = downloader.keys(&source(url.clone())).await.unwrap_err();
+            let error = downloader.keys(&source(url.clone())).await.unwrap_err().to_string();
             assert!(error.contains("is refused as"), "{host} by way of {url}: {error}");
         }
     }

@@ -8,7 +8,7 @@ use crate::{
     source::{
         api::{Event, Fault, Inventory, List},
         item::{Item, Version},
-        mirror::{Mirror, Report, Update},
+        mirror::{Delta, Mirror, Update},
         resource::Resource,
     },
 };
@@ -24,12 +24,12 @@ fn item(name: &str, version: Version) -> Item {
     Item::read(&resources()[0], &to_raw_value(&object).unwrap()).unwrap()
 }
 
-fn listed(version: Version, items: Vec<Item>) -> Report {
-    Report::Listed(List { version, items })
+fn listed(version: Version, items: Vec<Item>) -> Delta {
+    Delta::Listed(List { version, items })
 }
 
-fn deliver(mirror: &mut Mirror, index: usize, report: Report) -> Option<Vec<String>> {
-    mirror.apply(Update::Resource(index, Box::new(report)));
+fn deliver(mirror: &mut Mirror, index: usize, delta: Delta) -> Option<Vec<String>> {
+    mirror.apply(Update::Resource(index, Box::new(delta)));
     let changes = mirror.begin_delivery();
     mirror.end_delivery();
     let show = |change| match change {
@@ -44,8 +44,8 @@ fn deliver(mirror: &mut Mirror, index: usize, report: Report) -> Option<Vec<Stri
 fn the_first_load_waits_until_all_resources_are_followed_at_once() {
     let mut mirror = Mirror::new(&resources());
     assert_eq!(deliver(&mut mirror, 0, listed(5, vec![item("shop/old", 1)])), None);
-    assert_eq!(deliver(&mut mirror, 0, Report::Failed(Fault::Unreachable("down".to_owned()))), None);
-    assert_eq!(deliver(&mut mirror, 1, Report::NotInstalled), None);
+    assert_eq!(deliver(&mut mirror, 0, Delta::Failed(Fault::Unreachable("down".to_owned()))), None);
+    assert_eq!(deliver(&mut mirror, 1, Delta::NotInstalled), None);
     assert_eq!(deliver(&mut mirror, 0, listed(9, vec![item("shop/new", 8)])).unwrap(), ["+shop/new"]);
 }
 
@@ -53,7 +53,7 @@ fn the_first_load_waits_until_all_resources_are_followed_at_once() {
 fn a_failure_changes_nothing_and_a_relist_is_one_change() {
     let mut mirror = Mirror::new(&resources()[..1]);
     deliver(&mut mirror, 0, listed(5, vec![item("shop/a", 1), item("shop/b", 2)]));
-    assert_eq!(deliver(&mut mirror, 0, Report::Failed(Fault::Forbidden { verb: "list" })), None);
+    assert_eq!(deliver(&mut mirror, 0, Delta::Failed(Fault::Forbidden { verb: "list" })), None);
     let relist = listed(9, vec![item("shop/b", 7), item("shop/c", 8)]);
     assert_eq!(deliver(&mut mirror, 0, relist).unwrap(), ["-shop/a", "+shop/b", "+shop/c"]);
 }
@@ -64,10 +64,10 @@ fn an_inventory_is_passed_once_its_writes_and_deletions_have_been_delivered() {
     deliver(&mut mirror, 0, listed(5, vec![item("shop/a", 1), item("shop/b", 2), item("other/c", 3)]));
     let inventory = Inventory { version: 20, newest: 6, names: [Name::new("shop", "a")].into() };
     let has_passed = |mirror: &Mirror| mirror.has_passed(0, Some("shop"), &inventory);
-    deliver(&mut mirror, 0, Report::Event(Event::Put(item("shop/a", 6).into())));
+    deliver(&mut mirror, 0, Delta::Event(Event::Put(item("shop/a", 6).into())));
     assert!(!has_passed(&mirror));
 
-    mirror.apply(Update::Resource(0, Box::new(Report::Event(Event::Delete(Name::new("shop", "b"), 7)))));
+    mirror.apply(Update::Resource(0, Box::new(Delta::Event(Event::Delete(Name::new("shop", "b"), 7)))));
     mirror.begin_delivery();
     assert!(!has_passed(&mirror));
     mirror.end_delivery();
@@ -75,6 +75,6 @@ fn an_inventory_is_passed_once_its_writes_and_deletions_have_been_delivered() {
     assert!(!mirror.has_passed(0, None, &inventory));
     assert!(!mirror.has_passed(0, Some("shop"), &Inventory { newest: 8, names: inventory.names.clone(), ..inventory }));
 
-    deliver(&mut mirror, 0, Report::Event(Event::Put(item("shop/later", 21).into())));
+    deliver(&mut mirror, 0, Delta::Event(Event::Put(item("shop/later", 21).into())));
     assert!(has_passed(&mirror));
 }
