@@ -2,7 +2,7 @@
 
 use std::{fmt::Debug, str::FromStr};
 
-use rbacd_compile::{Destination, DestinationName, Exposure, FilterName, HostPort, refusing_resource};
+use rbacd_envoy::{Destination, DestinationName, Exposure, FilterName, HostPort, refusing_resource};
 use rbacd_policy::Name;
 
 pub fn check(text: &str) {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use rbacd_compile::{Bootstrap, Epochs, Layout, NodeDescription};
+use rbacd_envoy::{Bootstrap, Epochs, Layout, NodeDescription};
 
 use crate::world;
 

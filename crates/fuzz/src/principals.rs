@@ -23,7 +23,7 @@ pub fn check(text: &str) {
     if covers(&[&rule(&wide)], &[&rule(&narrow)]) {
         assert!(admits(&wide) || !admits(&narrow), "an edit that revokes would drain nothing");
     }
-    let filters = rbacd_compile::render(&wide, Transport::Tcp, None).unwrap();
+    let filters = rbacd_envoy::render(&wide, Transport::Tcp, None).unwrap();
     assert_eq!(admits(&wide), any_matcher_fits(&filters, &format!("spiffe://{caller}")), "{filters}");
 }
 

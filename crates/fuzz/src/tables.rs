@@ -1,7 +1,7 @@
 //! A file of tests, with any policies and workloads beside them.
 
 use rbacd_analysis::{read_tables, run_tables};
-use rbacd_compile::{Ports, TcpChain, http_resource};
+use rbacd_envoy::{Ports, TcpChain, http_resource};
 use rbacd_policy::{Change, DryRun, parse_documents, read_document};
 
 use crate::world;

@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use rbacd_compile::{AuthorizerEndpoint, authorizer_endpoints};
+use rbacd_envoy::{AuthorizerEndpoint, authorizer_endpoints};
 use rbacd_policy::{Authorizer, Catalog, MtlsMode, Service, ServiceEntry, Workload};
 use rbacd_xds::Resource;
 

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use rbacd_compile::{AllowFilters, Ports, TcpChain};
+use rbacd_envoy::{AllowFilters, Ports, TcpChain};
 use rbacd_policy::{Action, Profile};
 use rbacd_xds::Resource;
 
@@ -23,7 +23,7 @@ pub(crate) struct Chains {
 
 impl Chains {
     pub fn get(&self, profile: &Profile, ports: &Ports) -> Arc<Chain> {
-        let key = (rbacd_compile::bearing_on(profile, ports), ports.clone());
+        let key = (rbacd_envoy::bearing_on(profile, ports), ports.clone());
         self.whole.lock().get(key, |(profile, ports)| {
             let mut allowing = profile.clone();
             allowing.policies.retain(|policy| policy.action == Action::Allow);

@@ -6,7 +6,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use rbacd_compile::{
+use rbacd_envoy::{
     DestinationName, Epochs, FilterName, Ports, TcpChain, TcpSlot, inspector_resource, refusing_resource,
 };
 use rbacd_policy::Transport;

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use rbacd_compile::{Destination, DestinationName, Endpoint};
+use rbacd_envoy::{Destination, DestinationName, Endpoint};
 use rbacd_policy::{Catalog, Change, Kind, MtlsMode, Profile, Protocol, Service, Workload, WorkloadKind};
 use rbacd_xds::Resource;
 

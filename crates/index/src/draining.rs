@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fmt};
 
-use rbacd_compile::{FilterName, Ports};
+use rbacd_envoy::{FilterName, Ports};
 use rbacd_policy::Transport;
 use serde::{Deserialize, Serialize};
 

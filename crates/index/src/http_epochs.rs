@@ -6,7 +6,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::{SignedDuration, Timestamp};
-use rbacd_compile::{FilterName, Ports};
+use rbacd_envoy::{FilterName, Ports};
 use rbacd_xds::{Resource, Standing, Subscription, Version};
 use serde::{Deserialize, Serialize};
 

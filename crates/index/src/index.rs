@@ -10,7 +10,7 @@ use std::{
 
 use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
-use rbacd_compile::{Layout, NodeDescription, Role};
+use rbacd_envoy::{Layout, NodeDescription, Role};
 use rbacd_policy::{Catalog, Change, Kind, Name, Profile, Reach, Shared, Workload, WorkloadKind};
 
 use crate::{
@@ -43,7 +43,7 @@ pub struct Index {
     catalog: Catalog,
     loaded: bool,
     cluster_ranges: Option<Arc<[IpNet]>>,
-    revocations: rbacd_compile::Revocations,
+    revocations: rbacd_envoy::Revocations,
     directory: Directory,
     authorizers: Authorizers,
     plans: Interner<Profile, Plan>,
@@ -63,7 +63,7 @@ impl Index {
             options,
             loaded: false,
             cluster_ranges: None,
-            revocations: rbacd_compile::Revocations::default(),
+            revocations: rbacd_envoy::Revocations::default(),
             directory: Directory::default(),
             authorizers: Authorizers::default(),
             plans: Interner::default(),
@@ -125,7 +125,7 @@ impl Index {
         }
     }
 
-    pub fn set_revocations(&mut self, revocations: rbacd_compile::Revocations, now: Timestamp) {
+    pub fn set_revocations(&mut self, revocations: rbacd_envoy::Revocations, now: Timestamp) {
         if revocations != self.revocations {
             self.revocations = revocations;
             self.assign(&self.proxies(None), now);

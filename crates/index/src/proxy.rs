@@ -9,7 +9,7 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::{Mutex, MutexGuard};
-use rbacd_compile::{DestinationName, MINIMUM_ENVOY, NodeDescription, Role};
+use rbacd_envoy::{DestinationName, MINIMUM_ENVOY, NodeDescription, Role};
 use rbacd_policy::Name;
 use rbacd_xds::{Kind, Request, Resource, Response, Standing, TooManyNames};
 

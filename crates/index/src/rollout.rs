@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fmt};
 
 use jiff::Timestamp;
-use rbacd_compile::Role;
+use rbacd_envoy::Role;
 use rbacd_policy::{Catalog, Meta, Name, Workload};
 use serde::{Deserialize, Serialize};
 

@@ -9,7 +9,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use rbacd_compile::REPORT_INTERVAL;
+use rbacd_envoy::REPORT_INTERVAL;
 use rbacd_policy::{Kind, Meta, MtlsMode, Name};
 use rbacd_xds::{Standing, Subscription};
 use serde::{Deserialize, Serialize};
@@ -232,7 +232,7 @@ impl Proxy {
             return Some(format!("its CUSTOM rules deny because {reason}"));
         }
         let node = self.node.as_ref().ok()?;
-        let rbacd_compile::Role::Standalone { listen, .. } = &node.role else { return None };
+        let rbacd_envoy::Role::Standalone { listen, .. } = &node.role else { return None };
         let strict =
             listen.iter().find(|exposure| profile.mtls_mode(Some(exposure.workload_port)) == MtlsMode::Strict)?;
         node.cert_dir

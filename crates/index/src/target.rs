@@ -6,7 +6,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rbacd_compile::{Encoded, Epochs, FilterName, Layout, Ports, TcpChain, refusing_resource, renamed_filter};
+use rbacd_envoy::{Encoded, Epochs, FilterName, Layout, Ports, TcpChain, refusing_resource, renamed_filter};
 use rbacd_policy::{Keys, MAX_COMPILED_BYTES, Profile};
 use rbacd_xds::Resource;
 
@@ -63,7 +63,7 @@ impl Plan {
         let most_chains = (2 * MAX_COMPILED_BYTES / chain_bytes.max(1)).min(MAX_CHAINS);
         Self {
             policies: profile.resources().map(|(kind, meta)| PolicyRevision::new(kind, meta)).collect(),
-            authorizer_cluster: authorizer.map(rbacd_compile::authorizer_cluster).map(resource),
+            authorizer_cluster: authorizer.map(rbacd_envoy::authorizer_cluster).map(resource),
             profile,
             most_chains,
             chain_bytes,

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use clap::error::ErrorKind;
-use rbacd_compile::Bootstrap;
+use rbacd_envoy::Bootstrap;
 use rbacd_identity::{Launch, drain_seconds};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use tokio::signal::unix::{SignalKind, signal};

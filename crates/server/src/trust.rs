@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use rbacd_compile::Revocations;
+use rbacd_envoy::Revocations;
 use rbacd_identity::{Published, TrustBundle, TrustDomains};
 use tokio::sync::watch;
 

@@ -8,7 +8,7 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
-use rbacd_compile::salted_filter;
+use rbacd_envoy::salted_filter;
 use rbacd_index::{Hello, Index, Options, Peer, PeerIdentity, Proxy};
 use rbacd_policy::Change;
 use rbacd_xds::{Interest, Kind, Request, Response};

@@ -6,7 +6,7 @@ use std::{
 
 use anyhow::Result;
 use clap::{ArgGroup, error::ErrorKind};
-use rbacd_compile::{Bootstrap, Exposure, HostPort, NodeDescription, Role, XdsTls};
+use rbacd_envoy::{Bootstrap, Exposure, HostPort, NodeDescription, Role, XdsTls};
 use rbacd_identity::{Agent, Enrolment, WorkDir};
 use rbacd_mesh::probes::Probes;
 use rbacd_policy::Name;

@@ -2,7 +2,7 @@ use std::{net::SocketAddr, path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result};
 use clap::error::ErrorKind;
-use rbacd_compile::{Bootstrap, Exposure, HostPort, NodeDescription, Role, XdsProtocol};
+use rbacd_envoy::{Bootstrap, Exposure, HostPort, NodeDescription, Role, XdsProtocol};
 use rbacd_policy::Name;
 
 use crate::output;

@@ -54,7 +54,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         (Some(Chain::Tcp), _) | (None, Some(Protocol::Tcp)) => Transport::Tcp,
         _ => Transport::Http,
     };
-    let filters = rbacd_compile::render(&profile, transport, args.port)?;
+    let filters = rbacd_envoy::render(&profile, transport, args.port)?;
     match args.output {
         Format::Json => output::print_json(&filters)?,
         Format::Yaml => output::print(serde_saphyr::to_string(&filters)?)?,

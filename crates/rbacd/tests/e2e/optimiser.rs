@@ -1,6 +1,6 @@
 //! The form and size of optimised filters. `differential` checks what they decide.
 
-use rbacd_compile::{Ports, http_resource, render, salted_filter};
+use rbacd_envoy::{Ports, http_resource, render, salted_filter};
 use rbacd_policy::{Profile, Transport};
 use serde_json::{Value, json};
 

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, process::Command};
 
-use rbacd_compile::{Bootstrap, NodeDescription, Role};
+use rbacd_envoy::{Bootstrap, NodeDescription, Role};
 use rbacd_testkit::{
     App, Authorizer, Ca, Client, Envoy, Folder, Rbacd,
     Verdict::{Allow, Closed},

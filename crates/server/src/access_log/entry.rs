@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use envoy_types::pb::envoy::data::accesslog::v3::AccessLogType;
 use prost::{Message, bytes::Bytes};
-use rbacd_compile::{CHECKPOINT_REFUSAL, GateFindings, REPORT_INTERVAL, Role};
+use rbacd_envoy::{CHECKPOINT_REFUSAL, GateFindings, REPORT_INTERVAL, Role};
 use rbacd_evidence::{Call, DryRunAllow, PolicySet, Sighting, Verdict};
 use rbacd_policy::{DryRun, Profile, Request, StageKind, Transport, Workload, evaluate};
 

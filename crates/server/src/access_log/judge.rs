@@ -6,7 +6,7 @@ use std::{
 };
 
 use prost::bytes::Bytes;
-use rbacd_compile::{FilterName, Ports, Role, http_resource};
+use rbacd_envoy::{FilterName, Ports, Role, http_resource};
 use rbacd_index::RefusedStream;
 use rbacd_policy::{Profile, StreamCheck};
 use rbacd_xds::Resource;

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use entry::Reporter;
 use jiff::Timestamp;
 use pb::access_log_service_server::{AccessLogService, AccessLogServiceServer};
-use rbacd_compile::{NodeDescription, STREAM_LOG};
+use rbacd_envoy::{NodeDescription, STREAM_LOG};
 use rbacd_index::Peer;
 use rbacd_policy::{Profile, Transport, Workload};
 use revocation::Revocation;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use envoy_types::pb::google::protobuf::Struct;
 use prost::{Message, bytes::Bytes};
-use rbacd_compile::{AGE_TAG, NOTE_OF_ABSENCE, NOTE_OF_HEADER, NOTE_OF_TOKENS, NOTES, Role};
+use rbacd_envoy::{AGE_TAG, NOTE_OF_ABSENCE, NOTE_OF_HEADER, NOTE_OF_TOKENS, NOTES, Role};
 use rbacd_policy::OpenStream;
 use serde_json::{Map, Value};
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rbacd_compile::Role;
+use rbacd_envoy::Role;
 use rbacd_index::RefusedStream;
 use rbacd_policy::Profile;
 use tokio::{sync::Notify, time::sleep};

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use rbacd_compile::NodeDescription;
+use rbacd_envoy::NodeDescription;
 use rbacd_identity::{Authority, Reason, Refusal, TlsPeer};
 use rbacd_index::{Hello, Peer, PeerIdentity, Proxy};
 use rbacd_policy::Workload;

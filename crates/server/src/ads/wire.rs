@@ -2,7 +2,7 @@
 
 use envoy_types::pb::google::protobuf::{self, Struct, value::Kind as ValueKind};
 use prost::{Message, bytes::Bytes};
-use rbacd_compile::{salted_filter, salted_secret};
+use rbacd_envoy::{salted_filter, salted_secret};
 use rbacd_index::{Hello, Peer};
 use rbacd_xds::{Interest, Kind, Request, Resource, Response};
 use serde_json::Value;

@@ -100,7 +100,7 @@ pub(super) async fn get_plan(
             None => (log.sets().find(|(_, set)| !set.means_the_same(&present)))
                 .ok_or_else(|| ApiError(StatusCode::NOT_FOUND, format!("{namespace} has no earlier revision")))?,
         };
-        let plan = Plan::new(&now, &namespace, &target, root_rules, rbacd_compile::drained_ports, &|| {
+        let plan = Plan::new(&now, &namespace, &target, root_rules, rbacd_envoy::drained_ports, &|| {
             Instant::now() >= deadline
         });
         warnings.extend(plan.warnings);

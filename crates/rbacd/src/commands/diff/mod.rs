@@ -73,7 +73,7 @@ enum Format {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let (old, new, has_errors) = args.load().await?;
-    let diff = compare(&args.verdicts.apply(old), &args.verdicts.apply(new), args.budget, rbacd_compile::drained_ports);
+    let diff = compare(&args.verdicts.apply(old), &args.verdicts.apply(new), args.budget, rbacd_envoy::drained_ports);
     match args.output {
         Format::Json => output::print_json(&diff)?,
         Format::Text => output::print(text(&diff))?,

@@ -1,6 +1,6 @@
 //! `render` against the filters that istiod built.
 
-use rbacd_compile::render;
+use rbacd_envoy::render;
 use rbacd_policy::Transport;
 use rbacd_testkit::JwtIssuer;
 use serde_json::{Value, json};

@@ -10,7 +10,7 @@ use std::{collections::BTreeMap, env, net::SocketAddr};
 
 use futures::{StreamExt, stream};
 use generate::{CALLERS, Generator, Manner};
-use rbacd_compile::{Ports, TcpChain, bearing_on, http_resource};
+use rbacd_envoy::{Ports, TcpChain, bearing_on, http_resource};
 use rbacd_index::Options;
 use rbacd_policy::{
     Catalog, Change, Decision, DryRun, HttpRequest, Key, MeshConfig, MtlsMode, Name, Node, Outcome, Profile, Request,

@@ -50,7 +50,7 @@ impl Record {
 impl Shape {
     pub fn filters(self, profile: &Profile, port: u16) -> Value {
         let transport = if port == HTTP { Transport::Http } else { Transport::Tcp };
-        rbacd_compile::render(profile, transport, (self == Self::Served).then_some(port)).unwrap()
+        rbacd_envoy::render(profile, transport, (self == Self::Served).then_some(port)).unwrap()
     }
 
     /// It takes plaintext, and any certificate of the CA.
