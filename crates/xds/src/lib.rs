@@ -5,12 +5,14 @@
 
 mod message;
 mod resource;
+mod slot;
 mod stream;
 mod subscription;
 #[cfg(test)]
 mod tests;
 
 pub use message::{Interest, Receipt, Request, Response, TooManyNames};
-pub use resource::{Kind, Resource, Version};
+pub use resource::{Resource, ResourceType, Scope, Version};
+pub use slot::SyncState;
 pub use stream::Stream;
-pub use subscription::{Exchange, Standing, Subscription};
+pub use subscription::{Exchange, Subscription};

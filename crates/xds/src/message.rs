@@ -2,14 +2,14 @@
 
 use std::{fmt, sync::Arc};
 
-use crate::{
-    Kind, Resource, Version,
-    subscription::{MAX_NAME_BYTES, MAX_NAMES},
-};
+use crate::{Resource, ResourceType, Version};
+
+pub(crate) const MAX_NAMES: usize = 20_000;
+pub(crate) const MAX_NAME_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Request {
-    pub kind: Kind,
+    pub kind: &'static ResourceType,
     /// Of the response that this answers, if any.
     pub nonce: String,
     pub error: Option<String>,
@@ -33,9 +33,9 @@ pub enum Interest {
 
 #[derive(Clone, Debug)]
 pub struct Response {
-    pub kind: Kind,
+    pub kind: &'static ResourceType,
     pub nonce: u64,
-    /// Of all that the proxy holds of this kind once it accepts the response.
+    /// Of all that the proxy holds of this type once it accepts the response.
     pub version: Version,
     pub resources: Vec<Resource>,
     /// Delta only.

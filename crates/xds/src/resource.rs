@@ -3,46 +3,25 @@ use std::{fmt, sync::Arc};
 use bytes::Bytes;
 use ring::digest::{Context, SHA256};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Kind {
-    Cluster,
-    Secret,
-    Listener,
-    Extension,
+/// One type of resource, and how a data plane's proxies treat it.
+#[derive(Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ResourceType {
+    pub url: &'static str,
+    /// The usual short name of its discovery service.
+    pub service: &'static str,
+    pub scope: Scope,
+    /// After a NACK, the proxy still reports the old version of a resource that it did replace.
+    pub misreports_after_nack: bool,
+    /// The proxy rejects these for as long as one that they name, of this other type, stands rejected.
+    pub depends_on: Option<&'static ResourceType>,
 }
 
-impl Kind {
-    /// Each kind before those that refer to it by name without subscribing.
-    pub const ALL: [Self; 4] = [Self::Cluster, Self::Secret, Self::Listener, Self::Extension];
-
-    pub fn type_url(self) -> &'static str {
-        match self {
-            Self::Cluster => "type.googleapis.com/envoy.config.cluster.v3.Cluster",
-            Self::Secret => "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.Secret",
-            Self::Listener => "type.googleapis.com/envoy.config.listener.v3.Listener",
-            Self::Extension => "type.googleapis.com/envoy.config.core.v3.TypedExtensionConfig",
-        }
-    }
-
-    pub fn from_type_url(url: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|kind| kind.type_url() == url)
-    }
-
-    /// The usual short name of its discovery service.
-    pub fn service(self) -> &'static str {
-        match self {
-            Self::Cluster => "cds",
-            Self::Secret => "sds",
-            Self::Listener => "lds",
-            Self::Extension => "ecds",
-        }
-    }
-
-    /// Envoy asks for all of these at once, and tries a rejected one afresh when it comes again. The others it asks
-    /// for by name, and when their rejected bytes come again it acknowledges them without applying them.
-    pub(crate) fn is_wildcard(self) -> bool {
-        matches!(self, Self::Cluster | Self::Listener)
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Scope {
+    /// The proxy asks for all at once, drops what is left out, and tries a rejected one afresh when it comes again.
+    Wildcard,
+    /// The proxy asks for each by name. When rejected bytes come again, it ACKs them without applying them.
+    Named,
 }
 
 /// A hash of content, and so the same in every process.

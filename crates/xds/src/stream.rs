@@ -1,45 +1,51 @@
 use jiff::Timestamp;
 
-use crate::{Kind, Receipt, Request, Response, Subscription, TooManyNames};
+use crate::{Receipt, Request, ResourceType, Response, Subscription, TooManyNames};
 
-/// One ADS stream.
+/// One ADS stream. Every `kind` that it is given must be among the types that it was made for.
 #[derive(Debug)]
 pub struct Stream {
-    subscriptions: [Subscription; 4],
+    subscriptions: Box<[Subscription]>,
     last_nonce: u64,
 }
 
-impl Default for Stream {
-    fn default() -> Self {
-        Self { subscriptions: Kind::ALL.map(Subscription::new), last_nonce: 0 }
-    }
-}
-
 impl Stream {
-    pub fn of(&self, kind: Kind) -> &Subscription {
-        &self.subscriptions[kind as usize]
+    pub fn new(types: &[&'static ResourceType]) -> Self {
+        Self { subscriptions: types.iter().copied().map(Subscription::new).collect(), last_nonce: 0 }
     }
 
-    pub fn of_mut(&mut self, kind: Kind) -> &mut Subscription {
-        &mut self.subscriptions[kind as usize]
+    pub fn subscriptions(&self) -> &[Subscription] {
+        &self.subscriptions
+    }
+
+    pub fn of(&self, kind: &ResourceType) -> &Subscription {
+        &self.subscriptions[self.position(kind)]
+    }
+
+    pub fn of_mut(&mut self, kind: &ResourceType) -> &mut Subscription {
+        &mut self.subscriptions[self.position(kind)]
+    }
+
+    fn position(&self, kind: &ResourceType) -> usize {
+        let position = self.subscriptions.iter().position(|it| it.resource_type().service == kind.service);
+        position.expect("a data plane names only its own types")
     }
 
     pub fn receive(&mut self, request: Request, now: Timestamp) -> Result<Receipt, TooManyNames> {
         let kind = request.kind;
         let receipt = self.of_mut(kind).receive(request, now)?;
-        // Envoy rejects a new listener for as long as it names a filter whose last bytes were rejected.
-        match kind {
-            Kind::Listener if matches!(receipt.answer, Some(Err(_))) => {
-                self.of_mut(Kind::Extension).send_inherited_again();
-            }
-            Kind::Extension if self.of_mut(kind).take_mended() => self.of_mut(Kind::Listener).forget_rejections(),
-            _ => {}
+        if let (Some(dependency), Some(Err(_))) = (kind.depends_on, &receipt.answer) {
+            self.of_mut(dependency).send_inherited_again();
+        }
+        if self.of_mut(kind).take_recovery() {
+            let dependents = self.subscriptions.iter_mut().filter(|it| it.resource_type().depends_on == Some(kind));
+            dependents.for_each(Subscription::forget_rejections);
         }
         Ok(receipt)
     }
 
-    /// The next response of this kind that is due. It counts as sent.
-    pub fn next(&mut self, kind: Kind, now: Timestamp) -> Option<Response> {
+    /// The next response of this type that is due. It counts as sent.
+    pub fn next(&mut self, kind: &ResourceType, now: Timestamp) -> Option<Response> {
         let nonce = self.last_nonce + 1;
         let response = self.of_mut(kind).next(nonce, now)?;
         self.last_nonce = nonce;

@@ -1,24 +1,17 @@
-//! What one proxy asks for, is offered and holds, for one kind of resource.
+//! What one proxy asks for, is offered and holds, for one type of resource.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 
-use crate::{Interest, Kind, Receipt, Request, Resource, Response, TooManyNames, Version};
+use crate::{
+    Interest, Receipt, Request, Resource, ResourceType, Response, Scope, SyncState, TooManyNames, Version,
+    message::{MAX_NAME_BYTES, MAX_NAMES},
+    slot::{Holding, Slot, Transmission},
+};
 
-pub(crate) const MAX_NAMES: usize = 20_000;
-pub(crate) const MAX_NAME_BYTES: usize = 4 << 20;
 const MAX_ERROR_CHARACTERS: usize = 2_000;
 const WILDCARD: &str = "*";
-
-/// How an offer stands with the proxy, from best to worst.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
-    Held,
-    Pending,
-    /// With Envoy's reason.
-    Rejected(Arc<str>),
-}
 
 /// A response as status shows it. One from an earlier stream has nonce 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,110 +21,110 @@ pub struct Exchange {
     pub at: Timestamp,
 }
 
-#[derive(Debug, Default)]
-struct Slot {
-    /// The proxy asked for it by name.
-    named: bool,
-    offered: Option<Resource>,
-    held: Holding,
-    /// What the last response did to it, if the proxy rejected that.
-    rejected: Option<(Option<Version>, Arc<str>)>,
-    in_flight: bool,
-    sent_before: bool,
-    /// The first request of the stream named it, so an earlier stream may have left rejected bytes.
-    is_inherited: bool,
-    /// The proxy would give a version of it on its next stream.
-    is_reported: bool,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-enum Holding {
-    #[default]
-    Nothing,
-    Unknown,
-    Is(Version),
-}
-
-impl From<Option<Version>> for Holding {
-    fn from(version: Option<Version>) -> Self {
-        version.map_or(Self::Nothing, Self::Is)
-    }
-}
-
+/// A response that awaits its ACK or NACK.
 #[derive(Debug)]
-struct Flight {
+struct Unanswered {
     nonce: u64,
     version: Version,
     /// `None` removes.
     contents: Vec<(Arc<str>, Option<Version>)>,
     /// It replaces bytes that the proxy has rejected, or may have on an earlier stream.
-    may_mend: bool,
+    replaces_nacked: bool,
+}
+
+/// What the first request told.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Opening {
+    /// With the version that the proxy brought from an earlier stream of ours.
+    StateOfTheWorld(Option<Version>),
+    Delta,
+    /// The proxy brought resources from an earlier stream of ours.
+    DeltaResumed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Offer {
+    None,
+    Open,
+    /// All was held when `next` last looked, and nothing has changed since.
+    Settled,
 }
 
 #[derive(Debug)]
 pub struct Subscription {
-    kind: Kind,
-    /// When the first request came.
-    opened: Option<Timestamp>,
-    delta: bool,
-    wildcard: bool,
-    /// The version that a state-of-the-world proxy brought from an earlier stream, until an offer is compared to it.
-    claimed: Option<Version>,
-    resumed: bool,
-    has_offer: bool,
-    has_mended: bool,
-    /// All was held when `next` last looked, and nothing has changed since.
-    is_settled: bool,
+    kind: &'static ResourceType,
+    opened: Option<(Timestamp, Opening)>,
+    /// What the proxy asks for now.
+    scope: Scope,
+    offer: Offer,
+    has_replaced_nacked: bool,
     /// Boxed, because a map has room for eleven however few it holds.
     slots: BTreeMap<Arc<str>, Box<Slot>>,
-    flights: Vec<Flight>,
+    unanswered: Vec<Unanswered>,
     sent: Option<Exchange>,
     accepted: Option<Exchange>,
 }
 
-impl Slot {
-    fn target(&self) -> Option<Version> {
-        self.offered.as_ref().map(|resource| resource.version)
-    }
-
-    fn standing(&self) -> Standing {
-        match &self.rejected {
-            Some((version, reason)) if *version == self.target() => Standing::Rejected(reason.clone()),
-            // Envoy remembers rejected bytes, so even going back to what it holds takes a response.
-            Some(_) => Standing::Pending,
-            None if !self.in_flight && self.held == self.target().into() => Standing::Held,
-            None => Standing::Pending,
+impl Opening {
+    fn of(interest: &Interest) -> Self {
+        match interest {
+            Interest::StateOfTheWorld { version, .. } => Self::StateOfTheWorld(Version::parse(version)),
+            Interest::Delta { held, .. } if held.iter().any(|(_, it)| Version::parse(it).is_some()) => {
+                Self::DeltaResumed
+            }
+            Interest::Delta { .. } => Self::Delta,
         }
     }
 }
 
 impl Subscription {
-    pub(crate) fn new(kind: Kind) -> Self {
+    pub(crate) fn new(kind: &'static ResourceType) -> Self {
         Self {
             kind,
             opened: None,
-            delta: false,
-            wildcard: false,
-            claimed: None,
-            resumed: false,
-            has_offer: false,
-            has_mended: false,
-            is_settled: false,
+            scope: Scope::Named,
+            offer: Offer::None,
+            has_replaced_nacked: false,
             slots: BTreeMap::new(),
-            flights: Vec::new(),
+            unanswered: Vec::new(),
             sent: None,
             accepted: None,
         }
     }
 
-    /// The proxy has asked for this kind.
+    pub fn resource_type(&self) -> &'static ResourceType {
+        self.kind
+    }
+
+    /// The proxy has asked for this type.
     pub fn is_open(&self) -> bool {
         self.opened.is_some()
     }
 
-    /// The proxy came with resources of this kind from an earlier stream of ours.
+    /// The proxy came with resources of this type from an earlier stream of ours.
     pub fn is_resumed(&self) -> bool {
-        self.resumed
+        match self.opening() {
+            Some(Opening::StateOfTheWorld(Some(claimed))) => claimed != Version::of_set([]),
+            opening => opening == Some(Opening::DeltaResumed),
+        }
+    }
+
+    fn opening(&self) -> Option<Opening> {
+        self.opened.map(|(_, opening)| opening)
+    }
+
+    fn is_delta(&self) -> bool {
+        matches!(self.opening(), Some(Opening::Delta | Opening::DeltaResumed))
+    }
+
+    fn is_wildcard_type(&self) -> bool {
+        self.kind.scope == Scope::Wildcard
+    }
+
+    fn unsettle(&mut self) {
+        if self.offer == Offer::Settled {
+            self.offer = Offer::Open;
+        }
     }
 
     /// What the proxy asks for by name.
@@ -147,21 +140,25 @@ impl Subscription {
         self.accepted
     }
 
-    /// The worst standing of all that is offered. A name that the proxy has yet to ask for is pending.
-    pub fn standing(&self) -> Standing {
-        if self.is_settled {
-            return Standing::Held;
+    /// The worst state of all that is offered. A name that the proxy has yet to ask for is pending.
+    pub fn state(&self) -> SyncState {
+        if self.offer == Offer::Settled {
+            return SyncState::Synced;
         }
-        let worst = self.slots.values().filter(|slot| self.counts(slot)).map(|slot| slot.standing()).max();
-        worst.unwrap_or(Standing::Held).max(if self.owes_first_response() { Standing::Pending } else { Standing::Held })
+        let worst = self.slots.values().filter(|slot| self.counts(slot)).map(|slot| slot.state()).max();
+        worst.unwrap_or(SyncState::Synced).max(if self.owes_first_response() {
+            SyncState::Pending
+        } else {
+            SyncState::Synced
+        })
     }
 
-    pub fn standing_of(&self, name: &str) -> Standing {
-        self.slots.get(name).filter(|slot| slot.offered.is_some()).map_or(Standing::Pending, |slot| slot.standing())
+    pub fn state_of(&self, name: &str) -> SyncState {
+        self.slots.get(name).filter(|slot| slot.offered.is_some()).map_or(SyncState::Pending, |slot| slot.state())
     }
 
-    /// Replaces what the proxy should hold. A listener or cluster that is left out is removed. A filter or secret is
-    /// left as it is, because a draining listener may still use it.
+    /// Replaces what the proxy should hold. A wildcard resource that is left out is removed. A named one is left
+    /// as it is, because a draining listener may still use it.
     pub fn offer(&mut self, resources: impl IntoIterator<Item = Resource>) {
         self.slots.values_mut().for_each(|slot| slot.offered = None);
         self.amend(resources);
@@ -173,48 +170,52 @@ impl Subscription {
             let slot = self.slots.entry(resource.name.clone()).or_default();
             slot.offered = Some(resource);
         }
-        (self.has_offer, self.is_settled) = (true, false);
+        self.offer = Offer::Open;
         self.forget_idle_slots();
         self.recognize_claim();
     }
 
-    /// Neither an offer to remove nor a removal counts for a filter or secret.
+    /// Neither an offer to remove nor a removal counts for a named resource.
     fn counts(&self, slot: &Slot) -> bool {
-        slot.offered.is_some() || (self.kind.is_wildcard() && self.has_offer)
+        slot.offered.is_some() || (self.is_wildcard_type() && self.offer != Offer::None)
     }
 
-    /// Envoy waits for a first answer about listeners and clusters, even an empty one.
+    /// A proxy waits for a first answer about a wildcard type, even an empty one.
     fn owes_first_response(&self) -> bool {
-        self.kind.is_wildcard() && self.has_offer && self.is_open() && self.sent.is_none()
+        self.is_wildcard_type() && self.offer != Offer::None && self.is_open() && self.sent.is_none()
     }
 
     fn forget_idle_slots(&mut self) {
-        self.slots
-            .retain(|_, slot| slot.named || slot.offered.is_some() || slot.in_flight || slot.held != Holding::Nothing);
+        self.slots.retain(|_, slot| {
+            slot.named || slot.offered.is_some() || slot.is_in_flight() || slot.held != Holding::Nothing
+        });
     }
 
     /// If the proxy came with exactly what is offered, there is nothing to send.
     fn recognize_claim(&mut self) {
-        let (Some(opened), true, None) = (self.opened, self.has_offer, self.sent) else { return };
+        let (Some((opened, opening)), Offer::Open | Offer::Settled, None) = (self.opened, self.offer, self.sent) else {
+            return;
+        };
         let wanted = || self.slots.values().filter(|slot| self.is_wanted(slot)).filter_map(|slot| slot.target());
         let version = Version::of_set(wanted());
-        // Envoy may since have applied some listeners of a response that it rejected, and kept the old version.
-        let is_recognized = self.claimed == Some(version) && (self.kind != Kind::Listener || wanted().count() == 1);
+        // The proxy may since have applied part of a response that it rejected, and kept the old version.
+        let is_recognized = opening == Opening::StateOfTheWorld(Some(version))
+            && (!self.kind.misreports_after_nack || wanted().count() == 1);
         if is_recognized {
-            let wildcard = self.wildcard;
+            let wildcard = self.scope == Scope::Wildcard;
             for slot in self.slots.values_mut().filter(|slot| wildcard || slot.named) {
                 slot.held = slot.target().into();
             }
         }
-        let all_held = self.slots.values().all(|slot| !self.counts(slot) || slot.standing() == Standing::Held);
-        if all_held && (is_recognized || (self.delta && self.resumed)) {
+        let all_held = self.slots.values().all(|slot| !self.counts(slot) || slot.state() == SyncState::Synced);
+        if all_held && (is_recognized || opening == Opening::DeltaResumed) {
             self.sent = Some(Exchange { nonce: 0, version, at: opened });
             self.accepted = self.sent;
         }
     }
 
     fn is_wanted(&self, slot: &Slot) -> bool {
-        self.wildcard || slot.named
+        self.scope == Scope::Wildcard || slot.named
     }
 
     pub(crate) fn receive(&mut self, request: Request, now: Timestamp) -> Result<Receipt, TooManyNames> {
@@ -225,28 +226,21 @@ impl Subscription {
         if listed > MAX_NAMES {
             return Err(TooManyNames);
         }
-        self.is_settled = false;
+        self.unsettle();
         let is_first = self.opened.is_none();
-        self.opened.get_or_insert(now);
+        self.opened.get_or_insert_with(|| (now, Opening::of(&request.interest)));
         let answer = self.settle(&request, now);
         let interest_changed = match request.interest {
-            Interest::StateOfTheWorld { names, version } => {
-                if is_first {
-                    self.claimed = Version::parse(&version);
-                    self.resumed = self.claimed.is_some_and(|claimed| claimed != Version::of_set([]));
-                }
-                self.replace_names(names, is_first)
-            }
+            Interest::StateOfTheWorld { names, .. } => self.replace_names(names, is_first),
             Interest::Delta { subscribe, unsubscribe, held } => {
-                self.delta = true;
-                self.wildcard |= is_first && subscribe.is_empty() && self.kind.is_wildcard();
+                if is_first && subscribe.is_empty() {
+                    self.scope = self.kind.scope;
+                }
                 self.unsubscribe(&unsubscribe);
                 subscribe.iter().for_each(|name| self.subscribe(name));
                 for (name, version) in held.into_iter().filter(|_| is_first) {
-                    let version = Version::parse(&version);
-                    self.resumed |= version.is_some();
                     let slot = self.slots.entry(name.into()).or_default();
-                    (slot.held, slot.is_reported) = (version.map_or(Holding::Unknown, Holding::Is), true);
+                    slot.held = Version::parse(&version).map_or(Holding::Misreported, Holding::Is);
                 }
                 !subscribe.is_empty() || !unsubscribe.is_empty()
             }
@@ -256,7 +250,8 @@ impl Subscription {
         }
         self.forget_idle_slots();
         if is_first {
-            self.slots.values_mut().for_each(|slot| slot.is_inherited = slot.named);
+            let named = self.slots.values_mut().filter(|slot| slot.named);
+            named.for_each(|slot| slot.transmission = Transmission::Inherited);
             self.recognize_claim();
         }
         Ok(Receipt { answer, interest_changed: interest_changed || is_first })
@@ -266,70 +261,73 @@ impl Subscription {
     /// rejection and without its error, when the proxy's names change.
     fn settle(&mut self, request: &Request, now: Timestamp) -> Option<Result<(), Arc<str>>> {
         let nonce: u64 = request.nonce.parse().ok()?;
-        let flight = self.flights.swap_remove(self.flights.iter().position(|flight| flight.nonce == nonce)?);
-        self.flights.shrink_to(2 * self.flights.len() + 1);
+        let response =
+            self.unanswered.swap_remove(self.unanswered.iter().position(|response| response.nonce == nonce)?);
+        self.unanswered.shrink_to(2 * self.unanswered.len() + 1);
         let answer: Result<(), Arc<str>> = match (&request.error, &request.interest) {
             (Some(error), _) => Err(error.chars().take(MAX_ERROR_CHARACTERS).collect::<String>().into()),
-            (None, Interest::StateOfTheWorld { version, .. }) if Version::parse(version) != Some(flight.version) => {
+            (None, Interest::StateOfTheWorld { version, .. }) if Version::parse(version) != Some(response.version) => {
                 Err("the proxy kept its old version without giving a reason".into())
             }
             (None, _) => Ok(()),
         };
-        for (name, version) in flight.contents {
+        for (name, version) in response.contents {
             let Some(slot) = self.slots.get_mut(&name) else { continue };
-            slot.in_flight = false;
+            slot.transmission = Transmission::Answered;
             slot.rejected = answer.clone().err().map(|reason| (version, reason));
             match answer {
-                Ok(()) => (slot.held, slot.is_reported) = (version.into(), version.is_some()),
+                Ok(()) => slot.held = version.into(),
                 // Envoy applies the good listeners and clusters of a response that it rejects.
-                Err(_) if self.kind.is_wildcard() => slot.held = Holding::Unknown,
+                Err(_) if self.kind.scope == Scope::Wildcard => slot.doubt_holding(),
                 Err(_) => {}
             }
         }
         if answer.is_ok() {
-            self.has_mended |= flight.may_mend;
-            self.accepted = Some(Exchange { nonce, version: flight.version, at: now });
+            self.has_replaced_nacked |= response.replaces_nacked;
+            self.accepted = Some(Exchange { nonce, version: response.version, at: now });
         }
         Some(answer)
     }
 
     /// What the proxy holds from an earlier stream may have been followed there by bytes that it rejected.
     pub(crate) fn send_inherited_again(&mut self) {
-        let inherited = self.slots.values_mut().filter(|slot| slot.named && !slot.sent_before);
-        inherited.for_each(|slot| slot.held = Holding::Unknown);
-        self.is_settled = false;
+        let inherited = self.slots.values_mut().filter(|slot| slot.named && slot.is_unsent());
+        inherited.for_each(|slot| slot.doubt_holding());
+        self.unsettle();
     }
 
     /// True once, when the proxy has replaced or dropped the last of some resources that it may have rejected.
-    pub(crate) fn take_mended(&mut self) -> bool {
-        self.has_mended && self.flights.is_empty() && self.first_due().is_none() && std::mem::take(&mut self.has_mended)
+    pub(crate) fn take_recovery(&mut self) -> bool {
+        self.has_replaced_nacked
+            && self.unanswered.is_empty()
+            && self.first_due().is_none()
+            && std::mem::take(&mut self.has_replaced_nacked)
     }
 
     pub(crate) fn forget_rejections(&mut self) {
         self.slots.values_mut().for_each(|slot| slot.rejected = None);
-        self.is_settled = false;
+        self.unsettle();
     }
 
     fn sendable(&self) -> impl Iterator<Item = (&Arc<str>, &Box<Slot>)> {
-        self.slots.iter().filter(|(_, slot)| self.is_wanted(slot) && self.counts(slot) && !slot.in_flight)
+        self.slots.iter().filter(|(_, slot)| self.is_wanted(slot) && self.counts(slot) && !slot.is_in_flight())
     }
 
     fn first_due(&self) -> Option<&Arc<str>> {
-        self.sendable().find(|(_, slot)| slot.standing() == Standing::Pending).map(|(name, _)| name)
+        self.sendable().find(|(_, slot)| slot.state() == SyncState::Pending).map(|(name, _)| name)
     }
 
-    /// Envoy applies part of a response that it rejects, and does not say which. It would go on reporting the old
-    /// version of a listener that it replaced that way.
+    /// Envoy applies part of a response that it rejects, and does not say which.
     fn travels_alone(&self, slot: &Slot) -> bool {
-        let replaces_listener = self.kind == Kind::Listener && slot.is_reported && slot.offered.is_some();
-        !self.kind.is_wildcard() || (self.delta && replaces_listener)
+        let could_be_misreported = self.kind.misreports_after_nack && slot.is_reported() && slot.offered.is_some();
+        !self.is_wildcard_type() || (self.is_delta() && could_be_misreported)
     }
 
     fn replace_names(&mut self, mut names: Vec<String>, is_first: bool) -> bool {
         names.sort_unstable();
         let is_listed = |name: &str| names.binary_search_by(|listed| listed.as_str().cmp(name)).is_ok();
-        self.wildcard =
-            self.kind.is_wildcard() && (is_listed(WILDCARD) || (names.is_empty() && (is_first || self.wildcard)));
+        let wants_all = is_listed(WILDCARD) || (names.is_empty() && (is_first || self.scope == Scope::Wildcard));
+        self.scope = if wants_all { self.kind.scope } else { Scope::Named };
         let dropped: Vec<Arc<str>> = self.names().filter(|name| !is_listed(name)).cloned().collect();
         names.retain(|name| name != WILDCARD && !self.slots.get(name.as_str()).is_some_and(|slot| slot.named));
         self.unsubscribe(&dropped);
@@ -339,7 +337,7 @@ impl Subscription {
 
     fn subscribe(&mut self, name: &str) {
         if name == WILDCARD {
-            self.wildcard = self.kind.is_wildcard();
+            self.scope = self.kind.scope;
             return;
         }
         let slot = self.slots.entry(name.into()).or_default();
@@ -351,53 +349,60 @@ impl Subscription {
     fn unsubscribe(&mut self, names: &[impl AsRef<str>]) {
         let mut any_in_flight = false;
         for name in names.iter().map(AsRef::as_ref) {
-            self.wildcard &= name != WILDCARD;
+            if name == WILDCARD {
+                self.scope = Scope::Named;
+            }
             if let Some(slot) = self.slots.get_mut(name) {
-                any_in_flight |= slot.in_flight;
-                self.has_mended |= slot.rejected.is_some() || (slot.is_inherited && !slot.sent_before);
+                any_in_flight |= slot.is_in_flight();
+                self.has_replaced_nacked |= slot.rejected.is_some() || slot.transmission == Transmission::Inherited;
                 **slot = Slot { offered: slot.offered.take(), ..Slot::default() };
             }
         }
-        for flight in self.flights.iter_mut().filter(|_| any_in_flight) {
-            flight.contents.retain(|(sent, _)| self.slots.get(sent).is_some_and(|slot| slot.in_flight));
+        for response in self.unanswered.iter_mut().filter(|_| any_in_flight) {
+            response.contents.retain(|(sent, _)| self.slots.get(sent).is_some_and(|slot| slot.is_in_flight()));
         }
     }
 
     pub(crate) fn next(&mut self, nonce: u64, now: Timestamp) -> Option<Response> {
         // Only delta answers each of several responses for certain.
-        let may_overlap = self.delta && !self.kind.is_wildcard() && self.flights.len() < MAX_NAMES;
-        if self.is_settled || !self.is_open() || !(self.flights.is_empty() || may_overlap) {
+        let may_overlap = self.is_delta() && !self.is_wildcard_type() && self.unanswered.len() < MAX_NAMES;
+        if self.offer == Offer::Settled || !self.is_open() || !(self.unanswered.is_empty() || may_overlap) {
             return None;
         }
         let names: Vec<Arc<str>> = match self.first_due() {
             None if !self.owes_first_response() => {
-                self.is_settled = self.standing() == Standing::Held;
+                if self.offer == Offer::Open && self.state() == SyncState::Synced {
+                    self.offer = Offer::Settled;
+                }
                 return None;
             }
             Some(name) if self.travels_alone(&self.slots[name]) => vec![name.clone()],
             _ => self
                 .sendable()
-                .filter(|(_, slot)| !self.delta || (slot.standing() != Standing::Held && !self.travels_alone(slot)))
+                .filter(|(_, slot)| {
+                    !self.is_delta() || (slot.state() != SyncState::Synced && !self.travels_alone(slot))
+                })
                 .map(|(name, _)| name.clone())
                 .collect(),
         };
 
         let (mut resources, mut removed, mut contents) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut needs_salt, mut may_mend) = (false, false);
+        let (mut needs_salt, mut replaces_nacked) = (false, false);
+        let is_delta = self.is_delta();
         for name in names {
             let slot = self.slots.get_mut(&name)?;
-            needs_salt |= !slot.sent_before && !self.kind.is_wildcard();
-            may_mend |= !slot.sent_before || slot.rejected.is_some();
-            (slot.in_flight, slot.sent_before) = (true, true);
+            needs_salt |= slot.is_unsent() && self.kind.scope == Scope::Named;
+            replaces_nacked |= slot.is_unsent() || slot.rejected.is_some();
+            slot.transmission = Transmission::InFlight;
             match &slot.offered {
                 Some(resource) => resources.push(resource.clone()),
-                None if self.delta => removed.push(name.clone()),
+                None if is_delta => removed.push(name.clone()),
                 None => {}
             }
             contents.push((name, slot.target()));
         }
         let version = self.version_once_accepted();
-        self.flights.push(Flight { nonce, version, contents, may_mend });
+        self.unanswered.push(Unanswered { nonce, version, contents, replaces_nacked });
         self.sent = Some(Exchange { nonce, version, at: now });
         Some(Response { kind: self.kind, nonce, version, resources, removed, needs_salt })
     }
@@ -405,9 +410,9 @@ impl Subscription {
     /// It covers all that is held, not just this response, so that it can be recognised on the next stream.
     fn version_once_accepted(&self) -> Version {
         Version::of_set(self.slots.values().filter(|slot| slot.offered.is_some()).filter_map(|slot| match slot.held {
-            _ if slot.in_flight => slot.target(),
+            _ if slot.is_in_flight() => slot.target(),
             Holding::Is(version) => Some(version),
-            Holding::Nothing | Holding::Unknown => None,
+            Holding::Nothing | Holding::Unknown | Holding::Misreported => None,
         }))
     }
 }

@@ -2,14 +2,20 @@
 
 use jiff::Timestamp;
 
-use crate::{Interest, Kind, Receipt, Request, Resource, Response, Standing, Stream, TooManyNames};
+use crate::{Interest, Receipt, Request, Resource, ResourceType, Response, Scope, Stream, SyncState, TooManyNames};
 
 const NOW: Timestamp = Timestamp::UNIX_EPOCH;
+const CLUSTER: &ResourceType =
+    &ResourceType { url: "", service: "cds", scope: Scope::Wildcard, misreports_after_nack: false, depends_on: None };
+const FILTER: &ResourceType = &ResourceType { service: "ecds", scope: Scope::Named, ..*CLUSTER };
+const LISTENER: &ResourceType =
+    &ResourceType { service: "lds", misreports_after_nack: true, depends_on: Some(FILTER), ..*CLUSTER };
+const TYPES: [&ResourceType; 3] = [CLUSTER, LISTENER, FILTER];
 
 /// Speaks for one kind of resource as Envoy does.
 struct Proxy {
     stream: Stream,
-    kind: Kind,
+    kind: &'static ResourceType,
     delta: bool,
     names: Vec<String>,
     nonce: String,
@@ -17,16 +23,16 @@ struct Proxy {
     held: Vec<(String, String)>,
 }
 
-fn both(kind: Kind, test: impl Fn(Proxy)) {
+fn both(kind: &'static ResourceType, test: impl Fn(Proxy)) {
     for delta in [false, true] {
         test(Proxy::new(kind, delta));
     }
 }
 
 impl Proxy {
-    fn new(kind: Kind, delta: bool) -> Self {
+    fn new(kind: &'static ResourceType, delta: bool) -> Self {
         let (names, held, nonce, version) = Default::default();
-        Self { stream: Stream::default(), kind, delta, names, nonce, version, held }
+        Self { stream: Stream::new(&TYPES), kind, delta, names, nonce, version, held }
     }
 
     fn send(
@@ -83,58 +89,58 @@ impl Proxy {
     }
 
     fn reconnect(&mut self) {
-        self.stream = Stream::default();
+        self.stream = Stream::new(&TYPES);
         self.send(String::new(), None, self.names.clone(), vec![]);
     }
 
-    fn standing(&self) -> Standing {
-        self.stream.of(self.kind).standing()
+    fn state(&self) -> SyncState {
+        self.stream.of(self.kind).state()
     }
 }
 
-fn rejected() -> Standing {
-    Standing::Rejected("boom".into())
+fn rejected() -> SyncState {
+    SyncState::Nacked("boom".into())
 }
 
 #[test]
 fn nothing_is_sent_before_an_offer_or_a_request() {
-    both(Kind::Listener, |mut proxy| {
+    both(LISTENER, |mut proxy| {
         proxy.want(&[]);
         assert!(proxy.next().is_none());
     });
-    both(Kind::Listener, |mut proxy| {
+    both(LISTENER, |mut proxy| {
         proxy.offer(&[("a", "1")]);
         assert!(proxy.next().is_none());
-        assert_eq!(proxy.standing(), Standing::Pending);
+        assert_eq!(proxy.state(), SyncState::Pending);
     });
 }
 
 #[test]
 fn an_empty_offer_of_clusters_is_answered_once() {
-    both(Kind::Cluster, |mut proxy| {
+    both(CLUSTER, |mut proxy| {
         proxy.want(&[]);
         proxy.offer(&[]);
         assert_eq!(proxy.drain(), [""]);
-        assert_eq!(proxy.standing(), Standing::Held);
+        assert_eq!(proxy.state(), SyncState::Synced);
     });
 }
 
 #[test]
 fn a_filter_that_a_warming_listener_has_yet_to_ask_for_is_pending() {
-    both(Kind::Extension, |mut proxy| {
+    both(FILTER, |mut proxy| {
         proxy.offer(&[("allow", "1"), ("deny", "1")]);
         proxy.want(&["deny"]);
         assert_eq!(proxy.drain(), ["deny=1"]);
-        assert_eq!(proxy.standing(), Standing::Pending);
+        assert_eq!(proxy.state(), SyncState::Pending);
         proxy.want(&["allow", "deny"]);
         assert_eq!(proxy.drain(), ["allow=1"]);
-        assert_eq!(proxy.standing(), Standing::Held);
+        assert_eq!(proxy.state(), SyncState::Synced);
     });
 }
 
 #[test]
 fn a_slow_proxy_gets_only_the_latest_offer() {
-    both(Kind::Extension, |mut proxy| {
+    both(FILTER, |mut proxy| {
         proxy.want(&["a"]);
         proxy.offer(&[("a", "1")]);
         let first = proxy.next().unwrap();
@@ -143,21 +149,21 @@ fn a_slow_proxy_gets_only_the_latest_offer() {
             assert!(proxy.next().is_none());
         }
         proxy.answer(&first, None);
-        assert_eq!(proxy.standing(), Standing::Pending, "a late ACK is for the old offer");
+        assert_eq!(proxy.state(), SyncState::Pending, "a late ACK is for the old offer");
         assert_eq!(proxy.drain(), ["a=4"]);
     });
 }
 
 #[test]
 fn going_back_while_another_version_is_in_flight_is_not_held() {
-    both(Kind::Extension, |mut proxy| {
+    both(FILTER, |mut proxy| {
         proxy.want(&["a"]);
         proxy.offer(&[("a", "1")]);
         proxy.drain();
         proxy.offer(&[("a", "2")]);
         let second = proxy.next().unwrap();
         proxy.offer(&[("a", "1")]);
-        assert_eq!(proxy.standing(), Standing::Pending);
+        assert_eq!(proxy.state(), SyncState::Pending);
         proxy.answer(&second, None);
         assert_eq!(proxy.drain(), ["a=1"]);
     });
@@ -165,42 +171,42 @@ fn going_back_while_another_version_is_in_flight_is_not_held() {
 
 #[test]
 fn a_rejection_blames_one_filter_and_is_never_sent_again() {
-    both(Kind::Extension, |mut proxy| {
+    both(FILTER, |mut proxy| {
         proxy.want(&["a", "b"]);
         proxy.offer(&[("a", "bad"), ("b", "1")]);
         assert_eq!(proxy.drain(), ["a=bad", "b=1"]);
         proxy.offer(&[("a", "bad"), ("b", "2")]);
         assert_eq!(proxy.drain(), ["b=2"]);
-        assert_eq!(proxy.stream.of(Kind::Extension).standing_of("b"), Standing::Held);
-        assert_eq!(proxy.standing(), rejected());
+        assert_eq!(proxy.stream.of(FILTER).state_of("b"), SyncState::Synced);
+        assert_eq!(proxy.state(), rejected());
     });
 }
 
 #[test]
 fn a_change_of_names_after_a_rejection_is_no_acknowledgement() {
-    both(Kind::Extension, |mut proxy| {
+    both(FILTER, |mut proxy| {
         proxy.want(&["a"]);
         proxy.offer(&[("a", "bad")]);
         proxy.drain();
         assert_eq!(proxy.want(&["a", "b"]), Receipt { answer: None, interest_changed: true });
-        assert_eq!(proxy.standing(), rejected());
+        assert_eq!(proxy.state(), rejected());
         assert!(proxy.next().is_none());
     });
 }
 
 #[test]
 fn the_right_nonce_with_the_old_version_is_no_acknowledgement() {
-    let mut proxy = Proxy::new(Kind::Extension, false);
+    let mut proxy = Proxy::new(FILTER, false);
     proxy.want(&["a"]);
     proxy.offer(&[("a", "1")]);
     let response = proxy.next().unwrap();
     assert!(proxy.send(response.nonce.to_string(), None, vec![], vec![]).answer.unwrap().is_err());
-    assert!(matches!(proxy.standing(), Standing::Rejected(_)));
+    assert!(matches!(proxy.state(), SyncState::Nacked(_)));
 }
 
 #[test]
 fn a_stale_nonce_answers_nothing() {
-    both(Kind::Extension, |mut proxy| {
+    both(FILTER, |mut proxy| {
         proxy.want(&["a"]);
         proxy.offer(&[("a", "1")]);
         let first = proxy.next().unwrap();
@@ -209,25 +215,25 @@ fn a_stale_nonce_answers_nothing() {
         proxy.next().unwrap();
         assert_eq!(proxy.answer(&first, None).answer, None);
         assert_eq!(proxy.answer(&first, Some("boom")).answer, None);
-        assert_eq!(proxy.standing(), Standing::Pending);
+        assert_eq!(proxy.state(), SyncState::Pending);
     });
 }
 
 #[test]
 fn the_last_good_filter_is_sent_again_to_repair_a_rejection() {
-    both(Kind::Extension, |mut proxy| {
+    both(FILTER, |mut proxy| {
         proxy.want(&["a"]);
         for content in ["1", "bad", "1"] {
             proxy.offer(&[("a", content)]);
             assert_eq!(proxy.drain(), [format!("a={content}")]);
         }
-        assert_eq!(proxy.standing(), Standing::Held);
+        assert_eq!(proxy.state(), SyncState::Synced);
     });
 }
 
 #[test]
 fn a_rejected_filter_is_salted_on_the_next_stream() {
-    both(Kind::Extension, |mut proxy| {
+    both(FILTER, |mut proxy| {
         proxy.want(&["a"]);
         proxy.offer(&[("a", "1")]);
         proxy.drain();
@@ -243,7 +249,7 @@ fn a_rejected_filter_is_salted_on_the_next_stream() {
 
 #[test]
 fn a_proxy_that_comes_back_with_the_offer_is_sent_nothing() {
-    for (kind, names) in [(Kind::Extension, &["a", "b"][..]), (Kind::Cluster, &[])] {
+    for (kind, names) in [(FILTER, &["a", "b"][..]), (CLUSTER, &[])] {
         both(kind, |mut proxy| {
             proxy.want(names);
             proxy.offer(&[("a", "1"), ("b", "1")]);
@@ -253,7 +259,7 @@ fn a_proxy_that_comes_back_with_the_offer_is_sent_nothing() {
             proxy.reconnect();
             proxy.offer(&[("a", "2"), ("b", "1")]);
             assert!(proxy.next().is_none());
-            assert_eq!(proxy.standing(), Standing::Held);
+            assert_eq!(proxy.state(), SyncState::Synced);
             assert_eq!(proxy.stream.of(kind).last_accepted().unwrap().version.to_string(), proxy.version);
             proxy.reconnect();
             proxy.offer(&[("a", "2"), ("b", "2")]);
@@ -265,21 +271,21 @@ fn a_proxy_that_comes_back_with_the_offer_is_sent_nothing() {
 #[test]
 fn listeners_that_are_held_are_sent_again_only_where_one_version_stands_for_several() {
     for listeners in [&[("a", "1")][..], &[("a", "1"), ("b", "1")]] {
-        both(Kind::Listener, |mut proxy| {
+        both(LISTENER, |mut proxy| {
             proxy.want(&[]);
             proxy.offer(listeners);
             let first = proxy.drain();
             proxy.reconnect();
             proxy.offer(listeners);
             assert_eq!(proxy.drain(), if proxy.delta || listeners.len() == 1 { vec![] } else { first });
-            assert_eq!(proxy.standing(), Standing::Held);
+            assert_eq!(proxy.state(), SyncState::Synced);
         });
     }
 }
 
 #[test]
 fn a_listener_replaced_beside_a_rejected_one_is_put_back_on_the_next_stream() {
-    both(Kind::Listener, |mut proxy| {
+    both(LISTENER, |mut proxy| {
         proxy.want(&[]);
         proxy.offer(&[("a", "1"), ("b", "strict")]);
         proxy.drain();
@@ -287,48 +293,48 @@ fn a_listener_replaced_beside_a_rejected_one_is_put_back_on_the_next_stream() {
         assert_eq!(proxy.drain().join(" "), "a=bad b=open");
         proxy.reconnect();
         proxy.offer(&[("a", "1"), ("b", "strict")]);
-        assert_eq!(proxy.standing(), Standing::Pending);
+        assert_eq!(proxy.state(), SyncState::Pending);
         assert!(proxy.drain().join(" ").contains("b=strict"));
     });
 }
 
 #[test]
 fn a_rejected_listener_waits_for_the_next_stream() {
-    both(Kind::Listener, |mut proxy| {
+    both(LISTENER, |mut proxy| {
         proxy.want(&[]);
         proxy.offer(&[("a", "bad"), ("b", "1")]);
         assert_eq!(proxy.drain(), ["a=bad b=1"]);
-        assert_eq!(proxy.standing(), rejected());
+        assert_eq!(proxy.state(), rejected());
         proxy.reconnect();
         proxy.offer(&[("a", "bad"), ("b", "1")]);
         assert_eq!(proxy.drain(), ["a=bad b=1"]);
         proxy.offer(&[("a", "2"), ("b", "1")]);
         assert_eq!(proxy.drain(), ["a=2 b=1"], "the fate of b is unknown");
-        assert_eq!(proxy.standing(), Standing::Held);
+        assert_eq!(proxy.state(), SyncState::Synced);
     });
 }
 
 #[test]
 fn a_rejected_listener_is_tried_again_when_a_rejected_filter_is_dropped() {
-    both(Kind::Extension, |mut filters| {
+    both(FILTER, |mut filters| {
         filters.want(&["a"]);
         filters.offer(&[("a", "bad")]);
         filters.drain();
-        let mut listeners = Proxy::new(Kind::Listener, filters.delta);
+        let mut listeners = Proxy::new(LISTENER, filters.delta);
         listeners.stream = filters.stream;
         listeners.want(&[]);
         listeners.offer(&[("in", "names the bad filter")]);
         listeners.drain();
-        assert_eq!(listeners.standing(), rejected());
+        assert_eq!(listeners.state(), rejected());
         filters.stream = listeners.stream;
         filters.want(&[]);
-        assert!(filters.stream.next(Kind::Listener, NOW).is_some());
+        assert!(filters.stream.next(LISTENER, NOW).is_some());
     });
 }
 
 #[test]
 fn listeners_are_removed_but_filters_never() {
-    both(Kind::Listener, |mut proxy| {
+    both(LISTENER, |mut proxy| {
         proxy.want(&[]);
         proxy.offer(&[("a", "1"), ("b", "1")]);
         proxy.drain();
@@ -336,9 +342,9 @@ fn listeners_are_removed_but_filters_never() {
         let response = proxy.next().unwrap();
         assert_eq!((response.removed.len(), response.resources.len()), if proxy.delta { (1, 0) } else { (0, 1) });
         proxy.answer(&response, None);
-        assert_eq!(proxy.standing(), Standing::Held);
+        assert_eq!(proxy.state(), SyncState::Synced);
     });
-    both(Kind::Extension, |mut proxy| {
+    both(FILTER, |mut proxy| {
         proxy.want(&["a"]);
         proxy.offer(&[("a", "1")]);
         proxy.drain();
@@ -349,7 +355,7 @@ fn listeners_are_removed_but_filters_never() {
 
 #[test]
 fn a_filter_that_is_dropped_and_asked_for_again_is_sent_again() {
-    both(Kind::Extension, |mut proxy| {
+    both(FILTER, |mut proxy| {
         proxy.want(&["a"]);
         proxy.offer(&[("a", "1")]);
         let in_flight = proxy.next().unwrap();
@@ -364,6 +370,6 @@ fn a_filter_that_is_dropped_and_asked_for_again_is_sent_again() {
 fn names_are_limited() {
     let subscribe = (0..30_000).map(|number| number.to_string()).collect();
     let interest = Interest::Delta { subscribe, unsubscribe: vec![], held: vec![] };
-    let request = Request { kind: Kind::Extension, nonce: String::new(), error: None, interest };
-    assert_eq!(Stream::default().receive(request, NOW), Err(TooManyNames));
+    let request = Request { kind: FILTER, nonce: String::new(), error: None, interest };
+    assert_eq!(Stream::new(&TYPES).receive(request, NOW), Err(TooManyNames));
 }
