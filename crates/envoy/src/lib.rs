@@ -19,6 +19,7 @@ mod names;
 mod node;
 mod outbound;
 mod proto;
+mod resource_types;
 mod rules;
 mod salt;
 mod stream_notes;
@@ -42,6 +43,7 @@ pub use outbound::{
     AuthorizerEndpoint, Destination, DestinationName, Endpoint, authorizer_cluster, authorizer_endpoints,
 };
 pub use proto::Encoded;
+pub use resource_types::{CLUSTER, FILTER, LISTENER, RESOURCE_TYPES, SECRET};
 pub use rules::bearing_on;
 pub use salt::{salted_filter, salted_secret};
 pub use stream_notes::{NOTE_OF_ABSENCE, NOTE_OF_HEADER, NOTE_OF_TOKENS, NOTES};

@@ -7,9 +7,10 @@ use std::{
 };
 
 use jiff::{SignedDuration, Timestamp};
+use rbacd_envoy::{FILTER, LISTENER, RESOURCE_TYPES};
 use rbacd_index::{Hello, Index, Options, Peer, Proxy, ProxyState};
 use rbacd_policy::{Change, Object};
-use rbacd_xds::{Interest, Kind, Request, Response, Version};
+use rbacd_xds::{Interest, Request, Response, Version};
 use serde_json::json;
 
 use crate::world;
@@ -101,7 +102,7 @@ impl Session {
     fn request(&mut self, action: u8, which: u8, listed: u16) {
         let flag = |bit: u8| action >> bit & 1 == 1;
         let earlier = self.responses.iter().rev().nth(usize::from(which / 4)).cloned();
-        let kind = earlier.as_ref().filter(|_| !flag(3)).map_or(Kind::ALL[usize::from(which % 4)], |it| it.kind);
+        let kind = earlier.as_ref().filter(|_| !flag(3)).map_or(RESOURCE_TYPES[usize::from(which % 4)], |it| it.kind);
         let names = NAMES.iter().enumerate().filter(|(bit, _)| listed >> bit & 1 == 1);
         let names: Vec<String> = names.map(|(_, name)| (*name).to_owned()).collect();
         let (rejects, unsubscribes) = (flag(4), self.delta && flag(5));
@@ -109,7 +110,7 @@ impl Session {
             earlier.as_ref().filter(|_| !flag(6)).map_or("0123456789abcdef".to_owned(), |it| it.version.to_string());
 
         if let Some(answered) = earlier.as_ref().filter(|it| it.kind == kind && self.answered.insert(it.nonce)) {
-            for filter in answered.resources.iter().filter(|_| rejects && kind == Kind::Extension) {
+            for filter in answered.resources.iter().filter(|_| rejects && kind == FILTER) {
                 let mut later =
                     self.responses.iter().filter(|it| it.nonce > answered.nonce).flat_map(|it| &it.resources);
                 if !later.any(|it| it.name == filter.name) {
@@ -117,7 +118,7 @@ impl Session {
                 }
             }
         }
-        if kind == Kind::Extension {
+        if kind == FILTER {
             self.asked_filters.retain(|name| self.delta && !(unsubscribes && names.contains(name)));
             self.asked_filters.extend(names.iter().filter(|_| !unsubscribes).cloned());
         }
@@ -139,8 +140,8 @@ impl Session {
         while let Poll::Ready(response) = self.proxy.poll_response(&mut Context::from_waker(Waker::noop()), NOW) {
             assert!(self.responses.len() - before < 2 * NAMES.len(), "responses never end");
             assert!(self.responses.last().is_none_or(|last| last.nonce < response.nonce));
-            assert!(self.has_workload || response.kind != Kind::Listener || response.resources.is_empty());
-            for filter in response.resources.iter().filter(|_| response.kind == Kind::Extension) {
+            assert!(self.has_workload || response.kind != LISTENER || response.resources.is_empty());
+            for filter in response.resources.iter().filter(|_| response.kind == FILTER) {
                 assert!(self.asked_filters.contains(&*filter.name), "{} was not asked for", filter.name);
                 let is_repeated = self.rejected_filters.remove(&filter.name) == Some(filter.version);
                 assert!(!is_repeated || response.needs_salt, "Envoy would acknowledge {} unread", filter.name);

@@ -7,10 +7,11 @@ use std::{
 
 use jiff::Timestamp;
 use rbacd_envoy::{
-    DestinationName, Epochs, FilterName, Ports, TcpChain, TcpSlot, inspector_resource, refusing_resource,
+    CLUSTER, DestinationName, Epochs, FILTER, FilterName, LISTENER, Ports, RESOURCE_TYPES, SECRET, TcpChain, TcpSlot,
+    inspector_resource, refusing_resource,
 };
 use rbacd_policy::Transport;
-use rbacd_xds::{Kind, Resource, Response, Standing, Stream};
+use rbacd_xds::{Resource, ResourceType, Response, Stream, SyncState};
 
 use crate::{
     draining::{Drain, drains},
@@ -24,7 +25,6 @@ const MAX_FILTERS: usize = 8_000;
 /// Its ports and its epoch.
 type HttpFilter = (Ports, u32);
 
-#[derive(Default)]
 pub(crate) struct Delivery {
     pub stream: Stream,
     /// On-demand clusters by name, which the directory keeps current.
@@ -74,6 +74,27 @@ struct Wanted {
 }
 
 impl Delivery {
+    pub fn new() -> Self {
+        Self {
+            stream: Stream::new(&RESOURCE_TYPES),
+            destinations: BTreeMap::new(),
+            shortfall: None,
+            has_offered: false,
+            has_seen_filters: false,
+            is_locked_down: false,
+            clusters: BTreeMap::new(),
+            authorizer_cluster: None,
+            listeners: Arc::default(),
+            http_plan: None,
+            http: HttpEpochs::default(),
+            tcp: BTreeMap::new(),
+            inspectors: BTreeMap::new(),
+            spare_inspectors: BTreeSet::new(),
+            draining: BTreeSet::new(),
+            last_offer: None,
+        }
+    }
+
     pub fn offer(&mut self, target: &Target, has_own_listeners: bool) {
         if self.replace_http_filters(target) {
             return;
@@ -94,7 +115,7 @@ impl Delivery {
         let Some(http_plan) = self.http_plan.clone() else { return };
         (self.has_offered, self.is_locked_down) = (true, false);
         self.offer_clusters(target);
-        let secrets = self.stream.of_mut(Kind::Secret);
+        let secrets = self.stream.of_mut(SECRET);
         let named: Vec<Resource> =
             frame.secrets.iter().filter(|secret| secrets.names().any(|name| *name == secret.name)).cloned().collect();
         secrets.offer(named);
@@ -141,7 +162,7 @@ impl Delivery {
 
     /// Call it whenever the proxy may have come to hold an HTTP filter.
     pub fn settle(&mut self, now: Timestamp) {
-        self.http.settle(self.stream.of(Kind::Extension), now);
+        self.http.settle(self.stream.of(FILTER), now);
     }
 
     pub fn draining(&self) -> &BTreeSet<Drain> {
@@ -154,7 +175,7 @@ impl Delivery {
     }
 
     fn drains(&self, frame: &Frame) -> BTreeSet<Drain> {
-        let names = self.stream.of(Kind::Extension).names().take(MAX_FILTERS);
+        let names = self.stream.of(FILTER).names().take(MAX_FILTERS);
         let tcp: BTreeSet<&Ports> = frame.layout.tcp_ports().collect();
         drains(names.filter_map(|name| FilterName::parse(name)), |ports, transport| match transport {
             Transport::Http => self.http.current(ports),
@@ -180,7 +201,7 @@ impl Delivery {
             && self.tcp.iter().all(is_kept);
         if is_enough {
             let filters = last.http_filters.iter().map(|(ports, epoch)| plan.http(ports, *epoch));
-            self.stream.of_mut(Kind::Extension).amend(filters);
+            self.stream.of_mut(FILTER).amend(filters);
             for ports in frame.layout.http_ports() {
                 self.http.offer(ports, &plan.http(ports, 0), 0);
             }
@@ -195,34 +216,35 @@ impl Delivery {
         if !self.has_offered && !self.is_resumed() {
             return;
         }
-        let filters = self.stream.of_mut(Kind::Extension);
+        let filters = self.stream.of_mut(FILTER);
         let names = filters.names().take(MAX_FILTERS).filter_map(|name| FilterName::parse(name));
         let refusing: Vec<Resource> = names.map(|name| resource(refusing_resource(&name))).collect();
         filters.offer(refusing);
-        self.stream.of_mut(Kind::Listener).offer([]);
+        self.stream.of_mut(LISTENER).offer([]);
         self.is_locked_down = true;
         self.tcp.clear();
         self.spare_inspectors.clear();
         self.http.retain(|_| false);
-        self.draining =
-            drains(self.stream.of(Kind::Extension).names().filter_map(|name| FilterName::parse(name)), |_, _| None);
+        self.draining = drains(self.stream.of(FILTER).names().filter_map(|name| FilterName::parse(name)), |_, _| None);
         (self.http_plan, self.authorizer_cluster) = (None, None);
     }
 
     pub fn next(&mut self, now: Timestamp) -> Option<Response> {
         self.switch_off_spare_inspectors();
         self.settle(now);
-        Kind::ALL.into_iter().find_map(|kind| if self.must_wait(kind) { None } else { self.stream.next(kind, now) })
+        RESOURCE_TYPES
+            .into_iter()
+            .find_map(|kind| if self.must_wait(kind) { None } else { self.stream.next(kind, now) })
     }
 
-    pub fn standing(&self) -> Standing {
+    pub fn state(&self) -> SyncState {
         let is_offered = self.has_offered && self.shortfall.is_none() && self.spare_inspectors.is_empty();
-        let own = if is_offered { Standing::Held } else { Standing::Pending };
-        Kind::ALL.into_iter().map(|kind| self.stream.of(kind).standing()).fold(own, Standing::max)
+        let own = if is_offered { SyncState::Synced } else { SyncState::Pending };
+        RESOURCE_TYPES.into_iter().map(|kind| self.stream.of(kind).state()).fold(own, SyncState::max)
     }
 
     pub fn unserved_destinations(&self) -> Vec<DestinationName> {
-        let unserved = self.stream.of(Kind::Cluster).names().filter(|name| !self.destinations.contains_key(*name));
+        let unserved = self.stream.of(CLUSTER).names().filter(|name| !self.destinations.contains_key(*name));
         unserved.filter_map(|name| DestinationName::parse(name)).collect()
     }
 
@@ -235,27 +257,23 @@ impl Delivery {
     }
 
     fn is_resumed(&self) -> bool {
-        self.stream.of(Kind::Listener).is_resumed() || self.stream.of(Kind::Extension).is_resumed()
+        self.stream.of(LISTENER).is_resumed() || self.stream.of(FILTER).is_resumed()
     }
 
-    fn must_wait(&self, kind: Kind) -> bool {
-        let clusters = self.stream.of(Kind::Cluster);
+    fn must_wait(&self, kind: &'static ResourceType) -> bool {
+        let clusters = self.stream.of(CLUSTER);
         match kind {
             // Without listeners it would pass for a new proxy on its next stream, and be given the first epoch. A
             // draining chain may still hold filters of those names, so they must all refuse by then.
-            Kind::Listener
-                if self.is_locked_down && self.stream.of(Kind::Extension).standing() == Standing::Pending =>
-            {
-                true
-            }
+            LISTENER if self.is_locked_down && self.stream.of(FILTER).state() == SyncState::Pending => true,
             // Only the names of its filters tell which epochs a returning proxy is in.
-            Kind::Listener => self.stream.of(kind).is_resumed() && !self.stream.of(Kind::Extension).is_open(),
+            LISTENER => self.stream.of(kind).is_resumed() && !self.stream.of(FILTER).is_open(),
             // A filter without its cluster cannot ask the authorizer, and may be set to fail open.
-            Kind::Extension => {
-                let is_pending = |name: &Arc<str>| clusters.standing_of(name) == Standing::Pending;
+            FILTER => {
+                let is_pending = |name: &Arc<str>| clusters.state_of(name) == SyncState::Pending;
                 clusters.is_open() && self.authorizer_cluster.as_ref().is_some_and(is_pending)
             }
-            Kind::Cluster | Kind::Secret => false,
+            _ => false,
         }
     }
 
@@ -264,12 +282,12 @@ impl Delivery {
             self.clusters.insert(cluster.name.clone(), cluster.clone());
         }
         self.authorizer_cluster = plan.authorizer_cluster.as_ref().map(|cluster| cluster.name.clone());
-        self.stream.of_mut(Kind::Cluster).offer(self.clusters.values().chain(self.destinations.values()).cloned());
+        self.stream.of_mut(CLUSTER).offer(self.clusters.values().chain(self.destinations.values()).cloned());
     }
 
     fn wanted_filters(&self) -> Wanted {
         let mut wanted = Wanted::default();
-        for (count, name) in self.stream.of(Kind::Extension).names().enumerate() {
+        for (count, name) in self.stream.of(FILTER).names().enumerate() {
             match FilterName::parse(name).filter(|_| count < MAX_FILTERS) {
                 Some(FilterName::Http { ports, epoch }) => _ = wanted.http.entry(ports).or_default().insert(epoch),
                 Some(FilterName::Tcp { ports, slot, epoch }) => {
@@ -296,14 +314,14 @@ impl Delivery {
             self.shortfall = Some(format!("it asks for {name:?}, which is no filter of rbacd's"));
         } else if filters.is_empty() && wanted.tcp.is_empty() {
             self.shortfall = Some("none of its listeners asks for a filter".to_owned());
-        } else if self.authorizer_cluster.is_some() && !self.stream.of(Kind::Cluster).is_open() {
+        } else if self.authorizer_cluster.is_some() && !self.stream.of(CLUSTER).is_open() {
             self.shortfall = Some("it needs `cds_config` to reach the authorizer of a CUSTOM policy".to_owned());
         }
-        self.stream.of_mut(Kind::Extension).offer(filters);
+        self.stream.of_mut(FILTER).offer(filters);
     }
 
     fn offer_with_listeners(&mut self, target: &Target, wanted: &Wanted, http: &[Resource]) {
-        if !self.has_seen_filters && self.stream.of(Kind::Extension).is_open() {
+        if !self.has_seen_filters && self.stream.of(FILTER).is_open() {
             self.has_seen_filters = true;
             if self.is_resumed() {
                 self.tcp.clear();
@@ -332,8 +350,8 @@ impl Delivery {
         self.offer_filters(target, http);
 
         // An inherited chain that is not the current one may have admitted anyone, so it is drained.
-        let filters = self.stream.of(Kind::Extension);
-        let is_held = |filter: &Resource| filters.standing_of(&filter.name) == Standing::Held;
+        let filters = self.stream.of(FILTER);
+        let is_held = |filter: &Resource| filters.state_of(&filter.name) == SyncState::Synced;
         let mut drained_any = false;
         for (ports, offered) in self.tcp.iter_mut().filter(|(ports, _)| inherited.contains(ports)) {
             if !target.plan.tcp(ports, offered.epoch).iter().all(is_held) {
@@ -346,7 +364,7 @@ impl Delivery {
         }
         let tcp = self.epochs(target).map(|(ports, epoch)| (ports.clone(), epoch)).collect();
         self.listeners = target.frame.listeners(Epochs { http: self.http.all(), tcp });
-        self.stream.of_mut(Kind::Listener).offer(self.listeners.iter().cloned());
+        self.stream.of_mut(LISTENER).offer(self.listeners.iter().cloned());
     }
 
     fn choose_inspectors(&mut self, Target { plan, frame }: &Target) {
@@ -363,12 +381,12 @@ impl Delivery {
 
     /// Any sooner, the old rules would refuse callers whose server name they can no longer see.
     fn switch_off_spare_inspectors(&mut self) {
-        let is_held = |kind| self.stream.of(kind).standing() == Standing::Held;
-        if self.spare_inspectors.is_empty() || !is_held(Kind::Listener) || !is_held(Kind::Extension) {
+        let is_held = |kind| self.stream.of(kind).state() == SyncState::Synced;
+        if self.spare_inspectors.is_empty() || !is_held(LISTENER) || !is_held(FILTER) {
             return;
         }
         for ports in std::mem::take(&mut self.spare_inspectors) {
-            self.stream.of_mut(Kind::Extension).amend([resource(inspector_resource(&ports, false))]);
+            self.stream.of_mut(FILTER).amend([resource(inspector_resource(&ports, false))]);
             self.inspectors.insert(ports, false);
         }
     }
@@ -380,6 +398,6 @@ impl Delivery {
     fn offer_filters(&mut self, target: &Target, http: &[Resource]) {
         let tcp: Vec<Resource> = self.epochs(target).flat_map(|(ports, epoch)| target.plan.tcp(ports, epoch)).collect();
         let inspectors = self.inspectors.iter().map(|(ports, is_on)| resource(inspector_resource(ports, *is_on)));
-        self.stream.of_mut(Kind::Extension).offer(http.iter().cloned().chain(tcp).chain(inspectors));
+        self.stream.of_mut(FILTER).offer(http.iter().cloned().chain(tcp).chain(inspectors));
     }
 }

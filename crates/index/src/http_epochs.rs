@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::{SignedDuration, Timestamp};
 use rbacd_envoy::{FilterName, Ports};
-use rbacd_xds::{Resource, Standing, Subscription, Version};
+use rbacd_xds::{Resource, Subscription, SyncState, Version};
 use serde::{Deserialize, Serialize};
 
 /// A report that takes this long to arrive makes its stream look that much younger.
@@ -90,7 +90,7 @@ impl HttpEpochs {
         for chain in self.chains.values_mut() {
             match chain.older {
                 OlderStreams::None | OlderStreams::OpenedBefore(_) => {}
-                _ if filters.standing_of(&chain.name) != Standing::Held => self.has_unsettled = true,
+                _ if filters.state_of(&chain.name) != SyncState::Synced => self.has_unsettled = true,
                 OlderStreams::Inherited if !filters.is_resumed() => chain.older = OlderStreams::None,
                 OlderStreams::Inherited | OlderStreams::Any => chain.older = OlderStreams::OpenedBefore(now),
             }

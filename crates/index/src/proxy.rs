@@ -9,9 +9,9 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::{Mutex, MutexGuard};
-use rbacd_envoy::{DestinationName, MINIMUM_ENVOY, NodeDescription, Role};
+use rbacd_envoy::{CLUSTER, DestinationName, MINIMUM_ENVOY, NodeDescription, Role};
 use rbacd_policy::Name;
-use rbacd_xds::{Kind, Request, Resource, Response, Standing, TooManyNames};
+use rbacd_xds::{Request, Resource, Response, SyncState, TooManyNames};
 
 use crate::{PolicyRevision, RefusedStream, delivery::Delivery, target::Target};
 
@@ -113,7 +113,7 @@ impl Proxy {
     pub(crate) fn new(serial: u64, hello: Hello, now: Timestamp) -> Self {
         let progress = Progress {
             assignment: Assignment::Waiting,
-            delivery: Delivery::default(),
+            delivery: Delivery::new(),
             enforced: None,
             overtaken: BTreeSet::new(),
             disconnected_at: None,
@@ -186,7 +186,7 @@ impl Proxy {
         if receipt.interest_changed {
             progress.reconsider_all();
         }
-        let wants_destinations = receipt.interest_changed && kind == Kind::Cluster && self.has_role(&Role::Sidecar);
+        let wants_destinations = receipt.interest_changed && kind == CLUSTER && self.has_role(&Role::Sidecar);
         if wants_destinations {
             let wanted = progress.delivery.unserved_destinations();
             self.inbox.lock().wanted = wanted;
@@ -313,7 +313,7 @@ impl Proxy {
             }
         }
         let Assignment::Serve(target) = &progress.assignment else { return None };
-        if progress.delivery.standing() != Standing::Held {
+        if progress.delivery.state() != SyncState::Synced {
             return None;
         }
         progress.enforced = Some(target.plan.policies.clone());

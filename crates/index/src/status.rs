@@ -11,7 +11,7 @@ use std::{
 use jiff::Timestamp;
 use rbacd_envoy::REPORT_INTERVAL;
 use rbacd_policy::{Kind, Meta, MtlsMode, Name};
-use rbacd_xds::{Standing, Subscription};
+use rbacd_xds::{Subscription, SyncState};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -48,11 +48,11 @@ impl ProxyState {
         }
     }
 
-    fn of(standing: &Standing) -> Self {
-        match standing {
-            Standing::Held => Self::Synced,
-            Standing::Pending => Self::Stale,
-            Standing::Rejected(_) => Self::Error,
+    fn of(state: &SyncState) -> Self {
+        match state {
+            SyncState::Synced => Self::Synced,
+            SyncState::Pending => Self::Stale,
+            SyncState::Nacked(_) => Self::Error,
         }
     }
 }
@@ -138,17 +138,16 @@ pub struct TypeStatus {
 
 impl TypeStatus {
     fn new(subscription: &Subscription) -> Self {
-        let (sent, accepted, standing) =
-            (subscription.last_sent(), subscription.last_accepted(), subscription.standing());
+        let (sent, accepted, state) = (subscription.last_sent(), subscription.last_accepted(), subscription.state());
         Self {
-            state: if sent.is_some() { ProxyState::of(&standing) } else { ProxyState::NotSent },
+            state: if sent.is_some() { ProxyState::of(&state) } else { ProxyState::NotSent },
             sent_version: sent.map(|sent| sent.version.to_string()),
             sent_nonce: sent.map(|sent| sent.nonce.to_string()),
             sent_at: sent.map(|sent| sent.at),
             acked_version: accepted.map(|accepted| accepted.version.to_string()),
             acked_nonce: accepted.map(|accepted| accepted.nonce.to_string()),
             acked_at: accepted.map(|accepted| accepted.at),
-            error: if let Standing::Rejected(reason) = standing { Some(reason.to_string()) } else { None },
+            error: if let SyncState::Nacked(reason) = state { Some(reason.to_string()) } else { None },
         }
     }
 }
@@ -161,9 +160,9 @@ impl Proxy {
 
     pub fn status(&self) -> ProxyStatus {
         let progress = self.progress();
-        let subscriptions = rbacd_xds::Kind::ALL.map(|kind| (kind, progress.delivery.stream.of(kind)));
+        let subscriptions = rbacd_envoy::RESOURCE_TYPES.map(|kind| (kind, progress.delivery.stream.of(kind)));
         let open = subscriptions.into_iter().filter(|(_, subscription)| subscription.is_open());
-        let types = open.map(|(kind, subscription)| (kind.service().to_owned(), TypeStatus::new(subscription)));
+        let types = open.map(|(kind, subscription)| (kind.service.to_owned(), TypeStatus::new(subscription)));
         ProxyStatus { types: types.collect(), ..self.summarise(&progress) }
     }
 
@@ -208,13 +207,13 @@ impl Proxy {
             (Assignment::Refused(reason), _) => (ProxyState::Error, Some(reason.clone())),
             (Assignment::Unknown(reason), _) => (ProxyState::NotSent, Some(reason.clone())),
             (Assignment::Waiting, _) => (ProxyState::NotSent, Some("rbacd has not loaded its source yet".to_owned())),
-            (Assignment::Serve(target), _) => match delivery.standing() {
-                Standing::Rejected(reason) => (ProxyState::Error, Some(reason.to_string())),
-                Standing::Held => match &target.plan.profile.excess {
+            (Assignment::Serve(target), _) => match delivery.state() {
+                SyncState::Nacked(reason) => (ProxyState::Error, Some(reason.to_string())),
+                SyncState::Synced => match &target.plan.profile.excess {
                     Some(excess) => (ProxyState::Error, Some(excess.reason.clone())),
                     None => (ProxyState::Synced, self.caveat(target)),
                 },
-                Standing::Pending => {
+                SyncState::Pending => {
                     let state = if delivery.has_offered() { ProxyState::Stale } else { ProxyState::NotSent };
                     (state, delivery.shortfall().map(str::to_owned))
                 }

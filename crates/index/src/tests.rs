@@ -4,8 +4,9 @@ use std::{
 };
 
 use jiff::{SignedDuration, Timestamp};
+use rbacd_envoy::LISTENER;
 use rbacd_policy::{Change, read_document};
-use rbacd_xds::{Interest, Kind, Request};
+use rbacd_xds::{Interest, Request};
 use serde_json::{Value, json};
 
 use crate::{Hello, Index, Options, Peer, Proxy, ProxyState};
@@ -39,7 +40,7 @@ fn connect(index: &mut Index, metadata: Value, envoy_version: (u32, u32, u32)) -
         Hello { id: "id".into(), metadata, envoy_version: Some(envoy_version), delta: true, peer: Peer::default() };
     let proxy = index.connect(hello, NOW);
     let interest = Interest::Delta { subscribe: Vec::new(), unsubscribe: Vec::new(), held: Vec::new() };
-    proxy.receive(Request { kind: Kind::Listener, nonce: String::new(), error: None, interest }, NOW).unwrap();
+    proxy.receive(Request { kind: LISTENER, nonce: String::new(), error: None, interest }, NOW).unwrap();
     proxy
 }
 

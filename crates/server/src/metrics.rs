@@ -9,9 +9,10 @@ use prometheus_client::{
     },
     registry::{Metric, Registry},
 };
+use rbacd_envoy::RESOURCE_TYPES;
 use rbacd_index::ProxyState;
 use rbacd_sources::{KeyState, SourceState};
-use rbacd_xds::Kind;
+use rbacd_xds::ResourceType;
 use tonic::Status;
 
 use crate::Control;
@@ -100,7 +101,7 @@ impl Metrics {
             registry: Mutex::new(registry),
         };
         // A series that appears only with its first event hides that event from `increase()`.
-        for kind in Kind::ALL {
+        for kind in RESOURCE_TYPES {
             metrics.pushes.get_or_create(&of_type(kind)).inc_by(0);
             metrics.rejections.get_or_create(&of_type(kind)).inc_by(0);
         }
@@ -119,17 +120,17 @@ impl Metrics {
         Status::resource_exhausted(reason.to_string())
     }
 
-    pub fn count_push(&self, kind: Kind) {
+    pub fn count_push(&self, kind: &'static ResourceType) {
         self.pushes.get_or_create(&of_type(kind)).inc();
     }
 
-    pub fn count_rejection(&self, kind: Kind) {
+    pub fn count_rejection(&self, kind: &'static ResourceType) {
         self.rejections.get_or_create(&of_type(kind)).inc();
     }
 }
 
-fn of_type(kind: Kind) -> Label {
-    [("type", kind.service())]
+fn of_type(kind: &'static ResourceType) -> Label {
+    [("type", kind.service)]
 }
 
 impl Control {

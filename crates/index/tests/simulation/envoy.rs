@@ -13,7 +13,8 @@ use std::{
     rc::Rc,
 };
 
-use rbacd_xds::{Interest, Kind, Request, Resource, Response};
+use rbacd_envoy::{CLUSTER, FILTER, LISTENER};
+use rbacd_xds::{Interest, Request, Resource, ResourceType, Response};
 
 use crate::{
     config::{Chain, Filter, Listener},
@@ -27,7 +28,7 @@ pub struct Envoy {
     warming: BTreeMap<String, Rc<Listener>>,
     draining: Vec<Rc<Chain>>,
     filters: BTreeMap<String, Slot>,
-    protocol: BTreeMap<Kind, Protocol>,
+    protocol: BTreeMap<&'static ResourceType, Protocol>,
     connections: Vec<(Calls, Rc<Chain>)>,
     pub requests: Vec<Request>,
 }
@@ -54,10 +55,10 @@ impl Envoy {
     pub fn open_stream(&mut self) {
         self.requests.clear();
         self.protocol.values_mut().for_each(|protocol| protocol.nonce.clear());
-        self.ask(Kind::Cluster, Vec::new(), Vec::new());
-        self.ask(Kind::Listener, Vec::new(), Vec::new());
+        self.ask(CLUSTER, Vec::new(), Vec::new());
+        self.ask(LISTENER, Vec::new(), Vec::new());
         if !self.filters.is_empty() {
-            self.ask(Kind::Extension, self.filters.keys().cloned().collect(), Vec::new());
+            self.ask(FILTER, self.filters.keys().cloned().collect(), Vec::new());
         }
     }
 
@@ -67,16 +68,16 @@ impl Envoy {
         let mut accepted = true;
         for resource in &response.resources {
             accepted &= match response.kind {
-                Kind::Listener if cannot_bind && !self.listener_names().any(|name| **name == *resource.name) => {
+                LISTENER if cannot_bind && !self.listener_names().any(|name| **name == *resource.name) => {
                     failed_to_bind = true;
                     false
                 }
-                Kind::Listener => self.update_listener(resource),
-                Kind::Extension => self.update_filter(resource),
-                Kind::Cluster | Kind::Secret => true,
+                LISTENER => self.update_listener(resource),
+                FILTER => self.update_filter(resource),
+                _ => true,
             };
         }
-        if response.kind == Kind::Listener {
+        if response.kind == LISTENER {
             let is_gone = |name: &&String| match self.delta {
                 true => response.removed.iter().any(|removed| **removed == **name),
                 false => !response.resources.iter().any(|resource| *resource.name == **name),
@@ -86,7 +87,7 @@ impl Envoy {
                 self.draining.extend(self.active.remove(&name).iter().flat_map(|old| old.chains.iter().cloned()));
             }
         }
-        if response.kind == Kind::Listener || !self.warming.is_empty() {
+        if response.kind == LISTENER || !self.warming.is_empty() {
             self.follow_references();
         }
         self.answer(response, accepted);
@@ -186,13 +187,13 @@ impl Envoy {
         for name in &named {
             if !self.filters.contains_key(name) {
                 self.filters.insert(name.clone(), Slot::default());
-                self.ask(Kind::Extension, vec![name.clone()], Vec::new());
+                self.ask(FILTER, vec![name.clone()], Vec::new());
             }
         }
         while let Some(name) = self.filters.keys().find(|name| !named.contains(*name)).cloned() {
             self.filters.remove(&name);
-            self.protocol.entry(Kind::Extension).or_default().held.remove(&name);
-            self.ask(Kind::Extension, Vec::new(), vec![name]);
+            self.protocol.entry(FILTER).or_default().held.remove(&name);
+            self.ask(FILTER, Vec::new(), vec![name]);
         }
     }
 
@@ -201,7 +202,7 @@ impl Envoy {
         protocol.nonce = response.nonce.to_string();
         if accepted {
             protocol.version = response.version.to_string();
-            let is_wanted = |name: &str| response.kind != Kind::Extension || self.filters.contains_key(name);
+            let is_wanted = |name: &str| response.kind != FILTER || self.filters.contains_key(name);
             let wanted = response.resources.iter().filter(|resource| is_wanted(&resource.name));
             protocol.held.extend(wanted.map(|resource| (resource.name.to_string(), resource.version.to_string())));
             protocol.held.retain(|name, _| !response.removed.iter().any(|removed| **removed == **name));
@@ -211,18 +212,18 @@ impl Envoy {
         self.requests.push(Request { nonce: response.nonce.to_string(), error, ..request });
     }
 
-    fn ask(&mut self, kind: Kind, subscribe: Vec<String>, unsubscribe: Vec<String>) {
+    fn ask(&mut self, kind: &'static ResourceType, subscribe: Vec<String>, unsubscribe: Vec<String>) {
         let request = self.request(kind, subscribe, unsubscribe);
         self.requests.push(request);
     }
 
-    fn request(&mut self, kind: Kind, subscribe: Vec<String>, unsubscribe: Vec<String>) -> Request {
+    fn request(&mut self, kind: &'static ResourceType, subscribe: Vec<String>, unsubscribe: Vec<String>) -> Request {
         let Protocol { nonce, version, held } = self.protocol.entry(kind).or_default();
         let (nonce, interest) = if self.delta {
             let held = held.iter().map(|(name, version)| (name.clone(), version.clone())).collect();
             (String::new(), Interest::Delta { subscribe, unsubscribe, held })
         } else {
-            let names = self.filters.keys().filter(|_| kind == Kind::Extension).cloned().collect();
+            let names = self.filters.keys().filter(|_| kind == FILTER).cloned().collect();
             (nonce.clone(), Interest::StateOfTheWorld { names, version: version.clone() })
         };
         Request { kind, nonce, error: None, interest }

@@ -8,10 +8,10 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
-use rbacd_envoy::salted_filter;
+use rbacd_envoy::{FILTER, salted_filter};
 use rbacd_index::{Hello, Index, Options, Peer, PeerIdentity, Proxy};
 use rbacd_policy::Change;
-use rbacd_xds::{Interest, Kind, Request, Response};
+use rbacd_xds::{Interest, Request, Response};
 use serde_json::json;
 
 use crate::{
@@ -80,11 +80,12 @@ fn empty_index(now: Timestamp) -> Index {
 }
 
 fn describe(Request { kind, nonce, error, interest }: &Request) -> String {
+    let kind = kind.service;
     match interest {
         Interest::Delta { subscribe, unsubscribe, .. } => {
-            format!("{kind:?} {nonce} {error:?} +{subscribe:?} -{unsubscribe:?}")
+            format!("{kind} {nonce} {error:?} +{subscribe:?} -{unsubscribe:?}")
         }
-        Interest::StateOfTheWorld { names, .. } => format!("{kind:?} {nonce} {error:?} {names:?}"),
+        Interest::StateOfTheWorld { names, .. } => format!("{kind} {nonce} {error:?} {names:?}"),
     }
 }
 
@@ -295,8 +296,8 @@ impl Schedule {
                 let Poll::Ready(mut response) = polled else { return Ok(false) };
                 let sent = response.resources.iter().map(|resource| format!("{}@{}", resource.name, resource.version));
                 let sent: Vec<_> = sent.collect();
-                self.log.push(format!("{number}: rbacd writes {:?} {} {sent:?}", response.kind, response.nonce));
-                if response.kind == Kind::Extension {
+                self.log.push(format!("{number}: rbacd writes {} {} {sent:?}", response.kind.service, response.nonce));
+                if response.kind == FILTER {
                     invariants::is_its_own(&self.world, node, &response)?;
                     if self.fault == Some(Fault::OpenGate) {
                         response.resources.iter_mut().filter(|it| it.name.contains(".gate")).for_each(gate::open);

@@ -80,7 +80,7 @@ impl Session {
             self.control.metrics.count_rejection(kind);
             tracing::warn!(
                 proxy = self.proxy.id(),
-                r#type = kind.service(),
+                r#type = kind.service,
                 reason = &*reason,
                 "a proxy rejected its configuration"
             );

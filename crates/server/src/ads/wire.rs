@@ -2,9 +2,9 @@
 
 use envoy_types::pb::google::protobuf::{self, Struct, value::Kind as ValueKind};
 use prost::{Message, bytes::Bytes};
-use rbacd_envoy::{salted_filter, salted_secret};
+use rbacd_envoy::{RESOURCE_TYPES, SECRET, salted_filter, salted_secret};
 use rbacd_index::{Hello, Peer};
-use rbacd_xds::{Interest, Kind, Request, Resource, Response};
+use rbacd_xds::{Interest, Request, Resource, ResourceType, Response};
 use serde_json::Value;
 use tonic::Status;
 
@@ -59,7 +59,7 @@ impl Wire for pb::DiscoveryRequest {
         pb::DiscoveryResponse {
             version_info: version.to_string(),
             resources: resources.into_iter().map(|resource| packed(kind, resource)).collect(),
-            type_url: kind.type_url().to_owned(),
+            type_url: kind.url.to_owned(),
             nonce: nonce.to_string(),
         }
     }
@@ -91,7 +91,7 @@ impl Wire for pb::DeltaDiscoveryRequest {
         pb::DeltaDiscoveryResponse {
             system_version_info: version.to_string(),
             resources: resources.into_iter().map(versioned).collect(),
-            type_url: kind.type_url().to_owned(),
+            type_url: kind.url.to_owned(),
             nonce: nonce.to_string(),
             removed_resources: removed.iter().map(ToString::to_string).collect(),
         }
@@ -100,17 +100,17 @@ impl Wire for pb::DeltaDiscoveryRequest {
 
 fn request(type_url: &str, nonce: String, error: Option<pb::ErrorDetail>, interest: Interest) -> Option<Request> {
     let error = error.map(|detail| String::from_utf8_lossy(&detail.message).into_owned());
-    Some(Request { kind: Kind::from_type_url(type_url)?, nonce, error, interest })
+    Some(Request { kind: RESOURCE_TYPES.into_iter().find(|kind| kind.url == type_url)?, nonce, error, interest })
 }
 
-fn packed(kind: Kind, resource: Resource) -> pb::Packed {
-    pb::Packed { type_url: kind.type_url().to_owned(), value: resource.body }
+fn packed(kind: &'static ResourceType, resource: Resource) -> pb::Packed {
+    pb::Packed { type_url: kind.url.to_owned(), value: resource.body }
 }
 
 /// The versions stay as they are: the salt is no part of the content.
 pub fn salted(mut response: Response) -> Result<Response, Status> {
     if response.needs_salt {
-        let add_salt = if response.kind == Kind::Secret { salted_secret } else { salted_filter };
+        let add_salt = if response.kind == SECRET { salted_secret } else { salted_filter };
         for resource in &mut response.resources {
             resource.body =
                 add_salt(&resource.body, rand::random()).map_err(|error| Status::internal(error.to_string()))?.into();

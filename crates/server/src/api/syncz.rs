@@ -7,8 +7,8 @@ use axum::{
     extract::{Query, State},
     response::{AppendHeaders, IntoResponse, Response},
 };
+use rbacd_envoy::RESOURCE_TYPES;
 use rbacd_index::{ProxyState, ProxyStatus};
-use rbacd_xds::Kind;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -48,7 +48,7 @@ fn entry(proxy: &ProxyStatus) -> Value {
         .map_or(proxy.id.clone(), |workload| format!("{}.{}", workload.name, workload.namespace));
     let mut entry = json!({"cluster_id": "Kubernetes", "proxy": name, "proxy_type": "sidecar", "istio_version": proxy.envoy_version});
     let mut resources = Map::new();
-    for (kind, status) in Kind::ALL.into_iter().filter_map(|kind| Some((kind, proxy.types.get(kind.service())?))) {
+    for (kind, status) in RESOURCE_TYPES.into_iter().filter_map(|kind| Some((kind, proxy.types.get(kind.service)?))) {
         // Istio's tools call a type synced if the two nonces are equal, but our last response is not always the
         // only one outstanding, nor the last to be acknowledged.
         let acked = match status.state {
@@ -57,12 +57,12 @@ fn entry(proxy: &ProxyStatus) -> Value {
         };
         let resource =
             json!({"sent": status.sent_nonce, "acked": acked, "sentTime": status.sent_at, "lastError": status.error});
-        resources.insert(kind.type_url().to_owned(), without_nulls(resource));
-        let stem = match kind {
-            Kind::Cluster => "cluster",
-            Kind::Listener => "listener",
-            Kind::Extension => "extensionconfig",
-            Kind::Secret => continue,
+        resources.insert(kind.url.to_owned(), without_nulls(resource));
+        let stem = match kind.service {
+            "cds" => "cluster",
+            "lds" => "listener",
+            "ecds" => "extensionconfig",
+            _ => continue,
         };
         entry[format!("{stem}_sent")] = json!(status.sent_nonce);
         entry[format!("{stem}_acked")] = json!(acked);
