@@ -1,4 +1,5 @@
-//! Compiles the descriptors that `render` prints with, from the protos inside the envoy-types package.
+//! Compiles the descriptors that `render` prints with, from the protos inside the envoy-types package, and the
+//! messages of access log entries.
 
 use std::{env, error::Error, fs, path::PathBuf};
 
@@ -24,6 +25,10 @@ const INCLUDES: [&str; 6] =
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=build.rs");
+    println!("cargo::rerun-if-changed=../../proto/rbacd/access_log_entry.proto");
+    let entries = protox::compile(["rbacd/access_log_entry.proto"], ["../../proto"])?;
+    tonic_prost_build::configure().bytes(".").compile_fds(entries)?;
+
     let options = ["--locked".to_owned(), "--filter-platform".to_owned(), env::var("TARGET")?];
     let metadata = cargo_metadata::MetadataCommand::new().other_options(options).exec()?;
     let package = metadata.packages.iter().find(|package| package.name == "envoy-types").ok_or("no envoy-types")?;

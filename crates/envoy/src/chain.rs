@@ -8,9 +8,10 @@ use envoy_types::pb::{
     google::protobuf::Any,
 };
 use rbacd_policy::{Action, Profile, Rule, Transport};
+use rbacd_xds::Resource;
 
 use crate::{
-    Encoded, FilterName, Ports, RenderError, TcpChain, TcpSlot,
+    FilterName, Ports, RenderError, TcpChain, TcpSlot,
     filter::{
         Shape, ext_authz, gate, guard,
         jwt::{self, KeySets},
@@ -18,7 +19,7 @@ use crate::{
     },
     json,
     listener::inspector_resource,
-    proto::{named, pack},
+    proto::{named, pack, resource},
     rules::{Rules, Stages},
     stream_notes,
 };
@@ -59,7 +60,7 @@ fn in_istio_order(
 }
 
 /// The whole HTTP chain as one resource, so that no request meets the new DENY with the old ALLOW or the reverse.
-pub fn http_resource(profile: &Profile, ports: &Ports) -> Encoded {
+pub fn http_resource(profile: &Profile, ports: &Ports) -> Resource {
     AllowFilters::new(profile, ports).end_http_resource(profile, ports)
 }
 
@@ -75,9 +76,9 @@ impl AllowFilters {
     }
 
     /// These must be for the same ports, mesh configuration and ALLOW policies.
-    pub fn end_http_resource(&self, profile: &Profile, ports: &Ports) -> Encoded {
+    pub fn end_http_resource(&self, profile: &Profile, ports: &Ports) -> Resource {
         let name = FilterName::Http { ports: ports.clone(), epoch: 0 }.to_string();
-        Encoded::new(&name, &named(&name, as_one_filter(self.end_http_filters(profile, ports))))
+        resource(&name, &named(&name, as_one_filter(self.end_http_filters(profile, ports))))
     }
 
     fn end_http_filters(&self, profile: &Profile, ports: &Ports) -> Vec<TypedExtensionConfig> {
@@ -94,7 +95,7 @@ impl AllowFilters {
 }
 
 /// For a proxy whose workload is gone: whatever `name` is for, it refuses everything.
-pub fn refusing_resource(name: &FilterName) -> Encoded {
+pub fn refusing_resource(name: &FilterName) -> Resource {
     let everything = Rules::from([("rbacd-unknown-workload".to_owned(), Some(Rule::default()))]);
     let refusing = Rbac::refusing(&everything);
     let config = match name {
@@ -109,7 +110,7 @@ pub fn refusing_resource(name: &FilterName) -> Encoded {
         }
         FilterName::Tcp { .. } => refusing.encode(Transport::Tcp, Shape::Guarded),
     };
-    Encoded::new(&name.to_string(), &named(&name.to_string(), config))
+    resource(&name.to_string(), &named(&name.to_string(), config))
 }
 
 /// Not the composite filter: when a filter inside it pauses, as `ext_authz` does, the request resumes after the

@@ -7,16 +7,15 @@ use std::{
 };
 
 use ipnet::IpNet;
+use rbacd_index::Revocations;
 use rbacd_policy::{AuthorizerProtocol, MeshConfig, MtlsMode, Profile, Protocol, Shared};
 
-use crate::{
-    Encoded, NodeDescription, Ports, Role,
-    cluster::{self, HttpVersion},
-    listener::{self, checkpoint},
-    outbound,
-    rules::may_ask_about_tcp,
-    tls,
-};
+use crate::{NodeDescription, Ports, Role, cluster::HttpVersion, rules::may_ask_about_tcp};
+
+pub const INBOUND_PORT: u16 = 15006;
+pub const OUTBOUND_PORT: u16 = 15001;
+/// Passing a connection on to one of the sidecar's own ports would loop.
+pub const RESERVED_PORTS: [u16; 2] = [OUTBOUND_PORT, INBOUND_PORT];
 
 /// The epoch of each chain that has been drained. Any other is in epoch 0.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -32,8 +31,8 @@ pub struct Layout {
     pub(crate) trusted_hops: Option<u32>,
     pub(crate) inbound: Vec<Inbound>,
     pub(crate) cluster_ranges: Arc<[IpNet]>,
-    cert_dir: Option<String>,
-    pub(crate) revocations: tls::Revocations,
+    pub(crate) cert_dir: Option<String>,
+    pub(crate) revocations: Revocations,
     has_internal_listeners: bool,
 }
 
@@ -45,7 +44,7 @@ pub(crate) struct Inbound {
     pub mode: MtlsMode,
     /// Without the checkpoint, the authorizer can only be asked at the caller's first byte.
     pub dials_at_first_byte: bool,
-    upstream: HttpVersion,
+    pub upstream: HttpVersion,
 }
 
 impl Inbound {
@@ -82,7 +81,7 @@ impl Layout {
             }
             Role::Sidecar => {
                 let mut own = profile.configured_ports();
-                own.retain(|port| !listener::RESERVED_PORTS.contains(port));
+                own.retain(|port| !RESERVED_PORTS.contains(port));
                 own.iter().copied().map(Ports::One).chain([Ports::AllBut(own.clone())]).collect()
             }
         };
@@ -93,12 +92,12 @@ impl Layout {
             inbound: ports.into_iter().map(inbound).collect(),
             cluster_ranges: if node.role == Role::Sidecar { cluster_ranges.clone() } else { Arc::default() },
             cert_dir: node.cert_dir.clone(),
-            revocations: tls::Revocations::default(),
+            revocations: Revocations::default(),
             has_internal_listeners,
         }
     }
 
-    pub fn revoking(self, revocations: &tls::Revocations) -> Self {
+    pub fn revoking(self, revocations: &Revocations) -> Self {
         Self { revocations: revocations.clone(), ..self }
     }
 
@@ -133,44 +132,5 @@ impl Layout {
         self.has_internal_listeners
             && self.tcp_ports().next().is_some()
             && authorizers.any(|authorizer| authorizer.protocol == AuthorizerProtocol::Grpc)
-    }
-
-    pub fn listeners(&self, epochs: &Epochs) -> Vec<Encoded> {
-        let mut listeners = match &self.role {
-            Role::OwnListeners => Vec::new(),
-            Role::Standalone { listen, .. } => {
-                listen.iter().map(|exposure| listener::standalone(self, exposure, epochs)).collect()
-            }
-            Role::Sidecar => [listener::captured(self, epochs)]
-                .into_iter()
-                .chain(outbound::listeners(&self.cluster_ranges))
-                .collect(),
-        };
-        listeners.extend(self.has_checkpoint().then(checkpoint::listener));
-        listeners.iter().map(|listener| Encoded::new(&listener.name, listener)).collect()
-    }
-
-    pub fn clusters(&self) -> Vec<Encoded> {
-        let application = |inbound: &Inbound| {
-            let name = inbound.cluster_name();
-            let cluster = match (&self.role, &inbound.ports) {
-                (Role::Standalone { app_host, .. }, Ports::One(port)) => cluster::to_host(&name, app_host, *port),
-                _ => cluster::to_captured_application(&name),
-            };
-            cluster::speaking(inbound.upstream, cluster)
-        };
-        let passthrough = (self.role == Role::Sidecar).then(|| cluster::to_original_destination(outbound::PASSTHROUGH));
-        self.inbound
-            .iter()
-            .map(application)
-            .chain(passthrough)
-            .chain(self.tcp_ports().next().map(|_| cluster::to_internal_listener(cluster::HOLD)))
-            .chain(self.has_checkpoint().then(checkpoint::cluster))
-            .map(|cluster| Encoded::new(&cluster.name, &cluster))
-            .collect()
-    }
-
-    pub fn secrets(&self) -> Vec<Encoded> {
-        self.cert_dir.as_deref().map(|folder| tls::secrets(folder, &self.revocations)).unwrap_or_default()
     }
 }

@@ -2,9 +2,13 @@
 
 use std::{fmt, net::SocketAddr, str::FromStr};
 
+use envoy_types::pb::google::protobuf::Struct;
+use prost::Message;
 use rbacd_policy::{Labels, Name};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+
+use crate::proto::to_json;
 
 /// Bootstraps are stored by users, so every later release reads this format.
 const FORMAT: u64 = 1;
@@ -42,14 +46,28 @@ pub enum Role {
     OwnListeners,
 }
 
-impl Role {
-    pub fn word(&self) -> &'static str {
-        match self {
-            Self::Sidecar => "sidecar",
-            Self::Standalone { .. } => "standalone",
-            Self::OwnListeners => "own-listeners",
-        }
-    }
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum NodeError {
+    #[error("its node does not name a workload; make its bootstrap with `rbacd bootstrap`")]
+    NoWorkload,
+    #[error("its bootstrap has format {0}, and this rbacd reads only {FORMAT}")]
+    Format(Value),
+    #[error("its node metadata is invalid: {0}")]
+    Metadata(String),
+    #[error("a sidecar needs certificates")]
+    NoCertificates,
+    #[error("a standalone proxy listens on 1 to {MAX_EXPOSURES} addresses")]
+    ExposureCount,
+    #[error("{0} is listened on twice")]
+    ListensTwice(SocketAddr),
+    #[error("{0} is the application's own address; listen on another port")]
+    ListensOnApplication(SocketAddr),
+    #[error("{0:?} is neither an IP address nor a host name")]
+    Host(String),
+    #[error("{0:?} is not ADDR:PORT=WORKLOAD_PORT, such as 127.0.0.1:10087=8110")]
+    Exposure(String),
+    #[error("{0:?} is not HOST:PORT, such as 127.0.0.1:15010")]
+    HostPort(String),
 }
 
 impl NodeDescription {
@@ -65,18 +83,21 @@ impl NodeDescription {
         }
     }
 
-    /// `metadata` is the value under the key `rbacd`, or null. The error is for status.
-    pub fn read(node_id: &str, metadata: Value) -> Result<Self, String> {
+    pub(crate) fn decode(node_id: &str, metadata: &[u8]) -> Result<Self, NodeError> {
+        let mut metadata = Struct::decode(metadata).map_err(|error| NodeError::Metadata(error.to_string()))?;
+        Self::read(node_id, metadata.fields.remove("rbacd").map_or(Value::Null, to_json))
+    }
+
+    /// `metadata` is the value under the key `rbacd`, or null.
+    pub fn read(node_id: &str, metadata: Value) -> Result<Self, NodeError> {
         if metadata.is_null() {
-            return Self::of_istio_sidecar(node_id).ok_or_else(|| {
-                "its node does not name a workload; make its bootstrap with `rbacd bootstrap`".to_owned()
-            });
+            return Self::of_istio_sidecar(node_id).ok_or(NodeError::NoWorkload);
         }
         if metadata["format"].as_u64() != Some(FORMAT) {
-            return Err(format!("its bootstrap has format {}, and this rbacd reads only {FORMAT}", metadata["format"]));
+            return Err(NodeError::Format(metadata["format"].clone()));
         }
         let description: Self =
-            serde_json::from_value(metadata).map_err(|error| format!("its node metadata is invalid: {error}"))?;
+            serde_json::from_value(metadata).map_err(|error| NodeError::Metadata(error.to_string()))?;
         description.check().map(|()| description)
     }
 
@@ -88,26 +109,32 @@ impl NodeDescription {
         Some(Self { cert_dir: Some(SIDECAR_CERT_DIR.to_owned()), ..Self::new(workload, Role::Sidecar) })
     }
 
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), NodeError> {
         let Role::Standalone { listen, app_host } = &self.role else {
             let lacks_certificates = self.role == Role::Sidecar && self.cert_dir.is_none();
-            return if lacks_certificates { Err("a sidecar needs certificates".to_owned()) } else { Ok(()) };
+            return if lacks_certificates { Err(NodeError::NoCertificates) } else { Ok(()) };
         };
         if listen.is_empty() || listen.len() > MAX_EXPOSURES {
-            return Err(format!("a standalone proxy listens on 1 to {MAX_EXPOSURES} addresses"));
+            return Err(NodeError::ExposureCount);
         }
         for (index, exposure) in listen.iter().enumerate() {
             let address = exposure.socket();
             if listen[..index].iter().any(|earlier| earlier.socket() == address) {
-                return Err(format!("{address} is listened on twice"));
+                return Err(NodeError::ListensTwice(address));
             }
             let is_app =
                 app_host.parse() == Ok(address.ip()) || (address.ip().is_unspecified() && app_host == "127.0.0.1");
             if is_app && listen.iter().any(|other| other.workload_port == address.port()) {
-                return Err(format!("{address} is the application's own address; listen on another port"));
+                return Err(NodeError::ListensOnApplication(address));
             }
         }
-        if is_host(app_host) { Ok(()) } else { Err(format!("{app_host:?} is neither an IP address nor a host name")) }
+        if is_host(app_host) { Ok(()) } else { Err(NodeError::Host(app_host.clone())) }
+    }
+
+    /// With the same profile, both get the same layout.
+    pub(crate) fn is_laid_out_like(&self, other: &Self) -> bool {
+        (&self.role, &self.cert_dir, self.internal_listeners)
+            == (&other.role, &other.cert_dir, other.internal_listeners)
     }
 
     pub(crate) fn to_metadata(&self) -> Value {
@@ -138,21 +165,21 @@ impl Exposure {
 }
 
 impl FromStr for Exposure {
-    type Err = String;
+    type Err = NodeError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, NodeError> {
         let parse = |(address, port): (&str, &str)| {
             Some(Self { address: address.parse().ok()?, workload_port: port.parse().ok()? })
         };
         let exposure = text.split_once('=').and_then(parse).filter(|e| e.address.port() != 0 && e.workload_port != 0);
-        exposure.ok_or_else(|| format!("{text:?} is not ADDR:PORT=WORKLOAD_PORT, such as 127.0.0.1:10087=8110"))
+        exposure.ok_or_else(|| NodeError::Exposure(text.to_owned()))
     }
 }
 
 impl TryFrom<String> for Exposure {
-    type Error = String;
+    type Error = NodeError;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, NodeError> {
         text.parse()
     }
 }
@@ -171,14 +198,14 @@ pub struct HostPort {
 }
 
 impl FromStr for HostPort {
-    type Err = String;
+    type Err = NodeError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, NodeError> {
         let parse = |(host, port): (&str, &str)| {
             Some(Self { host: host.trim_matches(['[', ']']).to_owned(), port: port.parse().ok()? })
         };
         let address = text.rsplit_once(':').and_then(parse).filter(|address| is_host(&address.host));
-        address.ok_or_else(|| format!("{text:?} is not HOST:PORT, such as 127.0.0.1:15010"))
+        address.ok_or_else(|| NodeError::HostPort(text.to_owned()))
     }
 }
 
@@ -195,7 +222,7 @@ impl fmt::Display for HostPort {
 mod tests {
     use super::*;
 
-    fn check_listening(addresses: [&str; 2]) -> Result<(), String> {
+    fn check_listening(addresses: [&str; 2]) -> Result<(), NodeError> {
         let listen = addresses.iter().map(|address| format!("{address}=8110").parse().unwrap()).collect();
         let role = Role::Standalone { listen, app_host: "app".to_owned() };
         NodeDescription::new("shop/orders".parse().unwrap(), role).check()
@@ -204,7 +231,11 @@ mod tests {
     #[test]
     fn two_spellings_of_one_address_are_refused() {
         for addresses in [["[::]:2", "[::0]:2"], ["[::]:2", "[::%1]:2"], ["[::%1]:2", "[::%2]:2"]] {
-            assert_eq!(check_listening(addresses), Err("[::]:2 is listened on twice".to_owned()), "{addresses:?}");
+            assert_eq!(
+                check_listening(addresses).unwrap_err().to_string(),
+                "[::]:2 is listened on twice",
+                "{addresses:?}"
+            );
         }
         assert_eq!(check_listening(["[::%1]:2", "[::%1]:3"]), Ok(()));
     }

@@ -19,18 +19,11 @@ use envoy_types::pb::{
 use ipnet::IpNet;
 use prost::{Message, Name};
 use rbacd_policy::Pattern;
+use rbacd_xds::Resource;
+use serde_json::Value;
 
-/// An xDS resource.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Encoded {
-    pub name: String,
-    pub body: Vec<u8>,
-}
-
-impl Encoded {
-    pub(crate) fn new(name: &str, message: &impl Message) -> Self {
-        Self { name: name.to_owned(), body: message.encode_to_vec() }
-    }
+pub fn resource(name: &str, message: &impl Message) -> Resource {
+    Resource::new(name, message.encode_to_vec())
 }
 
 pub fn pack<M: Name>(message: &M) -> Any {
@@ -132,5 +125,17 @@ pub fn matching(pattern: Pattern<'_>) -> StringMatcher {
         Pattern::Suffix(text) => string_matcher(MatchPattern::Suffix(text.to_owned())),
         Pattern::Prefix(text) => string_matcher(MatchPattern::Prefix(text.to_owned())),
         Pattern::Exact(text) => string_matcher(MatchPattern::Exact(text.to_owned())),
+    }
+}
+
+pub fn to_json(value: protobuf::Value) -> Value {
+    match value.kind {
+        None | Some(Kind::NullValue(_)) => Value::Null,
+        Some(Kind::NumberValue(number)) if number.fract() == 0.0 => (number as i64).into(),
+        Some(Kind::NumberValue(number)) => number.into(),
+        Some(Kind::StringValue(text)) => text.into(),
+        Some(Kind::BoolValue(flag)) => flag.into(),
+        Some(Kind::StructValue(map)) => map.fields.into_iter().map(|(key, value)| (key, to_json(value))).collect(),
+        Some(Kind::ListValue(list)) => list.values.into_iter().map(to_json).collect(),
     }
 }

@@ -2,11 +2,13 @@
 
 use envoy_types::pb::envoy::config::core::v3::TypedExtensionConfig;
 use rbacd_policy::{Attribute, Profile, Rule, Transport, covers};
+use rbacd_xds::Resource;
 
 use crate::{
-    Encoded, FilterName, Ports, TcpSlot,
+    FilterName, Ports, TcpSlot,
     filter::{Shape, ext_authz, gate, rbac::Rbac},
     proto::named,
+    proto::resource,
     rules::{Rules, Stages},
 };
 
@@ -26,8 +28,8 @@ impl TcpChain {
         Self { ports: ports.clone(), stages }
     }
 
-    pub fn resources(&self, epoch: u32) -> [Encoded; 5] {
-        TcpSlot::ALL.map(|slot| self.filter(slot, epoch)).map(|filter| Encoded::new(&filter.name, &filter))
+    pub fn resources(&self, epoch: u32) -> [Resource; 5] {
+        TcpSlot::ALL.map(|slot| self.filter(slot, epoch)).map(|filter| resource(&filter.name, &filter))
     }
 
     /// Whether a verdict depends on the server name. Dry-run and AUDIT rules do not count: they must not hold up a caller.

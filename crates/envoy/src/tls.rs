@@ -1,7 +1,5 @@
 //! mTLS between workloads. The secrets only name files on the proxy's host: no key passes through rbacd.
 
-use std::sync::Arc;
-
 use envoy_types::pb::envoy::{
     config::core::v3::{TransportSocket, WatchedDirectory, data_source::Specifier, transport_socket::ConfigType},
     extensions::transport_sockets::tls::v3::{
@@ -15,12 +13,11 @@ use envoy_types::pb::envoy::{
     },
 };
 use prost::Name;
+use rbacd_index::Revocations;
 use rbacd_policy::{MeshConfig, Pattern, Transport};
+use rbacd_xds::Resource;
 
-use crate::{
-    Encoded,
-    proto::{data_source, flag, from_ads, matching, number, pack},
-};
+use crate::proto::{data_source, flag, from_ads, matching, number, pack, resource};
 
 const CERTIFICATE: &str = "default";
 const ROOTS: &str = "ROOTCA";
@@ -28,17 +25,8 @@ const ROOTS: &str = "ROOTCA";
 pub const HTTP_ALPN: [&str; 3] = ["istio-http/1.1", "istio-http/1.0", "istio-h2"];
 pub const TCP_ALPN: [&str; 2] = ["istio", "istio-peer-exchange"];
 
-/// The CA's revocation lists. They are sent rather than named as a file, so they reach every proxy at once.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Revocations {
-    /// As PEM.
-    pub lists: Option<Arc<str>>,
-    /// Stands for the set of revoked certificates, unless that is empty.
-    pub digest: Option<u64>,
-}
-
 /// Envoy reads the files again when anything in the folder is written or renamed.
-pub fn secrets(cert_dir: &str, revocations: &Revocations) -> Vec<Encoded> {
+pub fn secrets(cert_dir: &str, revocations: &Revocations) -> Vec<Resource> {
     let file = |name: &str| Some(data_source(Specifier::Filename(format!("{cert_dir}/{name}"))));
     let watched_directory = || Some(WatchedDirectory { path: cert_dir.to_owned(), watch_modify: true });
     let certificate = TlsCertificate {
@@ -55,7 +43,7 @@ pub fn secrets(cert_dir: &str, revocations: &Revocations) -> Vec<Encoded> {
     };
     [(CERTIFICATE, Type::TlsCertificate(certificate)), (ROOTS, Type::ValidationContext(roots))]
         .into_iter()
-        .map(|(name, secret)| Encoded::new(name, &Secret { name: name.to_owned(), r#type: Some(secret) }))
+        .map(|(name, secret)| resource(name, &Secret { name: name.to_owned(), r#type: Some(secret) }))
         .collect()
 }
 

@@ -8,10 +8,10 @@ use rbacd_policy::Name;
 pub fn check(text: &str) {
     // A proxy waits for ever if the answer has another name than it asked for.
     if let Some(name) = FilterName::parse(text) {
-        assert_eq!(refusing_resource(&name).name, text);
+        assert_eq!(&*refusing_resource(&name).name, text);
     }
     if let Some(name) = DestinationName::parse(text) {
-        assert_eq!(Destination::default().cluster(name).name, text);
+        assert_eq!(&*Destination::default().cluster(name).name, text);
     }
     if let Ok(name) = text.parse::<Name>() {
         assert_eq!(name.to_string(), text);

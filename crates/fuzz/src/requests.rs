@@ -7,8 +7,8 @@ use std::{
 };
 
 use jiff::{SignedDuration, Timestamp};
-use rbacd_envoy::{FILTER, LISTENER, RESOURCE_TYPES};
-use rbacd_index::{Hello, Index, Options, Peer, Proxy, ProxyState};
+use rbacd_envoy::{EnvoyPlane, FILTER, LISTENER, NodeDescription, RESOURCE_TYPES};
+use rbacd_index::{Connection, Index, Options, Peer, Proxy, ProxyState};
 use rbacd_policy::{Change, Object};
 use rbacd_xds::{Interest, Request, Response, Version};
 use serde_json::json;
@@ -74,7 +74,10 @@ pub fn check(input: &[u8]) {
 impl Session {
     fn new(setup: u8) -> Self {
         let retention = SignedDuration::from_mins(5);
-        let mut index = Index::new(Options { revision: String::new(), accept_described_workloads: false, retention });
+        let mut index = Index::new(
+            Options { revision: String::new(), accept_described_workloads: false, retention },
+            Arc::new(EnvoyPlane::default()),
+        );
         index.set_cluster_ranges(&["10.0.0.0/8".parse().unwrap()], NOW);
         index.apply(OBJECTS.with(|all| all[..3].iter().cloned().map(Change::Put).collect()), NOW);
         let kind = ["sidecar", "standalone", "own-listeners"][usize::from(setup / 2 % 3)];
@@ -83,8 +86,9 @@ impl Session {
             "listen": ["127.0.0.1:1=80", "127.0.0.1:2=90"], "appHost": "app",
         });
         let delta = setup % 2 == 1;
-        let hello = Hello { id: "fuzz".to_owned(), metadata, envoy_version: None, delta, peer: Peer::default() };
-        let proxy = index.connect(hello, NOW);
+        let description = Ok(Box::new(NodeDescription::read("", metadata).unwrap()) as _);
+        let connection = Connection { id: "fuzz".to_owned(), description, version: None, delta, peer: Peer::default() };
+        let proxy = index.connect(connection, NOW);
         let (responses, answered, asked_filters, rejected_filters) = Default::default();
         Self { index, proxy, delta, has_workload: true, responses, answered, asked_filters, rejected_filters }
     }
@@ -130,9 +134,8 @@ impl Session {
         };
         let nonce = earlier.map(|it| it.nonce.to_string()).unwrap_or_default();
         let request = Request { kind, nonce, error: rejects.then(|| "no".to_owned()), interest };
-        if self.proxy.receive(request, NOW).unwrap().wants_destinations {
-            self.index.watch_destinations(&self.proxy);
-        }
+        let received = self.proxy.receive(request, NOW).unwrap();
+        self.index.watch(&self.proxy, &received.unsupplied);
     }
 
     fn pull(&mut self) {

@@ -1,8 +1,7 @@
 //! The filter chains that a proxy is draining. Envoy asks for their filters until it has closed their connections.
 
-use std::{collections::BTreeSet, fmt};
+use std::fmt;
 
-use rbacd_envoy::{FilterName, Ports};
 use rbacd_policy::Transport;
 use serde::{Deserialize, Serialize};
 
@@ -25,21 +24,4 @@ impl fmt::Display for Drain {
             None => write!(f, "{what} on undeclared ports"),
         }
     }
-}
-
-/// `current_epoch` is `None` for a chain that no listener has.
-pub(crate) fn drains(
-    asked_for: impl Iterator<Item = FilterName>,
-    current_epoch: impl Fn(&Ports, Transport) -> Option<u32>,
-) -> BTreeSet<Drain> {
-    let drain = |name: FilterName| {
-        let (ports, transport, epoch) = match name {
-            FilterName::Http { ports, epoch } => (ports, Transport::Http, epoch),
-            FilterName::Tcp { ports, epoch, .. } => (ports, Transport::Tcp, epoch),
-            FilterName::Inspector(_) => return None,
-        };
-        let port = if let Ports::One(port) = ports { Some(port) } else { None };
-        (current_epoch(&ports, transport) != Some(epoch)).then_some(Drain { port, transport })
-    };
-    asked_for.filter_map(drain).collect()
 }

@@ -10,17 +10,10 @@ use std::{
 
 use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
-use rbacd_envoy::{Layout, NodeDescription, Role};
-use rbacd_policy::{Catalog, Change, Kind, Name, Profile, Reach, Shared, Workload, WorkloadKind};
+use rbacd_policy::{Catalog, Change, Kind, Name, Reach, Workload, WorkloadKind};
 
 use crate::{
-    Hello, Proxy,
-    authorizers::{Authorizers, Call},
-    cache::Interner,
-    chain::Chains,
-    directory::Directory,
-    proxy::Assignment,
-    target::{Frame, Plan, Target},
+    Addresses, Connection, DataPlane, Description, Inventory, Proxy, Revocations, Stale, Target, proxy::Assignment,
 };
 
 const MAX_DISCONNECTED: usize = 20_000;
@@ -36,39 +29,32 @@ pub struct Options {
 }
 
 /// The proxies that claim each workload of one namespace, by workload name and then serial number.
-type Claimants = BTreeMap<(Arc<str>, u64), Arc<Proxy>>;
+type ByWorkload = BTreeMap<(Arc<str>, u64), Arc<Proxy>>;
 
 pub struct Index {
     options: Options,
-    catalog: Catalog,
+    plane: Arc<dyn DataPlane>,
+    inventory: Inventory,
     loaded: bool,
-    cluster_ranges: Option<Arc<[IpNet]>>,
-    revocations: rbacd_envoy::Revocations,
-    directory: Directory,
-    authorizers: Authorizers,
-    plans: Interner<Profile, Plan>,
-    frames: Interner<Layout, Frame>,
-    chains: Arc<Chains>,
     /// Proxies that name no workload are under the empty namespace.
-    proxies: HashMap<Arc<str>, Claimants>,
+    proxies: HashMap<Arc<str>, ByWorkload>,
     disconnected: VecDeque<(Timestamp, Name, u64)>,
     deletions: VecDeque<Name>,
     last_serial: u64,
 }
 
 impl Index {
-    pub fn new(options: Options) -> Self {
+    pub fn new(options: Options, plane: Arc<dyn DataPlane>) -> Self {
         Self {
-            catalog: Catalog::new(&options.revision),
+            inventory: Inventory {
+                catalog: Catalog::new(&options.revision),
+                addresses: Addresses::default(),
+                cluster_ranges: None,
+                revocations: Revocations::default(),
+            },
             options,
+            plane,
             loaded: false,
-            cluster_ranges: None,
-            revocations: rbacd_envoy::Revocations::default(),
-            directory: Directory::default(),
-            authorizers: Authorizers::default(),
-            plans: Interner::default(),
-            frames: Interner::default(),
-            chains: Arc::default(),
             proxies: HashMap::new(),
             disconnected: VecDeque::new(),
             deletions: VecDeque::new(),
@@ -77,7 +63,11 @@ impl Index {
     }
 
     pub fn catalog(&self) -> &Catalog {
-        &self.catalog
+        &self.inventory.catalog
+    }
+
+    pub fn plane(&self) -> &Arc<dyn DataPlane> {
+        &self.plane
     }
 
     pub fn is_loaded(&self) -> bool {
@@ -88,10 +78,11 @@ impl Index {
     pub fn apply(&mut self, changes: Vec<Change>, now: Timestamp) {
         let mut everything = !std::mem::replace(&mut self.loaded, true);
         let (mut namespaces, mut workloads) = (BTreeSet::new(), BTreeSet::new());
+        let mut stale = Stale::default();
         for change in changes {
-            self.directory.note(&change);
+            self.inventory.addresses.apply(&change, &self.inventory.catalog.mesh().root_namespace, &mut stale);
             self.remember_deletion(&change);
-            match self.catalog.apply(change) {
+            match self.inventory.catalog.apply(change) {
                 Reach::Nothing => {}
                 Reach::Workload(name) => _ = workloads.insert(name),
                 Reach::Namespace(namespace) => _ = namespaces.insert(namespace),
@@ -99,18 +90,16 @@ impl Index {
                 Reach::Everything => everything = true,
             }
         }
-        let stale = self.directory.refresh(&self.catalog);
-        let turned = self.authorizers.refresh(&self.catalog, &self.directory.claims, &stale);
+        let rerouted = self.plane.refresh(&self.inventory, &stale);
         let reached: Vec<Arc<Proxy>> = if everything {
             self.proxies(None)
         } else {
             let singly = workloads.iter().filter(|name| !namespaces.contains(&name.namespace));
-            let claimants = singly.flat_map(|name| self.claimants(name).cloned());
             namespaces
                 .iter()
                 .flat_map(|namespace| self.proxies(Some(namespace)))
-                .chain(claimants)
-                .chain(turned)
+                .chain(singly.flat_map(|name| self.claiming(name).cloned()))
+                .chain(rerouted)
                 .collect()
         };
         self.assign(&reached, now);
@@ -119,24 +108,26 @@ impl Index {
     /// Sidecars are served only once this has been called, since they send plaintext to all other addresses.
     pub fn set_cluster_ranges(&mut self, ranges: &[IpNet], now: Timestamp) {
         let ranges: Option<Arc<[IpNet]>> = Some(IpNet::aggregate(&ranges.to_vec()).into());
-        if ranges != self.cluster_ranges {
-            self.cluster_ranges = ranges;
+        if ranges != self.inventory.cluster_ranges {
+            self.inventory.cluster_ranges = ranges;
             self.assign(&self.proxies(None), now);
         }
     }
 
-    pub fn set_revocations(&mut self, revocations: rbacd_envoy::Revocations, now: Timestamp) {
-        if revocations != self.revocations {
-            self.revocations = revocations;
+    pub fn set_revocations(&mut self, revocations: Revocations, now: Timestamp) {
+        if revocations != self.inventory.revocations {
+            self.inventory.revocations = revocations;
             self.assign(&self.proxies(None), now);
         }
     }
 
-    pub fn connect(&mut self, hello: Hello, now: Timestamp) -> Arc<Proxy> {
+    pub fn connect(&mut self, connection: Connection, now: Timestamp) -> Arc<Proxy> {
         self.last_serial += 1;
-        let proxy = Arc::new(Proxy::new(self.last_serial, hello, now));
+        let delivery = self.plane.delivery(connection.description.as_deref().ok());
+        let unsupported = connection.version.and_then(|version| self.plane.unsupported(version));
+        let proxy = Arc::new(Proxy::new(self.last_serial, connection, delivery, unsupported, now));
         let name = filed_under(&proxy);
-        let earlier = self.claimants(&name).find(|other| is_same_envoy(other, &proxy) && other.presence().1.is_some());
+        let earlier = self.claiming(&name).find(|other| is_same_process(other, &proxy) && other.presence().1.is_some());
         if let Some(serial) = earlier.map(|earlier| earlier.serial) {
             self.forget(&name, serial);
         }
@@ -148,14 +139,14 @@ impl Index {
     /// The proxy stays listed for a while, since it still enforces what it last had.
     pub fn disconnect(&mut self, proxy: &Proxy, now: Timestamp) {
         let name = filed_under(proxy);
-        self.directory.unwatch(proxy);
+        self.plane.disconnect(proxy);
         proxy.mark_disconnected(now);
-        // A dead stream can be noticed long after its Envoy has opened a new one.
+        // A dead stream can be noticed long after its proxy has opened a new one.
         let last_heard = proxy.presence().0;
         let is_successor = |other: &Arc<Proxy>| {
-            other.serial > proxy.serial && is_same_envoy(other, proxy) && other.connected_since >= last_heard
+            other.serial > proxy.serial && is_same_process(other, proxy) && other.connected_since >= last_heard
         };
-        if self.claimants(&name).any(is_successor) {
+        if self.claiming(&name).any(is_successor) {
             self.forget(&name, proxy.serial);
         } else {
             self.disconnected.push_back((now, name, proxy.serial));
@@ -173,9 +164,9 @@ impl Index {
         }
     }
 
-    /// Starts serving the on-demand clusters that a sidecar has asked for.
-    pub fn watch_destinations(&mut self, proxy: &Arc<Proxy>) {
-        self.directory.watch(&self.catalog, proxy);
+    /// Starts supplying the resources that a proxy has asked for on demand.
+    pub fn watch(&mut self, proxy: &Arc<Proxy>, names: &[Arc<str>]) {
+        self.plane.watch(&self.inventory, proxy, names);
     }
 
     /// Those that claim a workload of `namespace`, or all. Read them after releasing the index.
@@ -186,18 +177,23 @@ impl Index {
         }
     }
 
+    /// Those that claim `workload`. Read them after releasing the index.
+    pub fn proxies_of(&self, workload: &Name) -> Vec<Arc<Proxy>> {
+        self.claiming(workload).cloned().collect()
+    }
+
     /// The workload that a proxy claims, if the source has it or the proxy may describe it.
-    pub fn workload_of(&self, node: &NodeDescription) -> Option<Cow<'_, Workload>> {
-        let name = &node.workload;
-        self.catalog.workload(name).map(|known| Cow::Borrowed(&**known)).or_else(|| {
-            let labels = node.labels.clone().filter(|_| self.options.accept_described_workloads)?;
-            Some(Cow::Owned(Workload { trusted_hops: node.trusted_hops, ..Workload::described(name.clone(), labels) }))
-        })
+    pub fn workload_of(&self, description: &dyn Description) -> Option<Cow<'_, Workload>> {
+        match self.catalog().workload(description.workload()) {
+            Some(known) => Some(Cow::Borrowed(known)),
+            None if self.options.accept_described_workloads => description.described_workload().map(Cow::Owned),
+            None => None,
+        }
     }
 
     /// Whether a Pod has this address.
     pub fn is_pod_address(&self, address: IpAddr) -> bool {
-        self.directory.claims.claimants(address).any(|key| key.kind == Kind::Workload(WorkloadKind::Pod))
+        self.inventory.addresses.claims(address).any(|key| key.kind == Kind::Workload(WorkloadKind::Pod))
     }
 
     pub(crate) fn was_deleted(&self, name: &Name) -> bool {
@@ -213,112 +209,83 @@ impl Index {
         }
     }
 
-    pub(crate) fn claimants(&self, workload: &Name) -> impl Iterator<Item = &Arc<Proxy>> + use<'_> {
+    fn claiming(&self, workload: &Name) -> impl Iterator<Item = &Arc<Proxy>> + use<'_> {
         let range = (workload.name.clone(), 0)..=(workload.name.clone(), u64::MAX);
         self.proxies
             .get(&workload.namespace)
-            .map(|claimants| claimants.range(range))
+            .map(|proxies| proxies.range(range))
             .into_iter()
             .flatten()
             .map(|(_, proxy)| proxy)
     }
 
     fn forget(&mut self, workload: &Name, serial: u64) {
-        self.authorizers.unwatch(serial);
-        let claimants = self.proxies.entry(workload.namespace.clone()).or_default();
-        claimants.remove(&(workload.name.clone(), serial));
-        if claimants.is_empty() {
+        let proxies = self.proxies.entry(workload.namespace.clone()).or_default();
+        if let Some(proxy) = proxies.remove(&(workload.name.clone(), serial)) {
+            self.plane.forget(&proxy);
+        }
+        if proxies.is_empty() {
             self.proxies.remove(&workload.namespace);
         }
     }
 
-    fn assign(&mut self, proxies: &[Arc<Proxy>], now: Timestamp) {
-        let mut precedent = None;
+    fn assign(&self, proxies: &[Arc<Proxy>], now: Timestamp) {
+        let mut last = None;
         for proxy in proxies {
-            let assignment = match &proxy.node {
-                Err(reason) => Assignment::Unknown(reason.clone()),
+            let assignment = match &proxy.connection.description {
+                Err(reason) => Assignment::Unknown(reason.to_string()),
                 Ok(_) if !self.loaded => Assignment::Waiting,
-                Ok(node) => self.assignment(proxy, node, &mut precedent),
+                Ok(description) => self.assignment(proxy, &**description, &mut last),
             };
             proxy.assign(assignment, now);
         }
     }
 
     fn assignment<'a>(
-        &mut self,
-        proxy: &Arc<Proxy>,
-        node: &'a NodeDescription,
-        precedent: &mut Option<Precedent<'a>>,
+        &'a self,
+        proxy: &'a Arc<Proxy>,
+        description: &dyn Description,
+        last: &mut Option<LastAssigned<'a>>,
     ) -> Assignment {
-        let name = &node.workload;
-        let workload = self.workload_of(node);
-        let workload = workload.as_deref();
-        if let Some(identity) = &proxy.peer.identity
+        let (name, workload) = (description.workload(), self.workload_of(description));
+        if let Some(identity) = &proxy.connection.peer.identity
             && (identity.namespace != *name.namespace
-                || workload.is_some_and(|known| known.service_account != identity.service_account))
+                || workload.as_ref().is_some_and(|known| known.service_account != identity.service_account))
         {
             return Assignment::Refused(identity.is_not_for(name));
         }
         let Some(workload) = workload else {
-            let hint = match (self.options.accept_described_workloads, &node.labels) {
+            let hint = match (self.options.accept_described_workloads, description.described_workload()) {
                 (true, _) => "; add its manifest, or describe it with `rbacd bootstrap --label`",
                 (false, Some(_)) => "; --label is accepted only when rbacd serves from files",
                 (false, None) => "",
             };
             return Assignment::Unknown(format!("there is no workload {name}{hint}"));
         };
-        if node.role == Role::Sidecar && self.cluster_ranges.is_none() {
+        let alike = last.as_ref().filter(|last| last.workload.is_selected_like(&workload));
+        let alike = alike.map(|last| (last.proxy, &last.target));
+        let Some(target) = self.plane.target(&self.inventory, proxy, &[&workload], alike) else {
             return Assignment::Waiting;
-        }
-        if let Some(like) = precedent.as_ref().filter(|like| like.fits(workload, node)) {
-            self.authorizers.watch(&self.catalog, &self.directory.claims, proxy, like.call.as_ref());
-            return Assignment::Serve(like.target.clone());
-        }
-        let mut profile = self.catalog.profile(workload);
-        let has_certificates = node.cert_dir.is_some();
-        let call =
-            profile.authorizer.clone().and_then(Result::ok).map(|authorizer| Call { authorizer, has_certificates });
-        self.authorizers.watch(&self.catalog, &self.directory.claims, proxy, call.as_ref());
-        // Left to fail, every check would count as an outage, and might fail open.
-        if call.as_ref().is_some_and(|call| self.authorizers.refuses(call)) {
-            profile.authorizer =
-                Some(Err("the authorizer takes only mTLS, and this proxy has no --cert-dir".to_owned()));
-        }
-        let layout = Layout::new(node, &profile, &self.cluster_ranges.clone().unwrap_or_default());
-        let target = Target {
-            frame: self.frames.get(layout.revoking(&self.revocations), Frame::new),
-            plan: self.plans.get(profile, |profile| Plan::new(profile, self.chains.clone())),
         };
-        *precedent = self.catalog.workload(name).map(|known| Precedent {
-            workload: known.clone(),
-            node,
-            call,
-            target: target.clone(),
-        });
+        if let Cow::Borrowed(workload) = workload {
+            *last = Some(LastAssigned { workload, proxy, target: target.clone() });
+        }
         Assignment::Serve(target)
     }
 }
 
-/// The target last worked out. The Pods of one ReplicaSet come in a row, and all get the same.
-struct Precedent<'a> {
-    workload: Shared<Workload>,
-    node: &'a NodeDescription,
-    call: Option<Call>,
-    target: Target,
-}
-
-impl Precedent<'_> {
-    fn fits(&self, workload: &Workload, node: &NodeDescription) -> bool {
-        self.workload.is_selected_like(workload)
-            && (&self.node.role, &self.node.cert_dir) == (&node.role, &node.cert_dir)
-    }
+/// The Pods of one ReplicaSet come in a row, and all get the same target.
+struct LastAssigned<'a> {
+    workload: &'a Workload,
+    proxy: &'a Proxy,
+    target: Arc<dyn Target>,
 }
 
 fn filed_under(proxy: &Proxy) -> Name {
-    proxy.workload().cloned().unwrap_or_else(|| Name::new("", &proxy.id))
+    proxy.workload().cloned().unwrap_or_else(|| Name::new("", proxy.id()))
 }
 
-fn is_same_envoy(a: &Proxy, b: &Proxy) -> bool {
-    let host = |proxy: &Proxy| proxy.peer.address.map(|address| address.ip());
-    a.id == b.id && host(a) == host(b) && a.peer.identity == b.peer.identity
+fn is_same_process(a: &Proxy, b: &Proxy) -> bool {
+    let host = |proxy: &Proxy| proxy.connection.peer.address.map(|address| address.ip());
+    a.id() == b.id() && host(a) == host(b) && a.connection.peer.identity == b.connection.peer.identity
 }

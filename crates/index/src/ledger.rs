@@ -1,13 +1,10 @@
 //! How many proxies enforce each policy, kept current one workload at a time.
 
-use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use rbacd_policy::{Catalog, Key, Kind, Meta, Name, Profile, Workload};
 
-use crate::{Index, PolicyRevision, Proxy, ProxyState, ProxyStatus};
+use crate::{PolicyRevision, ProxyState, ProxyStatus};
 
 #[derive(Default)]
 pub struct Ledger {
@@ -159,12 +156,5 @@ impl PolicyRevision {
             "RequestAuthentication" => Some(Kind::RequestAuthentication),
             _ => None,
         }
-    }
-}
-
-impl Index {
-    /// Those that claim `workload`. Read them after releasing the index.
-    pub fn proxies_of(&self, workload: &Name) -> Vec<Arc<Proxy>> {
-        self.claimants(workload).cloned().collect()
     }
 }

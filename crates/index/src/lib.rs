@@ -1,35 +1,32 @@
-//! Changed objects in, changed proxy configurations out; and who holds which.
+//! The catalog, the addresses and the proxies: who is to hold what, and how far each has come.
 //!
 //! ```text
-//! Change ─ Index ─ Target (a Plan and a Frame, each compiled once and shared) ─ Proxy ─ Delivery ─ xds::Stream
+//! Change ─ Index ─ DataPlane ─ Target (shared, compiled on first use) ─ Proxy ─ Delivery ─ xds::Stream
 //! ```
 //!
-//! The index only decides which target each proxy has. Compiling happens later, outside its lock, when the proxy's
-//! transport or a status reader first needs the bytes. Lock the index before a proxy, never after.
+//! The index only has the data plane name each proxy's target. Compiling happens later, outside its lock, when the
+//! proxy's transport or a status reader first needs the bytes. Lock the index before a proxy, never after.
 
-mod authorizers;
-mod cache;
-mod chain;
-mod delivery;
-mod directory;
+mod addresses;
 mod draining;
 mod fleet;
-mod http_epochs;
 mod index;
 mod ledger;
-mod owners;
 mod proxy;
 mod rollout;
+mod seam;
 mod status;
-mod target;
-#[cfg(test)]
-mod tests;
 
+pub use addresses::{Addresses, Owner, Stale};
 pub use draining::Drain;
 pub use fleet::merge;
-pub use http_epochs::RefusedStream;
 pub use index::{Index, Options};
 pub use ledger::{Ledger, Tally};
-pub use proxy::{Hello, Outcome, Peer, PeerIdentity, Proxy};
+pub use proxy::{Connection, Peer, PeerIdentity, Proxy, Received};
 pub use rollout::{AbsentPod, DrainingProxy, Laggard, PolicyRollout, Rollout, Subject};
+pub use seam::{
+    delivery::{Delivery, Target},
+    node::{DecisionReader, Description, PlaneError, RefusedStream, STREAM_LOG, StreamJudge},
+    plane::{DataPlane, Inventory, Revocations},
+};
 pub use status::{PolicyRevision, ProxyState, ProxyStatus, TypeStatus};

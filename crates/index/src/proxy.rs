@@ -7,23 +7,21 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
+use crate::PolicyRevision;
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::{Mutex, MutexGuard};
-use rbacd_envoy::{CLUSTER, DestinationName, MINIMUM_ENVOY, NodeDescription, Role};
 use rbacd_policy::Name;
 use rbacd_xds::{Request, Resource, Response, SyncState, TooManyNames};
 
-use crate::{PolicyRevision, RefusedStream, delivery::Delivery, target::Target};
+use crate::{Delivery, Description, PlaneError, RefusedStream, Target};
 
 const MAX_ID_CHARACTERS: usize = 1024;
 
 /// What the first request of a stream tells.
-#[derive(Clone, Debug)]
-pub struct Hello {
+pub struct Connection {
     pub id: String,
-    /// The node metadata under the key `rbacd`, or null.
-    pub metadata: serde_json::Value,
-    pub envoy_version: Option<(u32, u32, u32)>,
+    pub description: Result<Box<dyn Description>, PlaneError>,
+    pub version: Option<(u32, u32, u32)>,
     pub delta: bool,
     pub peer: Peer,
 }
@@ -51,31 +49,40 @@ impl PeerIdentity {
 
 /// What a request brought about.
 #[derive(Debug, Default)]
-pub struct Outcome {
+pub struct Received {
     /// The proxy rejected a response, for this reason.
-    pub rejection: Option<Arc<str>>,
+    pub nack: Option<Arc<str>>,
     /// The proxy has caught up with a change that came this long ago.
     pub caught_up_after: Option<SignedDuration>,
-    /// `Index::watch_destinations` must be called before the next response is pulled.
-    pub wants_destinations: bool,
+    /// If there are any, pass them to `Index::watch` before the next response is pulled.
+    pub unsupplied: Vec<Arc<str>>,
 }
 
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 pub(crate) enum Assignment {
     /// The first load is not complete.
     Waiting,
     Unknown(String),
     Refused(String),
-    Serve(Target),
+    Serve(Arc<dyn Target>),
+}
+
+impl PartialEq for Assignment {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Waiting, Self::Waiting) => true,
+            (Self::Unknown(a), Self::Unknown(b)) | (Self::Refused(a), Self::Refused(b)) => a == b,
+            (Self::Serve(a), Self::Serve(b)) => Arc::ptr_eq(a, b),
+            _ => false,
+        }
+    }
 }
 
 pub struct Proxy {
     pub(crate) serial: u64,
-    pub(crate) id: String,
-    pub(crate) node: Result<NodeDescription, String>,
-    pub(crate) envoy_version: Option<(u32, u32, u32)>,
-    pub(crate) delta: bool,
-    pub(crate) peer: Peer,
+    pub(crate) connection: Connection,
+    /// Why its version is served nothing.
+    pub(crate) unsupported: Option<String>,
     pub(crate) connected_since: Timestamp,
     /// Held while compiling, so the index never locks it. Lock it before `inbox`.
     progress: Mutex<Progress>,
@@ -87,10 +94,8 @@ struct Inbox {
     assignment: Assignment,
     /// When `assignment` first changed after the progress last took it.
     assigned_at: Option<Timestamp>,
-    /// On-demand clusters that the proxy has asked for and the directory has yet to hear of.
-    wanted: Vec<DestinationName>,
-    watched: BTreeSet<DestinationName>,
-    new_destinations: BTreeMap<Arc<str>, Resource>,
+    /// What the delivery has yet to be supplied with, by name.
+    supplies: BTreeMap<Arc<str>, Resource>,
     last_heard: Timestamp,
     disconnected_at: Option<Timestamp>,
     waker: Option<Waker>,
@@ -98,7 +103,7 @@ struct Inbox {
 
 pub(crate) struct Progress {
     pub assignment: Assignment,
-    pub delivery: Delivery,
+    pub delivery: Box<dyn Delivery>,
     /// The policies of the last target that the proxy held in full. `None` until it has held one on this stream.
     pub enforced: Option<Arc<[PolicyRevision]>>,
     /// Policies that differed in a target which the proxy may hold in part, and which has been replaced since.
@@ -110,10 +115,16 @@ pub(crate) struct Progress {
 }
 
 impl Proxy {
-    pub(crate) fn new(serial: u64, hello: Hello, now: Timestamp) -> Self {
+    pub(crate) fn new(
+        serial: u64,
+        mut connection: Connection,
+        delivery: Box<dyn Delivery>,
+        unsupported: Option<String>,
+        now: Timestamp,
+    ) -> Self {
         let progress = Progress {
             assignment: Assignment::Waiting,
-            delivery: Delivery::new(),
+            delivery,
             enforced: None,
             overtaken: BTreeSet::new(),
             disconnected_at: None,
@@ -123,49 +134,48 @@ impl Proxy {
         let inbox = Mutex::new(Inbox {
             assignment: Assignment::Waiting,
             assigned_at: None,
-            wanted: Vec::new(),
-            watched: BTreeSet::new(),
-            new_destinations: BTreeMap::new(),
+            supplies: BTreeMap::new(),
             last_heard: now,
             disconnected_at: None,
             waker: None,
         });
-        let Hello { id, metadata, envoy_version, delta, peer } = hello;
-        let node = NodeDescription::read(&id, metadata);
-        let id = id.chars().take(MAX_ID_CHARACTERS).collect();
-        Self {
-            serial,
-            id,
-            node,
-            envoy_version,
-            delta,
-            peer,
-            connected_since: now,
-            progress: Mutex::new(progress),
-            inbox,
-        }
+        connection.id = connection.id.chars().take(MAX_ID_CHARACTERS).collect();
+        Self { serial, connection, unsupported, connected_since: now, progress: Mutex::new(progress), inbox }
+    }
+
+    /// No other proxy of this index has it.
+    pub fn serial(&self) -> u64 {
+        self.serial
+    }
+
+    pub fn description(&self) -> Option<&dyn Description> {
+        self.connection.description.as_deref().ok()
     }
 
     pub fn id(&self) -> &str {
-        &self.id
+        &self.connection.id
     }
 
     /// The workload that it claims to serve.
     pub fn workload(&self) -> Option<&Name> {
-        self.node.as_ref().ok().map(|node| &node.workload)
+        self.description().map(Description::workload)
     }
 
     /// Why it is being served nothing, unless that is only because the first load is not complete.
     pub fn refusal(&self) -> Option<String> {
         match &self.inbox.lock().assignment {
             Assignment::Unknown(reason) | Assignment::Refused(reason) => Some(reason.clone()),
-            Assignment::Waiting | Assignment::Serve(_) => self.too_old(),
+            Assignment::Waiting | Assignment::Serve(_) => self.unsupported.clone(),
         }
     }
 
     /// Whether it claims a workload that its certificate is not for.
     pub fn is_impostor(&self) -> bool {
         matches!(self.inbox.lock().assignment, Assignment::Refused(_))
+    }
+
+    pub fn target(&self) -> Option<Arc<dyn Target>> {
+        if let Assignment::Serve(target) = &self.inbox.lock().assignment { Some(target.clone()) } else { None }
     }
 
     /// Its configuration is so large that `receive` and `poll_response` may take long.
@@ -178,28 +188,22 @@ impl Proxy {
         drop(self.progress());
     }
 
-    pub fn receive(&self, request: Request, now: Timestamp) -> Result<Outcome, TooManyNames> {
+    pub fn receive(&self, request: Request, now: Timestamp) -> Result<Received, TooManyNames> {
         let kind = request.kind;
         self.inbox.lock().last_heard = now;
         let mut progress = self.read_inbox();
-        let receipt = progress.delivery.stream.receive(request, now)?;
-        if receipt.interest_changed {
-            progress.reconsider_all();
-        }
-        let wants_destinations = receipt.interest_changed && kind == CLUSTER && self.has_role(&Role::Sidecar);
-        if wants_destinations {
-            let wanted = progress.delivery.unserved_destinations();
-            self.inbox.lock().wanted = wanted;
-        }
-        // An offer without the destinations would not match what a returning sidecar holds.
-        let changed_at = if wants_destinations { None } else { self.advance(&mut progress) };
+        let receipt = progress.delivery.receive(request, now)?;
+        progress.needs_offer |= receipt.interest_changed;
+        let unsupplied = if receipt.interest_changed { progress.delivery.unsupplied(kind) } else { Vec::new() };
+        // An offer without them would not match what a returning proxy holds.
+        let changed_at = if unsupplied.is_empty() { self.advance(&mut progress) } else { None };
         progress.delivery.settle(now);
-        Ok(Outcome {
+        Ok(Received {
             caught_up_after: changed_at
                 .filter(|_| receipt.answer.is_some())
                 .map(|changed_at| now.duration_since(changed_at)),
-            rejection: receipt.answer.and_then(Result::err),
-            wants_destinations,
+            nack: receipt.answer.and_then(Result::err),
+            unsupplied,
         })
     }
 
@@ -215,7 +219,7 @@ impl Proxy {
         let mut progress = self.progress();
         let is_ending = progress.disconnected_at.is_none() && progress.delivery.end_stream(stream, now);
         if is_ending {
-            progress.reconsider_all();
+            progress.needs_offer = true;
             self.inbox.lock().wake();
         }
         is_ending
@@ -223,8 +227,8 @@ impl Proxy {
 
     /// Whether it is connected, with this id and, if one is given, from this address.
     pub fn is_connected_as(&self, id: &str, host: Option<IpAddr>) -> bool {
-        let own_host = self.peer.address.map(|address| address.ip().to_canonical());
-        id.chars().take(MAX_ID_CHARACTERS).eq(self.id.chars())
+        let own_host = self.connection.peer.address.map(|address| address.ip().to_canonical());
+        id.chars().take(MAX_ID_CHARACTERS).eq(self.id().chars())
             && host.is_none_or(|host| own_host == Some(host.to_canonical()))
             && self.presence().1.is_none()
     }
@@ -243,15 +247,13 @@ impl Proxy {
         let mut inbox = self.inbox.lock();
         progress.disconnected_at = inbox.disconnected_at;
         let assigned = inbox.assigned_at.take().map(|since| (inbox.assignment.clone(), since));
-        let destinations = std::mem::take(&mut inbox.new_destinations);
+        let supplies = std::mem::take(&mut inbox.supplies);
         drop(inbox);
         if let Some((assignment, since)) = assigned {
             progress.assign(assignment, since);
         }
-        if !destinations.is_empty() {
-            progress.reconsider_all();
-        }
-        progress.delivery.destinations.extend(destinations);
+        progress.needs_offer |= !supplies.is_empty();
+        supplies.into_values().for_each(|resource| progress.delivery.supply(resource));
         progress
     }
 
@@ -270,22 +272,11 @@ impl Proxy {
         }
     }
 
-    /// From now on they count as watched.
-    pub(crate) fn wanted_destinations(&self) -> Vec<DestinationName> {
+    /// Hands its delivery a resource that is no part of a target.
+    pub fn supply(&self, resource: Resource) {
         let mut inbox = self.inbox.lock();
-        let wanted = std::mem::take(&mut inbox.wanted);
-        inbox.watched.extend(&wanted);
-        wanted
-    }
-
-    pub(crate) fn set_destination(&self, cluster: Resource) {
-        let mut inbox = self.inbox.lock();
-        inbox.new_destinations.insert(cluster.name.clone(), cluster);
+        inbox.supplies.insert(resource.name.clone(), resource);
         inbox.wake();
-    }
-
-    pub(crate) fn destinations(&self) -> Vec<DestinationName> {
-        self.inbox.lock().watched.iter().copied().collect()
     }
 
     pub(crate) fn mark_disconnected(&self, now: Timestamp) {
@@ -293,41 +284,26 @@ impl Proxy {
         (inbox.disconnected_at, inbox.waker) = (Some(now), None);
     }
 
-    pub(crate) fn too_old(&self) -> Option<String> {
-        let (major, minor, patch) = self.envoy_version.filter(|(major, minor, _)| (*major, *minor) < MINIMUM_ENVOY)?;
-        let (least_major, least_minor) = MINIMUM_ENVOY;
-        Some(format!("Envoy {major}.{minor}.{patch} is too old; rbacd needs {least_major}.{least_minor} or later"))
-    }
-
-    fn has_role(&self, role: &Role) -> bool {
-        self.node.as_ref().is_ok_and(|node| node.role == *role)
-    }
-
     /// Brings the offers up to date. If the proxy holds them all, returns the time of the change it caught up with.
     fn advance(&self, progress: &mut Progress) -> Option<Timestamp> {
-        if std::mem::take(&mut progress.needs_offer) && self.too_old().is_none() {
+        if std::mem::take(&mut progress.needs_offer) && self.unsupported.is_none() {
             match &progress.assignment {
                 Assignment::Waiting => {}
                 Assignment::Unknown(_) | Assignment::Refused(_) => progress.delivery.lock_down(),
-                Assignment::Serve(target) => progress.delivery.offer(target, self.has_role(&Role::OwnListeners)),
+                Assignment::Serve(target) => progress.delivery.offer(&**target),
             }
         }
         let Assignment::Serve(target) = &progress.assignment else { return None };
         if progress.delivery.state() != SyncState::Synced {
             return None;
         }
-        progress.enforced = Some(target.plan.policies.clone());
+        progress.enforced = Some(target.policies().clone());
         progress.overtaken.clear();
         progress.changed_at.take()
     }
 }
 
 impl Progress {
-    fn reconsider_all(&mut self) {
-        self.needs_offer = true;
-        self.delivery.reconsider_all();
-    }
-
     fn assign(&mut self, assignment: Assignment, since: Timestamp) {
         if self.assignment == assignment {
             return;
@@ -347,15 +323,14 @@ impl Progress {
 
     /// The policies that select its workload, but that a limit keeps from it.
     pub fn left_out(&self) -> impl Iterator<Item = &Name> {
-        let excess =
-            if let Assignment::Serve(target) = &self.assignment { target.plan.profile.excess.as_ref() } else { None };
+        let excess = if let Assignment::Serve(target) = &self.assignment { target.excess() } else { None };
         excess.into_iter().flat_map(|excess| excess.left_out()).map(|(_, meta)| &meta.name)
     }
 
     /// The policies whose revision in the target is not the one last enforced.
     pub fn changing_policies(&self) -> impl Iterator<Item = &Name> {
         let wanted: &[PolicyRevision] =
-            if let Assignment::Serve(target) = &self.assignment { &target.plan.policies } else { &[] };
+            if let Assignment::Serve(target) = &self.assignment { target.policies() } else { &[] };
         let held = self.enforced.as_deref().unwrap_or_default();
         let (wanted, held) = if std::ptr::eq(wanted, held) {
             Default::default()

@@ -3,7 +3,6 @@
 use std::{collections::BTreeSet, fmt};
 
 use jiff::Timestamp;
-use rbacd_envoy::Role;
 use rbacd_policy::{Catalog, Meta, Name, Workload};
 use serde::{Deserialize, Serialize};
 
@@ -232,7 +231,7 @@ impl Rollout {
             }
             let heard_until = proxy.disconnected_at.unwrap_or(now);
             self.checking_streams += usize::from(proxy.streams_checked_by.is_some_and(|due| due > heard_until));
-            let has_own_listeners = proxy.kind.as_deref() == Some(Role::OwnListeners.word());
+            let has_own_listeners = proxy.kind.as_deref() == Some("own-listeners");
             self.undrainable += usize::from(has_own_listeners && proxy.disconnected_at.is_none());
         }
     }

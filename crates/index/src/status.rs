@@ -5,23 +5,17 @@ use std::{
     fmt,
     net::SocketAddr,
     sync::Arc,
-    time::Duration,
 };
 
 use jiff::Timestamp;
-use rbacd_envoy::REPORT_INTERVAL;
-use rbacd_policy::{Kind, Meta, MtlsMode, Name};
+use rbacd_policy::{Kind, Meta, Name};
 use rbacd_xds::{Subscription, SyncState};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     Drain, Proxy,
     proxy::{Assignment, Progress},
-    target::Target,
 };
-
-/// Time for two reports of every open stream, each of which Envoy may hold back for a second.
-const CHECK_TIME: Duration = Duration::from_secs(2 * (REPORT_INTERVAL.as_secs() + 1));
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
@@ -160,9 +154,9 @@ impl Proxy {
 
     pub fn status(&self) -> ProxyStatus {
         let progress = self.progress();
-        let subscriptions = rbacd_envoy::RESOURCE_TYPES.map(|kind| (kind, progress.delivery.stream.of(kind)));
-        let open = subscriptions.into_iter().filter(|(_, subscription)| subscription.is_open());
-        let types = open.map(|(kind, subscription)| (kind.service.to_owned(), TypeStatus::new(subscription)));
+        let open = progress.delivery.stream().subscriptions().iter().filter(|subscription| subscription.is_open());
+        let types =
+            open.map(|subscription| (subscription.resource_type().service.to_owned(), TypeStatus::new(subscription)));
         ProxyStatus { types: types.collect(), ..self.summarise(&progress) }
     }
 
@@ -174,14 +168,14 @@ impl Proxy {
     fn summarise(&self, progress: &Progress) -> ProxyStatus {
         let (state, message) = self.state_if_connected(progress);
         ProxyStatus {
-            id: self.id.clone(),
+            id: self.id().to_owned(),
             workload: self.workload().cloned(),
             state: if progress.disconnected_at.is_some() { ProxyState::Disconnected } else { state },
             message,
-            kind: self.node.as_ref().ok().map(|node| node.role.word().to_owned()),
-            address: self.peer.address,
-            envoy_version: self.envoy_version.map(|(major, minor, patch)| format!("{major}.{minor}.{patch}")),
-            protocol: if self.delta { "delta" } else { "sotw" }.to_owned(),
+            kind: self.description().map(|description| description.kind().to_owned()),
+            address: self.connection.peer.address,
+            envoy_version: self.connection.version.map(|(major, minor, patch)| format!("{major}.{minor}.{patch}")),
+            protocol: if self.connection.delta { "delta" } else { "sotw" }.to_owned(),
             connected_since: self.connected_since,
             disconnected_at: progress.disconnected_at,
             assigned: matches!(progress.assignment, Assignment::Serve(_)),
@@ -194,24 +188,24 @@ impl Proxy {
                 .cloned()
                 .collect(),
             draining: progress.delivery.draining().clone(),
-            drain_time_seconds: self.node.as_ref().ok().and_then(|node| node.drain_time_seconds),
-            streams_checked_by: progress.delivery.last_http_change().and_then(|at| at.checked_add(CHECK_TIME).ok()),
+            drain_time_seconds: self.description().and_then(|description| description.drain_time_seconds()),
+            streams_checked_by: progress.delivery.streams_checked_by(),
             types: BTreeMap::new(),
         }
     }
 
     fn state_if_connected(&self, progress: &Progress) -> (ProxyState, Option<String>) {
         let delivery = &progress.delivery;
-        match (&progress.assignment, self.too_old()) {
+        match (&progress.assignment, self.unsupported.clone()) {
             (_, Some(reason)) => (ProxyState::Error, Some(reason)),
             (Assignment::Refused(reason), _) => (ProxyState::Error, Some(reason.clone())),
             (Assignment::Unknown(reason), _) => (ProxyState::NotSent, Some(reason.clone())),
             (Assignment::Waiting, _) => (ProxyState::NotSent, Some("rbacd has not loaded its source yet".to_owned())),
             (Assignment::Serve(target), _) => match delivery.state() {
                 SyncState::Nacked(reason) => (ProxyState::Error, Some(reason.to_string())),
-                SyncState::Synced => match &target.plan.profile.excess {
+                SyncState::Synced => match target.excess() {
                     Some(excess) => (ProxyState::Error, Some(excess.reason.clone())),
-                    None => (ProxyState::Synced, self.caveat(target)),
+                    None => (ProxyState::Synced, target.caveat()),
                 },
                 SyncState::Pending => {
                     let state = if delivery.has_offered() { ProxyState::Stale } else { ProxyState::NotSent };
@@ -219,23 +213,5 @@ impl Proxy {
                 }
             },
         }
-    }
-
-    /// Why a synced proxy refuses more than its policies seem to say.
-    fn caveat(&self, target: &Target) -> Option<String> {
-        let profile = &target.plan.profile;
-        if let Some((kind, meta)) = profile.resources().find(|(_, meta)| !meta.is_valid()) {
-            return Some(format!("{kind} {} is invalid and fails closed", meta.name));
-        }
-        if let Some(Err(reason)) = &profile.authorizer {
-            return Some(format!("its CUSTOM rules deny because {reason}"));
-        }
-        let node = self.node.as_ref().ok()?;
-        let rbacd_envoy::Role::Standalone { listen, .. } = &node.role else { return None };
-        let strict =
-            listen.iter().find(|exposure| profile.mtls_mode(Some(exposure.workload_port)) == MtlsMode::Strict)?;
-        node.cert_dir
-            .is_none()
-            .then(|| format!("port {} is STRICT, so without --cert-dir it refuses everyone", strict.workload_port))
     }
 }

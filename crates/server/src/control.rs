@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 use parking_lot::{Mutex, RwLock};
 use rbacd_evidence::Store;
-use rbacd_index::{Index, Options, ProxyStatus};
+use rbacd_index::{DataPlane, Index, Options, ProxyStatus};
 use rbacd_policy::{Change, Kind, MeshConfig};
 use rbacd_sources::{KeyFetcher, KeyStore, Sink, Source};
 use tokio::sync::watch;
@@ -52,14 +52,14 @@ pub struct Control {
 
 impl Control {
     /// Streams end and background work stops when `stop` is cancelled.
-    pub fn start(options: Options, stop: CancellationToken) -> Arc<Self> {
+    pub fn start(options: Options, plane: Arc<dyn DataPlane>, stop: CancellationToken) -> Arc<Self> {
         let control = Arc::new_cyclic(|weak| Self {
             journal: Journal::new(options.retention.unsigned_abs()),
             streams: Streams::default(),
             ranges: Mutex::default(),
-            index: RwLock::new(Index::new(options)),
+            metrics: Metrics::new(plane.resource_types()),
+            index: RwLock::new(Index::new(options, plane)),
             evidence: Mutex::new(Store::new(format!("{:x}", rand::random::<u64>()), Timestamp::now())),
-            metrics: Metrics::new(),
             source: OnceLock::new(),
             history: OnceLock::new(),
             keys: KeyFetcher::new(sink_of(weak.clone()), stop.clone()),

@@ -9,7 +9,6 @@ use prometheus_client::{
     },
     registry::{Metric, Registry},
 };
-use rbacd_envoy::RESOURCE_TYPES;
 use rbacd_index::ProxyState;
 use rbacd_sources::{KeyState, SourceState};
 use rbacd_xds::ResourceType;
@@ -64,7 +63,7 @@ pub(crate) struct Metrics {
 }
 
 impl Metrics {
-    pub fn new() -> Self {
+    pub fn new(types: &[&'static ResourceType]) -> Self {
         fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
             registry.register(name, help, metric.clone());
             metric
@@ -101,7 +100,7 @@ impl Metrics {
             registry: Mutex::new(registry),
         };
         // A series that appears only with its first event hides that event from `increase()`.
-        for kind in RESOURCE_TYPES {
+        for kind in types {
             metrics.pushes.get_or_create(&of_type(kind)).inc_by(0);
             metrics.rejections.get_or_create(&of_type(kind)).inc_by(0);
         }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use rbacd_envoy::Revocations;
 use rbacd_identity::{Published, TrustBundle, TrustDomains};
+use rbacd_index::Revocations;
 use tokio::sync::watch;
 
 use crate::Control;

@@ -31,6 +31,7 @@ use envoy_types::pb::envoy::{
         tracing::v3::{CustomTag, custom_tag},
     },
 };
+use rbacd_index::STREAM_LOG;
 use rbacd_policy::Transport;
 
 use super::checkpoint::REFUSAL;
@@ -47,8 +48,6 @@ use crate::{
 
 /// How often an open TCP connection or HTTP stream is reported. Otherwise one that never closes would never be seen.
 pub const REPORT_INTERVAL: Duration = Duration::from_secs(5);
-/// The name of the log that reports open HTTP streams.
-pub const STREAM_LOG: &str = "rbacd-streams";
 /// The tag in that log with a stream's age in milliseconds. The entry's own times are by the proxy's clock.
 pub const AGE_TAG: &str = "age";
 

@@ -6,10 +6,11 @@ use envoy_types::pb::envoy::{
     extensions::filters::listener::{set_filter_state::v3::Config, tls_inspector::v3::TlsInspector},
 };
 use prost::Name;
+use rbacd_xds::Resource;
 
 use crate::{
-    Encoded, FilterName, Ports,
-    proto::{discovery, named, pack},
+    FilterName, Ports,
+    proto::{discovery, named, pack, resource},
 };
 
 pub fn discovered(ports: &Ports) -> ListenerFilter {
@@ -21,8 +22,8 @@ pub fn discovered(ports: &Ports) -> ListenerFilter {
     }
 }
 
-pub fn inspector_resource(ports: &Ports, is_on: bool) -> Encoded {
+pub fn inspector_resource(ports: &Ports, is_on: bool) -> Resource {
     let name = FilterName::Inspector(ports.clone()).to_string();
     let config = if is_on { pack(&TlsInspector::default()) } else { pack(&Config::default()) };
-    Encoded::new(&name, &named(&name, config))
+    resource(&name, &named(&name, config))
 }

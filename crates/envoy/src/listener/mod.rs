@@ -7,7 +7,7 @@ mod http;
 mod inspector;
 mod tcp;
 
-pub use access_log::{AGE_TAG, REPORT_INTERVAL, STREAM_LOG};
+pub use access_log::{AGE_TAG, REPORT_INTERVAL};
 use envoy_types::pb::envoy::{
     config::{
         core::v3::TrafficDirection,
@@ -30,14 +30,9 @@ pub use tcp::tcp_proxy;
 
 use crate::{
     Epochs, Exposure, Layout, Ports,
-    layout::Inbound,
+    layout::{INBOUND_PORT, Inbound, RESERVED_PORTS},
     proto::{duration, flag, number, pack, socket_address},
 };
-
-pub const INBOUND_PORT: u16 = 15006;
-pub const OUTBOUND_PORT: u16 = 15001;
-/// Passing a connection on to one of the sidecar's own ports would loop.
-pub const RESERVED_PORTS: [u16; 2] = [OUTBOUND_PORT, INBOUND_PORT];
 
 pub fn standalone(layout: &Layout, exposure: &Exposure, epochs: &Epochs) -> Listener {
     let served = || layout.inbound.iter().filter(|inbound| inbound.ports == Ports::One(exposure.workload_port));

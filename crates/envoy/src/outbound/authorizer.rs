@@ -14,12 +14,12 @@ use envoy_types::pb::envoy::{
     extensions::clusters::aggregate::v3::ClusterConfig,
 };
 use rbacd_policy::{Authorizer, AuthorizerProtocol};
+use rbacd_xds::Resource;
 
 use super::destination::{member, mutual_tls};
 use crate::{
-    Encoded,
     cluster::{HttpVersion, base, looked_up, speaking, to_endpoints},
-    proto::{pack, socket_address},
+    proto::{pack, resource, socket_address},
     tls,
 };
 
@@ -33,7 +33,7 @@ pub struct AuthorizerEndpoint {
 }
 
 /// The cluster that the filter names.
-pub fn authorizer_cluster(authorizer: &Authorizer) -> Encoded {
+pub fn authorizer_cluster(authorizer: &Authorizer) -> Resource {
     let name = authorizer_cluster_name(authorizer);
     let members = ClusterConfig { clusters: vec![member_name(authorizer)] };
     let kind = CustomClusterType { name: "envoy.clusters.aggregate".to_owned(), typed_config: Some(pack(&members)) };
@@ -42,11 +42,11 @@ pub fn authorizer_cluster(authorizer: &Authorizer) -> Encoded {
         lb_policy: LbPolicy::ClusterProvided.into(),
         ..base(&name, DiscoveryType::Static)
     };
-    Encoded::new(&name, &speaking(version(authorizer), cluster))
+    resource(&name, &speaking(version(authorizer), cluster))
 }
 
 /// The member of `authorizer_cluster`.
-pub fn authorizer_endpoints(authorizer: &Authorizer, endpoints: &[AuthorizerEndpoint]) -> Encoded {
+pub fn authorizer_endpoints(authorizer: &Authorizer, endpoints: &[AuthorizerEndpoint]) -> Resource {
     let name = member_name(authorizer);
     let members = endpoints.iter().map(|it| member(socket_address(&it.host, it.port), !it.identities.is_empty()));
     let mut cluster = to_endpoints(&name, members.collect());
@@ -65,7 +65,7 @@ pub fn authorizer_endpoints(authorizer: &Authorizer, endpoints: &[AuthorizerEndp
         let sni = if sni.len() > 255 { "" } else { &sni };
         cluster.transport_socket_matches.push(mutual_tls(tls::outbound_offering(&alpn, identities.into_iter(), sni)));
     }
-    Encoded::new(&name, &speaking(version(authorizer), cluster))
+    resource(&name, &speaking(version(authorizer), cluster))
 }
 
 pub fn authorizer_cluster_name(authorizer: &Authorizer) -> String {

@@ -11,12 +11,12 @@ use envoy_types::pb::envoy::{
     },
     extensions::transport_sockets::{internal_upstream::v3::InternalUpstreamTransport, raw_buffer::v3::RawBuffer},
 };
+use rbacd_xds::Resource;
 
 use super::{NAME_PREFIX, SNIFFED_SUFFIX, SNIFFER};
 use crate::{
-    Encoded,
     cluster::{endpoint, to_endpoints},
-    proto::{single_field, socket_address},
+    proto::{resource, single_field, socket_address},
     tls,
 };
 
@@ -60,10 +60,10 @@ pub struct Endpoint {
 }
 
 impl Destination {
-    pub fn cluster(&self, name: DestinationName) -> Encoded {
+    pub fn cluster(&self, name: DestinationName) -> Resource {
         let text = name.to_string();
         let cluster = if self.needs_sniffing && !name.sniffed { to_sniffer(&text) } else { self.to_endpoints(&text) };
-        Encoded::new(&text, &cluster)
+        resource(&text, &cluster)
     }
 
     fn to_endpoints(&self, name: &str) -> Cluster {

@@ -31,7 +31,8 @@ use prost::{Message, Name};
 
 use super::{NAME_PREFIX, PASSTHROUGH, SNIFFED_SUFFIX, SNIFFER};
 use crate::{
-    listener::{OUTBOUND_PORT, PLAINTEXT_HTTP, http_inspector, network_filter, original_destination, tcp_proxy},
+    layout::OUTBOUND_PORT,
+    listener::{PLAINTEXT_HTTP, http_inspector, network_filter, original_destination, tcp_proxy},
     proto::{cidr, duration, filter_state as state, flag, from_ads, matcher_extension, socket_address},
     tls::HTTP_ALPN,
 };

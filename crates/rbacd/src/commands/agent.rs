@@ -91,7 +91,7 @@ impl Args {
         };
         let node =
             NodeDescription { cert_dir: Some(tls.cert_dir.clone()), ..NodeDescription::new(self.workload, role) };
-        node.check().map_err(usage)?;
+        node.check().map_err(|error| usage(error.to_string()))?;
         for (name, secret) in tls.secret_files() {
             work_dir.write(&name, &format!("{secret:#}\n"))?;
         }

@@ -68,7 +68,7 @@ impl Args {
             trusted_hops: self.trusted_hops,
             ..NodeDescription::new(self.workload, role)
         };
-        node.check().map_err(|reason| clap::Error::raw(ErrorKind::ValueValidation, reason + "\n"))?;
+        node.check().map_err(|reason| clap::Error::raw(ErrorKind::ValueValidation, format!("{reason}\n")))?;
         let mut bootstrap = Bootstrap::new(node, self.xds_addr, self.admin_addr);
         bootstrap.id = self.id.unwrap_or(bootstrap.id);
         bootstrap.protocol = match self.xds_protocol {

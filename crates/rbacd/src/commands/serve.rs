@@ -100,7 +100,7 @@ async fn serve(args: Args) -> Result<()> {
         accept_described_workloads: !args.input.kube,
         retention: args.disconnected_retention.try_into()?,
     };
-    let control = Control::start(options, stop.clone());
+    let control = Control::start(options, std::sync::Arc::new(rbacd_envoy::EnvoyPlane::default()), stop.clone());
     let kube = if args.input.kube { Some(Cluster::infer().await?) } else { None };
     control.set_access(match &kube {
         _ if args.insecure => Access::Open,

@@ -1,8 +1,5 @@
 //! Envoy's access log service, by which proxies report their decisions and their open streams.
 
-mod entry;
-mod judge;
-mod open_stream;
 mod revocation;
 mod turns;
 
@@ -13,11 +10,10 @@ mod pb {
 
 use std::sync::Arc;
 
-use entry::Reporter;
 use jiff::Timestamp;
 use pb::access_log_service_server::{AccessLogService, AccessLogServiceServer};
-use rbacd_envoy::{NodeDescription, STREAM_LOG};
-use rbacd_index::Peer;
+use prost::Message;
+use rbacd_index::{DecisionReader, Description, Peer, STREAM_LOG};
 use rbacd_policy::{Profile, Transport, Workload};
 use revocation::Revocation;
 use tokio::time::timeout;
@@ -26,7 +22,7 @@ use turns::Turns;
 
 use crate::{
     Control,
-    ads::{Admission, HELLO_TIMEOUT, read_hello},
+    ads::{Admission, FIRST_MESSAGE_TIMEOUT, pb::Node},
     api::Sender,
     metrics::Limit,
 };
@@ -52,7 +48,7 @@ impl AccessLogService for AccessLogs {
         request: Request<Streaming<pb::StreamAccessLogsMessage>>,
     ) -> Result<Response<pb::StreamAccessLogsResponse>, Status> {
         let peer = self.admission.peer(&request)?;
-        let _seat = self.admission.seat(&peer, &self.control.metrics)?;
+        let _permit = self.admission.permit(&peer, &self.control.metrics)?;
         let ended = self.control.stop.run_until_cancelled(self.listen(peer, request.into_inner())).await;
         ended.ok_or_else(|| Status::unavailable("rbacd is shutting down"))?.map_err(|status| match status.code() {
             // tonic's code for a message past its limit.
@@ -65,30 +61,33 @@ impl AccessLogService for AccessLogs {
 
 impl AccessLogs {
     async fn listen(&self, peer: Peer, mut messages: Streaming<pb::StreamAccessLogsMessage>) -> Result<(), Status> {
-        let first = timeout(HELLO_TIMEOUT, messages.message()).await;
+        let first = timeout(FIRST_MESSAGE_TIMEOUT, messages.message()).await;
         let mut next = first.map_err(|_| Status::deadline_exceeded("no entry came"))??;
         let Some(first) = &mut next else { return Ok(()) };
         let identifier = first.identifier.take().ok_or_else(|| Status::invalid_argument("the stream has no node"))?;
-        let hello = read_hello(identifier.node, peer)?;
-        let node = NodeDescription::read(&hello.id, hello.metadata).map_err(Status::invalid_argument)?;
+        let Node { id, metadata, .. } =
+            Node::decode(identifier.node).map_err(|error| Status::invalid_argument(error.to_string()))?;
+        let plane = self.control.index.read().plane().clone();
+        let node = &*plane.describe(&id, &metadata).map_err(|error| Status::invalid_argument(error.to_string()))?;
+        drop(metadata);
 
         let mut changes = self.control.changes.subscribe();
         // Envoy holds its entries back meanwhile. It cannot fail while `self` holds the sender.
         let _ = changes.wait_for(|batches| *batches > 0).await;
         if identifier.log_name == STREAM_LOG {
-            let host = hello.peer.address.map(|address| address.ip());
-            let sender = Sender { workload: node.workload.clone(), id: hello.id, host };
-            let revocation = Revocation { control: &self.control, turns: &self.turns, sender, role: &node.role };
-            return revocation.follow(|| Ok(self.profile(&node, &hello.peer)?.0), next, messages).await;
+            let host = peer.address.map(|address| address.ip());
+            let sender = Sender { workload: node.workload().clone(), id, host };
+            let revocation = Revocation { control: &self.control, turns: &self.turns, sender, node };
+            return revocation.follow(|| Ok(self.profile(node, &peer)?.0), next, messages).await;
         }
-        let mut reporter = self.reporter(&node, &hello.peer)?;
+        let (mut reader, mut workload) = self.reader(node, &peer)?;
         while let Some(message) = next {
             if changes.has_changed().unwrap_or_default() {
                 changes.mark_unchanged();
-                reporter = self.reporter(&node, &hello.peer)?;
+                (reader, workload) = self.reader(node, &peer)?;
             }
             for (transport, entries) in [(Transport::Http, message.http_logs), (Transport::Tcp, message.tcp_logs)] {
-                entries.inspect(|entries| self.record(&reporter, transport, entries));
+                entries.inspect(|entries| self.record(&*reader, &workload, transport, entries));
             }
             // A flood takes turns with pushes.
             tokio::task::yield_now().await;
@@ -97,13 +96,13 @@ impl AccessLogs {
         Ok(())
     }
 
-    fn reporter<'a>(&self, node: &'a NodeDescription, peer: &Peer) -> Result<Reporter<'a>, Status> {
+    fn reader(&self, node: &dyn Description, peer: &Peer) -> Result<(Box<dyn DecisionReader>, Workload), Status> {
         let (profile, workload) = self.profile(node, peer)?;
-        Ok(Reporter::new(&node.role, profile, workload))
+        Ok((node.decision_reader(profile), workload))
     }
 
     /// A proxy reports for the workload whose policies it would be served, and for no other.
-    fn profile(&self, node: &NodeDescription, peer: &Peer) -> Result<(Profile, Workload), Status> {
+    fn profile(&self, node: &dyn Description, peer: &Peer) -> Result<(Profile, Workload), Status> {
         let index = self.control.index.read();
         let workload =
             index.workload_of(node).ok_or_else(|| Status::permission_denied("no such workload is served"))?;
@@ -111,10 +110,10 @@ impl AccessLogs {
         Ok((index.catalog().profile(&workload), workload.into_owned()))
     }
 
-    fn record(&self, reporter: &Reporter<'_>, transport: Transport, entries: &pb::Entries) {
-        let (store, workload, now) = (&self.control.evidence, &reporter.workload, Timestamp::now());
+    fn record(&self, reader: &dyn DecisionReader, workload: &Workload, transport: Transport, entries: &pb::Entries) {
+        let (store, now) = (&self.control.evidence, Timestamp::now());
         let admitted = store.lock().admit(workload, entries.log_entry.len(), now);
-        let read = entries.log_entry.iter().take(admitted).filter_map(|entry| reporter.read(transport, entry.clone()));
+        let read = entries.log_entry.iter().take(admitted).filter_map(|entry| reader.read(transport, entry.clone()));
         let reports: Vec<_> = read.collect();
         let mut store = store.lock();
         store.count_dropped(workload, admitted - reports.len(), now);

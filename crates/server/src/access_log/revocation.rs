@@ -7,13 +7,12 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rbacd_envoy::Role;
-use rbacd_index::RefusedStream;
+use rbacd_index::{Description, RefusedStream, StreamJudge};
 use rbacd_policy::Profile;
 use tokio::{sync::Notify, time::sleep};
 use tonic::{Status, Streaming};
 
-use super::{judge::Judge, pb, turns::Turns};
+use super::{pb, turns::Turns};
 use crate::{
     Control,
     api::{Sender, end_streams, may_reach},
@@ -54,7 +53,7 @@ pub(super) struct Revocation<'a> {
     pub control: &'a Arc<Control>,
     pub turns: &'a Turns,
     pub sender: Sender,
-    pub role: &'a Role,
+    pub node: &'a dyn Description,
 }
 
 impl Revocation<'_> {
@@ -67,11 +66,11 @@ impl Revocation<'_> {
     ) -> Result<(), Status> {
         let refused = Refused::default();
         let judging = async {
-            let (mut next, mut last_judge) = (first, None);
+            let (mut next, mut last_judge) = (first, None::<Box<dyn StreamJudge>>);
             while let Some(message) = next.filter(|_| may_reach(self.control, &self.sender)) {
                 let profile = current_profile()?;
-                let judge = last_judge.filter(|judge: &Judge| judge.profile == profile);
-                let judge = judge.unwrap_or_else(|| Judge::new(self.role.clone(), profile));
+                let judge = last_judge.filter(|judge| *judge.profile() == profile);
+                let judge = judge.unwrap_or_else(|| self.node.stream_judge(profile));
                 last_judge = Some(self.judge(judge, message.http_logs.unwrap_or_default(), &refused).await?);
                 next = messages.message().await?;
             }
@@ -88,7 +87,12 @@ impl Revocation<'_> {
         }
     }
 
-    async fn judge(&self, mut judge: Judge, entries: pb::Entries, refused: &Refused) -> Result<Judge, Status> {
+    async fn judge(
+        &self,
+        mut judge: Box<dyn StreamJudge>,
+        entries: pb::Entries,
+        refused: &Refused,
+    ) -> Result<Box<dyn StreamJudge>, Status> {
         let mut entries = VecDeque::from(entries.log_entry);
         while !entries.is_empty() {
             let turn = move || {

@@ -2,13 +2,12 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use rbacd_envoy::NodeDescription;
 use rbacd_identity::{Authority, Reason, Refusal, TlsPeer};
-use rbacd_index::{Hello, Peer, PeerIdentity, Proxy};
+use rbacd_index::{Connection, Peer, PeerIdentity, Proxy};
 use rbacd_policy::Workload;
 use tonic::{Request, Status};
 
-use super::quota::{Seat, StreamQuota};
+use super::quota::{Permit, StreamQuota};
 use crate::metrics::{Limit, Metrics};
 
 #[derive(Clone)]
@@ -34,7 +33,7 @@ impl Admission {
     }
 
     /// Hold it while the stream is open.
-    pub fn seat(&self, peer: &Peer, metrics: &Metrics) -> Result<Option<Seat>, Status> {
+    pub fn permit(&self, peer: &Peer, metrics: &Metrics) -> Result<Option<Permit>, Status> {
         let (Self::Certified(_, quota), Some(identity)) = (self, &peer.identity) else { return Ok(None) };
         quota.take(identity).map(Some).ok_or_else(|| {
             let (PeerIdentity { namespace, service_account }, most) = (identity, quota.most);
@@ -46,12 +45,12 @@ impl Admission {
     }
 
     /// The index would serve such a proxy nothing, but it would list it in the status of someone else's namespace.
-    pub fn check_namespace(&self, hello: &Hello) -> Result<(), Refusal> {
-        let (Self::Certified(authority, _), Some(identity)) = (self, &hello.peer.identity) else { return Ok(()) };
-        match NodeDescription::read(&hello.id, hello.metadata.clone()) {
-            Ok(node) if *node.workload.namespace != identity.namespace => {
-                let refusal = Refusal::new(Reason::OtherWorkload, identity.is_not_for(&node.workload));
-                Err(authority.refuse(hello.peer.address, refusal))
+    pub fn check_namespace(&self, connection: &Connection) -> Result<(), Refusal> {
+        let (Self::Certified(authority, _), Some(identity)) = (self, &connection.peer.identity) else { return Ok(()) };
+        match connection.description.as_ref().map(|description| description.workload()) {
+            Ok(workload) if *workload.namespace != identity.namespace => {
+                let refusal = Refusal::new(Reason::OtherWorkload, identity.is_not_for(workload));
+                Err(authority.refuse(connection.peer.address, refusal))
             }
             _ => Ok(()),
         }

@@ -11,7 +11,7 @@ pub struct StreamQuota {
 }
 
 /// One open stream's share of the quota.
-pub struct Seat {
+pub struct Permit {
     quota: Arc<StreamQuota>,
     identity: PeerIdentity,
 }
@@ -21,17 +21,17 @@ impl StreamQuota {
         Arc::new(Self { most, open: Mutex::default() })
     }
 
-    pub fn take(self: &Arc<Self>, identity: &PeerIdentity) -> Option<Seat> {
+    pub fn take(self: &Arc<Self>, identity: &PeerIdentity) -> Option<Permit> {
         let mut open = self.open.lock();
         let count = open.entry(identity.clone()).or_default();
         (*count < self.most).then(|| {
             *count += 1;
-            Seat { quota: self.clone(), identity: identity.clone() }
+            Permit { quota: self.clone(), identity: identity.clone() }
         })
     }
 }
 
-impl Drop for Seat {
+impl Drop for Permit {
     fn drop(&mut self) {
         let mut open = self.quota.open.lock();
         match open.get_mut(&self.identity) {

@@ -8,7 +8,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use rbacd_index::{Hello, Proxy};
+use rbacd_index::{Connection, DataPlane, Proxy};
 use rbacd_xds::Response;
 use tokio::{sync::Semaphore, task::spawn_blocking};
 use tokio_util::sync::CancellationToken;
@@ -27,21 +27,22 @@ static HEAVY_TURNS: LazyLock<Semaphore> =
 /// Marks its proxy as disconnected however the stream ends.
 pub struct Session {
     control: Arc<Control>,
+    plane: Arc<dyn DataPlane>,
     pub proxy: Arc<Proxy>,
     number: u64,
     end: CancellationToken,
 }
 
 impl Session {
-    pub fn start(control: Arc<Control>, hello: Hello) -> Self {
-        let proxy = control.index.write().connect(hello, Timestamp::now());
+    pub fn start(control: Arc<Control>, plane: Arc<dyn DataPlane>, connection: Connection) -> Self {
+        let proxy = control.index.write().connect(connection, Timestamp::now());
         match proxy.refusal() {
             Some(reason) => tracing::warn!(proxy = proxy.id(), reason, "a proxy connected that is not served"),
             None => tracing::debug!(proxy = proxy.id(), "a proxy connected"),
         }
         control.journal.mark(proxy.workload());
         let end = control.stop.child_token();
-        Self { number: control.streams.add(end.clone()), end, control, proxy }
+        Self { number: control.streams.add(end.clone()), end, control, plane, proxy }
     }
 
     /// `None` once the proxy has closed its side.
@@ -58,7 +59,7 @@ impl Session {
                     if !response.resources.is_empty() || !response.removed.is_empty() {
                         self.control.metrics.count_push(response.kind);
                     }
-                    return wire::salted(response).map(Some);
+                    return wire::salted(&*self.plane, response).map(Some);
                 }
                 () = self.end.cancelled() => return Err(Status::unavailable("this rbacd is stopping or rebalancing")),
             }
@@ -67,16 +68,16 @@ impl Session {
 
     pub async fn receive(&self, request: impl Wire) -> Result<(), Status> {
         // We serve no other types, and an empty answer would tell the proxy that they do not exist.
-        let Some(request) = request.into_request() else { return Ok(()) };
+        let Some(request) = request.into_request(&*self.plane) else { return Ok(()) };
         let kind = request.kind;
         let receive = |proxy: &Proxy| proxy.receive(request, Timestamp::now());
         let received = if self.proxy.is_heavy() { self.in_turn(receive).await? } else { receive(&self.proxy) };
-        let outcome = received.map_err(|error| self.control.metrics.refuse(Limit::Subscriptions, error))?;
-        if outcome.wants_destinations {
-            self.control.index.write().watch_destinations(&self.proxy);
+        let received = received.map_err(|error| self.control.metrics.refuse(Limit::Subscriptions, error))?;
+        if !received.unsupplied.is_empty() {
+            self.control.index.write().watch(&self.proxy, &received.unsupplied);
         }
         self.control.journal.mark(self.proxy.workload());
-        if let Some(reason) = outcome.rejection {
+        if let Some(reason) = received.nack {
             self.control.metrics.count_rejection(kind);
             tracing::warn!(
                 proxy = self.proxy.id(),
@@ -85,7 +86,7 @@ impl Session {
                 "a proxy rejected its configuration"
             );
         }
-        if let Some(delay) = outcome.caught_up_after {
+        if let Some(delay) = received.caught_up_after {
             self.control.metrics.change_to_ack.observe(delay.as_secs_f64());
         }
         Ok(())

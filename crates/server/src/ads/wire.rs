@@ -1,11 +1,8 @@
 //! The two variants of the protocol, to and from the state machine's messages.
 
-use envoy_types::pb::google::protobuf::{self, Struct, value::Kind as ValueKind};
-use prost::{Message, bytes::Bytes};
-use rbacd_envoy::{RESOURCE_TYPES, SECRET, salted_filter, salted_secret};
-use rbacd_index::{Hello, Peer};
+use prost::Message;
+use rbacd_index::{Connection, DataPlane, Peer};
 use rbacd_xds::{Interest, Request, Resource, ResourceType, Response};
-use serde_json::Value;
 use tonic::Status;
 
 use super::pb;
@@ -15,31 +12,20 @@ pub trait Wire: Message + Default + 'static {
     const IS_DELTA: bool;
 
     fn take_node(&mut self) -> Option<pb::Node>;
-    /// `None` for a type that rbacd does not serve.
-    fn into_request(self) -> Option<Request>;
+    /// `None` for a type that the data plane does not serve.
+    fn into_request(self, plane: &dyn DataPlane) -> Option<Request>;
     fn response_message(response: Response) -> Self::Response;
-
-    fn hello(&mut self, peer: Peer) -> Result<Hello, Status> {
-        let node = self.take_node().ok_or_else(|| Status::invalid_argument("the first request has no node"))?;
-        hello(node, Self::IS_DELTA, peer)
-    }
 }
 
-/// From the encoded node of a stream that is not ADS.
-pub fn read_hello(node: Bytes, peer: Peer) -> Result<Hello, Status> {
-    hello(pb::Node::decode(node).map_err(|error| Status::invalid_argument(error.to_string()))?, false, peer)
-}
-
-fn hello(node: pb::Node, delta: bool, peer: Peer) -> Result<Hello, Status> {
-    let mut metadata = Struct::decode(&*node.metadata).map_err(|error| Status::invalid_argument(error.to_string()))?;
+pub fn connection(plane: &dyn DataPlane, node: pb::Node, delta: bool, peer: Peer) -> Connection {
     let version = node.user_agent_build_version.and_then(|build| build.version);
-    Ok(Hello {
+    Connection {
+        description: plane.describe(&node.id, &node.metadata),
         id: node.id,
-        metadata: metadata.fields.remove("rbacd").map_or(Value::Null, to_json),
-        envoy_version: version.map(|version| (version.major_number, version.minor_number, version.patch)),
+        version: version.map(|version| (version.major_number, version.minor_number, version.patch)),
         delta,
         peer,
-    })
+    }
 }
 
 impl Wire for pb::DiscoveryRequest {
@@ -50,9 +36,9 @@ impl Wire for pb::DiscoveryRequest {
         self.node.take()
     }
 
-    fn into_request(self) -> Option<Request> {
+    fn into_request(self, plane: &dyn DataPlane) -> Option<Request> {
         let interest = Interest::StateOfTheWorld { names: self.resource_names, version: self.version_info };
-        request(&self.type_url, self.response_nonce, self.error_detail, interest)
+        request(plane, &self.type_url, self.response_nonce, self.error_detail, interest)
     }
 
     fn response_message(Response { kind, nonce, version, resources, .. }: Response) -> Self::Response {
@@ -73,13 +59,13 @@ impl Wire for pb::DeltaDiscoveryRequest {
         self.node.take()
     }
 
-    fn into_request(self) -> Option<Request> {
+    fn into_request(self, plane: &dyn DataPlane) -> Option<Request> {
         let interest = Interest::Delta {
             subscribe: self.resource_names_subscribe,
             unsubscribe: self.resource_names_unsubscribe,
             held: self.initial_resource_versions.into_iter().collect(),
         };
-        request(&self.type_url, self.response_nonce, self.error_detail, interest)
+        request(plane, &self.type_url, self.response_nonce, self.error_detail, interest)
     }
 
     fn response_message(Response { kind, nonce, version, resources, removed, .. }: Response) -> Self::Response {
@@ -98,9 +84,15 @@ impl Wire for pb::DeltaDiscoveryRequest {
     }
 }
 
-fn request(type_url: &str, nonce: String, error: Option<pb::ErrorDetail>, interest: Interest) -> Option<Request> {
+fn request(
+    plane: &dyn DataPlane,
+    type_url: &str,
+    nonce: String,
+    error: Option<pb::ErrorDetail>,
+    interest: Interest,
+) -> Option<Request> {
     let error = error.map(|detail| String::from_utf8_lossy(&detail.message).into_owned());
-    Some(Request { kind: RESOURCE_TYPES.into_iter().find(|kind| kind.url == type_url)?, nonce, error, interest })
+    Some(Request { kind: plane.resource_types().iter().find(|kind| kind.url == type_url)?, nonce, error, interest })
 }
 
 fn packed(kind: &'static ResourceType, resource: Resource) -> pb::Packed {
@@ -108,25 +100,12 @@ fn packed(kind: &'static ResourceType, resource: Resource) -> pb::Packed {
 }
 
 /// The versions stay as they are: the salt is no part of the content.
-pub fn salted(mut response: Response) -> Result<Response, Status> {
+pub fn salted(plane: &dyn DataPlane, mut response: Response) -> Result<Response, Status> {
     if response.needs_salt {
-        let add_salt = if response.kind == SECRET { salted_secret } else { salted_filter };
         for resource in &mut response.resources {
-            resource.body =
-                add_salt(&resource.body, rand::random()).map_err(|error| Status::internal(error.to_string()))?.into();
+            let salted = plane.salted(response.kind, &resource.body, rand::random());
+            resource.body = salted.map_err(|error| Status::internal(error.to_string()))?;
         }
     }
     Ok(response)
-}
-
-pub fn to_json(value: protobuf::Value) -> Value {
-    match value.kind {
-        None | Some(ValueKind::NullValue(_)) => Value::Null,
-        Some(ValueKind::NumberValue(number)) if number.fract() == 0.0 => (number as i64).into(),
-        Some(ValueKind::NumberValue(number)) => number.into(),
-        Some(ValueKind::StringValue(text)) => text.into(),
-        Some(ValueKind::BoolValue(flag)) => flag.into(),
-        Some(ValueKind::StructValue(map)) => map.fields.into_iter().map(|(key, value)| (key, to_json(value))).collect(),
-        Some(ValueKind::ListValue(list)) => list.values.into_iter().map(to_json).collect(),
-    }
 }

@@ -92,6 +92,7 @@ pub(super) async fn get_plan(
     let busy = |_| ApiError(StatusCode::TOO_MANY_REQUESTS, "other rollbacks are being planned; try again".to_owned());
     let turn = history.plans.clone().try_acquire_owned().map_err(busy)?;
     let deadline = Instant::now() + PLANNING_TIME;
+    let drained_ports = control.index.read().plane().drained_ports();
     off_thread(move || {
         let _turn = turn;
         let present = PolicySet::of(&now, &namespace);
@@ -100,9 +101,7 @@ pub(super) async fn get_plan(
             None => (log.sets().find(|(_, set)| !set.means_the_same(&present)))
                 .ok_or_else(|| ApiError(StatusCode::NOT_FOUND, format!("{namespace} has no earlier revision")))?,
         };
-        let plan = Plan::new(&now, &namespace, &target, root_rules, rbacd_envoy::drained_ports, &|| {
-            Instant::now() >= deadline
-        });
+        let plan = Plan::new(&now, &namespace, &target, root_rules, drained_ports, &|| Instant::now() >= deadline);
         warnings.extend(plan.warnings);
         Ok(Json(RollbackPlan {
             from: current,

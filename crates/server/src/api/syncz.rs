@@ -7,8 +7,8 @@ use axum::{
     extract::{Query, State},
     response::{AppendHeaders, IntoResponse, Response},
 };
-use rbacd_envoy::RESOURCE_TYPES;
 use rbacd_index::{ProxyState, ProxyStatus};
+use rbacd_xds::ResourceType;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -32,23 +32,24 @@ pub(super) async fn get(
 ) -> Result<Response, ApiError> {
     let namespace = filter.namespace.filter(|namespace| !namespace.is_empty());
     let list = gather(&control, &viewer, ProxyFilter { namespace, ..ProxyFilter::default() }).await?;
+    let types = control.index.read().plane().resource_types();
     super::off_thread(move || {
         let connected = list.proxies.iter().filter(|proxy| proxy.state != ProxyState::Disconnected);
         // Istio's form has no place for this in the body.
         let unasked = list.unasked.iter().map(|unasked| (UNASKED_HEADER, unasked.replica.clone()));
-        (AppendHeaders(unasked), Json(connected.map(entry).collect::<Vec<_>>())).into_response()
+        (AppendHeaders(unasked), Json(connected.map(|proxy| entry(proxy, types)).collect::<Vec<_>>())).into_response()
     })
     .await
 }
 
-fn entry(proxy: &ProxyStatus) -> Value {
+fn entry(proxy: &ProxyStatus, types: &[&ResourceType]) -> Value {
     let name = proxy
         .workload
         .as_ref()
         .map_or(proxy.id.clone(), |workload| format!("{}.{}", workload.name, workload.namespace));
     let mut entry = json!({"cluster_id": "Kubernetes", "proxy": name, "proxy_type": "sidecar", "istio_version": proxy.envoy_version});
     let mut resources = Map::new();
-    for (kind, status) in RESOURCE_TYPES.into_iter().filter_map(|kind| Some((kind, proxy.types.get(kind.service)?))) {
+    for (kind, status) in types.iter().filter_map(|kind| Some((kind, proxy.types.get(kind.service)?))) {
         // Istio's tools call a type synced if the two nonces are equal, but our last response is not always the
         // only one outstanding, nor the last to be acknowledged.
         let acked = match status.state {

@@ -73,7 +73,8 @@ async fn compare(sets: u64, with_invalid: bool) {
     authorizers.1.approve_tcp(true);
     rbacd_sources::install_crypto_provider();
     let options = Options { revision: String::new(), accept_described_workloads: false, retention: Default::default() };
-    let control = Control::start(options, CancellationToken::new());
+    let control =
+        Control::start(options, std::sync::Arc::new(rbacd_envoy::EnvoyPlane::default()), CancellationToken::new());
     tokio::spawn(serve_ads(control.clone(), TcpListener::bind(rbacd.xds_addr()).await.unwrap()));
     tokio::spawn(serve_api(control.clone(), TcpListener::bind(rbacd.http_addr()).await.unwrap()));
     let envoy = Envoy::spawn(&host.bootstrap(&rbacd, &["--cert-dir", certs.as_str()]).await).await;

@@ -5,27 +5,56 @@ use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet, HashMap},
     net::IpAddr,
+    sync::Arc,
 };
 
 use jiff::Timestamp;
-use rbacd_policy::{Key, Object, Service, Shared, Workload, WorkloadKind};
+use rbacd_policy::{Change, Key, Kind, Object, Service, Shared, Workload, WorkloadKind};
 
 #[derive(Default)]
-pub(crate) struct Claims {
+pub struct Addresses {
     by_address: HashMap<IpAddr, BTreeMap<Key, Object>>,
     addresses: HashMap<Key, Vec<IpAddr>>,
 }
 
-pub(crate) enum Owner<'a> {
+/// What may lead elsewhere since a batch of changes.
+#[derive(Default)]
+pub struct Stale {
+    pub everything: bool,
+    pub namespaces: BTreeSet<Arc<str>>,
+    /// Those whose claims changed.
+    pub addresses: BTreeSet<IpAddr>,
+}
+
+pub enum Owner<'a> {
     Nobody,
     Service(&'a Service),
     /// Several where nothing shows which namespace is right. Callers must then be safe with any of them.
     Workloads(Vec<&'a Workload>),
 }
 
-impl Claims {
+impl Addresses {
+    /// Takes a change into account, and adds what it touches to `stale`.
+    pub fn apply(&mut self, change: &Change, root_namespace: &str, stale: &mut Stale) {
+        let (key, object) = match change {
+            Change::Put(object) => (object.key(), Some(object)),
+            Change::Remove(key) => (key.clone(), None),
+            Change::Mesh(_) => return stale.everything = true,
+            Change::Keys(..) => return,
+        };
+        match key.kind {
+            Kind::AuthorizationPolicy | Kind::RequestAuthentication => {}
+            Kind::PeerAuthentication if *key.name.namespace == *root_namespace => stale.everything = true,
+            Kind::PeerAuthentication => _ = stale.namespaces.insert(key.name.namespace),
+            Kind::Workload(_) | Kind::Service | Kind::ServiceEntry => {
+                stale.namespaces.insert(key.name.namespace.clone());
+                stale.addresses.extend(self.set(key, object));
+            }
+        }
+    }
+
     /// Replaces what `key` claims, and returns the addresses that it had and has.
-    pub fn set(&mut self, key: Key, object: Option<&Object>) -> Vec<IpAddr> {
+    fn set(&mut self, key: Key, object: Option<&Object>) -> Vec<IpAddr> {
         let mut touched = self.addresses.remove(&key).unwrap_or_default();
         for address in &touched {
             let claims = self.by_address.entry(*address).or_default();
@@ -47,7 +76,7 @@ impl Claims {
         touched
     }
 
-    pub fn claimants(&self, address: IpAddr) -> impl Iterator<Item = &Key> {
+    pub fn claims(&self, address: IpAddr) -> impl Iterator<Item = &Key> {
         self.by_address.get(&address).into_iter().flat_map(BTreeMap::keys)
     }
 

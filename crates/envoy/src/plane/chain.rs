@@ -3,14 +3,11 @@
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use rbacd_envoy::{AllowFilters, Ports, TcpChain};
 use rbacd_policy::{Action, Profile};
 use rbacd_xds::Resource;
 
-use crate::{
-    cache::{Interner, Memo},
-    target::resource,
-};
+use super::cache::{Interner, Memo};
+use crate::{Ports, TcpChain, bearing_on, chain::AllowFilters};
 
 /// Proxies of one workload are seldom in more than two epochs.
 const MAX_EPOCHS: usize = 4;
@@ -23,7 +20,7 @@ pub(crate) struct Chains {
 
 impl Chains {
     pub fn get(&self, profile: &Profile, ports: &Ports) -> Arc<Chain> {
-        let key = (rbacd_envoy::bearing_on(profile, ports), ports.clone());
+        let key = (bearing_on(profile, ports), ports.clone());
         self.whole.lock().get(key, |(profile, ports)| {
             let mut allowing = profile.clone();
             allowing.policies.retain(|policy| policy.action == Action::Allow);
@@ -52,7 +49,7 @@ impl Chain {
     pub fn http(&self) -> Resource {
         let Self { profile, ports, .. } = self;
         let allow = || self.allow_filters.get_or_init(|| AllowFilters::new(profile, ports));
-        self.http.get_or_init(|| resource(allow().end_http_resource(profile, ports))).clone()
+        self.http.get_or_init(|| allow().end_http_resource(profile, ports)).clone()
     }
 
     pub fn tcp(&self) -> &Arc<TcpChain> {
@@ -60,6 +57,6 @@ impl Chain {
     }
 
     pub fn tcp_resources(&self, epoch: u32) -> [Resource; 5] {
-        self.tcp_resources.get(&epoch, || self.tcp().resources(epoch).map(resource))
+        self.tcp_resources.get(&epoch, || self.tcp().resources(epoch))
     }
 }

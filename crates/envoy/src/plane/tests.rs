@@ -4,18 +4,22 @@ use std::{
 };
 
 use jiff::{SignedDuration, Timestamp};
-use rbacd_envoy::LISTENER;
+use rbacd_index::ProxyState;
+use rbacd_index::{Connection, Index, Options, Peer, Proxy};
 use rbacd_policy::{Change, read_document};
 use rbacd_xds::{Interest, Request};
 use serde_json::{Value, json};
 
-use crate::{Hello, Index, Options, Peer, Proxy, ProxyState};
+use crate::{EnvoyPlane, LISTENER, NodeDescription};
 
 const NOW: Timestamp = Timestamp::UNIX_EPOCH;
 const RETENTION: SignedDuration = SignedDuration::from_mins(5);
 
 fn index(accept_described_workloads: bool) -> Index {
-    Index::new(Options { revision: "default".into(), accept_described_workloads, retention: RETENTION })
+    Index::new(
+        Options { revision: "default".into(), accept_described_workloads, retention: RETENTION },
+        Arc::new(EnvoyPlane::default()),
+    )
 }
 
 fn pod() -> Vec<Change> {
@@ -35,10 +39,11 @@ fn standalone(workload: &str) -> Value {
 }
 
 /// It has asked for listeners.
-fn connect(index: &mut Index, metadata: Value, envoy_version: (u32, u32, u32)) -> Arc<Proxy> {
-    let hello =
-        Hello { id: "id".into(), metadata, envoy_version: Some(envoy_version), delta: true, peer: Peer::default() };
-    let proxy = index.connect(hello, NOW);
+fn connect(index: &mut Index, metadata: Value, version: (u32, u32, u32)) -> Arc<Proxy> {
+    let description = Ok(Box::new(NodeDescription::read("", metadata).unwrap()) as _);
+    let connection =
+        Connection { id: "id".into(), description, version: Some(version), delta: true, peer: Peer::default() };
+    let proxy = index.connect(connection, NOW);
     let interest = Interest::Delta { subscribe: Vec::new(), unsubscribe: Vec::new(), held: Vec::new() };
     proxy.receive(Request { kind: LISTENER, nonce: String::new(), error: None, interest }, NOW).unwrap();
     proxy
@@ -104,16 +109,27 @@ fn neighbours_share_a_target_only_if_nothing_sets_them_apart() {
     let spec = json!({"selector": {"app": "orders"}, "ports": [{"name": "http", "port": 1, "targetPort": "web"}]});
     let service =
         json!({"apiVersion": "v1", "kind": "Service", "metadata": {"namespace": "shop", "name": "all"}, "spec": spec});
-    let documents =
-        json!([service, pod("a", 80, "0"), pod("b", 80, "0"), pod("c", 81, "0"), pod("d", 81, "1"), pod("e", 81, "1")]);
+    let documents = json!([
+        service,
+        pod("a", 80, "0"),
+        pod("b", 80, "0"),
+        pod("c", 81, "0"),
+        pod("d", 81, "1"),
+        pod("e", 81, "1"),
+        pod("f", 81, "1")
+    ]);
     let mut index = index(false);
-    let proxies = ["a", "b", "c", "d", "e"].map(|name| {
+    let proxies = ["a", "b", "c", "d", "e", "f"].map(|name| {
         let mut metadata = standalone(&format!("shop/{name}"));
-        metadata["certDir"] = json!((name == "e").then_some("/certs"));
+        metadata["certDir"] = json!((name >= "e").then_some("/certs"));
+        metadata["internalListeners"] = json!(name == "f");
         connect(&mut index, metadata, (1, 40, 0))
     });
     let objects = read_document(&documents.into(), None).objects;
     index.apply(objects.into_iter().map(|(object, _)| Change::Put(object)).collect(), NOW);
-    let targets = proxies.map(|proxy| proxy.progress().assignment.clone());
-    assert_eq!(targets.windows(2).map(|pair| pair[0] == pair[1]).collect::<Vec<_>>(), [true, false, false, false]);
+    let targets = proxies.map(|proxy| proxy.target().unwrap());
+    assert_eq!(
+        targets.windows(2).map(|pair| Arc::ptr_eq(&pair[0], &pair[1])).collect::<Vec<_>>(),
+        [true, false, false, false, false]
+    );
 }

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use envoy_types::pb::google::protobuf::Struct;
 use prost::{Message, bytes::Bytes};
-use rbacd_envoy::{AGE_TAG, NOTE_OF_ABSENCE, NOTE_OF_HEADER, NOTE_OF_TOKENS, NOTES, Role};
 use rbacd_policy::OpenStream;
 use serde_json::{Map, Value};
 
@@ -12,9 +11,14 @@ use super::{
     entry::{address, finding, findings, workload_port},
     pb,
 };
-use crate::ads::to_json;
+use crate::{
+    Role,
+    listener::AGE_TAG,
+    proto::to_json,
+    stream_notes::{NOTE_OF_ABSENCE, NOTE_OF_HEADER, NOTE_OF_TOKENS, NOTES},
+};
 
-pub(super) struct Report {
+pub(super) struct StreamEntry {
     /// The name of the filter that admitted it.
     pub filter: String,
     pub age: Duration,
@@ -22,7 +26,7 @@ pub(super) struct Report {
 }
 
 /// `None` also for a request that has not reached the application, such as one that waits for an authorizer.
-pub(super) fn read(role: &Role, entry: Bytes) -> Option<Report> {
+pub(super) fn read(role: &Role, entry: Bytes) -> Option<StreamEntry> {
     let entry = pb::HttpEntry::decode(entry).ok()?;
     let (common, request) = (entry.common_properties?, entry.request?);
     common.upstream_remote_address.as_ref()?;
@@ -56,7 +60,7 @@ pub(super) fn read(role: &Role, entry: Bytes) -> Option<Report> {
     };
     let age = common.custom_tags.get(AGE_TAG).and_then(|millis| text(millis).parse().ok());
     let age = Duration::from_millis(age.unwrap_or(u64::MAX));
-    Some(Report { filter: text(&common.route_name), age, stream })
+    Some(StreamEntry { filter: text(&common.route_name), age, stream })
 }
 
 /// Claims that cannot be read are given as a token without any, which no rule for a named issuer accepts.

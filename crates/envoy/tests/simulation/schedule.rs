@@ -8,8 +8,8 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
-use rbacd_envoy::{FILTER, salted_filter};
-use rbacd_index::{Hello, Index, Options, Peer, PeerIdentity, Proxy};
+use rbacd_envoy::{EnvoyPlane, FILTER, NodeDescription, salted_filter};
+use rbacd_index::{Connection, Index, Options, Peer, PeerIdentity, Proxy};
 use rbacd_policy::Change;
 use rbacd_xds::{Interest, Request, Response};
 use serde_json::json;
@@ -74,7 +74,10 @@ pub fn run(seed: u64, fault: Option<Fault>) -> Result<(), (Violation, String)> {
 
 fn empty_index(now: Timestamp) -> Index {
     let retention = SignedDuration::from_hours(1);
-    let mut index = Index::new(Options { revision: "default".into(), accept_described_workloads: false, retention });
+    let mut index = Index::new(
+        Options { revision: "default".into(), accept_described_workloads: false, retention },
+        Arc::new(EnvoyPlane::default()),
+    );
     index.set_cluster_ranges(&[], now);
     index
 }
@@ -251,8 +254,10 @@ impl Schedule {
         }
         let identity = PeerIdentity { namespace: node.pod.0.into(), service_account: node.account.into() };
         let peer = Peer { address: None, identity: (self.fault != Some(Fault::IdentityIgnored)).then_some(identity) };
-        let hello = Hello { id: number.to_string(), metadata, envoy_version: None, delta: node.envoy.delta, peer };
-        node.stream = Some(self.index.connect(hello, self.now));
+        let description = Ok(Box::new(NodeDescription::read("", metadata).unwrap()) as _);
+        let connection =
+            Connection { id: number.to_string(), description, version: None, delta: node.envoy.delta, peer };
+        node.stream = Some(self.index.connect(connection, self.now));
         node.failed_to_bind = false;
         node.envoy.open_stream();
     }
@@ -287,9 +292,8 @@ impl Schedule {
                 let mut request = node.envoy.requests.remove(0);
                 self.log.push(format!("{number}: rbacd reads {}", describe(&request)));
                 request.error.take_if(|_| self.fault == Some(Fault::RejectionTakenForAcceptance));
-                if proxy.receive(request, self.now).unwrap().wants_destinations {
-                    self.index.watch_destinations(&proxy);
-                }
+                let received = proxy.receive(request, self.now).unwrap();
+                self.index.watch(&proxy, &received.unsupplied);
             }
             1 => {
                 let polled = proxy.poll_response(&mut Context::from_waker(Waker::noop()), self.now);

@@ -6,35 +6,20 @@ use std::{
     sync::Arc,
 };
 
-use rbacd_envoy::{Destination, DestinationName, Endpoint};
-use rbacd_policy::{Catalog, Change, Kind, MtlsMode, Profile, Protocol, Service, Workload, WorkloadKind};
+use rbacd_index::{Inventory, Owner, Proxy, Stale};
+use rbacd_policy::{Catalog, MtlsMode, Profile, Protocol, Service, Workload, WorkloadKind};
 use rbacd_xds::Resource;
 
-use crate::{
-    Proxy,
-    owners::{Claims, Owner},
-    target::resource,
-};
+use crate::outbound::{Destination, DestinationName, Endpoint};
 
 /// A sidecar's readiness and probes, which capture leaves alone.
 const AGENT_PORT: u16 = 15021;
 
 #[derive(Default)]
 pub(crate) struct Directory {
-    pub claims: Claims,
     watched: HashMap<IpAddr, BTreeMap<DestinationName, Watched>>,
-    stale: Stale,
-    /// The namespaces whose PeerAuthentications changed. One of them may be the root.
-    stale_modes: BTreeSet<Arc<str>>,
-}
-
-/// What may lead elsewhere since a batch of changes.
-#[derive(Default)]
-pub(crate) struct Stale {
-    pub everything: bool,
-    pub namespaces: BTreeSet<Arc<str>>,
-    /// Those whose claims changed.
-    pub addresses: BTreeSet<IpAddr>,
+    /// What each proxy watches, by its serial number.
+    addresses: HashMap<u64, BTreeSet<IpAddr>>,
 }
 
 struct Watched {
@@ -43,28 +28,8 @@ struct Watched {
 }
 
 impl Directory {
-    /// Call `refresh` once the catalog has all changes of the batch.
-    pub fn note(&mut self, change: &Change) {
-        let (key, object) = match change {
-            Change::Put(object) => (object.key(), Some(object)),
-            Change::Remove(key) => (key.clone(), None),
-            Change::Mesh(_) => return self.stale.everything = true,
-            Change::Keys(..) => return,
-        };
-        match key.kind {
-            Kind::AuthorizationPolicy | Kind::RequestAuthentication => {}
-            Kind::PeerAuthentication => _ = self.stale_modes.insert(key.name.namespace),
-            Kind::Workload(_) | Kind::Service | Kind::ServiceEntry => {
-                self.stale.namespaces.insert(key.name.namespace.clone());
-                self.stale.addresses.extend(self.claims.set(key, object));
-            }
-        }
-    }
-
-    pub fn refresh(&mut self, catalog: &Catalog) -> Stale {
-        let mut stale = std::mem::take(&mut self.stale);
-        stale.everything |= self.stale_modes.contains(&*catalog.mesh().root_namespace);
-        stale.namespaces.append(&mut self.stale_modes);
+    pub fn refresh(&mut self, inventory: &Inventory, stale: &Stale) {
+        let catalog = &inventory.catalog;
         let mut addresses = BTreeSet::new();
         if stale.everything || self.watched.is_empty() {
             addresses.extend(self.watched.keys().copied());
@@ -77,30 +42,30 @@ impl Directory {
         }
         for address in addresses {
             for (name, watched) in self.watched.get_mut(&address).into_iter().flatten() {
-                let cluster = cluster(&self.claims, catalog, *name);
+                let cluster = cluster(inventory, *name);
                 if cluster.version != watched.cluster.version {
-                    watched.watchers.values().for_each(|proxy| proxy.set_destination(cluster.clone()));
+                    watched.watchers.values().for_each(|proxy| proxy.supply(cluster.clone()));
                     watched.cluster = cluster;
                 }
             }
         }
-        stale
     }
 
-    pub fn watch(&mut self, catalog: &Catalog, proxy: &Arc<Proxy>) {
-        for name in proxy.wanted_destinations() {
-            let unwatched = || Watched { cluster: cluster(&self.claims, catalog, name), watchers: HashMap::new() };
+    pub fn watch(&mut self, inventory: &Inventory, proxy: &Arc<Proxy>, names: &[Arc<str>]) {
+        for name in names.iter().filter_map(|name| DestinationName::parse(name)) {
+            self.addresses.entry(proxy.serial()).or_default().insert(name.address.ip());
+            let unwatched = || Watched { cluster: cluster(inventory, name), watchers: HashMap::new() };
             let watched = self.watched.entry(name.address.ip()).or_default().entry(name).or_insert_with(unwatched);
-            watched.watchers.insert(proxy.serial, proxy.clone());
-            proxy.set_destination(watched.cluster.clone());
+            watched.watchers.insert(proxy.serial(), proxy.clone());
+            proxy.supply(watched.cluster.clone());
         }
     }
 
     pub fn unwatch(&mut self, proxy: &Proxy) {
-        for address in proxy.destinations().iter().map(|name| name.address.ip()) {
+        for address in self.addresses.remove(&proxy.serial()).unwrap_or_default() {
             let names = self.watched.entry(address).or_default();
             names.retain(|_, watched| {
-                watched.watchers.remove(&proxy.serial);
+                watched.watchers.remove(&proxy.serial());
                 !watched.watchers.is_empty()
             });
             if names.is_empty() {
@@ -110,14 +75,17 @@ impl Directory {
     }
 }
 
+fn cluster(inventory: &Inventory, name: DestinationName) -> Resource {
+    destination(inventory, name.address).cluster(name)
+}
+
 /// An address that nobody owns yet may be a new meshed Pod's, so it leads nowhere rather than to plaintext.
-fn cluster(claims: &Claims, catalog: &Catalog, name: DestinationName) -> Resource {
-    let destination = match claims.owner(name.address.ip(), |_| true) {
+fn destination(Inventory { catalog, addresses, .. }: &Inventory, dialled: SocketAddr) -> Destination {
+    match addresses.owner(dialled.ip(), |_| true) {
         Owner::Nobody => Destination::default(),
-        Owner::Service(service) => to_service(catalog, service, name.address),
-        Owner::Workloads(owners) => to_any_owner(catalog, &owners, name.address),
-    };
-    resource(destination.cluster(name))
+        Owner::Service(service) => to_service(catalog, service, dialled),
+        Owner::Workloads(owners) => to_any_owner(catalog, &owners, dialled),
+    }
 }
 
 /// It is one endpoint, with mTLS if any of them takes it, so that no claim can turn another's into plaintext.

@@ -3,26 +3,16 @@
 //! Envoy decides a request once, so only a drain ends a WebSocket or a streaming call. A chain gets a new epoch when
 //! the proxy reports a stream on it that its present filter would refuse.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::{SignedDuration, Timestamp};
-use rbacd_envoy::{FilterName, Ports};
+use rbacd_index::RefusedStream;
 use rbacd_xds::{Resource, Subscription, SyncState, Version};
-use serde::{Deserialize, Serialize};
+
+use crate::{FilterName, Ports};
 
 /// A report that takes this long to arrive makes its stream look that much younger.
 const REPORT_DELAY: SignedDuration = SignedDuration::from_secs(15);
-
-/// An open stream that the current policies refuse. It holds nothing of the request, so it may pass between replicas.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct RefusedStream {
-    /// The name of the filter that admitted it, which tells the ports and the epoch.
-    pub filter: String,
-    /// The version of the filter that refuses it, in epoch 0.
-    pub refused_by: String,
-    pub age: Duration,
-}
 
 #[derive(Default)]
 pub(crate) struct HttpEpochs {
@@ -129,6 +119,8 @@ fn name(ports: &Ports, epoch: u32) -> Arc<str> {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
     const CHANGE: Timestamp = Timestamp::UNIX_EPOCH;

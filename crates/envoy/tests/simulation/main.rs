@@ -1,4 +1,4 @@
-//! Seeded schedules of edits and faults, through the real `index` and `xds` and a model of Envoy.
+//! Seeded schedules of edits and faults, through the real `index`, `envoy` and `xds` and a model of Envoy.
 //!
 //! `SIMULATION_SCHEDULES` sets how many run, and `SIMULATION_SEED` the first seed.
 

@@ -4,35 +4,40 @@ use std::net::{IpAddr, SocketAddr};
 
 use envoy_types::pb::envoy::data::accesslog::v3::AccessLogType;
 use prost::{Message, bytes::Bytes};
-use rbacd_envoy::{CHECKPOINT_REFUSAL, GateFindings, REPORT_INTERVAL, Role};
 use rbacd_evidence::{Call, DryRunAllow, PolicySet, Sighting, Verdict};
-use rbacd_policy::{DryRun, Profile, Request, StageKind, Transport, Workload, evaluate};
+use rbacd_index::DecisionReader;
+use rbacd_policy::{DryRun, Profile, Request, StageKind, Transport, evaluate};
 
 use super::pb;
+use crate::{
+    Role,
+    filter::gate::GateFindings,
+    listener::{REPORT_INTERVAL, checkpoint},
+};
 
 /// More than any real identity or rule name has.
 const MAX_NAME: usize = 512;
 const MAX_METHOD: usize = 32;
 
 /// The proxy at the other end of a stream.
-pub(super) struct Reporter<'a> {
-    pub workload: Workload,
-    role: &'a Role,
+pub(crate) struct Reporter {
+    role: Role,
     profile: Profile,
     policies: PolicySet,
 }
 
-impl<'a> Reporter<'a> {
-    pub fn new(role: &'a Role, profile: Profile, workload: Workload) -> Self {
-        Self { workload, role, policies: PolicySet::of(&profile), profile }
-    }
-
-    /// Also tells whether the entry is about a connection that has been reported before.
-    pub fn read(&self, transport: Transport, entry: Bytes) -> Option<(Sighting, bool)> {
+impl DecisionReader for Reporter {
+    fn read(&self, transport: Transport, entry: Bytes) -> Option<(Sighting, bool)> {
         match transport {
             Transport::Http => Some((self.request(pb::HttpEntry::decode(entry).ok()?)?, false)),
             Transport::Tcp => self.connection(&pb::TcpEntry::decode(entry).ok()?.common_properties?),
         }
+    }
+}
+
+impl Reporter {
+    pub fn new(role: Role, profile: Profile) -> Self {
+        Self { role, policies: PolicySet::of(&profile), profile }
     }
 
     fn request(&self, entry: pb::HttpEntry) -> Option<Sighting> {
@@ -64,7 +69,7 @@ impl<'a> Reporter<'a> {
         let uri = names.flat_map(|peer| &peer.subject_alt_name).map(|name| &name.uri).find(|uri| !uri.is_empty());
         let caller = uri.map(|uri| text(uri.strip_prefix(b"spiffe://").unwrap_or(uri), MAX_NAME));
         let source = address(&common.downstream_direct_remote_address).map(|source| source.ip());
-        let port = workload_port(self.role, address(&common.downstream_local_address)?)?;
+        let port = workload_port(&self.role, address(&common.downstream_local_address)?)?;
 
         let authorizer_refused = common.response_flags.as_ref().is_some_and(|it| it.unauthorized_details.is_some());
         let matched = details.strip_prefix(b"rbac_access_denied_matched_policy[").and_then(|it| it.strip_suffix(b"]"));
@@ -114,7 +119,7 @@ fn add_gate_findings(seen: &mut Sighting, common: &pb::Common) {
     if seen.verdict != Verdict::Passed {
         return;
     }
-    let authorizer_refused = common.upstream_transport_failure_reason == CHECKPOINT_REFUSAL.as_bytes();
+    let authorizer_refused = common.upstream_transport_failure_reason == checkpoint::REFUSAL.as_bytes();
     if let Some(rule) = gate.custom.filter(|_| authorizer_refused) {
         seen.verdict = Verdict::RefusedBy(rule);
     } else if gate.is_refused {

@@ -6,20 +6,19 @@ use std::{
 };
 
 use prost::bytes::Bytes;
-use rbacd_envoy::{FilterName, Ports, Role, http_resource};
-use rbacd_index::RefusedStream;
+use rbacd_index::{RefusedStream, StreamJudge};
 use rbacd_policy::{Profile, StreamCheck};
-use rbacd_xds::Resource;
 
 use super::open_stream;
+use crate::{FilterName, Ports, Role, http_resource};
 
 /// Each cache starts afresh when it is full.
 const MAX_PASSED: usize = 50_000;
 const MAX_VERSIONS: usize = 100;
 
-pub(super) struct Judge {
+pub(crate) struct Judge {
     role: Role,
-    pub profile: Profile,
+    profile: Profile,
     check: Option<StreamCheck>,
     /// A stream is reported again and again. Only a keyed hash of it is kept, since it can hold secrets.
     passed: HashSet<u64>,
@@ -39,8 +38,21 @@ impl Judge {
         }
     }
 
-    /// May compile, and so take long.
-    pub fn refused(&mut self, entry: Bytes) -> Option<RefusedStream> {
+    fn version(&mut self, ports: Ports) -> String {
+        if self.versions.len() >= MAX_VERSIONS {
+            self.versions.clear();
+        }
+        let compile = |ports: &Ports| http_resource(&self.profile, ports).version.to_string();
+        self.versions.entry(ports).or_insert_with_key(compile).clone()
+    }
+}
+
+impl StreamJudge for Judge {
+    fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    fn refused(&mut self, entry: Bytes) -> Option<RefusedStream> {
         let report = open_stream::read(&self.role, entry)?;
         let FilterName::Http { ports, .. } = FilterName::parse(&report.filter)? else { return None };
         let hash = self.hasher.hash_one(&report.stream);
@@ -55,16 +67,5 @@ impl Judge {
         }
         self.passed.insert(hash);
         None
-    }
-
-    fn version(&mut self, ports: Ports) -> String {
-        if self.versions.len() >= MAX_VERSIONS {
-            self.versions.clear();
-        }
-        let compile = |ports: &Ports| {
-            let filter = http_resource(&self.profile, ports);
-            Resource::new(&filter.name, filter.body).version.to_string()
-        };
-        self.versions.entry(ports).or_insert_with_key(compile).clone()
     }
 }

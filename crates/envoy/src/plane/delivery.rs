@@ -1,34 +1,43 @@
 //! Turns a target into the offers of one stream, in an order that is safe.
 
 use std::{
+    any::Any,
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
+    time::Duration,
 };
 
 use jiff::Timestamp;
-use rbacd_envoy::{
-    CLUSTER, DestinationName, Epochs, FILTER, FilterName, LISTENER, Ports, RESOURCE_TYPES, SECRET, TcpChain, TcpSlot,
-    inspector_resource, refusing_resource,
-};
+use rbacd_index::Drain;
+use rbacd_index::{Delivery, RefusedStream, Target};
 use rbacd_policy::Transport;
-use rbacd_xds::{Resource, ResourceType, Response, Stream, SyncState};
+use rbacd_xds::{Receipt, Request, Resource, ResourceType, Response, Stream, SyncState, TooManyNames};
 
+use super::{
+    draining::drains,
+    http_epochs::HttpEpochs,
+    target::{CompiledLayout, EnvoyTarget, Plan},
+};
 use crate::{
-    draining::{Drain, drains},
-    http_epochs::{HttpEpochs, RefusedStream},
-    target::{Frame, Plan, Target, resource},
+    CLUSTER, DestinationName, Epochs, FILTER, FilterName, LISTENER, Ports, RESOURCE_TYPES, Role, SECRET, TcpChain,
+    TcpSlot,
+    listener::{REPORT_INTERVAL, inspector_resource},
+    refusing_resource,
 };
 
+/// Time for two reports of every open stream, each of which Envoy may hold back for a second.
+const CHECK_TIME: Duration = Duration::from_secs(2 * (REPORT_INTERVAL.as_secs() + 1));
 /// Bounds the compiling that one proxy can ask for.
 const MAX_FILTERS: usize = 8_000;
 
 /// Its ports and its epoch.
 type HttpFilter = (Ports, u32);
 
-pub(crate) struct Delivery {
-    pub stream: Stream,
+pub(crate) struct EnvoyDelivery {
+    is_sidecar: bool,
+    stream: Stream,
     /// On-demand clusters by name, which the directory keeps current.
-    pub destinations: BTreeMap<Arc<str>, Resource>,
+    destinations: BTreeMap<Arc<str>, Resource>,
     /// Why the offers fall short of the target.
     shortfall: Option<String>,
     has_offered: bool,
@@ -53,7 +62,7 @@ pub(crate) struct Delivery {
 
 /// A whole offer with listeners, for as long as the proxy asks for the same.
 struct LastOffer {
-    frame: Arc<Frame>,
+    layout: Arc<CompiledLayout>,
     http_filters: Box<[HttpFilter]>,
     chains: usize,
 }
@@ -73,9 +82,134 @@ struct Wanted {
     unknown: Option<Arc<str>>,
 }
 
-impl Delivery {
-    pub fn new() -> Self {
+impl Delivery for EnvoyDelivery {
+    fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    fn receive(&mut self, request: Request, now: Timestamp) -> Result<Receipt, TooManyNames> {
+        let receipt = self.stream.receive(request, now)?;
+        self.last_offer.take_if(|_| receipt.interest_changed);
+        Ok(receipt)
+    }
+
+    fn unsupplied(&self, kind: &ResourceType) -> Vec<Arc<str>> {
+        if !self.is_sidecar || kind != CLUSTER {
+            return Vec::new();
+        }
+        let unsupplied = self.stream.of(CLUSTER).names().filter(|name| !self.destinations.contains_key(*name));
+        unsupplied.filter(|name| DestinationName::parse(name).is_some()).cloned().collect()
+    }
+
+    fn supply(&mut self, cluster: Resource) {
+        self.destinations.insert(cluster.name.clone(), cluster);
+        self.last_offer = None;
+    }
+
+    fn offer(&mut self, target: &dyn Target) {
+        let Some(target) = (target as &dyn Any).downcast_ref::<EnvoyTarget>() else { return self.lock_down() };
+        if self.replace_http_filters(target) {
+            return;
+        }
+        self.last_offer = None;
+        let EnvoyTarget { plan, layout } = target;
+        let wanted = self.wanted_filters();
+        let (chains, most) = (wanted.http.len().max(wanted.tcp.len()).max(layout.chains), plan.most_chains);
+        if chains > most {
+            self.lock_down();
+            self.shortfall =
+                Some(format!("it needs filters for {chains} ports, and at their size the limit is {most}"));
+            return;
+        }
+        self.shortfall = plan.awaits_keys().then(|| "the keys of a JWT rule are being fetched".to_owned());
+        // Held to the end, so that the new plan finds the chains that it has in common with the old.
+        let _old_plan = if plan.awaits_keys() { None } else { self.http_plan.replace(plan.clone()) };
+        let Some(http_plan) = self.http_plan.clone() else { return };
+        (self.has_offered, self.is_locked_down) = (true, false);
+        self.offer_clusters(target);
+        let secrets = self.stream.of_mut(SECRET);
+        let named: Vec<Resource> =
+            layout.secrets.iter().filter(|secret| secrets.names().any(|name| *name == secret.name)).cloned().collect();
+        secrets.offer(named);
+
+        let (http_filters, surplus) = self.http_filters(target, &http_plan, &wanted);
+        let refusing = surplus.into_iter().map(|(ports, epoch)| refusing_resource(&FilterName::Http { ports, epoch }));
+        let current = http_filters.iter().map(|(ports, epoch)| http_plan.http(ports, *epoch));
+        let http: Vec<Resource> = current.chain(refusing).collect();
+        if layout.spec.role == Role::OwnListeners {
+            self.offer_to_own_listeners(plan, &wanted, http);
+        } else {
+            self.offer_with_listeners(target, &wanted, &http);
+            self.draining = self.drains(layout);
+            let last = LastOffer { layout: layout.clone(), http_filters: http_filters.into(), chains };
+            self.last_offer = self.shortfall.is_none().then_some(last);
+        }
+    }
+
+    fn lock_down(&mut self) {
+        self.last_offer = None;
+        if !self.has_offered && !self.is_resumed() {
+            return;
+        }
+        let filters = self.stream.of_mut(FILTER);
+        let names = filters.names().take(MAX_FILTERS).filter_map(|name| FilterName::parse(name));
+        let refusing: Vec<Resource> = names.map(|name| refusing_resource(&name)).collect();
+        filters.offer(refusing);
+        self.stream.of_mut(LISTENER).offer([]);
+        self.is_locked_down = true;
+        self.tcp.clear();
+        self.spare_inspectors.clear();
+        self.http.retain(|_| false);
+        self.draining = drains(self.stream.of(FILTER).names().filter_map(|name| FilterName::parse(name)), |_, _| None);
+        (self.http_plan, self.authorizer_cluster) = (None, None);
+    }
+
+    fn settle(&mut self, now: Timestamp) {
+        self.http.settle(self.stream.of(FILTER), now);
+    }
+
+    fn next(&mut self, now: Timestamp) -> Option<Response> {
+        self.switch_off_spare_inspectors();
+        self.settle(now);
+        RESOURCE_TYPES
+            .into_iter()
+            .find_map(|kind| if self.must_wait(kind) { None } else { self.stream.next(kind, now) })
+    }
+
+    fn end_stream(&mut self, stream: &RefusedStream, now: Timestamp) -> bool {
+        self.settle(now);
+        let is_ending = self.http.end(stream, now);
+        self.last_offer.take_if(|_| is_ending);
+        is_ending
+    }
+
+    fn state(&self) -> SyncState {
+        let is_offered = self.has_offered && self.shortfall.is_none() && self.spare_inspectors.is_empty();
+        let own = if is_offered { SyncState::Synced } else { SyncState::Pending };
+        RESOURCE_TYPES.into_iter().map(|kind| self.stream.of(kind).state()).fold(own, SyncState::max)
+    }
+
+    fn has_offered(&self) -> bool {
+        self.has_offered
+    }
+
+    fn shortfall(&self) -> Option<&str> {
+        self.shortfall.as_deref()
+    }
+
+    fn draining(&self) -> &BTreeSet<Drain> {
+        &self.draining
+    }
+
+    fn streams_checked_by(&self) -> Option<Timestamp> {
+        self.http.last_change()?.checked_add(CHECK_TIME).ok()
+    }
+}
+
+impl EnvoyDelivery {
+    pub fn new(is_sidecar: bool) -> Self {
         Self {
+            is_sidecar,
             stream: Stream::new(&RESOURCE_TYPES),
             destinations: BTreeMap::new(),
             shortfall: None,
@@ -95,48 +229,14 @@ impl Delivery {
         }
     }
 
-    pub fn offer(&mut self, target: &Target, has_own_listeners: bool) {
-        if self.replace_http_filters(target) {
-            return;
-        }
-        self.last_offer = None;
-        let Target { plan, frame } = target;
-        let wanted = self.wanted_filters();
-        let (chains, most) = (wanted.http.len().max(wanted.tcp.len()).max(frame.chains), plan.most_chains);
-        if chains > most {
-            self.lock_down();
-            self.shortfall =
-                Some(format!("it needs filters for {chains} ports, and at their size the limit is {most}"));
-            return;
-        }
-        self.shortfall = plan.awaits_keys().then(|| "the keys of a JWT rule are being fetched".to_owned());
-        // Held to the end, so that the new plan finds the chains that it has in common with the old.
-        let _old_plan = if plan.awaits_keys() { None } else { self.http_plan.replace(plan.clone()) };
-        let Some(http_plan) = self.http_plan.clone() else { return };
-        (self.has_offered, self.is_locked_down) = (true, false);
-        self.offer_clusters(target);
-        let secrets = self.stream.of_mut(SECRET);
-        let named: Vec<Resource> =
-            frame.secrets.iter().filter(|secret| secrets.names().any(|name| *name == secret.name)).cloned().collect();
-        secrets.offer(named);
-
-        let (http_filters, surplus) = self.http_filters(target, &http_plan, &wanted);
-        let refusing = surplus.into_iter().map(|(ports, epoch)| refusing_resource(&FilterName::Http { ports, epoch }));
-        let current = http_filters.iter().map(|(ports, epoch)| http_plan.http(ports, *epoch));
-        let http: Vec<Resource> = current.chain(refusing.map(resource)).collect();
-        if has_own_listeners {
-            self.offer_to_own_listeners(plan, &wanted, http);
-        } else {
-            self.offer_with_listeners(target, &wanted, &http);
-            self.draining = self.drains(frame);
-            let last = LastOffer { frame: frame.clone(), http_filters: http_filters.into(), chains };
-            self.last_offer = self.shortfall.is_none().then_some(last);
-        }
-    }
-
     /// The HTTP filters to keep current, and those past the limit, which are to refuse everything.
-    fn http_filters(&mut self, target: &Target, plan: &Plan, wanted: &Wanted) -> (Vec<HttpFilter>, Vec<HttpFilter>) {
-        let served: BTreeSet<&Ports> = target.frame.layout.http_ports().collect();
+    fn http_filters(
+        &mut self,
+        target: &EnvoyTarget,
+        plan: &Plan,
+        wanted: &Wanted,
+    ) -> (Vec<HttpFilter>, Vec<HttpFilter>) {
+        let served: BTreeSet<&Ports> = target.layout.spec.http_ports().collect();
         self.http.retain(|ports| served.contains(ports));
         let mut filters = Vec::new();
         for ports in served {
@@ -154,47 +254,22 @@ impl Delivery {
         (filters, surplus)
     }
 
-    /// True if its chain is to be drained, which takes a new offer.
-    pub fn end_stream(&mut self, stream: &RefusedStream, now: Timestamp) -> bool {
-        self.settle(now);
-        self.http.end(stream, now)
-    }
-
-    /// Call it whenever the proxy may have come to hold an HTTP filter.
-    pub fn settle(&mut self, now: Timestamp) {
-        self.http.settle(self.stream.of(FILTER), now);
-    }
-
-    pub fn draining(&self) -> &BTreeSet<Drain> {
-        &self.draining
-    }
-
-    /// When the proxy last took HTTP rules that may refuse a stream which was open by then.
-    pub fn last_http_change(&self) -> Option<Timestamp> {
-        self.http.last_change()
-    }
-
-    fn drains(&self, frame: &Frame) -> BTreeSet<Drain> {
+    fn drains(&self, layout: &CompiledLayout) -> BTreeSet<Drain> {
         let names = self.stream.of(FILTER).names().take(MAX_FILTERS);
-        let tcp: BTreeSet<&Ports> = frame.layout.tcp_ports().collect();
+        let tcp: BTreeSet<&Ports> = layout.spec.tcp_ports().collect();
         drains(names.filter_map(|name| FilterName::parse(name)), |ports, transport| match transport {
             Transport::Http => self.http.current(ports),
             Transport::Tcp => self.tcp.get(ports).filter(|_| tcp.contains(ports)).map(|offered| offered.epoch),
         })
     }
 
-    /// What the proxy asks for has changed, or a destination has.
-    pub fn reconsider_all(&mut self) {
-        self.last_offer = None;
-    }
-
     /// The usual edit, which a whole fleet can get at once. False if anything else may differ from the last offer.
-    fn replace_http_filters(&mut self, Target { plan, frame }: &Target) -> bool {
+    fn replace_http_filters(&mut self, EnvoyTarget { plan, layout }: &EnvoyTarget) -> bool {
         let (Some(last), Some(old_plan)) = (&self.last_offer, &self.http_plan) else { return false };
         let is_kept = |(ports, offered): (&Ports, &OfferedChain)| {
             offered.chain.as_ref().is_none_or(|chain| Arc::ptr_eq(chain, &plan.tcp_chain(ports)))
         };
-        let is_enough = Arc::ptr_eq(&last.frame, frame)
+        let is_enough = Arc::ptr_eq(&last.layout, layout)
             && last.chains <= plan.most_chains
             && !plan.awaits_keys()
             && plan.authorizer_cluster == old_plan.authorizer_cluster
@@ -202,58 +277,12 @@ impl Delivery {
         if is_enough {
             let filters = last.http_filters.iter().map(|(ports, epoch)| plan.http(ports, *epoch));
             self.stream.of_mut(FILTER).amend(filters);
-            for ports in frame.layout.http_ports() {
+            for ports in layout.spec.http_ports() {
                 self.http.offer(ports, &plan.http(ports, 0), 0);
             }
             self.http_plan = Some(plan.clone());
         }
         is_enough
-    }
-
-    /// Closes a proxy that serves a workload which is gone. One that never held anything is sent nothing.
-    pub fn lock_down(&mut self) {
-        self.last_offer = None;
-        if !self.has_offered && !self.is_resumed() {
-            return;
-        }
-        let filters = self.stream.of_mut(FILTER);
-        let names = filters.names().take(MAX_FILTERS).filter_map(|name| FilterName::parse(name));
-        let refusing: Vec<Resource> = names.map(|name| resource(refusing_resource(&name))).collect();
-        filters.offer(refusing);
-        self.stream.of_mut(LISTENER).offer([]);
-        self.is_locked_down = true;
-        self.tcp.clear();
-        self.spare_inspectors.clear();
-        self.http.retain(|_| false);
-        self.draining = drains(self.stream.of(FILTER).names().filter_map(|name| FilterName::parse(name)), |_, _| None);
-        (self.http_plan, self.authorizer_cluster) = (None, None);
-    }
-
-    pub fn next(&mut self, now: Timestamp) -> Option<Response> {
-        self.switch_off_spare_inspectors();
-        self.settle(now);
-        RESOURCE_TYPES
-            .into_iter()
-            .find_map(|kind| if self.must_wait(kind) { None } else { self.stream.next(kind, now) })
-    }
-
-    pub fn state(&self) -> SyncState {
-        let is_offered = self.has_offered && self.shortfall.is_none() && self.spare_inspectors.is_empty();
-        let own = if is_offered { SyncState::Synced } else { SyncState::Pending };
-        RESOURCE_TYPES.into_iter().map(|kind| self.stream.of(kind).state()).fold(own, SyncState::max)
-    }
-
-    pub fn unserved_destinations(&self) -> Vec<DestinationName> {
-        let unserved = self.stream.of(CLUSTER).names().filter(|name| !self.destinations.contains_key(*name));
-        unserved.filter_map(|name| DestinationName::parse(name)).collect()
-    }
-
-    pub fn shortfall(&self) -> Option<&str> {
-        self.shortfall.as_deref()
-    }
-
-    pub fn has_offered(&self) -> bool {
-        self.has_offered
     }
 
     fn is_resumed(&self) -> bool {
@@ -277,8 +306,8 @@ impl Delivery {
         }
     }
 
-    fn offer_clusters(&mut self, Target { plan, frame }: &Target) {
-        for cluster in frame.clusters.iter().chain(&plan.authorizer_cluster) {
+    fn offer_clusters(&mut self, EnvoyTarget { plan, layout }: &EnvoyTarget) {
+        for cluster in layout.clusters.iter().chain(&plan.authorizer_cluster) {
             self.clusters.insert(cluster.name.clone(), cluster.clone());
         }
         self.authorizer_cluster = plan.authorizer_cluster.as_ref().map(|cluster| cluster.name.clone());
@@ -320,14 +349,14 @@ impl Delivery {
         self.stream.of_mut(FILTER).offer(filters);
     }
 
-    fn offer_with_listeners(&mut self, target: &Target, wanted: &Wanted, http: &[Resource]) {
+    fn offer_with_listeners(&mut self, target: &EnvoyTarget, wanted: &Wanted, http: &[Resource]) {
         if !self.has_seen_filters && self.stream.of(FILTER).is_open() {
             self.has_seen_filters = true;
             if self.is_resumed() {
                 self.tcp.clear();
             }
         }
-        let layout = &target.frame.layout;
+        let layout = &target.layout.spec;
         for (_, gone) in self.tcp.iter_mut().filter(|(ports, _)| !layout.tcp_ports().any(|served| served == *ports)) {
             gone.chain = None;
         }
@@ -363,14 +392,14 @@ impl Delivery {
             self.offer_filters(target, http);
         }
         let tcp = self.epochs(target).map(|(ports, epoch)| (ports.clone(), epoch)).collect();
-        self.listeners = target.frame.listeners(Epochs { http: self.http.all(), tcp });
+        self.listeners = target.layout.listeners(Epochs { http: self.http.all(), tcp });
         self.stream.of_mut(LISTENER).offer(self.listeners.iter().cloned());
     }
 
-    fn choose_inspectors(&mut self, Target { plan, frame }: &Target) {
+    fn choose_inspectors(&mut self, EnvoyTarget { plan, layout }: &EnvoyTarget) {
         let old = std::mem::take(&mut self.inspectors);
         self.spare_inspectors.clear();
-        for ports in frame.layout.inspector_ports() {
+        for ports in layout.spec.inspector_ports() {
             let (is_needed, was_on) = (plan.tcp_chain(ports).reads_sni(), old.get(ports) == Some(&true));
             if was_on && !is_needed {
                 self.spare_inspectors.insert(ports.clone());
@@ -386,18 +415,18 @@ impl Delivery {
             return;
         }
         for ports in std::mem::take(&mut self.spare_inspectors) {
-            self.stream.of_mut(FILTER).amend([resource(inspector_resource(&ports, false))]);
+            self.stream.of_mut(FILTER).amend([inspector_resource(&ports, false)]);
             self.inspectors.insert(ports, false);
         }
     }
 
-    fn epochs<'a>(&'a self, target: &'a Target) -> impl Iterator<Item = (&'a Ports, u32)> {
-        target.frame.layout.tcp_ports().filter_map(|ports| Some((ports, self.tcp.get(ports)?.epoch)))
+    fn epochs<'a>(&'a self, target: &'a EnvoyTarget) -> impl Iterator<Item = (&'a Ports, u32)> {
+        target.layout.spec.tcp_ports().filter_map(|ports| Some((ports, self.tcp.get(ports)?.epoch)))
     }
 
-    fn offer_filters(&mut self, target: &Target, http: &[Resource]) {
+    fn offer_filters(&mut self, target: &EnvoyTarget, http: &[Resource]) {
         let tcp: Vec<Resource> = self.epochs(target).flat_map(|(ports, epoch)| target.plan.tcp(ports, epoch)).collect();
-        let inspectors = self.inspectors.iter().map(|(ports, is_on)| resource(inspector_resource(ports, *is_on)));
+        let inspectors = self.inspectors.iter().map(|(ports, is_on)| inspector_resource(ports, *is_on));
         self.stream.of_mut(FILTER).offer(http.iter().cloned().chain(tcp).chain(inspectors));
     }
 }

@@ -7,16 +7,12 @@ use std::{
     sync::Arc,
 };
 
-use rbacd_envoy::{AuthorizerEndpoint, authorizer_endpoints};
+use rbacd_index::{Addresses, Inventory, Owner, Proxy, Stale};
 use rbacd_policy::{Authorizer, Catalog, MtlsMode, Service, ServiceEntry, Workload};
 use rbacd_xds::Resource;
 
-use crate::{
-    Proxy,
-    directory::{Stale, identities, mesh_profile},
-    owners::{Claims, Owner},
-    target::resource,
-};
+use super::directory::{identities, mesh_profile};
+use crate::outbound::{AuthorizerEndpoint, authorizer_endpoints};
 
 /// Whom a proxy asks, and with what.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -47,29 +43,33 @@ struct Route {
 
 impl Authorizers {
     /// Keeps the proxy supplied with the endpoints for `call`. Call it before the proxy gets the filter that uses them.
-    pub fn watch(&mut self, catalog: &Catalog, claims: &Claims, proxy: &Arc<Proxy>, call: Option<&Call>) {
-        if self.calls.get(&proxy.serial).map(|old| &**old) == call {
+    pub fn watch(&mut self, inventory: &Inventory, proxy: &Arc<Proxy>, call: Option<&Call>) {
+        if self.calls.get(&proxy.serial()).map(|old| &**old) == call {
             return;
         }
-        self.unwatch(proxy.serial);
+        self.unwatch(proxy);
         let Some(call) = call else { return };
         let call = self.watched.get_key_value(call).map_or_else(|| Arc::new(call.clone()), |(known, _)| known.clone());
-        let unwatched = || Watched { route: Route::new(catalog, claims, &call), callers: HashMap::new() };
+        let unwatched = || Watched { route: Route::new(inventory, &call), callers: HashMap::new() };
         let watched = self.watched.entry(call.clone()).or_insert_with(unwatched);
-        watched.callers.insert(proxy.serial, proxy.clone());
+        watched.callers.insert(proxy.serial(), proxy.clone());
         if let Some(cluster) = &watched.route.cluster {
-            proxy.set_destination(cluster.clone());
+            proxy.supply(cluster.clone());
         }
-        self.calls.insert(proxy.serial, call);
+        self.calls.insert(proxy.serial(), call);
     }
 
-    pub fn unwatch(&mut self, serial: u64) {
-        let Some(call) = self.calls.remove(&serial) else { return };
+    pub fn unwatch(&mut self, proxy: &Proxy) {
+        let Some(call) = self.calls.remove(&proxy.serial()) else { return };
         let Some(watched) = self.watched.get_mut(&call) else { return };
-        watched.callers.remove(&serial);
+        watched.callers.remove(&proxy.serial());
         if watched.callers.is_empty() {
             self.watched.remove(&call);
         }
+    }
+
+    pub fn call_of(&self, proxy: &Proxy) -> Option<Arc<Call>> {
+        self.calls.get(&proxy.serial()).cloned()
     }
 
     /// Whether every endpoint would refuse a watched call.
@@ -78,7 +78,7 @@ impl Authorizers {
     }
 
     /// Returns the proxies for which `refuses` has changed.
-    pub fn refresh(&mut self, catalog: &Catalog, claims: &Claims, stale: &Stale) -> Vec<Arc<Proxy>> {
+    pub fn refresh(&mut self, inventory: &Inventory, stale: &Stale) -> Vec<Arc<Proxy>> {
         let mut turned = Vec::new();
         for (call, Watched { route, callers }) in &mut self.watched {
             let is_stale = stale.everything
@@ -87,9 +87,9 @@ impl Authorizers {
             if !is_stale {
                 continue;
             }
-            let old = std::mem::replace(route, Route::new(catalog, claims, call)).cluster;
+            let old = std::mem::replace(route, Route::new(inventory, call)).cluster;
             if let Some(cluster) = route.cluster.as_ref().filter(|new| old.as_ref() != Some(new)) {
-                callers.values().for_each(|proxy| proxy.set_destination(cluster.clone()));
+                callers.values().for_each(|proxy| proxy.supply(cluster.clone()));
             }
             if old.is_some() != route.cluster.is_some() {
                 turned.extend(callers.values().cloned());
@@ -100,9 +100,12 @@ impl Authorizers {
 }
 
 impl Route {
-    fn new(catalog: &Catalog, claims: &Claims, Call { authorizer, has_certificates }: &Call) -> Self {
+    fn new(
+        Inventory { catalog, addresses: owners, .. }: &Inventory,
+        Call { authorizer, has_certificates }: &Call,
+    ) -> Self {
         let mut search =
-            Search { catalog, claims, authorizer, namespaces: BTreeSet::new(), addresses: BTreeSet::new() };
+            Search { catalog, owners, authorizer, namespaces: BTreeSet::new(), addresses: BTreeSet::new() };
         let mut found = search.endpoints();
         let mut is_refused = false;
         if !has_certificates {
@@ -112,7 +115,7 @@ impl Route {
         }
         let endpoints: Vec<_> = found.into_iter().map(|it| it.endpoint).collect();
         Self {
-            cluster: (!is_refused).then(|| resource(authorizer_endpoints(authorizer, &endpoints))),
+            cluster: (!is_refused).then(|| authorizer_endpoints(authorizer, &endpoints)),
             namespaces: search.namespaces,
             addresses: search.addresses,
         }
@@ -127,7 +130,7 @@ struct Found {
 
 struct Search<'a> {
     catalog: &'a Catalog,
-    claims: &'a Claims,
+    owners: &'a Addresses,
     authorizer: &'a Authorizer,
     namespaces: BTreeSet<Arc<str>>,
     addresses: BTreeSet<IpAddr>,
@@ -194,14 +197,14 @@ impl Search<'_> {
         }
         let Ok(address) = host.parse() else { return vec![self.any_of(&[], host, port)] };
         self.addresses.insert(address);
-        self.namespaces.extend(self.claims.claimants(address).map(|key| key.name.namespace.clone()));
+        self.namespaces.extend(self.owners.claims(address).map(|key| key.name.namespace.clone()));
         let Authorizer { namespace, entry, .. } = self.authorizer;
         let is_believed = |other: &str| {
             other == self.catalog.mesh().root_namespace
                 || namespace.as_deref() == Some(other)
                 || entry.as_ref().is_some_and(|entry| *entry.namespace == *other)
         };
-        match self.claims.owner(address, is_believed) {
+        match self.owners.owner(address, is_believed) {
             Owner::Nobody => vec![self.any_of(&[], host, port)],
             Owner::Service(service) => self.of_service(service, port),
             Owner::Workloads(owners) => {

@@ -1,0 +1,53 @@
+//! A layout's listeners, clusters and secrets.
+
+use rbacd_xds::Resource;
+
+use crate::{
+    Epochs, Layout, Ports, Role, cluster,
+    layout::Inbound,
+    listener::{self, checkpoint},
+    outbound,
+    proto::resource,
+    tls,
+};
+
+impl Layout {
+    pub fn listeners(&self, epochs: &Epochs) -> Vec<Resource> {
+        let mut listeners = match &self.role {
+            Role::OwnListeners => Vec::new(),
+            Role::Standalone { listen, .. } => {
+                listen.iter().map(|exposure| listener::standalone(self, exposure, epochs)).collect()
+            }
+            Role::Sidecar => [listener::captured(self, epochs)]
+                .into_iter()
+                .chain(outbound::listeners(&self.cluster_ranges))
+                .collect(),
+        };
+        listeners.extend(self.has_checkpoint().then(checkpoint::listener));
+        listeners.iter().map(|listener| resource(&listener.name, listener)).collect()
+    }
+
+    pub fn clusters(&self) -> Vec<Resource> {
+        let application = |inbound: &Inbound| {
+            let name = inbound.cluster_name();
+            let cluster = match (&self.role, &inbound.ports) {
+                (Role::Standalone { app_host, .. }, Ports::One(port)) => cluster::to_host(&name, app_host, *port),
+                _ => cluster::to_captured_application(&name),
+            };
+            cluster::speaking(inbound.upstream, cluster)
+        };
+        let passthrough = (self.role == Role::Sidecar).then(|| cluster::to_original_destination(outbound::PASSTHROUGH));
+        self.inbound
+            .iter()
+            .map(application)
+            .chain(passthrough)
+            .chain(self.tcp_ports().next().map(|_| cluster::to_internal_listener(cluster::HOLD)))
+            .chain(self.has_checkpoint().then(checkpoint::cluster))
+            .map(|cluster| resource(&cluster.name, &cluster))
+            .collect()
+    }
+
+    pub fn secrets(&self) -> Vec<Resource> {
+        self.cert_dir.as_deref().map(|folder| tls::secrets(folder, &self.revocations)).unwrap_or_default()
+    }
+}

@@ -1,0 +1,183 @@
+//! What proxies should hold, compiled on first use and shared by all that need the same.
+
+use std::{
+    hash::{Hash, Hasher},
+    sync::{Arc, Weak},
+};
+
+use envoy_types::pb::envoy::config::core::v3::TypedExtensionConfig;
+use parking_lot::Mutex;
+use prost::Message;
+use rbacd_index::PolicyRevision;
+use rbacd_index::Target;
+use rbacd_policy::{Excess, Keys, MAX_COMPILED_BYTES, MtlsMode, Profile};
+use rbacd_xds::Resource;
+
+use super::{
+    cache::{Interner, Memo},
+    chain::{Chain, Chains},
+};
+use crate::{
+    Epochs, FilterName, Layout, Ports, Role, TcpChain, outbound::authorizer_cluster, proto::resource, refusing_resource,
+};
+
+/// Compiling this much takes some milliseconds.
+const HEAVY_BYTES: usize = 1 << 20;
+const MAX_CHAINS: usize = 6_000;
+
+#[derive(Default)]
+pub(crate) struct Targets {
+    /// By the addresses of its two parts, which no others can get while it lives.
+    targets: Interner<[usize; 2], EnvoyTarget>,
+    plans: Interner<Profile, Plan>,
+    layouts: Interner<Layout, CompiledLayout>,
+    chains: Arc<Chains>,
+}
+
+impl Targets {
+    pub fn get(&mut self, profile: Profile, layout: Layout) -> Arc<EnvoyTarget> {
+        let plan = self.plans.get(profile, |profile| Plan::new(profile, self.chains.clone()));
+        let layout = self.layouts.get(layout, CompiledLayout::new);
+        self.targets.get([Arc::as_ptr(&plan).addr(), Arc::as_ptr(&layout).addr()], |_| EnvoyTarget { plan, layout })
+    }
+}
+
+pub(crate) struct EnvoyTarget {
+    pub plan: Arc<Plan>,
+    pub layout: Arc<CompiledLayout>,
+}
+
+impl Target for EnvoyTarget {
+    fn policies(&self) -> &Arc<[PolicyRevision]> {
+        &self.plan.policies
+    }
+
+    fn excess(&self) -> Option<&Excess> {
+        self.plan.profile.excess.as_deref()
+    }
+
+    fn caveat(&self) -> Option<String> {
+        let (profile, layout) = (&self.plan.profile, &self.layout.spec);
+        if let Some((kind, meta)) = profile.resources().find(|(_, meta)| !meta.is_valid()) {
+            return Some(format!("{kind} {} is invalid and fails closed", meta.name));
+        }
+        if let Some(Err(reason)) = &profile.authorizer {
+            return Some(format!("its CUSTOM rules deny because {reason}"));
+        }
+        let (Role::Standalone { listen, .. }, None) = (&layout.role, &layout.cert_dir) else { return None };
+        let mut ports = listen.iter().map(|exposure| exposure.workload_port);
+        let strict = ports.find(|port| profile.mtls_mode(Some(*port)) == MtlsMode::Strict)?;
+        Some(format!("port {strict} is STRICT, so without --cert-dir it refuses everyone"))
+    }
+
+    fn is_heavy(&self) -> bool {
+        self.plan.chain_bytes.saturating_mul(self.layout.chains.max(1)) > HEAVY_BYTES
+    }
+}
+
+/// The filters of one set of policies.
+pub(crate) struct Plan {
+    profile: Profile,
+    policies: Arc<[PolicyRevision]>,
+    pub authorizer_cluster: Option<Resource>,
+    /// How many chains one proxy may have compiled: those of its workload, and as many again that are draining.
+    pub most_chains: usize,
+    chain_bytes: usize,
+    all_chains: Arc<Chains>,
+    chains: Memo<Ports, Arc<Chain>>,
+    later_epochs: Memo<FilterName, Resource>,
+    widens: Memo<Address, bool>,
+}
+
+impl Plan {
+    fn new(profile: Profile, all_chains: Arc<Chains>) -> Self {
+        let authorizer = profile.authorizer.iter().flatten().next();
+        let chain_bytes = profile.chain_bytes();
+        let most_chains = (2 * MAX_COMPILED_BYTES / chain_bytes.max(1)).min(MAX_CHAINS);
+        Self {
+            policies: profile.resources().map(|(kind, meta)| PolicyRevision::new(kind, meta)).collect(),
+            authorizer_cluster: authorizer.map(authorizer_cluster),
+            profile,
+            most_chains,
+            chain_bytes,
+            all_chains,
+            chains: Memo::new(2 * most_chains),
+            later_epochs: Memo::new(2 * most_chains),
+            widens: Memo::new(MAX_CHAINS),
+        }
+    }
+
+    /// Served now, its HTTP filters would refuse good tokens.
+    pub fn awaits_keys(&self) -> bool {
+        self.profile.token_rules.iter().any(|token| token.keys == Keys::Pending)
+    }
+
+    pub fn http(&self, ports: &Ports, epoch: u32) -> Resource {
+        let first = self.chain(ports).http();
+        if epoch == 0 {
+            return first;
+        }
+        let name = FilterName::Http { ports: ports.clone(), epoch };
+        let renamed = |filter| {
+            let filter = TypedExtensionConfig { name: name.to_string(), ..filter };
+            resource(&filter.name, &filter)
+        };
+        let decoded = || TypedExtensionConfig::decode(first.body);
+        self.later_epochs.get(&name, || decoded().map_or_else(|_| refusing_resource(&name), renamed))
+    }
+
+    pub fn tcp_chain(&self, ports: &Ports) -> Arc<TcpChain> {
+        self.chain(ports).tcp().clone()
+    }
+
+    pub fn tcp(&self, ports: &Ports, epoch: u32) -> [Resource; 5] {
+        self.chain(ports).tcp_resources(epoch)
+    }
+
+    /// `old` is a chain for the same `ports`.
+    pub fn only_widens(&self, ports: &Ports, old: &Arc<TcpChain>) -> bool {
+        self.widens.get(&Address(Arc::downgrade(old)), || self.tcp_chain(ports).only_widens(old))
+    }
+
+    fn chain(&self, ports: &Ports) -> Arc<Chain> {
+        self.chains.get(ports, || self.all_chains.get(&self.profile, ports))
+    }
+}
+
+/// A chain's identity. While this lives, no other chain can get that address.
+#[derive(Clone)]
+struct Address(Weak<TcpChain>);
+
+impl PartialEq for Address {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.ptr_eq(&other.0)
+    }
+}
+
+impl Eq for Address {}
+
+impl Hash for Address {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.as_ptr().hash(state);
+    }
+}
+
+/// The listeners, clusters and secrets of one layout.
+pub(crate) struct CompiledLayout {
+    pub spec: Layout,
+    pub chains: usize,
+    pub clusters: Vec<Resource>,
+    pub secrets: Vec<Resource>,
+    listeners: Mutex<Interner<Epochs, Vec<Resource>>>,
+}
+
+impl CompiledLayout {
+    fn new(spec: Layout) -> Self {
+        let chains = spec.http_ports().count().max(spec.tcp_ports().count());
+        Self { chains, clusters: spec.clusters(), secrets: spec.secrets(), spec, listeners: Mutex::default() }
+    }
+
+    pub fn listeners(&self, epochs: Epochs) -> Arc<Vec<Resource>> {
+        self.listeners.lock().get(epochs, |epochs| self.spec.listeners(&epochs))
+    }
+}

@@ -1,0 +1,62 @@
+use std::{any::Any, collections::BTreeSet, sync::Arc};
+
+use crate::{Drain, PolicyRevision};
+use jiff::Timestamp;
+use rbacd_policy::Excess;
+use rbacd_xds::{Receipt, Request, Resource, ResourceType, Response, Stream, SyncState, TooManyNames};
+
+use crate::RefusedStream;
+
+/// What some proxies should hold. A proxy that is given the same `Arc` again is left alone.
+pub trait Target: Any + Send + Sync {
+    fn policies(&self) -> &Arc<[PolicyRevision]>;
+
+    /// What a limit keeps out of it.
+    fn excess(&self) -> Option<&Excess>;
+
+    /// Why a proxy that holds it refuses more than its policies seem to say.
+    fn caveat(&self) -> Option<String>;
+
+    /// Compiling it may take long.
+    fn is_heavy(&self) -> bool;
+}
+
+/// Takes one stream from target to target, in an order that is safe.
+pub trait Delivery: Send {
+    fn stream(&self) -> &Stream;
+
+    fn receive(&mut self, request: Request, now: Timestamp) -> Result<Receipt, TooManyNames>;
+
+    /// The resources of this type that the proxy asks for on demand, and has yet to be supplied with.
+    fn unsupplied(&self, kind: &ResourceType) -> Vec<Arc<str>>;
+
+    /// A resource that is no part of a target. It goes out with the next offer.
+    fn supply(&mut self, resource: Resource);
+
+    fn offer(&mut self, target: &dyn Target);
+
+    /// Closes a proxy whose workload is gone. One that never held anything is sent nothing.
+    fn lock_down(&mut self);
+
+    /// Notes what the proxy has come to hold by now.
+    fn settle(&mut self, now: Timestamp);
+
+    /// The next response that is due. It counts as sent.
+    fn next(&mut self, now: Timestamp) -> Option<Response>;
+
+    /// True if the stream is to be ended, which takes a new offer.
+    fn end_stream(&mut self, stream: &RefusedStream, now: Timestamp) -> bool;
+
+    /// Synced once the proxy holds all of the last target.
+    fn state(&self) -> SyncState;
+
+    fn has_offered(&self) -> bool;
+
+    /// Why the offers fall short of the target.
+    fn shortfall(&self) -> Option<&str>;
+
+    fn draining(&self) -> &BTreeSet<Drain>;
+
+    /// By then the proxy's reports show whether its rules refuse a stream that was open before they changed.
+    fn streams_checked_by(&self) -> Option<Timestamp>;
+}

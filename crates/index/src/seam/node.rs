@@ -1,0 +1,53 @@
+use std::{any::Any, error::Error, time::Duration};
+
+use bytes::Bytes;
+use rbacd_evidence::Sighting;
+use rbacd_policy::{Name, Profile, Transport, Workload};
+use serde::{Deserialize, Serialize};
+
+/// The access log in which a proxy reports its open streams. Any other holds decisions.
+pub const STREAM_LOG: &str = "rbacd-streams";
+
+pub type PlaneError = Box<dyn Error + Send + Sync>;
+
+/// What a proxy says about itself, on its ADS stream and on its access logs.
+pub trait Description: Any + Send + Sync {
+    /// The workload that it runs as, and is listed under.
+    fn workload(&self) -> &Name;
+
+    /// Its own account of that workload, for a source that does not have it.
+    fn described_workload(&self) -> Option<Workload>;
+
+    /// As status shows it.
+    fn kind(&self) -> &'static str;
+
+    fn drain_time_seconds(&self) -> Option<u32>;
+
+    fn decision_reader(&self, profile: Profile) -> Box<dyn DecisionReader>;
+
+    fn stream_judge(&self, profile: Profile) -> Box<dyn StreamJudge>;
+}
+
+pub trait DecisionReader: Send + Sync {
+    /// Also tells whether the entry is about a connection that has been reported before.
+    fn read(&self, transport: Transport, entry: Bytes) -> Option<(Sighting, bool)>;
+}
+
+/// Decides the entries of [`STREAM_LOG`] again.
+pub trait StreamJudge: Send {
+    fn profile(&self) -> &Profile;
+
+    /// May compile, and so take long.
+    fn refused(&mut self, entry: Bytes) -> Option<RefusedStream>;
+}
+
+/// An open stream that the current policies refuse. It holds nothing of the request, so it may pass between replicas.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RefusedStream {
+    /// The name of the resource that admitted it.
+    pub filter: String,
+    /// The version of the resource that refuses it.
+    pub refused_by: String,
+    pub age: Duration,
+}

@@ -1,0 +1,68 @@
+use std::{collections::BTreeSet, sync::Arc};
+
+use bytes::Bytes;
+use ipnet::IpNet;
+use rbacd_policy::{Catalog, Profile, Workload};
+use rbacd_xds::ResourceType;
+
+use crate::{Addresses, Delivery, Description, PlaneError, Proxy, Stale, Target};
+
+/// All that a proxy's configuration follows from.
+pub struct Inventory {
+    pub catalog: Catalog,
+    pub addresses: Addresses,
+    /// The Pod and Service addresses, once they are known.
+    pub cluster_ranges: Option<Arc<[IpNet]>>,
+    pub revocations: Revocations,
+}
+
+/// The CA's revocation lists. They are sent rather than named as a file, so they reach every proxy at once.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Revocations {
+    /// As PEM.
+    pub lists: Option<Arc<str>>,
+    /// Stands for the set of revoked certificates, unless that is empty.
+    pub digest: Option<u64>,
+}
+
+/// One kind of proxy. It serves one index, and is handed back only the descriptions and targets that it made.
+/// The methods that take a proxy or an inventory run under the index's lock, so they compile no policy.
+pub trait DataPlane: Send + Sync {
+    fn resource_types(&self) -> &'static [&'static ResourceType];
+
+    /// `metadata` is that of the xDS node, an encoded `google.protobuf.Struct`.
+    fn describe(&self, id: &str, metadata: &[u8]) -> Result<Box<dyn Description>, PlaneError>;
+
+    /// Why a proxy of this version is served nothing.
+    fn unsupported(&self, version: (u32, u32, u32)) -> Option<String>;
+
+    /// For a new stream. A proxy without a description may still hold something that must be locked down.
+    fn delivery(&self, description: Option<&dyn Description>) -> Box<dyn Delivery>;
+
+    /// Makes a resource's bytes unique without changing their meaning.
+    fn salted(&self, kind: &ResourceType, body: &[u8], salt: u64) -> Result<Bytes, PlaneError>;
+
+    /// Foresees the ports on which a change from one profile to another closes connections.
+    fn drained_ports(&self) -> fn(&Profile, &Profile) -> BTreeSet<Option<u16>>;
+
+    /// What a proxy that serves `workloads` should hold, or `None` while the inventory lacks something for it.
+    /// `alike` has just been given its target, for workloads that every policy and Service treats like these.
+    fn target(
+        &self,
+        inventory: &Inventory,
+        proxy: &Arc<Proxy>,
+        workloads: &[&Workload],
+        alike: Option<(&Proxy, &Arc<dyn Target>)>,
+    ) -> Option<Arc<dyn Target>>;
+
+    /// Keeps the proxy supplied with resources that it has asked for on demand, until it disconnects.
+    fn watch(&self, inventory: &Inventory, proxy: &Arc<Proxy>, names: &[Arc<str>]);
+
+    /// Supplies proxies with the endpoints that changed, and returns those that need another target for it.
+    fn refresh(&self, inventory: &Inventory, stale: &Stale) -> Vec<Arc<Proxy>>;
+
+    /// The proxy still gets targets, so that status can tell whether it is current.
+    fn disconnect(&self, proxy: &Proxy);
+
+    fn forget(&self, proxy: &Proxy);
+}
