@@ -4,6 +4,7 @@ pub mod diff;
 mod explain;
 mod lint;
 mod tables;
+pub mod text;
 
 pub use explain::{
     BadToken, Explanation, HeaderLines, Mismatch, NearMiss, Question, QuestionError, RequestSummary, Resource,

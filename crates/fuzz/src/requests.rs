@@ -8,8 +8,9 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 use rbacd_envoy::{EnvoyPlane, FILTER, LISTENER, NodeDescription, RESOURCE_TYPES};
-use rbacd_index::{Connection, Index, Options, Peer, Proxy, ProxyState};
+use rbacd_index::{Connection, Index, Options, Peer, Proxy};
 use rbacd_policy::{Change, Object};
+use rbacd_status::ProxyState;
 use rbacd_xds::{Interest, Request, Response, Version};
 use serde_json::json;
 

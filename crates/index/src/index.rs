@@ -196,7 +196,7 @@ impl Index {
         self.inventory.addresses.claims(address).any(|key| key.kind == Kind::Workload(WorkloadKind::Pod))
     }
 
-    pub(crate) fn was_deleted(&self, name: &Name) -> bool {
+    pub fn was_deleted(&self, name: &Name) -> bool {
         self.deletions.contains(name)
     }
 

@@ -8,25 +8,18 @@
 //! proxy's transport or a status reader first needs the bytes. Lock the index before a proxy, never after.
 
 mod addresses;
-mod draining;
-mod fleet;
 mod index;
-mod ledger;
 mod proxy;
-mod rollout;
 mod seam;
+mod shared;
 mod status;
 
 pub use addresses::{Addresses, Owner, Stale};
-pub use draining::Drain;
-pub use fleet::merge;
 pub use index::{Index, Options};
-pub use ledger::{Ledger, Tally};
 pub use proxy::{Connection, Peer, PeerIdentity, Proxy, Received};
-pub use rollout::{AbsentPod, DrainingProxy, Laggard, PolicyRollout, Rollout, Subject};
 pub use seam::{
     delivery::{Delivery, Target},
     node::{DecisionReader, Description, PlaneError, RefusedStream, STREAM_LOG, StreamJudge},
     plane::{DataPlane, Inventory, Revocations},
 };
-pub use status::{PolicyRevision, ProxyState, ProxyStatus, TypeStatus};
+pub use shared::{Applied, Edit, SharedIndex};

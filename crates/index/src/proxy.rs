@@ -7,10 +7,10 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
-use crate::PolicyRevision;
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::{Mutex, MutexGuard};
 use rbacd_policy::Name;
+use rbacd_status::PolicyRevision;
 use rbacd_xds::{Request, Resource, Response, SyncState, TooManyNames};
 
 use crate::{Delivery, Description, PlaneError, RefusedStream, Target};

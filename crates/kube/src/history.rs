@@ -26,6 +26,7 @@ pub enum HistoryError {
     Unusable(#[from] LogError),
 }
 
+#[derive(Clone)]
 pub struct HistoryStore {
     maps: Api<ConfigMap>,
     namespaces: Api<Namespace>,

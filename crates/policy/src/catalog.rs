@@ -46,13 +46,14 @@ pub(crate) struct Namespace {
     key_sources: OnceLock<Arc<BTreeSet<KeySource>>>,
 }
 
+/// A clone is a snapshot that shares everything. While one lives, an edit copies the namespace that it touches.
 #[derive(Clone, Debug, Default)]
 pub struct Catalog {
-    revision: String,
+    revision: Arc<str>,
     verdicts: Option<Verdicts>,
     mesh: Shared<MeshConfig>,
-    namespaces: BTreeMap<Arc<str>, Namespace>,
-    keys: HashMap<KeySource, Keys>,
+    namespaces: Arc<BTreeMap<Arc<str>, Arc<Namespace>>>,
+    keys: Arc<HashMap<KeySource, Keys>>,
     /// The namespaces that it was cut down to. `None` if it is whole.
     visible: Option<BTreeSet<String>>,
 }
@@ -60,7 +61,7 @@ pub struct Catalog {
 impl Catalog {
     /// An empty catalog that leaves out resources whose `istio.io/rev` label names another revision.
     pub fn new(revision: &str) -> Self {
-        Self { revision: revision.to_owned(), ..Self::default() }
+        Self { revision: revision.into(), ..Self::default() }
     }
 
     /// An unchanged object keeps its identity, and reaches nothing.
@@ -78,8 +79,8 @@ impl Catalog {
             }
             Change::Keys(source, keys) => {
                 let before = match &keys {
-                    Keys::Pending => self.keys.remove(&source),
-                    _ => self.keys.insert(source.clone(), keys.clone()),
+                    Keys::Pending => Arc::make_mut(&mut self.keys).remove(&source),
+                    _ => Arc::make_mut(&mut self.keys).insert(source.clone(), keys.clone()),
                 };
                 if before.unwrap_or(Keys::Pending) == keys { Reach::Nothing } else { self.users_of(&source) }
             }
@@ -102,7 +103,8 @@ impl Catalog {
     }
 
     fn set(&mut self, Key { kind, name }: Key, object: Option<Object>) -> Reach {
-        let space = self.namespaces.entry(name.namespace.clone()).or_default();
+        let namespaces = Arc::make_mut(&mut self.namespaces);
+        let space = Arc::make_mut(namespaces.entry(name.namespace.clone()).or_default());
         let own = name.name.clone();
         let changed = match (kind, object) {
             (_, Some(Object::AuthorizationPolicy(new))) => put(&mut space.policies, own, new),
@@ -122,7 +124,7 @@ impl Catalog {
             space.key_sources.take();
         }
         if space.is_empty() {
-            self.namespaces.remove(&name.namespace);
+            namespaces.remove(&name.namespace);
         }
         match kind {
             _ if !changed => Reach::Nothing,
@@ -165,7 +167,7 @@ impl Catalog {
     }
 
     pub(crate) fn namespace(&self, name: &str) -> Option<&Namespace> {
-        self.namespaces.get(name)
+        self.namespaces.get(name).map(|space| &**space)
     }
 
     pub(crate) fn keys(&self, namespace: &str, source: &KeySource) -> Keys {
@@ -217,8 +219,7 @@ impl Catalog {
         self.namespace(&name.namespace)?.policies.get(&name.name)
     }
 
-    /// `None` for any other kind too.
-    pub fn security_resource(&self, Key { kind, name }: &Key) -> Option<Object> {
+    pub fn object(&self, Key { kind, name }: &Key) -> Option<Object> {
         let (space, name) = (self.namespace(&name.namespace)?, &name.name);
         match kind {
             Kind::AuthorizationPolicy => space.policies.get(name).cloned().map(Object::AuthorizationPolicy),
@@ -226,7 +227,9 @@ impl Catalog {
             Kind::RequestAuthentication => {
                 space.request_authentications.get(name).cloned().map(Object::RequestAuthentication)
             }
-            Kind::Workload(_) | Kind::Service | Kind::ServiceEntry => None,
+            Kind::Workload(kind) => space.workloads.get(&(name.clone(), *kind)).cloned().map(Object::Workload),
+            Kind::Service => space.services.get(name).cloned().map(Object::Service),
+            Kind::ServiceEntry => space.service_entries.get(name).cloned().map(Object::ServiceEntry),
         }
     }
 
@@ -263,9 +266,15 @@ impl Catalog {
         if namespace == root {
             return self.clone();
         }
-        let mut part = self.within(&[namespace, root]);
-        if let Some(space) = part.namespaces.get_mut(root) {
-            space.workloads.clear();
+        self.under_root(&[namespace])
+    }
+
+    /// `within`, and with the root namespace's policies, which govern those namespaces too.
+    pub fn under_root(&self, namespaces: &[&str]) -> Self {
+        let root = self.mesh.root_namespace.as_str();
+        let mut part = self.within(&[namespaces, &[root]].concat());
+        if let Some(space) = Arc::make_mut(&mut part.namespaces).get_mut(root).filter(|_| !namespaces.contains(&root)) {
+            Arc::make_mut(space).workloads.clear();
         }
         part
     }
@@ -278,7 +287,7 @@ impl Catalog {
             revision: self.revision.clone(),
             verdicts: self.verdicts,
             mesh: self.mesh.clone(),
-            namespaces: own.map(|(name, space)| (name.clone(), space.clone())).collect(),
+            namespaces: Arc::new(own.map(|(name, space)| (name.clone(), space.clone())).collect()),
             keys: self.keys.clone(),
             visible: Some(namespaces.iter().map(|name| (*name).to_owned()).collect()),
         };
@@ -303,7 +312,7 @@ impl Catalog {
 
     /// The key sets that some rule needs fetched.
     pub fn key_sources(&self) -> BTreeSet<KeySource> {
-        self.namespaces.values().flat_map(Namespace::key_sources).cloned().collect()
+        self.namespaces.values().flat_map(|space| space.key_sources()).cloned().collect()
     }
 
     /// False for a rule's source only if the namespace has too many.

@@ -1,4 +1,4 @@
-//! The `rbacd` binary: flags, wiring and output.
+//! The `rbacd` binary: flags and output.
 
 mod client;
 mod commands;

@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+pub use rbacd_analysis::text::{counted, escape, is_unprintable};
 use serde::Serialize;
 
 /// The values of `-o`.
@@ -36,29 +37,8 @@ pub fn note(text: impl Display) {
     io::stderr().write_all(text.to_string().as_bytes()).ok();
 }
 
-/// Users' text as one line that cannot move the cursor, change colors or reverse what follows it.
-pub fn escape(text: &str) -> String {
-    let mut escaped = String::with_capacity(text.len());
-    for character in text.chars() {
-        match is_unprintable(character) {
-            true => escaped.extend(character.escape_default()),
-            false => escaped.push(character),
-        }
-    }
-    escaped
-}
-
-pub fn is_unprintable(character: char) -> bool {
-    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
 pub fn has_color(stream: &impl IsTerminal) -> bool {
     stream.is_terminal() && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
-}
-
-/// `1 error`, `2 errors`.
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 pub fn exit_code(found_fault: bool) -> ExitCode {

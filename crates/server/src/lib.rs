@@ -1,24 +1,25 @@
-//! ADS and the status API around the index.
+//! The transports: gRPC for proxies, HTTP for people and replicas, and the admission webhooks.
 
 mod access_log;
 mod ads;
-mod api;
-mod control;
-mod history;
+mod background;
+mod error;
+mod fleet;
+mod grpc;
+mod http;
+mod journal;
 mod metrics;
-mod policy_status;
-mod ranges;
+mod refusals;
 mod replicas;
-mod trust;
+mod view;
 mod webhooks;
 
 pub use ads::{TlsAdsOptions, serve_ads, serve_tls_ads};
-pub use api::{AGGREGATED_PREFIX, Access, REGISTRATION_ROUTE, TOKEN_HEADER, serve_tls_api};
-pub use api::{DecisionFilter, DecisionList, DryRunQuestion, Gathered, MAX_DECISIONS, SuggestQuestion};
-pub use api::{HistoryAnswer, HistoryQuestion, RollbackPlan};
-pub use api::{ProxyFilter, ProxyList, RolloutAnswer, RolloutQuestion, serve_api};
-pub use control::Control;
-pub use policy_status::write_policy_status;
-pub use ranges::discover_ranges;
-pub use replicas::{Unasked, join_replicas};
+pub use fleet::Fleet;
+pub use grpc::{Grpc, Streams};
+pub use http::{serve_api, serve_tls_api};
+pub use journal::Journal;
+pub use metrics::Metrics;
+pub use replicas::Replicas;
+pub use view::{Access, Backend};
 pub use webhooks::serve_webhooks;

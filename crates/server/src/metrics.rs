@@ -1,4 +1,4 @@
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use prometheus_client::{
     encoding::text::encode,
     metrics::{
@@ -9,12 +9,12 @@ use prometheus_client::{
     },
     registry::{Metric, Registry},
 };
-use rbacd_index::ProxyState;
-use rbacd_sources::{KeyState, SourceState};
+use rbacd_sources::{KeyFetcher, KeyState, SourceState};
+use rbacd_status::ProxyState;
 use rbacd_xds::ResourceType;
 use tonic::Status;
 
-use crate::Control;
+use crate::Fleet;
 
 type Label = [(&'static str, &'static str); 1];
 
@@ -48,7 +48,7 @@ impl Limit {
     }
 }
 
-pub(crate) struct Metrics {
+pub struct Metrics {
     registry: Mutex<Registry>,
     pushes: Family<Label, Counter>,
     rejections: Family<Label, Counter>,
@@ -110,20 +110,20 @@ impl Metrics {
         metrics
     }
 
-    pub fn refusals(&self, limit: Limit) -> Counter {
+    pub(crate) fn refusals(&self, limit: Limit) -> Counter {
         self.refusals.get_or_create(&[("limit", limit.word())]).clone()
     }
 
-    pub fn refuse(&self, limit: Limit, reason: impl ToString) -> Status {
+    pub(crate) fn refuse(&self, limit: Limit, reason: impl ToString) -> Status {
         self.refusals(limit).inc();
         Status::resource_exhausted(reason.to_string())
     }
 
-    pub fn count_push(&self, kind: &'static ResourceType) {
+    pub(crate) fn count_push(&self, kind: &'static ResourceType) {
         self.pushes.get_or_create(&of_type(kind)).inc();
     }
 
-    pub fn count_rejection(&self, kind: &'static ResourceType) {
+    pub(crate) fn count_rejection(&self, kind: &'static ResourceType) {
         self.rejections.get_or_create(&of_type(kind)).inc();
     }
 }
@@ -132,37 +132,30 @@ fn of_type(kind: &'static ResourceType) -> Label {
     [("type", kind.service)]
 }
 
-impl Control {
-    /// Adds a metric of another component. Its name gets the prefix `rbacd_`.
-    pub fn register_metric(&self, name: &str, help: &str, metric: impl Metric) {
-        self.metrics.registry.lock().register(name, help, metric);
+impl Metrics {
+    /// For the metrics of another part. Their names get the prefix `rbacd_`.
+    pub fn registry(&self) -> MutexGuard<'_, Registry> {
+        self.registry.lock()
     }
 
-    pub fn register_metrics_of(&self, ca: &rbacd_identity::CaMetrics) {
-        ca.register(&mut self.metrics.registry.lock());
-    }
-
-    pub(crate) fn metrics_text(&self) -> Result<String, std::fmt::Error> {
-        let (proxies, invalid) = {
-            let index = self.index.read();
-            (index.proxies(None), index.catalog().security_resources().filter(|(_, meta)| !meta.is_valid()).count())
-        };
+    pub(crate) fn text(&self, fleet: &Fleet, keys: &KeyFetcher) -> Result<String, std::fmt::Error> {
+        let proxies = fleet.index.read().proxies(None);
+        let invalid = fleet.index.catalog().security_resources().filter(|(_, meta)| !meta.is_valid()).count();
         let states: Vec<ProxyState> = proxies.iter().map(|proxy| proxy.state()).collect();
-        let metrics = &self.metrics;
         for state in ProxyState::ALL {
             let count = states.iter().filter(|each| **each == state).count();
-            metrics.proxies.get_or_create(&[("state", state.word())]).set(count as i64);
+            self.proxies.get_or_create(&[("state", state.word())]).set(count as i64);
         }
-        let is_healthy = self.source.get().is_some_and(|source| source.health().state == SourceState::Healthy);
-        metrics.source_healthy.set(is_healthy.into());
-        metrics.invalid_policies.set(invalid as i64);
+        let is_healthy = fleet.source.health().state == SourceState::Healthy;
+        self.source_healthy.set(is_healthy.into());
+        self.invalid_policies.set(invalid as i64);
         let failing =
-            self.keys.health().into_iter().filter(|keys| matches!(keys.state, KeyState::Stale | KeyState::Unavailable));
-        metrics.failing_key_sets.set(failing.count() as i64);
-        let evidence = self.evidence.lock();
-        metrics.dropped_reports.inc_by(evidence.dropped() - metrics.dropped_reports.get());
+            keys.health().into_iter().filter(|keys| matches!(keys.state, KeyState::Stale | KeyState::Unavailable));
+        self.failing_key_sets.set(failing.count() as i64);
+        let evidence = fleet.evidence.lock();
+        self.dropped_reports.inc_by(evidence.dropped() - self.dropped_reports.get());
         drop(evidence);
         let mut text = String::new();
-        encode(&mut text, &metrics.registry.lock()).map(|()| text)
+        encode(&mut text, &self.registry.lock()).map(|()| text)
     }
 }

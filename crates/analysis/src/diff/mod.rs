@@ -9,9 +9,11 @@ mod idle_rules;
 mod meaning;
 mod notices;
 mod opening;
+mod render;
 mod report;
 mod stand_ins;
 mod subjects;
+mod summary;
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -19,7 +21,9 @@ pub use access::{Access, Caller, Query, who_can};
 pub(crate) use idle_rules::{IdleRules, idle_rules};
 pub use opening::{Opening, find_closing, find_opening};
 use rbacd_policy::{Catalog, Profile};
+pub use render::{markdown, text};
 pub use report::{Change, Diff, Effect, Example, Notice, Unknown};
+pub use summary::explain_flags;
 
 use self::{changes::Findings, engine::Budget, notices::Notices, subjects::Subjects};
 

@@ -8,9 +8,9 @@ use std::{
 };
 
 use jiff::Timestamp;
-use rbacd_index::Drain;
 use rbacd_index::{Delivery, RefusedStream, Target};
 use rbacd_policy::Transport;
+use rbacd_status::Drain;
 use rbacd_xds::{Receipt, Request, Resource, ResourceType, Response, Stream, SyncState, TooManyNames};
 
 use super::{

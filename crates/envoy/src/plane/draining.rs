@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use rbacd_index::Drain;
 use rbacd_policy::Transport;
+use rbacd_status::Drain;
 
 use crate::{FilterName, Ports};
 

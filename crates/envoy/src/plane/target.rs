@@ -8,9 +8,9 @@ use std::{
 use envoy_types::pb::envoy::config::core::v3::TypedExtensionConfig;
 use parking_lot::Mutex;
 use prost::Message;
-use rbacd_index::PolicyRevision;
 use rbacd_index::Target;
 use rbacd_policy::{Excess, Keys, MAX_COMPILED_BYTES, MtlsMode, Profile};
+use rbacd_status::PolicyRevision;
 use rbacd_xds::Resource;
 
 use super::{

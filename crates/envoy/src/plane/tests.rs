@@ -4,9 +4,9 @@ use std::{
 };
 
 use jiff::{SignedDuration, Timestamp};
-use rbacd_index::ProxyState;
 use rbacd_index::{Connection, Index, Options, Peer, Proxy};
 use rbacd_policy::{Change, read_document};
+use rbacd_status::ProxyState;
 use rbacd_xds::{Interest, Request};
 use serde_json::{Value, json};
 

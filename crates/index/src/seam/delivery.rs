@@ -1,8 +1,8 @@
 use std::{any::Any, collections::BTreeSet, sync::Arc};
 
-use crate::{Drain, PolicyRevision};
 use jiff::Timestamp;
 use rbacd_policy::Excess;
+use rbacd_status::{Drain, PolicyRevision};
 use rbacd_xds::{Receipt, Request, Resource, ResourceType, Response, Stream, SyncState, TooManyNames};
 
 use crate::RefusedStream;

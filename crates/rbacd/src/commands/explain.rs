@@ -1,14 +1,15 @@
 use std::{collections::BTreeMap, net::IpAddr, process::ExitCode};
 
 use anyhow::Result;
-use rbacd_analysis::{Explanation, HeaderLines, Question, Token, explain};
+use rbacd_analysis::{HeaderLines, Question, Token, explain};
+use rbacd_api::{Client, routes};
 use rbacd_policy::Name;
 use rbacd_sources::Loaded;
 use reqwest::Url;
 use serde_json::{Map, Value};
 
 use crate::{
-    client::{Client, parse_url},
+    client::parse_url,
     diagnostics, explanation,
     input::Input,
     output::{self, Format},
@@ -113,7 +114,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let question = args.request.question();
     let (answer, has_errors) = match args.server {
         Some(url) => {
-            let answer: Explanation = Client::new(url)?.post("/v1/explain", &question).await?;
+            let answer = Client::new(url)?.ask(&routes::EXPLAIN, &question).await?;
             let loaded = Loaded { diagnostics: answer.diagnostics.clone(), ..Loaded::default() };
             diagnostics::report(&loaded);
             (answer, loaded.has_errors())

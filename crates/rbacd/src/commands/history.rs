@@ -1,8 +1,8 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
+use rbacd_api::{HistoryAnswer, HistoryQuestion, routes};
 use rbacd_history::Revision;
-use rbacd_server::{HistoryAnswer, HistoryQuestion};
 use serde_json::json;
 
 use crate::{
@@ -30,7 +30,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let question = HistoryQuestion { namespace: args.namespace, revision: args.show };
-    let answer: HistoryAnswer = args.server.connect().await?.get("/v1/history", &question).await?;
+    let answer = args.server.connect().await?.ask(&routes::HISTORY, &question).await?;
     answer.warnings.iter().for_each(|warning| output::note(format_args!("warning: {}\n", escape(warning))));
     match (&answer.manifests, args.output) {
         (Some(items), Format::Json) => output::print_json(&json!({"apiVersion": "v1", "kind": "List", "items": items})),

@@ -2,21 +2,18 @@ mod replicas;
 mod tls;
 mod webhooks;
 
-use std::{env, net::SocketAddr, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
+use std::{env, net::SocketAddr, path::PathBuf, process::ExitCode, time::Duration};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use clap::error::ErrorKind;
-use futures::{FutureExt, TryFutureExt};
 use ipnet::IpNet;
-use rbacd_index::Options;
-use rbacd_kube::{Cluster, ClusterWatch, HistoryStore, Reviews, key_store};
-use rbacd_server::{Access, Control, discover_ranges, join_replicas, serve_ads, serve_api, write_policy_status};
-use rbacd_sources::{FileWatch, KeyStore, install_crypto_provider};
+use rbacd_kube::Cluster;
+use rbacd_runtime::{InvalidInput, Kubernetes, Options};
+use rbacd_sources::install_crypto_provider;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     net::{TcpListener, TcpSocket},
     signal::unix::{SignalKind, signal},
-    task::JoinSet,
 };
 use tokio_util::sync::CancellationToken;
 
@@ -95,55 +92,12 @@ fn raise_open_file_limit() {
 async fn serve(args: Args) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let stop = CancellationToken::new();
-    let options = Options {
-        revision: args.input.revision.clone(),
-        accept_described_workloads: !args.input.kube,
-        retention: args.disconnected_retention.try_into()?,
-    };
-    let control = Control::start(options, std::sync::Arc::new(rbacd_envoy::EnvoyPlane::default()), stop.clone());
-    let kube = if args.input.kube { Some(Cluster::infer().await?) } else { None };
-    control.set_access(match &kube {
-        _ if args.insecure => Access::Open,
-        Some(cluster) => Access::Kubernetes(Reviews::new(cluster)),
-        None => Access::LoopbackOnly,
+    let started = rbacd_runtime::start(args.options().await?, &stop).inspect_err(|InvalidInput(diagnostics)| {
+        for found in diagnostics.iter().filter(|found| found.is_error()) {
+            tracing::error!("{}", output::escape(&found.to_string()));
+        }
     });
-    if let Some(cluster) = kube.clone().filter(|_| !args.no_history) {
-        control.keep_history(HistoryStore::new(&cluster, &args.namespace), super::diff::text);
-    }
-    match (&kube, args.state_dir.clone().or_else(default_state_dir)) {
-        (Some(cluster), _) => control.keep_keys(key_store(cluster, &args.namespace)),
-        (None, Some(folder)) => control.keep_keys(KeyStore::in_folder(folder)),
-        (None, None) => tracing::warn!("fetched JWT keys will not survive a restart; name a folder with --state-dir"),
-    }
-    start_source(&args, kube.clone(), &control, &stop)?;
-    match &kube {
-        Some(cluster) if args.cluster_ranges.is_empty() => {
-            _ = tokio::spawn(discover_ranges(control.clone(), cluster.clone()))
-        }
-        _ => control.set_cluster_ranges(&args.cluster_ranges),
-    }
-
-    let mut servers: JoinSet<Result<()>> = JoinSet::new();
-    let (ads, api) = (listen(args.xds_addr, "--xds-addr")?, listen(args.http_addr, "--http-addr")?);
-    tracing::info!(xds = %ads.local_addr()?, http = %api.local_addr()?, "listening");
-    let mut plaintext_ads = serve_ads(control.clone(), ads).err_into().boxed();
-    if let Some(cluster) = &kube {
-        let (name, (address, tls_api)) =
-            (args.replicas.name(api.local_addr()?), args.replicas.bind(api.local_addr()?)?);
-        if let Some(serving) =
-            args.tls.bind(cluster, &args.namespace, &args.input.revision, tls_api, &control, &stop)?
-        {
-            servers.spawn(serving);
-            // Served before the CA is loaded, a proxy would be told to drop its revocation lists.
-            let (control, stop) = (control.clone(), stop.clone());
-            let ready = stop.run_until_cancelled_owned(async move { control.until_ready().await });
-            plaintext_ads = ready.then(|_| plaintext_ads).boxed();
-        }
-        servers.spawn(join_replicas(control.clone(), cluster, &args.namespace, name, address).map(Ok));
-    }
-    servers.spawn(plaintext_ads);
-    servers.spawn(serve_api(control.clone(), api).err_into());
-
+    let mut servers = started?.servers;
     tokio::select! {
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
@@ -155,29 +109,39 @@ async fn serve(args: Args) -> Result<()> {
     Ok(())
 }
 
+impl Args {
+    async fn options(self) -> Result<Options> {
+        let Self { input: flags, insecure, cluster_ranges, .. } = self;
+        let (ads, api) = (listen(self.xds_addr, "--xds-addr")?, listen(self.http_addr, "--http-addr")?);
+        let (revision, http_addr) = (flags.revision.clone(), api.local_addr()?);
+        tracing::info!(xds = %ads.local_addr()?, http = %http_addr, "listening");
+        let input = if flags.kube {
+            let (address, tls_api) = self.replicas.bind(http_addr)?;
+            rbacd_runtime::Input::Kubernetes(Box::new(Kubernetes {
+                cluster: Cluster::infer().await?,
+                source: flags.kube_options(),
+                namespace: self.namespace,
+                keeps_history: !self.no_history,
+                replica_name: self.replicas.name(http_addr),
+                address,
+                tls: self.tls.bind(&revision, tls_api, address)?,
+            }))
+        } else {
+            let state_dir = self.state_dir.or_else(default_state_dir);
+            if state_dir.is_none() {
+                tracing::warn!("fetched JWT keys will not survive a restart; name a folder with --state-dir");
+            }
+            rbacd_runtime::Input::Files { paths: flags.files, mesh_config: flags.mesh_config, state_dir }
+        };
+        let retention = self.disconnected_retention.try_into()?;
+        Ok(Options { input, revision, retention, insecure, cluster_ranges, ads, api })
+    }
+}
+
 fn default_state_dir() -> Option<PathBuf> {
     let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let base = absolute("XDG_STATE_HOME").or_else(|| Some(env::home_dir()?.join(".local/state")))?;
     Some(base.join("rbacd"))
-}
-
-fn start_source(args: &Args, kube: Option<Cluster>, control: &Arc<Control>, stop: &CancellationToken) -> Result<()> {
-    let (input, sink, stop) = (&args.input, control.sink(), stop.clone());
-    let source = match kube {
-        Some(cluster) => ClusterWatch::start(&cluster, input.kube_options(), sink, stop).map(|source| {
-            tokio::spawn(write_policy_status(control.clone(), source.statuses.clone()));
-            control.set_source(source);
-        }),
-        None => FileWatch::start(input.files.clone(), input.mesh_config.clone(), sink, stop)
-            .map(|source| control.set_source(source)),
-    };
-    if let Err(diagnostics) = source {
-        for found in diagnostics.iter().filter(|found| found.is_error()) {
-            tracing::error!("{}", output::escape(&found.to_string()));
-        }
-        bail!("not starting, because the input has errors; `rbacd validate` shows them in place");
-    }
-    Ok(())
 }
 
 fn listen(address: SocketAddr, flag: &str) -> Result<TcpListener> {

@@ -2,12 +2,10 @@ use std::{fmt::Write, process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use jiff::Timestamp;
-use rbacd_index::{DrainingProxy, ProxyState, ProxyStatus};
+use rbacd_api::{ProxyFilter, ProxyList, routes};
 use rbacd_policy::Name;
-use rbacd_server::{ProxyFilter, ProxyList};
 use rbacd_sources::{KeyState, SourceState};
-use serde::Deserialize;
-use serde_json::Value;
+use rbacd_status::{DrainingProxy, ProxyState, ProxyStatus};
 
 use crate::{
     client::Server,
@@ -45,24 +43,19 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let client = args.server.connect().await?;
     let filter =
         ProxyFilter { namespace: args.namespace, workload: args.workload, state: args.state, policy: args.policy };
-    if args.output == Format::Text && !args.watch {
-        // A large fleet is read several times faster without the untyped copy.
-        output::print(describe(&client.get("/v1/proxies", &filter).await?)?)?;
-        return Ok(ExitCode::SUCCESS);
-    }
-    let show = |body: &Value| match args.output {
-        Format::Text => output::print(describe(&ProxyList::deserialize(body)?)?),
-        Format::Json if args.watch => output::print(format_args!("{body}\n")),
-        Format::Json => output::print_json(body),
+    let show = |list: &ProxyList| match args.output {
+        Format::Text => output::print(describe(list)?),
+        Format::Json if args.watch => output::print(serde_json::to_string(list)? + "\n"),
+        Format::Json => output::print_json(list),
     };
-    let mut last: Result<Value, String> = Ok(client.get("/v1/proxies", &filter).await?);
+    let mut last = Ok(client.ask(&routes::PROXIES, &filter).await?);
     last.iter().try_for_each(show)?;
     if !args.watch {
         return Ok(ExitCode::SUCCESS);
     }
     loop {
         tokio::time::sleep(WATCH_INTERVAL).await;
-        let next = client.get("/v1/proxies", &filter).await.map_err(|error| format!("{error:#}"));
+        let next = client.ask(&routes::PROXIES, &filter).await.map_err(|error| format!("{error:#}"));
         match &next {
             _ if next == last => {}
             Ok(body) if args.output == Format::Text => output::print("\n").and_then(|()| show(body))?,

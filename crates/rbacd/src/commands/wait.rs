@@ -5,13 +5,13 @@ use std::{
 };
 
 use anyhow::Result;
-use rbacd_index::{PolicyRollout, Rollout};
+use rbacd_api::{Client, RolloutAnswer, RolloutQuestion, routes};
 use rbacd_policy::Name;
-use rbacd_server::{RolloutAnswer, RolloutQuestion};
+use rbacd_status::{PolicyRollout, Rollout};
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    client::{Client, Server},
+    client::Server,
     output::{self, Format, escape},
 };
 
@@ -77,7 +77,7 @@ pub async fn await_rollout(client: &Client, mut question: RolloutQuestion, patie
         let left = patience.saturating_sub(started.elapsed());
         question.timeout_ms = left.as_millis().try_into().unwrap_or(u64::MAX);
         let unavailable = |reason: String| RolloutAnswer { rollout: Rollout::default(), unavailable: Some(reason) };
-        let answer = match timeout(left.saturating_add(ANSWER_GRACE), client.post("/v1/rollout", &question)).await {
+        let answer = match timeout(left.saturating_add(ANSWER_GRACE), client.ask(&routes::ROLLOUT, &question)).await {
             Ok(Ok(answer)) => answer,
             Ok(Err(error)) => unavailable(format!("{error:#}")),
             Err(_) => unavailable("rbacd did not answer".to_owned()),
@@ -121,6 +121,9 @@ fn summary(&PolicyRollout { ref name, deleted, affected, enforced, done, .. }: &
         Some(name) if deleted => format!("timed out: {name} is deleted, but these proxies may still enforce it"),
         Some(name) if affected == 0 => format!("timed out: {name} reaches no proxy; check its namespace and selector"),
         Some(name) if done => format!("{name} is enforced by {share}"),
+        Some(name) if enforced == affected => {
+            format!("timed out: {name} is enforced by {share}, but not all are current")
+        }
         Some(name) => format!("timed out: {name} is enforced by only {share}"),
     }
 }

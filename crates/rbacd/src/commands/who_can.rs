@@ -1,6 +1,7 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
+use rbacd_analysis::diff::explain_flags;
 use rbacd_analysis::{
     diff::{Access, Caller, DEFAULT_BUDGET, Query, who_can},
     find_workload, notes_on_port,
@@ -8,7 +9,6 @@ use rbacd_analysis::{
 use rbacd_policy::{Catalog, Name, PathNormalization, Verdicts, Workload, normalize_path};
 use serde_json::json;
 
-use super::diff::explain_flags;
 use crate::{
     diagnostics,
     input::Input,

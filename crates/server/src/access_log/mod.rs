@@ -13,6 +13,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use pb::access_log_service_server::{AccessLogService, AccessLogServiceServer};
 use prost::Message;
+use rbacd_api::Sender;
 use rbacd_index::{DecisionReader, Description, Peer, STREAM_LOG};
 use rbacd_policy::{Profile, Transport, Workload};
 use revocation::Revocation;
@@ -21,9 +22,8 @@ use tonic::{Code, Request, Response, Status, Streaming};
 use turns::Turns;
 
 use crate::{
-    Control,
+    Grpc,
     ads::{Admission, FIRST_MESSAGE_TIMEOUT, pb::Node},
-    api::Sender,
     metrics::Limit,
 };
 
@@ -31,13 +31,13 @@ use crate::{
 const MAX_MESSAGE_BYTES: usize = 1 << 20;
 
 pub(crate) struct AccessLogs {
-    control: Arc<Control>,
+    grpc: Arc<Grpc>,
     admission: Admission,
     turns: Turns,
 }
 
-pub(crate) fn service(control: Arc<Control>, admission: Admission) -> AccessLogServiceServer<AccessLogs> {
-    let logs = AccessLogs { control, admission, turns: Turns::default() };
+pub(crate) fn service(grpc: Arc<Grpc>, admission: Admission) -> AccessLogServiceServer<AccessLogs> {
+    let logs = AccessLogs { grpc, admission, turns: Turns::default() };
     AccessLogServiceServer::new(logs).max_decoding_message_size(MAX_MESSAGE_BYTES)
 }
 
@@ -48,11 +48,11 @@ impl AccessLogService for AccessLogs {
         request: Request<Streaming<pb::StreamAccessLogsMessage>>,
     ) -> Result<Response<pb::StreamAccessLogsResponse>, Status> {
         let peer = self.admission.peer(&request)?;
-        let _permit = self.admission.permit(&peer, &self.control.metrics)?;
-        let ended = self.control.stop.run_until_cancelled(self.listen(peer, request.into_inner())).await;
+        let _permit = self.admission.permit(&peer, &self.grpc.metrics)?;
+        let ended = self.grpc.stop.run_until_cancelled(self.listen(peer, request.into_inner())).await;
         ended.ok_or_else(|| Status::unavailable("rbacd is shutting down"))?.map_err(|status| match status.code() {
             // tonic's code for a message past its limit.
-            Code::OutOfRange => self.control.metrics.refuse(Limit::AccessLogSize, status.message()),
+            Code::OutOfRange => self.grpc.metrics.refuse(Limit::AccessLogSize, status.message()),
             _ => status,
         })?;
         Ok(Response::new(pb::StreamAccessLogsResponse {}))
@@ -67,17 +67,17 @@ impl AccessLogs {
         let identifier = first.identifier.take().ok_or_else(|| Status::invalid_argument("the stream has no node"))?;
         let Node { id, metadata, .. } =
             Node::decode(identifier.node).map_err(|error| Status::invalid_argument(error.to_string()))?;
-        let plane = self.control.index.read().plane().clone();
+        let plane = self.grpc.fleet.index.read().plane().clone();
         let node = &*plane.describe(&id, &metadata).map_err(|error| Status::invalid_argument(error.to_string()))?;
         drop(metadata);
 
-        let mut changes = self.control.changes.subscribe();
+        let mut changes = self.grpc.fleet.index.batches();
         // Envoy holds its entries back meanwhile. It cannot fail while `self` holds the sender.
         let _ = changes.wait_for(|batches| *batches > 0).await;
         if identifier.log_name == STREAM_LOG {
             let host = peer.address.map(|address| address.ip());
             let sender = Sender { workload: node.workload().clone(), id, host };
-            let revocation = Revocation { control: &self.control, turns: &self.turns, sender, node };
+            let revocation = Revocation { grpc: &self.grpc, turns: &self.turns, sender, node };
             return revocation.follow(|| Ok(self.profile(node, &peer)?.0), next, messages).await;
         }
         let (mut reader, mut workload) = self.reader(node, &peer)?;
@@ -103,7 +103,7 @@ impl AccessLogs {
 
     /// A proxy reports for the workload whose policies it would be served, and for no other.
     fn profile(&self, node: &dyn Description, peer: &Peer) -> Result<(Profile, Workload), Status> {
-        let index = self.control.index.read();
+        let index = self.grpc.fleet.index.read();
         let workload =
             index.workload_of(node).ok_or_else(|| Status::permission_denied("no such workload is served"))?;
         self.admission.check_account(peer, &workload)?;
@@ -111,7 +111,7 @@ impl AccessLogs {
     }
 
     fn record(&self, reader: &dyn DecisionReader, workload: &Workload, transport: Transport, entries: &pb::Entries) {
-        let (store, now) = (&self.control.evidence, Timestamp::now());
+        let (store, now) = (&self.grpc.fleet.evidence, Timestamp::now());
         let admitted = store.lock().admit(workload, entries.log_entry.len(), now);
         let read = entries.log_entry.iter().take(admitted).filter_map(|entry| reader.read(transport, entry.clone()));
         let reports: Vec<_> = read.collect();
@@ -120,6 +120,6 @@ impl AccessLogs {
         for (sighting, is_repeat) in reports {
             store.record(workload, sighting, is_repeat, now);
         }
-        self.control.metrics.reports.inc_by(entries.log_entry.len() as u64);
+        self.grpc.metrics.reports.inc_by(entries.log_entry.len() as u64);
     }
 }

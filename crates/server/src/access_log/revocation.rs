@@ -7,16 +7,14 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use rbacd_api::Sender;
 use rbacd_index::{Description, RefusedStream, StreamJudge};
 use rbacd_policy::Profile;
 use tokio::{sync::Notify, time::sleep};
 use tonic::{Status, Streaming};
 
 use super::{pb, turns::Turns};
-use crate::{
-    Control,
-    api::{Sender, end_streams, may_reach},
-};
+use crate::Grpc;
 
 const TURN: Duration = Duration::from_millis(20);
 /// Many streams of one chain are refused together, and one word to the other replicas is enough.
@@ -50,7 +48,7 @@ impl Refused {
 }
 
 pub(super) struct Revocation<'a> {
-    pub control: &'a Arc<Control>,
+    pub grpc: &'a Arc<Grpc>,
     pub turns: &'a Turns,
     pub sender: Sender,
     pub node: &'a dyn Description,
@@ -67,7 +65,7 @@ impl Revocation<'_> {
         let refused = Refused::default();
         let judging = async {
             let (mut next, mut last_judge) = (first, None::<Box<dyn StreamJudge>>);
-            while let Some(message) = next.filter(|_| may_reach(self.control, &self.sender)) {
+            while let Some(message) = next.filter(|_| self.grpc.fleet.may_reach(&self.sender)) {
                 let profile = current_profile()?;
                 let judge = last_judge.filter(|judge| *judge.profile() == profile);
                 let judge = judge.unwrap_or_else(|| self.node.stream_judge(profile));
@@ -77,7 +75,7 @@ impl Revocation<'_> {
             Ok(())
         };
         let telling = async {
-            while end_streams(self.control, &self.sender, refused.take().await).await {
+            while self.grpc.fleet.end_streams(&self.sender, refused.take().await).await {
                 sleep(PAUSE_AFTER_TELLING).await;
             }
         };

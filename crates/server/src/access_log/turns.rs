@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Mutex as Queue, Semaphore};
 use tonic::Status;
 
-use crate::api::off_thread;
+use crate::background::off_thread;
 
 pub(super) struct Turns {
     namespaces: Mutex<HashMap<Arc<str>, Weak<Queue<()>>>>,

@@ -29,13 +29,13 @@ use tonic::{Request, Status, body::Body, server::NamedService};
 use tower::Service;
 use wire::Wire;
 
-use crate::{Control, metrics::Limit};
+use crate::{Grpc, metrics::Limit};
 
 pub(crate) const FIRST_MESSAGE_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 struct Ads {
-    control: Arc<Control>,
+    grpc: Arc<Grpc>,
     admission: Admission,
 }
 
@@ -66,10 +66,10 @@ impl Ads {
     /// The stream runs only while the transport polls it, so a proxy that does not read has nothing queued for it.
     fn open<R: Wire>(&self, request: Request<Body>) -> Result<http::Response<Body>, Status> {
         let peer = self.admission.peer(&request)?;
-        let permit = self.admission.permit(&peer, &self.control.metrics)?;
-        let (control, admission) = (self.control.clone(), self.admission.clone());
-        let plane = control.index.read().plane().clone();
-        let mut requests = Requests::new(request.into_inner(), control.metrics.refusals(Limit::AdsRequestSize));
+        let permit = self.admission.permit(&peer, &self.grpc.metrics)?;
+        let (grpc, admission) = (self.grpc.clone(), self.admission.clone());
+        let plane = grpc.fleet.index.read().plane().clone();
+        let mut requests = Requests::new(request.into_inner(), grpc.metrics.refusals(Limit::AdsRequestSize));
         Ok(framing::response(async_stream::try_stream! {
             let _permit = permit;
             let first = timeout(FIRST_MESSAGE_TIMEOUT, requests.next::<R>()).await.map_err(|_| Status::deadline_exceeded("no request came"))?;
@@ -77,7 +77,7 @@ impl Ads {
             let node = first.take_node().ok_or_else(|| Status::invalid_argument("the first request has no node"))?;
             let (address, connection) = (peer.address, wire::connection(&*plane, node, R::IS_DELTA, peer));
             admission.check_namespace(&connection)?;
-            let session = Session::start(control, plane, connection);
+            let session = Session::start(grpc, plane, connection);
             admission.count_impostor(&session.proxy, address);
             session.receive(first).await?;
             while let Some(response) = session.next_response::<R>(&mut requests).await? {

@@ -18,7 +18,7 @@ use super::{
     framing::Requests,
     wire::{self, Wire},
 };
-use crate::{Control, metrics::Limit};
+use crate::{Grpc, metrics::Limit};
 
 /// Very large configurations take turns on half the cores, so that they delay only each other.
 static HEAVY_TURNS: LazyLock<Semaphore> =
@@ -26,7 +26,7 @@ static HEAVY_TURNS: LazyLock<Semaphore> =
 
 /// Marks its proxy as disconnected however the stream ends.
 pub struct Session {
-    control: Arc<Control>,
+    grpc: Arc<Grpc>,
     plane: Arc<dyn DataPlane>,
     pub proxy: Arc<Proxy>,
     number: u64,
@@ -34,15 +34,15 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn start(control: Arc<Control>, plane: Arc<dyn DataPlane>, connection: Connection) -> Self {
-        let proxy = control.index.write().connect(connection, Timestamp::now());
+    pub fn start(grpc: Arc<Grpc>, plane: Arc<dyn DataPlane>, connection: Connection) -> Self {
+        let proxy = grpc.fleet.index.write().connect(connection, Timestamp::now());
         match proxy.refusal() {
             Some(reason) => tracing::warn!(proxy = proxy.id(), reason, "a proxy connected that is not served"),
             None => tracing::debug!(proxy = proxy.id(), "a proxy connected"),
         }
-        control.journal.mark(proxy.workload());
-        let end = control.stop.child_token();
-        Self { number: control.streams.add(end.clone()), end, control, plane, proxy }
+        grpc.fleet.journal.mark(proxy.workload());
+        let end = grpc.stop.child_token();
+        Self { number: grpc.streams.add(end.clone()), end, grpc, plane, proxy }
     }
 
     /// `None` once the proxy has closed its side.
@@ -57,7 +57,7 @@ impl Session {
                 response = self.response() => {
                     let response = response?;
                     if !response.resources.is_empty() || !response.removed.is_empty() {
-                        self.control.metrics.count_push(response.kind);
+                        self.grpc.metrics.count_push(response.kind);
                     }
                     return wire::salted(&*self.plane, response).map(Some);
                 }
@@ -72,13 +72,13 @@ impl Session {
         let kind = request.kind;
         let receive = |proxy: &Proxy| proxy.receive(request, Timestamp::now());
         let received = if self.proxy.is_heavy() { self.in_turn(receive).await? } else { receive(&self.proxy) };
-        let received = received.map_err(|error| self.control.metrics.refuse(Limit::Subscriptions, error))?;
+        let received = received.map_err(|error| self.grpc.metrics.refuse(Limit::Subscriptions, error))?;
         if !received.unsupplied.is_empty() {
-            self.control.index.write().watch(&self.proxy, &received.unsupplied);
+            self.grpc.fleet.index.write().watch(&self.proxy, &received.unsupplied);
         }
-        self.control.journal.mark(self.proxy.workload());
+        self.grpc.fleet.journal.mark(self.proxy.workload());
         if let Some(reason) = received.nack {
-            self.control.metrics.count_rejection(kind);
+            self.grpc.metrics.count_rejection(kind);
             tracing::warn!(
                 proxy = self.proxy.id(),
                 r#type = kind.service,
@@ -87,7 +87,7 @@ impl Session {
             );
         }
         if let Some(delay) = received.caught_up_after {
-            self.control.metrics.change_to_ack.observe(delay.as_secs_f64());
+            self.grpc.metrics.change_to_ack.observe(delay.as_secs_f64());
         }
         Ok(())
     }
@@ -118,9 +118,9 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        self.control.index.write().disconnect(&self.proxy, Timestamp::now());
-        self.control.streams.remove(self.number);
-        self.control.journal.mark_departure(self.proxy.workload());
+        self.grpc.fleet.index.write().disconnect(&self.proxy, Timestamp::now());
+        self.grpc.streams.remove(self.number);
+        self.grpc.fleet.journal.mark_departure(self.proxy.workload());
         tracing::debug!(proxy = self.proxy.id(), "a proxy disconnected");
     }
 }

@@ -19,7 +19,7 @@ use rbacd_identity::{TlsListener, TlsPeer};
 use rbacd_mesh::inject::Injector;
 use serde_json::json;
 
-use crate::Control;
+use crate::Backend;
 use outcomes::Outcomes;
 use validate::Validator;
 
@@ -29,9 +29,9 @@ const LARGEST_REVIEW: usize = 8 << 20;
 type Request = AdmissionRequest<DynamicObject>;
 type Review = Json<AdmissionReview<DynamicObject>>;
 
-pub async fn serve_webhooks(control: Arc<Control>, listener: TlsListener, injector: Injector) -> io::Result<()> {
-    let stop = control.stop.clone();
-    let [injections, validations] = Outcomes::register(&control, ["inject", "validate"]);
+pub async fn serve_webhooks(backend: Arc<Backend>, listener: TlsListener, injector: Injector) -> io::Result<()> {
+    let stop = backend.stop.clone();
+    let [injections, validations] = Outcomes::register(&backend.metrics, ["inject", "validate"]);
     let inject = async |State((injector, injections)): State<(Arc<Injector>, Outcomes)>, review| {
         answer(&injections, review, async |request| inject(&injector, &request)).await
     };
@@ -42,7 +42,7 @@ pub async fn serve_webhooks(control: Arc<Control>, listener: TlsListener, inject
     };
     let routes = Router::new()
         .route("/inject", post(inject).with_state((Arc::new(injector), injections)))
-        .route("/validate", post(validate).with_state((Arc::new(Validator::new(control)), validations)))
+        .route("/validate", post(validate).with_state((Arc::new(Validator::new(backend)), validations)))
         .layer(DefaultBodyLimit::max(LARGEST_REVIEW))
         .into_make_service_with_connect_info::<TlsPeer>();
     axum::serve(listener, routes).with_graceful_shutdown(stop.cancelled_owned()).await

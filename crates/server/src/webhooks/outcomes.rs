@@ -1,6 +1,6 @@
 use prometheus_client::metrics::{counter::Counter, family::Family};
 
-use crate::Control;
+use crate::Metrics;
 
 /// What became of one webhook's requests.
 #[derive(Clone)]
@@ -12,9 +12,9 @@ pub(super) struct Outcomes {
 }
 
 impl Outcomes {
-    pub fn register<const N: usize>(control: &Control, webhooks: [&'static str; N]) -> [Self; N] {
+    pub fn register<const N: usize>(metrics: &Metrics, webhooks: [&'static str; N]) -> [Self; N] {
         let family = Family::<[(&str, &str); 2], Counter>::default();
-        control.register_metric("webhook_requests", "Calls of the admission webhooks", family.clone());
+        metrics.registry().register("webhook_requests", "Calls of the admission webhooks", family.clone());
         webhooks.map(|webhook| {
             let counter = |outcome| family.get_or_create(&[("webhook", webhook), ("outcome", outcome)]).clone();
             let [allowed, denied, too_large, malformed] = ["allowed", "denied", "too_large", "malformed"].map(counter);

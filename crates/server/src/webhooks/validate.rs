@@ -9,7 +9,7 @@ use serde_json::json;
 use tokio::{sync::Semaphore, task::spawn_blocking, time::timeout};
 
 use super::Request;
-use crate::{Access, Control};
+use crate::{Access, Backend};
 
 /// Lints only advise. They may neither use up the API server's ten seconds nor take the processors from pushes.
 const LINT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -18,13 +18,13 @@ const CONCURRENT_LINTS: usize = 2;
 const MOST_FINDINGS: usize = 20;
 
 pub(super) struct Validator {
-    control: Arc<Control>,
+    backend: Arc<Backend>,
     turns: Arc<Semaphore>,
 }
 
 impl Validator {
-    pub fn new(control: Arc<Control>) -> Self {
-        Self { control, turns: Arc::new(Semaphore::new(CONCURRENT_LINTS)) }
+    pub fn new(backend: Arc<Backend>) -> Self {
+        Self { backend, turns: Arc::new(Semaphore::new(CONCURRENT_LINTS)) }
     }
 
     pub async fn review(&self, request: &Request, caller: IpAddr) -> AdmissionResponse {
@@ -52,17 +52,17 @@ impl Validator {
     async fn lint(&self, object: Object, request: &Request, caller: IpAddr) -> Option<Vec<Diagnostic>> {
         let namespace = object.key().name.namespace;
         // The API server shows no credentials, and a Pod that calls this port itself could pose as anyone.
-        let readable = if self.control.index.read().is_pod_address(caller.to_canonical()) {
+        let readable = if self.backend.fleet.index.read().is_pod_address(caller.to_canonical()) {
             Readable::Nothing
         } else if self.sees_all(request).await {
             Readable::Everything
         } else {
             Readable::OwnNamespace
         };
-        let (turn, control) = (self.turns.clone().acquire_owned().await.ok()?, self.control.clone());
+        let turn = self.turns.clone().acquire_owned().await.ok()?;
+        let catalog = self.backend.fleet.index.catalog();
         let work = move || {
             let _turn = turn;
-            let catalog = control.index.read().catalog().clone();
             match readable {
                 Readable::Everything => validate_resource(&catalog, &object),
                 Readable::OwnNamespace => validate_resource_within(&catalog, &[&namespace], &object),
@@ -73,12 +73,12 @@ impl Validator {
     }
 
     async fn sees_all(&self, request: &Request) -> bool {
-        match self.control.access.get() {
-            Some(Access::Open) => true,
-            Some(Access::Kubernetes(reviews)) => {
+        match &self.backend.access {
+            Access::Open => true,
+            Access::Kubernetes(reviews) => {
                 matches!(timeout(REVIEW_TIMEOUT, reviews.sees_all(request.user_info.clone())).await, Ok(Ok(true)))
             }
-            Some(Access::LoopbackOnly) | None => false,
+            Access::LoopbackOnly => false,
         }
     }
 }

@@ -11,7 +11,7 @@ use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
     mem::{replace, take},
     pin::pin,
-    sync::{Arc, OnceLock},
+    sync::Arc,
     time::Duration,
 };
 
@@ -96,7 +96,7 @@ struct Inner {
     downloader: Downloader,
     schedule: Schedule,
     slots: Mutex<BTreeMap<KeySource, Slot>>,
-    store: OnceLock<KeyStore>,
+    store: Option<KeyStore>,
     /// The names in `store` of the sources that were dropped since the last sweep.
     dropped: Mutex<HashSet<String>>,
     /// Filled under the lock on `slots`, so the sink learns of each source in the order of events.
@@ -114,12 +114,13 @@ struct Slot {
 }
 
 impl KeyFetcher {
-    /// Its tasks run on the current Tokio runtime, whichever thread calls `want`.
-    pub fn new(sink: Sink, stop: CancellationToken) -> Self {
-        Self::with(Guard::default(), SCHEDULE, sink, stop)
+    /// Its tasks run on the current Tokio runtime, whichever thread calls `want`. The last good keys are kept in
+    /// `store`, and taken from there when a fetch fails.
+    pub fn new(sink: Sink, store: Option<KeyStore>, stop: CancellationToken) -> Self {
+        Self::with(Guard::default(), SCHEDULE, sink, store, stop)
     }
 
-    fn with(guard: Guard, schedule: Schedule, sink: Sink, stop: CancellationToken) -> Self {
+    fn with(guard: Guard, schedule: Schedule, sink: Sink, store: Option<KeyStore>, stop: CancellationToken) -> Self {
         let (outbox, mut queued) = mpsc::unbounded_channel();
         tokio::spawn(stop.clone().run_until_cancelled_owned(async move {
             let mut changes = Vec::new();
@@ -128,15 +129,11 @@ impl KeyFetcher {
             }
         }));
         let (downloader, runtime) = (Downloader::new(guard), Handle::current());
-        let (slots, store, dropped) = Default::default();
-        Self(Arc::new(Inner { downloader, schedule, slots, store, dropped, outbox, runtime, stop }))
-    }
-
-    /// Keeps the last good keys in `store`, and takes them from there when a fetch fails. Only the first call counts.
-    pub fn use_store(&self, store: KeyStore) {
-        if self.0.store.set(store).is_ok() {
-            self.0.runtime.spawn(self.0.stop.clone().run_until_cancelled_owned(self.0.clone().sweep()));
-        }
+        let (slots, dropped) = Default::default();
+        let inner =
+            Arc::new(Inner { downloader, schedule, slots, store, dropped, outbox, runtime, stop: stop.clone() });
+        tokio::spawn(stop.run_until_cancelled_owned(inner.clone().sweep()));
+        Self(inner)
     }
 
     /// Sets the sources that are needed now. It neither blocks nor calls the sink, so a sink may call it.
@@ -147,7 +144,7 @@ impl KeyFetcher {
         let mut slots = self.0.slots.lock();
         for (source, slot) in slots.extract_if(.., |source, _| !sources.contains(source)) {
             slot.dropped.cancel();
-            self.0.dropped.lock().extend(self.0.store.get().map(|_| name_of(&source)));
+            self.0.dropped.lock().extend(self.0.store.as_ref().map(|_| name_of(&source)));
             let _ = self.0.outbox.send(Change::Keys(source, Keys::Pending));
         }
         for source in sources {
@@ -170,7 +167,7 @@ impl KeyFetcher {
 impl Inner {
     /// What a failure leaves behind expires, and is removed by a later sweep.
     async fn sweep(self: Arc<Self>) {
-        let Some(store) = self.store.get() else { return };
+        let Some(store) = self.store.as_ref() else { return };
         for round in 0_u64.. {
             sleep(self.schedule.sweep).await;
             let dropped = take(&mut *self.dropped.lock());
@@ -229,7 +226,7 @@ impl Refresher {
 
     /// Outlasts a short outage of the store, since giving up takes good keys from proxies.
     async fn load(&self, patience: Duration) -> Option<(Keys, Timestamp)> {
-        let store = self.inner.store.get()?;
+        let store = self.inner.store.as_ref()?;
         let attempts = async {
             loop {
                 match store.load(&self.source).await {
@@ -243,7 +240,7 @@ impl Refresher {
 
     /// Does not give up, since the store may hold keys that these have replaced.
     async fn save(&self, keys: &Keys, fetched: Timestamp, has_warned: &mut bool) {
-        let Some(store) = self.inner.store.get() else { return };
+        let Some(store) = self.inner.store.as_ref() else { return };
         let mut warn = |cause: &str| {
             if !replace(has_warned, true) {
                 tracing::warn!(url = public_url(&self.source.url), "these keys will not survive a restart: {cause}");

@@ -66,8 +66,7 @@ impl Fetching {
                 log.lock().push(keys);
             }
         });
-        let fetcher = KeyFetcher::with(Guard::default(), schedule, sink, CancellationToken::new());
-        store.into_iter().for_each(|store| fetcher.use_store(store));
+        let fetcher = KeyFetcher::with(Guard::default(), schedule, sink, store, CancellationToken::new());
         fetcher.want([source(url)].into(), grace);
         assert!(published.lock().is_empty());
         assert_eq!(fetcher.health()[0].state, KeyState::Pending);

@@ -1,6 +1,4 @@
 mod live;
-mod render;
-mod summary;
 
 use std::{
     path::{Path, PathBuf},
@@ -10,11 +8,9 @@ use std::{
 
 use anyhow::{Result, bail};
 use clap::{ValueEnum, error::ErrorKind};
-use rbacd_analysis::diff::{DEFAULT_BUDGET, Effect, compare};
+use rbacd_analysis::diff::{DEFAULT_BUDGET, Effect, compare, markdown, text};
 use rbacd_policy::{Catalog, Name};
 use rbacd_sources::{Loaded, read_files};
-pub use render::text;
-pub use summary::explain_flags;
 
 use crate::{diagnostics, input::Input, output, verdicts::VerdictsFlag};
 
@@ -77,7 +73,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     match args.output {
         Format::Json => output::print_json(&diff)?,
         Format::Text => output::print(text(&diff))?,
-        Format::Markdown => output::print(render::markdown(&diff))?,
+        Format::Markdown => output::print(markdown(&diff))?,
     }
     let fails = diff.changes.iter().any(|change| args.fail_on == FailOn::Change || change.effect == Effect::Gain);
     Ok(output::exit_code(fails || !diff.unknown.is_empty() || has_errors))

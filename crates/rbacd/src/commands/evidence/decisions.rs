@@ -5,18 +5,17 @@ use std::{
 };
 
 use anyhow::Result;
+use rbacd_api::{Client, DecisionFilter, DecisionList, Gathered, MAX_DECISIONS, routes};
 use rbacd_evidence::{Decided, Outcome};
 use rbacd_policy::Name;
-use rbacd_server::{DecisionFilter, DecisionList, Gathered, MAX_DECISIONS};
 
 use super::{Since, caller, request, time, warn_of_gaps};
 use crate::{
-    client::{Client, Server},
+    client::Server,
     output::{self, Format, escape},
     table::table,
 };
 
-const ROUTE: &str = "/v1/decisions";
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
@@ -55,7 +54,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         limit: Some(args.limit.into()),
         after: None,
     };
-    let found: Gathered<DecisionList> = client.get(ROUTE, &filter).await?;
+    let found = client.ask(&routes::DECISIONS, &filter).await?;
     let list = &found.answer;
     match args.output {
         _ if args.follow => return follow(&client, filter, found, args.output).await,
@@ -97,7 +96,7 @@ async fn follow(
         filter.after = Some(found.answer.cursor);
         found = loop {
             tokio::time::sleep(FOLLOW_INTERVAL).await;
-            match client.get(ROUTE, &filter).await.map_err(|error| format!("{error:#}")) {
+            match client.ask(&routes::DECISIONS, &filter).await.map_err(|error| format!("{error:#}")) {
                 Ok(next) => break next,
                 Err(fault) if last_fault.as_ref() == Some(&fault) => {}
                 Err(fault) => output::note(format_args!("warning: {}\n", escape(last_fault.insert(fault)))),

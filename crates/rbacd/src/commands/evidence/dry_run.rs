@@ -1,9 +1,9 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
+use rbacd_api::{DryRunQuestion, routes};
 use rbacd_evidence::{Changed, Impact};
 use rbacd_policy::{Decision, Name};
-use rbacd_server::{DryRunQuestion, Gathered};
 
 use super::{Since, caller, request, time, warn_of_gaps};
 use crate::{
@@ -29,7 +29,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let question = DryRunQuestion { policy: args.policy, since_seconds: args.since.seconds() };
-    let found: Gathered<Impact> = args.server.connect().await?.get("/v1/dry-run", &question).await?;
+    let found = args.server.connect().await?.ask(&routes::DRY_RUN, &question).await?;
     match args.output {
         Format::Json => output::print_json(&found)?,
         Format::Text => output::print(describe(&found.answer))?,

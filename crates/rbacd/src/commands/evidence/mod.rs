@@ -7,8 +7,8 @@ pub mod suggest;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use rbacd_api::Unasked;
 use rbacd_evidence::{Call, Coverage};
-use rbacd_server::Unasked;
 
 use crate::output::{self, counted, escape};
 

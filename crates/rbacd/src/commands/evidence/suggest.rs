@@ -1,9 +1,9 @@
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
+use rbacd_api::{SuggestQuestion, routes};
 use rbacd_evidence::Suggestion;
 use rbacd_policy::Name;
-use rbacd_server::{Gathered, SuggestQuestion};
 use serde_json::json;
 
 use super::{Since, time, warn_of_gaps};
@@ -36,7 +36,7 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<ExitCode> {
     let question =
         SuggestQuestion { namespace: args.namespace, workload: args.workload, since_seconds: args.since.seconds() };
-    let found: Gathered<Suggestion> = args.server.connect().await?.get("/v1/suggest", &question).await?;
+    let found = args.server.connect().await?.ask(&routes::SUGGEST, &question).await?;
     let Suggestion { mut policies, notes, omitted, coverage } = found.answer;
     notes.iter().for_each(|note| output::note(format_args!("note: {}\n", escape(note))));
     omitted.iter().for_each(|omission| output::note(format_args!("warning: {}\n", escape(omission))));

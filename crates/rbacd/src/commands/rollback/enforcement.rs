@@ -3,14 +3,12 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use rbacd_api::{Client, ProxyFilter, RolloutQuestion, routes};
 use rbacd_history::Step;
-use rbacd_index::PolicyRollout;
 use rbacd_policy::Name;
-use rbacd_server::{ProxyFilter, ProxyList, RolloutAnswer, RolloutQuestion};
+use rbacd_status::PolicyRollout;
 use serde::Serialize;
 use tokio::time::sleep;
-
-use crate::client::Client;
 
 const PAUSE: Duration = Duration::from_millis(100);
 
@@ -25,7 +23,7 @@ pub async fn await_enforcement(client: &Client, namespace: &str, steps: &[Step],
     let policies = steps.iter().map(|step| Name::new(namespace, &step.edit.name)).collect();
     let (question, started) = (RolloutQuestion { policies, ..RolloutQuestion::default() }, Instant::now());
     loop {
-        let obstacle = match client.post::<RolloutAnswer>("/v1/rollout", &question).await {
+        let obstacle = match client.ask(&routes::ROLLOUT, &question).await {
             Ok(answer) if !answer.rollout.errors.is_empty() => bail!("{}", answer.rollout.errors.join("; ")),
             Ok(answer) => answer.unavailable.or_else(|| answer.rollout.policies.iter().find_map(shortfall)),
             Err(error) => Some(format!("{error:#}")),
@@ -39,7 +37,7 @@ pub async fn await_enforcement(client: &Client, namespace: &str, steps: &[Step],
 }
 
 fn shortfall(PolicyRollout { name, affected, enforced, laggards, .. }: &PolicyRollout) -> Option<String> {
-    let name = name.as_ref().filter(|_| enforced < affected)?;
+    let name = name.as_ref().filter(|_| enforced < affected || !laggards.is_empty())?;
     let example = laggards.first().map(|laggard| format!("; {} is {}", laggard.id, laggard.state)).unwrap_or_default();
     Some(format!("the change to {name} has reached {enforced} of {affected} proxies{example}"))
 }
@@ -47,7 +45,7 @@ fn shortfall(PolicyRollout { name, affected, enforced, laggards, .. }: &PolicyRo
 /// Of one namespace, or of all.
 pub async fn count_proxies(client: &Client, namespace: Option<&String>) -> Result<Proxies> {
     let filter = ProxyFilter { namespace: namespace.cloned(), ..ProxyFilter::default() };
-    let list: ProxyList = client.get("/v1/proxies", &filter).await?;
+    let list = client.ask(&routes::PROXIES, &filter).await?;
     let assigned = || list.proxies.iter().filter(|proxy| proxy.assigned);
-    Ok(Proxies { current: assigned().filter(|proxy| proxy.current).count(), total: assigned().count() })
+    Ok(Proxies { current: assigned().filter(|proxy| proxy.is_confirmed()).count(), total: assigned().count() })
 }

@@ -4,14 +4,14 @@ use std::{collections::BTreeSet, process::ExitCode, time::Duration};
 
 use anyhow::{Context, Error, Result, ensure};
 use enforcement::{Proxies, await_enforcement, count_proxies};
+use rbacd_api::{Client, HistoryQuestion, RollbackPlan, routes};
 use rbacd_history::Edit;
 use rbacd_kube::{Cluster, RollbackWriter};
-use rbacd_server::{HistoryQuestion, RollbackPlan};
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::{
-    client::{Client, Server},
+    client::Server,
     output::{self, Format, counted, escape},
 };
 
@@ -68,7 +68,7 @@ enum Outcome {
 pub async fn run(args: Args) -> Result<ExitCode> {
     let client = args.server.connect().await?;
     let question = HistoryQuestion { namespace: args.namespace.clone(), revision: args.to };
-    let plan: RollbackPlan = client.get("/v1/rollback-plan", &question).await?;
+    let plan = client.ask(&routes::ROLLBACK_PLAN, &question).await?;
     let mut report = Report {
         namespace: &args.namespace,
         from: plan.from,
@@ -116,7 +116,7 @@ async fn roll_back(args: &Args, client: &Client, plan: &RollbackPlan, report: &m
     }
     report.proxies = Some(count_proxies(client, (!plan.is_root_namespace).then_some(&args.namespace)).await?);
     let question = HistoryQuestion { namespace: args.namespace.clone(), revision: Some(plan.to) };
-    let left: RollbackPlan = client.get("/v1/rollback-plan", &question).await?;
+    let left = client.ask(&routes::ROLLBACK_PLAN, &question).await?;
     ensure!(left.steps.is_empty(), "something else has changed the namespace's policies meanwhile");
     Ok(Outcome::Restored)
 }

@@ -22,12 +22,6 @@ pub struct Args {
     replica_name: Option<String>,
 }
 
-/// The status API's TLS port.
-pub struct TlsPort {
-    pub listener: TcpListener,
-    pub advertised_ip: Option<IpAddr>,
-}
-
 impl Args {
     pub fn name(&self, http_addr: SocketAddr) -> String {
         self.replica_name.clone().unwrap_or_else(|| {
@@ -36,12 +30,12 @@ impl Args {
         })
     }
 
-    pub fn bind(&self, http_addr: SocketAddr) -> Result<(Address, Option<TlsPort>)> {
+    pub fn bind(&self, http_addr: SocketAddr) -> Result<(Address, Option<TcpListener>)> {
         let Some(tls_http_addr) = self.tls_http_addr else { return Ok((Address::Plaintext(http_addr), None)) };
         let listener = listen(tls_http_addr, "--tls-http-addr")?;
         let port = listener.local_addr()?.port();
         let address = self.advertise_ip.map_or(Address::Plaintext(http_addr), |ip| Address::Tls((ip, port).into()));
-        Ok((address, Some(TlsPort { listener, advertised_ip: self.advertise_ip })))
+        Ok((address, Some(listener)))
     }
 }
 

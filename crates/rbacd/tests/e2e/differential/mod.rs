@@ -11,18 +11,17 @@ use std::{collections::BTreeMap, env, net::SocketAddr};
 use futures::{StreamExt, stream};
 use generate::{CALLERS, Generator, Manner};
 use rbacd_envoy::{Ports, TcpChain, bearing_on, http_resource};
-use rbacd_index::Options;
 use rbacd_policy::{
     Catalog, Change, Decision, DryRun, HttpRequest, Key, MeshConfig, MtlsMode, Name, Node, Outcome, Profile, Request,
     evaluate, read_document,
 };
-use rbacd_server::{Control, serve_ads, serve_api};
+use rbacd_runtime::{Input, Options};
 use rbacd_testkit::{App, Authorizer, Ca, Client, Envoy, Folder, Identity, JwtIssuer, Rbacd, Verdict, eventually};
 use serde_json::Value;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-use crate::site::{Host, OTHER_TCP, PORTS, RBACD, SNIFFED};
+use crate::site::{Host, OTHER_TCP, PORTS, RBACD, SNIFFED, list};
 
 const REQUESTS_AT_ONCE: usize = 50;
 
@@ -72,15 +71,21 @@ async fn compare(sets: u64, with_invalid: bool) {
     let authorizers = (Authorizer::http(host.ip.port(7001)).await, Authorizer::grpc(host.ip.port(7002)).await);
     authorizers.1.approve_tcp(true);
     rbacd_sources::install_crypto_provider();
-    let options = Options { revision: String::new(), accept_described_workloads: false, retention: Default::default() };
-    let control =
-        Control::start(options, std::sync::Arc::new(rbacd_envoy::EnvoyPlane::default()), CancellationToken::new());
-    tokio::spawn(serve_ads(control.clone(), TcpListener::bind(rbacd.xds_addr()).await.unwrap()));
-    tokio::spawn(serve_api(control.clone(), TcpListener::bind(rbacd.http_addr()).await.unwrap()));
+    let empty = Folder::new();
+    let options = Options {
+        input: Input::Files { paths: vec![empty.write("none.json", list(&[]))], mesh_config: None, state_dir: None },
+        revision: String::new(),
+        retention: Default::default(),
+        insecure: false,
+        cluster_ranges: Vec::new(),
+        ads: TcpListener::bind(rbacd.xds_addr()).await.unwrap(),
+        api: TcpListener::bind(rbacd.http_addr()).await.unwrap(),
+    };
+    let server = rbacd_runtime::start(options, &CancellationToken::new()).unwrap();
     let envoy = Envoy::spawn(&host.bootstrap(&rbacd, &["--cert-dir", certs.as_str()]).await).await;
     let callers = CALLERS.into_iter().map(|principal| (principal, ca.issue(principal))).collect();
     let mut bench =
-        Bench { host, rbacd, sink: control.sink(), stored: Vec::new(), callers, issuer: JwtIssuer::new("unused") };
+        Bench { host, rbacd, sink: server.sink.clone(), stored: Vec::new(), callers, issuer: JwtIssuer::new("unused") };
 
     let mut tally: BTreeMap<(Manner, Decision), usize> = BTreeMap::new();
     let mut loopholes: BTreeMap<&str, u64> = BTreeMap::new();

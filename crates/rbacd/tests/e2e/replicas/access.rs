@@ -36,7 +36,7 @@ pub async fn a_tenant_sees_only_its_namespace(fleet: &Fleet) {
     assert_eq!(ask(api.post("/v1/rollout", json!({"policies": ["shop/guard"]}))).await.0, 403);
     assert_eq!(ask(api.post("/v1/explain", json!({"workload": "shop/orders-0", "port": 80}))).await.0, 403);
     assert_eq!(ask(api.post("/v1/explain", json!({"workload": "other/orders-9", "port": 80}))).await.0, 200);
-    for route in ["/internal/v1/rollout", "/internal/v1/feed"] {
+    for route in ["/internal/v1/proxies", "/internal/v1/evidence"] {
         assert_eq!(ask(api.post(route, json!({})).header("x-rbacd-replica", "replica-0")).await.0, 403, "{route}");
     }
     for request in
@@ -110,7 +110,7 @@ pub async fn a_client_certificate_is_enough(fleet: &Fleet, users: &Ca) {
 pub async fn no_route_answers_without_a_good_token(fleet: &Fleet) {
     let (api, good) = (Caller::new(fleet).await, token(fleet, SYSTEM, "rbacd-status").await);
     let relayed = "/apis/status.rbacd.io/v1/servers/rbacd/proxy/v1/proxies";
-    let posts = ["/v1/rollout", "/v1/explain", "/internal/v1/rollout", "/internal/v1/feed"]
+    let posts = ["/v1/rollout", "/v1/explain", "/internal/v1/proxies", "/internal/v1/evidence"]
         .map(|route| api.post(route, json!({})));
     for request in posts.into_iter().chain(["/v1/proxies", "/debug/syncz", relayed].map(|route| api.get(route))) {
         let copy = || request.try_clone().unwrap();

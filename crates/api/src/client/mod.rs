@@ -1,0 +1,54 @@
+//! Requests to a running rbacd's status API.
+
+mod discovery;
+mod endpoint;
+
+use anyhow::{Context, Result};
+use discovery::Cluster;
+use endpoint::Endpoint;
+use reqwest::Url;
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::sync::Mutex;
+
+use crate::routes::Route;
+
+pub struct Client(Way);
+
+enum Way {
+    Fixed(Endpoint),
+    /// With the endpoint that was last found. Replicas come and go, and tokens and the aggregated API expire.
+    Found(Cluster, Mutex<Option<Endpoint>>),
+}
+
+impl Client {
+    pub fn new(base: Url) -> Result<Self> {
+        Ok(Self(Way::Fixed(Endpoint::direct(base)?)))
+    }
+
+    /// For the rbacd in the cluster of the usual kubeconfig.
+    pub async fn in_cluster(namespace: Option<String>) -> Result<Self> {
+        Ok(Self(Way::Found(Cluster::open(namespace).await?, Mutex::default())))
+    }
+
+    pub async fn ask<Q: Serialize, T: DeserializeOwned>(&self, route: &Route<Q, T>, question: &Q) -> Result<T> {
+        let ask = async |endpoint: &Endpoint| -> Result<T> {
+            let response =
+                endpoint.send(route.put(question, endpoint.request(route.method.clone(), route.path)?)).await?;
+            response.json().await.with_context(|| format!("the answer of {} is not rbacd's", endpoint.base()))
+        };
+        let (cluster, last) = match &self.0 {
+            Way::Fixed(endpoint) => return ask(endpoint).await,
+            Way::Found(cluster, last) => (cluster, last),
+        };
+        // No route changes anything, so a request that fails on the old way can be repeated on a new one.
+        let known = last.lock().await.clone();
+        if let Some(endpoint) = known
+            && let Ok(answer) = ask(&endpoint).await
+        {
+            return Ok(answer);
+        }
+        let endpoint = cluster.find().await?;
+        *last.lock().await = Some(endpoint.clone());
+        ask(&endpoint).await
+    }
+}

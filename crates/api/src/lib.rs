@@ -1,0 +1,27 @@
+//! The routes and types of the HTTP API, and its client.
+
+mod client;
+mod evidence;
+mod history;
+pub mod page;
+mod proxies;
+mod replicas;
+pub mod routes;
+
+pub use client::Client;
+pub use evidence::{DecisionFilter, DecisionList, DryRunQuestion, Gathered, MAX_DECISIONS, SuggestQuestion};
+pub use history::{HistoryAnswer, HistoryQuestion, RollbackPlan};
+pub use proxies::{
+    ProxyFilter, ProxyList, RolloutAnswer, RolloutQuestion, SyncFilter, SyncResource, SyncStatus, Unasked,
+};
+pub use replicas::{ADDRESSEE_HEADER, KEY_HEADER, OwnProxies, OwnProxiesQuestion, Refusals, Sender};
+use serde::{Deserialize, Serialize};
+
+/// Carries a token through the API server's proxy, which removes `Authorization`.
+pub const TOKEN_HEADER: &str = "x-rbacd-token";
+
+/// The body of a refusal.
+#[derive(Serialize, Deserialize)]
+pub struct ErrorBody {
+    pub error: String,
+}

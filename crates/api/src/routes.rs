@@ -1,0 +1,55 @@
+//! Every route, with what it is asked and what it answers.
+
+use std::marker::PhantomData;
+
+use rbacd_analysis::{Explanation, Question};
+use rbacd_evidence::{Evidence, Impact, Selection, Suggestion};
+use reqwest::{Method, RequestBuilder};
+use serde::Serialize;
+
+use crate::{
+    DecisionFilter, DecisionList, DryRunQuestion, Gathered, HistoryAnswer, HistoryQuestion, OwnProxies,
+    OwnProxiesQuestion, ProxyFilter, ProxyList, Refusals, RollbackPlan, RolloutAnswer, RolloutQuestion,
+    SuggestQuestion, SyncFilter, SyncStatus,
+    page::{FleetPage, FleetQuestion, GraphQuestion, Slice, Target},
+};
+
+pub const PROXIES: Route<ProxyFilter, ProxyList> = route(Method::GET, "/v1/proxies");
+pub const SYNCZ: Route<SyncFilter, Vec<SyncStatus>> = route(Method::GET, "/debug/syncz");
+pub const ROLLOUT: Route<RolloutQuestion, RolloutAnswer> = route(Method::POST, "/v1/rollout");
+pub const EXPLAIN: Route<Question, Explanation> = route(Method::POST, "/v1/explain");
+pub const DECISIONS: Route<DecisionFilter, Gathered<DecisionList>> = route(Method::GET, "/v1/decisions");
+pub const DRY_RUN: Route<DryRunQuestion, Gathered<Impact>> = route(Method::GET, "/v1/dry-run");
+pub const SUGGEST: Route<SuggestQuestion, Gathered<Suggestion>> = route(Method::GET, "/v1/suggest");
+pub const HISTORY: Route<HistoryQuestion, HistoryAnswer> = route(Method::GET, "/v1/history");
+pub const ROLLBACK_PLAN: Route<HistoryQuestion, RollbackPlan> = route(Method::GET, "/v1/rollback-plan");
+pub const PAGE_FLEET: Route<FleetQuestion, FleetPage> = route(Method::GET, "/page/fleet");
+pub const PAGE_GRAPH: Route<GraphQuestion, Slice<Target>> = route(Method::GET, "/page/graph");
+pub const OWN_PROXIES: Route<OwnProxiesQuestion, OwnProxies> = route(Method::POST, "/internal/v1/proxies");
+pub const OWN_EVIDENCE: Route<Selection, Evidence> = route(Method::POST, "/internal/v1/evidence");
+/// Answers whether the replica has their sender.
+pub const REFUSED_STREAMS: Route<Refusals, bool> = route(Method::POST, "/internal/v1/refused-streams");
+
+pub const READY: &str = "/ready";
+pub const METRICS: &str = "/metrics";
+/// A POST here has the aggregated API registered. It tells the caller nothing, so it needs no credential.
+pub const REGISTRATION: &str = "/v1/aggregated-api";
+pub const DISCOVERY: &str = "/apis/status.rbacd.io/v1";
+/// The routes follow this. The API server sets no time limit on a subresource named `proxy`.
+pub const AGGREGATED_PREFIX: &str = "/apis/status.rbacd.io/v1/servers/rbacd/proxy";
+
+pub struct Route<Question, Answer> {
+    pub method: Method,
+    pub path: &'static str,
+    types: PhantomData<fn(Question) -> Answer>,
+}
+
+const fn route<Q, A>(method: Method, path: &'static str) -> Route<Q, A> {
+    Route { method, path, types: PhantomData }
+}
+
+impl<Q: Serialize, A> Route<Q, A> {
+    pub fn put(&self, question: &Q, request: RequestBuilder) -> RequestBuilder {
+        if self.method == Method::GET { request.query(question) } else { request.json(question) }
+    }
+}

@@ -1,0 +1,157 @@
+//! What the status of a policy says.
+
+use jiff::Timestamp;
+use rbacd_policy::Meta;
+use rbacd_status::Tally;
+use serde_json::{Value, json};
+
+const NAMED_LAGGARDS: usize = 5;
+const QUOTED_DIAGNOSTICS: usize = 3;
+const MAX_MESSAGE_CHARS: usize = 2_000;
+
+pub(super) struct Facts<'a> {
+    pub meta: &'a Meta,
+    pub is_dry_run: bool,
+    pub tally: &'a Tally,
+    /// A replica whose proxies are unknown.
+    pub unasked: Option<&'a str>,
+}
+
+struct Condition {
+    kind: &'static str,
+    status: &'static str,
+    reason: &'static str,
+    message: String,
+}
+
+impl Facts<'_> {
+    /// Whether nothing is under way that would change the status again.
+    pub fn is_settled(&self) -> bool {
+        self.tally.lagging == 0 && self.unasked.is_none()
+    }
+
+    /// The members of the status to write, or `None` if `stored` says it all.
+    pub fn update(&self, stored: &Value, now: Timestamp) -> Option<Value> {
+        let before = stored["conditions"].as_array().map_or(&[][..], Vec::as_slice);
+        let mut conditions = before.to_vec();
+        for Condition { kind, status, reason, message } in [self.accepted(), self.enforced()] {
+            let place = conditions.iter().position(|condition| condition["type"] == kind);
+            let unchanged = place.map(|place| &conditions[place]).filter(|old| old["status"] == status);
+            let since = unchanged.and_then(|old| old["lastTransitionTime"].as_str());
+            let condition = json!({
+                "type": kind,
+                "status": status,
+                "reason": reason,
+                "message": message.chars().take(MAX_MESSAGE_CHARS).collect::<String>(),
+                // kubectl ignores it unless it is a number.
+                "observedGeneration": self.meta.generation,
+                "lastTransitionTime": since.map_or_else(|| format!("{now:.0}"), str::to_owned),
+            });
+            match place {
+                Some(place) => conditions[place] = condition,
+                None => conditions.push(condition),
+            }
+        }
+        (conditions != before || stored["observedGeneration"].as_i64() != self.meta.generation)
+            .then(|| json!({"observedGeneration": self.meta.generation, "conditions": conditions}))
+    }
+
+    fn accepted(&self) -> Condition {
+        let is_valid = self.meta.is_valid();
+        let (status, reason, opening) = match is_valid {
+            true => ("True", "Valid", "the policy is valid"),
+            false => ("False", "Invalid", "the policy is invalid and fails closed"),
+        };
+        let found = self.meta.diagnostics.iter().filter(|found| is_valid || found.is_error());
+        let remarks = found.take(QUOTED_DIAGNOSTICS).map(|found| format!("; {} [{}]", found.message, found.code));
+        Condition { kind: "Accepted", status, reason, message: opening.to_owned() + &remarks.collect::<String>() }
+    }
+
+    fn enforced(&self) -> Condition {
+        let Tally { enforcing, lagging, laggards } = self.tally;
+        let (status, reason) = match () {
+            () if !self.meta.is_valid() => ("False", "Invalid"),
+            () if *lagging > 0 => ("False", "Lagging"),
+            () if self.unasked.is_some() => ("Unknown", "ReplicaUnreachable"),
+            () if *enforcing == 0 => ("False", "NoProxies"),
+            () if self.is_dry_run => ("True", "DryRun"),
+            () => ("True", "Enforced"),
+        };
+        let verb = match (self.is_dry_run, self.meta.is_valid()) {
+            (true, _) => "hold it as a dry run",
+            (false, true) => "enforce it",
+            (false, false) => "fail closed on it",
+        };
+        let mut message = format!("{enforcing} of {} proxies {verb}", enforcing + lagging);
+        // Whoever reads a root policy may have no right to the other namespaces that it reaches.
+        let own = laggards.iter().filter(|(workload, _)| workload.namespace == self.meta.name.namespace);
+        let named: Vec<String> =
+            own.take(NAMED_LAGGARDS).map(|(workload, state)| format!("{workload} ({state})")).collect();
+        message += &match (named.len(), laggards.len() - named.len()) {
+            (0, 0) => String::new(),
+            (0, _) => "; `rbacd wait` names those that lag".to_owned(),
+            (_, 0) => format!("; lagging: {}", named.join(", ")),
+            (_, more) => format!("; lagging: {} and {more} more", named.join(", ")),
+        };
+        if let Some(replica) = self.unasked {
+            message += &format!("; replica {replica} could not be asked");
+        }
+        Condition { kind: "Enforced", status, reason, message }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rbacd_policy::{Name, read_document};
+    use rbacd_status::ProxyState;
+
+    use super::*;
+
+    fn update(tally: &Tally, unasked: Option<&str>, stored: &Value, second: i64) -> Option<Value> {
+        let policy = json!({"apiVersion": "security.istio.io/v1", "kind": "AuthorizationPolicy", "spec": {},
+            "metadata": {"name": "a", "namespace": "shop", "generation": 3}});
+        let (object, _) = read_document(&policy.into(), None).objects.remove(0);
+        let facts = Facts { meta: object.meta().unwrap(), is_dry_run: false, tally, unasked };
+        facts.update(stored, Timestamp::from_second(second).unwrap())
+    }
+
+    fn enforced(tally: &Tally, unasked: Option<&str>) -> Value {
+        update(tally, unasked, &Value::Null, 0).unwrap()["conditions"][1].take()
+    }
+
+    fn enforcing(enforcing: usize) -> Tally {
+        Tally { enforcing, ..Tally::default() }
+    }
+
+    #[test]
+    fn only_laggards_of_the_own_namespace_are_named() {
+        let laggards = [Name::new("shop", "x"), Name::new("bank", "y")].map(|name| (name, ProxyState::Stale)).into();
+        let condition = enforced(&Tally { enforcing: 1, lagging: 2, laggards }, None);
+        assert_eq!(condition["status"], "False");
+        assert_eq!(condition["message"], "1 of 3 proxies enforce it; lagging: shop/x (STALE) and 1 more");
+    }
+
+    #[test]
+    fn a_policy_without_proxies_is_not_enforced() {
+        assert_eq!(enforced(&enforcing(0), None)["reason"], "NoProxies");
+    }
+
+    #[test]
+    fn a_replica_that_cannot_be_asked_makes_it_unknown() {
+        assert_eq!(enforced(&enforcing(2), Some("b"))["status"], "Unknown");
+    }
+
+    #[test]
+    fn the_same_facts_are_not_written_again() {
+        let stored = update(&enforcing(2), None, &Value::Null, 0).unwrap();
+        assert_eq!(update(&enforcing(2), None, &stored, 60), None);
+    }
+
+    #[test]
+    fn the_transition_time_moves_only_with_the_status() {
+        let stored = update(&enforcing(2), None, &Value::Null, 0).unwrap();
+        let since =
+            |count| update(&enforcing(count), None, &stored, 60).unwrap()["conditions"][1]["lastTransitionTime"].take();
+        assert_eq!([since(3), since(0)], ["1970-01-01T00:00:00Z", "1970-01-01T00:01:00Z"]);
+    }
+}

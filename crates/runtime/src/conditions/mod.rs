@@ -1,0 +1,13 @@
+//! The `Accepted` and `Enforced` conditions, which the leader writes for the whole fleet.
+//!
+//! ```text
+//! edits, ACKs ─ journal ─────────────────┐
+//! edits, ACKs ─ journal ─ feed (by HTTP) ┴─ ledger ─ facts ─ schedule ─ Kubernetes
+//! ```
+
+mod facts;
+mod feed;
+mod schedule;
+mod writer;
+
+pub use writer::write;

@@ -1,0 +1,226 @@
+//! The leader's loop: count what has changed, and write the statuses that differ.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+
+use jiff::Timestamp;
+use rbacd_api::OwnProxies;
+use rbacd_kube::{Member, Statuses, StoredStatus, WriteFault};
+use rbacd_policy::{Key, Name, Object};
+use rbacd_server::Fleet;
+use rbacd_status::{Ledger, ProxyStatus, Tally, merge};
+use serde_json::Value;
+use tokio::{
+    sync::{mpsc, watch},
+    task::yield_now,
+    time::{Instant, sleep_until},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    facts::Facts,
+    feed::{Feed, follow},
+    schedule::Schedule,
+};
+use crate::while_leading;
+
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
+const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
+/// This many workloads at once are a start or a large push, to which routine writes yield.
+const CROWD: usize = 50;
+/// Bounds how long a worker is taken.
+const WORKLOADS_AT_ONCE: usize = 100;
+
+/// Writes whenever this replica leads.
+pub async fn write(fleet: Arc<Fleet>, statuses: Arc<Statuses>, leading: watch::Receiver<bool>) {
+    while_leading(leading, || Writer::new(&fleet, &statuses).run()).await;
+}
+
+struct Writer<'a> {
+    fleet: &'a Arc<Fleet>,
+    statuses: &'a Statuses,
+    followers: BTreeMap<String, Follower>,
+    ledger: Ledger,
+    schedule: Schedule,
+    last_fault: Option<WriteFault>,
+}
+
+struct Follower {
+    proxies: HashMap<Name, Vec<ProxyStatus>>,
+    answers: bool,
+    member: Member,
+    _feed: AbortOnDropHandle<()>,
+}
+
+struct Update {
+    stored: Arc<StoredStatus>,
+    status: Value,
+    is_settled: bool,
+}
+
+impl<'a> Writer<'a> {
+    fn new(fleet: &'a Arc<Fleet>, statuses: &'a Statuses) -> Self {
+        let (ledger, schedule) = (Ledger::default(), Schedule::new(Instant::now()));
+        Self { fleet, statuses, followers: BTreeMap::new(), ledger, schedule, last_fault: None }
+    }
+
+    async fn run(mut self) {
+        let (reporter, mut reports) = mpsc::channel(1);
+        let mut others = self.fleet.replicas.others.subscribe();
+        self.follow(&reporter);
+        let mut page = self.read_journal(0).await;
+        loop {
+            let (unasked, next) = (self.unasked().map(str::to_owned), self.schedule.next(Instant::now()));
+            let due = next.as_ref().map_or_else(Instant::now, |(due, _)| *due);
+            tokio::select! {
+                () = self.fleet.journal.until_due(page) => page = self.read_journal(page).await,
+                Some((replica, report)) = reports.recv() => {
+                    let workloads = self.hear(&replica, report);
+                    self.recount(workloads, BTreeSet::new()).await;
+                }
+                Ok(()) = others.changed() => {
+                    let orphans = self.follow(&reporter);
+                    self.recount(orphans, BTreeSet::new()).await;
+                }
+                policies = self.statuses.changed() => self.review(policies).await,
+                () = sleep_until(due), if next.is_some() => {
+                    if let Some((_, policy)) = next {
+                        self.write(&policy).await;
+                    }
+                }
+            }
+            if self.unasked() != unasked.as_deref() {
+                self.review(self.all_policies()).await;
+            }
+        }
+    }
+
+    fn unasked(&self) -> Option<&str> {
+        self.followers.iter().find(|(_, follower)| !follower.answers).map(|(name, _)| name.as_str())
+    }
+
+    fn all_policies(&self) -> BTreeSet<Key> {
+        self.fleet
+            .index
+            .catalog()
+            .security_resources()
+            .map(|(kind, meta)| Key { kind, name: meta.name.clone() })
+            .collect()
+    }
+
+    /// Keeps a feed for each other replica. Returns the workloads of those that have left.
+    fn follow(&mut self, reporter: &Feed) -> BTreeSet<Name> {
+        let serving = self.fleet.replicas.serving();
+        let has_left = |_: &String, follower: &mut Follower| !serving.iter().any(|one| one.is_same(&follower.member));
+        let orphans = self.followers.extract_if(.., has_left).flat_map(|(_, left)| left.proxies.into_keys()).collect();
+        for member in serving {
+            self.followers.entry(member.name.clone()).or_insert_with(|| {
+                let feed = tokio::spawn(follow(self.fleet.clone(), member.clone(), reporter.clone()));
+                Follower { proxies: HashMap::new(), answers: false, member, _feed: AbortOnDropHandle::new(feed) }
+            });
+        }
+        orphans
+    }
+
+    /// Returns the workloads that the answer is about.
+    fn hear(&mut self, replica: &str, answer: Option<OwnProxies>) -> BTreeSet<Name> {
+        let mut changed = BTreeSet::new();
+        let Some(follower) = self.followers.get_mut(replica) else { return changed };
+        follower.answers = answer.is_some();
+        let Some(mut answer) = answer else { return changed };
+        let replaced = answer.workloads.take().unwrap_or_else(|| follower.proxies.keys().cloned().collect());
+        changed.extend(replaced.into_iter().filter(|workload| follower.proxies.remove(workload).is_some()));
+        for proxy in answer.unpack() {
+            let Some(workload) = proxy.workload.clone() else { continue };
+            follower.proxies.entry(workload.clone()).or_default().push(proxy);
+            changed.insert(workload);
+        }
+        changed
+    }
+
+    async fn read_journal(&mut self, page: u64) -> u64 {
+        let (marks, next_page) = self.fleet.journal.take(page);
+        let mut workloads = marks.workloads(&self.fleet.index.catalog());
+        let mut policies: BTreeSet<Key> = marks.policies().cloned().collect();
+        policies.iter().for_each(|policy| self.schedule.note_edit(policy, Instant::now()));
+        if marks.everything {
+            workloads.extend(self.ledger.workloads().cloned());
+            policies = self.all_policies();
+        }
+        self.recount(workloads, policies).await;
+        next_page
+    }
+
+    async fn recount(&mut self, workloads: BTreeSet<Name>, mut policies: BTreeSet<Key>) {
+        if workloads.len() >= CROWD {
+            self.schedule.note_busy(Instant::now());
+        }
+        for (round, some) in Vec::from_iter(workloads).chunks(WORKLOADS_AT_ONCE).enumerate() {
+            if round > 0 {
+                yield_now().await;
+            }
+            let of = |follower: &Follower| {
+                some.iter().filter_map(|it| follower.proxies.get(it)).flatten().cloned().collect()
+            };
+            let proxies = merge(self.fleet.own_proxies_of(some), self.followers.values().map(of));
+            self.ledger.recount(&self.fleet.index.catalog(), some, &proxies, &mut policies);
+        }
+        self.review(policies).await;
+    }
+
+    async fn review(&mut self, policies: BTreeSet<Key>) {
+        for policy in policies {
+            match self.update(&policy) {
+                Some(update) => self.schedule.request(&policy, update.is_settled, Instant::now()),
+                None if self.statuses.get(&policy).is_none() => self.schedule.forget(&policy),
+                None => self.schedule.cancel(&policy),
+            }
+            tokio::task::coop::consume_budget().await;
+        }
+    }
+
+    /// `None` if there is nothing to write, or not until the journal has been read.
+    fn update(&self, policy: &Key) -> Option<Update> {
+        let object = self.fleet.index.read().catalog().object(policy)?;
+        let meta = object.meta()?;
+        // The tally of an earlier revision must never be written under this one's generation.
+        if self.fleet.journal.is_marked(policy) {
+            return None;
+        }
+        let stored = self.statuses.get(policy).filter(|stored| stored.is_of(meta))?;
+        let nobody = Tally::default();
+        let facts = Facts {
+            meta,
+            is_dry_run: matches!(&object, Object::AuthorizationPolicy(policy) if policy.dry_run),
+            tally: self.ledger.tally(policy).unwrap_or(&nobody),
+            unasked: self.unasked(),
+        };
+        Some(Update {
+            status: facts.update(&stored.value(), Timestamp::now())?,
+            stored,
+            is_settled: facts.is_settled(),
+        })
+    }
+
+    async fn write(&mut self, policy: &Key) {
+        let Some(Update { stored, status, .. }) = self.update(policy) else { return self.schedule.cancel(policy) };
+        self.schedule.note_write(policy, Instant::now());
+        let fault = self.statuses.write(&stored, status).await.err();
+        let (pause, cause) = match &fault {
+            None | Some(WriteFault::Overtaken) => return self.last_fault = None,
+            Some(WriteFault::Forbidden) => {
+                (PAUSE_AFTER_REFUSAL, "rbacd's account may not patch the status subresource")
+            }
+            Some(WriteFault::Failed(cause)) => (PAUSE_AFTER_FAILURE, cause.as_str()),
+        };
+        if fault != self.last_fault {
+            tracing::warn!("cannot write the status of {policy}: {cause}");
+        }
+        self.schedule.pause_until(Instant::now() + pause);
+        self.schedule.request(policy, true, Instant::now());
+        self.last_fault = fault;
+    }
+}

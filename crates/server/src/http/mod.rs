@@ -1,0 +1,120 @@
+//! The HTTP routes. A handler has no state but its caller's `View`.
+
+mod admission;
+mod aggregation;
+mod page;
+mod syncz;
+
+use std::{io, net::SocketAddr, sync::Arc};
+
+use admission::Port;
+use axum::{
+    Json, Router,
+    extract::{DefaultBodyLimit, Query, State, rejection::JsonRejection},
+    http::{StatusCode, header::CONTENT_TYPE},
+    middleware::{from_fn_with_state, map_response_with_state},
+    response::{IntoResponse, Response},
+    routing::{get, post},
+};
+use rbacd_analysis::Question;
+use rbacd_api::routes::*;
+use rbacd_identity::{TlsListener, TlsPeer};
+use rbacd_kube::Aggregation;
+use serde::Serialize;
+use tokio::net::TcpListener;
+
+use crate::{Backend, background::off_thread, error::ApiError, metrics::Limit, view::View};
+
+const MAX_BODY_BYTES: usize = 2 << 20;
+/// Envoy itself refuses a request with more than 60 KiB of headers.
+const MAX_EXPLAIN_BYTES: usize = 64 * 1024;
+
+/// Serves until the backend stops.
+pub async fn serve_api(backend: Arc<Backend>, listener: TcpListener) -> io::Result<()> {
+    let stopped = backend.stop.clone().cancelled_owned();
+    let routes = routes(backend, Port::Plaintext).into_make_service_with_connect_info::<SocketAddr>();
+    axum::serve(listener, routes).with_graceful_shutdown(stopped).await
+}
+
+/// The same routes for callers who show a token, also on loopback, and for those whom the API server relays.
+pub async fn serve_tls_api(backend: Arc<Backend>, listener: TlsListener, aggregation: Aggregation) -> io::Result<()> {
+    let (stop, aggregation) = (backend.stop.clone(), Arc::new(aggregation));
+    let front_proxy = aggregation.front_proxy.clone();
+    let routes = routes(backend.clone(), Port::Tls)
+        .nest(AGGREGATED_PREFIX, routes(backend, Port::Aggregated(front_proxy.clone())))
+        .route(DISCOVERY, get(aggregation::get_discovery))
+        .route(REGISTRATION, post(aggregation::post_registration).with_state(aggregation.clone()));
+    let serving =
+        axum::serve(listener.recognising(front_proxy), routes.into_make_service_with_connect_info::<TlsPeer>());
+    let serving = serving.with_graceful_shutdown(stop.clone().cancelled_owned());
+    tokio::join!(serving, aggregation.run(&stop)).0
+}
+
+fn routes(backend: Arc<Backend>, port: Port) -> Router {
+    // A browser must load the page before it can be asked for a token.
+    let (guarded_page, open_page) = match port {
+        Port::Plaintext => (page::assets(), Router::new()),
+        Port::Tls => (Router::new(), page::assets()),
+        Port::Aggregated(_) => (Router::new(), Router::new()),
+    };
+    let open = Router::new().route(READY, get(ready)).route(METRICS, get(metrics)).with_state(backend.clone());
+    (views().merge(guarded_page).route_layer(from_fn_with_state((backend.clone(), port), admission::admit)))
+        .merge(open.merge(open_page))
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .layer(map_response_with_state(backend, count_too_large))
+}
+
+fn views() -> Router {
+    Router::new()
+        .route(PROXIES.path, get(async |view: View, Query(it)| json(view.proxies(it).await?).await))
+        .route(SYNCZ.path, get(syncz::get))
+        .route(ROLLOUT.path, post(async |view: View, Json(it)| json(view.rollout(it).await?).await))
+        .route(EXPLAIN.path, post(explain).layer(DefaultBodyLimit::max(MAX_EXPLAIN_BYTES)))
+        .route(DECISIONS.path, get(async |view: View, Query(it)| json(view.decisions(it).await?).await))
+        .route(DRY_RUN.path, get(async |view: View, Query(it)| json(view.dry_run(it).await?).await))
+        .route(SUGGEST.path, get(async |view: View, Query(it)| json(view.suggest(it).await?).await))
+        .route(HISTORY.path, get(async |view: View, Query(it)| json(view.history(it).await?).await))
+        .route(ROLLBACK_PLAN.path, get(async |view: View, Query(it)| json(view.rollback_plan(it).await?).await))
+        .route(PAGE_FLEET.path, get(async |view: View, Query(it)| json(page::fleet::get(&view, it).await?).await))
+        .route(PAGE_GRAPH.path, get(async |view: View, Query(it)| json(view.graph(it).await?).await))
+        .route(OWN_PROXIES.path, post(async |view: View, Json(it)| json(view.uncut()?.answer(it).await?).await))
+        .route(OWN_EVIDENCE.path, post(async |view: View, Json(it)| json(view.uncut()?.own_evidence(it).await?).await))
+        .route(
+            REFUSED_STREAMS.path,
+            post(async |view: View, Json(it)| json(view.uncut()?.end_own_streams(it).await?).await),
+        )
+}
+
+/// A large answer takes long to write out.
+async fn json(answer: impl Serialize + Send + 'static) -> Result<Response, ApiError> {
+    off_thread(move || Json(answer).into_response()).await
+}
+
+async fn explain(view: View, question: Result<Json<Question>, JsonRejection>) -> Result<Response, ApiError> {
+    let Json(question) = question.map_err(|refusal| ApiError(refusal.status(), refusal.body_text()))?;
+    json(view.explain(question).await?).await
+}
+
+async fn count_too_large(State(backend): State<Arc<Backend>>, response: Response) -> Response {
+    if response.status() != StatusCode::PAYLOAD_TOO_LARGE {
+        return response;
+    }
+    backend.metrics.refusals(Limit::HttpRequestSize).inc();
+    let (most, most_to_explain) = (MAX_BODY_BYTES >> 10, MAX_EXPLAIN_BYTES >> 10);
+    let reason = format!("a request's body may have at most {most} KiB, or {most_to_explain} KiB for /v1/explain");
+    ApiError(response.status(), reason).into_response()
+}
+
+async fn ready(State(backend): State<Arc<Backend>>) -> (StatusCode, String) {
+    if backend.is_ready() {
+        return (StatusCode::OK, "ready\n".to_owned());
+    }
+    let reason = backend.fleet.source.health().message;
+    (StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {}\n", reason.as_deref().unwrap_or("starting or stopping")))
+}
+
+async fn metrics(State(backend): State<Arc<Backend>>) -> Result<Response, ApiError> {
+    let text =
+        off_thread(move || backend.metrics.text(&backend.fleet, &backend.keys)).await?.map_err(ApiError::internal)?;
+    Ok(([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text).into_response())
+}

@@ -1,0 +1,168 @@
+//! What has changed since the last count, so that the next one looks at nothing else.
+//!
+//! It has one reader: this replica's status writer, or the leader's over HTTP.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashSet, VecDeque},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use rbacd_index::{Applied, Edit};
+use rbacd_policy::{Catalog, Key, Kind, Name, Object};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep_until},
+};
+
+/// A count waits for the push that a change sets off, and for its acknowledgements to stop coming.
+const MIN_DELAY: Duration = Duration::from_millis(100);
+const QUIET: Duration = Duration::from_millis(50);
+const MAX_DELAY: Duration = Duration::from_secs(2);
+/// Past this, everything counts as changed.
+const MAX_MARKS: usize = 50_000;
+
+pub struct Journal {
+    page: Mutex<Page>,
+    marked: Notify,
+    /// When the index will have forgotten a disconnected proxy of a workload.
+    expiries: Mutex<VecDeque<(Instant, Name)>>,
+    retention: Duration,
+}
+
+struct Page {
+    /// A reader that names another page has missed one. A new reader names 0.
+    number: u64,
+    marks: Marks,
+    /// Of the first mark and the last.
+    times: Option<(Instant, Instant)>,
+}
+
+#[derive(Default)]
+pub struct Marks {
+    pub everything: bool,
+    workloads: HashSet<Name>,
+    /// With each revision that came or went.
+    policies: BTreeMap<Key, Vec<Object>>,
+    count: usize,
+}
+
+impl Marks {
+    fn everything() -> Self {
+        Self { everything: true, ..Self::default() }
+    }
+
+    pub fn policies(&self) -> impl Iterator<Item = &Key> {
+        self.policies.keys()
+    }
+
+    /// The workloads that may stand differently now.
+    pub fn workloads(&self, catalog: &Catalog) -> BTreeSet<Name> {
+        if self.everything {
+            return catalog.workloads().map(|workload| workload.name.clone()).collect();
+        }
+        let mut names: BTreeSet<Name> = self.workloads.iter().cloned().collect();
+        for (key, revisions) in &self.policies {
+            let namespace = &*key.name.namespace;
+            let in_reach: Vec<_> = match catalog.mesh().root_namespace == namespace {
+                true => catalog.workloads().collect(),
+                false => catalog.workloads_in(namespace).collect(),
+            };
+            let attachments = || revisions.iter().filter_map(Object::attachment);
+            let selected = in_reach.iter().filter(|workload| attachments().any(|one| one.selects(namespace, workload)));
+            names.extend(selected.map(|workload| workload.name.clone()));
+        }
+        names
+    }
+}
+
+impl Journal {
+    pub fn new(retention: Duration) -> Self {
+        let page = Page { number: rand::random(), marks: Marks::everything(), times: None };
+        Self { page: Mutex::new(page), marked: Notify::new(), expiries: Mutex::default(), retention }
+    }
+
+    pub fn note(&self, applied: &Applied<'_>) {
+        if applied.is_first || applied.reaches_everything {
+            return self.write(|marks| marks.everything = true);
+        }
+        for Edit { key, before, after } in &applied.edits {
+            if matches!(key.kind, Kind::Workload(_)) {
+                self.mark(Some(&key.name));
+            } else if before.as_ref().and_then(Object::meta) != after.as_ref().and_then(Object::meta) {
+                // A write of status comes back from the watch with the same metadata.
+                self.write(|marks| {
+                    marks.count += 1;
+                    marks.policies.entry(key.clone()).or_default().extend(before.iter().chain(after).cloned());
+                });
+            }
+        }
+    }
+
+    /// One of its proxies has come or spoken.
+    pub fn mark(&self, workload: Option<&Name>) {
+        if let Some(workload) = workload {
+            self.write(|marks| marks.count += usize::from(marks.workloads.insert(workload.clone())));
+        }
+    }
+
+    pub fn mark_departure(&self, workload: Option<&Name>) {
+        self.mark(workload);
+        let mut expiries = self.expiries.lock();
+        if let Some(expiry) = Instant::now().checked_add(self.retention).filter(|_| expiries.len() < MAX_MARKS) {
+            expiries.extend(workload.map(|workload| (expiry, workload.clone())));
+        }
+    }
+
+    /// The index has forgotten the proxies that were due by `now`.
+    pub fn mark_expired(&self, now: Instant) {
+        let mut expiries = self.expiries.lock();
+        while let Some((_, workload)) = expiries.pop_front_if(|(expiry, _)| *expiry <= now) {
+            self.mark(Some(&workload));
+        }
+    }
+
+    pub fn is_marked(&self, policy: &Key) -> bool {
+        let page = self.page.lock();
+        page.marks.everything || page.marks.policies.contains_key(policy)
+    }
+
+    /// Waits until the page of this number is worth taking. The wait can be dropped and begun again.
+    pub async fn until_due(&self, number: u64) {
+        loop {
+            let marked = self.marked.notified();
+            let times = match &*self.page.lock() {
+                page if page.number == number => page.times,
+                _ => return,
+            };
+            match times.map(|(first, last)| (last + QUIET).clamp(first + MIN_DELAY, first + MAX_DELAY)) {
+                Some(due) if due <= Instant::now() => return,
+                Some(due) => sleep_until(due).await,
+                None => marked.await,
+            }
+        }
+    }
+
+    /// The marks on the page of this number, and the number of the next.
+    pub fn take(&self, number: u64) -> (Marks, u64) {
+        let next = rand::random();
+        let page =
+            std::mem::replace(&mut *self.page.lock(), Page { number: next, marks: Marks::default(), times: None });
+        (if page.number == number { page.marks } else { Marks::everything() }, next)
+    }
+
+    fn write(&self, change: impl FnOnce(&mut Marks)) {
+        let now = Instant::now();
+        let mut page = self.page.lock();
+        if !page.marks.everything {
+            change(&mut page.marks);
+            if page.marks.everything || page.marks.count > MAX_MARKS {
+                page.marks = Marks::everything();
+            }
+        }
+        if page.times.is_none() {
+            self.marked.notify_waiters();
+        }
+        page.times.get_or_insert((now, now)).1 = now;
+    }
+}

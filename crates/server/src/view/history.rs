@@ -1,0 +1,112 @@
+//! Revisions, and the plan of a rollback. Neither writes a policy: a rollback is the caller's own act.
+
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use jiff::Timestamp;
+use rbacd_analysis::diff::{self, Diff};
+use rbacd_api::{HistoryAnswer, HistoryQuestion, RollbackPlan};
+use rbacd_history::{Log, Plan, PolicySet, RootRules};
+use rbacd_policy::Name;
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, sleep},
+};
+
+use super::View;
+use crate::{background::off_thread, error::ApiError};
+
+const CATCH_UP_TIME: Duration = Duration::from_secs(20);
+/// For the leader, which may be another replica, to record the present set.
+const RECORDING_TIME: Duration = Duration::from_secs(5);
+const RECORDING_PAUSE: Duration = Duration::from_millis(100);
+const PLANNING_TIME: Duration = Duration::from_secs(30);
+static PLANNERS: Semaphore = Semaphore::const_new(2);
+
+/// A namespace's history, with every edit that was made before the request.
+struct Reading {
+    log: Log,
+    current: Option<u64>,
+    warnings: Vec<String>,
+}
+
+impl View {
+    pub async fn history(&self, question: HistoryQuestion) -> Result<HistoryAnswer, ApiError> {
+        let HistoryQuestion { namespace, revision } = question;
+        let Reading { log, current, warnings } = self.read_history(&namespace).await?;
+        off_thread(move || {
+            let manifests = |set: PolicySet| set.resources().map(|resource| resource.manifest(&namespace)).collect();
+            let manifests = revision.map(|number| find(&log, &namespace, number)).transpose()?.map(manifests);
+            Ok(HistoryAnswer { namespace, current, revisions: log.revisions(), warnings, manifests })
+        })
+        .await?
+    }
+
+    pub async fn rollback_plan(&self, question: HistoryQuestion) -> Result<RollbackPlan<Diff>, ApiError> {
+        let HistoryQuestion { namespace, revision } = question;
+        let Reading { log, current, mut warnings } = self.read_history(&namespace).await?;
+        let drains = self.fleet().index.read().plane().drained_ports();
+        let now = self.fleet().index.catalog().reached_from(&namespace);
+        let is_root_namespace = now.mesh().root_namespace == namespace;
+        if is_root_namespace && !self.sees_all() {
+            let message =
+                format!("{namespace} governs the whole mesh, so its diff needs the right to read every namespace");
+            return Err(ApiError(StatusCode::FORBIDDEN, message));
+        }
+        let root_rules =
+            if self.may_read(&now.mesh().root_namespace).await? { RootRules::Shown } else { RootRules::Hidden };
+        let busy =
+            |_| ApiError(StatusCode::TOO_MANY_REQUESTS, "other rollbacks are being planned; try again".to_owned());
+        let (permit, deadline) = (PLANNERS.try_acquire().map_err(busy)?, Instant::now() + PLANNING_TIME);
+        off_thread(move || {
+            let (_permit, present) = (permit, PolicySet::of(&now, &namespace));
+            let (to, target) = match revision {
+                Some(number) => (number, find(&log, &namespace, number)?),
+                None => (log.sets().find(|(_, set)| !set.means_the_same(&present)))
+                    .ok_or_else(|| ApiError(StatusCode::NOT_FOUND, format!("{namespace} has no earlier revision")))?,
+            };
+            let plan = Plan::new(&now, &namespace, &target, root_rules, drains, &|| Instant::now() >= deadline);
+            warnings.extend(plan.warnings);
+            let (diff_text, diff, steps, refusal) = (diff::text(&plan.diff), plan.diff, plan.steps, plan.refusal);
+            Ok(RollbackPlan { from: current, to, is_root_namespace, diff, diff_text, steps, warnings, refusal })
+        })
+        .await?
+    }
+
+    async fn read_history(&self, namespace: &str) -> Result<Reading, ApiError> {
+        if format!("{namespace}/a").parse::<Name>().is_err() {
+            return Err(ApiError(StatusCode::BAD_REQUEST, format!("{namespace:?} is not the name of a namespace")));
+        }
+        self.require(namespace).await?;
+        let absent = || "this rbacd keeps no history: it reads files, or runs with --no-history".to_owned();
+        let history = self.backend.history.as_ref().ok_or_else(|| ApiError(StatusCode::NOT_FOUND, absent()))?;
+        let unavailable = |message| ApiError(StatusCode::SERVICE_UNAVAILABLE, message);
+        if let Err(reason) = self.fleet().catch_up(&self.governing(vec![namespace.to_owned()]), CATCH_UP_TIME).await {
+            return Err(unavailable(self.scope(Some(namespace), &[]).await?.source_fault(reason)));
+        }
+        let deadline = Instant::now() + RECORDING_TIME;
+        let unreadable = |error| unavailable(format!("cannot read the history of {namespace}: {error}"));
+        loop {
+            let log = history.read(namespace).await.map_err(unreadable)?;
+            let present = PolicySet::of(&self.fleet().index.catalog(), namespace);
+            if log.ends_with(&present) {
+                let current = log.sets().next().map(|(number, _)| number);
+                return Ok(Reading { log, current, warnings: Vec::new() });
+            }
+            if Instant::now() >= deadline {
+                let mut trial = Log::default();
+                trial.record(present, Timestamp::now());
+                let reason = trial.encode().map_or_else(|error| error.to_string(), |_| "see rbacd's log".to_owned());
+                let warnings = vec![format!("the present state of {namespace} is not recorded; {reason}")];
+                return Ok(Reading { log, current: None, warnings });
+            }
+            sleep(RECORDING_PAUSE).await;
+        }
+    }
+}
+
+fn find(log: &Log, namespace: &str, number: u64) -> Result<PolicySet, ApiError> {
+    let missing = || format!("{namespace} has no revision {number}; `rbacd history -n {namespace}` lists those it has");
+    let found = log.sets().find(|(own, _)| *own == number);
+    found.map(|(_, set)| set).ok_or_else(|| ApiError(StatusCode::NOT_FOUND, missing()))
+}

@@ -1,0 +1,214 @@
+//! Whether policies are live: the question behind `rbacd wait`.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    fmt,
+};
+
+use jiff::Timestamp;
+use rbacd_policy::{Catalog, Meta, Name};
+use serde::{Deserialize, Serialize};
+
+use crate::{Drain, Enforcer, OWN_LISTENERS, ProxyState, ProxyStatus};
+
+const MAX_LAGGARDS: usize = 50;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Rollout {
+    pub done: bool,
+    /// Faults that waiting will not mend.
+    pub errors: Vec<String>,
+    pub policies: Vec<PolicyRollout>,
+    /// The first few affected proxies that still drain connections which earlier policies admitted.
+    #[serde(default)]
+    pub draining: Vec<DrainingProxy>,
+    /// How many affected proxies may yet report an open stream that is refused now.
+    #[serde(default)]
+    pub checking_streams: usize,
+    /// How many affected proxies have listeners of their own, which rbacd cannot drain.
+    #[serde(default)]
+    pub undrainable: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DrainingProxy {
+    pub id: String,
+    pub workload: Option<Name>,
+    pub draining: BTreeSet<Drain>,
+    pub drain_time_seconds: Option<u32>,
+}
+
+impl DrainingProxy {
+    /// `None` unless it is draining.
+    pub fn new(proxy: &ProxyStatus) -> Option<Self> {
+        (!proxy.draining.is_empty()).then(|| Self {
+            id: proxy.id.clone(),
+            workload: proxy.workload.clone(),
+            draining: proxy.draining.clone(),
+            drain_time_seconds: proxy.drain_time_seconds,
+        })
+    }
+}
+
+impl fmt::Display for DrainingProxy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let drains: Vec<String> = self.draining.iter().map(Drain::to_string).collect();
+        write!(f, "{} is still draining {}; a refused caller keeps its connection ", self.id, drains.join(", "))?;
+        match self.drain_time_seconds {
+            Some(seconds) => write!(f, "for up to {seconds} s"),
+            None => f.write_str("for Envoy's --drain-time-s, 600 s by default (`rbacd proxy` sets 10 s)"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PolicyRollout {
+    /// `None` stands for all policies.
+    pub name: Option<Name>,
+    pub deleted: bool,
+    pub done: bool,
+    pub affected: usize,
+    pub enforced: usize,
+    /// The first few.
+    pub laggards: Vec<Laggard>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Laggard {
+    pub id: String,
+    pub workload: Option<Name>,
+    pub state: ProxyState,
+    pub message: Option<String>,
+}
+
+/// What is known about a policy that the catalog lacks.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Deletion {
+    /// The asker says that it should be gone. A restarted rbacd cannot tell that from a misspelt name.
+    Expected,
+    Seen,
+    Unseen,
+}
+
+/// What a rollout is about.
+#[derive(Clone, Debug)]
+pub struct Subject {
+    /// Of resources of any kind.
+    name: Option<Name>,
+    deleted: bool,
+    reaches_all_namespaces: bool,
+    errors: Vec<String>,
+}
+
+impl Subject {
+    pub fn everything(catalog: &Catalog) -> Self {
+        let errors = first_errors(catalog.security_resources().map(|(_, meta)| meta));
+        Self { name: None, deleted: false, reaches_all_namespaces: true, errors }
+    }
+
+    pub fn named(catalog: &Catalog, name: &Name, deletion: Deletion) -> Self {
+        let resources =
+            || catalog.security_resources_in(&name.namespace).map(|(_, it)| it).filter(|it| it.name == *name);
+        let (mut errors, deleted) = (first_errors(resources()), resources().next().is_none());
+        match deletion {
+            Deletion::Expected if !deleted => errors.push(format!("{name} has not been deleted")),
+            Deletion::Unseen if deleted => {
+                errors.push(format!("there is no policy {name}; if you have deleted it, add --deleted"));
+            }
+            _ => {}
+        }
+        let reaches_all_namespaces = *name.namespace == *catalog.mesh().root_namespace;
+        Self { name: Some(name.clone()), deleted, reaches_all_namespaces, errors }
+    }
+
+    /// The one namespace whose proxies it can affect, or `None` for all.
+    pub fn namespace(&self) -> Option<&str> {
+        self.name.as_ref().filter(|_| !self.reaches_all_namespaces).map(|name| &*name.namespace)
+    }
+
+    fn reaches(&self, namespace: &str) -> bool {
+        self.namespace().is_none_or(|own| own == namespace)
+    }
+
+    /// `policies` says by name whether `enforcer` enforces them.
+    fn count(&self, enforcer: &Enforcer<'_>, policies: &HashMap<Name, bool>, progress: &mut PolicyRollout) {
+        let is_confirmed = enforcer.proxy.is_some_and(ProxyStatus::is_confirmed);
+        let is_enforced = match &self.name {
+            None => Some(is_confirmed),
+            Some(_) if self.deleted && enforcer.is_unknown() => Some(false),
+            Some(name) => policies.get(name).copied(),
+        };
+        progress.affected += usize::from(is_enforced.is_some());
+        progress.enforced += usize::from(is_enforced == Some(true));
+        // A policy means what it should only with the ports, keys and other policies that go with it.
+        let lags = match is_enforced {
+            Some(is_enforced) => !is_enforced || !is_confirmed,
+            None => enforcer.proxy.is_some() && enforcer.is_unknown(),
+        };
+        if lags && progress.laggards.len() < MAX_LAGGARDS {
+            let missing = || Some("the Pod runs with a sidecar, which is connected to no replica".to_owned());
+            progress.laggards.push(Laggard {
+                id: enforcer.proxy.map_or_else(|| enforcer.name.to_string(), |proxy| proxy.id.clone()),
+                workload: Some(enforcer.name.clone()),
+                state: enforcer.state(),
+                message: enforcer.proxy.map_or_else(missing, |proxy| proxy.message.clone()),
+            });
+        }
+    }
+}
+
+fn first_errors<'a>(resources: impl Iterator<Item = &'a Meta>) -> Vec<String> {
+    let errors = resources.filter_map(|meta| meta.diagnostics.iter().find(|found| found.is_error()));
+    errors.take(MAX_LAGGARDS).map(ToString::to_string).collect()
+}
+
+impl Rollout {
+    pub fn new(catalog: &Catalog, subjects: &[Subject], enforcers: &[Enforcer<'_>]) -> Self {
+        let start = |it: &Subject| PolicyRollout { name: it.name.clone(), deleted: it.deleted, ..Default::default() };
+        let mut policies: Vec<PolicyRollout> = subjects.iter().map(start).collect();
+        let has_names = subjects.iter().any(|subject| subject.name.is_some());
+        for alike in enforcers.chunk_by(|a, b| !has_names || a.is_like(b)) {
+            let mut by_name = HashMap::new();
+            for (key, is_enforced) in has_names.then(|| alike[0].policies(catalog)).into_iter().flatten() {
+                *by_name.entry(key.name).or_insert(true) &= is_enforced;
+            }
+            for (subject, progress) in subjects.iter().zip(&mut policies) {
+                let reached = alike.iter().filter(|enforcer| subject.reaches(&enforcer.name.namespace));
+                reached.for_each(|enforcer| subject.count(enforcer, &by_name, progress));
+            }
+        }
+        for policy in &mut policies {
+            policy.done = policy.laggards.is_empty() && (policy.deleted || policy.enforced > 0);
+        }
+        let errors: Vec<String> = subjects.iter().flat_map(|subject| subject.errors.iter().cloned()).collect();
+        Self { done: errors.is_empty() && policies.iter().all(|it| it.done), errors, policies, ..Self::default() }
+    }
+
+    /// Adds what is still open on those of `proxies` that `subjects` can reach. A deleted policy leaves no trace on a
+    /// proxy, yet its deletion may have refused someone.
+    pub fn note_open_connections<'a>(
+        &mut self,
+        subjects: &[Subject],
+        proxies: impl Iterator<Item = &'a ProxyStatus>,
+        now: Timestamp,
+    ) {
+        for proxy in proxies.filter(|proxy| subjects.iter().any(|subject| subject.reaches(proxy.namespace()))) {
+            if self.draining.len() < MAX_LAGGARDS {
+                self.draining.extend(DrainingProxy::new(proxy));
+            }
+            let heard_until = proxy.disconnected_at.unwrap_or(now);
+            self.checking_streams += usize::from(proxy.streams_checked_by.is_some_and(|due| due > heard_until));
+            let has_own_listeners = proxy.kind.as_deref() == Some(OWN_LISTENERS);
+            self.undrainable += usize::from(has_own_listeners && proxy.disconnected_at.is_none());
+        }
+    }
+
+    /// No connection or stream that the policies refuse is open any more.
+    pub fn is_drained(&self) -> bool {
+        self.done && self.draining.is_empty() && self.checking_streams == 0 && self.undrainable == 0
+    }
+}
