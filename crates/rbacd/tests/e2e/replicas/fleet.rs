@@ -42,6 +42,9 @@ impl Fleet {
         let mut render = vec!["template", "rbacd", &chart, "-n", SYSTEM, "--set=image.repository=rbacd"];
         render.extend(["-s=templates/rbac.yaml", "-s=templates/status-access.yaml"]);
         kube.apply(&kube.helm(&render).await.expect_success().stdout).await;
+        kube.kubectl(&["create", "configmap", "istio", "-n", SYSTEM, "--from-literal=mesh={}"], "")
+            .await
+            .expect_success();
         // Only its namespace matters here, so it has no rules.
         let service = json!({"namespace": SYSTEM, "name": "rbacd"});
         let hook = json!({"name": "validate.rbacd.io", "clientConfig": {"service": service}, "sideEffects": "None", "admissionReviewVersions": ["v1"]});
@@ -53,7 +56,7 @@ impl Fleet {
             let replica = Rbacd::new(RBACD).kube(&account);
             let ip = replica.http_addr().ip();
             let flags = format!(
-                "--namespace={SYSTEM} --server-name=rbacd.{SYSTEM}.svc \
+                "--namespace={SYSTEM} --server-name=rbacd.{SYSTEM}.svc --mesh-config-map={SYSTEM}/istio \
                  --tls-xds-addr={ip}:15012 --tls-http-addr={ip}:{TLS_PORT} --advertise-ip={ip} --replica-name=replica-{number}"
             );
             replica.args(flags.split(' ')).spawn()
