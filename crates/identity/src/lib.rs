@@ -1,4 +1,4 @@
-//! Who a workload is: the certificate authority, the checks before it signs, and the agent that asks it.
+//! Who a workload is: the certificate authority, the checks before it signs, and the client that asks it.
 //!
 //! ```text
 //! agent ── token + CSR ──► certificate service ──► TokenVerifier
@@ -8,11 +8,12 @@
 //!
 //! No type here that holds a key or a token implements `Debug`, and no error quotes one.
 
-mod agent;
 mod authority;
 mod bundle;
 mod ca;
 mod cert_dir;
+mod credentials;
+mod enrolment;
 mod lab;
 mod refusal;
 mod revocation;
@@ -25,12 +26,13 @@ mod proto {
     tonic::include_proto!("rbacd.identity.v1");
 }
 
-pub use agent::{Agent, Enrolment, Launch, WorkDir, drain_seconds, run_envoy};
 pub use authority::{Authority, CaMetrics, Published, TokenHolder, TokenVerifier};
 pub use bundle::TrustBundle;
 pub use ca::{Ca, CaFiles};
+pub use credentials::Credentials;
+pub use enrolment::Enrolment;
 pub use lab::LabCa;
 pub use refusal::{Reason, Refusal};
 pub use spiffe::{SpiffeId, TrustDomains};
 pub use tls::{ClientRoots, ServingCertificate, TlsConnection, TlsListener, TlsPeer};
-pub use x509::{Certificate, common_name};
+pub use x509::{Certificate, common_name, crypto};

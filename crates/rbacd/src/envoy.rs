@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::error::ErrorKind;
 use rbacd_envoy::Bootstrap;
-use rbacd_identity::{Launch, drain_seconds};
+use rbacd_sidecar::agent::{Launch, drain_seconds};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;

@@ -7,9 +7,12 @@ use std::{
 use anyhow::Result;
 use clap::{ArgGroup, error::ErrorKind};
 use rbacd_envoy::{Bootstrap, Exposure, HostPort, NodeDescription, Role, XdsTls};
-use rbacd_identity::{Agent, Enrolment, WorkDir};
-use rbacd_mesh::probes::Probes;
+use rbacd_identity::Enrolment;
 use rbacd_policy::Name;
+use rbacd_sidecar::{
+    agent::{Agent, WorkDir},
+    probes::Probes,
+};
 use rbacd_sources::install_crypto_provider;
 use rustls::pki_types::ServerName;
 

@@ -2,7 +2,7 @@ use std::{num::NonZeroU16, process::ExitCode};
 
 use anyhow::Result;
 use ipnet::IpNet;
-use rbacd_mesh::capture::{self, Exclusions};
+use rbacd_sidecar::capture::{self, Exclusions};
 
 use crate::output;
 

@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use rbacd_identity::{WorkDir, run_envoy};
+use rbacd_sidecar::agent::{WorkDir, run_envoy};
 use rbacd_sources::install_crypto_provider;
 
 use super::bootstrap;

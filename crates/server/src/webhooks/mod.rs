@@ -16,7 +16,7 @@ use kube::{
     core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview},
 };
 use rbacd_identity::{TlsListener, TlsPeer};
-use rbacd_mesh::inject::Injector;
+use rbacd_sidecar::inject::Injector;
 use serde_json::json;
 
 use crate::Control;

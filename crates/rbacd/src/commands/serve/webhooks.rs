@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use anyhow::Result;
-use rbacd_mesh::inject::{Injector, Resources};
+use rbacd_sidecar::inject::{Injector, Resources};
 use tokio::net::TcpListener;
 
 use super::listen;

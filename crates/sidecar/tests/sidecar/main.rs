@@ -3,7 +3,7 @@
 mod inject;
 mod probes;
 
-use rbacd_mesh::inject::{Injector, Resources};
+use rbacd_sidecar::inject::{Injector, Resources};
 use serde_json::{Value, json};
 
 fn injector() -> Injector {

@@ -8,8 +8,6 @@ use reqwest::{Client, RequestBuilder};
 use rustls::{ClientConfig, RootCertStore};
 use tokio::net::TcpListener;
 
-use crate::x509;
-
 const TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
@@ -21,7 +19,8 @@ pub struct Admin {
 impl Admin {
     pub fn new(address: SocketAddr) -> Result<Self> {
         // Left to itself, reqwest loads the system's roots, which a minimal image does not have.
-        let tls = ClientConfig::builder_with_provider(x509::crypto()).with_safe_default_protocol_versions()?;
+        let tls =
+            ClientConfig::builder_with_provider(rbacd_identity::crypto()).with_safe_default_protocol_versions()?;
         let tls = tls.with_root_certificates(RootCertStore::empty()).with_no_client_auth();
         Ok(Self {
             address,

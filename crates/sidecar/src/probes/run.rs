@@ -6,11 +6,11 @@ use std::{
     time::Duration,
 };
 
-use http::{HeaderMap, HeaderName, HeaderValue, uri::PathAndQuery};
+use http::{HeaderMap, HeaderName, HeaderValue};
 use reqwest::redirect;
 use tokio::net::TcpSocket;
-use tonic::{client::Grpc, transport::Endpoint};
-use tonic_prost::ProstCodec;
+use tonic::transport::Endpoint;
+use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
 
 use super::{Action, Header, Probe, Scheme};
 use crate::SIDECAR_SOURCE;
@@ -87,28 +87,11 @@ async fn connect(app: SocketAddr) -> Verdict {
     Ok(())
 }
 
-#[derive(prost::Message)]
-struct HealthCheckRequest {
-    #[prost(string, tag = "1")]
-    service: String,
-}
-
-#[derive(prost::Message)]
-struct HealthCheckResponse {
-    #[prost(int32, tag = "1")]
-    status: i32,
-}
-
-const SERVING: i32 = 1;
-
 async fn check_health(app: SocketAddr, service: String) -> Verdict {
     let endpoint = Endpoint::from_shared(format!("http://{app}"))?.local_address(Some(SIDECAR_SOURCE.into()));
-    let mut client = Grpc::new(endpoint.connect().await?);
-    client.ready().await?;
-    let method = PathAndQuery::from_static("/grpc.health.v1.Health/Check");
-    let codec = ProstCodec::<HealthCheckRequest, HealthCheckResponse>::default();
-    match client.unary(tonic::Request::new(HealthCheckRequest { service }), method, codec).await?.into_inner().status {
-        SERVING => Ok(()),
-        other => Err(format!("health status {other}").into()),
+    let answer = HealthClient::new(endpoint.connect().await?).check(HealthCheckRequest { service }).await?;
+    match answer.into_inner().status() {
+        ServingStatus::Serving => Ok(()),
+        other => Err(format!("health status {}", other.as_str_name()).into()),
     }
 }

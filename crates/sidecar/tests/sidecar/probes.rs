@@ -2,14 +2,13 @@ use std::{net::SocketAddr, sync::Arc};
 
 use axum::{
     Router,
-    body::Bytes,
     extract::{ConnectInfo, Request as Incoming},
-    routing::post,
 };
-use rbacd_mesh::probes::Probes;
+use rbacd_sidecar::probes::Probes;
 use rbacd_testkit::{App, Client, Loopback, MockReply, MockServer, Reply, Request};
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::Mutex};
+use tonic_health::ServingStatus;
 
 use crate::{injected, pod, probes_argument};
 
@@ -126,26 +125,16 @@ async fn a_tcp_probe_asks_the_application_and_not_the_proxy() {
 #[tokio::test]
 async fn a_grpc_probe_passes_only_while_its_service_is_serving() {
     let host = Loopback::unique();
-    let check = async |request: Bytes| {
-        let status = if request.ends_with(b"good") { 1 } else { 2 };
-        (
-            [("content-type", "application/grpc"), ("trailer", "grpc-status")],
-            with_trailer(vec![0, 0, 0, 0, 2, 8, status]),
-        )
-    };
-    serve(host.port(9001), Router::new().route("/grpc.health.v1.Health/Check", post(check))).await;
+    let (health, service) = tonic_health::server::health_reporter();
+    health.set_service_status("good", ServingStatus::Serving).await;
+    health.set_service_status("bad", ServingStatus::NotServing).await;
+    serve(host.port(9001), Router::new().fallback_service(service)).await;
     let probe = |port, service| json!({ "grpc": { "port": port, "service": service }, "timeoutSeconds": 60 });
     let probes = json!({ "readinessProbe": probe(9001, "good"), "livenessProbe": probe(9001, "bad"), "startupProbe": probe(9002, "good") });
     let sidecar = Sidecar::start(host, probes).await;
     assert_eq!(sidecar.probe("/readinessProbe").await, 200);
     assert_eq!(sidecar.probe("/livenessProbe").await, 503);
     assert_eq!(sidecar.probe("/startupProbe").await, 503);
-}
-
-fn with_trailer(message: Vec<u8>) -> axum::body::Body {
-    use http_body_util::{BodyExt, Full};
-    let trailers = http::HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())]);
-    axum::body::Body::new(Full::new(Bytes::from(message)).with_trailers(std::future::ready(Some(Ok(trailers)))))
 }
 
 #[tokio::test]

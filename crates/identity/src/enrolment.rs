@@ -31,7 +31,7 @@ pub struct Enrolment {
 }
 
 impl Enrolment {
-    pub(super) fn read_bundle(&self) -> Result<TrustBundle> {
+    pub(crate) fn read_bundle(&self) -> Result<TrustBundle> {
         let read = || TrustBundle::read(&fs::read(&self.root_cert_file)?);
         let bundle = read().with_context(|| format!("cannot use the roots in {}", self.root_cert_file.display()))?;
         let file = self.root_cert_file.with_file_name(revocation::FILE);
@@ -42,7 +42,7 @@ impl Enrolment {
         add_lists().with_context(|| format!("cannot use the revocation lists in {}", file.display()))
     }
 
-    pub(super) fn read_authorization(&self) -> Result<MetadataValue<Ascii>> {
+    pub(crate) fn read_authorization(&self) -> Result<MetadataValue<Ascii>> {
         let read = || {
             let token = fs::read_to_string(&self.token_file)?;
             let header = format!("Bearer {}", token.trim());
@@ -56,7 +56,7 @@ impl Enrolment {
     }
 
     /// A chain for `key` that is valid under `bundle`. The token is sent only to a server that `bundle` vouches for.
-    pub(super) async fn request(&self, key: &KeyPair, bundle: &TrustBundle) -> Result<Vec<Certificate>> {
+    pub(crate) async fn request(&self, key: &KeyPair, bundle: &TrustBundle) -> Result<Vec<Certificate>> {
         let csr = CertificateParams::default().serialize_request(key)?.der().to_vec();
         let mut request = Request::new(SignRequest { csr });
         request.metadata_mut().insert("authorization", self.read_authorization()?);

@@ -4,20 +4,18 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use rcgen::KeyPair;
 use tokio::time::sleep;
 
-use super::Enrolment;
-use super::admin::Admin;
-use super::rejection::RejectionWatch;
 use crate::bundle::TrustBundle;
 use crate::cert_dir;
+use crate::enrolment::Enrolment;
 use crate::x509::{self, Certificate};
 
-/// Looking at the clock, rather than sleeping until renewal, is right after a VM was suspended too.
-const TICK: Duration = Duration::from_secs(1);
-const FIRST_RETRY: Duration = Duration::from_millis(250);
-const LONGEST_RETRY: Duration = Duration::from_secs(10);
+/// Jitter makes each pause up to twice as long.
+const FIRST_RETRY: Duration = Duration::from_millis(125);
+const LONGEST_RETRY: Duration = Duration::from_secs(5);
 /// What Envoy trusts in rbacd. The lists for its peers come from rbacd, which is sooner than a mounted file changes.
 const XDS_ROOTS: &str = "xds-roots.pem";
 
@@ -26,6 +24,9 @@ pub struct Credentials {
     folder: PathBuf,
     bundle: TrustBundle,
     issued: Issued,
+    retries: ExponentialBackoff,
+    /// What is wrong with the roots, once that has been logged.
+    last_fault: Option<String>,
 }
 
 struct Issued {
@@ -39,49 +40,41 @@ impl Credentials {
     pub async fn obtain(enrolment: Enrolment, folder: PathBuf) -> Result<Self> {
         let mut bundle = enrolment.read_bundle()?;
         enrolment.read_authorization()?;
-        let mut backoff = Backoff::default();
+        let mut retries = backoff();
         loop {
             match Issued::request(&enrolment, &bundle).await {
                 Ok(issued) => {
                     issued.install(&folder, &bundle)?;
-                    return Ok(Self { enrolment, folder, bundle, issued });
+                    return Ok(Self { enrolment, folder, bundle, issued, retries: backoff(), last_fault: None });
                 }
                 Err(error) => tracing::warn!("{error:#}; trying again"),
             }
-            sleep(backoff.next()).await;
+            sleep(retries.next().unwrap_or(LONGEST_RETRY)).await;
             bundle = enrolment.read_bundle().unwrap_or(bundle);
         }
     }
 
-    pub async fn keep_fresh(mut self, admin: Admin) {
-        let mut rejections = RejectionWatch::new(admin);
-        let mut backoff = Backoff::default();
-        let mut last_fault: Option<String> = None;
-        loop {
-            sleep(TICK).await;
-            let fault = self.follow_roots().err().map(|error| format!("{error:#}"));
-            if let Some(fault) = fault.as_ref().filter(|fault| last_fault.as_ref() != Some(*fault)) {
-                tracing::warn!("{fault}; the previous roots stay in use");
+    /// Has the next `refresh` ask for a new certificate.
+    pub fn renew_early(&mut self) {
+        self.issued.renew_at = SystemTime::now();
+    }
+
+    /// Takes up changed roots, and renews the certificate if that is due.
+    pub async fn refresh(&mut self) {
+        let fault = self.follow_roots().err().map(|error| format!("{error:#}"));
+        if let Some(fault) = fault.as_ref().filter(|fault| self.last_fault.as_ref() != Some(*fault)) {
+            tracing::warn!("{fault}; the previous roots stay in use");
+        }
+        self.last_fault = fault;
+        if SystemTime::now() >= self.issued.renew_at
+            && let Err(error) = self.renew().await
+        {
+            let expiry = x509::expiry(&self.issued.chain).ok();
+            match expiry.and_then(|expiry| expiry.duration_since(SystemTime::now()).ok()) {
+                Some(left) => tracing::warn!("{error:#}; the current one expires in {}s", left.as_secs()),
+                None => tracing::error!("{error:#}; the current one has expired"),
             }
-            last_fault = fault;
-            if rejections.calls_for_renewal().await {
-                tracing::warn!("rbacd keeps closing Envoy's connections; asking for a new certificate");
-                self.issued.renew_at = SystemTime::now();
-            }
-            if SystemTime::now() < self.issued.renew_at {
-                continue;
-            }
-            match self.renew().await {
-                Ok(()) => backoff = Backoff::default(),
-                Err(error) => {
-                    let expiry = x509::expiry(&self.issued.chain).ok();
-                    match expiry.and_then(|expiry| expiry.duration_since(SystemTime::now()).ok()) {
-                        Some(left) => tracing::warn!("{error:#}; the current one expires in {}s", left.as_secs()),
-                        None => tracing::error!("{error:#}; the current one has expired"),
-                    }
-                    self.issued.renew_at = SystemTime::now() + backoff.next();
-                }
-            }
+            self.issued.renew_at = SystemTime::now() + self.retries.next().unwrap_or(LONGEST_RETRY);
         }
     }
 
@@ -94,7 +87,7 @@ impl Credentials {
         let what = if bundle.roots() == self.bundle.roots() { "revocation lists" } else { "trusted roots" };
         tracing::info!("the {what} changed");
         if bundle.verify(&self.issued.chain).is_err() {
-            self.issued.renew_at = SystemTime::now();
+            self.renew_early();
         }
         self.bundle = bundle;
         Ok(())
@@ -104,6 +97,7 @@ impl Credentials {
         let issued = Issued::request(&self.enrolment, &self.bundle).await?;
         issued.install(&self.folder, &self.bundle)?;
         self.issued = issued;
+        self.retries = backoff();
         Ok(())
     }
 }
@@ -125,12 +119,7 @@ impl Issued {
     }
 }
 
-#[derive(Default)]
-struct Backoff(Duration);
-
-impl Backoff {
-    fn next(&mut self) -> Duration {
-        self.0 = (self.0 * 2).clamp(FIRST_RETRY, LONGEST_RETRY);
-        self.0.mul_f64(rand::random_range(0.5..1.0))
-    }
+fn backoff() -> ExponentialBackoff {
+    let builder = ExponentialBuilder::new().with_min_delay(FIRST_RETRY).with_max_delay(LONGEST_RETRY);
+    builder.without_max_times().with_jitter().with_jitter_seed(rand::random()).build()
 }

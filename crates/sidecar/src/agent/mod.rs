@@ -1,8 +1,6 @@
 //! Runs one Envoy and, as the agent, keeps its certificate fresh.
 
 mod admin;
-mod credentials;
-mod enrolment;
 mod envoy;
 mod rejection;
 mod status;
@@ -11,21 +9,24 @@ use std::fs::{self, File, TryLockError};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use axum::Router;
+use rbacd_identity::{Credentials, Enrolment};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::admin::Admin;
-use self::credentials::Credentials;
-pub use self::enrolment::Enrolment;
 use self::envoy::Envoy;
 pub use self::envoy::{Launch, drain_seconds};
+use self::rejection::RejectionWatch;
 use self::status::Readiness;
 
 const BOOTSTRAP_FILE: &str = "bootstrap.json";
+/// Looking at the clock, rather than sleeping until renewal, is right after a VM was suspended too.
+const TICK: Duration = Duration::from_secs(1);
 
 pub struct Agent {
     pub enrolment: Enrolment,
@@ -53,9 +54,21 @@ impl Agent {
         };
         let first = Credentials::obtain(self.enrolment, self.work_dir.cert_dir());
         let Some(credentials) = stop.run_until_cancelled(first).await.transpose()? else { return Ok(()) };
-        let _renewal = AbortOnDropHandle::new(tokio::spawn(credentials.keep_fresh(admin.clone())));
+        let _renewal = AbortOnDropHandle::new(tokio::spawn(keep_fresh(credentials, admin.clone())));
 
         supervise(self.envoy, &self.work_dir, &admin, &readiness, stop).await
+    }
+}
+
+async fn keep_fresh(mut credentials: Credentials, admin: Admin) {
+    let mut rejections = RejectionWatch::new(admin);
+    loop {
+        tokio::time::sleep(TICK).await;
+        if rejections.calls_for_renewal().await {
+            tracing::warn!("rbacd keeps closing Envoy's connections; asking for a new certificate");
+            credentials.renew_early();
+        }
+        credentials.refresh().await;
     }
 }
 
