@@ -30,6 +30,7 @@ mod service;
 mod service_entry;
 mod shared;
 mod stream;
+pub mod well_known;
 mod workload;
 
 pub use attachment::{Attachment, Target};

@@ -9,6 +9,7 @@ use crate::{
     Diagnostic, Node, Position,
     diagnostic::Report,
     document::Shape::{self, Any, Closed, Map, Text},
+    well_known::REVISION,
 };
 
 pub type Labels = BTreeMap<String, String>;
@@ -146,7 +147,7 @@ impl Meta {
 
     /// Whether a control plane of `revision` reads this resource. The empty revision reads all.
     pub fn is_seen_by(&self, revision: &str) -> bool {
-        revision.is_empty() || self.labels.get("istio.io/rev").is_none_or(|label| label == revision)
+        revision.is_empty() || self.labels.get(REVISION).is_none_or(|label| label == revision)
     }
 
     /// Sorts oldest first, as Istio does to break ties. What has not been created yet is newest.

@@ -3,7 +3,9 @@
 use jiff::Timestamp;
 
 use crate::{
-    ContainerPort, Labels, Name, Node, Protocol, ServicePort, TargetPort, Workload, WorkloadKind, diagnostic::Report,
+    ContainerPort, Labels, Name, Node, Protocol, ServicePort, TargetPort, Workload, WorkloadKind,
+    diagnostic::Report,
+    well_known::{MESH_TLS, TLS_MODE},
     workload::read_labels,
 };
 
@@ -90,7 +92,7 @@ impl EntryEndpoint {
             ports: ports
                 .filter_map(|port| Some(ContainerPort { name: port.key.clone(), number: port.value.integer()? }))
                 .collect(),
-            has_sidecar: labels.get("security.istio.io/tlsMode").is_some_and(|mode| mode == "istio"),
+            has_sidecar: labels.get(TLS_MODE).is_some_and(|mode| mode == MESH_TLS),
             ready: true,
             ..Workload::described(entry.clone(), labels)
         };

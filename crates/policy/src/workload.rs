@@ -12,11 +12,11 @@ use crate::{
         conform,
     },
     mesh::parse_trusted_proxies,
+    well_known::{EXCLUDE_INBOUND_PORTS, GATEWAY_NAME, MESH_TLS, SIDECAR_STATUS, TLS_MODE},
 };
 
 const TRUSTED_HOPS: &str = "rbacd.io/trusted-proxy-hops";
 const ISTIO_PROXY_CONFIG: &str = "proxy.istio.io/config";
-const EXCLUDED_PORTS: &str = "traffic.sidecar.istio.io/excludeInboundPorts";
 
 /// In order of precedence, for when two workloads of a cluster share a name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -91,7 +91,7 @@ impl Workload {
 
     /// The Gateway API gateway that this Pod implements.
     pub fn gateway(&self) -> Option<&String> {
-        self.labels.get("gateway.networking.k8s.io/gateway-name")
+        self.labels.get(GATEWAY_NAME)
     }
 
     /// Every catalog gives both the same profile, as it does the Pods of one ReplicaSet.
@@ -131,7 +131,7 @@ impl Workload {
             kind,
             addresses,
             ports: ports.collect(),
-            has_sidecar: metadata.get("annotations").entry("sidecar.istio.io/status").is_some(),
+            has_sidecar: metadata.get("annotations").entry(SIDECAR_STATUS).is_some(),
             uncaptured_ports: read_excluded_ports(metadata.get("annotations"), report),
             running,
             ready: running && status.get("conditions").items().iter().any(is_ready),
@@ -151,7 +151,7 @@ impl Workload {
             created: document.get("metadata").get("creationTimestamp").text().and_then(|text| text.parse().ok()),
             generation: document.get("metadata").get("generation").integer(),
             ready: true,
-            has_sidecar: labels.get("security.istio.io/tlsMode").is_some_and(|mode| mode == "istio"),
+            has_sidecar: labels.get(TLS_MODE).is_some_and(|mode| mode == MESH_TLS),
             labels,
             addresses: spec.get("address").text().and_then(|address| address.parse().ok()).into_iter().collect(),
             ports: ports.filter_map(|port| ContainerPort::read(port.key.clone(), &port.value, report)).collect(),
@@ -178,14 +178,15 @@ pub(crate) fn read_labels(node: &Node, path: &str, report: &mut Report) -> Label
 
 /// A port that was left out here would be called protected.
 fn read_excluded_ports(annotations: &Node, report: &mut Report) -> Vec<u16> {
-    let value = annotations.get(EXCLUDED_PORTS);
-    let list = if value.is_null() { String::new() } else { conform(value, &Text, EXCLUDED_PORTS, report).string() };
+    let value = annotations.get(EXCLUDE_INBOUND_PORTS);
+    let list =
+        if value.is_null() { String::new() } else { conform(value, &Text, EXCLUDE_INBOUND_PORTS, report).string() };
     let mut ports = Vec::from_iter(value.integer());
     for word in list.split(',').map(str::trim).filter(|word| !word.is_empty()) {
         match word.parse() {
             Ok(port) => ports.push(port),
             Err(_) => {
-                let message = format!("{word:?} in {EXCLUDED_PORTS} is not a port");
+                let message = format!("{word:?} in {EXCLUDE_INBOUND_PORTS} is not a port");
                 report.error(value.position, "invalid-port", message, "write numbers with commas between them");
                 break;
             }

@@ -10,8 +10,7 @@ use std::{
 };
 
 use ipnet::IpNet;
-
-use crate::{INBOUND_PORT, OUTBOUND_PORT, PROXY_UID, SIDECAR_SOURCE, STATUS_PORT};
+use rbacd_policy::well_known::{INBOUND_PORT, OUTBOUND_PORT, PROXY_UID, SIDECAR_SOURCE, STATUS_PORT};
 
 /// What goes around the sidecar. Rules are printed from these numbers, never from text that a user wrote.
 #[derive(Clone, Debug, Default)]

@@ -2,11 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rbacd_policy::{Attachment, Catalog, Kind, Labels, Name, Shared, Workload};
+use rbacd_policy::{Attachment, Catalog, Kind, Labels, Name, Shared, Workload, well_known::GATEWAY_NAME};
 
 use super::{Unknown, meaning::edited, subjects::services};
 
-const GATEWAY_LABEL: &str = "gateway.networking.k8s.io/gateway-name";
 /// In the name of a stand-in: any other namespace, or no labels.
 const ANY: &str = "*";
 /// Selectors on different labels combine in exponentially many ways.
@@ -88,7 +87,7 @@ fn label_sets(attachment: &Attachment) -> Vec<Labels> {
         return vec![attachment.selector.clone()];
     }
     let gateways = attachment.targets.iter().filter(|target| target.is_gateway());
-    gateways.map(|target| Labels::from([(GATEWAY_LABEL.to_owned(), target.name.clone())])).collect()
+    gateways.map(|target| Labels::from([(GATEWAY_NAME.to_owned(), target.name.clone())])).collect()
 }
 
 /// The unions of an edited selector with any others that do not contradict it. `None` if they are too many.

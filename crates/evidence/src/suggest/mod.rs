@@ -5,7 +5,7 @@ mod rules;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rbacd_policy::{Catalog, Labels, Name};
+use rbacd_policy::{Catalog, Labels, Name, well_known::TLS_MODE};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -23,7 +23,7 @@ const GENERATED_LABELS: [&str; 8] = [
     "job-name",
     "statefulset.kubernetes.io/pod-name",
     "apps.kubernetes.io/pod-index",
-    "security.istio.io/tlsMode",
+    TLS_MODE,
 ];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

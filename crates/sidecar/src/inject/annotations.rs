@@ -2,6 +2,7 @@
 
 use std::num::NonZeroU16;
 
+use rbacd_policy::well_known::EXCLUDE_INBOUND_PORTS;
 use serde_json::Value;
 
 use super::{Refusal, Resources};
@@ -19,11 +20,11 @@ pub(super) struct Wishes {
 
 /// Also gives a warning for each wish that has no effect.
 pub(super) fn read(annotations: &Value, defaults: &Resources) -> Result<(Wishes, Vec<String>), Refusal> {
-    let [inbound_ports, outbound_ports, outbound_ranges] = EXCLUSIONS;
+    let [_, outbound_ports, outbound_ranges] = EXCLUSIONS.map(|name| format!("{TRAFFIC}{name}"));
     let exclusions = Exclusions {
-        inbound_ports: read_list(annotations, inbound_ports, parse_port)?,
-        outbound_ports: read_list(annotations, outbound_ports, parse_port)?,
-        outbound_ranges: read_list(annotations, outbound_ranges, parse_range)?,
+        inbound_ports: read_list(annotations, EXCLUDE_INBOUND_PORTS, parse_port)?,
+        outbound_ports: read_list(annotations, &outbound_ports, parse_port)?,
+        outbound_ranges: read_list(annotations, &outbound_ranges, parse_range)?,
     };
     // The API server checks the quantities.
     let quantity = |name: &str, default: &str| {
@@ -43,9 +44,8 @@ fn parse_port(text: &str) -> Result<NonZeroU16, String> {
     text.parse().map_err(|_| "not a port from 1 to 65535".to_owned())
 }
 
-fn read_list<T>(annotations: &Value, name: &str, parse: fn(&str) -> Result<T, String>) -> Result<Vec<T>, Refusal> {
-    let key = format!("{TRAFFIC}{name}");
-    let text = annotations[&key].as_str().unwrap_or_default();
+fn read_list<T>(annotations: &Value, key: &str, parse: fn(&str) -> Result<T, String>) -> Result<Vec<T>, Refusal> {
+    let text = annotations[key].as_str().unwrap_or_default();
     let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
     if entries.clone().count() > MOST_EXCLUSIONS {
         return Err(Refusal(format!("annotation {key} has more than {MOST_EXCLUSIONS} entries; shorten it")));

@@ -1,9 +1,10 @@
 //! The containers and volumes that injection adds.
 
+use rbacd_policy::well_known::{PROXY_UID, ROOTS_CONFIG_MAP, STATUS_PORT, TOKEN_AUDIENCE};
 use serde_json::{Value, json};
 
 use super::{Injector, annotations::Wishes, is_named, items};
-use crate::{PROXY_UID, STATUS_PORT, probes::Probes};
+use crate::probes::Probes;
 
 /// Istio's names, which people and their tools already know.
 pub(super) const CAPTURE: &str = "istio-init";
@@ -102,10 +103,10 @@ impl Injector {
 }
 
 pub(super) fn volumes() -> [Value; 3] {
-    let token = json!({ "serviceAccountToken": { "audience": "rbacd", "expirationSeconds": 3600, "path": "token" } });
+    let token = json!({ "audience": TOKEN_AUDIENCE, "expirationSeconds": 3600, "path": "token" });
     [
-        json!({ "name": TOKEN_VOLUME, "projected": { "sources": [token] } }),
-        json!({ "name": ROOT_VOLUME, "configMap": { "name": "rbacd-root-cert" } }),
+        json!({ "name": TOKEN_VOLUME, "projected": { "sources": [{ "serviceAccountToken": token }] } }),
+        json!({ "name": ROOT_VOLUME, "configMap": { "name": ROOTS_CONFIG_MAP } }),
         // In memory, because the private key is written here.
         json!({ "name": WORK_VOLUME, "emptyDir": { "medium": "Memory" } }),
     ]

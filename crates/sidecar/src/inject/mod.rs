@@ -8,11 +8,8 @@ mod probes;
 
 use serde_json::{Value, json};
 
-use crate::PROXY_UID;
 use containers::{CAPTURE, PROXY, VOLUMES};
-
-const INJECT: &str = "sidecar.istio.io/inject";
-const STATUS: &str = "sidecar.istio.io/status";
+use rbacd_policy::well_known::{INJECT, MESH_TLS, PROXY_UID, SIDECAR_STATUS, TLS_MODE};
 
 /// The same for every Pod of a cluster.
 #[derive(Clone, Debug)]
@@ -88,8 +85,8 @@ impl Injector {
         }
 
         let status = json!({ "initContainers": [CAPTURE, PROXY], "volumes": VOLUMES, "revision": self.revision });
-        pod["metadata"]["annotations"][STATUS] = status.to_string().into();
-        pod["metadata"]["labels"]["security.istio.io/tlsMode"] = "istio".into();
+        pod["metadata"]["annotations"][SIDECAR_STATUS] = status.to_string().into();
+        pod["metadata"]["labels"][TLS_MODE] = MESH_TLS.into();
         Ok(Injection { pod, warnings })
     }
 }

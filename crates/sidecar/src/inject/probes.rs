@@ -1,12 +1,10 @@
 //! Points a Pod's probes and lifecycle hooks at the agent.
 
+use rbacd_policy::well_known::STATUS_PORT;
 use serde_json::{Map, Value, json};
 
 use super::{items, list};
-use crate::{
-    STATUS_PORT,
-    probes::{Action, KEY_HEADER, Probe, Probes},
-};
+use crate::probes::{Action, KEY_HEADER, Probe, Probes};
 
 const HEALTH: &str = "app-health";
 const LIFECYCLE: &str = "app-lifecycle";

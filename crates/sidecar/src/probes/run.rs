@@ -7,13 +7,13 @@ use std::{
 };
 
 use http::{HeaderMap, HeaderName, HeaderValue};
+use rbacd_policy::well_known::SIDECAR_SOURCE;
 use reqwest::redirect;
 use tokio::net::TcpSocket;
 use tonic::transport::Endpoint;
 use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
 
 use super::{Action, Header, Probe, Scheme};
-use crate::SIDECAR_SOURCE;
 
 const MOST_REDIRECTS: usize = 10;
 

@@ -1,0 +1,28 @@
+//! The ports, labels and annotations that injection, capture, the proxies and the readers must agree on.
+
+use std::net::Ipv4Addr;
+
+pub const OUTBOUND_PORT: u16 = 15001;
+pub const INBOUND_PORT: u16 = 15006;
+/// The agent's readiness and the forwarded probes. Never captured.
+pub const STATUS_PORT: u16 = 15021;
+/// Runs the agent and Envoy. Its connections are not captured again.
+pub const PROXY_UID: u32 = 1337;
+/// The source address with which a sidecar reaches its own application. Capture lets it pass.
+pub const SIDECAR_SOURCE: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 6);
+
+/// A label or annotation with which a Pod opts out.
+pub const INJECT: &str = "sidecar.istio.io/inject";
+/// The annotation that injection leaves.
+pub const SIDECAR_STATUS: &str = "sidecar.istio.io/status";
+pub const EXCLUDE_INBOUND_PORTS: &str = "traffic.sidecar.istio.io/excludeInboundPorts";
+/// The label that has the value `MESH_TLS` on a workload that speaks mTLS.
+pub const TLS_MODE: &str = "security.istio.io/tlsMode";
+pub const MESH_TLS: &str = "istio";
+pub const NAMESPACE_INJECTION: &str = "istio-injection";
+pub const REVISION: &str = "istio.io/rev";
+pub const GATEWAY_NAME: &str = "gateway.networking.k8s.io/gateway-name";
+
+pub const TOKEN_AUDIENCE: &str = "rbacd";
+/// Holds the trusted roots, in each namespace of the mesh.
+pub const ROOTS_CONFIG_MAP: &str = "rbacd-root-cert";
