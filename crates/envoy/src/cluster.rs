@@ -23,11 +23,9 @@ use envoy_types::pb::envoy::{
     },
 };
 use prost::Name;
+use rbacd_policy::well_known::SIDECAR_SOURCE;
 
 use crate::proto::{duration, number, pack, socket_address};
-
-/// Capture lets traffic from this address reach the application.
-const SIDECAR_SOURCE: &str = "127.0.0.6";
 
 /// Where an inbound TCP connection goes unless it is admitted. No listener has this name, so each attempt fails at once.
 pub const HOLD: &str = "rbacd-hold";
@@ -85,7 +83,7 @@ pub fn to_original_destination(name: &str) -> Cluster {
 
 pub fn to_captured_application(name: &str) -> Cluster {
     let source = SocketAddress {
-        address: SIDECAR_SOURCE.to_owned(),
+        address: SIDECAR_SOURCE.to_string(),
         port_specifier: Some(PortSpecifier::PortValue(0)),
         ..Default::default()
     };

@@ -7,7 +7,9 @@ use std::{
 };
 
 use rbacd_envoy::{Destination, DestinationName, Endpoint};
-use rbacd_policy::{Catalog, Change, Kind, MtlsMode, Profile, Protocol, Service, Workload, WorkloadKind};
+use rbacd_policy::{
+    Catalog, Change, Kind, MtlsMode, Profile, Protocol, Service, Workload, WorkloadKind, well_known::STATUS_PORT,
+};
 use rbacd_xds::Resource;
 
 use crate::{
@@ -15,9 +17,6 @@ use crate::{
     owners::{Claims, Owner},
     target::resource,
 };
-
-/// A sidecar's readiness and probes, which capture leaves alone.
-const AGENT_PORT: u16 = 15021;
 
 #[derive(Default)]
 pub(crate) struct Directory {
@@ -171,7 +170,7 @@ fn to_workloads<'a>(
 
 /// The profile of `workload`, if `port` of it takes mTLS.
 pub(crate) fn mesh_profile(catalog: &Catalog, workload: &Workload, port: u16) -> Option<Profile> {
-    let is_agent = workload.kind == WorkloadKind::Pod && port == AGENT_PORT;
+    let is_agent = workload.kind == WorkloadKind::Pod && port == STATUS_PORT;
     let is_captured = workload.has_sidecar && !is_agent && !workload.uncaptured_ports.contains(&port);
     is_captured.then(|| catalog.profile(workload)).filter(|profile| profile.mtls_mode(Some(port)) != MtlsMode::Disable)
 }

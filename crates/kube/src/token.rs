@@ -8,7 +8,7 @@ use rbacd_identity::{Reason, Refusal, SpiffeId, TokenHolder, TokenVerifier};
 use crate::cluster::{Cluster, Error, PROMPT, within};
 
 /// A token for this audience is of no use against the API server, and the API server's are of no use here.
-const AUDIENCE: &str = "rbacd";
+const AUDIENCE: &str = rbacd_policy::well_known::TOKEN_AUDIENCE;
 const POD_NAME: &str = "authentication.kubernetes.io/pod-name";
 const POD_UID: &str = "authentication.kubernetes.io/pod-uid";
 

@@ -25,7 +25,10 @@ use envoy_types::pb::envoy::{
 pub use filter_chain::PLAINTEXT_HTTP;
 pub use inspector::inspector_resource;
 use prost::Name;
-use rbacd_policy::{MtlsMode, Protocol};
+use rbacd_policy::{
+    MtlsMode, Protocol,
+    well_known::{INBOUND_PORT, OUTBOUND_PORT},
+};
 pub use tcp::tcp_proxy;
 
 use crate::{
@@ -34,8 +37,6 @@ use crate::{
     proto::{duration, flag, number, pack, socket_address},
 };
 
-pub const INBOUND_PORT: u16 = 15006;
-pub const OUTBOUND_PORT: u16 = 15001;
 /// Passing a connection on to one of the sidecar's own ports would loop.
 pub const RESERVED_PORTS: [u16; 2] = [OUTBOUND_PORT, INBOUND_PORT];
 

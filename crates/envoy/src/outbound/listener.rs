@@ -28,10 +28,11 @@ use envoy_types::pb::{
 };
 use ipnet::IpNet;
 use prost::{Message, Name};
+use rbacd_policy::well_known::OUTBOUND_PORT;
 
 use super::{NAME_PREFIX, PASSTHROUGH, SNIFFED_SUFFIX, SNIFFER};
 use crate::{
-    listener::{OUTBOUND_PORT, PLAINTEXT_HTTP, http_inspector, network_filter, original_destination, tcp_proxy},
+    listener::{PLAINTEXT_HTTP, http_inspector, network_filter, original_destination, tcp_proxy},
     proto::{cidr, duration, filter_state as state, flag, from_ads, matcher_extension, socket_address},
     tls::HTTP_ALPN,
 };

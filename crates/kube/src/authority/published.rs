@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 use rbacd_identity::{Published, TrustBundle};
 
-pub const CONFIG_MAP: &str = "rbacd-root-cert";
+pub const CONFIG_MAP: &str = rbacd_policy::well_known::ROOTS_CONFIG_MAP;
 const ROOTS: &str = "root-cert.pem";
 const LISTS: &str = "ca-crl.pem";
 const SECRET_ANNOTATION: &str = "rbacd.io/ca-secret";

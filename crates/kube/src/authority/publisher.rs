@@ -17,6 +17,7 @@ use kube::runtime::reflector::{self, ObjectRef, Store};
 use kube::runtime::watcher::{self, Event};
 use kube::{Resource, ResourceExt};
 use rbacd_identity::Published;
+use rbacd_policy::well_known::{NAMESPACE_INJECTION, REVISION, SIDECAR_STATUS};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::time::sleep;
@@ -39,7 +40,7 @@ pub async fn publish_trust_bundle(cluster: Cluster, own_namespace: String, mut b
     let (sidecars, of_sidecars) = reflect(&cluster, all(), |mut pod: PartialObjectMeta<Pod>| {
         let ObjectMeta { name, namespace, annotations, .. } = pod.metadata;
         pod.metadata = ObjectMeta { name, namespace, ..ObjectMeta::default() };
-        annotations?.contains_key("sidecar.istio.io/status").then_some(pod)
+        annotations?.contains_key(SIDECAR_STATUS).then_some(pod)
     });
     let (published, of_published) =
         reflect(&cluster, all().fields(&format!("metadata.name={NAME}")), Some::<ConfigMap>);
@@ -60,8 +61,8 @@ pub async fn publish_trust_bundle(cluster: Cluster, own_namespace: String, mut b
         let mut writes = Vec::new();
         for namespace in namespaces.state() {
             let (name, labels) = (namespace.name_any(), namespace.labels());
-            let is_labelled = labels.get("istio-injection").is_some_and(|value| value == "enabled")
-                || labels.contains_key("istio.io/rev");
+            let is_labelled = labels.get(NAMESPACE_INJECTION).is_some_and(|value| value == "enabled")
+                || labels.contains_key(REVISION);
             let existing = published.get(&ObjectRef::new(NAME).within(&name));
             // A copy that is no longer needed is kept current too: a VM's tooling may read it.
             let is_due = match &existing {

@@ -8,7 +8,7 @@ use anyhow::Result;
 use clap::{ArgGroup, error::ErrorKind};
 use rbacd_envoy::{Bootstrap, Exposure, HostPort, NodeDescription, Role, XdsTls};
 use rbacd_identity::Enrolment;
-use rbacd_policy::Name;
+use rbacd_policy::{Name, well_known::STATUS_PORT};
 use rbacd_sidecar::{
     agent::{Agent, WorkDir},
     probes::Probes,
@@ -18,7 +18,7 @@ use rustls::pki_types::ServerName;
 
 use crate::{envoy, logging::Logging};
 
-const SIDECAR_STATUS_ADDR: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 15021);
+const SIDECAR_STATUS_ADDR: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), STATUS_PORT);
 
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("role").required(true))]
