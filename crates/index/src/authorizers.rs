@@ -151,7 +151,7 @@ impl Search<'_> {
         };
         let members: Vec<(&Workload, u16)> = members.filter_map(|member| Some((&**member, target(member)?))).collect();
         let cluster_ip = service.cluster_ips.first().map(IpAddr::to_string);
-        let is_meshed = members.iter().any(|(member, _)| member.has_sidecar);
+        let is_meshed = members.iter().any(|(member, _)| member.speaks_mtls);
         let ready = members.iter().filter(|(member, _)| member.ready || service.publishes_not_ready);
         let found: Vec<Found> = ready.filter_map(|(member, port)| self.of_member(member, *port)).collect();
         if !found.is_empty() && (is_meshed || cluster_ip.is_none()) {
@@ -168,7 +168,7 @@ impl Search<'_> {
         found.extend(members.filter_map(|member| self.of_member(member, entry.target_on(*port, member))));
         for listed in &entry.endpoints {
             let port = entry.target_on(*port, &listed.workload);
-            if listed.workload.has_sidecar {
+            if listed.workload.speaks_mtls {
                 found.push(self.any_of(&[(&listed.workload, port)], &listed.host, port));
             } else {
                 found.extend(self.at_host(&listed.host, port));
@@ -205,7 +205,7 @@ impl Search<'_> {
             Owner::Nobody => vec![self.any_of(&[], host, port)],
             Owner::Service(service) => self.of_service(service, port),
             Owner::Workloads(owners) => {
-                let meshed: Vec<_> = owners.into_iter().filter(|it| it.has_sidecar).map(|it| (it, port)).collect();
+                let meshed: Vec<_> = owners.into_iter().filter(|it| it.speaks_mtls).map(|it| (it, port)).collect();
                 vec![self.any_of(&meshed, host, port)]
             }
         }

@@ -135,7 +135,7 @@ fn to_service(catalog: &Catalog, service: &Service, dialled: SocketAddr) -> Dest
     let port = service.ports.iter().find(|port| port.port == dialled.port());
     // With no selector, or no sidecar behind it, the cluster's own service proxy does the work.
     let is_unmeshed =
-        service.selector.is_empty() || (!members.is_empty() && !members.iter().any(|member| member.has_sidecar));
+        service.selector.is_empty() || (!members.is_empty() && !members.iter().any(|member| member.speaks_mtls));
     match port {
         _ if is_unmeshed => {
             Destination { endpoints: vec![Endpoint { address: dialled, identities: Vec::new() }], ..Default::default() }
@@ -171,7 +171,7 @@ fn to_workloads<'a>(
 /// The profile of `workload`, if `port` of it takes mTLS.
 pub(crate) fn mesh_profile(catalog: &Catalog, workload: &Workload, port: u16) -> Option<Profile> {
     let is_agent = workload.kind == WorkloadKind::Pod && port == STATUS_PORT;
-    let is_captured = workload.has_sidecar && !is_agent && !workload.uncaptured_ports.contains(&port);
+    let is_captured = workload.speaks_mtls && !is_agent && !workload.uncaptured_ports.contains(&port);
     is_captured.then(|| catalog.profile(workload)).filter(|profile| profile.mtls_mode(Some(port)) != MtlsMode::Disable)
 }
 

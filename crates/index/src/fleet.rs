@@ -25,7 +25,7 @@ impl ProxyStatus {
     /// It is the sidecar of a Pod that has finished or is being deleted, so nothing is left for it to guard.
     pub fn ended_with_its_pod(&self, catalog: &Catalog) -> bool {
         let workload = self.disconnected_at.and(self.workload.as_ref()).and_then(|name| catalog.workload(name));
-        workload.is_some_and(|pod| pod.kind == WorkloadKind::Pod && pod.has_sidecar && !pod.running)
+        workload.is_some_and(|pod| pod.kind == WorkloadKind::Pod && pod.has_our_sidecar && !pod.running)
     }
 
     /// Several Envoys may share an id, so one that was connected all along succeeds nobody.

@@ -52,7 +52,7 @@ impl Ledger {
         let mut previous: Option<(&Workload, Profile)> = None;
         for (name, mut proxies) in workloads {
             proxies.retain(|proxy| proxy.assigned && !proxy.ended_with_its_pod(catalog));
-            let expects_proxy = |workload: &Workload| workload.has_sidecar && workload.running;
+            let expects_proxy = |workload: &Workload| workload.has_our_sidecar && workload.running;
             let new = match catalog.workload(&name).filter(|workload| expects_proxy(workload) || !proxies.is_empty()) {
                 Some(workload) => {
                     previous.take_if(|(other, _)| !other.is_selected_like(workload));

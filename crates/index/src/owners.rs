@@ -88,7 +88,7 @@ fn possibly_first(entries: Vec<&Workload>) -> Vec<&Workload> {
 }
 
 fn one_of_each_namespace(mut workloads: Vec<&Workload>) -> Vec<&Workload> {
-    workloads.sort_by_key(|workload| (&workload.name.namespace, Reverse(workload.has_sidecar), &workload.name.name));
+    workloads.sort_by_key(|workload| (&workload.name.namespace, Reverse(workload.speaks_mtls), &workload.name.name));
     workloads.dedup_by_key(|workload| &workload.name.namespace);
     workloads
 }

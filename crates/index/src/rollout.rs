@@ -105,7 +105,8 @@ impl AbsentPod {
     /// `None` unless a proxy is expected of `workload`.
     pub fn new(catalog: &Catalog, workload: &Workload) -> Option<Self> {
         let policies = || catalog.profile(workload).resources().map(|(_, meta)| meta.name.clone()).collect();
-        (workload.has_sidecar && workload.running).then(|| Self { name: workload.name.clone(), policies: policies() })
+        (workload.has_our_sidecar && workload.running)
+            .then(|| Self { name: workload.name.clone(), policies: policies() })
     }
 }
 

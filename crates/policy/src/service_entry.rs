@@ -92,7 +92,7 @@ impl EntryEndpoint {
             ports: ports
                 .filter_map(|port| Some(ContainerPort { name: port.key.clone(), number: port.value.integer()? }))
                 .collect(),
-            has_sidecar: labels.get(TLS_MODE).is_some_and(|mode| mode == MESH_TLS),
+            speaks_mtls: labels.get(TLS_MODE).is_some_and(|mode| mode == MESH_TLS),
             ready: true,
             ..Workload::described(entry.clone(), labels)
         };

@@ -41,8 +41,10 @@ pub struct Workload {
     pub ports: Vec<ContainerPort>,
     /// How many proxies in front of it may be believed about the client's address. `None` believes any caller.
     pub trusted_hops: Option<u32>,
-    /// A sidecar was injected into it.
-    pub has_sidecar: bool,
+    /// It has a proxy that callers may use mTLS with, whoever configures that.
+    pub speaks_mtls: bool,
+    /// It bears the mark of an injection, so its proxy is expected to connect to rbacd.
+    pub has_our_sidecar: bool,
     /// Ports that the sidecar's capture leaves alone, so that they speak no mTLS.
     pub uncaptured_ports: Vec<u16>,
     /// It is in phase Running and not being deleted.
@@ -82,7 +84,8 @@ impl Workload {
             addresses: Vec::new(),
             ports: Vec::new(),
             trusted_hops: None,
-            has_sidecar: false,
+            speaks_mtls: false,
+            has_our_sidecar: false,
             uncaptured_ports: Vec::new(),
             running: false,
             ready: false,
@@ -126,12 +129,14 @@ impl Workload {
         let is_ready = |condition: &Node| {
             condition.get("type").text() == Some("Ready") && condition.get("status").text() == Some("True")
         };
+        let is_injected = metadata.get("annotations").entry(SIDECAR_STATUS).is_some();
         let account = [spec.get("serviceAccountName"), spec.get("serviceAccount")];
         Self {
             kind,
             addresses,
             ports: ports.collect(),
-            has_sidecar: metadata.get("annotations").entry(SIDECAR_STATUS).is_some(),
+            speaks_mtls: is_injected,
+            has_our_sidecar: is_injected,
             uncaptured_ports: read_excluded_ports(metadata.get("annotations"), report),
             running,
             ready: running && status.get("conditions").items().iter().any(is_ready),
@@ -151,7 +156,7 @@ impl Workload {
             created: document.get("metadata").get("creationTimestamp").text().and_then(|text| text.parse().ok()),
             generation: document.get("metadata").get("generation").integer(),
             ready: true,
-            has_sidecar: labels.get(TLS_MODE).is_some_and(|mode| mode == MESH_TLS),
+            speaks_mtls: labels.get(TLS_MODE).is_some_and(|mode| mode == MESH_TLS),
             labels,
             addresses: spec.get("address").text().and_then(|address| address.parse().ok()).into_iter().collect(),
             ports: ports.filter_map(|port| ContainerPort::read(port.key.clone(), &port.value, report)).collect(),

@@ -66,7 +66,7 @@ impl Ranges {
 
 /// Tenants write a WorkloadEntry's address themselves, and must not be able to claim one outside the cluster.
 fn meshed_addresses(workload: &Workload) -> &[IpAddr] {
-    if workload.kind == WorkloadKind::Pod && workload.has_sidecar { &workload.addresses } else { &[] }
+    if workload.kind == WorkloadKind::Pod && workload.speaks_mtls { &workload.addresses } else { &[] }
 }
 
 /// Keeps the cluster's ranges set until the control plane stops.
