@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::{
-    Diagnostic, Labels, Node, Position, Workload,
+    Code, Diagnostic, Labels, Node, Position, Workload,
     diagnostic::Report,
     document::Shape::{self, Closed, Map, Text},
 };
@@ -73,11 +73,11 @@ impl Attachment {
         let position = given.first().map_or(spec.position, |key| spec.position_of(key));
         if given.len() > 1 {
             let message = format!("only one of {} may be set", given.join(" and "));
-            report.error(position, "ambiguous-attachment", message, "keep one of them");
+            report.error(position, Code::AmbiguousAttachment, message, "keep one of them");
         }
         if target_nodes.len() > MAX_TARGETS {
             let message = format!("there are more than {MAX_TARGETS} targetRefs");
-            report.error(position, "limit-exceeded", message, "split the policy");
+            report.error(position, Code::LimitExceeded, message, "split the policy");
         }
         let selector = read_selector(spec, report);
         let targets =
@@ -100,7 +100,12 @@ pub(crate) fn read_selector(spec: &Node, report: &mut Report) -> Option<Labels> 
     }
     if !selector.is_null() && labels.entries().is_empty() {
         let message = "the selector has no labels, so it selects every workload in reach";
-        report.warn(spec.position_of("selector"), "empty-selector", message, "add matchLabels, or remove the selector");
+        report.warn(
+            spec.position_of("selector"),
+            Code::EmptySelector,
+            message,
+            "add matchLabels, or remove the selector",
+        );
     }
     let mut sound = true;
     for entry in labels.entries() {
@@ -109,7 +114,7 @@ pub(crate) fn read_selector(spec: &Node, report: &mut Report) -> Option<Labels> 
             let message = format!("the selector label {:?}: {value:?} has an empty key or a star", entry.key);
             report.error(
                 entry.position,
-                "invalid-selector",
+                Code::InvalidSelector,
                 message,
                 "selectors compare labels exactly; write the label in full",
             );
@@ -122,7 +127,7 @@ pub(crate) fn read_selector(spec: &Node, report: &mut Report) -> Option<Labels> 
 fn read_target(node: &Node, report: &mut Report) -> Target {
     let target =
         Target { group: node.get("group").string(), kind: node.get("kind").string(), name: node.get("name").string() };
-    let mut refuse = |message: String, remedy: &str| report.error(node.position, "invalid-target", message, remedy);
+    let mut refuse = |message: String, remedy: &str| report.error(node.position, Code::InvalidTarget, message, remedy);
     if target.name.is_empty() {
         refuse("the target has no name".to_owned(), "add `name`");
     }

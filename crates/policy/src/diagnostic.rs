@@ -4,6 +4,8 @@ use std::{fmt, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
+use crate::Code;
+
 /// A place in a file, counted from 1. Objects from Kubernetes have none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Position {
@@ -21,8 +23,7 @@ pub enum Severity {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Diagnostic {
     pub severity: Severity,
-    /// Stable; `docs/diagnostics.md` lists them.
-    pub code: String,
+    pub code: Code,
     pub message: String,
     pub remedy: String,
     pub file: Option<Arc<str>>,
@@ -33,10 +34,10 @@ pub struct Diagnostic {
 }
 
 impl Diagnostic {
-    pub fn error(code: &str, message: impl Into<String>, remedy: impl Into<String>) -> Self {
+    pub fn error(code: Code, message: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self {
             severity: Severity::Error,
-            code: code.to_owned(),
+            code,
             message: message.into(),
             remedy: remedy.into(),
             file: None,
@@ -46,7 +47,7 @@ impl Diagnostic {
         }
     }
 
-    pub fn warning(code: &str, message: impl Into<String>, remedy: impl Into<String>) -> Self {
+    pub fn warning(code: Code, message: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self { severity: Severity::Warning, ..Self::error(code, message, remedy) }
     }
 
@@ -99,11 +100,11 @@ pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
 pub(crate) struct Report(pub Vec<Diagnostic>);
 
 impl Report {
-    pub fn error(&mut self, at: Option<Position>, code: &str, message: impl Into<String>, remedy: impl Into<String>) {
+    pub fn error(&mut self, at: Option<Position>, code: Code, message: impl Into<String>, remedy: impl Into<String>) {
         self.0.push(Diagnostic::error(code, message, remedy).at(at));
     }
 
-    pub fn warn(&mut self, at: Option<Position>, code: &str, message: impl Into<String>, remedy: impl Into<String>) {
+    pub fn warn(&mut self, at: Option<Position>, code: Code, message: impl Into<String>, remedy: impl Into<String>) {
         self.0.push(Diagnostic::warning(code, message, remedy).at(at));
     }
 

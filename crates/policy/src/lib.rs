@@ -12,6 +12,7 @@ mod attachment;
 mod authentication;
 mod authorization;
 mod catalog;
+mod code;
 mod crd;
 mod diagnostic;
 mod document;
@@ -39,6 +40,7 @@ pub use authentication::{
 };
 pub use authorization::{Action, Attribute, AuthorizationPolicy, Condition, DryRun, Rule, Value, covers};
 pub use catalog::{Catalog, Change, MAX_KEY_SOURCES_PER_NAMESPACE, Reach};
+pub use code::Code;
 pub use crd::custom_resource_definitions;
 pub use diagnostic::{Diagnostic, Position, Severity, nearest};
 pub use document::{Node, parse_documents};

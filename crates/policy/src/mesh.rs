@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 use heck::ToSnakeCase;
 
 use crate::{
-    Attribute, Condition, Diagnostic, Name, Node, Pattern, Provider, Value,
+    Attribute, Code, Condition, Diagnostic, Name, Node, Pattern, Provider, Value,
     diagnostic::Report,
     document::{
         Shape::{self, Integer, List, OneOf, Open, Text},
@@ -99,9 +99,9 @@ impl MeshConfig {
             {
                 let remedy = format!("did you mean `{name}`?");
                 if OPENING_FIELDS.contains(&name) {
-                    report.error(entry.position, "unknown-field", format!("unknown field `{}`", entry.key), remedy);
+                    report.error(entry.position, Code::UnknownField, format!("unknown field `{}`", entry.key), remedy);
                 } else {
-                    report.warn(entry.position, "ignored-mesh-field", format!("`{}` is ignored", entry.key), remedy);
+                    report.warn(entry.position, Code::IgnoredMeshField, format!("`{}` is ignored", entry.key), remedy);
                 }
             }
         }
@@ -112,7 +112,7 @@ impl MeshConfig {
         let Some(protocol_detection_timeout) = timeout.text().map_or(Some(Duration::ZERO), read_duration) else {
             report.error(
                 timeout.position,
-                "wrong-type",
+                Code::WrongType,
                 "protocolDetectionTimeout is not a duration",
                 "write it like 5s",
             );
@@ -196,13 +196,18 @@ fn check_names(config: &Node, report: &mut Report) {
     let root = config.get("rootNamespace");
     if let Some(name) = root.text().filter(|name| !Name::new(name, "x").is_legal()) {
         let message = format!("rootNamespace {name:?} is not the name of a namespace");
-        report.error(root.position, "invalid-name", message, "use at most 63 lower-case letters, digits and hyphens");
+        report.error(
+            root.position,
+            Code::InvalidName,
+            message,
+            "use at most 63 lower-case letters, digits and hyphens",
+        );
     }
     let federated = config.get("caCertificates").items().iter().flat_map(|entry| entry.get("trustDomains").items());
     for node in config.get("trustDomainAliases").items().iter().chain([config.get("trustDomain")]).chain(federated) {
         if let Some(domain) = node.text().filter(|domain| !is_trust_domain(domain)) {
             let remedy = "write a name like example.org, without spiffe://, a path or a star";
-            report.error(node.position, "invalid-trust-domain", format!("{domain:?} is not a trust domain"), remedy);
+            report.error(node.position, Code::InvalidTrustDomain, format!("{domain:?} is not a trust domain"), remedy);
         }
     }
 }
@@ -223,7 +228,7 @@ fn trusted_proxies(proxy_config: &Node, report: &mut Report) -> Option<u32> {
     let hops = proxy_config.get("gatewayTopology").get("numTrustedProxies");
     if hops.integer::<i64>().is_some() && hops.integer::<u32>().is_none() {
         let remedy = "write the number of proxies in front, like 1";
-        report.error(hops.position, "invalid-trusted-hops", "numTrustedProxies is negative or too large", remedy);
+        report.error(hops.position, Code::InvalidTrustedHops, "numTrustedProxies is negative or too large", remedy);
     }
     hops.integer()
 }

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Diagnostic, Node, Position,
+    Code, Diagnostic, Node, Position,
     diagnostic::Report,
     document::Shape::{self, Any, Closed, Map, Text},
     well_known::REVISION,
@@ -120,7 +120,7 @@ impl Meta {
         for reserved in RESERVED_ANNOTATIONS {
             if let Some(entry) = metadata.get("annotations").entry(reserved) {
                 let message = format!("the annotation {reserved} is reserved for Istio's internal use");
-                report.error(entry.position, "reserved-annotation", message, "remove it");
+                report.error(entry.position, Code::ReservedAnnotation, message, "remove it");
             }
         }
         let mut annotations = metadata.get("annotations").string_map();
@@ -160,6 +160,6 @@ impl Meta {
 pub(crate) fn refuse_dry_run(document: &Node, what: &str, report: &mut Report) {
     if let Some(entry) = document.get("metadata").get("annotations").entry(DRY_RUN) {
         let remedy = "remove the annotation; only ALLOW and DENY policies have a dry run";
-        report.error(entry.position, "dry-run-unsupported", format!("{what} cannot carry {DRY_RUN}"), remedy);
+        report.error(entry.position, Code::DryRunUnsupported, format!("{what} cannot carry {DRY_RUN}"), remedy);
     }
 }

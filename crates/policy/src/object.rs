@@ -3,8 +3,8 @@
 use std::{fmt, sync::Arc};
 
 use crate::{
-    Attachment, AuthorizationPolicy, Diagnostic, Meta, Name, Node, PeerAuthentication, Position, RequestAuthentication,
-    Service, ServiceEntry, Shared, Workload, WorkloadKind, authentication, authorization,
+    Attachment, AuthorizationPolicy, Code, Diagnostic, Meta, Name, Node, PeerAuthentication, Position,
+    RequestAuthentication, Service, ServiceEntry, Shared, Workload, WorkloadKind, authentication, authorization,
     diagnostic::Report,
     document::{
         Shape::{self, Any, Closed},
@@ -145,7 +145,7 @@ fn read_into(document: &Node, file: &Option<Arc<str>>, reading: &mut Reading) {
         }
         let message = format!("{:?} is not a valid namespace and name", key.name.to_string());
         let remedy = "set metadata.name, and use only lower-case letters, digits and hyphens";
-        report.error(document.position_of("metadata"), "invalid-name", message, remedy);
+        report.error(document.position_of("metadata"), Code::InvalidName, message, remedy);
     }
     let locate = |report: Report| -> Vec<Diagnostic> {
         report.0.into_iter().map(|found| found.in_file(file.clone()).about(&key)).collect()
@@ -208,23 +208,23 @@ fn classify(document: &Node, report: &mut Report) -> Option<Kind> {
         (_, "ServiceEntry") if group == "networking.istio.io" => return Some(Kind::ServiceEntry),
         (_, "") if !api_version.is_empty() || document.entry("spec").is_some() => {
             let remedy = "add it, such as `kind: AuthorizationPolicy`";
-            report.error(document.position, "missing-kind", "this document has no `kind`", remedy);
+            report.error(document.position, Code::MissingKind, "this document has no `kind`", remedy);
         }
         _ if exact_kind.is_some() && !is_foreign_group => {
             let message = format!("{kind} does not exist in apiVersion {api_version:?}");
             let remedy = "write `apiVersion: security.istio.io/v1`";
-            report.error(document.position_of("apiVersion"), "unknown-api-version", message, remedy);
+            report.error(document.position_of("apiVersion"), Code::UnknownApiVersion, message, remedy);
         }
         _ if is_istio_group || (similar_kind.is_some() && !is_foreign_group) => {
             let remedy = match similar_kind {
                 Some(name) => format!("did you mean {name}?"),
                 None => "rbacd reads AuthorizationPolicy, PeerAuthentication and RequestAuthentication".to_owned(),
             };
-            report.error(document.position_of("kind"), "unknown-kind", format!("unknown kind {kind:?}"), remedy);
+            report.error(document.position_of("kind"), Code::UnknownKind, format!("unknown kind {kind:?}"), remedy);
         }
         ("", "") if is_stray_fragment(document) => {
             let remedy = "start it with `apiVersion` and `kind`, or remove the `---` above it";
-            report.error(document.position, "missing-kind", "this document is not a Kubernetes resource", remedy);
+            report.error(document.position, Code::MissingKind, "this document is not a Kubernetes resource", remedy);
         }
         _ if pod_template(document).is_some() => return Some(Kind::Workload(WorkloadKind::Template)),
         _ => {}

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 use jiff::Timestamp;
 
 use crate::{
-    Action, AuthorizationPolicy, Catalog, Name, Node, Service, ServiceEntry, Shared,
+    Action, AuthorizationPolicy, Catalog, Code, Name, Node, Service, ServiceEntry, Shared,
     diagnostic::Report,
     document::Shape::{self, Any, Bool, Closed, Integer, List, Map, Open, Text},
     mesh::read_duration,
@@ -99,7 +99,7 @@ impl Provider {
             };
             if let Err(reason) = &authorizer {
                 let message = format!("the provider {name:?} {reason}, so the CUSTOM rules that name it deny");
-                report.warn(node.position, "faulty-provider", message, "correct the provider");
+                report.warn(node.position, Code::FaultyProvider, message, "correct the provider");
             }
             Self { name, authorizer }
         };

@@ -5,7 +5,7 @@ use std::{fmt, net::IpAddr};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Labels, Name, Node, Workload, WorkloadKind, diagnostic::Report, workload::read_labels};
+use crate::{Code, Labels, Name, Node, Workload, WorkloadKind, diagnostic::Report, workload::read_labels};
 
 /// The server speaks first on these, so waiting to sniff would hang.
 const SERVER_FIRST_PORTS: [u16; 4] = [25, 53, 3306, 27017];
@@ -106,7 +106,7 @@ impl ServicePort {
     fn read(node: &Node, report: &mut Report) -> Option<Self> {
         let Some(port) = node.get("port").integer() else {
             let remedy = "write `port` as a number from 1 to 65535, without quotes";
-            report.error(node.position_of("port"), "invalid-port", "this Service port has no valid number", remedy);
+            report.error(node.position_of("port"), Code::InvalidPort, "this Service port has no valid number", remedy);
             return None;
         };
         let target = match node.get("targetPort").text() {

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 
 use crate::{
-    Labels, Name, Node,
+    Code, Labels, Name, Node,
     diagnostic::Report,
     document::{
         Shape::{Map, Open, Text},
@@ -64,7 +64,7 @@ impl ContainerPort {
         let number = written.quotable_integer();
         if number.is_none() && !written.is_null() {
             let message = format!("{} is not a port, so no Service can lead to it by name", written.to_json());
-            report.warn(written.position, "invalid-port", message, "write a number from 1 to 65535");
+            report.warn(written.position, Code::InvalidPort, message, "write a number from 1 to 65535");
         }
         Some(Self { name, number: number? })
     }
@@ -192,7 +192,7 @@ fn read_excluded_ports(annotations: &Node, report: &mut Report) -> Vec<u16> {
             Ok(port) => ports.push(port),
             Err(_) => {
                 let message = format!("{word:?} in {EXCLUDE_INBOUND_PORTS} is not a port");
-                report.error(value.position, "invalid-port", message, "write numbers with commas between them");
+                report.error(value.position, Code::InvalidPort, message, "write numbers with commas between them");
                 break;
             }
         }
@@ -208,7 +208,7 @@ fn read_proxy_config(annotations: &Node, report: &mut Report) -> Option<u32> {
     let hops = parse_trusted_proxies(&text, &mut inner);
     let Some(fault) = inner.0.first() else { return hops };
     let message = format!("{ISTIO_PROXY_CONFIG} cannot be read, so no proxy is trusted: {}", fault.message);
-    report.error(entry.position, "invalid-trusted-hops", message, &fault.remedy);
+    report.error(entry.position, Code::InvalidTrustedHops, message, &fault.remedy);
     Some(0)
 }
 
@@ -221,7 +221,7 @@ fn read_trusted_hops(annotations: &Node, report: &mut Report) -> Option<u32> {
         let message = format!("{TRUSTED_HOPS} is not a quoted whole number, so no proxy is trusted");
         report.error(
             entry.position,
-            "invalid-trusted-hops",
+            Code::InvalidTrustedHops,
             message,
             "write the number of proxies in front, like \"1\"",
         );

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, io, ops::Range};
 
 use annotate_snippets::{AnnotationKind, Group, Level, Origin, Renderer, Snippet};
-use rbacd_policy::Diagnostic;
+use rbacd_policy::{Code, Diagnostic};
 use rbacd_sources::Loaded;
 
 use crate::output::{self, escape};
@@ -14,7 +14,7 @@ const MAX_SHOWN_LINE: usize = 1000;
 /// Shows the faults of the input on standard error, for a command whose result is something else.
 pub fn report(loaded: &Loaded) {
     // A warning about no resource, such as an unused mesh configuration, casts doubt on the whole result.
-    let matters = |found: &&Diagnostic| found.is_error() || found.object.is_none() || found.code == "fails-closed";
+    let matters = |found: &&Diagnostic| found.is_error() || found.object.is_none() || found.code == Code::FailsClosed;
     let faults: Vec<Diagnostic> = loaded.diagnostics.iter().filter(matters).cloned().collect();
     output::note(render(&faults, loaded, output::has_color(&io::stderr())));
 }
@@ -38,7 +38,7 @@ pub fn render(found: &[Diagnostic], loaded: &Loaded, color: bool) -> String {
 
 fn group(diagnostic: &Diagnostic, line: Option<&str>) -> Group<'static> {
     let level = if diagnostic.is_error() { Level::ERROR } else { Level::WARNING };
-    let mut group = Group::with_title(level.primary_title(escape(&diagnostic.message)).id(escape(&diagnostic.code)));
+    let mut group = Group::with_title(level.primary_title(escape(&diagnostic.message)).id(diagnostic.code.as_str()));
     let path = diagnostic.file.as_deref().map(escape);
     let (number, column) = (diagnostic.line.map(|line| line as usize), diagnostic.column.unwrap_or(1) as usize);
     group = match (path, number, line) {

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use rbacd_policy::{Action, Attribute, AuthorizationPolicy, Catalog, Labels, Name, PathNormalization, Position, Rule};
+use rbacd_policy::{
+    Action, Attribute, AuthorizationPolicy, Catalog, Code, Labels, Name, PathNormalization, Position, Rule,
+};
 
 use super::{
     DEFAULT_BUDGET,
@@ -17,7 +19,7 @@ const MAX_NAMED: usize = 3;
 pub type IdleRules = BTreeMap<Name, Vec<(Option<Position>, Warning)>>;
 
 pub struct Warning {
-    pub code: &'static str,
+    pub code: Code,
     pub message: String,
     pub remedy: &'static str,
 }
@@ -134,7 +136,7 @@ impl<'a> Check<'a> {
         let (policy, index, requests) = (entry.policy, entry.index, self.space.set(entry.matches));
         if self.space.is_empty(requests)? {
             return Ok(Some(Warning {
-                code: "unreachable-rule",
+                code: Code::UnreachableRule,
                 message: format!("no request can meet all the conditions of rule[{index}], so it never matches"),
                 remedy: "one entry's fields and all of `when` must hold at once; put alternatives in separate entries",
             }));
@@ -144,7 +146,7 @@ impl<'a> Check<'a> {
             && let Some(rules) = self.covering(requests, denies)?
         {
             return Ok(Some(Warning {
-                code: "overruled-allow",
+                code: Code::OverruledAllow,
                 message: format!("all that rule[{index}] allows is denied first, by {rules}"),
                 remedy: "DENY is decided before ALLOW; make the exception in the DENY rule",
             }));
@@ -157,7 +159,7 @@ impl<'a> Check<'a> {
                 && (std::ptr::eq(other, policy) || !(other.dry_run || policy.dry_run))
         };
         Ok(self.covering(requests, is_peer)?.map(|rules| Warning {
-            code: "redundant-rule",
+            code: Code::RedundantRule,
             message: format!("all that rule[{index}] matches is already matched by {rules}"),
             remedy: "remove it, or narrow the other rule if that is wider than meant",
         }))

@@ -1,6 +1,6 @@
 //! Policies that others cancel, or that do far more or less than they seem to.
 
-use rbacd_policy::{Action, AuthorizationPolicy, Protocol, Rule, covers};
+use rbacd_policy::{Action, AuthorizationPolicy, Code, Protocol, Rule, covers};
 
 use super::{
     findings::Findings,
@@ -23,7 +23,7 @@ pub(super) fn check(world: &World<'_>, policy: &AuthorizationPolicy, groups: &[&
         Action::Allow => complete(policy).for_each(|rule| overruled(rule, groups, out)),
         Action::Audit if mesh.access_log_file.is_empty() && !groups.is_empty() => {
             let message = "an AUDIT policy only marks requests for an access log, and the mesh has none";
-            out.warn(policy.meta.position, "audit-not-logged", message, "set accessLogFile in the MeshConfig");
+            out.warn(policy.meta.position, Code::AuditNotLogged, message, "set accessLogFile in the MeshConfig");
         }
         _ => {}
     }
@@ -32,12 +32,14 @@ pub(super) fn check(world: &World<'_>, policy: &AuthorizationPolicy, groups: &[&
 /// Call it last: it leaves out what another lint has already traced to its cause.
 pub(super) fn idle(idle: &IdleRules, policy: &AuthorizationPolicy, out: &mut Findings<'_>) {
     for (position, warning) in idle.get(&policy.meta.name).into_iter().flatten().rev() {
-        let causes: &[&str] = match warning.code {
-            "unreachable-rule" => &["not-a-method", "path-never-matches", "regex-syntax", "claim-never-matches"],
-            "redundant-rule" => &["split-rule"],
+        let causes: &[Code] = match warning.code {
+            Code::UnreachableRule => {
+                &[Code::NotAMethod, Code::PathNeverMatches, Code::RegexSyntax, Code::ClaimNeverMatches]
+            }
+            Code::RedundantRule => &[Code::SplitRule],
             _ => &[],
         };
-        if !causes.iter().any(|cause| out.has(cause)) {
+        if !causes.iter().any(|cause| out.has(*cause)) {
             out.warn(*position, warning.code, &warning.message, warning.remedy);
         }
     }
@@ -54,7 +56,7 @@ fn refuses_everything(policy: &AuthorizationPolicy, is_in_root: bool, groups: &[
             true => format!("once enforced, this policy refuses all traffic to {group}, which no ALLOW rule selects"),
             false => format!("this policy also selects the gateway {group}, which no ALLOW rule opens"),
         };
-        out.warn(policy.meta.position, "refuses-everything", message, "add an ALLOW rule for its callers");
+        out.warn(policy.meta.position, Code::RefusesEverything, message, "add an ALLOW rule for its callers");
     }
 }
 
@@ -62,7 +64,7 @@ fn overruled(rule: &Rule, groups: &[&Group<'_>], out: &mut Findings<'_>) {
     let remedy = "DENY is decided before ALLOW; make the exception in the DENY rule";
     if let Some(deny) = on_all(groups, |_, deny| covers(&[deny], &[rule])) {
         let message = format!("this rule never takes effect, because {} denies all that it allows", deny.meta.name);
-        return out.warn(rule.position, "overruled-allow", message, remedy);
+        return out.warn(rule.position, Code::OverruledAllow, message, remedy);
     }
     for port in named_ports(rule) {
         let closes = |group: &Group<'_>, deny: &Rule| {
@@ -70,7 +72,7 @@ fn overruled(rule: &Rule, groups: &[&Group<'_>], out: &mut Findings<'_>) {
         };
         if let Some(deny) = on_all(groups, closes) {
             let message = format!("this rule never opens TCP port {port}, because {} closes it", deny.meta.name);
-            out.warn(rule.position, "overruled-allow", message, remedy);
+            out.warn(rule.position, Code::OverruledAllow, message, remedy);
         }
     }
 }

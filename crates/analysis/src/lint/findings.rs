@@ -1,6 +1,6 @@
 use std::{collections::HashSet, fmt::Display};
 
-use rbacd_policy::{Diagnostic, Key, Meta, Position};
+use rbacd_policy::{Code, Diagnostic, Key, Meta, Position};
 
 const MAX_LISTED: usize = 6;
 
@@ -8,7 +8,7 @@ const MAX_LISTED: usize = 6;
 pub(super) struct Findings<'a> {
     pub key: Key,
     pub meta: &'a Meta,
-    told: HashSet<(&'static str, Told)>,
+    told: HashSet<(Code, Told)>,
     found: Vec<Diagnostic>,
 }
 
@@ -27,13 +27,7 @@ impl<'a> Findings<'a> {
         Self { key, meta, told: HashSet::new(), found: Vec::new() }
     }
 
-    pub fn warn(
-        &mut self,
-        at: Option<Position>,
-        code: &'static str,
-        message: impl Into<String>,
-        remedy: impl Into<String>,
-    ) {
+    pub fn warn(&mut self, at: Option<Position>, code: Code, message: impl Into<String>, remedy: impl Into<String>) {
         let remedy = remedy.into();
         let told = at.map_or_else(|| Told::Saying(remedy.clone()), Told::At);
         let warning = Diagnostic::warning(code, message, remedy);
@@ -42,7 +36,7 @@ impl<'a> Findings<'a> {
         }
     }
 
-    pub fn has(&self, code: &str) -> bool {
+    pub fn has(&self, code: Code) -> bool {
         self.found.iter().any(|found| found.code == code)
     }
 

@@ -1,6 +1,6 @@
 //! Limits that only several resources together can pass.
 
-use rbacd_policy::{Diagnostic, Kind, MAX_KEY_SOURCES_PER_NAMESPACE, RequestAuthentication};
+use rbacd_policy::{Code, Diagnostic, Kind, MAX_KEY_SOURCES_PER_NAMESPACE, RequestAuthentication};
 
 use super::{findings::Findings, world::World};
 
@@ -10,7 +10,7 @@ const REMEDY: &str = "give the workload fewer ports, or fewer and smaller polici
 pub(super) fn closed_workloads(world: &World<'_>) -> Vec<Diagnostic> {
     let closed = world.groups.iter().filter_map(|group| {
         let excess = group.profile.excess.as_ref().filter(|excess| excess.denies_all)?;
-        let error = Diagnostic::error("limit-exceeded", format!("on {group} {}", excess.reason), REMEDY);
+        let error = Diagnostic::error(Code::LimitExceeded, format!("on {group} {}", excess.reason), REMEDY);
         Some(error.about(format!("{} {}", Kind::Workload(group.workload.kind), group.workload.name)))
     });
     closed.collect()
@@ -20,7 +20,7 @@ pub(super) fn left_out(world: &World<'_>, out: &mut Findings<'_>) {
     for group in world.selected_by(&out.key) {
         let Some(excess) = &group.profile.excess else { continue };
         if excess.left_out().any(|(kind, meta)| kind == out.key.kind && meta.name == out.key.name) {
-            out.warn(out.meta.position, "limit-exceeded", format!("on {group} {}", excess.reason), REMEDY);
+            out.warn(out.meta.position, Code::LimitExceeded, format!("on {group} {}", excess.reason), REMEDY);
         }
     }
 }
@@ -33,7 +33,7 @@ pub(super) fn key_sources(world: &World<'_>, policy: &RequestAuthentication, out
                 "{namespace} has over {MAX_KEY_SOURCES_PER_NAMESPACE} key sets to fetch, so this rule gets no keys and \
                  refuses every token"
             );
-            out.warn(rule.position, "limit-exceeded", message, "put the keys in `jwks`, or use fewer issuers");
+            out.warn(rule.position, Code::LimitExceeded, message, "put the keys in `jwks`, or use fewer issuers");
         }
     }
 }

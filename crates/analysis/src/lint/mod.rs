@@ -18,7 +18,7 @@ mod world;
 use std::collections::HashMap;
 
 use findings::Findings;
-use rbacd_policy::{AuthorizationPolicy, Catalog, Change, Diagnostic, Meta, Object};
+use rbacd_policy::{AuthorizationPolicy, Catalog, Change, Code, Diagnostic, Meta, Object};
 use world::World;
 
 use crate::diff::{IdleRules, idle_rules};
@@ -122,13 +122,13 @@ fn other_revision(catalog: &Catalog, object: &Object, meta: &Meta) -> Vec<Diagno
     if !meta.is_seen_by(catalog.revision()) {
         let message =
             format!("its istio.io/rev label is not {:?}, so this resource is not enforced", catalog.revision());
-        out.warn(meta.position, "other-revision", message, "remove the label, or run rbacd with that --revision");
+        out.warn(meta.position, Code::OtherRevision, message, "remove the label, or run rbacd with that --revision");
     }
     out.finish()
 }
 
 /// Errors cannot be silenced.
 fn is_heard(meta: &Meta, found: &Diagnostic) -> bool {
-    let is_listed = |codes: &String| codes.split(',').any(|code| code.trim() == found.code);
+    let is_listed = |codes: &String| codes.split(',').any(|code| code.trim() == found.code.as_str());
     found.is_error() || !meta.annotations.get(IGNORE).is_some_and(is_listed)
 }

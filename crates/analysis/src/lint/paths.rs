@@ -1,7 +1,7 @@
 //! Paths that match no request, and blocked paths that another spelling gets past in Istio.
 
 use rbacd_policy::{
-    Action, Attribute, Condition, MeshConfig, PathNormalization, Pattern, Value, Verdicts, normalize_path,
+    Action, Attribute, Code, Condition, MeshConfig, PathNormalization, Pattern, Value, Verdicts, normalize_path,
 };
 
 use super::findings::{Findings, listed};
@@ -24,7 +24,7 @@ pub(super) fn check(
         if let Some((reason, remedy)) = never_matches(text, mode) {
             out.warn(
                 condition.position,
-                "path-never-matches",
+                Code::PathNeverMatches,
                 format!("{text:?} matches no request: {reason}"),
                 remedy,
             );
@@ -91,7 +91,7 @@ fn evasion(condition: &Condition, value: &Value, mode: PathNormalization, out: &
             "list the permitted paths in an ALLOW rule instead; pathNormalization DECODE_AND_MERGE_SLASHES closes the slash forms"
         }
     };
-    out.warn(condition.position, "path-evasion", message, remedy);
+    out.warn(condition.position, Code::PathEvasion, message, remedy);
 }
 
 /// A path that `value` matches.

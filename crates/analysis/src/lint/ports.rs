@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use rbacd_policy::{Action, Attribute, Condition, MtlsMode, Position, Protocol, Rule, Value, Verdicts};
+use rbacd_policy::{Action, Attribute, Code, Condition, MtlsMode, Position, Protocol, Rule, Value, Verdicts};
 
 use super::{
     findings::{Findings, listed},
@@ -64,7 +64,7 @@ pub(super) fn port_list(ports: &[u16]) -> String {
 pub(super) fn service_port(group: &Group<'_>, port: u16, at: Option<Position>, out: &mut Findings<'_>) {
     if let Some((service, target)) = group.service_ports.get(&port) {
         let message = format!("{port} is a port of Service {service}, but policies see the port of {group}");
-        out.warn(at, "service-port", message, format!("write {target}"));
+        out.warn(at, Code::ServicePort, message, format!("write {target}"));
     }
 }
 
@@ -92,7 +92,7 @@ fn identity_in_plaintext(group: &Group<'_>, action: Action, rule: &Rule, reached
         (_, true) => "it matches every such caller",
     };
     let message = format!("`{}` needs mTLS, but {group} accepts plaintext on {place}: {effect}", condition.field);
-    out.warn(condition.position, "identity-without-mtls", message, "add a PeerAuthentication with mode STRICT");
+    out.warn(condition.position, Code::IdentityWithoutMtls, message, "add a PeerAuthentication with mode STRICT");
 }
 
 fn http_on_tcp(group: &Group<'_>, action: Action, rule: &Rule, reached: &[u16], out: &mut Findings<'_>) {
@@ -122,7 +122,7 @@ fn http_on_tcp(group: &Group<'_>, action: Action, rule: &Rule, reached: &[u16], 
     );
     let remedy = "limit the rule to the HTTP ports with `ports`, and give TCP ports a rule of their own; if the port \
                   does speak HTTP, say so in its Service";
-    out.warn(condition.position, "http-field-on-tcp", message, remedy);
+    out.warn(condition.position, Code::HttpFieldOnTcp, message, remedy);
 }
 
 fn forged_address(group: &Group<'_>, action: Action, rule: &Rule, reached: &[u16], out: &mut Findings<'_>) {
@@ -148,6 +148,6 @@ fn forged_address(group: &Group<'_>, action: Action, rule: &Rule, reached: &[u16
         );
         let remedy = "annotate the workload with rbacd.io/trusted-proxy-hops, check the address on the gateway, or \
                       also require the gateway's principal";
-        out.warn(condition.position, "forgeable-remote-ip", message, remedy);
+        out.warn(condition.position, Code::ForgeableRemoteIp, message, remedy);
     }
 }

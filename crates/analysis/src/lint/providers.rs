@@ -1,6 +1,6 @@
 //! CUSTOM policies whose authorizer is not asked, or not as configured.
 
-use rbacd_policy::{Action, AuthorizationPolicy, Authorizer, AuthorizerProtocol, Protocol, nearest};
+use rbacd_policy::{Action, AuthorizationPolicy, Authorizer, AuthorizerProtocol, Code, Protocol, nearest};
 
 use super::{
     findings::Findings,
@@ -22,7 +22,7 @@ pub(super) fn check(world: &World<'_>, policy: &AuthorizationPolicy, groups: &[&
                 None => "add it to extensionProviders, and pass that MeshConfig with --mesh-config".to_owned(),
             };
             let message = format!("the provider {name:?} is not in the mesh configuration, so these rules deny");
-            out.warn(at, "unknown-provider", message, remedy);
+            out.warn(at, Code::UnknownProvider, message, remedy);
         }
         return;
     };
@@ -30,7 +30,7 @@ pub(super) fn check(world: &World<'_>, policy: &AuthorizationPolicy, groups: &[&
         match &group.profile.authorizer {
             Some(Err(reason)) => {
                 let message = format!("on {group} these rules deny, because {reason}");
-                out.warn(at, "unusable-provider", message, "give the workload one provider, whose Service exists");
+                out.warn(at, Code::UnusableProvider, message, "give the workload one provider, whose Service exists");
             }
             Some(Ok(resolved)) => {
                 if provider.authorizer.as_ref().is_ok_and(|written| written.fail_open && !resolved.fail_open) {
@@ -39,7 +39,7 @@ pub(super) fn check(world: &World<'_>, policy: &AuthorizationPolicy, groups: &[&
                         resolved.host
                     );
                     let remedy = "set `service` to NAME.NAMESPACE.svc.cluster.local or to an IP address";
-                    out.warn(at, "fail-open-ignored", message, remedy);
+                    out.warn(at, Code::FailOpenIgnored, message, remedy);
                 }
                 ignored_entry(world, resolved, group, out);
                 unasked_on_tcp(policy, group, out);
@@ -60,7 +60,7 @@ fn ignored_entry(world: &World<'_>, authorizer: &Authorizer, group: &Group<'_>, 
             entry.name
         );
         let remedy = format!("to trust it, set the provider's `service` to {}/{host}", entry.name.namespace);
-        out.warn(out.meta.position, "ignored-service-entry", message, remedy);
+        out.warn(out.meta.position, Code::IgnoredServiceEntry, message, remedy);
     }
 }
 
@@ -83,7 +83,7 @@ fn unasked_on_tcp(policy: &AuthorizationPolicy, group: &Group<'_>, out: &mut Fin
                 port_list(&ports)
             );
             let remedy = "declare the port as HTTP in its Service, limit the rule with `ports`, or use a gRPC provider";
-            out.warn(rule.position, "provider-skips-tcp", message, remedy);
+            out.warn(rule.position, Code::ProviderSkipsTcp, message, remedy);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Callers that no known workload is.
 
-use rbacd_policy::{Attribute, Condition, Pattern, nearest};
+use rbacd_policy::{Attribute, Code, Condition, Pattern, nearest};
 
 use super::{findings::Findings, world::World};
 
@@ -44,7 +44,7 @@ impl Reference<'_, '_, '_> {
             && !known().any(|name| Pattern::of(text).matches(name))
         {
             let message = format!("nothing is known of a namespace {text:?}");
-            self.out.warn(self.condition.position, "unknown-namespace", message, suggest(text, known()));
+            self.out.warn(self.condition.position, Code::UnknownNamespace, message, suggest(text, known()));
         }
     }
 
@@ -56,7 +56,7 @@ impl Reference<'_, '_, '_> {
             Some(accounts) => {
                 let message = format!("no workload in {namespace} runs as the service account {account:?}");
                 let remedy = suggest(account, accounts.iter().copied());
-                self.out.warn(self.condition.position, "unknown-account", message, remedy);
+                self.out.warn(self.condition.position, Code::UnknownAccount, message, remedy);
             }
         }
     }
@@ -67,7 +67,7 @@ impl Reference<'_, '_, '_> {
             let message = format!("the mesh accepts no certificate of the trust domain {domain:?}");
             let remedy =
                 format!("the mesh's own is {}; others go into trustDomainAliases of the MeshConfig", mesh.trust_domain);
-            self.out.warn(self.condition.position, "unknown-trust-domain", message, remedy);
+            self.out.warn(self.condition.position, Code::UnknownTrustDomain, message, remedy);
         }
     }
 }

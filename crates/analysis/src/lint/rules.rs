@@ -1,6 +1,6 @@
 //! Rules whose structure says something else than their author meant.
 
-use rbacd_policy::{Action, Attribute, AuthorizationPolicy, Condition, Rule};
+use rbacd_policy::{Action, Attribute, AuthorizationPolicy, Code, Condition, Rule};
 
 use super::{
     findings::{Findings, listed},
@@ -48,7 +48,7 @@ fn split_rules(policy: &AuthorizationPolicy, out: &mut Findings<'_>) {
         let message =
             format!("this `{}` starts a rule of its own, so it matches whatever the `{}` above says", parts.1, parts.0);
         let remedy = format!("to require both, remove the dash before `{}`", parts.1);
-        out.warn(second.position, "split-rule", message, remedy);
+        out.warn(second.position, Code::SplitRule, message, remedy);
     }
 }
 
@@ -64,7 +64,7 @@ fn empty_rule(policy: &AuthorizationPolicy, rule: &Rule, groups: &[&Group<'_>], 
         Action::Deny | Action::Audit | Action::Custom => return,
     };
     let message = format!("an empty rule matches every request, so {effect}");
-    out.warn(rule.position, "empty-rule", message, "remove the rule; an ALLOW policy without rules allows nothing");
+    out.warn(rule.position, Code::EmptyRule, message, "remove the rule; an ALLOW policy without rules allows nothing");
 }
 
 /// The methods that an operation blocks on every path.
@@ -79,7 +79,12 @@ fn method_list(methods: &Condition, out: &mut Findings<'_>) {
         WRITING_METHODS.into_iter().filter(|method| !methods.texts().any(|text| text == *method)).collect();
     if (1..WRITING_METHODS.len()).contains(&missed.len()) {
         let message = format!("`{}` stops some methods that write, but not {}", methods.field, listed(missed));
-        out.warn(methods.position, "method-blocklist", message, "list the permitted methods in an ALLOW rule instead");
+        out.warn(
+            methods.position,
+            Code::MethodBlocklist,
+            message,
+            "list the permitted methods in an ALLOW rule instead",
+        );
     }
 }
 
@@ -94,6 +99,6 @@ fn host_as_selector(policy: &AuthorizationPolicy, rule: &Rule, groups: &[&Group<
             "callers choose the host they send, so `{}` does not keep this rule from any workload, {group} included",
             hosts.field
         );
-        out.warn(hosts.position, "host-as-selector", message, "pick the workload with a selector");
+        out.warn(hosts.position, Code::HostAsSelector, message, "pick the workload with a selector");
     }
 }

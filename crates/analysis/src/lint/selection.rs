@@ -1,6 +1,6 @@
 //! Resources that reach no proxy.
 
-use rbacd_policy::{Attachment, Labels, Name, PeerAuthentication, Profile, Workload, nearest};
+use rbacd_policy::{Attachment, Code, Labels, Name, PeerAuthentication, Profile, Workload, nearest};
 
 use super::{
     findings::{Findings, listed},
@@ -13,7 +13,7 @@ pub(super) fn attachment(world: &World<'_>, attachment: &Attachment, out: &mut F
     if !others.is_empty() {
         let message =
             format!("nothing enforces this policy on {}: only a waypoint does, and rbacd has none", listed(&others));
-        out.warn(attachment.position, "needs-waypoint", message, "select the workloads behind it with `selector`");
+        out.warn(attachment.position, Code::NeedsWaypoint, message, "select the workloads behind it with `selector`");
     }
     if !world.has_workloads() || !world.selected_by(&out.key).is_empty() {
         return;
@@ -21,7 +21,7 @@ pub(super) fn attachment(world: &World<'_>, attachment: &Attachment, out: &mut F
     if !gateways.is_empty() {
         let message = format!("no workload in {} is a Pod of {}", out.meta.name.namespace, listed(gateways));
         let remedy = "put the policy in the namespace of Pods labelled gateway.networking.k8s.io/gateway-name";
-        out.warn(attachment.position, "selects-nothing", message, remedy);
+        out.warn(attachment.position, Code::SelectsNothing, message, remedy);
     } else if others.is_empty() {
         selects_nothing(world, attachment, out);
     }
@@ -54,7 +54,7 @@ fn selects_nothing(world: &World<'_>, attachment: &Attachment, out: &mut Finding
     } else {
         "check the namespace, and the labels of the Pods rather than of their Deployment".to_owned()
     };
-    out.warn(attachment.position, "selects-nothing", message, remedy);
+    out.warn(attachment.position, Code::SelectsNothing, message, remedy);
 }
 
 /// The workload that misses `selector` by one label, and how.
@@ -81,7 +81,7 @@ pub(super) fn peer_authentication(world: &World<'_>, policy: &PeerAuthentication
         let message = "a PeerAuthentication with a selector is ignored in the root namespace";
         return out.warn(
             attachment.position,
-            "ignored-peer-authentication",
+            Code::IgnoredPeerAuthentication,
             message,
             "move it to its workload's namespace",
         );
@@ -98,7 +98,7 @@ pub(super) fn peer_authentication(world: &World<'_>, policy: &PeerAuthentication
     // What wins on a workload with just the selector's labels leaves this one no workload at all.
     if let Some(winner) = rival(&catalog.profile(&Workload::described(name.clone(), attachment.selector.clone()))) {
         let message = format!("this PeerAuthentication is ignored in favour of {winner}");
-        return out.warn(policy.meta.position, "ignored-peer-authentication", message, remedy);
+        return out.warn(policy.meta.position, Code::IgnoredPeerAuthentication, message, remedy);
     }
     let mut selects_any = !world.selected_by(&out.key).is_empty();
     for workload in
@@ -108,7 +108,7 @@ pub(super) fn peer_authentication(world: &World<'_>, policy: &PeerAuthentication
         let Some(group) = world.group_of(workload) else { continue };
         if let Some(winner) = rival(&group.profile) {
             let message = format!("on {} this PeerAuthentication is ignored in favour of {winner}", workload.name);
-            out.warn(policy.meta.position, "ignored-peer-authentication", message, remedy);
+            out.warn(policy.meta.position, Code::IgnoredPeerAuthentication, message, remedy);
         }
         policy.port_modes.keys().for_each(|port| service_port(group, *port, policy.meta.position, out));
     }

@@ -1,6 +1,6 @@
 //! Conditions on tokens that no token satisfies.
 
-use rbacd_policy::{Action, Attribute, AuthorizationPolicy, Condition, Pattern, Rule};
+use rbacd_policy::{Action, Attribute, AuthorizationPolicy, Code, Condition, Pattern, Rule};
 
 use super::{
     findings::{Findings, listed},
@@ -60,11 +60,11 @@ fn claim(condition: &Condition, out: &mut Findings<'_>) {
         {
             let message =
                 "\"*\" finds this claim only if it is a string or a list of them, not a number, boolean or object";
-            out.warn(condition.position, "claim-presence", message, "if it is a string, silence this warning");
+            out.warn(condition.position, Code::ClaimPresence, message, "if it is a string, silence this warning");
         }
         return;
     };
-    out.warn(condition.position, "claim-never-matches", message, remedy);
+    out.warn(condition.position, Code::ClaimNeverMatches, message, remedy);
 }
 
 fn issuers_of_group(condition: &Condition, group: &Group<'_>, out: &mut Findings<'_>) {
@@ -77,7 +77,7 @@ fn issuers_of_group(condition: &Condition, group: &Group<'_>, out: &mut Findings
         );
     } else if !profile.request_authentications.iter().any(|resource| resource.fails_closed) {
         let message = format!("no JWT rule selects {group}, so `{}` never sees a token there", condition.field);
-        out.warn(condition.position, "no-jwt-rule", message, "add a RequestAuthentication for the workload");
+        out.warn(condition.position, Code::NoJwtRule, message, "add a RequestAuthentication for the workload");
     }
 }
 
@@ -114,7 +114,7 @@ fn issuers(condition: &Condition, known: &[&str], out: &mut Findings<'_>) {
             format!("the JWT rules accept {}", listed(known.iter().map(|known| format!("{known:?}"))))
         };
         let message = format!("{text:?} asks for the issuer {wanted:?}, which no JWT rule accepts");
-        out.warn(condition.position, "unknown-issuer", message, remedy);
+        out.warn(condition.position, Code::UnknownIssuer, message, remedy);
     }
 }
 
@@ -133,7 +133,7 @@ fn preflight(rule: &Rule, groups: &[&Group<'_>], out: &mut Findings<'_>) {
     let options = wanted(rule, &Attribute::Method).find(|methods| methods.texts().any(|method| method == "OPTIONS"));
     if let Some(methods) = options.filter(|_| requires_token(rule)) {
         let message = "this rule needs a token, and a browser's CORS preflight never has one that is read";
-        out.warn(methods.position, "preflight-needs-token", message, "allow OPTIONS in a rule without a token");
+        out.warn(methods.position, Code::PreflightNeedsToken, message, "allow OPTIONS in a rule without a token");
     }
     // A rule that names its methods or the calling workloads has given thought to who calls how.
     let is_narrowed = |it: &Condition| it.attribute == Attribute::Method || it.attribute.is_peer_identity();
@@ -143,11 +143,11 @@ fn preflight(rule: &Rule, groups: &[&Group<'_>], out: &mut Findings<'_>) {
     let shuts_out_preflights = |group: &&&Group<'_>| {
         !group.profile.token_rules.is_empty() && group.rules(Action::Allow).all(|(_, rule)| requires_token(rule))
     };
-    if let Some(group) = groups.iter().find(shuts_out_preflights).filter(|_| !out.has("preflight-needs-token")) {
+    if let Some(group) = groups.iter().find(shuts_out_preflights).filter(|_| !out.has(Code::PreflightNeedsToken)) {
         let message = format!("every ALLOW rule of {group} needs a token, so a browser's CORS preflight gets 403");
         let remedy =
             "allow OPTIONS in a rule without a token; if no page of another origin calls, silence this warning";
-        out.warn(rule.position, "preflight-needs-token", message, remedy);
+        out.warn(rule.position, Code::PreflightNeedsToken, message, remedy);
     }
 }
 
@@ -160,7 +160,7 @@ fn sign_in(rule: &Rule, groups: &[&Group<'_>], out: &mut Findings<'_>) {
             let message =
                 format!("{path:?} needs no token, but a client that still sends an expired one gets 401 there");
             let remedy = "have clients drop their token before they sign in again, then silence this warning";
-            out.warn(paths.position, "stale-token-on-sign-in", message, remedy);
+            out.warn(paths.position, Code::StaleTokenOnSignIn, message, remedy);
         }
     }
 }

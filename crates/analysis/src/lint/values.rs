@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use rbacd_policy::{Action, Attribute, Condition, MeshConfig, Pattern, Verdicts};
+use rbacd_policy::{Action, Attribute, Code, Condition, MeshConfig, Pattern, Verdicts};
 
 use super::findings::Findings;
 
@@ -24,13 +24,13 @@ pub(super) fn check(
             Attribute::Method => method(condition, text, out),
             Attribute::Header(name) if is_list_header(name) && matches!(Pattern::of(text), Pattern::Exact(_)) => {
                 let message = format!("{name} is not split at commas, so {text:?} misses \"{text},other\"");
-                out.warn(condition.position, "header-list", message, "check membership in a list claim of a token");
+                out.warn(condition.position, Code::HeaderList, message, "check membership in a list claim of a token");
             }
             _ => {}
         }
         if condition.attribute.is_peer_identity() && text.starts_with("spiffe:") {
             let message = format!("{text:?} never matches: identities are written without spiffe://");
-            out.warn(condition.position, "spiffe-prefix", message, "remove spiffe://");
+            out.warn(condition.position, Code::SpiffePrefix, message, "remove spiffe://");
         }
     }
     if condition.attribute.is_host() && (verdicts == Verdicts::Istio || !action.blocks(condition)) {
@@ -63,14 +63,14 @@ fn wildcards(condition: &Condition, text: &str, out: &mut Findings<'_>) {
     };
     if is_regex {
         let message = format!("{text:?} looks like a regular expression, but is compared as plain text");
-        out.warn(condition.position, "regex-syntax", message, remedy);
+        out.warn(condition.position, Code::RegexSyntax, message, remedy);
     } else if has_literal_star && *attribute != Attribute::Namespace {
         let which = match text.starts_with('*') {
             true => "only the first star is a wildcard",
             false => "a star before the end is no wildcard",
         };
         let message = format!("in {text:?} {which}: a request would need a real `*` there");
-        out.warn(condition.position, "literal-star", message, remedy);
+        out.warn(condition.position, Code::LiteralStar, message, remedy);
     }
 }
 
@@ -84,7 +84,7 @@ fn principal(mesh: &MeshConfig, condition: &Condition, text: &str, out: &mut Fin
         let remedy = format!("write {}/ns/NAMESPACE/sa/ACCOUNT", mesh.trust_domain);
         out.warn(
             condition.position,
-            "malformed-principal",
+            Code::MalformedPrincipal,
             format!("{text:?} is the principal of no workload"),
             remedy,
         );
@@ -92,7 +92,7 @@ fn principal(mesh: &MeshConfig, condition: &Condition, text: &str, out: &mut Fin
         let message =
             format!("{text:?} does not have five parts, so it is not rewritten for the trust domain {missed}");
         let remedy = format!("write {domain}/ns/NAMESPACE/sa/*, or use `namespaces`");
-        out.warn(condition.position, "unaliased-principal", message, remedy);
+        out.warn(condition.position, Code::UnaliasedPrincipal, message, remedy);
     }
 }
 
@@ -107,7 +107,7 @@ fn namespace(condition: &Condition, text: &str, out: &mut Findings<'_>) {
             format!("every namespace that starts with {head:?}")
         };
         let message = format!("{text:?} matches {whom}, because its star runs on into the /sa/ of an identity");
-        out.warn(condition.position, "broad-namespace", message, "list the namespaces");
+        out.warn(condition.position, Code::BroadNamespace, message, "list the namespaces");
     }
 }
 
@@ -121,7 +121,7 @@ fn method(condition: &Condition, text: &str, out: &mut Findings<'_>) {
     } else {
         return;
     };
-    out.warn(condition.position, "not-a-method", format!("no request has the method {text:?}"), remedy);
+    out.warn(condition.position, Code::NotAMethod, format!("no request has the method {text:?}"), remedy);
 }
 
 fn hosts(action: Action, condition: &Condition, out: &mut Findings<'_>) {
@@ -138,5 +138,5 @@ fn hosts(action: Action, condition: &Condition, out: &mut Findings<'_>) {
         false if action.blocks(condition) => format!("add \"{host}:*\", \"{host}.\" and \"{host}.:*\""),
         false => format!("add \"{host}:*\""),
     };
-    out.warn(condition.position, "host-without-port", message, remedy);
+    out.warn(condition.position, Code::HostWithoutPort, message, remedy);
 }

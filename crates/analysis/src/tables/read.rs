@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rbacd_policy::{Decision, Diagnostic, Node, nearest, parse_documents};
+use rbacd_policy::{Code, Decision, Diagnostic, Node, nearest, parse_documents};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -54,7 +54,7 @@ struct Reader {
 
 impl Reader {
     fn refuse(&mut self, node: &Node, key: &str, message: String, remedy: &str) {
-        self.faults.push(Diagnostic::error("invalid-test", message, remedy).at(node.position_of(key)));
+        self.faults.push(Diagnostic::error(Code::InvalidTest, message, remedy).at(node.position_of(key)));
     }
 
     fn document(&mut self, document: &Node) -> Vec<Test> {

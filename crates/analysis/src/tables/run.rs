@@ -7,8 +7,8 @@ use std::{
 };
 
 use rbacd_policy::{
-    Action, AuthorizationPolicy, Catalog, Decision, Diagnostic, DryRun, Evaluation, Labels, Name, Outcome, Profile,
-    Protocol, StageKind, evaluate,
+    Action, AuthorizationPolicy, Catalog, Code, Decision, Diagnostic, DryRun, Evaluation, Labels, Name, Outcome,
+    Profile, Protocol, StageKind, evaluate,
 };
 use serde::Serialize;
 
@@ -51,7 +51,7 @@ pub fn run_tables(catalog: &Catalog, tables: &[Table], dry_run: DryRun) -> TestR
         match runner.run(file, test) {
             Ok(result) => report.tests.push(result),
             Err(QuestionError { message, remedy }) => {
-                let fault = Diagnostic::error("invalid-test", message, remedy);
+                let fault = Diagnostic::error(Code::InvalidTest, message, remedy);
                 report.diagnostics.push(fault.in_file(Some(file.clone())).at(test.position));
             }
         }

@@ -280,7 +280,10 @@ fn resources_that_no_proxy_enforces() {
 
 fn validated(metadata: &str, spec: &str) -> Vec<String> {
     let input = read(&[resource("AuthorizationPolicy", &format!("name: p, {metadata}"), spec)]);
-    validate(&input.catalog, &input.changes, &input.diagnostics).into_iter().map(|found| found.code).collect()
+    validate(&input.catalog, &input.changes, &input.diagnostics)
+        .into_iter()
+        .map(|found| found.code.to_string())
+        .collect()
 }
 
 #[test]
@@ -305,7 +308,8 @@ fn one_new_resource_is_judged_against_the_catalog() {
         (operation("ALLOW", "ports: ['8080']"), &[]),
     ] {
         let Change::Put(object) = &read(&[&new]).changes[0] else { panic!("{new}") };
-        let codes: Vec<String> = validate_resource(&live, object).into_iter().map(|found| found.code).collect();
+        let codes: Vec<String> =
+            validate_resource(&live, object).into_iter().map(|found| found.code.to_string()).collect();
         assert_eq!(codes, expected, "{new}");
     }
 }

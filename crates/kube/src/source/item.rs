@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rbacd_policy::{Change, Diagnostic, Key, MeshConfig, Name, Node, read_document};
+use rbacd_policy::{Change, Code, Diagnostic, Key, MeshConfig, Name, Node, read_document};
 use serde::Deserialize;
 use serde_json::{Map, Value, json, value::RawValue};
 
@@ -97,7 +97,7 @@ fn read_object(
         Ok(spec) => spec,
         Err(error) => {
             let message = format!("its spec cannot be read: {error}");
-            diagnostics.push(Diagnostic::error("syntax", message, "correct or delete it").about(&key));
+            diagnostics.push(Diagnostic::error(Code::Syntax, message, "correct or delete it").about(&key));
             if !is_security {
                 return (Change::Remove(key), diagnostics);
             }
@@ -115,7 +115,7 @@ fn read_mesh_config(name: &Name, members: &Members) -> (Option<Change>, Vec<Diag
         Some(text) => MeshConfig::parse(text, None),
         None => {
             let remedy = "put the mesh configuration under data.mesh; `{}` stands for the defaults";
-            (None, vec![Diagnostic::error("not-mesh-config", "it has no key `mesh`", remedy)])
+            (None, vec![Diagnostic::error(Code::NotMeshConfig, "it has no key `mesh`", remedy)])
         }
     };
     let about = |found: Diagnostic| found.about(format_args!("ConfigMap {name}"));

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use rbacd_policy::{Diagnostic, Kind, Name, WorkloadKind};
+use rbacd_policy::{Code, Diagnostic, Kind, Name, WorkloadKind};
 
 use super::KubeOptions;
 
@@ -96,14 +96,14 @@ impl Resource {
     pub fn missing_warning(&self) -> Diagnostic {
         let or_withheld = if self.may_be_withheld() { " or may not be listed" } else { "" };
         let message = format!("the CRD {self} is not installed{or_withheld}, so there are none");
-        Diagnostic::warning("missing-crd", message, "to use the kind, apply deploy/crds.yaml or Istio's CRDs")
+        Diagnostic::warning(Code::MissingCrd, message, "to use the kind, apply deploy/crds.yaml or Istio's CRDs")
     }
 }
 
 /// The defaults are no stand-in: they could move the root namespace, and so lift every mesh-wide policy.
 pub(super) fn missing_mesh_config(name: &Name) -> Diagnostic {
     let remedy = "create it with the mesh configuration under data.mesh; `{}` stands for the defaults";
-    Diagnostic::error("not-mesh-config", "it does not exist", remedy).about(format_args!("ConfigMap {name}"))
+    Diagnostic::error(Code::NotMeshConfig, "it does not exist", remedy).about(format_args!("ConfigMap {name}"))
 }
 
 /// As roles and CRDs name it.

@@ -3,7 +3,7 @@ use std::{collections::BTreeMap, fmt};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Attachment, Meta, Node,
+    Attachment, Code, Meta, Node,
     attachment::{SELECTOR, read_selector},
     diagnostic::Report,
     document::Shape::{self, Closed, Map, OneOf},
@@ -53,7 +53,7 @@ impl PeerAuthentication {
         let fails_closed = !spec_sound || selector.is_none() || !ports_clean;
         if fails_closed {
             let message = "this resource cannot be understood, so all that it selects is STRICT";
-            report.warn(document.position, "fails-closed", message, "correct its errors");
+            report.warn(document.position, Code::FailsClosed, message, "correct its errors");
         }
         let attachment = Attachment {
             selector: selector.unwrap_or_default(),
@@ -78,17 +78,17 @@ fn read_port_modes(spec: &Node, has_labels: bool, report: &mut Report) -> BTreeM
     let Some(field) = spec.entry("portLevelMtls").filter(|field| !field.value.is_invalid()) else { return modes };
     if !has_labels {
         let message = "portLevelMtls needs a selector with labels";
-        report.error(field.position, "invalid-port-mtls", message, "add selector.matchLabels");
+        report.error(field.position, Code::InvalidPortMtls, message, "add selector.matchLabels");
     }
     if field.value.entries().is_empty() {
-        report.error(field.position, "invalid-port-mtls", "portLevelMtls is empty", "add a port, or remove it");
+        report.error(field.position, Code::InvalidPortMtls, "portLevelMtls is empty", "add a port, or remove it");
     }
     for entry in field.value.entries() {
         match entry.key.parse().ok().filter(|port| *port != 0) {
             Some(port) => modes.extend(read_mode(&entry.value).map(|mode| (port, mode))),
             None => {
                 let remedy = "write the workload's port as a number from 1 to 65535";
-                report.error(entry.position, "invalid-port", format!("{:?} is not a port", entry.key), remedy);
+                report.error(entry.position, Code::InvalidPort, format!("{:?} is not a port", entry.key), remedy);
             }
         }
     }

@@ -2,7 +2,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use super::{KeySource, check_key_set};
 use crate::{
-    Attachment, Meta, Node, Position,
+    Attachment, Code, Meta, Node, Position,
     attachment::{SELECTOR, TARGET},
     diagnostic::Report,
     document::Shape::{self, Bool, Closed, List, OneOf, Text},
@@ -90,7 +90,12 @@ impl RequestAuthentication {
         let fits = written.len() <= MAX_RULES;
         if !fits {
             let message = format!("this resource has {} rules, and the limit is {MAX_RULES}", written.len());
-            report.error(spec.position_of("jwtRules"), "limit-exceeded", message, "remove those that are not needed");
+            report.error(
+                spec.position_of("jwtRules"),
+                Code::LimitExceeded,
+                message,
+                "remove those that are not needed",
+            );
         }
         let sound_rules = written.iter().take(MAX_RULES).filter(|rule| rule.is_sound());
         let (rules, rules_clean) = report.clean(|report| sound_rules.map(|rule| read_rule(rule, report)).collect());
@@ -100,7 +105,7 @@ impl RequestAuthentication {
             return Self { meta, attachment, rules, fails_closed: false, spec_bytes };
         }
         let message = "this resource cannot be understood, so every HTTP request to what it selects is denied";
-        report.warn(document.position, "fails-closed", message, "correct its errors");
+        report.warn(document.position, Code::FailsClosed, message, "correct its errors");
         Self { meta, attachment, rules: Vec::new(), fails_closed: true, spec_bytes: 0 }
     }
 }
@@ -144,14 +149,14 @@ fn read_rule(node: &Node, report: &mut Report) -> JwtRule {
 fn check_key_fields(node: &Node, report: &mut Report) {
     let (uri, jwks) = (node.get("jwksUri").string(), node.get("jwks").string());
     if uri.is_empty() && node.get("issuer").string().is_empty() {
-        report.error(node.position, "invalid-jwt-rule", "the rule has neither issuer nor jwksUri", "add `issuer`");
+        report.error(node.position, Code::InvalidJwtRule, "the rule has neither issuer nor jwksUri", "add `issuer`");
     }
     let is_web_url = url::Url::parse(&uri).is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
     if !uri.is_empty() && !is_web_url {
         let message = format!("jwksUri {uri:?} is not an http or https URL");
         report.error(
             node.position_of("jwksUri"),
-            "invalid-jwt-rule",
+            Code::InvalidJwtRule,
             message,
             "write it like https://login.example/keys",
         );
@@ -159,13 +164,13 @@ fn check_key_fields(node: &Node, report: &mut Report) {
     match (!jwks.is_empty()).then(|| check_key_set(&jwks)) {
         Some(Err(reason)) => {
             let remedy = "paste the issuer's key set, which looks like {\"keys\": [...]}";
-            report.error(node.position_of("jwks"), "invalid-jwks", format!("jwks is unusable: {reason}"), remedy);
+            report.error(node.position_of("jwks"), Code::InvalidJwks, format!("jwks is unusable: {reason}"), remedy);
         }
         Some(Ok(true)) => {
             let message = "jwks holds a private or symmetric key, which anyone who reads it can sign tokens with";
             report.warn(
                 node.position_of("jwks"),
-                "private-key",
+                Code::PrivateKey,
                 message,
                 "publish only public keys, and replace this one",
             );
@@ -177,7 +182,7 @@ fn check_key_fields(node: &Node, report: &mut Report) {
 fn check_names(node: &Node, report: &mut Report) {
     let mut require = |holds: bool, node: &Node, what: &str, remedy: &str| {
         if !holds {
-            report.error(node.position, "invalid-jwt-rule", format!("{what} is empty or malformed"), remedy);
+            report.error(node.position, Code::InvalidJwtRule, format!("{what} is empty or malformed"), remedy);
         }
     };
     let is_header = |name: &str| http::HeaderName::try_from(name).is_ok();
@@ -211,7 +216,7 @@ fn read_timeout(node: &Node, report: &mut Report) -> Duration {
     read_duration(text).filter(|timeout| !timeout.is_zero() && timeout.subsec_nanos() % 1_000_000 == 0).unwrap_or_else(
         || {
             let message = format!("the timeout {text:?} is not a whole number of milliseconds above zero");
-            report.error(node.position, "invalid-jwt-rule", message, "write it like 5s or 500ms");
+            report.error(node.position, Code::InvalidJwtRule, message, "write it like 5s or 500ms");
             DEFAULT_TIMEOUT
         },
     )

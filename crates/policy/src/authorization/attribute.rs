@@ -4,7 +4,7 @@ use std::{fmt, net::IpAddr};
 
 use ipnet::IpNet;
 
-use crate::{Diagnostic, Template};
+use crate::{Code, Diagnostic, Template};
 
 /// A regex built from a value stays below the program size that the bootstrap allows.
 const MAX_REGEX_COST: usize = 16_000;
@@ -156,7 +156,7 @@ impl Attribute {
             Box::new(Diagnostic::error(code, format!("{shown:?} {reason}"), remedy))
         };
         if text.is_empty() {
-            return Err(refuse("empty-value", "is empty", "remove it, or write \"*\" for any value"));
+            return Err(refuse(Code::EmptyValue, "is empty", "remove it, or write \"*\" for any value"));
         }
         let regex_cost = match self {
             Self::Path => text.len() + REGEX_COST_OF_SLASH * text.matches('/').count(),
@@ -164,33 +164,33 @@ impl Attribute {
             _ => 0,
         };
         if regex_cost > MAX_REGEX_COST {
-            return Err(refuse("limit-exceeded", "is too long for Envoy to match", "shorten it"));
+            return Err(refuse(Code::LimitExceeded, "is too long for Envoy to match", "shorten it"));
         }
         match self {
             Self::SourceIp | Self::RemoteIp | Self::DestinationIp => {
                 read_range(text).map(Value::Range).ok_or_else(|| {
                     let remedy = "write it like 192.0.2.7, 192.0.2.0/24 or 2001:db8::/32, without leading zeros";
-                    refuse("invalid-address", "is not an IP address or range", remedy)
+                    refuse(Code::InvalidAddress, "is not an IP address or range", remedy)
                 })
             }
             Self::Port => text.parse().ok().filter(|_| !text.starts_with('+')).map(Value::Port).ok_or_else(|| {
-                refuse("invalid-port", "is not a port", "write the workload's port as a number from 0 to 65535")
+                refuse(Code::InvalidPort, "is not a port", "write the workload's port as a number from 0 to 65535")
             }),
             Self::Path if text.contains(['{', '}']) => Template::parse(text)
                 .map(Value::Template)
-                .map_err(|reason| refuse("invalid-template", reason, "write a template like /users/{*}/files/{**}")),
+                .map_err(|reason| refuse(Code::InvalidTemplate, reason, "write a template like /users/{*}/files/{**}")),
             Self::ServiceAccount => {
                 let (namespace, account) = text.split_once('/').unwrap_or((namespace, text));
                 let malformed =
                     namespace.is_empty() || account.is_empty() || account.contains('/') || text.contains('*');
                 if malformed || text.len() > MAX_SERVICE_ACCOUNT_LENGTH {
                     let remedy = "write NAMESPACE/ACCOUNT or ACCOUNT, in at most 320 characters and without a star";
-                    return Err(refuse("invalid-service-account", "is not a service account", remedy));
+                    return Err(refuse(Code::InvalidServiceAccount, "is not a service account", remedy));
                 }
                 Ok(Value::Text(format!("{namespace}/{account}")))
             }
             Self::TrustDomain if text.matches('*').count() > 1 || text.trim_matches('*').contains('*') => {
-                Err(refuse("invalid-trust-domain", "has a misplaced star", "use at most one star, at either end"))
+                Err(refuse(Code::InvalidTrustDomain, "has a misplaced star", "use at most one star, at either end"))
             }
             _ => Ok(Value::Text(text.to_owned())),
         }

@@ -2,7 +2,7 @@
 
 use super::{Action, AuthorizationPolicy, Rule, read_rule::RuleReader};
 use crate::{
-    Attachment, Meta, Node,
+    Attachment, Code, Meta, Node,
     attachment::{SELECTOR, TARGET},
     diagnostic::Report,
     document::Shape::{self, Closed, List, OneOf, Text},
@@ -68,13 +68,13 @@ impl AuthorizationPolicy {
             let message = format!("a provider needs action CUSTOM, not {action}");
             report.error(
                 spec.position_of("provider"),
-                "invalid-provider",
+                Code::InvalidProvider,
                 message,
                 "set `action: CUSTOM`, or remove it",
             );
         } else if action == Action::Custom && provider.is_empty() {
             let remedy = "set provider.name to an extensionProvider of the mesh configuration";
-            report.error(spec.position_of("action"), "invalid-provider", "a CUSTOM policy needs a provider", remedy);
+            report.error(spec.position_of("action"), Code::InvalidProvider, "a CUSTOM policy needs a provider", remedy);
         }
 
         let mut reader = RuleReader { action, namespace: &meta.name.namespace, report };
@@ -87,7 +87,7 @@ impl AuthorizationPolicy {
         if !fits || !attachment_understood || has_invalid_field(document) || has_invalid_field(spec) {
             report.warn(
                 spec.position.or(document.position),
-                "fails-closed",
+                Code::FailsClosed,
                 "this policy cannot be understood, so it counts as a DENY of everything on what it selects",
                 "correct its errors",
             );
@@ -107,7 +107,7 @@ impl AuthorizationPolicy {
             let message = format!("a {action} policy without rules matches nothing");
             report.error(
                 spec.position_of("action"),
-                "missing-rules",
+                Code::MissingRules,
                 message,
                 "add rules; `rules: [{}]` matches everything",
             );
@@ -131,7 +131,7 @@ fn check_size(spec: &Node, rules: &[Rule], report: &mut Report) -> bool {
         ),
         _ => return true,
     };
-    report.error(spec.position_of("rules"), "limit-exceeded", message, "split it into several policies");
+    report.error(spec.position_of("rules"), Code::LimitExceeded, message, "split it into several policies");
     false
 }
 
@@ -145,7 +145,7 @@ fn read_dry_run(document: &Node, action: Action, report: &mut Report) -> bool {
         Some("0" | "f" | "F" | "false" | "False" | "FALSE") | None => false,
         Some(other) => {
             let message = format!("{DRY_RUN} is {other:?}, which is not a boolean, so the policy is enforced");
-            report.error(value.position, "invalid-dry-run", message, "write \"true\" or \"false\"");
+            report.error(value.position, Code::InvalidDryRun, message, "write \"true\" or \"false\"");
             false
         }
     }

@@ -7,7 +7,7 @@ use super::{
     attribute::{KeyFault, PLAIN_KEYS},
 };
 use crate::{
-    Node,
+    Code, Node,
     diagnostic::Report,
     document::{Content, Entry},
     nearest,
@@ -48,7 +48,7 @@ impl RuleReader<'_> {
             let message = format!("this entry has no {part}, or one without values");
             self.report.error(
                 entry.position,
-                "empty-entry",
+                Code::EmptyEntry,
                 message,
                 format!("give `{part}` a field, or remove the entry"),
             );
@@ -59,7 +59,12 @@ impl RuleReader<'_> {
         let uses = |wanted: &[Attribute]| conditions.iter().any(|condition| wanted.contains(&condition.attribute));
         if uses(&[Attribute::ServiceAccount]) && uses(&[Attribute::Principal, Attribute::Namespace]) {
             let message = "serviceAccounts cannot share a source with principals or namespaces";
-            self.report.error(entry.position, "conflicting-fields", message, "use one of them, or two `from` entries");
+            self.report.error(
+                entry.position,
+                Code::ConflictingFields,
+                message,
+                "use one of them, or two `from` entries",
+            );
         }
         conditions
     }
@@ -73,7 +78,7 @@ impl RuleReader<'_> {
             let message = format!("{:?} has a slash", value.string());
             self.report.error(
                 value.position,
-                "invalid-trust-domain",
+                Code::InvalidTrustDomain,
                 message,
                 "write the domain alone, like cluster.local",
             );
@@ -92,7 +97,7 @@ impl RuleReader<'_> {
         let lists: Vec<&Entry> = lists.filter(|list| !list.value.items().is_empty()).collect();
         if lists.is_empty() {
             let message = format!("the condition on {key} has neither values nor notValues");
-            self.report.error(node.position, "empty-entry", message, "add values, or remove the condition");
+            self.report.error(node.position, Code::EmptyEntry, message, "add values, or remove the condition");
         }
         let read = |list: &Entry| self.condition(attribute.clone(), list.key == "notValues", &key, list);
         let conditions: Vec<Option<Condition>> = lists.into_iter().map(read).collect();
@@ -110,13 +115,13 @@ impl RuleReader<'_> {
                         "use a key such as source.ip, request.headers[NAME] or request.auth.claims[NAME]".to_owned()
                     }
                 };
-                self.report.error(position, "unknown-key", format!("{key:?} is not a condition key"), remedy);
+                self.report.error(position, Code::UnknownKey, format!("{key:?} is not a condition key"), remedy);
             }
             Err(KeyFault::Untranslatable) => {
                 let effect = if self.action == Action::Allow { "the rule allows nothing" } else { "it counts as true" };
                 let message = format!("the key {key:?} names no header or claim, so {effect}");
                 let remedy = "write request.headers[NAME] or request.auth.claims[NAME]";
-                self.report.warn(position, "untranslatable-key", message, remedy);
+                self.report.warn(position, Code::UntranslatableKey, message, remedy);
             }
         }
         None
@@ -127,18 +132,18 @@ impl RuleReader<'_> {
         let (values, clean) = self.report.clean(|report| {
             if action == Action::Custom && (attribute.is_peer_identity() || attribute.is_token()) {
                 let message = format!("a CUSTOM rule cannot use {field}");
-                report.error(position, "custom-identity", message, "check identities in an ALLOW or DENY policy");
+                report.error(position, Code::CustomIdentity, message, "check identities in an ALLOW or DENY policy");
             }
             if attribute == Attribute::ServiceAccount && list.value.items().len() > MAX_SERVICE_ACCOUNTS {
                 let message = format!("{field} has more than {MAX_SERVICE_ACCOUNTS} values");
-                report.error(position, "limit-exceeded", message, "spread them over several `from` entries");
+                report.error(position, Code::LimitExceeded, message, "spread them over several `from` entries");
             }
             let mut values = Vec::new();
             for item in list.value.items() {
                 match item.text().map(|text| attribute.read_value(text, namespace)) {
                     Some(Ok(value)) => values.push(value),
                     Some(Err(fault)) => {
-                        report.error(item.position, &fault.code, format!("{field}: {}", fault.message), fault.remedy);
+                        report.error(item.position, fault.code, format!("{field}: {}", fault.message), fault.remedy);
                     }
                     None => {}
                 }
@@ -159,7 +164,7 @@ impl RuleReader<'_> {
             if entry.value.content == Content::List(Vec::new()) {
                 let message =
                     format!("`{}` is an empty list, which restricts nothing: it does not mean \"none\"", entry.key);
-                self.report.warn(entry.position, "empty-list", message, "fill the list, or remove it");
+                self.report.warn(entry.position, Code::EmptyList, message, "fill the list, or remove it");
             }
             self.warn_of_empty_lists(&entry.value);
         }
@@ -180,7 +185,7 @@ impl RuleReader<'_> {
         if warns {
             self.report.warn(
                 rule.position,
-                "deny-closes-tcp",
+                Code::DenyClosesTcp,
                 "without `ports` this DENY rule also reaches TCP, where HTTP fields count as true: it closes every \
                  TCP port of the workload to the callers it names, or to all",
                 "add `ports` with the workload's HTTP ports to the rule's operation",

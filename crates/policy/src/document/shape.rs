@@ -3,7 +3,7 @@
 use heck::ToSnakeCase;
 
 use super::{Content, Entry, Node};
-use crate::{diagnostic::Report, nearest};
+use crate::{Code, diagnostic::Report, nearest};
 
 pub(crate) type Fields = &'static [(&'static str, Shape)];
 
@@ -64,7 +64,7 @@ fn object(entries: &[Entry], fields: Fields, closed: bool, path: &str, report: &
             Some((name, shape)) => match kept.iter_mut().find(|earlier| earlier.key == *name) {
                 Some(earlier) => {
                     let message = format!("`{}` is given twice, in two spellings", child(path, name));
-                    report.error(entry.position, "duplicate-field", message, "keep one of them");
+                    report.error(entry.position, Code::DuplicateField, message, "keep one of them");
                     earlier.value = invalid;
                 }
                 None => kept.push(conform_entry(entry, name, shape, path, report)),
@@ -77,7 +77,12 @@ fn object(entries: &[Entry], fields: Fields, closed: bool, path: &str, report: &
                         format!("check the indentation; the fields here are {}", names().collect::<Vec<_>>().join(", "))
                     }
                 };
-                report.error(entry.position, "unknown-field", format!("unknown field `{}`", child(path, key)), remedy);
+                report.error(
+                    entry.position,
+                    Code::UnknownField,
+                    format!("unknown field `{}`", child(path, key)),
+                    remedy,
+                );
                 kept.push(Entry { key: key.to_owned(), position: entry.position, value: invalid });
             }
             None => {}
@@ -92,7 +97,7 @@ fn one_of(node: &Node, names: &[&str], path: &str, report: &mut Report) -> Conte
         return Content::Text((*name).to_owned());
     }
     let message = format!("`{path}` cannot be {}", node.to_json());
-    report.error(node.position, "unknown-value", message, format!("write one of {}", names.join(", ")));
+    report.error(node.position, Code::UnknownValue, message, format!("write one of {}", names.join(", ")));
     Content::Invalid
 }
 
@@ -114,6 +119,6 @@ fn wrong_type(node: &Node, shape: &Shape, path: &str, report: &mut Report) -> Co
         (Shape::Map(_) | Shape::Closed(_) | Shape::Open(_), _) => ("a mapping", "write `key: value` pairs below it"),
     };
     let subject = if path.is_empty() { "the document".to_owned() } else { format!("`{path}`") };
-    report.error(node.position, "wrong-type", format!("{subject} must be {expected}, but is {found}"), remedy);
+    report.error(node.position, Code::WrongType, format!("{subject} must be {expected}, but is {found}"), remedy);
     Content::Invalid
 }

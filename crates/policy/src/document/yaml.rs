@@ -6,7 +6,7 @@ use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::{Error, Location, Spanned, UserMessageFormatter, budget::BudgetBreach};
 
 use super::{Content, Entry, Node};
-use crate::{Diagnostic, Position};
+use crate::{Code, Diagnostic, Position};
 
 const MAX_DOCUMENTS: usize = 200_000;
 const MAX_NODES: usize = 8_000_000;
@@ -54,11 +54,11 @@ fn syntax_error(error: &Error, text: &str) -> Diagnostic {
         lines.find(|(line, _)| line.trim_start_matches(' ').starts_with('\t')).map(|(_, line)| line)
     });
     if let Some(line) = tab {
-        let fault = Diagnostic::error("syntax", "this line is indented with a tab", "indent with spaces");
+        let fault = Diagnostic::error(Code::Syntax, "this line is indented with a tab", "indent with spaces");
         return fault.at(Some(Position { line, column: 1 }));
     }
     let remedy = "indent with spaces, write each key once, and quote values that start with *, & or {";
-    Diagnostic::error("syntax", message, remedy).at(at)
+    Diagnostic::error(Code::Syntax, message, remedy).at(at)
 }
 
 fn breached_limit(error: &Error) -> Option<Diagnostic> {
@@ -73,7 +73,7 @@ fn breached_limit(error: &Error) -> Option<Diagnostic> {
         Error::Budget { .. } => (error.render_with_formatter(&UserMessageFormatter), "split it into several files"),
         _ => return None,
     };
-    Some(Diagnostic::error("syntax", message, remedy))
+    Some(Diagnostic::error(Code::Syntax, message, remedy))
 }
 
 fn position(location: Location) -> Option<Position> {

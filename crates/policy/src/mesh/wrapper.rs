@@ -4,10 +4,9 @@
 
 use serde_json::json;
 
-use crate::{Node, diagnostic::Report, parse_documents};
+use crate::{Code, Node, diagnostic::Report, parse_documents};
 
 pub(super) const DEFAULT_ROOT_NAMESPACE: &str = "istio-system";
-const NOT_MESH_CONFIG: &str = "not-mesh-config";
 /// Where rbacd does not read them, these show that it is looking in the wrong place.
 const TELLING_KEYS: [&str; 7] = [
     "meshConfig",
@@ -24,7 +23,7 @@ pub(super) fn unwrap(text: &str, report: &mut Report) -> Option<Node> {
     let Some(document) = document else {
         if is_clean {
             let remedy = "restore it, or write `{}` for the defaults";
-            report.error(None, NOT_MESH_CONFIG, "the mesh configuration is empty", remedy);
+            report.error(None, Code::NotMeshConfig, "the mesh configuration is empty", remedy);
         }
         return None;
     };
@@ -39,7 +38,12 @@ pub(super) fn unwrap(text: &str, report: &mut Report) -> Option<Node> {
         }
         Some(kind) => {
             let remedy = "give a MeshConfig, or the ConfigMap that has one under data.mesh";
-            report.error(document.position, NOT_MESH_CONFIG, format!("this {kind} is no mesh configuration"), remedy);
+            report.error(
+                document.position,
+                Code::NotMeshConfig,
+                format!("this {kind} is no mesh configuration"),
+                remedy,
+            );
             return None;
         }
     };
@@ -49,7 +53,7 @@ pub(super) fn unwrap(text: &str, report: &mut Report) -> Option<Node> {
     let mut heads = ["apiVersion", "data", "mesh", "meshConfig"].into_iter().filter_map(|key| config.entry(key));
     if let Some(head) = heads.find(|_| config.entry("kind").is_none()) {
         let message = format!("a MeshConfig has no key `{}`", head.key);
-        report.error(head.position, NOT_MESH_CONFIG, message, "give the MeshConfig alone, or its whole resource");
+        report.error(head.position, Code::NotMeshConfig, message, "give the MeshConfig alone, or its whole resource");
     }
     Some(config)
 }
@@ -58,7 +62,7 @@ pub(super) fn unwrap(text: &str, report: &mut Report) -> Option<Node> {
 pub(super) fn only_document(text: &str, report: &mut Report) -> Option<Node> {
     let mut documents = parse_documents(text).map_err(|fault| report.0.push(*fault)).ok()?;
     if let Some(second) = documents.get(1) {
-        report.error(second.position, NOT_MESH_CONFIG, "there is more than one document", "remove the others");
+        report.error(second.position, Code::NotMeshConfig, "there is more than one document", "remove the others");
         return None;
     }
     documents.pop()
@@ -75,7 +79,7 @@ fn from_helm_values(values: &Node, report: &mut Report) -> Node {
 fn from_operator(operator: &Node, report: &mut Report) -> Node {
     let (spec, values) = (operator.get("spec"), operator.get("spec").get("values"));
     if spec.entries().is_empty() {
-        report.error(operator.position, NOT_MESH_CONFIG, "this IstioOperator has no `spec`", "restore it");
+        report.error(operator.position, Code::NotMeshConfig, "this IstioOperator has no `spec`", "restore it");
     }
     refuse_unread(operator, &["metadata", "spec"], report);
     refuse_unread(spec, &["meshConfig", "values"], report);
@@ -85,13 +89,13 @@ fn from_operator(operator: &Node, report: &mut Report) -> Node {
     let differs = |key: &&str| one_way.get(key).to_json() != other_way.get(key).to_json();
     if let Some(key) = own.entries().iter().map(|entry| entry.key.as_str()).find(differs) {
         let message = format!("spec.meshConfig and spec.values.meshConfig disagree about `{key}`");
-        report.error(own.position_of(key), NOT_MESH_CONFIG, message, "keep one of them");
+        report.error(own.position_of(key), Code::NotMeshConfig, message, "keep one of them");
     }
     let config = from_helm_values(values, report).overlaid(own);
     let is_moved = spec.get("namespace").text().is_some_and(|name| name != DEFAULT_ROOT_NAMESPACE);
     if is_moved && config.get("rootNamespace").is_null() {
         let message = "spec.namespace leaves open which namespace is the root";
-        report.error(spec.position_of("namespace"), NOT_MESH_CONFIG, message, "set spec.meshConfig.rootNamespace");
+        report.error(spec.position_of("namespace"), Code::NotMeshConfig, message, "set spec.meshConfig.rootNamespace");
     }
     config
 }
@@ -103,7 +107,7 @@ fn refuse_unread(node: &Node, read: &[&str], report: &mut Report) {
         if is_set && TELLING_KEYS.contains(&entry.key.as_str()) {
             let message = format!("`{}` is not read in this place", entry.key);
             let remedy = "check its indentation, or give the ConfigMap that this file installs";
-            report.error(entry.position, NOT_MESH_CONFIG, message, remedy);
+            report.error(entry.position, Code::NotMeshConfig, message, remedy);
         } else {
             refuse_unread(&entry.value, &[], report);
         }

@@ -25,7 +25,7 @@ fn nesting_is_limited() {
     let nested = |depth: usize| "[".repeat(depth) + &"]".repeat(depth);
     assert!(parse_documents(&nested(60)).is_ok());
     for depth in [70, 100_000] {
-        assert_eq!(parse_documents(&nested(depth)).unwrap_err().code, "syntax");
+        assert_eq!(parse_documents(&nested(depth)).unwrap_err().code.as_str(), "syntax");
     }
 }
 
@@ -41,7 +41,7 @@ fn aliases_cannot_build_what_the_limits_refuse() {
     let deep = chain(500, |n| format!("[*a{n}]"));
     let long = format!("a: &a {}\nb: [{}]", "x".repeat(1 << 20), ["*a"; 2000].join(","));
     for (name, text) in [("wide", wide), ("deep", deep), ("long", long)] {
-        assert_eq!(parse_documents(&text).err().map(|fault| fault.code).as_deref(), Some("syntax"), "{name}");
+        assert_eq!(parse_documents(&text).err().map(|fault| fault.code.as_str()), Some("syntax"), "{name}");
     }
 }
 

@@ -74,7 +74,7 @@ fn an_unreadable_policy_denies_what_it_selects() {
     ] {
         let mesh = Mesh::of(&[policy(spec)]);
         assert!(!mesh.errors().is_empty(), "{spec}");
-        assert!(mesh.diagnostics.iter().any(|found| found.code == "fails-closed"), "{spec}");
+        assert!(mesh.diagnostics.iter().any(|found| found.code.as_str() == "fails-closed"), "{spec}");
         assert_eq!([mesh.decide(&get("/")), mesh.decide(&Request::to_port(5432))], [expected; 2], "{spec}");
     }
 }
@@ -95,7 +95,7 @@ fn a_target_with_an_error_selects_all_that_may_have_been_meant() {
         let spec = format!("{{targetRefs: [{targets}], jwtRules: [{{issuer: 'https://a.test'}}]}}");
         for document in [deny, allow, resource("RequestAuthentication", "name: r, namespace: lib", &spec)] {
             let mesh = Mesh::of(std::slice::from_ref(&document));
-            assert!(mesh.diagnostics.iter().any(|found| found.code == "fails-closed"), "{document}");
+            assert!(mesh.diagnostics.iter().any(|found| found.code.as_str() == "fails-closed"), "{document}");
             assert_eq!(mesh.decide(&get("/")), Deny, "{document}");
         }
     }

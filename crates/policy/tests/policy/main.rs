@@ -1,3 +1,4 @@
+mod codes;
 mod coverage;
 mod documents;
 mod fails_closed;

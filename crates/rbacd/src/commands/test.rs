@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 use rbacd_analysis::{Table, TestReport, TestResult, read_tables, run_tables};
-use rbacd_policy::{Diagnostic, DryRun};
+use rbacd_policy::{Code, Diagnostic, DryRun};
 use rbacd_sources::{Loaded, read_files};
 use serde_json::json;
 
@@ -80,7 +80,7 @@ fn load_tables(paths: &[PathBuf], loaded: &mut Loaded) -> Vec<Table> {
     loaded.texts.extend(apart.texts);
     if tables.is_empty() && !loaded.has_errors() {
         let remedy = "name a file with `apiVersion: rbacd.io/v1` and `kind: PolicyTest`, or put one among the policies";
-        loaded.diagnostics.push(Diagnostic::error("no-tests", "there are no tests to run", remedy));
+        loaded.diagnostics.push(Diagnostic::error(Code::NoTests, "there are no tests to run", remedy));
     }
     tables
 }

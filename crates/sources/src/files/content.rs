@@ -6,7 +6,8 @@ use std::{
 };
 
 use rbacd_policy::{
-    Change, Diagnostic, Key, Kind, MeshConfig, Node, Object, Position, WorkloadKind, parse_documents, read_document,
+    Change, Code, Diagnostic, Key, Kind, MeshConfig, Node, Object, Position, WorkloadKind, parse_documents,
+    read_document,
 };
 
 use super::listing::{ListedFile, Listing, Role};
@@ -74,7 +75,7 @@ pub(super) fn assemble<'a>(listing: &Listing, contents: impl IntoIterator<Item =
         loaded.changes.extend(content.mesh.clone().map(Change::Mesh));
         for position in content.embedded_meshes.iter().filter(|_| !has_mesh_config) {
             let message = "this mesh configuration is not used, so the defaults apply";
-            let warning = Diagnostic::warning("unused-mesh-config", message, "pass it with --mesh-config");
+            let warning = Diagnostic::warning(Code::UnusedMeshConfig, message, "pass it with --mesh-config");
             loaded.diagnostics.push(locate(warning, *position));
         }
         for (object, position) in &content.objects {
@@ -87,7 +88,7 @@ pub(super) fn assemble<'a>(listing: &Listing, contents: impl IntoIterator<Item =
                     let (file, first) = place.get();
                     let line = first.map(|first| format!(":{}", first.line)).unwrap_or_default();
                     let message = format!("{} is already defined at {file}{line}", place.key().name);
-                    let fault = Diagnostic::error("duplicate-object", message, "rename or remove one of the two");
+                    let fault = Diagnostic::error(Code::DuplicateObject, message, "rename or remove one of the two");
                     loaded.diagnostics.push(locate(fault.about(object.key()), *position));
                 }
             }

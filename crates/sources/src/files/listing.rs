@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use rbacd_policy::Diagnostic;
+use rbacd_policy::{Code, Diagnostic};
 use walkdir::{DirEntry, WalkDir};
 
 use super::text::{is_stdin, name_of, unreadable};
@@ -54,7 +54,7 @@ impl Listing {
         if is_stdin(path) {
             if role == Role::Manifest && self.seen.contains(&(Role::MeshConfig, path.to_owned())) {
                 let message = "standard input cannot hold both the manifests and the mesh configuration";
-                self.diagnostics.push(Diagnostic::error("unreadable-file", message, "put one of them in a file"));
+                self.diagnostics.push(Diagnostic::error(Code::UnreadableFile, message, "put one of them in a file"));
             }
             return self.add_file(path, role, None);
         }
@@ -88,7 +88,7 @@ impl Listing {
         }
         if self.diagnostics.is_empty() && self.files.iter().all(|file| file.role != Role::Manifest) {
             let message = "this folder holds no .yaml, .yml or .json file";
-            let warning = Diagnostic::warning("empty-folder", message, "check the path");
+            let warning = Diagnostic::warning(Code::EmptyFolder, message, "check the path");
             self.diagnostics.push(warning.in_file(Some(name_of(folder))));
         }
     }

@@ -7,11 +7,9 @@ use std::{
     sync::Arc,
 };
 
-use rbacd_policy::Diagnostic;
+use rbacd_policy::{Code, Diagnostic};
 
 const MAX_FILE_MIB: u64 = 64;
-const MISSING: &str = "missing-file";
-pub(super) const UNREADABLE: &str = "unreadable-file";
 
 /// Reads UTF-8, or UTF-16 with a byte order mark, up to the size limit. `-` is standard input.
 pub fn read_text(path: &Path) -> Result<String, Box<Diagnostic>> {
@@ -25,13 +23,13 @@ pub fn read_text(path: &Path) -> Result<String, Box<Diagnostic>> {
     let refuse = |fault: Diagnostic| Err(Box::new(fault.in_file(Some(name_of(path)))));
     if read.map_err(|error| unreadable(path, &error))? as u64 > limit {
         let message = format!("the file is larger than {MAX_FILE_MIB} MiB");
-        return refuse(Diagnostic::error("file-too-large", message, "split it into several files"));
+        return refuse(Diagnostic::error(Code::FileTooLarge, message, "split it into several files"));
     }
     let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if malformed {
         let message = format!("the file is not valid {}", encoding.name());
         let line = text.lines().zip(1..).find(|(line, _)| line.contains(char::REPLACEMENT_CHARACTER));
-        let fault = Diagnostic::error("encoding", message, "save it as UTF-8");
+        let fault = Diagnostic::error(Code::Encoding, message, "save it as UTF-8");
         return refuse(Diagnostic { line: line.map(|(_, number)| number), ..fault });
     }
     Ok(text.into_owned())
@@ -53,10 +51,16 @@ pub(super) fn name_of(path: &Path) -> Arc<str> {
 pub(super) fn unreadable(path: &Path, error: &io::Error) -> Diagnostic {
     let fault = match error.kind() {
         io::ErrorKind::NotFound if path.is_symlink() => {
-            Diagnostic::error(MISSING, "this link leads nowhere", "restore its target, or remove the link")
+            Diagnostic::error(Code::MissingFile, "this link leads nowhere", "restore its target, or remove the link")
         }
-        io::ErrorKind::NotFound => Diagnostic::error(MISSING, "there is no such file or folder", "check the path"),
-        _ => Diagnostic::error(UNREADABLE, format!("cannot read it: {error}"), "check the path and its permissions"),
+        io::ErrorKind::NotFound => {
+            Diagnostic::error(Code::MissingFile, "there is no such file or folder", "check the path")
+        }
+        _ => Diagnostic::error(
+            Code::UnreadableFile,
+            format!("cannot read it: {error}"),
+            "check the path and its permissions",
+        ),
     };
     fault.in_file(Some(name_of(path)))
 }

@@ -13,16 +13,11 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rbacd_policy::Diagnostic;
+use rbacd_policy::{Code, Diagnostic};
 use tokio::{sync::oneshot, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    notifier::Notifier,
-    publisher::Publisher,
-    survey::Survey,
-    text::{UNREADABLE, name_of},
-};
+use super::{notifier::Notifier, publisher::Publisher, survey::Survey, text::name_of};
 use crate::{CatchUpError, Sink, Source, SourceHealth, SourceKind, SourceState, health::log_new};
 
 pub(super) const QUIET_TIME: Duration = Duration::from_millis(400);
@@ -74,7 +69,7 @@ impl FileWatch {
         if let Err(error) = thread::Builder::new().name("files".to_owned()).spawn(move || watcher.run(requested, stop))
         {
             let message = format!("cannot start to watch the files: {error}");
-            return Err(vec![Diagnostic::error(UNREADABLE, message, "raise the limit on threads")]);
+            return Err(vec![Diagnostic::error(Code::UnreadableFile, message, "raise the limit on threads")]);
         }
         Ok(Self { health, requests, wake })
     }
@@ -133,7 +128,7 @@ impl Watcher {
                 Step::Read(warnings) => self.report(&warnings),
                 Step::Wait { writer, .. } if self.is_overdue() => {
                     let (message, remedy) = (writer.unwrap_or(STILL_CHANGING.to_owned()), "let the writer finish");
-                    return Err(vec![Diagnostic::error("unfinished-file", message, remedy)]);
+                    return Err(vec![Diagnostic::error(Code::UnfinishedFile, message, remedy)]);
                 }
                 Step::Wait { time, .. } => self.sleep(time),
             }

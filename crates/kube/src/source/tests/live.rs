@@ -180,7 +180,7 @@ async fn nothing_loads_until_all_can_be_read() {
 
     watched.set_mesh("mesh", "trustDomain: one.example").await;
     let health = health_becomes(&watched.source, Healthy, "").await;
-    assert_eq!(health.diagnostics.iter().map(|found| &found.code).collect::<Vec<_>>(), ["missing-crd"; 4]);
+    assert_eq!(health.diagnostics.iter().map(|found| found.code.as_str()).collect::<Vec<_>>(), ["missing-crd"; 4]);
     let first = &watched.seen.states()[0];
     assert_eq!((summary(first).as_str(), first.mesh().trust_domain.as_str()), ("a=1", "one.example"));
     assert_eq!(first.workload(&Name::new("shop", "orders")).unwrap().labels["app"], "orders");

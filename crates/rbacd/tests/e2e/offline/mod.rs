@@ -1,6 +1,5 @@
 //! `validate`, `explain` and `test`.
 
-mod codes;
 mod explain;
 mod tables;
 mod validate;

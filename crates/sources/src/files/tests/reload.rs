@@ -56,7 +56,7 @@ async fn the_first_load_is_one_call_and_an_invalid_one_is_none() {
     folder.write("c.yaml", "{");
     let seen = Recorder::default();
     let refused = FileWatch::start(vec![folder.path().into()], None, seen.sink(), CancellationToken::new());
-    assert_eq!(refused.err().unwrap()[0].code, "syntax");
+    assert_eq!(refused.err().unwrap()[0].code.as_str(), "syntax");
     assert!(seen.states().is_empty());
 }
 
