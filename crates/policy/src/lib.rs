@@ -27,6 +27,8 @@ mod pattern;
 mod profile;
 mod profile_size;
 mod provider;
+mod provider_lookup;
+mod proxy_config;
 mod service;
 mod service_entry;
 mod shared;

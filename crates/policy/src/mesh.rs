@@ -10,11 +10,12 @@ use crate::{
     Attribute, Code, Condition, Diagnostic, Name, Node, Pattern, Provider, Value,
     diagnostic::Report,
     document::{
-        Shape::{self, Integer, List, OneOf, Open, Text},
-        conform,
+        Shape::{self, List, OneOf, Open, Text},
+        conform, read_duration,
     },
     nearest,
     provider::PROVIDER,
+    proxy_config::{PROXY_CONFIG, trusted_proxies},
 };
 
 const FIELDS: &[(&str, Shape)] = &[
@@ -36,7 +37,6 @@ const FIELDS: &[(&str, Shape)] = &[
 ];
 /// With the default in place of one of these, a DENY can stop matching. So a misspelling is an error.
 const OPENING_FIELDS: [&str; 4] = ["rootNamespace", "trustDomain", "trustDomainAliases", "pathNormalization"];
-const PROXY_CONFIG: Shape = Open(&[("gatewayTopology", Open(&[("numTrustedProxies", Integer)]))]);
 const DEFAULT_TRUST_DOMAIN: &str = "cluster.local";
 const MAX_TRUST_DOMAIN_BYTES: usize = 255;
 
@@ -216,24 +216,4 @@ fn is_trust_domain(domain: &str) -> bool {
     let is_legal = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_';
     let is_label = |label: &str| label.bytes().all(is_legal) && !label.is_empty() && label.trim_matches('-') == label;
     domain.len() <= MAX_TRUST_DOMAIN_BYTES && domain.split('.').all(is_label)
-}
-
-/// The `numTrustedProxies` in the text of a ProxyConfig.
-pub(crate) fn parse_trusted_proxies(text: &str, report: &mut Report) -> Option<u32> {
-    let config = wrapper::only_document(text, report)?;
-    trusted_proxies(&conform(&config, &PROXY_CONFIG, "", report), report)
-}
-
-fn trusted_proxies(proxy_config: &Node, report: &mut Report) -> Option<u32> {
-    let hops = proxy_config.get("gatewayTopology").get("numTrustedProxies");
-    if hops.integer::<i64>().is_some() && hops.integer::<u32>().is_none() {
-        let remedy = "write the number of proxies in front, like 1";
-        report.error(hops.position, Code::InvalidTrustedHops, "numTrustedProxies is negative or too large", remedy);
-    }
-    hops.integer()
-}
-
-/// Both protobuf's `0.5s` and Go's `1m30s`.
-pub(crate) fn read_duration(text: &str) -> Option<Duration> {
-    humantime::parse_duration(text).ok().filter(|duration| duration.as_secs() <= u64::from(u32::MAX))
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Action, AuthorizationPolicy, Authorizer, Catalog, Excess, JwtRule, Keys, Kind, MeshConfig, Meta, MtlsMode,
+    AuthorizationPolicy, Authorizer, Catalog, Excess, JwtRule, Keys, Kind, MeshConfig, Meta, MtlsMode,
     PeerAuthentication, Protocol, RequestAuthentication, ServicePort, Shared, Verdicts, Workload, catalog::Namespace,
 };
 
@@ -147,24 +147,6 @@ impl Catalog {
         }
         rules.sort_by(|a, b| a.rule().issuer.cmp(&b.rule().issuer));
         rules
-    }
-
-    fn authorizer(&self, policies: &[Shared<AuthorizationPolicy>]) -> Option<Result<Authorizer, String>> {
-        let custom = policies.iter().filter(|policy| policy.action == Action::Custom);
-        let names: Vec<&str> = BTreeSet::from_iter(custom.map(|policy| policy.provider.as_str())).into_iter().collect();
-        match names[..] {
-            [] => None,
-            [name] => {
-                Some(self.resolve_provider(name, policies).map_err(|reason| format!("the provider {name:?} {reason}")))
-            }
-            _ => Some(Err(format!("a workload can have only one provider, but has {}", names.join(" and ")))),
-        }
-    }
-
-    fn resolve_provider(&self, name: &str, policies: &[Shared<AuthorizationPolicy>]) -> Result<Authorizer, String> {
-        let provider = self.mesh().providers.iter().find(|provider| provider.name == name);
-        let authorizer = provider.ok_or("is not in the mesh configuration")?.authorizer.as_ref()?;
-        self.locate(authorizer, policies)
     }
 }
 

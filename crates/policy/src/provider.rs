@@ -2,13 +2,13 @@
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
-use jiff::Timestamp;
-
 use crate::{
-    Action, AuthorizationPolicy, Catalog, Code, Name, Node, Service, ServiceEntry, Shared,
+    Code, Name, Node, Service,
     diagnostic::Report,
-    document::Shape::{self, Any, Bool, Closed, Integer, List, Map, Open, Text},
-    mesh::read_duration,
+    document::{
+        Shape::{self, Any, Bool, Closed, Integer, List, Map, Open, Text},
+        read_duration,
+    },
 };
 
 const BODY: Shape = Closed(&[("maxRequestBytes", Integer), ("allowPartialMessage", Bool), ("packAsBytes", Bool)]);
@@ -149,59 +149,8 @@ impl Authorizer {
     }
 }
 
-fn is_host(text: &str) -> bool {
+pub(crate) fn is_host(text: &str) -> bool {
     Name::new("x", &text.to_ascii_lowercase().replace('_', "x")).is_legal() || text.parse::<IpAddr>().is_ok()
-}
-
-impl Catalog {
-    /// `authorizer` as the CUSTOM ones among a workload's `policies` ask it, or why they cannot.
-    pub(crate) fn locate(
-        &self,
-        authorizer: &Authorizer,
-        policies: &[Shared<AuthorizationPolicy>],
-    ) -> Result<Authorizer, String> {
-        let service = authorizer.service_name();
-        if service.as_ref().is_some_and(|name| self.service(name).is_some()) {
-            return Ok(authorizer.clone());
-        }
-        let custom = policies.iter().filter(|policy| policy.action == Action::Custom);
-        let mut authors = custom.map(|policy| &*policy.meta.name.namespace);
-        let sole_author = authors.next().filter(|first| authors.all(|other| other == *first));
-        match (self.entry_for(authorizer, sole_author), service) {
-            (Some(entry), _) if entry.endpoints.iter().any(|endpoint| !is_host(&endpoint.host)) => {
-                Err("has a ServiceEntry with an endpoint that is neither an IP address nor a host name".to_owned())
-            }
-            (Some(entry), _) => Ok(Authorizer { entry: Some(entry.name.clone()), ..authorizer.clone() }),
-            (None, Some(name)) => Err(format!("names the Service {name}, which does not exist")),
-            // Istio denies when it does not know a host. We try DNS, but a misspelt name must not fail open.
-            (None, None) => {
-                let is_known = authorizer.host.parse::<IpAddr>().is_ok() || authorizer.host == "localhost";
-                Ok(Authorizer { fail_open: authorizer.fail_open && is_known, ..authorizer.clone() })
-            }
-        }
-    }
-
-    /// Whoever says where an authorizer is can answer for it. So an entry counts only in the namespace that the
-    /// provider names, or else in the root namespace, or in that of the `author` of all the rules that ask it.
-    pub(crate) fn entry_for(&self, authorizer: &Authorizer, author: Option<&str>) -> Option<&Shared<ServiceEntry>> {
-        let trusted = match authorizer.namespace.as_deref() {
-            Some(named) => [Some(named), None],
-            None => [Some(self.mesh().root_namespace.as_str()), author],
-        };
-        trusted.into_iter().flatten().find_map(|namespace| {
-            let entries = self.service_entries_in(namespace).filter(|entry| entry.locates(&authorizer.host));
-            entries.min_by_key(|entry| entry.created.unwrap_or(Timestamp::MAX))
-        })
-    }
-
-    /// Where the ServiceEntry of a resolved `authorizer` puts it, as a sentence.
-    pub fn whereabouts(&self, authorizer: &Authorizer) -> Option<String> {
-        let entry = self.service_entry(authorizer.entry.as_ref().filter(|name| !self.hides(&name.namespace))?)?;
-        let hosts: Vec<&str> = entry.endpoints.iter().map(|endpoint| endpoint.host.as_str()).collect();
-        let place =
-            if hosts.is_empty() { "says where it is".to_owned() } else { format!("puts it at {}", hosts.join(", ")) };
-        Some(format!("the authorizer is {}, and the ServiceEntry {} {place}", authorizer.host, entry.name))
-    }
 }
 
 /// The codes in Envoy's status enum.

@@ -11,7 +11,7 @@ use crate::{
         Shape::{Map, Open, Text},
         conform,
     },
-    mesh::parse_trusted_proxies,
+    proxy_config::parse_trusted_proxies,
     well_known::{EXCLUDE_INBOUND_PORTS, GATEWAY_NAME, MESH_TLS, SIDECAR_STATUS, TLS_MODE},
 };
 

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rbacd_policy::{Attachment, Catalog, Kind, Labels, Name, Shared, Workload, well_known::GATEWAY_NAME};
+use rbacd_policy::{Attachment, Catalog, Kind, Labels, Name, Service, Shared, Workload, well_known::GATEWAY_NAME};
 
-use super::{Unknown, meaning::edited, subjects::services};
+use super::{Unknown, meaning::edited};
 
 /// In the name of a stand-in: any other namespace, or no labels.
 const ANY: &str = "*";
@@ -80,6 +80,10 @@ fn selectors<'a>(catalogs: &[&'a Catalog]) -> BTreeMap<&'a str, Selectors> {
         }
     }
     all
+}
+
+pub fn services(catalog: &Catalog) -> impl Iterator<Item = &Shared<Service>> {
+    catalog.namespaces().flat_map(|namespace| catalog.services_in(namespace))
 }
 
 fn label_sets(attachment: &Attachment) -> Vec<Labels> {

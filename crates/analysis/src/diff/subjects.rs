@@ -2,9 +2,12 @@
 
 use std::{borrow::Cow, collections::BTreeSet};
 
-use rbacd_policy::{Catalog, Change, Name, Object, Profile, Service, Shared, Workload};
+use rbacd_policy::{Catalog, Change, Name, Object, Profile, Shared, Workload};
 
-use super::{Unknown, stand_ins::StandIns};
+use super::{
+    Unknown,
+    stand_ins::{StandIns, services},
+};
 
 pub struct Subjects {
     pub list: Vec<Subject>,
@@ -51,10 +54,6 @@ impl Subjects {
         };
         Self { list: names.into_iter().filter_map(subject).collect(), are_derived: donor.is_none(), doubts }
     }
-}
-
-pub fn services(catalog: &Catalog) -> impl Iterator<Item = &Shared<Service>> {
-    catalog.namespaces().flat_map(|namespace| catalog.services_in(namespace))
 }
 
 /// A catalog of policies alone says nothing about workloads, so it takes them and their Services from another.

@@ -112,7 +112,7 @@ fn http_on_tcp(group: &Group<'_>, action: Action, rule: &Rule, reached: &[u16], 
         Action::Allow => "allows nothing".to_owned(),
         Action::Deny => format!("closes {whom}"),
         Action::Audit => format!("marks {whom}"),
-        Action::Custom if super::providers::skips_tcp(group) => return,
+        Action::Custom if group.has_http_authorizer() => return,
         Action::Custom => format!("applies to {whom}"),
     };
     let message = format!(

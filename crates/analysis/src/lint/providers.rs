@@ -1,6 +1,6 @@
 //! CUSTOM policies whose authorizer is not asked, or not as configured.
 
-use rbacd_policy::{Action, AuthorizationPolicy, Authorizer, AuthorizerProtocol, Code, Protocol, nearest};
+use rbacd_policy::{Action, AuthorizationPolicy, Authorizer, Code, Protocol, nearest};
 
 use super::{
     findings::Findings,
@@ -64,12 +64,8 @@ fn ignored_entry(world: &World<'_>, authorizer: &Authorizer, group: &Group<'_>, 
     }
 }
 
-pub(super) fn skips_tcp(group: &Group<'_>) -> bool {
-    matches!(group.profile.authorizer, Some(Ok(Authorizer { protocol: AuthorizerProtocol::Http(_), .. })))
-}
-
 fn unasked_on_tcp(policy: &AuthorizationPolicy, group: &Group<'_>, out: &mut Findings<'_>) {
-    if !skips_tcp(group) {
+    if !group.has_http_authorizer() {
         return;
     }
     let http_only = group.profile.http_only_ports();

@@ -6,7 +6,7 @@ use std::{
     fmt,
 };
 
-use rbacd_policy::{Action, AuthorizationPolicy, Catalog, Key, Name, Profile, Rule, Workload};
+use rbacd_policy::{Action, AuthorizationPolicy, AuthorizerProtocol, Catalog, Key, Name, Profile, Rule, Workload};
 
 pub(super) struct World<'a> {
     pub catalog: &'a Catalog,
@@ -112,6 +112,10 @@ impl<'a> Group<'a> {
     pub fn rules(&self, action: Action) -> impl Iterator<Item = (&AuthorizationPolicy, &Rule)> {
         let policies = self.profile.policies.iter().filter(move |policy| policy.action == action && !policy.dry_run);
         policies.flat_map(|policy| policy.rules.iter().map(move |rule| (&**policy, rule)))
+    }
+
+    pub fn has_http_authorizer(&self) -> bool {
+        matches!(&self.profile.authorizer, Some(Ok(it)) if it.protocol != AuthorizerProtocol::Grpc)
     }
 
     pub fn is_gateway(&self) -> bool {

@@ -5,9 +5,11 @@ use crate::{
     Attachment, Code, Meta, Node, Position,
     attachment::{SELECTOR, TARGET},
     diagnostic::Report,
-    document::Shape::{self, Bool, Closed, List, OneOf, Text},
+    document::{
+        Shape::{self, Bool, Closed, List, OneOf, Text},
+        read_duration,
+    },
     limits::MAX_RULES,
-    mesh::read_duration,
     meta::refuse_dry_run,
 };
 

@@ -6,5 +6,6 @@ mod yaml;
 
 pub use node::Node;
 pub(crate) use node::{Content, Entry};
-pub(crate) use shape::{Shape, conform};
+pub(crate) use shape::{Shape, conform, read_duration};
+pub(crate) use yaml::only_document;
 pub use yaml::parse_documents;

@@ -1,5 +1,7 @@
 //! The structure of a resource, declared once for both the reader and the CRDs.
 
+use std::time::Duration;
+
 use heck::ToSnakeCase;
 
 use super::{Content, Entry, Node};
@@ -121,4 +123,9 @@ fn wrong_type(node: &Node, shape: &Shape, path: &str, report: &mut Report) -> Co
     let subject = if path.is_empty() { "the document".to_owned() } else { format!("`{path}`") };
     report.error(node.position, Code::WrongType, format!("{subject} must be {expected}, but is {found}"), remedy);
     Content::Invalid
+}
+
+/// Both protobuf's `0.5s` and Go's `1m30s`.
+pub(crate) fn read_duration(text: &str) -> Option<Duration> {
+    humantime::parse_duration(text).ok().filter(|duration| duration.as_secs() <= u64::from(u32::MAX))
 }

@@ -6,7 +6,7 @@ use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::{Error, Location, Spanned, UserMessageFormatter, budget::BudgetBreach};
 
 use super::{Content, Entry, Node};
-use crate::{Code, Diagnostic, Position};
+use crate::{Code, Diagnostic, Position, diagnostic::Report};
 
 const MAX_DOCUMENTS: usize = 200_000;
 const MAX_NODES: usize = 8_000_000;
@@ -22,6 +22,16 @@ pub fn parse_documents(text: &str) -> Result<Vec<Node>, Box<Diagnostic>> {
         Ok(parser) => parser.join().unwrap_or_else(|cause| panic::resume_unwind(cause)),
         Err(_) => parse(text),
     })
+}
+
+/// `None` without an error if `text` holds no document.
+pub(crate) fn only_document(text: &str, report: &mut Report) -> Option<Node> {
+    let mut documents = parse_documents(text).map_err(|fault| report.0.push(*fault)).ok()?;
+    if let Some(second) = documents.get(1) {
+        report.error(second.position, Code::NotMeshConfig, "there is more than one document", "remove the others");
+        return None;
+    }
+    documents.pop()
 }
 
 fn parse(text: &str) -> Result<Vec<Node>, Box<Diagnostic>> {

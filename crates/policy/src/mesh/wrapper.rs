@@ -4,7 +4,7 @@
 
 use serde_json::json;
 
-use crate::{Code, Node, diagnostic::Report, parse_documents};
+use crate::{Code, Node, diagnostic::Report, document::only_document};
 
 pub(super) const DEFAULT_ROOT_NAMESPACE: &str = "istio-system";
 /// Where rbacd does not read them, these show that it is looking in the wrong place.
@@ -56,16 +56,6 @@ pub(super) fn unwrap(text: &str, report: &mut Report) -> Option<Node> {
         report.error(head.position, Code::NotMeshConfig, message, "give the MeshConfig alone, or its whole resource");
     }
     Some(config)
-}
-
-/// `None` without an error if `text` holds no document.
-pub(super) fn only_document(text: &str, report: &mut Report) -> Option<Node> {
-    let mut documents = parse_documents(text).map_err(|fault| report.0.push(*fault)).ok()?;
-    if let Some(second) = documents.get(1) {
-        report.error(second.position, Code::NotMeshConfig, "there is more than one document", "remove the others");
-        return None;
-    }
-    documents.pop()
 }
 
 /// istiod's chart takes the root namespace from `global.istioNamespace`, unless `meshConfig` names one.

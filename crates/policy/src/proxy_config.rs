@@ -1,0 +1,27 @@
+//! Istio's ProxyConfig, which both the mesh and a workload may have.
+
+use crate::{
+    Code, Node,
+    diagnostic::Report,
+    document::{
+        Shape::{self, Integer, Open},
+        conform, only_document,
+    },
+};
+
+pub(crate) const PROXY_CONFIG: Shape = Open(&[("gatewayTopology", Open(&[("numTrustedProxies", Integer)]))]);
+
+/// The `numTrustedProxies` in the text of a ProxyConfig.
+pub(crate) fn parse_trusted_proxies(text: &str, report: &mut Report) -> Option<u32> {
+    let config = only_document(text, report)?;
+    trusted_proxies(&conform(&config, &PROXY_CONFIG, "", report), report)
+}
+
+pub(crate) fn trusted_proxies(proxy_config: &Node, report: &mut Report) -> Option<u32> {
+    let hops = proxy_config.get("gatewayTopology").get("numTrustedProxies");
+    if hops.integer::<i64>().is_some() && hops.integer::<u32>().is_none() {
+        let remedy = "write the number of proxies in front, like 1";
+        report.error(hops.position, Code::InvalidTrustedHops, "numTrustedProxies is negative or too large", remedy);
+    }
+    hops.integer()
+}
