@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use rbacd_policy::Name;
 use serde::{Deserialize, Serialize};
 
-use crate::{Call, Evidence, Outcome, Tally, evidence::summed};
+use crate::{Call, CallOutcome, Evidence, Tally, evidence::summed};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -13,7 +13,7 @@ pub struct Decided {
     pub workload: Name,
     #[serde(flatten)]
     pub call: Call,
-    pub outcome: Outcome,
+    pub outcome: CallOutcome,
     /// `None` where the outcome is due to no rule matching, or to a token.
     pub rule: Option<String>,
     pub audit_rule: Option<String>,

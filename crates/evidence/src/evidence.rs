@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use rbacd_policy::{Catalog, Labels, Name, Workload};
 use serde::{Deserialize, Serialize};
 
-use crate::{Outcome, Sighting};
+use crate::{CallOutcome, Sighting};
 
 /// How far a reader has come in each store, by the store's id.
 pub type Cursor = BTreeMap<String, u64>;
@@ -20,7 +20,7 @@ pub struct Selection {
     /// `None` is all of them.
     pub namespaces: Option<BTreeSet<String>>,
     pub workload: Option<Name>,
-    pub outcome: Option<Outcome>,
+    pub outcome: Option<CallOutcome>,
     /// Only what was last seen this recently.
     pub since_seconds: Option<u32>,
     /// Only the calls that were seen last.

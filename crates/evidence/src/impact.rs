@@ -7,8 +7,8 @@
 use std::{cmp::Reverse, collections::BTreeSet};
 
 use rbacd_policy::{
-    Action, Attribute, AuthorizationPolicy, Catalog, Condition, Decision, DryRun, HttpRequest, Matcher, Name, Outcome,
-    Pattern, Profile, Request, Rule, StageKind, evaluate,
+    Action, Attribute, AuthorizationPolicy, Catalog, Condition, Decision, DryRun, HttpRequest, Matcher, Name, Pattern,
+    Profile, Request, Rule, StageKind, StageOutcome, evaluate,
 };
 use serde::{Deserialize, Serialize};
 
@@ -122,7 +122,7 @@ fn change(
     }
     let request = request(&sighting.call);
     let evaluation = evaluate(profile, &request, DryRun::Ignore);
-    let refusal = evaluation.stages.last().filter(|stage| matches!(stage.outcome, Outcome::Refuse(_)));
+    let refusal = evaluation.stages.last().filter(|stage| matches!(stage.outcome, StageOutcome::Refuse(_)));
     if refusal.is_some_and(|stage| matches!(stage.kind, StageKind::Connection | StageKind::Http)) {
         return None;
     }

@@ -97,7 +97,7 @@ impl PolicySet {
 /// The "would" outcomes suppose that all dry-run policies are enforced together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Outcome {
+pub enum CallOutcome {
     Denied,
     Unauthenticated,
     WouldDeny,
@@ -107,7 +107,7 @@ pub enum Outcome {
     Allowed,
 }
 
-impl Outcome {
+impl CallOutcome {
     const ALL: [Self; 6] =
         [Self::Denied, Self::Unauthenticated, Self::WouldDeny, Self::WouldAllow, Self::Audited, Self::Allowed];
 
@@ -123,13 +123,13 @@ impl Outcome {
     }
 }
 
-impl fmt::Display for Outcome {
+impl fmt::Display for CallOutcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.word())
     }
 }
 
-impl FromStr for Outcome {
+impl FromStr for CallOutcome {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -140,23 +140,25 @@ impl FromStr for Outcome {
 
 impl Sighting {
     /// With the rule behind it, if there is one.
-    pub(crate) fn outcome(&self) -> (Outcome, Option<&String>) {
+    pub(crate) fn outcome(&self) -> (CallOutcome, Option<&String>) {
         match (&self.verdict, &self.dry_run_deny, &self.dry_run_allow) {
-            (Verdict::Unauthenticated, ..) => (Outcome::Unauthenticated, None),
-            (Verdict::RefusedBy(rule), ..) => (Outcome::Denied, Some(rule)),
-            (Verdict::NoAllowRule, None, DryRunAllow::Matched(rule)) => (Outcome::WouldAllow, Some(rule)),
-            (Verdict::NoAllowRule, ..) => (Outcome::Denied, None),
-            (Verdict::Passed, Some(rule), _) => (Outcome::WouldDeny, Some(rule)),
+            (Verdict::Unauthenticated, ..) => (CallOutcome::Unauthenticated, None),
+            (Verdict::RefusedBy(rule), ..) => (CallOutcome::Denied, Some(rule)),
+            (Verdict::NoAllowRule, None, DryRunAllow::Matched(rule)) => (CallOutcome::WouldAllow, Some(rule)),
+            (Verdict::NoAllowRule, ..) => (CallOutcome::Denied, None),
+            (Verdict::Passed, Some(rule), _) => (CallOutcome::WouldDeny, Some(rule)),
             // Beside an enforced ALLOW that let it pass, a dry-run ALLOW that misses changes nothing.
-            (Verdict::Passed, None, DryRunAllow::Missed) if !self.under.denies_by_default => (Outcome::WouldDeny, None),
-            (Verdict::Passed, ..) if self.audit_rule.is_some() => (Outcome::Audited, self.audit_rule.as_ref()),
-            (Verdict::Passed, None, DryRunAllow::Matched(rule)) => (Outcome::Allowed, Some(rule)),
-            (Verdict::Passed, ..) => (Outcome::Allowed, None),
+            (Verdict::Passed, None, DryRunAllow::Missed) if !self.under.denies_by_default => {
+                (CallOutcome::WouldDeny, None)
+            }
+            (Verdict::Passed, ..) if self.audit_rule.is_some() => (CallOutcome::Audited, self.audit_rule.as_ref()),
+            (Verdict::Passed, None, DryRunAllow::Matched(rule)) => (CallOutcome::Allowed, Some(rule)),
+            (Verdict::Passed, ..) => (CallOutcome::Allowed, None),
         }
     }
 
     /// A request that is marked for audit counts as audited whatever else became of it.
-    pub(crate) fn has_outcome(&self, wanted: Outcome) -> bool {
-        self.outcome().0 == wanted || (wanted == Outcome::Audited && self.audit_rule.is_some())
+    pub(crate) fn has_outcome(&self, wanted: CallOutcome) -> bool {
+        self.outcome().0 == wanted || (wanted == CallOutcome::Audited && self.audit_rule.is_some())
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::{
     Code, Diagnostic, Labels, Node, Position, Workload,
-    diagnostic::Report,
+    diagnostic::Diagnostics,
     document::Shape::{self, Closed, Map, Text},
 };
 
@@ -60,7 +60,7 @@ impl Attachment {
     }
 
     /// Also tells whether the attachment was understood. With any error, it selects all that may have been meant.
-    pub(crate) fn read(spec: &Node, report: &mut Report) -> (Self, bool) {
+    pub(crate) fn read(spec: &Node, report: &mut Diagnostics) -> (Self, bool) {
         let first_finding = report.0.len();
         let target_nodes: Vec<&Node> = match spec.get("targetRefs").items() {
             [] => spec.entry("targetRef").map(|entry| &entry.value).into_iter().collect(),
@@ -92,7 +92,7 @@ impl Attachment {
 }
 
 /// `None` if the selector is unreadable.
-pub(crate) fn read_selector(spec: &Node, report: &mut Report) -> Option<Labels> {
+pub(crate) fn read_selector(spec: &Node, report: &mut Diagnostics) -> Option<Labels> {
     let selector = spec.get("selector");
     let labels = selector.get("matchLabels");
     if !selector.is_sound() {
@@ -124,7 +124,7 @@ pub(crate) fn read_selector(spec: &Node, report: &mut Report) -> Option<Labels> 
     sound.then(|| labels.string_map())
 }
 
-fn read_target(node: &Node, report: &mut Report) -> Target {
+fn read_target(node: &Node, report: &mut Diagnostics) -> Target {
     let target =
         Target { group: node.get("group").string(), kind: node.get("kind").string(), name: node.get("name").string() };
     let mut refuse = |message: String, remedy: &str| report.error(node.position, Code::InvalidTarget, message, remedy);

@@ -97,9 +97,9 @@ pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
 
 /// Collects the findings of one reader.
 #[derive(Default)]
-pub(crate) struct Report(pub Vec<Diagnostic>);
+pub(crate) struct Diagnostics(pub Vec<Diagnostic>);
 
-impl Report {
+impl Diagnostics {
     pub fn error(&mut self, at: Option<Position>, code: Code, message: impl Into<String>, remedy: impl Into<String>) {
         self.0.push(Diagnostic::error(code, message, remedy).at(at));
     }

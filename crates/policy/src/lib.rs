@@ -47,7 +47,7 @@ pub use crd::custom_resource_definitions;
 pub use diagnostic::{Diagnostic, Position, Severity, nearest};
 pub use document::{Node, parse_documents};
 pub use evaluate::{
-    Decision, Evaluation, HttpRequest, Matcher, Outcome, Request, RuleRef, Stage, StageKind, evaluate,
+    Decision, Evaluation, HttpRequest, Matcher, Request, RuleRef, Stage, StageKind, StageOutcome, evaluate,
     is_joined_header, normalize_path,
 };
 pub use excess::Excess;

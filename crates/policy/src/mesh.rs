@@ -8,7 +8,7 @@ use heck::ToSnakeCase;
 
 use crate::{
     Attribute, Code, Condition, Diagnostic, Name, Node, Pattern, Provider, Value,
-    diagnostic::Report,
+    diagnostic::Diagnostics,
     document::{
         Shape::{self, List, OneOf, Open, Text},
         conform, read_duration,
@@ -84,12 +84,12 @@ impl Default for MeshConfig {
 impl MeshConfig {
     /// Reads a MeshConfig, bare or inside its ConfigMap, Helm values or an IstioOperator. `None` if it has an error.
     pub fn parse(text: &str, file: Option<Arc<str>>) -> (Option<Self>, Vec<Diagnostic>) {
-        let mut report = Report::default();
+        let mut report = Diagnostics::default();
         let (config, clean) = report.clean(|report| Self::read(&wrapper::unwrap(text, report)?, report));
         (config.filter(|_| clean), report.0.into_iter().map(|found| found.in_file(file.clone())).collect())
     }
 
-    fn read(raw: &Node, report: &mut Report) -> Option<Self> {
+    fn read(raw: &Node, report: &mut Diagnostics) -> Option<Self> {
         let node = conform(raw, &Open(FIELDS), "", report);
         for entry in raw.entries().iter() {
             if let Some(name) = nearest(&entry.key.replace('_', ""), FIELDS.iter().map(|(name, _)| *name))
@@ -192,7 +192,7 @@ impl MeshConfig {
 }
 
 /// A root namespace that cannot exist holds no policy, and no DENY matches a trust domain that no peer can have.
-fn check_names(config: &Node, report: &mut Report) {
+fn check_names(config: &Node, report: &mut Diagnostics) {
     let root = config.get("rootNamespace");
     if let Some(name) = root.text().filter(|name| !Name::new(name, "x").is_legal()) {
         let message = format!("rootNamespace {name:?} is not the name of a namespace");

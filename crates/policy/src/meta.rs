@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Code, Diagnostic, Node, Position,
-    diagnostic::Report,
+    diagnostic::Diagnostics,
     document::Shape::{self, Any, Closed, Map, Text},
     well_known::REVISION,
 };
@@ -115,7 +115,7 @@ pub(crate) const METADATA: Shape = Closed(&[
 ]);
 
 impl Meta {
-    pub(crate) fn read(document: &Node, written_spec: &Node, file: Option<Arc<str>>, report: &mut Report) -> Self {
+    pub(crate) fn read(document: &Node, written_spec: &Node, file: Option<Arc<str>>, report: &mut Diagnostics) -> Self {
         let metadata = document.get("metadata");
         for reserved in RESERVED_ANNOTATIONS {
             if let Some(entry) = metadata.get("annotations").entry(reserved) {
@@ -157,7 +157,7 @@ impl Meta {
 }
 
 /// Reports a dry-run annotation on something that has no dry run.
-pub(crate) fn refuse_dry_run(document: &Node, what: &str, report: &mut Report) {
+pub(crate) fn refuse_dry_run(document: &Node, what: &str, report: &mut Diagnostics) {
     if let Some(entry) = document.get("metadata").get("annotations").entry(DRY_RUN) {
         let remedy = "remove the annotation; only ALLOW and DENY policies have a dry run";
         report.error(entry.position, Code::DryRunUnsupported, format!("{what} cannot carry {DRY_RUN}"), remedy);

@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use crate::{
     Attachment, AuthorizationPolicy, Code, Diagnostic, Meta, Name, Node, PeerAuthentication, Position,
     RequestAuthentication, Service, ServiceEntry, Shared, Workload, WorkloadKind, authentication, authorization,
-    diagnostic::Report,
+    diagnostic::Diagnostics,
     document::{
         Shape::{self, Any, Closed},
         conform,
@@ -132,7 +132,7 @@ fn read_into(document: &Node, file: &Option<Arc<str>>, reading: &mut Reading) {
     if is_list || !members.is_empty() {
         return members.iter().for_each(|member| read_into(member, file, reading));
     }
-    let mut report = Report::default();
+    let mut report = Diagnostics::default();
     let Some(kind) = classify(document, &mut report) else {
         return reading.diagnostics.extend(report.0.into_iter().map(|found| found.in_file(file.clone())));
     };
@@ -147,7 +147,7 @@ fn read_into(document: &Node, file: &Option<Arc<str>>, reading: &mut Reading) {
         let remedy = "set metadata.name, and use only lower-case letters, digits and hyphens";
         report.error(document.position_of("metadata"), Code::InvalidName, message, remedy);
     }
-    let locate = |report: Report| -> Vec<Diagnostic> {
+    let locate = |report: Diagnostics| -> Vec<Diagnostic> {
         report.0.into_iter().map(|found| found.in_file(file.clone()).about(&key)).collect()
     };
     // The resource keeps its own findings, for whoever asks about it later.
@@ -188,7 +188,7 @@ fn pod_template(document: &Node) -> Option<&Node> {
 }
 
 /// Skipping a policy would open what it guards, so anything that resembles one must be one.
-fn classify(document: &Node, report: &mut Report) -> Option<Kind> {
+fn classify(document: &Node, report: &mut Diagnostics) -> Option<Kind> {
     let api_version = document.get("apiVersion").text().unwrap_or_default();
     let kind = document.get("kind").text().unwrap_or_default();
     let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use crate::{
     Code, Name, Node, Service,
-    diagnostic::Report,
+    diagnostic::Diagnostics,
     document::{
         Shape::{self, Any, Bool, Closed, Integer, List, Map, Open, Text},
         read_duration,
@@ -79,7 +79,7 @@ pub struct HttpAuthorizer {
 
 impl Provider {
     /// A faulty provider is a warning: the mesh stays usable, and the provider's rules deny.
-    pub(crate) fn read_all(list: &Node, report: &mut Report) -> Vec<Self> {
+    pub(crate) fn read_all(list: &Node, report: &mut Diagnostics) -> Vec<Self> {
         let read = |node: &Node| {
             let name = node.get("name").string();
             let (http, grpc) = (node.get("envoyExtAuthzHttp"), node.get("envoyExtAuthzGrpc"));

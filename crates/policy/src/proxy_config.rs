@@ -2,7 +2,7 @@
 
 use crate::{
     Code, Node,
-    diagnostic::Report,
+    diagnostic::Diagnostics,
     document::{
         Shape::{self, Integer, Open},
         conform, only_document,
@@ -12,12 +12,12 @@ use crate::{
 pub(crate) const PROXY_CONFIG: Shape = Open(&[("gatewayTopology", Open(&[("numTrustedProxies", Integer)]))]);
 
 /// The `numTrustedProxies` in the text of a ProxyConfig.
-pub(crate) fn parse_trusted_proxies(text: &str, report: &mut Report) -> Option<u32> {
+pub(crate) fn parse_trusted_proxies(text: &str, report: &mut Diagnostics) -> Option<u32> {
     let config = only_document(text, report)?;
     trusted_proxies(&conform(&config, &PROXY_CONFIG, "", report), report)
 }
 
-pub(crate) fn trusted_proxies(proxy_config: &Node, report: &mut Report) -> Option<u32> {
+pub(crate) fn trusted_proxies(proxy_config: &Node, report: &mut Diagnostics) -> Option<u32> {
     let hops = proxy_config.get("gatewayTopology").get("numTrustedProxies");
     if hops.integer::<i64>().is_some() && hops.integer::<u32>().is_none() {
         let remedy = "write the number of proxies in front, like 1";

@@ -5,7 +5,7 @@ use std::{fmt, net::IpAddr};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Code, Labels, Name, Node, Workload, WorkloadKind, diagnostic::Report, workload::read_labels};
+use crate::{Code, Labels, Name, Node, Workload, WorkloadKind, diagnostic::Diagnostics, workload::read_labels};
 
 /// The server speaks first on these, so waiting to sniff would hang.
 const SERVER_FIRST_PORTS: [u16; 4] = [25, 53, 3306, 27017];
@@ -73,7 +73,7 @@ impl Service {
         Some(Name::new(namespace, name))
     }
 
-    pub(crate) fn read(document: &Node, report: &mut Report) -> Self {
+    pub(crate) fn read(document: &Node, report: &mut Diagnostics) -> Self {
         let (metadata, spec) = (document.get("metadata"), document.get("spec"));
         let listed = [spec.get("clusterIP")].into_iter().chain(spec.get("clusterIPs").items());
         let mut cluster_ips: Vec<IpAddr> = listed.filter_map(|ip| ip.text()?.parse().ok()).collect();
@@ -103,7 +103,7 @@ impl ServicePort {
         }
     }
 
-    fn read(node: &Node, report: &mut Report) -> Option<Self> {
+    fn read(node: &Node, report: &mut Diagnostics) -> Option<Self> {
         let Some(port) = node.get("port").integer() else {
             let remedy = "write `port` as a number from 1 to 65535, without quotes";
             report.error(node.position_of("port"), Code::InvalidPort, "this Service port has no valid number", remedy);

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use crate::{
     ContainerPort, Labels, Name, Node, Protocol, ServicePort, TargetPort, Workload, WorkloadKind,
-    diagnostic::Report,
+    diagnostic::Diagnostics,
     well_known::{MESH_TLS, TLS_MODE},
     workload::read_labels,
 };
@@ -58,7 +58,7 @@ impl ServiceEntry {
     pub(crate) fn read(document: &Node) -> Self {
         let (metadata, spec) = (document.get("metadata"), document.get("spec"));
         let name = Name::read(metadata);
-        let mut faults = Report::default();
+        let mut faults = Diagnostics::default();
         let selector = read_labels(spec.get("workloadSelector").get("labels"), "", &mut faults);
         Self {
             created: metadata.get("creationTimestamp").text().and_then(|text| text.parse().ok()),

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use crate::{
     Code, Labels, Name, Node,
-    diagnostic::Report,
+    diagnostic::Diagnostics,
     document::{
         Shape::{Map, Open, Text},
         conform,
@@ -60,7 +60,7 @@ pub struct ContainerPort {
 }
 
 impl ContainerPort {
-    fn read(name: String, written: &Node, report: &mut Report) -> Option<Self> {
+    fn read(name: String, written: &Node, report: &mut Diagnostics) -> Option<Self> {
         let number = written.quotable_integer();
         if number.is_none() && !written.is_null() {
             let message = format!("{} is not a port, so no Service can lead to it by name", written.to_json());
@@ -109,7 +109,7 @@ impl Workload {
     }
 
     /// `pod` is `document` itself, or the template in it.
-    pub(crate) fn read_pod(document: &Node, pod: &Node, kind: WorkloadKind, report: &mut Report) -> Self {
+    pub(crate) fn read_pod(document: &Node, pod: &Node, kind: WorkloadKind, report: &mut Diagnostics) -> Self {
         let (metadata, spec, status) = (pod.get("metadata"), pod.get("spec"), pod.get("status"));
         let containers = spec.get("containers").items().iter().chain(spec.get("initContainers").items());
         let ports = containers
@@ -144,7 +144,7 @@ impl Workload {
         }
     }
 
-    pub(crate) fn read_entry(document: &Node, report: &mut Report) -> Self {
+    pub(crate) fn read_entry(document: &Node, report: &mut Diagnostics) -> Self {
         let spec = document.get("spec");
         let mut common = Self::read_common(document, document.get("metadata"), &[spec.get("serviceAccount")], report);
         // As in Istio, a label of the resource wins over the same label in its spec.
@@ -164,7 +164,7 @@ impl Workload {
         }
     }
 
-    fn read_common(document: &Node, metadata: &Node, account: &[&Node], report: &mut Report) -> Self {
+    fn read_common(document: &Node, metadata: &Node, account: &[&Node], report: &mut Diagnostics) -> Self {
         let labels = read_labels(metadata.get("labels"), "metadata.labels", report);
         let account = account.iter().filter_map(|node| node.text()).find(|account| !account.is_empty());
         Self {
@@ -177,12 +177,12 @@ impl Workload {
 }
 
 /// A label that is not a string would match no selector, and so escape its DENY policies.
-pub(crate) fn read_labels(node: &Node, path: &str, report: &mut Report) -> Labels {
+pub(crate) fn read_labels(node: &Node, path: &str, report: &mut Diagnostics) -> Labels {
     if node.is_null() { Labels::new() } else { conform(node, &Map(&Text), path, report).string_map() }
 }
 
 /// A port that was left out here would be called protected.
-fn read_excluded_ports(annotations: &Node, report: &mut Report) -> Vec<u16> {
+fn read_excluded_ports(annotations: &Node, report: &mut Diagnostics) -> Vec<u16> {
     let value = annotations.get(EXCLUDE_INBOUND_PORTS);
     let list =
         if value.is_null() { String::new() } else { conform(value, &Text, EXCLUDE_INBOUND_PORTS, report).string() };
@@ -200,10 +200,10 @@ fn read_excluded_ports(annotations: &Node, report: &mut Report) -> Vec<u16> {
     ports
 }
 
-fn read_proxy_config(annotations: &Node, report: &mut Report) -> Option<u32> {
+fn read_proxy_config(annotations: &Node, report: &mut Diagnostics) -> Option<u32> {
     let entry = annotations.entry(ISTIO_PROXY_CONFIG).filter(|entry| !entry.value.is_null())?;
     // Its findings have positions within the annotation's text, which are none of the file's.
-    let mut inner = Report::default();
+    let mut inner = Diagnostics::default();
     let text = conform(&entry.value, &Text, "its value", &mut inner).string();
     let hops = parse_trusted_proxies(&text, &mut inner);
     let Some(fault) = inner.0.first() else { return hops };
@@ -212,7 +212,7 @@ fn read_proxy_config(annotations: &Node, report: &mut Report) -> Option<u32> {
     Some(0)
 }
 
-fn read_trusted_hops(annotations: &Node, report: &mut Report) -> Option<u32> {
+fn read_trusted_hops(annotations: &Node, report: &mut Diagnostics) -> Option<u32> {
     if !annotations.is_null() && conform(annotations, &Open(&[]), "metadata.annotations", report).is_invalid() {
         return Some(0);
     }

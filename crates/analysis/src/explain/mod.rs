@@ -12,8 +12,8 @@ pub use port::notes_on_port;
 pub(crate) use port::service_port_mixup;
 pub use question::{BadToken, HeaderLines, Question, QuestionError, Token, find_workload};
 use rbacd_policy::{
-    Action, Attribute, Catalog, Decision, DryRun, Evaluation, Keys, Kind, Meta, Outcome, Profile, Protocol, Request,
-    Rule, StageKind, Transport, Workload, evaluate,
+    Action, Attribute, Catalog, Decision, DryRun, Evaluation, Keys, Kind, Meta, Profile, Protocol, Request, Rule,
+    StageKind, StageOutcome, Transport, Workload, evaluate,
 };
 
 pub fn explain(catalog: &Catalog, question: &Question) -> Result<Explanation, QuestionError> {
@@ -75,7 +75,7 @@ impl Scene<'_> {
 
     fn verdict(&self, evaluation: &Evaluation<'_>, dry_run: DryRun) -> Verdict {
         let last =
-            evaluation.stages.last().filter(|last| last.outcome != Outcome::Pass || last.kind == StageKind::Allow);
+            evaluation.stages.last().filter(|last| last.outcome != StageOutcome::Pass || last.kind == StageKind::Allow);
         let missed_allow = last.is_some_and(|last| last.kind == StageKind::Allow && last.rule.is_none());
         let allowing = (self.profile.policies.iter().map(|policy| &**policy))
             .filter(|policy| policy.action == Action::Allow && (dry_run == DryRun::Enforce || !policy.dry_run));
@@ -89,14 +89,14 @@ impl Scene<'_> {
         let stages = evaluation.stages.iter().map(|stage| Step {
             stage: stage.kind,
             outcome: match stage.outcome {
-                Outcome::Pass => StepOutcome::Pass,
-                Outcome::Ask => StepOutcome::Ask,
-                Outcome::Refuse(_) => StepOutcome::Refuse,
+                StageOutcome::Pass => StepOutcome::Pass,
+                StageOutcome::Ask => StepOutcome::Ask,
+                StageOutcome::Refuse(_) => StepOutcome::Refuse,
             },
             detail: stage.detail.clone(),
             rule: stage.rule.as_ref().map(RulePlace::of),
         });
-        let asking = evaluation.stages.iter().find(|stage| stage.outcome == Outcome::Ask);
+        let asking = evaluation.stages.iter().find(|stage| stage.outcome == StageOutcome::Ask);
         let rule = match evaluation.decision {
             Decision::External => asking.and_then(|stage| stage.rule.as_ref()),
             _ => evaluation.deciding_rule(),

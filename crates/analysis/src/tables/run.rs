@@ -7,8 +7,8 @@ use std::{
 };
 
 use rbacd_policy::{
-    Action, AuthorizationPolicy, Catalog, Code, Decision, Diagnostic, DryRun, Evaluation, Labels, Name, Outcome,
-    Profile, Protocol, StageKind, evaluate,
+    Action, AuthorizationPolicy, Catalog, Code, Decision, Diagnostic, DryRun, Evaluation, Labels, Name, Profile,
+    Protocol, StageKind, StageOutcome, evaluate,
 };
 use serde::Serialize;
 
@@ -113,7 +113,7 @@ impl<'a> Runner<'a> {
 
 /// A rule is covered by a request that reaches its stage and matches it.
 fn record_coverage(profile: &Profile, evaluation: &Evaluation<'_>, covered: &mut HashSet<RuleId>) {
-    let refusal = evaluation.stages.iter().find(|stage| matches!(stage.outcome, Outcome::Refuse(_)));
+    let refusal = evaluation.stages.iter().find(|stage| matches!(stage.outcome, StageOutcome::Refuse(_)));
     let is_reached = |action| match refusal.map(|stage| stage.kind) {
         Some(StageKind::Connection | StageKind::Http) => false,
         Some(StageKind::Custom | StageKind::Token) => action == Action::Custom,

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Attachment, Code, Meta, Node,
     attachment::{SELECTOR, read_selector},
-    diagnostic::Report,
+    diagnostic::Diagnostics,
     document::Shape::{self, Closed, Map, OneOf},
     meta::refuse_dry_run,
 };
@@ -43,7 +43,7 @@ pub struct PeerAuthentication {
 }
 
 impl PeerAuthentication {
-    pub(crate) fn read(document: &Node, meta: Meta, report: &mut Report) -> Self {
+    pub(crate) fn read(document: &Node, meta: Meta, report: &mut Diagnostics) -> Self {
         refuse_dry_run(document, "a PeerAuthentication", report);
         let spec = document.get("spec");
         let selector = read_selector(spec, report);
@@ -73,7 +73,7 @@ fn read_mode(mtls: &Node) -> Option<MtlsMode> {
     }
 }
 
-fn read_port_modes(spec: &Node, has_labels: bool, report: &mut Report) -> BTreeMap<u16, MtlsMode> {
+fn read_port_modes(spec: &Node, has_labels: bool, report: &mut Diagnostics) -> BTreeMap<u16, MtlsMode> {
     let mut modes = BTreeMap::new();
     let Some(field) = spec.entry("portLevelMtls").filter(|field| !field.value.is_invalid()) else { return modes };
     if !has_labels {

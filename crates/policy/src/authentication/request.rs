@@ -4,7 +4,7 @@ use super::{KeySource, check_key_set};
 use crate::{
     Attachment, Code, Meta, Node, Position,
     attachment::{SELECTOR, TARGET},
-    diagnostic::Report,
+    diagnostic::Diagnostics,
     document::{
         Shape::{self, Bool, Closed, List, OneOf, Text},
         read_duration,
@@ -84,7 +84,7 @@ impl JwtRule {
 }
 
 impl RequestAuthentication {
-    pub(crate) fn read(document: &Node, meta: Meta, report: &mut Report) -> Self {
+    pub(crate) fn read(document: &Node, meta: Meta, report: &mut Diagnostics) -> Self {
         refuse_dry_run(document, "a RequestAuthentication", report);
         let spec = document.get("spec");
         let (attachment, attachment_understood) = Attachment::read(spec, report);
@@ -112,7 +112,7 @@ impl RequestAuthentication {
     }
 }
 
-fn read_rule(node: &Node, report: &mut Report) -> JwtRule {
+fn read_rule(node: &Node, report: &mut Diagnostics) -> JwtRule {
     let text = |key| node.get(key).string();
     let (issuer, uri, jwks) = (text("issuer"), text("jwksUri"), text("jwks"));
     check_key_fields(node, report);
@@ -148,7 +148,7 @@ fn read_rule(node: &Node, report: &mut Report) -> JwtRule {
     }
 }
 
-fn check_key_fields(node: &Node, report: &mut Report) {
+fn check_key_fields(node: &Node, report: &mut Diagnostics) {
     let (uri, jwks) = (node.get("jwksUri").string(), node.get("jwks").string());
     if uri.is_empty() && node.get("issuer").string().is_empty() {
         report.error(node.position, Code::InvalidJwtRule, "the rule has neither issuer nor jwksUri", "add `issuer`");
@@ -181,7 +181,7 @@ fn check_key_fields(node: &Node, report: &mut Report) {
     }
 }
 
-fn check_names(node: &Node, report: &mut Report) {
+fn check_names(node: &Node, report: &mut Diagnostics) {
     let mut require = |holds: bool, node: &Node, what: &str, remedy: &str| {
         if !holds {
             report.error(node.position, Code::InvalidJwtRule, format!("{what} is empty or malformed"), remedy);
@@ -213,7 +213,7 @@ fn check_names(node: &Node, report: &mut Report) {
     );
 }
 
-fn read_timeout(node: &Node, report: &mut Report) -> Duration {
+fn read_timeout(node: &Node, report: &mut Diagnostics) -> Duration {
     let Some(text) = node.text() else { return DEFAULT_TIMEOUT };
     read_duration(text).filter(|timeout| !timeout.is_zero() && timeout.subsec_nanos() % 1_000_000 == 0).unwrap_or_else(
         || {

@@ -4,7 +4,7 @@ use super::{Action, AuthorizationPolicy, Rule, read_rule::RuleReader};
 use crate::{
     Attachment, Code, Meta, Node,
     attachment::{SELECTOR, TARGET},
-    diagnostic::Report,
+    diagnostic::Diagnostics,
     document::Shape::{self, Closed, List, OneOf, Text},
     limits::{MAX_RULES, MAX_VALUES},
     meta::{DRY_RUN, refuse_dry_run},
@@ -52,7 +52,7 @@ pub(crate) const SPEC: Shape = Closed(&[
 ]);
 
 impl AuthorizationPolicy {
-    pub(crate) fn read(document: &Node, meta: Meta, report: &mut Report) -> Self {
+    pub(crate) fn read(document: &Node, meta: Meta, report: &mut Diagnostics) -> Self {
         let spec = document.get("spec");
         let action = match spec.get("action").text() {
             Some("DENY") => Action::Deny,
@@ -120,7 +120,7 @@ impl AuthorizationPolicy {
     }
 }
 
-fn check_size(spec: &Node, rules: &[Rule], report: &mut Report) -> bool {
+fn check_size(spec: &Node, rules: &[Rule], report: &mut Diagnostics) -> bool {
     let values =
         rules.iter().map(|rule| rule.measure(|condition| condition.values.len())).fold(0, usize::saturating_add);
     let message = match spec.get("rules").items().len() {
@@ -135,7 +135,7 @@ fn check_size(spec: &Node, rules: &[Rule], report: &mut Report) -> bool {
     false
 }
 
-fn read_dry_run(document: &Node, action: Action, report: &mut Report) -> bool {
+fn read_dry_run(document: &Node, action: Action, report: &mut Diagnostics) -> bool {
     if matches!(action, Action::Audit | Action::Custom) {
         refuse_dry_run(document, &format!("a policy with action {action}"), report);
     }

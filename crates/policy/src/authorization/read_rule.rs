@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     Code, Node,
-    diagnostic::Report,
+    diagnostic::Diagnostics,
     document::{Content, Entry},
     nearest,
 };
@@ -18,7 +18,7 @@ const MAX_SERVICE_ACCOUNTS: usize = 16;
 pub(super) struct RuleReader<'a> {
     pub action: Action,
     pub namespace: &'a str,
-    pub report: &'a mut Report,
+    pub report: &'a mut Diagnostics,
 }
 
 impl RuleReader<'_> {

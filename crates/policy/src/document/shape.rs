@@ -5,7 +5,7 @@ use std::time::Duration;
 use heck::ToSnakeCase;
 
 use super::{Content, Entry, Node};
-use crate::{Code, diagnostic::Report, nearest};
+use crate::{Code, diagnostic::Diagnostics, nearest};
 
 pub(crate) type Fields = &'static [(&'static str, Shape)];
 
@@ -25,7 +25,7 @@ pub(crate) enum Shape {
 }
 
 /// A copy of `node` with camelCase names, without null fields, and with each fault reported and marked invalid.
-pub(crate) fn conform(node: &Node, shape: &Shape, path: &str, report: &mut Report) -> Node {
+pub(crate) fn conform(node: &Node, shape: &Shape, path: &str, report: &mut Diagnostics) -> Node {
     let content = match (shape, &node.content) {
         (Shape::Any, content)
         | (Shape::Text, content @ Content::Text(_))
@@ -50,12 +50,12 @@ fn child(path: &str, key: &str) -> String {
     if path.is_empty() { key.to_owned() } else { format!("{path}.{key}") }
 }
 
-fn conform_entry(entry: &Entry, key: &str, shape: &Shape, path: &str, report: &mut Report) -> Entry {
+fn conform_entry(entry: &Entry, key: &str, shape: &Shape, path: &str, report: &mut Diagnostics) -> Entry {
     let value = conform(&entry.value, shape, &child(path, key), report);
     Entry { key: key.to_owned(), position: entry.position, value }
 }
 
-fn object(entries: &[Entry], fields: Fields, closed: bool, path: &str, report: &mut Report) -> Vec<Entry> {
+fn object(entries: &[Entry], fields: Fields, closed: bool, path: &str, report: &mut Diagnostics) -> Vec<Entry> {
     let mut kept: Vec<Entry> = Vec::new();
     for entry in entries {
         let key = entry.key.as_str();
@@ -93,7 +93,7 @@ fn object(entries: &[Entry], fields: Fields, closed: bool, path: &str, report: &
     kept
 }
 
-fn one_of(node: &Node, names: &[&str], path: &str, report: &mut Report) -> Content {
+fn one_of(node: &Node, names: &[&str], path: &str, report: &mut Diagnostics) -> Content {
     let by_number = node.integer::<usize>().and_then(|number| names.get(number));
     if let Some(name) = by_number.or_else(|| names.iter().find(|name| node.text() == Some(name))) {
         return Content::Text((*name).to_owned());
@@ -103,7 +103,7 @@ fn one_of(node: &Node, names: &[&str], path: &str, report: &mut Report) -> Conte
     Content::Invalid
 }
 
-fn wrong_type(node: &Node, shape: &Shape, path: &str, report: &mut Report) -> Content {
+fn wrong_type(node: &Node, shape: &Shape, path: &str, report: &mut Diagnostics) -> Content {
     let found = match node.content {
         Content::Null | Content::Invalid => "empty",
         Content::Bool(_) => "a boolean",

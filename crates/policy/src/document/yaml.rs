@@ -6,7 +6,7 @@ use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::{Error, Location, Spanned, UserMessageFormatter, budget::BudgetBreach};
 
 use super::{Content, Entry, Node};
-use crate::{Code, Diagnostic, Position, diagnostic::Report};
+use crate::{Code, Diagnostic, Position, diagnostic::Diagnostics};
 
 const MAX_DOCUMENTS: usize = 200_000;
 const MAX_NODES: usize = 8_000_000;
@@ -25,7 +25,7 @@ pub fn parse_documents(text: &str) -> Result<Vec<Node>, Box<Diagnostic>> {
 }
 
 /// `None` without an error if `text` holds no document.
-pub(crate) fn only_document(text: &str, report: &mut Report) -> Option<Node> {
+pub(crate) fn only_document(text: &str, report: &mut Diagnostics) -> Option<Node> {
     let mut documents = parse_documents(text).map_err(|fault| report.0.push(*fault)).ok()?;
     if let Some(second) = documents.get(1) {
         report.error(second.position, Code::NotMeshConfig, "there is more than one document", "remove the others");

@@ -68,7 +68,7 @@ pub enum StageKind {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
+pub enum StageOutcome {
     Pass,
     /// The external authorizer is asked; the later stages run if it agrees.
     Ask,
@@ -78,7 +78,7 @@ pub enum Outcome {
 #[derive(Clone, Debug)]
 pub struct Stage<'a> {
     pub kind: StageKind,
-    pub outcome: Outcome,
+    pub outcome: StageOutcome,
     /// The matching rule that Envoy names: the first by name.
     pub rule: Option<RuleRef<'a>>,
     pub detail: String,
@@ -112,7 +112,7 @@ impl<'a> Evaluation<'a> {
     /// The rule that refused or allowed the request, if a rule did.
     pub fn deciding_rule(&self) -> Option<&RuleRef<'a>> {
         let last = self.stages.last()?;
-        last.rule.as_ref().filter(|_| last.outcome != Outcome::Pass || last.kind == StageKind::Allow)
+        last.rule.as_ref().filter(|_| last.outcome != StageOutcome::Pass || last.kind == StageKind::Allow)
     }
 }
 
@@ -126,7 +126,7 @@ pub fn evaluate<'a>(profile: &'a Profile, request: &'a Request, dry_run: DryRun)
     let mut run = Run { profile, request, dry_run, transport, matcher, stages: Vec::new() };
     let decision = match run.all_stages() {
         Err(refusal) => refusal,
-        Ok(()) if run.stages.iter().any(|stage| stage.outcome == Outcome::Ask) => Decision::External,
+        Ok(()) if run.stages.iter().any(|stage| stage.outcome == StageOutcome::Ask) => Decision::External,
         Ok(()) => Decision::Allow,
     };
     Evaluation { decision, transport, stages: run.stages, matcher: run.matcher }
@@ -141,7 +141,7 @@ struct Run<'a> {
     stages: Vec<Stage<'a>>,
 }
 
-const DENY: Outcome = Outcome::Refuse(Decision::Deny);
+const DENY: StageOutcome = StageOutcome::Refuse(Decision::Deny);
 
 impl<'a> Run<'a> {
     fn all_stages(&mut self) -> Result<(), Decision> {
@@ -154,14 +154,14 @@ impl<'a> Run<'a> {
         self.rules(
             Action::Audit,
             StageKind::Audit,
-            (Outcome::Pass, "is marked for audit"),
-            (Outcome::Pass, "is not marked"),
+            (StageOutcome::Pass, "is marked for audit"),
+            (StageOutcome::Pass, "is not marked"),
         )?;
         self.rules(
             Action::Deny,
             StageKind::Deny,
             (DENY, "matches a DENY rule"),
-            (Outcome::Pass, "matches no DENY rule"),
+            (StageOutcome::Pass, "matches no DENY rule"),
         )?;
         self.disguise()?;
         self.allow()
@@ -176,7 +176,7 @@ impl<'a> Run<'a> {
     }
 
     fn allow(&mut self) -> Result<(), Decision> {
-        let hit = (Outcome::Pass, "matches an ALLOW rule");
+        let hit = (StageOutcome::Pass, "matches an ALLOW rule");
         self.rules(Action::Allow, StageKind::Allow, hit, (DENY, "matches no ALLOW rule"))?;
         let Some(peer) = self.matcher.as_from_peer() else { return Ok(()) };
         let (as_claimed, passed) = (std::mem::replace(&mut self.matcher, peer), self.stages.len());
@@ -191,14 +191,14 @@ impl<'a> Run<'a> {
     fn record(
         &mut self,
         kind: StageKind,
-        outcome: Outcome,
+        outcome: StageOutcome,
         rule: Option<RuleRef<'a>>,
         detail: String,
     ) -> Result<(), Decision> {
         self.stages.push(Stage { kind, outcome, rule, detail });
         match outcome {
-            Outcome::Refuse(decision) => Err(decision),
-            Outcome::Pass | Outcome::Ask => Ok(()),
+            StageOutcome::Refuse(decision) => Err(decision),
+            StageOutcome::Pass | StageOutcome::Ask => Ok(()),
         }
     }
 
@@ -210,10 +210,10 @@ impl<'a> Run<'a> {
         };
         let (outcome, what) = match (self.request.principal.as_deref(), mode) {
             (None, MtlsMode::Strict) => (DENY, "plaintext is refused"),
-            (None, _) => (Outcome::Pass, "plaintext is accepted, with no identity"),
+            (None, _) => (StageOutcome::Pass, "plaintext is accepted, with no identity"),
             (Some(_), MtlsMode::Disable) => (DENY, "no mTLS handshake can succeed"),
             (Some(peer), _) if !is_trusted(peer) => (DENY, "the handshake refuses the caller's trust domain"),
-            (Some(_), _) => (Outcome::Pass, "mTLS is accepted"),
+            (Some(_), _) => (StageOutcome::Pass, "mTLS is accepted"),
         };
         self.record(StageKind::Connection, outcome, None, format!("the port is {mode}: {what}"))
     }
@@ -233,12 +233,14 @@ impl<'a> Run<'a> {
                     && self.profile.ports_looking_at(Attribute::is_path, self.dry_run).contains(self.request.port);
                 let (outcome, detail) = match is_refused {
                     true => (DENY, "the path hides a dot segment, on a port where rules look at paths".to_owned()),
-                    false => (Outcome::Pass, format!("policies see the path {path}")),
+                    false => (StageOutcome::Pass, format!("policies see the path {path}")),
                 };
                 self.matcher.http = Some(seen);
                 self.record(StageKind::Http, outcome, None, detail)
             }
-            Err(reason) => self.record(StageKind::Http, Outcome::Refuse(Decision::BadRequest), None, reason.to_owned()),
+            Err(reason) => {
+                self.record(StageKind::Http, StageOutcome::Refuse(Decision::BadRequest), None, reason.to_owned())
+            }
         }
     }
 
@@ -255,12 +257,12 @@ impl<'a> Run<'a> {
             (Ok(authorizer), _)
                 if self.transport == Transport::Tcp && authorizer.protocol != AuthorizerProtocol::Grpc =>
             {
-                (Outcome::Pass, None, "an HTTP authorizer is not asked about TCP".to_owned())
+                (StageOutcome::Pass, None, "an HTTP authorizer is not asked about TCP".to_owned())
             }
             (Ok(authorizer), Some(rule)) => {
-                (Outcome::Ask, Some(rule), format!("{}:{} is asked", authorizer.host, authorizer.port))
+                (StageOutcome::Ask, Some(rule), format!("{}:{} is asked", authorizer.host, authorizer.port))
             }
-            _ => (Outcome::Pass, None, "the request matches no CUSTOM rule".to_owned()),
+            _ => (StageOutcome::Pass, None, "the request matches no CUSTOM rule".to_owned()),
         };
         self.record(StageKind::Custom, outcome, rule, detail)
     }
@@ -280,12 +282,14 @@ impl<'a> Run<'a> {
             .then(|| token::check(self.profile, seen, claims))
         {
             None if claims.is_none() => return Ok(()),
-            None => (Outcome::Pass, "no RequestAuthentication applies, so the token gives no claims".to_owned()),
-            Some(TokenCheck::Verified(issuer)) => (Outcome::Pass, format!("the token of {issuer:?} is accepted")),
-            Some(TokenCheck::Absent) => (Outcome::Pass, "no JWT rule finds a token, so there are no claims".to_owned()),
-            Some(TokenCheck::Preflight) => (Outcome::Pass, "the token of a CORS preflight is not read".to_owned()),
+            None => (StageOutcome::Pass, "no RequestAuthentication applies, so the token gives no claims".to_owned()),
+            Some(TokenCheck::Verified(issuer)) => (StageOutcome::Pass, format!("the token of {issuer:?} is accepted")),
+            Some(TokenCheck::Absent) => {
+                (StageOutcome::Pass, "no JWT rule finds a token, so there are no claims".to_owned())
+            }
+            Some(TokenCheck::Preflight) => (StageOutcome::Pass, "the token of a CORS preflight is not read".to_owned()),
             Some(TokenCheck::WrongAudience) => (DENY, "the token's audience is not among the rule's".to_owned()),
-            Some(TokenCheck::Refused(reason)) => (Outcome::Refuse(Decision::Unauthenticated), reason),
+            Some(TokenCheck::Refused(reason)) => (StageOutcome::Refuse(Decision::Unauthenticated), reason),
         };
         self.record(StageKind::Token, outcome, None, detail)
     }
@@ -294,8 +298,8 @@ impl<'a> Run<'a> {
         &mut self,
         action: Action,
         kind: StageKind,
-        hit: (Outcome, &str),
-        miss: (Outcome, &str),
+        hit: (StageOutcome, &str),
+        miss: (StageOutcome, &str),
     ) -> Result<(), Decision> {
         let enforce_all = self.dry_run == DryRun::Enforce;
         let counts = |policy: &AuthorizationPolicy| policy.action == action && (enforce_all || !policy.dry_run);

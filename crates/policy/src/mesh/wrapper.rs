@@ -4,7 +4,7 @@
 
 use serde_json::json;
 
-use crate::{Code, Node, diagnostic::Report, document::only_document};
+use crate::{Code, Node, diagnostic::Diagnostics, document::only_document};
 
 pub(super) const DEFAULT_ROOT_NAMESPACE: &str = "istio-system";
 /// Where rbacd does not read them, these show that it is looking in the wrong place.
@@ -18,7 +18,7 @@ const TELLING_KEYS: [&str; 7] = [
     "extensionProviders",
 ];
 
-pub(super) fn unwrap(text: &str, report: &mut Report) -> Option<Node> {
+pub(super) fn unwrap(text: &str, report: &mut Diagnostics) -> Option<Node> {
     let (document, is_clean) = report.clean(|report| only_document(text, report));
     let Some(document) = document else {
         if is_clean {
@@ -59,14 +59,14 @@ pub(super) fn unwrap(text: &str, report: &mut Report) -> Option<Node> {
 }
 
 /// istiod's chart takes the root namespace from `global.istioNamespace`, unless `meshConfig` names one.
-fn from_helm_values(values: &Node, report: &mut Report) -> Node {
+fn from_helm_values(values: &Node, report: &mut Diagnostics) -> Node {
     let global = values.get("global");
     refuse_unread(values, &["meshConfig", "global"], report);
     refuse_unread(global, &["istioNamespace"], report);
     Node::from(json!({"rootNamespace": global.get("istioNamespace").to_json()})).overlaid(values.get("meshConfig"))
 }
 
-fn from_operator(operator: &Node, report: &mut Report) -> Node {
+fn from_operator(operator: &Node, report: &mut Diagnostics) -> Node {
     let (spec, values) = (operator.get("spec"), operator.get("spec").get("values"));
     if spec.entries().is_empty() {
         report.error(operator.position, Code::NotMeshConfig, "this IstioOperator has no `spec`", "restore it");
@@ -91,7 +91,7 @@ fn from_operator(operator: &Node, report: &mut Report) -> Node {
 }
 
 /// Reports the telling keys in and below `node`, apart from those under the keys that are `read`.
-fn refuse_unread(node: &Node, read: &[&str], report: &mut Report) {
+fn refuse_unread(node: &Node, read: &[&str], report: &mut Diagnostics) {
     for entry in node.entries().iter().filter(|entry| !read.contains(&entry.key.as_str())) {
         let is_set = !entry.value.is_null() && entry.value.text() != Some("");
         if is_set && TELLING_KEYS.contains(&entry.key.as_str()) {

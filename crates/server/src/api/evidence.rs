@@ -9,7 +9,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use jiff::Timestamp;
-use rbacd_evidence::{Coverage, Cursor, Decided, Evidence, Impact, Outcome, Selection, Suggestion};
+use rbacd_evidence::{CallOutcome, Coverage, Cursor, Decided, Evidence, Impact, Selection, Suggestion};
 use rbacd_policy::{Action, Name};
 use serde::{Deserialize, Serialize};
 
@@ -27,7 +27,7 @@ const HIDDEN_RULE: &str = "a rule of another namespace";
 pub struct DecisionFilter {
     pub namespace: Option<String>,
     pub workload: Option<Name>,
-    pub outcome: Option<Outcome>,
+    pub outcome: Option<CallOutcome>,
     pub since_seconds: Option<u32>,
     pub limit: Option<usize>,
     /// The `cursor` of an earlier answer.

@@ -12,14 +12,14 @@ const TRAFFIC: &str = "traffic.sidecar.istio.io/";
 const EXCLUSIONS: [&str; 3] = ["excludeInboundPorts", "excludeOutboundPorts", "excludeOutboundIPRanges"];
 const MOST_EXCLUSIONS: usize = 256;
 
-pub(super) struct Wishes {
+pub(super) struct PodSettings {
     pub exclusions: Exclusions,
     pub resources: Resources,
     pub rewrite_probes: bool,
 }
 
-/// Also gives a warning for each wish that has no effect.
-pub(super) fn read(annotations: &Value, defaults: &Resources) -> Result<(Wishes, Vec<String>), Refusal> {
+/// Also gives a warning for each annotation that has no effect.
+pub(super) fn read(annotations: &Value, defaults: &Resources) -> Result<(PodSettings, Vec<String>), Refusal> {
     let [_, outbound_ports, outbound_ranges] = EXCLUSIONS.map(|name| format!("{TRAFFIC}{name}"));
     let exclusions = Exclusions {
         inbound_ports: read_list(annotations, EXCLUDE_INBOUND_PORTS, parse_port)?,
@@ -37,7 +37,7 @@ pub(super) fn read(annotations: &Value, defaults: &Resources) -> Result<(Wishes,
         memory_limit: quantity("proxyMemoryLimit", &defaults.memory_limit),
     };
     let rewrite_probes = annotations["sidecar.istio.io/rewriteAppHTTPProbers"] != "false";
-    Ok((Wishes { exclusions, resources, rewrite_probes }, ignored(annotations)))
+    Ok((PodSettings { exclusions, resources, rewrite_probes }, ignored(annotations)))
 }
 
 fn parse_port(text: &str) -> Result<NonZeroU16, String> {

@@ -3,7 +3,7 @@
 use rbacd_policy::well_known::{PROXY_UID, ROOTS_CONFIG_MAP, STATUS_PORT, TOKEN_AUDIENCE};
 use serde_json::{Value, json};
 
-use super::{Injector, annotations::Wishes, is_named, items};
+use super::{Injector, annotations::PodSettings, is_named, items};
 use crate::probes::Probes;
 
 /// Istio's names, which people and their tools already know.
@@ -21,18 +21,18 @@ const WORK_DIR: &str = "/var/run/rbacd";
 const PROBES_FLAG: &str = "--probes=";
 
 impl Injector {
-    pub(super) fn capture(&self, wishes: &Wishes) -> Value {
-        let exclusions = &wishes.exclusions;
+    pub(super) fn capture(&self, settings: &PodSettings) -> Value {
+        let exclusions = &settings.exclusions;
         let mut args = vec!["capture".to_owned()];
         args.extend(exclusions.inbound_ports.iter().map(|port| format!("--exclude-inbound-port={port}")));
         args.extend(exclusions.outbound_ports.iter().map(|port| format!("--exclude-outbound-port={port}")));
         args.extend(exclusions.outbound_ranges.iter().map(|range| format!("--exclude-outbound-range={range}")));
-        let mut container = self.container(CAPTURE, 0, args, wishes);
+        let mut container = self.container(CAPTURE, 0, args, settings);
         container["securityContext"]["capabilities"]["add"] = json!(["NET_ADMIN"]);
         container
     }
 
-    pub(super) fn proxy(&self, wishes: &Wishes, probes: &Probes) -> Value {
+    pub(super) fn proxy(&self, settings: &PodSettings, probes: &Probes) -> Value {
         let mut args = vec![
             "agent".to_owned(),
             "--sidecar".to_owned(),
@@ -56,7 +56,7 @@ impl Injector {
             let request = json!({ "path": "/ready", "port": STATUS_PORT });
             json!({ "httpGet": request, "periodSeconds": period, "timeoutSeconds": 3, "failureThreshold": failures })
         };
-        let mut container = self.container(PROXY, PROXY_UID, args, wishes);
+        let mut container = self.container(PROXY, PROXY_UID, args, settings);
         container["restartPolicy"] = "Always".into();
         container["env"] = json!([
             field("POD_NAMESPACE", "metadata.namespace"),
@@ -76,8 +76,8 @@ impl Injector {
 
     /// Both containers ask for the same resources: a Pod is charged the greater of the two, and a LimitRange that
     /// admits one admits the other.
-    fn container(&self, name: &str, user: u32, args: Vec<String>, wishes: &Wishes) -> Value {
-        let resources = &wishes.resources;
+    fn container(&self, name: &str, user: u32, args: Vec<String>, settings: &PodSettings) -> Value {
+        let resources = &settings.resources;
         json!({
             "name": name,
             "image": self.image,

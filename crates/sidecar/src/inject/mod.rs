@@ -67,16 +67,16 @@ impl Injector {
                  or label the Pod {INJECT}=false"
             )));
         }
-        let (wishes, mut warnings) = annotations::read(&metadata["annotations"], &self.resources)?;
+        let (settings, mut warnings) = annotations::read(&metadata["annotations"], &self.resources)?;
 
         let spec = &mut pod["spec"];
         let earlier = containers::probes_of_sidecar(spec);
         remove_named(&mut spec["initContainers"], &[PROXY, CAPTURE]);
         remove_named(&mut spec["volumes"], &VOLUMES);
         warnings.extend(uncaptured_containers(spec));
-        let probes = probes::reroute(spec, earlier, wishes.rewrite_probes);
+        let probes = probes::reroute(spec, earlier, settings.rewrite_probes);
         // First, so that the Pod's own init containers are protected and can reach the mesh.
-        list(&mut spec["initContainers"]).splice(0..0, [self.capture(&wishes), self.proxy(&wishes, &probes)]);
+        list(&mut spec["initContainers"]).splice(0..0, [self.capture(&settings), self.proxy(&settings, &probes)]);
         list(&mut spec["volumes"]).extend(containers::volumes());
         for name in &self.image_pull_secrets {
             if !items(&spec["imagePullSecrets"]).iter().any(|secret| is_named(secret, &[name])) {

@@ -5,7 +5,7 @@ use std::{
 };
 
 use anyhow::Result;
-use rbacd_evidence::{Decided, Outcome};
+use rbacd_evidence::{CallOutcome, Decided};
 use rbacd_policy::Name;
 use rbacd_server::{DecisionFilter, DecisionList, Gathered, MAX_DECISIONS};
 
@@ -31,7 +31,7 @@ pub struct Args {
     workload: Option<Name>,
     /// Only this outcome: denied, unauthenticated, would-deny, would-allow, audited or allowed
     #[arg(long)]
-    outcome: Option<Outcome>,
+    outcome: Option<CallOutcome>,
     #[command(flatten)]
     since: Since,
     /// How many of the latest rows to show
@@ -117,14 +117,14 @@ fn warn(found: &Gathered<DecisionList>) {
 fn cells(row: &Decided) -> [String; 7] {
     let mut rule = row.rule.clone().unwrap_or_else(|| {
         let without_rule = match row.outcome {
-            Outcome::Denied => "no ALLOW rule matches",
-            Outcome::WouldDeny => "no dry-run ALLOW rule matches",
-            Outcome::Unauthenticated => "its token is refused or missing",
-            Outcome::WouldAllow | Outcome::Audited | Outcome::Allowed => "-",
+            CallOutcome::Denied => "no ALLOW rule matches",
+            CallOutcome::WouldDeny => "no dry-run ALLOW rule matches",
+            CallOutcome::Unauthenticated => "its token is refused or missing",
+            CallOutcome::WouldAllow | CallOutcome::Audited | CallOutcome::Allowed => "-",
         };
         without_rule.to_owned()
     });
-    if let Some(audit) = row.audit_rule.as_ref().filter(|_| row.outcome != Outcome::Audited) {
+    if let Some(audit) = row.audit_rule.as_ref().filter(|_| row.outcome != CallOutcome::Audited) {
         rule = format!("{rule}, audited by {audit}");
     }
     [

@@ -13,8 +13,8 @@ use generate::{CALLERS, Generator, Manner};
 use rbacd_envoy::{Ports, TcpChain, bearing_on, http_resource};
 use rbacd_index::Options;
 use rbacd_policy::{
-    Catalog, Change, Decision, DryRun, HttpRequest, Key, MeshConfig, MtlsMode, Name, Node, Outcome, Profile, Request,
-    evaluate, read_document,
+    Catalog, Change, Decision, DryRun, HttpRequest, Key, MeshConfig, MtlsMode, Name, Node, Profile, Request,
+    StageOutcome, evaluate, read_document,
 };
 use rbacd_server::{Control, serve_ads, serve_api};
 use rbacd_testkit::{App, Authorizer, Ca, Client, Envoy, Folder, Identity, JwtIssuer, Rbacd, Verdict, eventually};
@@ -141,7 +141,7 @@ fn expected(profile: &Profile, request: &Request) -> Decision {
     let evaluation = evaluate(profile, request, DryRun::Ignore);
     let is_approved = request.http.as_ref().is_none_or(|http| http.headers.iter().any(|(name, _)| name == "x-gate"));
     match evaluation.decision {
-        _ if !is_approved && evaluation.stages.iter().any(|stage| stage.outcome == Outcome::Ask) => Decision::Deny,
+        _ if !is_approved && evaluation.stages.iter().any(|stage| stage.outcome == StageOutcome::Ask) => Decision::Deny,
         Decision::External => Decision::Allow,
         decision => decision,
     }
