@@ -14,6 +14,6 @@ mod suggest;
 pub use decisions::{Decided, decisions};
 pub use evidence::{Coverage, Cursor, Evidence, Selection, Tally};
 pub use impact::{Changed, Impact, impact};
-pub use sighting::{Call, CallOutcome, DryRunAllow, PolicySet, Sighting, Verdict};
+pub use sighting::{Call, CallOutcome, DryRunAllow, PolicySet, Sighting, UnknownOutcome, Verdict};
 pub use store::Store;
 pub use suggest::{Suggestion, application_labels, suggest};

@@ -1,14 +1,13 @@
 //! One request or connection, as a proxy reports it.
 
 use std::{
-    fmt,
     hash::{DefaultHasher, Hash, Hasher},
     net::IpAddr,
-    str::FromStr,
 };
 
 use rbacd_policy::{Action, Profile};
 use serde::{Deserialize, Serialize};
+use strum::VariantNames;
 
 const MAX_PATH: usize = 256;
 
@@ -95,8 +94,23 @@ impl PolicySet {
 }
 
 /// The "would" outcomes suppose that all dry-run policies are enforced together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    VariantNames,
+)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case", parse_err_ty = UnknownOutcome, parse_err_fn = unknown_outcome)]
 pub enum CallOutcome {
     Denied,
     Unauthenticated,
@@ -107,35 +121,12 @@ pub enum CallOutcome {
     Allowed,
 }
 
-impl CallOutcome {
-    const ALL: [Self; 6] =
-        [Self::Denied, Self::Unauthenticated, Self::WouldDeny, Self::WouldAllow, Self::Audited, Self::Allowed];
+#[derive(Debug, thiserror::Error)]
+#[error("write one of {}", CallOutcome::VARIANTS.join(", "))]
+pub struct UnknownOutcome;
 
-    fn word(self) -> &'static str {
-        match self {
-            Self::Denied => "denied",
-            Self::Unauthenticated => "unauthenticated",
-            Self::WouldDeny => "would-deny",
-            Self::WouldAllow => "would-allow",
-            Self::Audited => "audited",
-            Self::Allowed => "allowed",
-        }
-    }
-}
-
-impl fmt::Display for CallOutcome {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.word())
-    }
-}
-
-impl FromStr for CallOutcome {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let found = Self::ALL.into_iter().find(|outcome| outcome.word() == text);
-        found.ok_or_else(|| format!("write one of {}", Self::ALL.map(Self::word).join(", ")))
-    }
+fn unknown_outcome(_: &str) -> UnknownOutcome {
+    UnknownOutcome
 }
 
 impl Sighting {

@@ -14,6 +14,21 @@ pub(crate) struct Order {
     pub warnings: Vec<String>,
 }
 
+/// Why the writes of a rollback must not be made.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum NoOrder {
+    #[error("it takes {count} writes, and the limit is {limit}")]
+    TooManyWrites { count: usize, limit: usize },
+    #[error("there was no time to check all its PeerAuthentications")]
+    AgesUnchecked,
+    #[error("several PeerAuthentications select {0}; the oldest counts, and a rollback cannot restore ages")]
+    AgesMatter(String),
+    #[error("no safe order of writes was found in time{example}")]
+    NoneInTime { example: String },
+    #[error("no order of writes is provably safe{example}")]
+    NoneSafe { example: String },
+}
+
 /// `changes` are what `steps` do to a catalog. Where it can, the order also spares what both ends allow.
 pub(crate) fn find_order(
     from: &Catalog,
@@ -22,7 +37,7 @@ pub(crate) fn find_order(
     changes: &[Change],
     gives_examples: bool,
     is_late: &dyn Fn() -> bool,
-) -> Result<Order, String> {
+) -> Result<Order, NoOrder> {
     let taken = vec![false; steps.len()];
     let mut search =
         Search { from, to, steps, changes, gives_examples, is_late, taken, dead_ends: HashSet::new(), obstacle: None };
@@ -31,9 +46,8 @@ pub(crate) fn find_order(
         order.warnings.reverse();
         return Ok(order);
     }
-    let verdict =
-        if is_late() { "no safe order of writes was found in time" } else { "no order of writes is provably safe" };
-    Err([verdict.to_owned()].into_iter().chain(search.obstacle).collect::<Vec<_>>().join("; for example, "))
+    let example = search.obstacle.map(|obstacle| format!("; for example, {obstacle}")).unwrap_or_default();
+    Err(if is_late() { NoOrder::NoneInTime { example } } else { NoOrder::NoneSafe { example } })
 }
 
 struct Search<'a> {

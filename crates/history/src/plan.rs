@@ -7,7 +7,11 @@ use rbacd_analysis::diff::{DEFAULT_BUDGET, Diff, DrainedPorts, compare};
 use rbacd_policy::{Catalog, Change, Key, Name, Node, read_document};
 use serde_json::json;
 
-use crate::{PolicySet, Resource, ResourceKind, Step, Verb, order::find_order, redact::redact};
+use crate::{
+    PolicySet, Resource, ResourceKind, Step, Verb,
+    order::{NoOrder, find_order},
+    redact::redact,
+};
 
 const MAX_STEPS: usize = 1_000;
 
@@ -50,7 +54,7 @@ impl Plan {
         }
         let order = match steps.len() {
             ..=MAX_STEPS => check_ages(&then, namespace, target, &steps, is_late),
-            count => Err(format!("it takes {count} writes, and the limit is {MAX_STEPS}")),
+            count => Err(NoOrder::TooManyWrites { count, limit: MAX_STEPS }),
         }
         .and_then(|()| find_order(now, &then, &steps, &changes, gives_examples, is_late));
         match order {
@@ -58,7 +62,7 @@ impl Plan {
                 let steps = order.indices.into_iter().map(|index| steps[index].clone()).collect();
                 Self { diff, steps, warnings: order.warnings, refusal: None }
             }
-            Err(reason) => Self { diff, steps, warnings: Vec::new(), refusal: Some(reason) },
+            Err(reason) => Self { diff, steps, warnings: Vec::new(), refusal: Some(reason.to_string()) },
         }
     }
 }
@@ -82,7 +86,7 @@ fn check_ages(
     target: &PolicySet,
     steps: &[Step],
     is_late: &dyn Fn() -> bool,
-) -> Result<(), String> {
+) -> Result<(), NoOrder> {
     let is_peer = |resource: &&Resource| resource.kind == ResourceKind::PeerAuthentication;
     if target.resources().filter(is_peer).count() < 2 {
         return Ok(());
@@ -94,16 +98,14 @@ fn check_ages(
     let firsts = created.filter(is_peer).map(|first| put(namespace, first, just_before_the_rest));
     for first in firsts.chain([None]) {
         if is_late() {
-            return Err("there was no time to check all its PeerAuthentications".to_owned());
+            return Err(NoOrder::AgesUnchecked);
         }
         let diff = compare(&recorded, &then.with(first), DEFAULT_BUDGET, |_, _| BTreeSet::new());
         let workloads = diff.changes.iter().map(|it| &it.workload).chain(diff.unknown.iter().map(|it| &it.workload));
         if let Some(workload) = workloads.min() {
             // One that was made up from selectors may be named after the root's.
             let workload = then.workload(workload).map_or("a workload".to_owned(), |it| it.name.to_string());
-            return Err(format!(
-                "several PeerAuthentications select {workload}; the oldest counts, and a rollback cannot restore ages"
-            ));
+            return Err(NoOrder::AgesMatter(workload));
         }
     }
     Ok(())

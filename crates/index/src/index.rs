@@ -281,8 +281,7 @@ impl Index {
         self.authorizers.watch(&self.catalog, &self.directory.claims, proxy, call.as_ref());
         // Left to fail, every check would count as an outage, and might fail open.
         if call.as_ref().is_some_and(|call| self.authorizers.refuses(call)) {
-            profile.authorizer =
-                Some(Err("the authorizer takes only mTLS, and this proxy has no --cert-dir".to_owned()));
+            profile.authorizer = Some(Err(rbacd_policy::AuthorizerError::NoCertificate));
         }
         let layout = Layout::new(node, &profile, &self.cluster_ranges.clone().unwrap_or_default());
         let target = Target {

@@ -51,7 +51,7 @@ impl KeyRecords for ConfigMaps {
         if jwks.len() > MAX_KEY_SET_BYTES {
             return Some("the set is larger than 64 KiB");
         }
-        (check_key_set(jwks) != Ok(false)).then_some("a ConfigMap is no place for private or symmetric keys")
+        check_key_set(jwks).unwrap_or(true).then_some("a ConfigMap is no place for private or symmetric keys")
     }
 }
 

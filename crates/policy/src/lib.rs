@@ -38,7 +38,8 @@ mod workload;
 
 pub use attachment::{Attachment, Target};
 pub use authentication::{
-    JwtRule, KeySource, Keys, MtlsMode, PeerAuthentication, RequestAuthentication, TokenHeader, check_key_set,
+    JwtRule, KeySetError, KeySource, Keys, MtlsMode, PeerAuthentication, RequestAuthentication, TokenHeader,
+    check_key_set,
 };
 pub use authorization::{Action, Attribute, AuthorizationPolicy, Condition, DryRun, Rule, Value, covers};
 pub use catalog::{Catalog, Change, MAX_KEY_SOURCES_PER_NAMESPACE, Reach};
@@ -54,11 +55,13 @@ pub use excess::Excess;
 pub use hardening::{HostSpelling, PathPart, PortSet, Verdicts, has_hidden_dot_segment, path_spellings};
 pub use limits::MAX_COMPILED_BYTES;
 pub use mesh::{MeshConfig, PathNormalization};
-pub use meta::{DRY_RUN, Labels, Meta, Name};
+pub use meta::{DRY_RUN, Labels, Meta, Name, NameError};
 pub use object::{Key, Kind, Object, Reading, read_document};
 pub use pattern::{Pattern, Template};
 pub use profile::{Profile, TokenRule, Transport};
-pub use provider::{Authorizer, AuthorizerProtocol, HttpAuthorizer, Provider, RequestBody};
+pub use provider::{
+    Authorizer, AuthorizerError, AuthorizerProtocol, HttpAuthorizer, Provider, ProviderFault, RequestBody,
+};
 pub use service::{Protocol, Service, ServicePort, TargetPort};
 pub use service_entry::{EntryEndpoint, ServiceEntry};
 pub use shared::Shared;

@@ -50,19 +50,23 @@ impl fmt::Display for Name {
     }
 }
 
-impl FromStr for Name {
-    type Err = String;
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("{0:?} is not NAMESPACE/NAME, such as shop/orders")]
+pub struct NameError(String);
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for Name {
+    type Err = NameError;
+
+    fn from_str(text: &str) -> Result<Self, NameError> {
         let name = text.split_once('/').map(|(namespace, name)| Self::new(namespace, name));
-        name.filter(Self::is_legal).ok_or_else(|| format!("{text:?} is not NAMESPACE/NAME, such as shop/orders"))
+        name.filter(Self::is_legal).ok_or_else(|| NameError(text.to_owned()))
     }
 }
 
 impl TryFrom<String> for Name {
-    type Error = String;
+    type Error = NameError;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, NameError> {
         text.parse()
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AuthorizationPolicy, Authorizer, Catalog, Excess, JwtRule, Keys, Kind, MeshConfig, Meta, MtlsMode,
+    AuthorizationPolicy, Authorizer, AuthorizerError, Catalog, Excess, JwtRule, Keys, Kind, MeshConfig, Meta, MtlsMode,
     PeerAuthentication, Protocol, RequestAuthentication, ServicePort, Shared, Verdicts, Workload, catalog::Namespace,
 };
 
@@ -32,7 +32,7 @@ pub struct Profile {
     /// Those of them on which the application speaks HTTP/2.
     pub http2_ports: BTreeSet<u16>,
     /// For the CUSTOM policies, if there are any: whom to ask, or why their rules deny instead.
-    pub authorizer: Option<Result<Authorizer, String>>,
+    pub authorizer: Option<Result<Authorizer, AuthorizerError>>,
     pub trusted_hops: Option<u32>,
     pub verdicts: Verdicts,
     pub excess: Option<Box<Excess>>,

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
+use self::ProviderFault::{LoneStar, Misconfigured};
 use crate::{
     Code, Name, Node, Service,
     diagnostic::Diagnostics,
@@ -35,8 +36,29 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 #[derive(Clone, Debug, PartialEq)]
 pub struct Provider {
     pub name: String,
-    /// Why the provider cannot be used, as the end of a sentence.
-    pub authorizer: Result<Authorizer, String>,
+    pub authorizer: Result<Authorizer, ProviderFault>,
+}
+
+/// Why a provider cannot be used, as the end of a sentence.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+pub enum ProviderFault {
+    #[error("{0}")]
+    Misconfigured(&'static str),
+    #[error("has a lone star in `{0}`")]
+    LoneStar(&'static str),
+    #[error("names the Service {0}, which does not exist")]
+    NoService(Name),
+}
+
+/// Why the CUSTOM rules of a workload deny instead of asking.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+pub enum AuthorizerError {
+    #[error("the provider {0:?} {1}")]
+    Provider(String, ProviderFault),
+    #[error("a workload can have only one provider, but has {}", .0.join(" and "))]
+    SeveralProviders(Vec<String>),
+    #[error("the authorizer takes only mTLS, and this proxy has no --cert-dir")]
+    NoCertificate,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -84,13 +106,13 @@ impl Provider {
             let name = node.get("name").string();
             let (http, grpc) = (node.get("envoyExtAuthzHttp"), node.get("envoyExtAuthzGrpc"));
             if http.is_null() && grpc.is_null() {
-                return Self { name, authorizer: Err("is not an external authorizer".to_owned()) };
+                return Self { name, authorizer: Err(Misconfigured("is not an external authorizer")) };
             }
             let authorizer = if list.items().iter().filter(|other| other.get("name").text() == Some(&name)).count() > 1
             {
-                Err("is defined more than once".to_owned())
+                Err(Misconfigured("is defined more than once"))
             } else if !Name::new(&name, "x").is_legal() {
-                Err("needs a name of at most 63 lower-case letters, digits and inner hyphens".to_owned())
+                Err(Misconfigured("needs a name of at most 63 lower-case letters, digits and inner hyphens"))
             } else if http.is_null() {
                 Authorizer::read(grpc, AuthorizerProtocol::Grpc)
             } else {
@@ -113,19 +135,23 @@ impl Authorizer {
         Service::named_by(&self.host)
     }
 
-    fn read(node: &Node, protocol: AuthorizerProtocol) -> Result<Self, String> {
+    fn read(node: &Node, protocol: AuthorizerProtocol) -> Result<Self, ProviderFault> {
         let service = node.get("service").string();
         let (namespace, host) = service.split_once('/').map_or((None, &*service), |(own, host)| (Some(own), host));
         if !is_host(host) {
-            return Err("needs a `service` written HOST or NAMESPACE/HOST".to_owned());
+            return Err(Misconfigured("needs a `service` written HOST or NAMESPACE/HOST"));
         }
-        let port = node.get("port").integer().filter(|port| *port != 0).ok_or("needs a `port` from 1 to 65535")?;
+        let port = node
+            .get("port")
+            .integer()
+            .filter(|port| *port != 0)
+            .ok_or(Misconfigured("needs a `port` from 1 to 65535"))?;
         let timeout = node.get("timeout").text().map_or(Some(DEFAULT_TIMEOUT), read_duration);
         let status = node.get("statusOnError");
         let status_on_error = match status.text().map_or(status.integer(), |text| text.parse().ok()) {
             Some(code) if is_envoy_status(code) => Some(code),
             None if status.is_null() || status.text() == Some("") => None,
-            _ => return Err("has a `statusOnError` that is no HTTP status".to_owned()),
+            _ => return Err(Misconfigured("has a `statusOnError` that is no HTTP status")),
         };
         let body = node.entry("includeRequestBodyInCheck").map(|entry| RequestBody {
             max_bytes: entry.value.get("maxRequestBytes").integer().unwrap_or_default(),
@@ -133,14 +159,14 @@ impl Authorizer {
             as_bytes: entry.value.get("packAsBytes").is_true(),
         });
         if body.as_ref().is_some_and(|body| body.max_bytes == 0) {
-            return Err("needs a `maxRequestBytes` above zero".to_owned());
+            return Err(Misconfigured("needs a `maxRequestBytes` above zero"));
         }
         Ok(Self {
             host: host.to_owned(),
             namespace: namespace.map(str::to_owned),
             entry: None,
             port,
-            timeout: timeout.ok_or("has a `timeout` that is no duration")?,
+            timeout: timeout.ok_or(Misconfigured("has a `timeout` that is no duration"))?,
             fail_open: node.get("failOpen").is_true(),
             status_on_error,
             body,
@@ -160,14 +186,14 @@ fn is_envoy_status(code: u16) -> bool {
 }
 
 impl HttpAuthorizer {
-    fn read(node: &Node) -> Result<Self, String> {
+    fn read(node: &Node) -> Result<Self, ProviderFault> {
         let path_prefix = node.get("pathPrefix").string();
         if !path_prefix.is_empty() && (!path_prefix.starts_with('/') || path_prefix.contains(char::is_control)) {
-            return Err("has a `pathPrefix` that is not a path starting with a slash".to_owned());
+            return Err(Misconfigured("has a `pathPrefix` that is not a path starting with a slash"));
         }
-        let headers = |key: &str| {
+        let headers = |key: &'static str| {
             let names = node.get(key).strings();
-            if names.iter().any(|name| name == "*") { Err(format!("has a lone star in `{key}`")) } else { Ok(names) }
+            if names.iter().any(|name| name == "*") { Err(LoneStar(key)) } else { Ok(names) }
         };
         let additional_headers = node.get("includeAdditionalHeadersInCheck").string_map();
         let is_sendable = |(name, value): (&String, &String)| {
@@ -176,7 +202,7 @@ impl HttpAuthorizer {
                 && value.len() <= 16384
         };
         if !additional_headers.iter().all(is_sendable) {
-            return Err("has a malformed header in `includeAdditionalHeadersInCheck`".to_owned());
+            return Err(Misconfigured("has a malformed header in `includeAdditionalHeadersInCheck`"));
         }
         let request_headers = headers("includeRequestHeadersInCheck")?;
         Ok(Self {

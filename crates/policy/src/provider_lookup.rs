@@ -4,29 +4,38 @@ use std::{collections::BTreeSet, net::IpAddr};
 
 use jiff::Timestamp;
 
-use crate::{Action, AuthorizationPolicy, Authorizer, Catalog, ServiceEntry, Shared, provider::is_host};
+use crate::{
+    Action, AuthorizationPolicy, Authorizer, AuthorizerError, Catalog, Provider,
+    ProviderFault::{self, Misconfigured, NoService},
+    ServiceEntry, Shared,
+    provider::is_host,
+};
 
 impl Catalog {
-    pub(crate) fn authorizer(&self, policies: &[Shared<AuthorizationPolicy>]) -> Option<Result<Authorizer, String>> {
+    pub(crate) fn authorizer(
+        &self,
+        policies: &[Shared<AuthorizationPolicy>],
+    ) -> Option<Result<Authorizer, AuthorizerError>> {
         let custom = policies.iter().filter(|policy| policy.action == Action::Custom);
-        let names: Vec<&str> = BTreeSet::from_iter(custom.map(|policy| policy.provider.as_str())).into_iter().collect();
-        match names[..] {
-            [] => None,
-            [name] => {
-                Some(self.resolve_provider(name, policies).map_err(|reason| format!("the provider {name:?} {reason}")))
-            }
-            _ => Some(Err(format!("a workload can have only one provider, but has {}", names.join(" and ")))),
+        let names = BTreeSet::from_iter(custom.map(|policy| &policy.provider));
+        let name = *names.first()?;
+        if names.len() > 1 {
+            return Some(Err(AuthorizerError::SeveralProviders(names.into_iter().cloned().collect())));
         }
-    }
-
-    fn resolve_provider(&self, name: &str, policies: &[Shared<AuthorizationPolicy>]) -> Result<Authorizer, String> {
-        let provider = self.mesh().providers.iter().find(|provider| provider.name == name);
-        let authorizer = provider.ok_or("is not in the mesh configuration")?.authorizer.as_ref()?;
-        self.locate(authorizer, policies)
+        let found = match self.mesh().providers.iter().find(|provider| provider.name == *name) {
+            Some(Provider { authorizer: Ok(authorizer), .. }) => self.locate(authorizer, policies),
+            Some(faulty) => faulty.authorizer.clone(),
+            None => Err(Misconfigured("is not in the mesh configuration")),
+        };
+        Some(found.map_err(|fault| AuthorizerError::Provider(name.clone(), fault)))
     }
 
     /// `authorizer` as the CUSTOM ones among a workload's `policies` ask it, or why they cannot.
-    fn locate(&self, authorizer: &Authorizer, policies: &[Shared<AuthorizationPolicy>]) -> Result<Authorizer, String> {
+    fn locate(
+        &self,
+        authorizer: &Authorizer,
+        policies: &[Shared<AuthorizationPolicy>],
+    ) -> Result<Authorizer, ProviderFault> {
         let service = authorizer.service_name();
         if service.as_ref().is_some_and(|name| self.service(name).is_some()) {
             return Ok(authorizer.clone());
@@ -36,10 +45,10 @@ impl Catalog {
         let sole_author = authors.next().filter(|first| authors.all(|other| other == *first));
         match (self.entry_for(authorizer, sole_author), service) {
             (Some(entry), _) if entry.endpoints.iter().any(|endpoint| !is_host(&endpoint.host)) => {
-                Err("has a ServiceEntry with an endpoint that is neither an IP address nor a host name".to_owned())
+                Err(Misconfigured("has a ServiceEntry with an endpoint that is neither an IP address nor a host name"))
             }
             (Some(entry), _) => Ok(Authorizer { entry: Some(entry.name.clone()), ..authorizer.clone() }),
-            (None, Some(name)) => Err(format!("names the Service {name}, which does not exist")),
+            (None, Some(name)) => Err(NoService(name)),
             // Istio denies when it does not know a host. We try DNS, but a misspelt name must not fail open.
             (None, None) => {
                 let is_known = authorizer.host.parse::<IpAddr>().is_ok() || authorizer.host == "localhost";

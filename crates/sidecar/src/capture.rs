@@ -28,10 +28,15 @@ pub enum Error {
     Refused(String),
 }
 
+/// What an exclusion should have been.
+#[derive(Debug, thiserror::Error)]
+#[error("not {0}")]
+pub struct InvalidExclusion(pub(crate) &'static str);
+
 /// Reads a CIDR range, or one address.
-pub fn parse_range(text: &str) -> Result<IpNet, String> {
+pub fn parse_range(text: &str) -> Result<IpNet, InvalidExclusion> {
     let range = text.parse::<IpNet>().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
-    range.map(|range| range.trunc()).map_err(|_| "not an address range such as 10.0.0.0/8".to_owned())
+    range.map(|range| range.trunc()).map_err(|_| InvalidExclusion("an address range such as 10.0.0.0/8"))
 }
 
 /// Installs the rules in the current network namespace, replacing earlier ones in a single transaction.

@@ -39,22 +39,31 @@ pub(super) fn admitting(policy: &Name, calls: &BTreeSet<&Call>, remarks: &mut Re
     rules.map(|((_, field, _), (to, values))| json!({"from": [{"source": {field: values}}], "to": to})).collect()
 }
 
-/// The field and value that name the caller, or what cannot be named.
-fn source(call: &Call) -> Result<(&'static str, String), String> {
+/// The part of a call that no rule can name safely.
+#[derive(Debug, thiserror::Error)]
+enum Unnameable<'a> {
+    #[error("the {0} {1:?}")]
+    Value(&'static str, &'a str),
+    #[error("a caller with neither an identity nor an address")]
+    Anonymous,
+}
+
+/// The field and value that name the caller.
+fn source(call: &Call) -> Result<(&'static str, String), Unnameable<'_>> {
     let is_plain = |method: &&String| {
         !method.is_empty() && method.bytes().all(|byte| byte.is_ascii_uppercase() || b"-_".contains(&byte))
     };
     if let Some(method) = call.method.as_ref().filter(|method| !is_plain(method)) {
-        return Err(format!("the method {method:?}"));
+        return Err(Unnameable::Value("method", method));
     }
     if let Some(path) = call.path.as_ref().filter(|path| !path.starts_with('/')) {
-        return Err(format!("the path {path:?}"));
+        return Err(Unnameable::Value("path", path));
     }
     match (&call.caller, call.source_ip) {
-        (Some(caller), _) if caller.is_empty() || caller.contains('*') => Err(format!("the caller {caller:?}")),
+        (Some(caller), _) if caller.is_empty() || caller.contains('*') => Err(Unnameable::Value("caller", caller)),
         (Some(caller), _) => Ok(("principals", caller.clone())),
         (None, Some(address)) => Ok(("ipBlocks", address.to_string())),
-        (None, None) => Err("a caller with neither an identity nor an address".to_owned()),
+        (None, None) => Err(Unnameable::Anonymous),
     }
 }
 

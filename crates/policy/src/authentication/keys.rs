@@ -23,12 +23,22 @@ pub enum Keys {
     Unavailable,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum KeySetError {
+    #[error("it is not JSON: {0}")]
+    NotJson(serde_json::Error),
+    #[error("it has no `keys` array")]
+    NoKeys,
+    #[error("one of its keys has no `kty`")]
+    NoKeyType,
+}
+
 /// Checks that `text` is a JWKS document, and tells whether it holds private or symmetric keys.
-pub fn check_key_set(text: &str) -> Result<bool, String> {
-    let document: Value = serde_json::from_str(text).map_err(|error| format!("it is not JSON: {error}"))?;
-    let keys = document["keys"].as_array().ok_or("it has no `keys` array")?;
+pub fn check_key_set(text: &str) -> Result<bool, KeySetError> {
+    let document: Value = serde_json::from_str(text).map_err(KeySetError::NotJson)?;
+    let keys = document["keys"].as_array().ok_or(KeySetError::NoKeys)?;
     if !keys.iter().all(|key| key["kty"].is_string()) {
-        return Err("one of its keys has no `kty`".to_owned());
+        return Err(KeySetError::NoKeyType);
     }
     Ok(keys.iter().any(|key| key.get("d").is_some() || key["kty"] == "oct"))
 }

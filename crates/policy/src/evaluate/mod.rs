@@ -250,7 +250,8 @@ impl<'a> Run<'a> {
             self.first_match(|policy| policy.action == Action::Custom && (authorizer.is_err() || policy.dry_run));
         if let Some(mut rule) = refusing {
             rule.name = rule.policy.refusing_rule_name(rule.index);
-            let reason = authorizer.as_ref().err().map_or("a CUSTOM policy cannot be dry-run", String::as_str);
+            let reason =
+                authorizer.as_ref().err().map_or("a CUSTOM policy cannot be dry-run".into(), ToString::to_string);
             return self.record(StageKind::Custom, DENY, Some(rule), format!("the rule denies because {reason}"));
         }
         let (outcome, rule, detail) = match (authorizer, self.first_match(|policy| policy.action == Action::Custom)) {

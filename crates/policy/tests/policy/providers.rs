@@ -1,3 +1,5 @@
+use rbacd_policy::AuthorizerError;
+
 use crate::support::{Mesh, resource};
 
 fn entry(namespace: &str, spec: &str) -> String {
@@ -8,7 +10,7 @@ fn entry(namespace: &str, spec: &str) -> String {
 }
 
 /// The entry that `lib/books` uses and whether it fails open, if `authors` have CUSTOM policies.
-fn located(service: &str, authors: &[&str], entries: &[String]) -> Result<(Option<String>, bool), String> {
+fn located(service: &str, authors: &[&str], entries: &[String]) -> Result<(Option<String>, bool), AuthorizerError> {
     let custom = |namespace: &&str| {
         let spec = "{action: CUSTOM, provider: {name: gate}, rules: [{}]}";
         resource("AuthorizationPolicy", &format!("name: ask, namespace: {namespace}"), spec)

@@ -28,6 +28,22 @@ enum Phase {
     Stopping,
 }
 
+#[derive(Debug, thiserror::Error)]
+enum NotReady {
+    #[error("there is no certificate yet")]
+    Enrolling,
+    #[error("draining")]
+    Stopping,
+    #[error("Envoy does not answer")]
+    Silent(#[from] reqwest::Error),
+    #[error("Envoy is {0}")]
+    NotLive(String),
+    #[error("Envoy lacks part of its configuration ({0} is 0)")]
+    Unconfigured(String),
+    #[error("Envoy reports no statistics")]
+    NoStatistics,
+}
+
 pub struct Readiness {
     admin: Admin,
     phase: watch::Sender<Phase>,
@@ -58,30 +74,29 @@ impl Readiness {
         self.phase.send_modify(|current| *current = phase.max(*current));
     }
 
-    async fn check(&self) -> Result<(), String> {
+    async fn check(&self) -> Result<(), NotReady> {
         let phase = *self.phase.borrow();
         match phase {
-            Phase::Enrolling => return Err("there is no certificate yet".to_owned()),
-            Phase::Stopping => return Err("draining".to_owned()),
+            Phase::Enrolling => return Err(NotReady::Enrolling),
+            Phase::Stopping => return Err(NotReady::Stopping),
             Phase::Configuring | Phase::Enforcing => {}
         }
-        let silent = |_| "Envoy does not answer".to_owned();
-        let state = self.admin.state().await.map_err(silent)?;
+        let state = self.admin.state().await?;
         if state != "LIVE" {
-            return Err(format!("Envoy is {state}"));
+            return Err(NotReady::NotLive(state));
         }
         if phase == Phase::Configuring {
-            check_configured(&self.admin.stats(PROOFS_OF_CONFIGURATION).await.map_err(silent)?)?;
+            check_configured(&self.admin.stats(PROOFS_OF_CONFIGURATION).await?)?;
             self.advance(Phase::Enforcing);
         }
         Ok(())
     }
 }
 
-fn check_configured(proofs: &[(String, u64)]) -> Result<(), String> {
+fn check_configured(proofs: &[(String, u64)]) -> Result<(), NotReady> {
     match proofs.iter().find(|(_, count)| *count == 0) {
-        Some((name, _)) => Err(format!("Envoy lacks part of its configuration ({name} is 0)")),
-        None if proofs.is_empty() => Err("Envoy reports no statistics".to_owned()),
+        Some((name, _)) => Err(NotReady::Unconfigured(name.clone())),
+        None if proofs.is_empty() => Err(NotReady::NoStatistics),
         None => Ok(()),
     }
 }

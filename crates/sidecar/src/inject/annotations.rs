@@ -6,7 +6,7 @@ use rbacd_policy::well_known::EXCLUDE_INBOUND_PORTS;
 use serde_json::Value;
 
 use super::{Refusal, Resources};
-use crate::capture::{Exclusions, parse_range};
+use crate::capture::{Exclusions, InvalidExclusion, parse_range};
 
 const TRAFFIC: &str = "traffic.sidecar.istio.io/";
 const EXCLUSIONS: [&str; 3] = ["excludeInboundPorts", "excludeOutboundPorts", "excludeOutboundIPRanges"];
@@ -40,11 +40,15 @@ pub(super) fn read(annotations: &Value, defaults: &Resources) -> Result<(PodSett
     Ok((PodSettings { exclusions, resources, rewrite_probes }, ignored(annotations)))
 }
 
-fn parse_port(text: &str) -> Result<NonZeroU16, String> {
-    text.parse().map_err(|_| "not a port from 1 to 65535".to_owned())
+fn parse_port(text: &str) -> Result<NonZeroU16, InvalidExclusion> {
+    text.parse().map_err(|_| InvalidExclusion("a port from 1 to 65535"))
 }
 
-fn read_list<T>(annotations: &Value, key: &str, parse: fn(&str) -> Result<T, String>) -> Result<Vec<T>, Refusal> {
+fn read_list<T>(
+    annotations: &Value,
+    key: &str,
+    parse: fn(&str) -> Result<T, InvalidExclusion>,
+) -> Result<Vec<T>, Refusal> {
     let text = annotations[key].as_str().unwrap_or_default();
     let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
     if entries.clone().count() > MOST_EXCLUSIONS {

@@ -91,14 +91,22 @@ impl Probes {
     }
 }
 
-impl FromStr for Probes {
-    type Err = String;
+#[derive(Debug, thiserror::Error)]
+pub enum ProbesError {
+    #[error("not a list of probes: {0}")]
+    Malformed(serde_json::Error),
+    #[error("probes of format {0} need the sidecar image of the rbacd that injected them")]
+    Format(u32),
+}
 
-    fn from_str(json: &str) -> Result<Self, String> {
-        let probes: Self = serde_json::from_str(json).map_err(|error| format!("not a list of probes: {error}"))?;
+impl FromStr for Probes {
+    type Err = ProbesError;
+
+    fn from_str(json: &str) -> Result<Self, ProbesError> {
+        let probes: Self = serde_json::from_str(json).map_err(ProbesError::Malformed)?;
         match probes.version {
             FORMAT => Ok(probes),
-            other => Err(format!("probes of format {other} need the sidecar image of the rbacd that injected them")),
+            other => Err(ProbesError::Format(other)),
         }
     }
 }
@@ -119,7 +127,7 @@ async fn answer(State(state): State<Arc<(Probes, Prober)>>, uri: Uri, headers: H
     match prober.run(probe).await {
         Ok(()) => StatusCode::OK,
         Err(cause) => {
-            tracing::warn!(probe = route, ?cause, "the application failed a probe");
+            tracing::warn!(probe = route, cause = format!("{cause:#}"), "the application failed a probe");
             StatusCode::SERVICE_UNAVAILABLE
         }
     }

@@ -1,11 +1,11 @@
 //! One probe, with the kubelet's idea of success.
 
 use std::{
-    error::Error,
     net::{IpAddr, SocketAddr},
     time::Duration,
 };
 
+use anyhow::{Context, Result, ensure};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use rbacd_policy::well_known::SIDECAR_SOURCE;
 use reqwest::redirect;
@@ -16,8 +16,6 @@ use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus,
 use super::{Action, Header, Probe, Scheme};
 
 const MOST_REDIRECTS: usize = 10;
-
-type Verdict = Result<(), Box<dyn Error + Send + Sync>>;
 
 pub(super) struct Prober {
     pod_ip: IpAddr,
@@ -44,7 +42,7 @@ impl Prober {
         Ok(Self { pod_ip, http })
     }
 
-    pub async fn run(&self, probe: &Probe) -> Result<(), String> {
+    pub async fn run(&self, probe: &Probe) -> Result<()> {
         let at = |port: &std::num::NonZeroU16| SocketAddr::new(self.pod_ip, port.get());
         let attempt = async {
             match &probe.action {
@@ -56,14 +54,10 @@ impl Prober {
             }
         };
         let limit = probe.timeout_seconds.map_or(Duration::MAX, Duration::from_secs);
-        let verdict = tokio::time::timeout(limit, attempt).await.map_err(|_| format!("no answer in {limit:?}"))?;
-        verdict.map_err(|error| {
-            let causes = std::iter::successors(Some(&*error as &dyn Error), |&cause| cause.source());
-            causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
-        })
+        tokio::time::timeout(limit, attempt).await.ok().with_context(|| format!("no answer in {limit:?}"))?
     }
 
-    async fn get(&self, scheme: Scheme, app: SocketAddr, path: &str, declared: &[Header]) -> Verdict {
+    async fn get(&self, scheme: Scheme, app: SocketAddr, path: &str, declared: &[Header]) -> Result<()> {
         let scheme = match scheme {
             Scheme::Http => "http",
             Scheme::Https => "https",
@@ -76,22 +70,22 @@ impl Prober {
         let url = format!("{scheme}://{app}/{}", path.strip_prefix('/').unwrap_or(path));
         // A query may hold a credential, so errors go without their URL.
         let status = self.http.get(url).headers(headers).send().await.map_err(reqwest::Error::without_url)?.status();
-        if status.is_success() || status.is_redirection() { Ok(()) } else { Err(format!("status {status}").into()) }
+        ensure!(status.is_success() || status.is_redirection(), "status {status}");
+        Ok(())
     }
 }
 
-async fn connect(app: SocketAddr) -> Verdict {
+async fn connect(app: SocketAddr) -> Result<()> {
     let socket = TcpSocket::new_v4()?;
     socket.bind((SIDECAR_SOURCE, 0).into())?;
     socket.connect(app).await?;
     Ok(())
 }
 
-async fn check_health(app: SocketAddr, service: String) -> Verdict {
+async fn check_health(app: SocketAddr, service: String) -> Result<()> {
     let endpoint = Endpoint::from_shared(format!("http://{app}"))?.local_address(Some(SIDECAR_SOURCE.into()));
     let answer = HealthClient::new(endpoint.connect().await?).check(HealthCheckRequest { service }).await?;
-    match answer.into_inner().status() {
-        ServingStatus::Serving => Ok(()),
-        other => Err(format!("health status {}", other.as_str_name()).into()),
-    }
+    let status = answer.into_inner().status();
+    ensure!(status == ServingStatus::Serving, "health status {}", status.as_str_name());
+    Ok(())
 }

@@ -170,5 +170,5 @@ async fn an_https_probe_accepts_any_certificate() {
 #[test]
 fn probes_of_another_format_are_refused() {
     let error = r#"{"version": 2, "key": "k", "routes": {}}"#.parse::<Probes>().unwrap_err();
-    assert!(error.contains("format 2"), "{error}");
+    assert!(error.to_string().contains("format 2"), "{error}");
 }
