@@ -1,15 +1,18 @@
 //! Whom a binding names.
 
-use std::fmt;
-
 use k8s_openapi::api::rbac::v1 as rbac;
 use rbacd_policy::Name;
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
+#[serde(tag = "kind", content = "name")]
 pub enum Subject {
+    #[strum(to_string = "Group {0}")]
     Group(String),
+    #[strum(to_string = "User {0}")]
     User(String),
+    #[serde(rename = "ServiceAccount")]
+    #[strum(to_string = "ServiceAccount {0}")]
     Account(Name),
 }
 
@@ -49,26 +52,5 @@ impl Subject {
             Self::User(_) | Self::Group(_) => &[authenticated],
         };
         names.iter().map(|name| Self::Group((*name).to_owned())).collect()
-    }
-}
-
-impl fmt::Display for Subject {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Group(name) => write!(f, "Group {name}"),
-            Self::User(name) => write!(f, "User {name}"),
-            Self::Account(name) => write!(f, "ServiceAccount {name}"),
-        }
-    }
-}
-
-impl Serialize for Subject {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let (kind, name) = match self {
-            Self::Group(name) => ("Group", name.clone()),
-            Self::User(name) => ("User", name.clone()),
-            Self::Account(name) => ("ServiceAccount", name.to_string()),
-        };
-        serializer.collect_map([("kind", kind), ("name", &name)])
     }
 }

@@ -10,7 +10,9 @@ use rbacd_policy::{Catalog, DRY_RUN, Kind, Labels, Meta};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json, value::RawValue};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display, strum::EnumString,
+)]
 pub enum ResourceKind {
     AuthorizationPolicy,
     PeerAuthentication,
@@ -18,8 +20,6 @@ pub enum ResourceKind {
 }
 
 impl ResourceKind {
-    const ALL: [Self; 3] = [Self::AuthorizationPolicy, Self::PeerAuthentication, Self::RequestAuthentication];
-
     pub fn plural(self) -> &'static str {
         match self {
             Self::AuthorizationPolicy => "authorizationpolicies",
@@ -39,12 +39,6 @@ impl From<ResourceKind> for Kind {
     }
 }
 
-impl fmt::Display for ResourceKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Kind::from(*self).fmt(f)
-    }
-}
-
 /// It names no namespace, so no history can lead to a write outside its own.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Resource {
@@ -60,7 +54,7 @@ pub struct Resource {
 impl Resource {
     fn new(kind: Kind, meta: &Meta) -> Option<Self> {
         Some(Self {
-            kind: ResourceKind::ALL.into_iter().find(|own| Kind::from(*own) == kind)?,
+            kind: kind.to_string().parse().ok()?,
             name: meta.name.name.to_string(),
             created: meta.created,
             labels: meta.labels.clone(),
@@ -150,8 +144,9 @@ impl PolicySet {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Verb {
     Create,
     Update,
@@ -167,12 +162,7 @@ pub struct Edit {
 
 impl fmt::Display for Edit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let verb = match self.verb {
-            Verb::Create => "create",
-            Verb::Update => "update",
-            Verb::Delete => "delete",
-        };
-        write!(f, "{verb} {} {}", self.kind, self.name)
+        write!(f, "{} {} {}", self.verb, self.kind, self.name)
     }
 }
 

@@ -8,7 +8,8 @@ pub struct Refusal {
     message: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "snake_case")]
 pub enum Reason {
     NoToken,
     InvalidToken,
@@ -39,42 +40,8 @@ impl Refusal {
 }
 
 impl Reason {
-    pub(crate) const ALL: [Self; 15] = [
-        Self::NoToken,
-        Self::InvalidToken,
-        Self::ExpiredToken,
-        Self::WrongAudience,
-        Self::RevokedToken,
-        Self::BadRequest,
-        Self::NoCertificate,
-        Self::ForeignCertificate,
-        Self::ExpiredCertificate,
-        Self::RevokedCertificate,
-        Self::OtherWorkload,
-        Self::TooLarge,
-        Self::TooManyRequests,
-        Self::Overloaded,
-        Self::Unavailable,
-    ];
-
     pub(crate) fn label(self) -> &'static str {
-        match self {
-            Self::NoToken => "no_token",
-            Self::InvalidToken => "invalid_token",
-            Self::ExpiredToken => "expired_token",
-            Self::WrongAudience => "wrong_audience",
-            Self::RevokedToken => "revoked_token",
-            Self::BadRequest => "bad_request",
-            Self::NoCertificate => "no_certificate",
-            Self::ForeignCertificate => "foreign_certificate",
-            Self::ExpiredCertificate => "expired_certificate",
-            Self::RevokedCertificate => "revoked_certificate",
-            Self::OtherWorkload => "other_workload",
-            Self::TooLarge => "too_large",
-            Self::TooManyRequests => "too_many_requests",
-            Self::Overloaded => "overloaded",
-            Self::Unavailable => "unavailable",
-        }
+        self.into()
     }
 }
 

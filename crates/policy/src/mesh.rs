@@ -40,7 +40,8 @@ const OPENING_FIELDS: [&str; 4] = ["rootNamespace", "trustDomain", "trustDomainA
 const DEFAULT_TRUST_DOMAIN: &str = "cluster.local";
 const MAX_TRUST_DOMAIN_BYTES: usize = 255;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::EnumString)]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
 pub enum PathNormalization {
     None,
     #[default]
@@ -124,12 +125,7 @@ impl MeshConfig {
             trust_domain: text_or("trustDomain", defaults.trust_domain),
             trust_domain_aliases: node.get("trustDomainAliases").strings(),
             federated_trust_domains: federated.flat_map(|entry| entry.get("trustDomains").strings()).collect(),
-            path_normalization: match node.get("pathNormalization").get("normalization").text() {
-                Some("NONE") => PathNormalization::None,
-                Some("MERGE_SLASHES") => PathNormalization::MergeSlashes,
-                Some("DECODE_AND_MERGE_SLASHES") => PathNormalization::DecodeAndMergeSlashes,
-                _ => PathNormalization::Base,
-            },
+            path_normalization: node.get("pathNormalization").get("normalization").parsed().unwrap_or_default(),
             protocol_detection_timeout,
             access_log_file: node.get("accessLogFile").string(),
             gateway_trusted_hops: trusted_proxies(node.get("defaultConfig"), report).unwrap_or_default(),

@@ -136,7 +136,7 @@ impl Meta {
             spec: written_spec.to_json().to_string().into(),
             name: Name::read(metadata),
             generation: metadata.get("generation").integer(),
-            created: metadata.get("creationTimestamp").text().and_then(|text| text.parse().ok()),
+            created: metadata.get("creationTimestamp").parsed(),
             labels: metadata.get("labels").string_map(),
             annotations,
             file,

@@ -31,29 +31,15 @@ const AUTHORIZATION: Shape = resource_shape!(authorization::SPEC);
 const PEER_AUTHENTICATION: Shape = resource_shape!(authentication::peer::SPEC);
 const REQUEST_AUTHENTICATION: Shape = resource_shape!(authentication::request::SPEC);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, strum::Display)]
 pub enum Kind {
     AuthorizationPolicy,
     PeerAuthentication,
     RequestAuthentication,
+    #[strum(transparent)]
     Workload(WorkloadKind),
     Service,
     ServiceEntry,
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::AuthorizationPolicy => "AuthorizationPolicy",
-            Self::PeerAuthentication => "PeerAuthentication",
-            Self::RequestAuthentication => "RequestAuthentication",
-            Self::Workload(WorkloadKind::Pod) => "Pod",
-            Self::Workload(WorkloadKind::Entry) => "WorkloadEntry",
-            Self::Workload(WorkloadKind::Template) => "Workload",
-            Self::Service => "Service",
-            Self::ServiceEntry => "ServiceEntry",
-        })
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -1,6 +1,6 @@
 //! Services: the source of each port's protocol.
 
-use std::{fmt, net::IpAddr};
+use std::net::IpAddr;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -10,23 +10,15 @@ use crate::{Code, Labels, Name, Node, Workload, WorkloadKind, diagnostic::Diagno
 /// The server speaks first on these, so waiting to sniff would hang.
 const SERVER_FIRST_PORTS: [u16; 4] = [25, 53, 3306, 27017];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "UPPERCASE")]
 pub enum Protocol {
     Http,
     Tcp,
     /// HTTP or TCP, by what each connection sends first.
+    #[strum(serialize = "sniffed")]
     Sniffed,
-}
-
-impl fmt::Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Http => "HTTP",
-            Self::Tcp => "TCP",
-            Self::Sniffed => "sniffed",
-        })
-    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -76,13 +68,13 @@ impl Service {
     pub(crate) fn read(document: &Node, report: &mut Diagnostics) -> Self {
         let (metadata, spec) = (document.get("metadata"), document.get("spec"));
         let listed = [spec.get("clusterIP")].into_iter().chain(spec.get("clusterIPs").items());
-        let mut cluster_ips: Vec<IpAddr> = listed.filter_map(|ip| ip.text()?.parse().ok()).collect();
+        let mut cluster_ips: Vec<IpAddr> = listed.filter_map(Node::parsed).collect();
         cluster_ips.dedup();
         let tcp_ports =
             spec.get("ports").items().iter().filter(|port| port.get("protocol").text().is_none_or(|p| p == "TCP"));
         Self {
             name: Name::read(metadata),
-            created: metadata.get("creationTimestamp").text().and_then(|text| text.parse().ok()),
+            created: metadata.get("creationTimestamp").parsed(),
             selector: read_labels(spec.get("selector"), "spec.selector", report),
             cluster_ips,
             publishes_not_ready: spec.get("publishNotReadyAddresses").is_true(),

@@ -61,7 +61,7 @@ impl ServiceEntry {
         let mut faults = Diagnostics::default();
         let selector = read_labels(spec.get("workloadSelector").get("labels"), "", &mut faults);
         Self {
-            created: metadata.get("creationTimestamp").text().and_then(|text| text.parse().ok()),
+            created: metadata.get("creationTimestamp").parsed(),
             hosts: spec.get("hosts").strings(),
             ports: spec.get("ports").items().iter().filter_map(read_port).collect(),
             // What is left of a faulty selector would select more.

@@ -19,10 +19,12 @@ const TRUSTED_HOPS: &str = "rbacd.io/trusted-proxy-hops";
 const ISTIO_PROXY_CONFIG: &str = "proxy.istio.io/config";
 
 /// In order of precedence, for when two workloads of a cluster share a name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, strum::Display)]
 pub enum WorkloadKind {
     Pod,
+    #[strum(serialize = "WorkloadEntry")]
     Entry,
+    #[strum(serialize = "Workload")]
     Template,
 }
 
@@ -118,7 +120,7 @@ impl Workload {
             .filter_map(|port| ContainerPort::read(port.get("name").string(), port.get("containerPort"), report));
         let listed = status.get("podIPs").items().iter().map(|entry| entry.get("ip"));
         let mut addresses: Vec<IpAddr> =
-            [status.get("podIP")].into_iter().chain(listed).filter_map(|ip| ip.text()?.parse().ok()).collect();
+            [status.get("podIP")].into_iter().chain(listed).filter_map(Node::parsed).collect();
         addresses.dedup();
         let phase = status.get("phase").text();
         // A finished Pod's address may already belong to another, and a host's address is not the Pod's own.
@@ -153,12 +155,12 @@ impl Workload {
         let ports = spec.get("ports").entries().iter();
         Self {
             kind: WorkloadKind::Entry,
-            created: document.get("metadata").get("creationTimestamp").text().and_then(|text| text.parse().ok()),
+            created: document.get("metadata").get("creationTimestamp").parsed(),
             generation: document.get("metadata").get("generation").integer(),
             ready: true,
             speaks_mtls: labels.get(TLS_MODE).is_some_and(|mode| mode == MESH_TLS),
             labels,
-            addresses: spec.get("address").text().and_then(|address| address.parse().ok()).into_iter().collect(),
+            addresses: spec.get("address").parsed().into_iter().collect(),
             ports: ports.filter_map(|port| ContainerPort::read(port.key.clone(), &port.value, report)).collect(),
             ..common
         }
@@ -217,7 +219,7 @@ fn read_trusted_hops(annotations: &Node, report: &mut Diagnostics) -> Option<u32
         return Some(0);
     }
     let Some(entry) = annotations.entry(TRUSTED_HOPS) else { return read_proxy_config(annotations, report) };
-    entry.value.text().and_then(|text| text.parse().ok()).or_else(|| {
+    entry.value.parsed().or_else(|| {
         let message = format!("{TRUSTED_HOPS} is not a quoted whole number, so no proxy is trusted");
         report.error(
             entry.position,

@@ -20,10 +20,6 @@ impl Loaded {
 
     /// What a control plane of `revision` would know. The empty revision sees every resource.
     pub fn catalog(&self, revision: &str) -> Catalog {
-        let mut catalog = Catalog::new(revision);
-        for change in &self.changes {
-            catalog.apply(change.clone());
-        }
-        catalog
+        Catalog::new(revision).with(self.changes.iter().cloned())
     }
 }

@@ -4,6 +4,7 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
+use strum::VariantArray;
 
 use crate::Reason;
 use crate::ca::Ca;
@@ -24,7 +25,7 @@ impl Default for CaMetrics {
         let (issued, refusals, expiry, secret_usable) = Default::default();
         let metrics = Self { issued, refusals, expiry, secret_usable };
         // A series that starts at 1 hides its first refusal from `increase()`.
-        for reason in Reason::ALL {
+        for reason in Reason::VARIANTS {
             drop(metrics.refusals.get_or_create(&[("reason", reason.label())]));
         }
         metrics

@@ -1,4 +1,4 @@
-use std::{collections::BTreeMap, fmt};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
@@ -13,22 +13,15 @@ use crate::{
 const MTLS: Shape = Closed(&[("mode", OneOf(&["UNSET", "DISABLE", "PERMISSIVE", "STRICT"]))]);
 pub(crate) const SPEC: Shape = Closed(&[("selector", SELECTOR), ("mtls", MTLS), ("portLevelMtls", Map(&MTLS))]);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, strum::Display, strum::EnumString,
+)]
 #[serde(rename_all = "UPPERCASE")]
+#[strum(serialize_all = "UPPERCASE")]
 pub enum MtlsMode {
     Disable,
     Permissive,
     Strict,
-}
-
-impl fmt::Display for MtlsMode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Disable => "DISABLE",
-            Self::Permissive => "PERMISSIVE",
-            Self::Strict => "STRICT",
-        })
-    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -65,12 +58,7 @@ impl PeerAuthentication {
 }
 
 fn read_mode(mtls: &Node) -> Option<MtlsMode> {
-    match mtls.get("mode").text()? {
-        "DISABLE" => Some(MtlsMode::Disable),
-        "PERMISSIVE" => Some(MtlsMode::Permissive),
-        "STRICT" => Some(MtlsMode::Strict),
-        _ => None,
-    }
+    mtls.get("mode").parsed()
 }
 
 fn read_port_modes(spec: &Node, has_labels: bool, report: &mut Diagnostics) -> BTreeMap<u16, MtlsMode> {

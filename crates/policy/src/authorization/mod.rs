@@ -5,8 +5,6 @@ mod coverage;
 mod read;
 mod read_rule;
 
-use std::fmt;
-
 pub use attribute::{Attribute, Value};
 pub use coverage::covers;
 pub(crate) use read::SPEC;
@@ -14,24 +12,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Attachment, Meta, Position};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, strum::Display, strum::EnumString,
+)]
 #[serde(rename_all = "UPPERCASE")]
+#[strum(serialize_all = "UPPERCASE")]
 pub enum Action {
     Custom,
     Audit,
     Deny,
     Allow,
-}
-
-impl fmt::Display for Action {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Custom => "CUSTOM",
-            Self::Audit => "AUDIT",
-            Self::Deny => "DENY",
-            Self::Allow => "ALLOW",
-        })
-    }
 }
 
 /// How to treat dry-run policies.

@@ -54,12 +54,7 @@ pub(crate) const SPEC: Shape = Closed(&[
 impl AuthorizationPolicy {
     pub(crate) fn read(document: &Node, meta: Meta, report: &mut Diagnostics) -> Self {
         let spec = document.get("spec");
-        let action = match spec.get("action").text() {
-            Some("DENY") => Action::Deny,
-            Some("AUDIT") => Action::Audit,
-            Some("CUSTOM") => Action::Custom,
-            _ => Action::Allow,
-        };
+        let action = spec.get("action").parsed().unwrap_or(Action::Allow);
         let dry_run = read_dry_run(document, action, report);
         let (attachment, attachment_understood) = Attachment::read(spec, report);
         let provider = spec.get("provider").get("name").string();

@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, str::FromStr};
 
 use crate::Position;
 
@@ -88,6 +88,10 @@ impl Node {
 
     pub(crate) fn string(&self) -> String {
         self.text().unwrap_or_default().to_owned()
+    }
+
+    pub(crate) fn parsed<T: FromStr>(&self) -> Option<T> {
+        self.text()?.parse().ok()
     }
 
     pub(crate) fn strings(&self) -> Vec<String> {

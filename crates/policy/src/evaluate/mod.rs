@@ -6,8 +6,6 @@ mod request;
 mod respelling;
 mod token;
 
-use std::fmt;
-
 pub use matcher::Matcher;
 pub use path::normalize_path;
 use request::SeenRequest;
@@ -20,8 +18,9 @@ use crate::{
     Verdicts, has_hidden_dot_segment,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Decision {
     Allow,
     /// 403, or a closed connection.
@@ -40,18 +39,6 @@ impl Decision {
             Self::External => 1,
             Self::Allow => 2,
         }
-    }
-}
-
-impl fmt::Display for Decision {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Allow => "allow",
-            Self::Deny => "deny",
-            Self::BadRequest => "bad-request",
-            Self::Unauthenticated => "unauthenticated",
-            Self::External => "external",
-        })
     }
 }
 
