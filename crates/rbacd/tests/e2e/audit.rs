@@ -1,6 +1,6 @@
 //! `rbacd audit` against what a real API server decides.
 
-use rbacd_testkit::{Kube, Rbacd, eventually};
+use rbacd_testkit::{Kube, Output, Rbacd, eventually};
 use serde_json::{Value, json};
 
 const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy");
@@ -57,6 +57,11 @@ async fn can_i(kube: &Kube, user: &[&str], verb: &str, namespace: &str) -> bool 
     answer.succeeded()
 }
 
+async fn audit(kube: &Kube, flags: &[&str]) -> Output {
+    let rbacd = Rbacd::new(env!("CARGO_BIN_EXE_rbacd")).env("KUBECONFIG", kube.kubeconfig());
+    rbacd.run(&[&["audit", "--kube"], flags].concat()).await
+}
+
 fn lists_directly(report: &Value, verb: &str, namespace: &str) -> bool {
     let has = |list: &Value, item: &str| list.as_array().unwrap().contains(&json!(item));
     report["writers"].as_array().unwrap().iter().any(|writer| {
@@ -71,9 +76,6 @@ fn lists_directly(report: &Value, verb: &str, namespace: &str) -> bool {
 #[tokio::test]
 async fn audit_agrees_with_the_api_server() {
     let kube = cluster().await;
-    let rbacd = Rbacd::new(env!("CARGO_BIN_EXE_rbacd")).env("KUBECONFIG", kube.kubeconfig());
-    let audit = async |flags: &[&str]| rbacd.run(&[&["audit", "--kube"], flags].concat()).await;
-
     let users: [&[&str]; 5] = [
         &["--as", DEPLOYER],
         &["--as", "wildcard"],
@@ -82,14 +84,18 @@ async fn audit_agrees_with_the_api_server() {
         &["--as", "someone", "--as-group", "platform"],
     ];
     for user in users {
-        let report = audit(&[user, &["-o", "json"]].concat()).await.expect_success().json();
+        let report = audit(&kube, &[user, &["-o", "json"]].concat()).await.expect_success().json();
         for (verb, namespace) in NAMESPACES.into_iter().flat_map(|it| [("create", it), ("delete", it)]) {
             let expected = can_i(&kube, user, verb, namespace).await;
             assert_eq!(lists_directly(&report, verb, namespace), expected, "{user:?} {verb} in {namespace}");
         }
     }
+}
 
-    let report = audit(&["-o", "json"]).await.expect_success().json();
+#[tokio::test]
+async fn the_indirect_ways_to_write_are_found_and_real() {
+    let kube = cluster().await;
+    let report = audit(&kube, &["-o", "json"]).await.expect_success().json();
     for (user, means, namespace) in [
         ("binder", "bind", "istio-system"),
         ("escalator", "escalate", "tenant-b"),
@@ -111,19 +117,23 @@ async fn audit_agrees_with_the_api_server() {
         kube.kubectl(&[&command[..], &["--as", user, "-n", namespace]].concat(), "").await.expect_success();
         eventually(user, async || can_i(&kube, &["--as", user], "create", namespace).await).await;
     }
+}
 
+#[tokio::test]
+async fn neglected_policies_are_findings() {
+    let kube = cluster().await;
     kube.apply(
         "---\n{apiVersion: security.istio.io/v1, kind: AuthorizationPolicy,
           metadata: {name: old, namespace: istio-system, annotations: {rbacd.io/expires: '2020-01-01'}},
           spec: {rules: [{from: [{source: {serviceAccounts: [tenant-a/policy-deployer, tenant-a/gone]}}]}]}}",
     )
     .await;
-    let text = audit(&[]).await.expect_code(1).stdout;
+    let text = audit(&kube, &[]).await.expect_code(1).stdout;
     println!("{text}");
     for expected in ["no-owner: ", "expired: ", "ServiceAccount tenant-a/gone, which does not exist", "3 findings."] {
         assert!(text.contains(expected), "{expected:?} is not in:\n{text}");
     }
     assert!(!text.contains("kube-system/generic-garbage-collector"), "{text}");
-    audit(&["-n", "tenant-a"]).await.expect_success();
-    assert!(audit(&["-n", "tenant-c"]).await.expect_code(1).stderr.contains("no namespace"));
+    audit(&kube, &["-n", "tenant-a"]).await.expect_success();
+    assert!(audit(&kube, &["-n", "tenant-c"]).await.expect_code(1).stderr.contains("no namespace"));
 }

@@ -20,6 +20,18 @@ struct Shop {
 }
 
 impl Shop {
+    async fn start() -> Self {
+        let kube = Kube::start().await;
+        kube.install_crds(format!("{DEPLOY}/crds.yaml")).await;
+        kube.create_service_account("shop", "default").await;
+        kube.create_namespace("istio-system").await;
+        kube.kubectl(&["apply", "-n=shop", "-f", &format!("{DEPLOY}/tenant-role.yaml")], "").await.expect_success();
+        kube.apply(&list(&workload())).await;
+        let (rbacd, host) = (Rbacd::new(RBACD).kube(kube.kubeconfig()).start().await, Host::start().await);
+        let envoy = Envoy::start(&host.bootstrap(&rbacd, &[]).await).await;
+        Self { envoy, host, rbacd, tenant: kube.kubeconfig_for("shop", "policy-deployer").await, kube }
+    }
+
     async fn ask(&self, kubeconfig: &Path, args: &[&str]) -> Output {
         let mut command = self.rbacd.command(args);
         command.env("KUBECONFIG", kubeconfig).arg(format!("--server={}", self.rbacd.http_addr()));
@@ -64,32 +76,18 @@ fn assert_has(text: &str, parts: &[&str]) {
     }
 }
 
+fn identified() -> Value {
+    policy("identified", "ALLOW", json!([{"from": [{"source": {"principals": ["*"]}}]}]))
+}
+
 fn writes(report: &Value) -> Vec<String> {
     let word = |value: &Value| value.as_str().unwrap().to_owned();
     report["writes"].as_array().unwrap().iter().map(|it| word(&it["verb"]) + " " + &word(&it["name"])).collect()
 }
 
 #[tokio::test]
-async fn history_is_kept_and_rolled_back() {
-    let kube = Kube::start().await;
-    kube.install_crds(format!("{DEPLOY}/crds.yaml")).await;
-    kube.create_service_account("shop", "default").await;
-    kube.create_namespace("istio-system").await;
-    kube.kubectl(&["apply", "-n=shop", "-f", &format!("{DEPLOY}/tenant-role.yaml")], "").await.expect_success();
-    kube.apply(&list(&workload())).await;
-    let (rbacd, host) = (Rbacd::new(RBACD).kube(kube.kubeconfig()).start().await, Host::start().await);
-    let envoy = Envoy::start(&host.bootstrap(&rbacd, &[]).await).await;
-    let mut shop = Shop { envoy, host, rbacd, tenant: kube.kubeconfig_for("shop", "policy-deployer").await, kube };
-
-    a_first_policy_can_be_undone(&shop).await;
-    a_rollback_never_opens_what_both_sets_refuse(&shop).await;
-    a_rollback_that_cannot_be_finished_is_not_begun(&shop).await;
-    an_unacknowledged_write_holds_back_the_next_kind(&shop).await;
-    only_edits_make_revisions_and_they_outlive_the_process(&mut shop).await;
-    a_history_of_another_format_is_left_alone(&shop).await;
-}
-
-async fn a_first_policy_can_be_undone(shop: &Shop) {
+async fn a_first_policy_can_be_undone() {
+    let shop = Shop::start().await;
     assert_eq!(shop.history().await["revisions"], json!([]));
     assert_has(&shop.rollback(&shop.tenant, &[]).await.expect_code(1).stderr, &["shop has no earlier revision"]);
     let enforced = policy("admin", "DENY", paths(&["/admin"]));
@@ -131,8 +129,9 @@ async fn a_first_policy_can_be_undone(shop: &Shop) {
     }
 }
 
-async fn a_rollback_never_opens_what_both_sets_refuse(shop: &Shop) {
-    shop.clear().await;
+#[tokio::test]
+async fn a_rollback_never_opens_what_both_sets_refuse() {
+    let shop = Shop::start().await;
     let mut guard = policy("guard", "DENY", paths(&["/admin"]));
     guard["metadata"]["labels"] = json!({"kustomize.toolkit.fluxcd.io/name": "shop"});
     let wide = shop.apply(&[guard, policy("door", "ALLOW", paths(&["/*"]))]).await;
@@ -165,14 +164,15 @@ async fn a_rollback_never_opens_what_both_sets_refuse(shop: &Shop) {
     }
 }
 
-async fn a_rollback_that_cannot_be_finished_is_not_begun(shop: &Shop) {
+#[tokio::test]
+async fn a_rollback_that_cannot_be_finished_is_not_begun() {
+    let shop = Shop::start().await;
     let refuses = async |to: u64, reason: &[&str]| {
         let before = shop.current().await;
         let text = shop.rollback(&shop.tenant, &[&format!("--to={to}")]).await.expect_code(1).stdout;
         assert_has(&text, &[&["Refused, and nothing was changed"], reason].concat());
         assert_eq!(shop.current().await, before);
     };
-    shop.clear().await;
     let pair = |a, b| [policy("a", "DENY", paths(&[a])), policy("b", "DENY", paths(&[b]))];
     let unswapped = shop.apply(&pair("/x", "/y")).await;
     let swapped = shop.apply(&pair("/y", "/x")).await;
@@ -188,11 +188,11 @@ async fn a_rollback_that_cannot_be_finished_is_not_begun(shop: &Shop) {
     refuses(swapped, &["cannot delete PeerAuthentication default", "forbidden"]).await;
 }
 
-async fn an_unacknowledged_write_holds_back_the_next_kind(shop: &Shop) {
+#[tokio::test]
+async fn an_unacknowledged_write_holds_back_the_next_kind() {
+    let shop = Shop::start().await;
     let admin = shop.kube.kubeconfig();
-    shop.clear().await;
-    let identified = policy("identified", "ALLOW", json!([{"from": [{"source": {"principals": ["*"]}}]}]));
-    let to = format!("--to={}", shop.apply(&[identified]).await);
+    let to = format!("--to={}", shop.apply(&[identified()]).await);
     shop.apply(&[resource("PeerAuthentication", "strict", json!({"mtls": {"mode": "STRICT"}}))]).await;
     shop.kubectl(&["delete", "-n=shop", "ap/identified"]).await;
     shop.wait().await;
@@ -208,7 +208,10 @@ async fn an_unacknowledged_write_holds_back_the_next_kind(shop: &Shop) {
     assert_eq!(shop.host.get("/").await, Verdict::Deny);
 }
 
-async fn only_edits_make_revisions_and_they_outlive_the_process(shop: &mut Shop) {
+#[tokio::test]
+async fn only_edits_make_revisions_and_they_outlive_the_process() {
+    let mut shop = Shop::start().await;
+    shop.apply(&[identified()]).await;
     let (before, stored) = (shop.history().await, shop.kube.get(&STORE).await);
     assert_eq!(
         stored["metadata"]["ownerReferences"][0]["uid"],
@@ -241,14 +244,17 @@ async fn only_edits_make_revisions_and_they_outlive_the_process(shop: &mut Shop)
     shop.rbacd.process().terminate().await;
     shop.clear().await;
     shop.rbacd.restart().await;
-    is_stored(shop, 1).await;
+    is_stored(&shop, 1).await;
     shop.kube.apply(&policy("late", "DENY", paths(&["/late"])).to_string()).await;
-    is_stored(shop, 2).await;
+    is_stored(&shop, 2).await;
     shop.rollback(shop.kube.kubeconfig(), &[&format!("--to={}", before["current"])]).await.expect_success();
     assert_eq!(shop.host.get("/").await, Verdict::Deny);
 }
 
-async fn a_history_of_another_format_is_left_alone(shop: &Shop) {
+#[tokio::test]
+async fn a_history_of_another_format_is_left_alone() {
+    let shop = Shop::start().await;
+    shop.apply(&[identified()]).await;
     let data = json!({"history.json": r#"{"format": 2}"#});
     shop.kubectl(&[&["patch", "--type=merge", &format!("-p={}", json!({"data": data}))], &STORE[..]].concat()).await;
     shop.clear().await;

@@ -3,19 +3,13 @@
 use rbacd_testkit::{Client, Process, Request, Signal, Verdict, eventually};
 use serde_json::json;
 
-use super::{
-    cluster::{Agent, Cluster},
-    read, refusals,
-};
+use super::{cluster::Cluster, read};
 
 #[tokio::test]
-async fn agents_enrol_enforce_and_drain() {
-    let mut cluster = Cluster::start(&[]).await;
-    a_server_killed_as_it_makes_the_root_leaves_one_or_none(&mut cluster).await;
-    cluster.allow(json!({"namespaces": ["sho*"]})).await;
-    let mut orders = cluster.enrol("orders").await;
+async fn an_agent_enrols_and_its_envoy_enforces() {
+    let (cluster, orders) = Cluster::with_orders().await;
     orders.wait_verdict(&orders.identity(), Verdict::Allow).await;
-    let mut connection = Client::mtls(&orders.identity()).http1(orders.addr()).await;
+    let connection = Client::mtls(&orders.identity()).http1(orders.addr()).await;
     assert_eq!(connection.server_certificate().unwrap().uri_sans(), ["spiffe://cluster.local/ns/shop/sa/orders"]);
     assert_eq!(Client::plaintext().get(orders.addr(), "/").await.verdict(), Verdict::Deny);
     for certificate in ["root", "issuer", "server"] {
@@ -23,19 +17,22 @@ async fn agents_enrol_enforce_and_drain() {
             cluster.rbacd.metric("rbacd_certificate_expiry_timestamp_seconds", &[("certificate", certificate)]).await;
         assert!(expiry.unwrap() > jiff::Timestamp::now().as_second() as f64 + 3600.0, "{certificate}");
     }
+}
 
-    refusals::only_a_live_token_for_rbacd_earns_a_certificate(&cluster).await;
-    refusals::a_proxy_gets_only_its_own_workload(&cluster).await;
-    refusals::ads_needs_this_meshs_certificate(&cluster, &orders).await;
-    refusals::envoy_checks_rbacds_name(&orders).await;
-    a_rejected_first_filter_is_not_ready(&cluster).await;
-    the_agent_and_envoy_end_together(&cluster).await;
-    no_secret_is_shown(&cluster, &orders).await;
-
+#[tokio::test]
+async fn two_agents_cannot_share_a_folder() {
+    let (_cluster, mut orders) = Cluster::with_orders().await;
     let twin = Process::spawn(&mut orders.command);
     assert_eq!(twin.exited().await.code(), Some(1));
     assert!(twin.log().contains("another agent uses"), "{}", twin.log());
+}
 
+#[tokio::test]
+async fn an_agent_outlives_rbacd_and_drains_when_stopped() {
+    let (cluster, orders) = Cluster::with_orders().await;
+    orders.wait_verdict(&orders.identity(), Verdict::Allow).await;
+    let mut connection = Client::mtls(&orders.identity()).http1(orders.addr()).await;
+    assert_eq!(connection.send(&Request::get("/")).await.verdict(), Verdict::Allow);
     assert!(cluster.rbacd.process().terminate().await.success());
     assert_eq!(orders.readiness().await, Ok(()), "Envoy enforces without rbacd");
 
@@ -49,7 +46,9 @@ async fn agents_enrol_enforce_and_drain() {
 }
 
 /// The root is written between these two lines of the log.
-async fn a_server_killed_as_it_makes_the_root_leaves_one_or_none(cluster: &mut Cluster) {
+#[tokio::test]
+async fn a_server_killed_as_it_makes_the_root_leaves_one_or_none() {
+    let mut cluster = Cluster::start(&[]).await;
     let stored_root = "get secret rbacd-ca -n istio-system --ignore-not-found -o=jsonpath={.data.root-cert\\.pem}";
     for moment in ["loaded", "made a self-signed root"] {
         cluster.rbacd.kill().await;
@@ -64,7 +63,10 @@ async fn a_server_killed_as_it_makes_the_root_leaves_one_or_none(cluster: &mut C
     }
 }
 
-async fn a_rejected_first_filter_is_not_ready(cluster: &Cluster) {
+#[tokio::test]
+async fn a_rejected_first_filter_is_not_ready() {
+    let cluster = Cluster::start(&[]).await;
+    cluster.allow(json!({"namespaces": ["sho*"]})).await;
     // The policy's rule is a regex, and this Envoy accepts only the listener's own short one.
     let layer = json!({"name": "short-regex", "static_layer": {"re2.max_program_size.error_level": 10}});
     let overlay = json!({"layered_runtime": {"layers": [layer]}}).to_string();
@@ -78,7 +80,9 @@ async fn a_rejected_first_filter_is_not_ready(cluster: &Cluster) {
     agent.wait_ready().await;
 }
 
-async fn the_agent_and_envoy_end_together(cluster: &Cluster) {
+#[tokio::test]
+async fn the_agent_and_envoy_end_together() {
+    let cluster = Cluster::start(&[]).await;
     let mut agent = cluster.enrol("client").await;
     agent.signal_envoy(Signal::KILL);
     assert_eq!(agent.process.exited().await.code(), Some(1));
@@ -90,7 +94,10 @@ async fn the_agent_and_envoy_end_together(cluster: &Cluster) {
     eventually("Envoy is gone too", async || agent.envoy_admin("/ready").await.is_none()).await;
 }
 
-async fn no_secret_is_shown(cluster: &Cluster, agent: &Agent) {
+#[tokio::test]
+async fn no_secret_is_shown() {
+    let (cluster, agent) = Cluster::with_orders().await;
+    agent.wait_verdict(&agent.identity(), Verdict::Allow).await;
     let (token, key) = (read(agent.files.path().join("token")), agent.identity().key);
     let secrets = [token.trim().rsplit('.').next().unwrap(), key.lines().nth(2).unwrap(), "PRIVATE KEY", "eyJhbGci"];
     for text in [

@@ -33,6 +33,14 @@ impl Cluster {
         Self { rbacd: rbacd.start().await, kube, tls_addr }
     }
 
+    /// With a ready agent for `shop/orders`, which admits the callers of its own namespace.
+    pub async fn with_orders() -> (Self, Agent) {
+        let cluster = Self::start(&[]).await;
+        cluster.allow(json!({"namespaces": ["sho*"]})).await;
+        let orders = cluster.enrol("orders").await;
+        (cluster, orders)
+    }
+
     pub async fn kubectl(&self, line: &str) -> String {
         self.kube.kubectl(&line.split(' ').collect::<Vec<_>>(), "").await.expect_success().stdout
     }

@@ -8,7 +8,9 @@ use super::{
     read,
 };
 
-pub async fn only_a_live_token_for_rbacd_earns_a_certificate(cluster: &Cluster) {
+#[tokio::test]
+async fn only_a_live_token_for_rbacd_earns_a_certificate() {
+    let cluster = Cluster::start(&[]).await;
     let (good, roots) = (cluster.token("shop", "orders", "rbacd").await, cluster.published_bundle().await);
     let refused = async |token: &str, reason: &str, words: &str| {
         let before = cluster.refusals(reason).await;
@@ -51,9 +53,13 @@ pub async fn only_a_live_token_for_rbacd_earns_a_certificate(cluster: &Cluster) 
     let doubting = cluster.spawn_agent("shop/orders", &good, &Ca::new().root_cert(), &[]).await;
     doubting.process.wait_for_log("UnknownIssuer").await;
     assert!(!doubting.has_certificate());
+    let log = cluster.rbacd.process().log();
+    assert!(!log.contains("eyJhbGci"), "a refused token is in the log");
 }
 
-pub async fn a_proxy_gets_only_its_own_workload(cluster: &Cluster) {
+#[tokio::test]
+async fn a_proxy_gets_only_its_own_workload() {
+    let cluster = Cluster::start(&[]).await;
     let (token, roots) = (cluster.token("shop", "orders", "rbacd").await, cluster.published_bundle().await);
     for other in ["shop/client", "bank/orders", "bank/missing"] {
         let before = cluster.refusals("other_workload").await;
@@ -73,17 +79,21 @@ pub async fn a_proxy_gets_only_its_own_workload(cluster: &Cluster) {
     }
 }
 
-pub async fn ads_needs_this_meshs_certificate(cluster: &Cluster, agent: &Agent) {
+#[tokio::test]
+async fn ads_needs_this_meshs_certificate() {
+    let (cluster, agent) = Cluster::with_orders().await;
     let foreign = Ca::new().issue("cluster.local/ns/shop/sa/orders");
     for (identity, reason) in [(None, "no_certificate"), (Some(foreign), "foreign_certificate")] {
-        let envoy = Envoy::spawn(&bootstrap_with(agent, identity)).await;
+        let envoy = Envoy::spawn(&bootstrap_with(&agent, identity)).await;
         eventually(reason, async || cluster.refusals(reason).await > 0.0).await;
         assert_eq!(envoy.admin_get("/listeners").await, "");
     }
 }
 
-pub async fn envoy_checks_rbacds_name(agent: &Agent) {
-    let bootstrap = bootstrap_with(agent, Some(agent.identity())).to_string();
+#[tokio::test]
+async fn envoy_checks_rbacds_name() {
+    let (_cluster, agent) = Cluster::with_orders().await;
+    let bootstrap = bootstrap_with(&agent, Some(agent.identity())).to_string();
     let envoy = Envoy::spawn(&serde_json::from_str(&bootstrap.replace("istio-system.svc", "other.svc")).unwrap()).await;
     eventually("Envoy refuses", async || envoy.stat("cluster.rbacd-xds.ssl.fail_verify_san").await > Some(0)).await;
     assert_eq!(envoy.admin_get("/listeners").await, "");

@@ -1,6 +1,6 @@
 use std::path::Path;
 
-use rbacd_testkit::{Ca, Client, Output, Pod, Rbacd, Request, eventually, in_time};
+use rbacd_testkit::{Ca, Client, Folder, Kube, Output, Pod, Rbacd, Request, eventually, in_time};
 use reqwest::{Certificate, RequestBuilder};
 use serde_json::{Value, json};
 
@@ -15,7 +15,9 @@ pub async fn proxies_seen_by(kubeconfig: &Path) -> usize {
     run_as(kubeconfig, "status -o=json").await.expect_success().json()["proxies"].as_array().unwrap().len()
 }
 
-pub async fn a_tenant_sees_only_its_namespace(fleet: &Fleet) {
+#[tokio::test(flavor = "multi_thread")]
+async fn a_tenant_sees_only_its_namespace() {
+    let fleet = &Fleet::guarded().await;
     let (kube, role) = (&fleet.kube, deploy("tenant-role.yaml").display().to_string());
     kube.create_pod(&Pod::new("other", "orders-9")).await;
     for namespace in ["shop", "other"] {
@@ -47,7 +49,9 @@ pub async fn a_tenant_sees_only_its_namespace(fleet: &Fleet) {
     }
 }
 
-pub async fn a_tenant_learns_nothing_of_root_policies(fleet: &Fleet) {
+#[tokio::test(flavor = "multi_thread")]
+async fn a_tenant_learns_nothing_of_root_policies() {
+    let fleet = &Fleet::guarded().await;
     let in_root = |name: &str, action: &str, rules: Value| {
         let mut policy = policy(name, action, rules);
         policy["metadata"]["namespace"] = "istio-system".into();
@@ -98,7 +102,11 @@ pub async fn a_tenant_learns_nothing_of_root_policies(fleet: &Fleet) {
     fleet.all_are_synced().await;
 }
 
-pub async fn a_client_certificate_is_enough(fleet: &Fleet, users: &Ca) {
+#[tokio::test(flavor = "multi_thread")]
+async fn a_client_certificate_is_enough() {
+    let (users, files) = (Ca::new(), Folder::new());
+    let flag = format!("--client-ca-file={}", files.write("users.pem", users.root_cert()).display());
+    let fleet = Fleet::start(Kube::start_with(&[&flag]).await).await;
     let kubeconfig = fleet.kube.kubeconfig_with(&users.issue_user("operator"));
     fleet
         .kubectl("create clusterrolebinding operator --clusterrole=cluster-admin --user=operator")
@@ -107,7 +115,9 @@ pub async fn a_client_certificate_is_enough(fleet: &Fleet, users: &Ca) {
     eventually("the operator is let in", async || proxies_seen_by(&kubeconfig).await == 2).await;
 }
 
-pub async fn no_route_answers_without_a_good_token(fleet: &Fleet) {
+#[tokio::test(flavor = "multi_thread")]
+async fn no_route_answers_without_a_good_token() {
+    let fleet = &Fleet::guarded().await;
     let (api, good) = (Caller::new(fleet).await, token(fleet, SYSTEM, "rbacd-status").await);
     let relayed = "/apis/status.rbacd.io/v1/servers/rbacd/proxy/v1/proxies";
     let posts = ["/v1/rollout", "/v1/explain", "/internal/v1/rollout", "/internal/v1/feed"]

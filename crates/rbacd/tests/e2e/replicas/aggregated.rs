@@ -12,7 +12,6 @@ const API_SERVICE: &str = "apiservice/v1.status.rbacd.io";
 const PROXIES: &str = "/apis/status.rbacd.io/v1/servers/rbacd/proxy/v1/proxies";
 
 async fn start(kube: Kube) -> Fleet {
-    kube.install_crds(deploy("crds.yaml")).await;
     let fleet = Fleet::start(kube).await;
     fleet.kubectl(&format!("apply -f {}", deploy("tenant-role.yaml").display())).await.expect_success();
     fleet

@@ -3,12 +3,24 @@ use std::collections::BTreeSet;
 use rbacd_testkit::{Envoy, Kube, Pod, Rbacd, Verdict, eventually};
 use serde_json::json;
 
-use super::fleet::condition;
+use super::fleet::{condition, deploy};
 use crate::site::{Host, RBACD, paths, policy};
 
-pub async fn a_server_without_a_namespace_writes_status_and_finds_the_ranges(kube: &Kube) {
+async fn cluster() -> Kube {
+    let kube = Kube::start().await;
+    kube.install_crds(deploy("crds.yaml")).await;
     kube.create_pod(&Pod::new("shop", "orders").ip([10, 1, 2, 3].into())).await;
     kube.apply(&policy("early", "DENY", paths(&["/early"])).to_string()).await;
+    kube
+}
+
+async fn mark_as_injected(kube: &Kube) {
+    kube.kubectl(&["annotate", "pod/orders", "-n=shop", "sidecar.istio.io/status={}"], "").await.expect_success();
+}
+
+#[tokio::test]
+async fn a_server_without_a_namespace_writes_status() {
+    let kube = &cluster().await;
     let rbacd = Rbacd::new(RBACD).kube(kube.kubeconfig()).start().await;
     let envoy = Envoy::start(&Host::start().await.bootstrap(&rbacd, &[]).await).await;
     condition(kube, "ap/early", "Enforced=True Enforced: 1 of 1").await;
@@ -20,9 +32,14 @@ pub async fn a_server_without_a_namespace_writes_status_and_finds_the_ranges(kub
         "Enforced=False Lagging: 0 of 1 proxies enforce it; lagging: shop/orders (DISCONNECTED)",
     )
     .await;
+}
 
+#[tokio::test]
+async fn a_server_finds_the_ranges() {
+    let kube = &cluster().await;
+    let rbacd = Rbacd::new(RBACD).kube(kube.kubeconfig()).start().await;
     has_ranges(&rbacd, &["10.96.0.0/16"]).await;
-    kube.kubectl(&["annotate", "pod/orders", "-n=shop", "sidecar.istio.io/status={}"], "").await.expect_success();
+    mark_as_injected(kube).await;
     has_ranges(&rbacd, &["10.1.2.0/24", "10.96.0.0/16"]).await;
     let node =
         json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "one"}, "spec": {"podCIDRs": ["10.1.0.0/20"]}});
@@ -30,7 +47,10 @@ pub async fn a_server_without_a_namespace_writes_status_and_finds_the_ranges(kub
     has_ranges(&rbacd, &["10.1.0.0/20", "10.96.0.0/16"]).await;
 }
 
-pub async fn a_server_that_may_only_read_serves(kube: &Kube) {
+#[tokio::test]
+async fn a_server_that_may_only_read_serves() {
+    let kube = &cluster().await;
+    mark_as_injected(kube).await;
     kube.create_service_account("shop", "reader").await;
     let kinds = "pods,services,configmaps,workloadentries.networking.istio.io,authorizationpolicies.security.istio.io,\
                  peerauthentications.security.istio.io,requestauthentications.security.istio.io";
@@ -52,7 +72,6 @@ pub async fn a_server_that_may_only_read_serves(kube: &Kube) {
     assert_eq!(host.get("/early").await, Verdict::Deny);
     rbacd.process().wait_for_log("may not patch the status").await;
     has_ranges(&rbacd, &["10.1.2.0/24", "10.96.0.0/24"]).await;
-    kube.kubectl(&["delete", "-n=shop", "ap/early", "pod/orders"], "").await.expect_success();
 }
 
 async fn has_ranges(rbacd: &Rbacd, ranges: &[&str]) {

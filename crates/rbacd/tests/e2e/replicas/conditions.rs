@@ -4,9 +4,9 @@ use serde_json::json;
 use super::fleet::{Fleet, condition};
 use crate::site::{paths, policy, pushes, resource};
 
-pub async fn follow_a_rollout_over_both_replicas(fleet: &Fleet) {
-    fleet.guard("/first").await;
-    fleet.gate("ap/guard").await;
+#[tokio::test(flavor = "multi_thread")]
+async fn follow_a_rollout_over_both_replicas() {
+    let fleet = &Fleet::guarded().await;
     condition(&fleet.kube, "ap/guard", "Accepted=True Valid").await;
     condition(&fleet.kube, "ap/guard", "Enforced=True Enforced: 2 of 2 proxies enforce it").await;
 
@@ -30,7 +30,9 @@ pub async fn follow_a_rollout_over_both_replicas(fleet: &Fleet) {
     }
 }
 
-pub async fn tell_a_dry_run_from_the_real_thing(fleet: &Fleet) {
+#[tokio::test(flavor = "multi_thread")]
+async fn tell_a_dry_run_from_the_real_thing() {
+    let fleet = &Fleet::guarded().await;
     let (host, envoy) = &fleet.proxies[0];
     fleet.kubectl("annotate ap/guard istio.io/dry-run=true").await.expect_success();
     let before = condition(&fleet.kube, "ap/guard", "Enforced=True DryRun: 2 of 2 proxies hold it as a dry run").await;
@@ -47,7 +49,9 @@ pub async fn tell_a_dry_run_from_the_real_thing(fleet: &Fleet) {
     assert_eq!(host.get("/admin").await, Verdict::Deny);
 }
 
-pub async fn keep_those_of_others_and_cause_no_push(fleet: &Fleet) {
+#[tokio::test(flavor = "multi_thread")]
+async fn keep_those_of_others_and_cause_no_push() {
+    let fleet = &Fleet::guarded().await;
     let all_pushes = async || pushes(&fleet.replicas[0]).await + pushes(&fleet.replicas[1]).await;
     let before = all_pushes().await;
     let theirs = json!({"type": "Reviewed", "status": "True", "reason": "ByHand"});
@@ -59,7 +63,9 @@ pub async fn keep_those_of_others_and_cause_no_push(fleet: &Fleet) {
     assert_eq!(all_pushes().await, before);
 }
 
-pub async fn count_a_meshed_pod_without_a_proxy(fleet: &Fleet) {
+#[tokio::test(flavor = "multi_thread")]
+async fn count_a_meshed_pod_without_a_proxy() {
+    let fleet = &Fleet::guarded().await;
     fleet.kube.create_pod(&Pod::new("shop", "silent").label("app", "orders").ip([10, 9, 0, 1].into())).await;
     fleet.kubectl("annotate pod/silent sidecar.istio.io/status={}").await.expect_success();
     let lagging = "Enforced=False Lagging: 2 of 3 proxies enforce it; lagging: shop/silent (DISCONNECTED)";
@@ -72,7 +78,9 @@ pub async fn count_a_meshed_pod_without_a_proxy(fleet: &Fleet) {
     fleet.replicas[0].run(&["wait", "shop/guard", "--timeout=100s"]).await.expect_success();
 }
 
-pub async fn report_invalid_idle_and_other_kinds(fleet: &Fleet) {
+#[tokio::test(flavor = "multi_thread")]
+async fn report_invalid_idle_and_other_kinds() {
+    let fleet = &Fleet::guarded().await;
     let nobody = json!({"selector": {"matchLabels": {"app": "none"}}});
     let mut invalid = policy("invalid", "DENY", json!([{"to": [{"operation": {"ports": ["abc"]}}]}]));
     invalid["spec"]["selector"] = nobody["selector"].clone();

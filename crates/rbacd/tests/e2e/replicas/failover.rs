@@ -6,7 +6,9 @@ use super::fleet::{Fleet, SYSTEM, condition};
 
 const MAX_ROUNDS: usize = 20_000;
 
-pub async fn killing_either_replica_gives_no_wrong_verdict(fleet: &mut Fleet) {
+#[tokio::test(flavor = "multi_thread")]
+async fn killing_either_replica_gives_no_wrong_verdict() {
+    let mut fleet = Fleet::guarded().await;
     // First the leader, so that the second to die is its successor.
     let leader = fleet.leader().await;
     for victim in [leader, 1 - leader] {
@@ -30,7 +32,7 @@ pub async fn killing_either_replica_gives_no_wrong_verdict(fleet: &mut Fleet) {
             assert_eq!(fleet.leader().await, 1 - victim);
             is_over.set(true);
         };
-        tokio::join!(edits, steady_traffic(fleet, &is_over));
+        tokio::join!(edits, steady_traffic(&fleet, &is_over));
         fleet.replicas[victim].restart().await;
         fleet.all_are_synced().await;
     }
@@ -46,7 +48,9 @@ async fn steady_traffic(fleet: &Fleet, is_over: &Cell<bool>) {
     }
 }
 
-pub async fn streams_move_to_a_replica_that_joins(fleet: &mut Fleet) {
+#[tokio::test(flavor = "multi_thread")]
+async fn streams_move_to_a_replica_that_joins() {
+    let mut fleet = Fleet::guarded().await;
     assert!(fleet.replicas[1].process().terminate().await.success());
     let leases = fleet.kube.get(&["leases", "-n", SYSTEM]).await.to_string();
     assert!(!leases.contains("replica-1\""), "a replica that stops gives up its Leases: {leases}");
@@ -61,8 +65,4 @@ pub async fn streams_move_to_a_replica_that_joins(fleet: &mut Fleet) {
     fleet.all_are_synced().await;
     fleet.guard("/rebalanced").await;
     condition(&fleet.kube, "ap/guard", "Enforced=True Enforced: 4 of 4").await;
-    for replica in &fleet.replicas {
-        let log = replica.process().log();
-        assert!(!log.to_lowercase().contains("forbidden"), "the chart lacks a permission:\n{log}");
-    }
 }

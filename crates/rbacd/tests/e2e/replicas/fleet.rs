@@ -36,7 +36,16 @@ pub fn deploy(file: &str) -> PathBuf {
 }
 
 impl Fleet {
+    /// Both proxies enforce the policy of `guard`.
+    pub async fn guarded() -> Self {
+        let fleet = Self::start(Kube::start().await).await;
+        fleet.guard("/first").await;
+        fleet.gate("ap/guard").await;
+        fleet
+    }
+
     pub async fn start(kube: Kube) -> Self {
+        kube.install_crds(deploy("crds.yaml")).await;
         kube.create_namespace(SYSTEM).await;
         let chart = deploy("").display().to_string();
         let mut render = vec!["template", "rbacd", &chart, "-n", SYSTEM, "--set=image.repository=rbacd"];
@@ -119,6 +128,16 @@ impl Fleet {
     pub async fn leader(&self) -> usize {
         let lease = self.kube.get(&["lease/rbacd-leader", "-n", SYSTEM]).await;
         lease["spec"]["holderIdentity"].as_str().unwrap().strip_prefix("replica-").unwrap().parse().unwrap()
+    }
+}
+
+/// A missing permission is often only a warning, so the logs are where it shows.
+impl Drop for Fleet {
+    fn drop(&mut self) {
+        for replica in self.replicas.iter().filter(|_| !std::thread::panicking()) {
+            let log = replica.process().log();
+            assert!(!log.to_lowercase().contains("forbidden"), "the chart lacks a permission:\n{log}");
+        }
     }
 }
 

@@ -4,7 +4,9 @@ use super::fleet::Fleet;
 use crate::site::HTTP;
 
 /// Each replica has one proxy's ADS stream, and now gets the other proxy's reports too.
-pub async fn end_although_another_replica_gets_their_reports(fleet: &Fleet) {
+#[tokio::test(flavor = "multi_thread")]
+async fn end_although_another_replica_gets_their_reports() {
+    let fleet = &Fleet::guarded().await;
     fleet.prefer(0);
     let mut streams = Vec::new();
     for (host, _) in &fleet.proxies {
