@@ -13,7 +13,6 @@ mod authentication;
 mod authorization;
 mod catalog;
 mod code;
-mod crd;
 mod diagnostic;
 mod document;
 mod evaluate;
@@ -33,6 +32,8 @@ mod service;
 mod service_entry;
 mod shared;
 mod stream;
+#[cfg(test)]
+mod tests;
 pub mod well_known;
 mod workload;
 
@@ -44,7 +45,6 @@ pub use authentication::{
 pub use authorization::{Action, Attribute, AuthorizationPolicy, Condition, DryRun, Rule, Value, covers};
 pub use catalog::{Catalog, Change, MAX_KEY_SOURCES_PER_NAMESPACE, Reach};
 pub use code::Code;
-pub use crd::custom_resource_definitions;
 pub use diagnostic::{Diagnostic, Position, Severity, nearest};
 pub use document::{Node, parse_documents};
 pub use evaluate::{

@@ -101,8 +101,7 @@ async fn who_can_lists_workloads_and_other_callers() {
 #[tokio::test]
 async fn a_folder_is_compared_with_the_cluster() {
     let (kube, folder) = (Kube::start().await, Folder::new());
-    let crds = json!({"apiVersion": "v1", "kind": "List", "items": rbacd_policy::custom_resource_definitions()});
-    kube.install_crds(Folder::new().write("crds.json", crds.to_string())).await;
+    kube.install_crds(concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/crds.yaml")).await;
     for namespace in ["shop", "bank"] {
         kube.create_pod(&Pod::new(namespace, "orders")).await;
         kube.apply(

@@ -1,4 +1,6 @@
-//! CustomResourceDefinitions, generated from the shapes that the readers check.
+//! `deploy/crds.yaml`, generated from the shapes that the readers check.
+
+use std::{env, fs};
 
 use serde_json::{Map, Value, json};
 
@@ -7,6 +9,12 @@ use crate::{
     document::Shape::{self, Integer, List, Open, Text},
     object::{SECURITY_GROUP, SECURITY_VERSIONS},
 };
+
+const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/crds.yaml");
+const HEADER: &str = "\
+# For clusters that do not have Istio's own CRDs. Generated; to write it again:
+#   UPDATE_CRDS=1 cargo test --workspace --lib crds
+";
 
 const WORKLOAD_ENTRY: Shape = Open(&[
     ("address", Text),
@@ -25,7 +33,7 @@ const SERVICE_ENTRY: Shape = Open(&[
 ]);
 
 /// The definitions for a cluster that does not have Istio's.
-pub fn custom_resource_definitions() -> Vec<Value> {
+fn custom_resource_definitions() -> Vec<Value> {
     let security =
         |kind, plural, short, spec| definition(SECURITY_GROUP, &SECURITY_VERSIONS, [kind, plural, short], spec);
     let networking = |names, spec| definition("networking.istio.io", &["v1", "v1beta1", "v1alpha3"], names, spec);
@@ -83,4 +91,14 @@ fn schema(shape: &Shape) -> Value {
             "properties": fields.iter().map(|(name, shape)| ((*name).to_owned(), schema(shape))).collect::<Map<_, _>>(),
         }),
     }
+}
+
+#[test]
+fn the_shipped_crds_are_those_of_the_readers() {
+    if env::var_os("UPDATE_CRDS").is_some() {
+        let documents = serde_saphyr::to_string_multiple(&custom_resource_definitions()).unwrap();
+        fs::write(PATH, format!("{HEADER}{documents}")).unwrap();
+    }
+    let shipped: Vec<Value> = serde_saphyr::from_multiple(&fs::read_to_string(PATH).unwrap()).unwrap();
+    assert!(shipped == custom_resource_definitions(), "deploy/crds.yaml is out of date; see its first lines");
 }
