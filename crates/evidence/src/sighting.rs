@@ -5,7 +5,7 @@ use std::{
     net::IpAddr,
 };
 
-use rbacd_policy::{Action, Profile};
+use rbacd_policy::Profile;
 use serde::{Deserialize, Serialize};
 use strum::VariantNames;
 
@@ -88,8 +88,7 @@ impl PolicySet {
     pub fn of(profile: &Profile) -> Self {
         let mut hasher = DefaultHasher::new();
         profile.resources().for_each(|(_, meta)| (&meta.name, &meta.digest).hash(&mut hasher));
-        let denies_by_default = profile.policies.iter().any(|policy| policy.action == Action::Allow && !policy.dry_run);
-        Self { fingerprint: hasher.finish(), denies_by_default }
+        Self { fingerprint: hasher.finish(), denies_by_default: profile.denies_by_default() }
     }
 }
 

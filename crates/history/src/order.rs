@@ -140,15 +140,11 @@ impl Search<'_> {
                 else {
                     return Safety::Safe;
                 };
-                if !self.gives_examples {
-                    return Safety::Interrupts(format!(
-                        "for a moment after `{edit}`, a request is refused that both sets allow"
-                    ));
-                }
-                return Safety::Interrupts(format!(
-                    "for a moment after `{edit}`, {workload} refuses {}, which both sets allow",
-                    json!(request)
-                ));
+                let refusal = match self.gives_examples {
+                    true => format!("{workload} refuses {}, which", json!(request)),
+                    false => "a request is refused that".to_owned(),
+                };
+                return Safety::Interrupts(format!("for a moment after `{edit}`, {refusal} both sets allow"));
             }
         };
         self.obstacle.get_or_insert(obstacle);

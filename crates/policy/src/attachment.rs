@@ -53,7 +53,7 @@ impl Attachment {
     /// For a policy in `namespace`, which is the workload's own or the root namespace.
     pub fn selects(&self, namespace: &str, workload: &Workload) -> bool {
         if self.targets.is_empty() {
-            return self.selector.iter().all(|(key, value)| workload.labels.get(key) == Some(value));
+            return workload.has_labels(&self.selector);
         }
         namespace == &*workload.name.namespace
             && self.targets.iter().any(|target| target.is_gateway() && workload.gateway() == Some(&target.name))

@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AuthorizationPolicy, Authorizer, AuthorizerError, Catalog, Excess, JwtRule, Keys, Kind, MeshConfig, Meta, MtlsMode,
-    PeerAuthentication, Protocol, RequestAuthentication, ServicePort, Shared, Verdicts, Workload, catalog::Namespace,
+    Action, AuthorizationPolicy, Authorizer, AuthorizerError, Catalog, Excess, JwtRule, Keys, Kind, MeshConfig, Meta,
+    MtlsMode, PeerAuthentication, Protocol, RequestAuthentication, ServicePort, Shared, Verdicts, Workload,
+    catalog::Namespace,
 };
 
 /// How one connection is handled, once any sniffing is done.
@@ -64,6 +65,11 @@ impl Profile {
             false => port.and_then(|port| policy.port_modes.get(&port).copied()).or(policy.mode),
         };
         self.peer_authentications.iter().find_map(mode_of).unwrap_or(MtlsMode::Permissive)
+    }
+
+    /// An enforced ALLOW policy selects the workload.
+    pub fn denies_by_default(&self) -> bool {
+        self.policies.iter().any(|policy| policy.action == Action::Allow && !policy.dry_run)
     }
 
     /// The ports that a Service or a PeerAuthentication sets apart from all others.

@@ -52,7 +52,7 @@ impl Service {
     pub fn selects(&self, workload: &Workload) -> bool {
         self.name.namespace == workload.name.namespace
             && !self.selector.is_empty()
-            && self.selector.iter().all(|(key, value)| workload.labels.get(key) == Some(value))
+            && workload.has_labels(&self.selector)
     }
 
     pub fn host(&self) -> String {

@@ -34,9 +34,7 @@ pub struct EntryEndpoint {
 
 impl ServiceEntry {
     pub fn selects(&self, workload: &Workload) -> bool {
-        self.name.namespace == workload.name.namespace
-            && self.has_selector()
-            && self.selector.iter().all(|(key, value)| workload.labels.get(key) == Some(value))
+        self.name.namespace == workload.name.namespace && self.has_selector() && workload.has_labels(&self.selector)
     }
 
     pub fn has_selector(&self) -> bool {

@@ -94,6 +94,10 @@ impl Workload {
         }
     }
 
+    pub fn has_labels(&self, selector: &Labels) -> bool {
+        selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
+    }
+
     /// The Gateway API gateway that this Pod implements.
     pub fn gateway(&self) -> Option<&String> {
         self.labels.get(GATEWAY_NAME)

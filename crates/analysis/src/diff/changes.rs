@@ -214,12 +214,7 @@ fn odd_caller(principal: &str) -> String {
 }
 
 pub fn reason(evaluation: &Evaluation<'_>) -> String {
-    let asked = evaluation
-        .stages
-        .iter()
-        .filter(|_| evaluation.decision == Decision::External)
-        .find_map(|stage| stage.rule.as_ref());
-    match (asked.or(evaluation.deciding_rule()), evaluation.stages.last()) {
+    match (evaluation.named_rule(), evaluation.stages.last()) {
         (Some(rule), _) => rule.name.clone(),
         (None, Some(stage)) if evaluation.decision != Decision::Allow => stage.detail.clone(),
         (None, _) => "no ALLOW policy applies".to_owned(),

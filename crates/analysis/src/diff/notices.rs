@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rbacd_policy::{Action, Catalog, Kind, Name, Profile};
+use rbacd_policy::{Catalog, Kind, Name, Profile};
 
 use super::{
     Notice,
@@ -71,7 +71,7 @@ impl Notices {
 
     pub fn add_presence(&mut self, subject: &Subject) {
         let (code, message) = match (&subject.workloads[..], &subject.profiles[..]) {
-            ([None, _], [_, new]) if denies_by_default(new) => ("workload-added", "the workload is new".to_owned()),
+            ([None, _], [_, new]) if new.denies_by_default() => ("workload-added", "the workload is new".to_owned()),
             ([None, _], _) => {
                 ("workload-added", "the workload is new, and no ALLOW policy limits who may call it".to_owned())
             }
@@ -93,7 +93,7 @@ impl Notices {
 
     pub fn add_workload(&mut self, name: &Name, before: &Profile, after: &Profile, findings: &Findings) {
         let mut add = |code, message: String| self.add(code, message, Some(name));
-        match (denies_by_default(before), denies_by_default(after)) {
+        match (before.denies_by_default(), after.denies_by_default()) {
             (false, true) => {
                 add("default-deny-on", "default deny turns on: what no ALLOW rule matches is refused".to_owned())
             }
@@ -120,10 +120,6 @@ impl Notices {
             add("cut-short", "more callers and rules are affected than are listed".to_owned());
         }
     }
-}
-
-fn denies_by_default(profile: &Profile) -> bool {
-    profile.policies.iter().any(|policy| policy.action == Action::Allow && !policy.dry_run)
 }
 
 fn counted(count: usize, noun: &str) -> String {

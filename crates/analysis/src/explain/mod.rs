@@ -96,15 +96,10 @@ impl Scene<'_> {
             detail: stage.detail.clone(),
             rule: stage.rule.as_ref().map(RulePlace::of),
         });
-        let asking = evaluation.stages.iter().find(|stage| stage.outcome == StageOutcome::Ask);
-        let rule = match evaluation.decision {
-            Decision::External => asking.and_then(|stage| stage.rule.as_ref()),
-            _ => evaluation.deciding_rule(),
-        };
         Verdict {
             decision: evaluation.decision,
             reason: reason.to_owned(),
-            rule: rule.map(RulePlace::of),
+            rule: evaluation.named_rule().map(RulePlace::of),
             nearest,
             stages: stages.collect(),
         }

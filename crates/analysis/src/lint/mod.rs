@@ -106,11 +106,10 @@ fn lint_policy(world: &World<'_>, policy: &AuthorizationPolicy, out: &mut Findin
     providers::check(world, policy, &groups, out);
     effect::check(world, policy, &groups, out);
     tokens::check(world, policy, &groups, out);
-    let verdicts = world.catalog.stated_verdicts().unwrap_or_default();
     for rule in rules::complete(policy) {
         for condition in rule.conditions() {
-            values::check(world.catalog.mesh(), verdicts, policy.action, condition, out);
-            paths::check(world.catalog.mesh(), verdicts, policy.action, condition, out);
+            values::check(world, policy.action, condition, out);
+            paths::check(world, policy.action, condition, out);
             references::check(world, condition, out);
         }
         groups.iter().for_each(|group| ports::check(group, policy.action, rule, out));

@@ -1,25 +1,20 @@
 //! Paths that match no request, and blocked paths that another spelling gets past in Istio.
 
-use rbacd_policy::{
-    Action, Attribute, Code, Condition, MeshConfig, PathNormalization, Pattern, Value, Verdicts, normalize_path,
-};
+use rbacd_policy::{Action, Attribute, Code, Condition, PathNormalization, Pattern, Value, Verdicts, normalize_path};
 
-use super::findings::{Findings, listed};
+use super::{
+    findings::{Findings, listed},
+    world::World,
+};
 
 /// Each spelling is tried against every value, so only the first values of a long list are varied.
 const MAX_VARIED: usize = 32;
 
-pub(super) fn check(
-    mesh: &MeshConfig,
-    verdicts: Verdicts,
-    action: Action,
-    condition: &Condition,
-    out: &mut Findings<'_>,
-) {
+pub(super) fn check(world: &World<'_>, action: Action, condition: &Condition, out: &mut Findings<'_>) {
     if condition.attribute != Attribute::Path {
         return;
     }
-    let mode = mesh.path_normalization;
+    let mode = world.catalog.mesh().path_normalization;
     for text in condition.texts() {
         if let Some((reason, remedy)) = never_matches(text, mode) {
             out.warn(
@@ -30,7 +25,7 @@ pub(super) fn check(
             );
         }
     }
-    if verdicts == Verdicts::Istio && action.blocks(condition) {
+    if world.verdicts() == Verdicts::Istio && action.blocks(condition) {
         condition.values.iter().take(MAX_VARIED).for_each(|value| evasion(condition, value, mode, out));
     }
 }

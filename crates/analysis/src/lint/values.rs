@@ -4,22 +4,16 @@ use std::collections::HashSet;
 
 use rbacd_policy::{Action, Attribute, Code, Condition, MeshConfig, Pattern, Verdicts};
 
-use super::findings::Findings;
+use super::{findings::Findings, world::World};
 
 const REGEX_SIGNS: [&str; 11] = [".+", "\\d", "\\w", "\\.", "\\/", "[0-9", "[a-z", "[A-Z", "[^", "(?", ".*/"];
 const LIST_HEADERS: [&str; 5] = ["groups", "roles", "teams", "scopes", "permissions"];
 
-pub(super) fn check(
-    mesh: &MeshConfig,
-    verdicts: Verdicts,
-    action: Action,
-    condition: &Condition,
-    out: &mut Findings<'_>,
-) {
+pub(super) fn check(world: &World<'_>, action: Action, condition: &Condition, out: &mut Findings<'_>) {
     for text in condition.texts() {
         wildcards(condition, text, out);
         match &condition.attribute {
-            Attribute::Principal => principal(mesh, condition, text, out),
+            Attribute::Principal => principal(world.catalog.mesh(), condition, text, out),
             Attribute::Namespace => namespace(condition, text, out),
             Attribute::Method => method(condition, text, out),
             Attribute::Header(name) if is_list_header(name) && matches!(Pattern::of(text), Pattern::Exact(_)) => {
@@ -33,7 +27,7 @@ pub(super) fn check(
             out.warn(condition.position, Code::SpiffePrefix, message, "remove spiffe://");
         }
     }
-    if condition.attribute.is_host() && (verdicts == Verdicts::Istio || !action.blocks(condition)) {
+    if condition.attribute.is_host() && (world.verdicts() == Verdicts::Istio || !action.blocks(condition)) {
         hosts(action, condition, out);
     }
 }

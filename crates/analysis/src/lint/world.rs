@@ -6,7 +6,9 @@ use std::{
     fmt,
 };
 
-use rbacd_policy::{Action, AuthorizationPolicy, AuthorizerProtocol, Catalog, Key, Name, Profile, Rule, Workload};
+use rbacd_policy::{
+    Action, AuthorizationPolicy, AuthorizerProtocol, Catalog, Key, Name, Profile, Rule, Verdicts, Workload,
+};
 
 pub(super) struct World<'a> {
     pub catalog: &'a Catalog,
@@ -56,6 +58,10 @@ impl<'a> World<'a> {
             }
         }
         Self { catalog, groups, group_of, groups_by_resource, accounts: OnceCell::new(), by_label: OnceCell::new() }
+    }
+
+    pub fn verdicts(&self) -> Verdicts {
+        self.catalog.stated_verdicts().unwrap_or_default()
     }
 
     pub fn has_workloads(&self) -> bool {

@@ -23,6 +23,7 @@ const MAX_PER_SECOND: usize = 50_000;
 const MAX_PER_SECOND_OF_WORKLOAD: usize = 5_000;
 const MAX_TAIL: usize = 10_000;
 
+#[derive(Default)]
 pub struct Store {
     id: String,
     started: Timestamp,
@@ -85,18 +86,7 @@ impl Rate {
 impl Store {
     /// `id` must differ between processes, or a cursor would be misread after a restart.
     pub fn new(id: String, now: Timestamp) -> Self {
-        Self {
-            id,
-            started: now,
-            last_expiry: now,
-            ledgers: HashMap::new(),
-            rows: 0,
-            rate: Rate::default(),
-            lost: Dropped::default(),
-            all_dropped: 0,
-            tail: VecDeque::new(),
-            events: 0,
-        }
+        Self { id, started: now, last_expiry: now, ..Self::default() }
     }
 
     /// How many of `offered` reports are worth decoding now. The others count as dropped.

@@ -57,7 +57,8 @@ struct Application<'a> {
 
 pub fn suggest(catalog: &Catalog, evidence: &Evidence) -> Suggestion {
     let mut applications = BTreeMap::<(&str, Labels), Application<'_>>::new();
-    let mut remarks = Remarks::default();
+    let (policies, notes, omitted) = Default::default();
+    let mut out = Suggestion { policies, notes, omitted, coverage: evidence.coverage() };
     for file in &evidence.files {
         let sightings = file.records.iter().map(|(sighting, _)| sighting);
         let observed =
@@ -67,19 +68,19 @@ pub fn suggest(catalog: &Catalog, evidence: &Evidence) -> Suggestion {
         if calls.is_empty() {
             continue;
         } else if selector.is_empty() {
-            remarks.omitted.insert(format!("{} has no label to select it by; give it one named app", file.workload));
+            out.omitted.insert(format!("{} has no label to select it by; give it one named app", file.workload));
             continue;
         }
         let application = applications.entry((&file.workload.namespace, selector)).or_default();
         application.workloads.insert(&file.workload);
         application.calls.extend(calls);
     }
-    let (mut policies, mut names) = (Vec::new(), BTreeSet::new());
+    let mut names = BTreeSet::new();
     for ((namespace, selector), application) in applications {
         let name = unused_name(namespace, &selector, &mut names);
-        note_bystanders(catalog, &name, &selector, &application, &mut remarks);
-        let rules = rules::admitting(&name, &application.calls, &mut remarks);
-        policies.extend((!rules.is_empty()).then(|| {
+        note_bystanders(catalog, &name, &selector, &application, &mut out);
+        let rules = rules::admitting(&name, &application.calls, &mut out);
+        out.policies.extend((!rules.is_empty()).then(|| {
             json!({
                 "apiVersion": "security.istio.io/v1",
                 "kind": "AuthorizationPolicy",
@@ -88,13 +89,7 @@ pub fn suggest(catalog: &Catalog, evidence: &Evidence) -> Suggestion {
             })
         }));
     }
-    Suggestion { policies, notes: remarks.notes, omitted: remarks.omitted, coverage: evidence.coverage() }
-}
-
-#[derive(Default)]
-struct Remarks {
-    notes: BTreeSet<String>,
-    omitted: BTreeSet<String>,
+    out
 }
 
 fn unused_name(namespace: &str, selector: &Labels, taken: &mut BTreeSet<Name>) -> Name {
@@ -113,19 +108,16 @@ fn unused_name(namespace: &str, selector: &Labels, taken: &mut BTreeSet<Name>) -
     name
 }
 
-fn note_bystanders(catalog: &Catalog, policy: &Name, selector: &Labels, seen: &Application<'_>, remarks: &mut Remarks) {
+fn note_bystanders(catalog: &Catalog, policy: &Name, selector: &Labels, seen: &Application<'_>, out: &mut Suggestion) {
     if *policy.namespace == *catalog.mesh().root_namespace {
-        remarks
-            .notes
-            .insert(format!("{policy} is in the root namespace, so it selects such labels in every namespace"));
+        out.notes.insert(format!("{policy} is in the root namespace, so it selects such labels in every namespace"));
     }
-    let mut bystanders = catalog.workloads_in(&policy.namespace).filter(|workload| {
-        !seen.workloads.contains(&workload.name)
-            && selector.iter().all(|(key, value)| workload.labels.get(key) == Some(value))
-    });
+    let mut bystanders = catalog
+        .workloads_in(&policy.namespace)
+        .filter(|workload| !seen.workloads.contains(&workload.name) && workload.has_labels(selector));
     if let Some(first) = bystanders.next() {
         let more = Some(bystanders.count()).filter(|count| *count > 0).map(|count| format!(" and {count} more"));
         let more = more.unwrap_or_default();
-        remarks.notes.insert(format!("{policy} also selects {}{more}, whose traffic it is not made from", first.name));
+        out.notes.insert(format!("{policy} also selects {}{more}, whose traffic it is not made from", first.name));
     }
 }

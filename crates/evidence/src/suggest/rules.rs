@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use rbacd_policy::Name;
 use serde_json::{Value, json};
 
-use super::{Remarks, paths};
+use super::{Suggestion, paths};
 use crate::Call;
 
 /// The calls of one caller to one port, by method. TCP has none.
 type Calls<'a> = BTreeMap<Option<&'a str>, Vec<&'a Call>>;
 
-pub(super) fn admitting(policy: &Name, calls: &BTreeSet<&Call>, remarks: &mut Remarks) -> Vec<Value> {
+pub(super) fn admitting(policy: &Name, calls: &BTreeSet<&Call>, out: &mut Suggestion) -> Vec<Value> {
     let mut by_source = BTreeMap::<(&str, String, u16), Calls<'_>>::new();
     for call in calls {
         match source(call) {
@@ -23,15 +23,15 @@ pub(super) fn admitting(policy: &Name, calls: &BTreeSet<&Call>, remarks: &mut Re
                     .or_default()
                     .push(call);
             }
-            Err(what) => _ = remarks.omitted.insert(format!("{policy} leaves out {what}")),
+            Err(what) => _ = out.omitted.insert(format!("{policy} leaves out {what}")),
         }
     }
     // Callers that do just the same share a rule. Ports never do: one HTTP field would void a rule on TCP.
     let mut sources = BTreeMap::<(u16, &str, String), (Vec<Value>, Vec<String>)>::new();
     for ((field, value, port), calls) in by_source {
-        let operations = operations(policy, port, &calls, remarks);
+        let operations = operations(policy, port, &calls, out);
         if field == "ipBlocks" {
-            remarks.notes.insert(format!("{policy} names plaintext callers by their addresses, which may change"));
+            out.notes.insert(format!("{policy} names plaintext callers by their addresses, which may change"));
         }
         sources.entry((port, field, json!(operations).to_string())).or_insert((operations, Vec::new())).1.push(value);
     }
@@ -67,7 +67,7 @@ fn source(call: &Call) -> Result<(&'static str, String), Unnameable<'_>> {
     }
 }
 
-fn operations(policy: &Name, port: u16, calls: &Calls<'_>, remarks: &mut Remarks) -> Vec<Value> {
+fn operations(policy: &Name, port: u16, calls: &Calls<'_>, out: &mut Suggestion) -> Vec<Value> {
     let ports = [port.to_string()];
     if calls.contains_key(&None) {
         return vec![json!({"operation": {"ports": ports}})];
@@ -76,7 +76,7 @@ fn operations(policy: &Name, port: u16, calls: &Calls<'_>, remarks: &mut Remarks
     for (method, calls) in calls {
         let patterns = paths::patterns(calls);
         for wide in patterns.iter().filter(|pattern| paths::is_wide(pattern)) {
-            remarks.notes.insert(format!("{policy} admits {wide}, which is more than was seen"));
+            out.notes.insert(format!("{policy} admits {wide}, which is more than was seen"));
         }
         methods_of_paths.entry(patterns).or_default().extend(method);
     }

@@ -77,7 +77,7 @@ impl JwtRule {
         self.from_headers.is_empty() && self.from_params.is_empty() && self.from_cookies.is_empty()
     }
 
-    pub fn shares_locations_with(&self, other: &Self) -> bool {
+    pub(crate) fn shares_locations_with(&self, other: &Self) -> bool {
         (&self.from_headers, &self.from_params, &self.from_cookies)
             == (&other.from_headers, &other.from_params, &other.from_cookies)
     }

@@ -1,6 +1,6 @@
 //! What a condition can look at, and the values that each attribute takes.
 
-use std::{fmt, net::IpAddr};
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 
@@ -37,11 +37,15 @@ pub enum Attribute {
     },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, strum::Display)]
 pub enum Value {
+    #[strum(transparent)]
     Text(String),
+    #[strum(transparent)]
     Range(IpNet),
+    #[strum(transparent)]
     Port(u16),
+    #[strum(transparent)]
     Template(Template),
 }
 
@@ -50,17 +54,6 @@ impl Value {
         match self {
             Self::Text(text) => Some(text),
             _ => None,
-        }
-    }
-}
-
-impl fmt::Display for Value {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Text(text) => text.fmt(f),
-            Self::Range(range) => range.fmt(f),
-            Self::Port(port) => port.fmt(f),
-            Self::Template(template) => template.fmt(f),
         }
     }
 }

@@ -101,6 +101,14 @@ impl<'a> Evaluation<'a> {
         let last = self.stages.last()?;
         last.rule.as_ref().filter(|_| last.outcome != StageOutcome::Pass || last.kind == StageKind::Allow)
     }
+
+    /// The rule for which the authorizer is asked, if the decision is its own. Otherwise the deciding rule.
+    pub fn named_rule(&self) -> Option<&RuleRef<'a>> {
+        match self.decision {
+            Decision::External => self.stages.iter().find(|stage| stage.outcome == StageOutcome::Ask)?.rule.as_ref(),
+            _ => self.deciding_rule(),
+        }
+    }
 }
 
 pub fn evaluate<'a>(profile: &'a Profile, request: &'a Request, dry_run: DryRun) -> Evaluation<'a> {

@@ -37,7 +37,7 @@ impl PortSet {
         }
     }
 
-    pub fn intersect(&mut self, other: Self) {
+    pub(super) fn intersect(&mut self, other: Self) {
         self.all_but = !self.all_but;
         self.add(Self { all_but: !other.all_but, ..other });
         self.all_but = !self.all_but;
