@@ -1,9 +1,6 @@
 //! A namespace's security resources as they were written, and the writes that turn one set into another.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fmt,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use rbacd_policy::{Catalog, DRY_RUN, Kind, Labels, Meta};
@@ -153,17 +150,12 @@ pub enum Verb {
     Delete,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, derive_more::Display)]
+#[display("{verb} {kind} {name}")]
 pub struct Edit {
     pub verb: Verb,
     pub kind: ResourceKind,
     pub name: String,
-}
-
-impl fmt::Display for Edit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {} {}", self.verb, self.kind, self.name)
-    }
 }
 
 /// One write.

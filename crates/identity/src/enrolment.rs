@@ -14,7 +14,7 @@ use tonic::transport::{ClientTlsConfig, Endpoint};
 use crate::bundle::TrustBundle;
 use crate::proto::SignRequest;
 use crate::proto::certificate_service_client::CertificateServiceClient;
-use crate::revocation::{self, RevocationLists};
+use crate::revocation;
 use crate::x509::{self, Certificate};
 
 const TIMEOUT: Duration = Duration::from_secs(15);
@@ -37,7 +37,7 @@ impl Enrolment {
         let file = self.root_cert_file.with_file_name(revocation::FILE);
         let add_lists = || match fs::read(&file) {
             Err(error) if error.kind() == ErrorKind::NotFound => anyhow::Ok(bundle),
-            text => Ok(bundle.with_lists(RevocationLists::read(&text?)?)),
+            text => bundle.with_lists_pem(&text?),
         };
         add_lists().with_context(|| format!("cannot use the revocation lists in {}", file.display()))
     }

@@ -1,4 +1,3 @@
-use std::fmt;
 use std::str::FromStr;
 
 use anyhow::{Result, bail, ensure};
@@ -17,7 +16,8 @@ impl TrustDomains {
 }
 
 /// A workload's identity: `spiffe://TRUST_DOMAIN/ns/NAMESPACE/sa/SERVICE_ACCOUNT`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, derive_more::Display)]
+#[display("spiffe://{trust_domain}/ns/{namespace}/sa/{service_account}")]
 pub struct SpiffeId {
     trust_domain: String,
     namespace: String,
@@ -32,10 +32,6 @@ impl SpiffeId {
             namespace: checked("namespace", namespace)?,
             service_account: checked("service account", service_account)?,
         })
-    }
-
-    pub fn trust_domain(&self) -> &str {
-        &self.trust_domain
     }
 
     pub fn namespace(&self) -> &str {
@@ -66,12 +62,6 @@ impl FromStr for SpiffeId {
             }
             _ => bail!("{uri:?} is not of the form spiffe://TRUST_DOMAIN/ns/NAMESPACE/sa/SERVICE_ACCOUNT"),
         }
-    }
-}
-
-impl fmt::Display for SpiffeId {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "spiffe://{}/ns/{}/sa/{}", self.trust_domain, self.namespace, self.service_account)
     }
 }
 

@@ -1,7 +1,5 @@
 //! What a policy attaches to: a selector or targets.
 
-use std::fmt;
-
 use crate::{
     Code, Diagnostic, Labels, Node, Position, Workload,
     diagnostic::Diagnostics,
@@ -29,7 +27,8 @@ pub struct Attachment {
     pub position: Option<Position>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, derive_more::Display)]
+#[display("{kind} {name}")]
 pub struct Target {
     pub group: String,
     pub kind: String,
@@ -40,12 +39,6 @@ impl Target {
     /// Only gateways are proxies of ours; the other kinds need a waypoint.
     pub fn is_gateway(&self) -> bool {
         self.group == GATEWAY_API && self.kind == "Gateway"
-    }
-}
-
-impl fmt::Display for Target {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.kind, self.name)
     }
 }
 

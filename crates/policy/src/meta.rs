@@ -1,6 +1,6 @@
 //! Names and the metadata that all objects share.
 
-use std::{collections::BTreeMap, fmt, str::FromStr, sync::Arc};
+use std::{collections::BTreeMap, str::FromStr, sync::Arc};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -15,8 +15,9 @@ use crate::{
 pub type Labels = BTreeMap<String, String>;
 
 /// `namespace/name`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, derive_more::Display)]
 #[serde(into = "String", try_from = "String")]
+#[display("{namespace}/{name}")]
 pub struct Name {
     pub namespace: Arc<str>,
     pub name: Arc<str>,
@@ -41,12 +42,6 @@ impl Name {
             && is_label(&self.namespace)
             && self.name.len() <= 253
             && self.name.split('.').all(is_label)
-    }
-}
-
-impl fmt::Display for Name {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.namespace, self.name)
     }
 }
 

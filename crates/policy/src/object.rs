@@ -1,6 +1,6 @@
 //! Any document to the object that it describes.
 
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
 use crate::{
     Attachment, AuthorizationPolicy, Code, Diagnostic, Meta, Name, Node, PeerAuthentication, Position,
@@ -42,16 +42,11 @@ pub enum Kind {
     ServiceEntry,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, derive_more::Display)]
+#[display("{kind} {name}")]
 pub struct Key {
     pub kind: Kind,
     pub name: Name,
-}
-
-impl fmt::Display for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.kind, self.name)
-    }
 }
 
 #[derive(Clone, Debug)]

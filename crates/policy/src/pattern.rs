@@ -1,7 +1,5 @@
 //! The wildcard forms of policy values.
 
-use std::fmt;
-
 /// A policy string: at most one star counts, at either end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pattern<'a> {
@@ -55,7 +53,7 @@ impl<'a> Pattern<'a> {
 }
 
 /// A path with `{*}` or `{**}` segments. Envoy aborts on a malformed one, so only `parse` can make this.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, derive_more::Display)]
 pub struct Template(String);
 
 const ONE_SEGMENT: &str = "{*}";
@@ -119,11 +117,5 @@ impl Template {
         pairwise(&wanted[..any], &given[..any])
             && given[any..tail].iter().all(|segment| operator_accepts(segment))
             && pairwise(&wanted[any + 1..], &given[tail..])
-    }
-}
-
-impl fmt::Display for Template {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
     }
 }

@@ -37,15 +37,11 @@ pub enum Attribute {
     },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, strum::Display)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, derive_more::Display)]
 pub enum Value {
-    #[strum(transparent)]
     Text(String),
-    #[strum(transparent)]
     Range(IpNet),
-    #[strum(transparent)]
     Port(u16),
-    #[strum(transparent)]
     Template(Template),
 }
 

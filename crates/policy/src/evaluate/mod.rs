@@ -136,6 +136,7 @@ struct Run<'a> {
     stages: Vec<Stage<'a>>,
 }
 
+const PASS: StageOutcome = StageOutcome::Pass;
 const DENY: StageOutcome = StageOutcome::Refuse(Decision::Deny);
 
 impl<'a> Run<'a> {
@@ -146,18 +147,8 @@ impl<'a> Run<'a> {
         }
         self.custom()?;
         self.token()?;
-        self.rules(
-            Action::Audit,
-            StageKind::Audit,
-            (StageOutcome::Pass, "is marked for audit"),
-            (StageOutcome::Pass, "is not marked"),
-        )?;
-        self.rules(
-            Action::Deny,
-            StageKind::Deny,
-            (DENY, "matches a DENY rule"),
-            (StageOutcome::Pass, "matches no DENY rule"),
-        )?;
+        self.rules(Action::Audit, StageKind::Audit, (PASS, "is marked for audit"), (PASS, "is not marked"))?;
+        self.rules(Action::Deny, StageKind::Deny, (DENY, "matches a DENY rule"), (PASS, "matches no DENY rule"))?;
         self.disguise()?;
         self.allow()
     }
@@ -171,7 +162,7 @@ impl<'a> Run<'a> {
     }
 
     fn allow(&mut self) -> Result<(), Decision> {
-        let hit = (StageOutcome::Pass, "matches an ALLOW rule");
+        let hit = (PASS, "matches an ALLOW rule");
         self.rules(Action::Allow, StageKind::Allow, hit, (DENY, "matches no ALLOW rule"))?;
         let Some(peer) = self.matcher.as_from_peer() else { return Ok(()) };
         let (as_claimed, passed) = (std::mem::replace(&mut self.matcher, peer), self.stages.len());
@@ -205,10 +196,10 @@ impl<'a> Run<'a> {
         };
         let (outcome, what) = match (self.request.principal.as_deref(), mode) {
             (None, MtlsMode::Strict) => (DENY, "plaintext is refused"),
-            (None, _) => (StageOutcome::Pass, "plaintext is accepted, with no identity"),
+            (None, _) => (PASS, "plaintext is accepted, with no identity"),
             (Some(_), MtlsMode::Disable) => (DENY, "no mTLS handshake can succeed"),
             (Some(peer), _) if !is_trusted(peer) => (DENY, "the handshake refuses the caller's trust domain"),
-            (Some(_), _) => (StageOutcome::Pass, "mTLS is accepted"),
+            (Some(_), _) => (PASS, "mTLS is accepted"),
         };
         self.record(StageKind::Connection, outcome, None, format!("the port is {mode}: {what}"))
     }
@@ -228,7 +219,7 @@ impl<'a> Run<'a> {
                     && self.profile.ports_looking_at(Attribute::is_path, self.dry_run).contains(self.request.port);
                 let (outcome, detail) = match is_refused {
                     true => (DENY, "the path hides a dot segment, on a port where rules look at paths".to_owned()),
-                    false => (StageOutcome::Pass, format!("policies see the path {path}")),
+                    false => (PASS, format!("policies see the path {path}")),
                 };
                 self.matcher.http = Some(seen);
                 self.record(StageKind::Http, outcome, None, detail)
@@ -253,12 +244,12 @@ impl<'a> Run<'a> {
             (Ok(authorizer), _)
                 if self.transport == Transport::Tcp && authorizer.protocol != AuthorizerProtocol::Grpc =>
             {
-                (StageOutcome::Pass, None, "an HTTP authorizer is not asked about TCP".to_owned())
+                (PASS, None, "an HTTP authorizer is not asked about TCP".to_owned())
             }
             (Ok(authorizer), Some(rule)) => {
                 (StageOutcome::Ask, Some(rule), format!("{}:{} is asked", authorizer.host, authorizer.port))
             }
-            _ => (StageOutcome::Pass, None, "the request matches no CUSTOM rule".to_owned()),
+            _ => (PASS, None, "the request matches no CUSTOM rule".to_owned()),
         };
         self.record(StageKind::Custom, outcome, rule, detail)
     }
@@ -274,19 +265,16 @@ impl<'a> Run<'a> {
             );
         }
         let claims = self.request.http.as_ref().and_then(|http| http.claims.as_ref());
-        let (outcome, detail) = match (!self.profile.token_rules.is_empty())
-            .then(|| token::check(self.profile, seen, claims))
-        {
-            None if claims.is_none() => return Ok(()),
-            None => (StageOutcome::Pass, "no RequestAuthentication applies, so the token gives no claims".to_owned()),
-            Some(TokenCheck::Verified(issuer)) => (StageOutcome::Pass, format!("the token of {issuer:?} is accepted")),
-            Some(TokenCheck::Absent) => {
-                (StageOutcome::Pass, "no JWT rule finds a token, so there are no claims".to_owned())
-            }
-            Some(TokenCheck::Preflight) => (StageOutcome::Pass, "the token of a CORS preflight is not read".to_owned()),
-            Some(TokenCheck::WrongAudience) => (DENY, "the token's audience is not among the rule's".to_owned()),
-            Some(TokenCheck::Refused(reason)) => (StageOutcome::Refuse(Decision::Unauthenticated), reason),
-        };
+        let (outcome, detail) =
+            match (!self.profile.token_rules.is_empty()).then(|| token::check(self.profile, seen, claims)) {
+                None if claims.is_none() => return Ok(()),
+                None => (PASS, "no RequestAuthentication applies, so the token gives no claims".to_owned()),
+                Some(TokenCheck::Verified(issuer)) => (PASS, format!("the token of {issuer:?} is accepted")),
+                Some(TokenCheck::Absent) => (PASS, "no JWT rule finds a token, so there are no claims".to_owned()),
+                Some(TokenCheck::Preflight) => (PASS, "the token of a CORS preflight is not read".to_owned()),
+                Some(TokenCheck::WrongAudience) => (DENY, "the token's audience is not among the rule's".to_owned()),
+                Some(TokenCheck::Refused(reason)) => (StageOutcome::Refuse(Decision::Unauthenticated), reason),
+            };
         self.record(StageKind::Token, outcome, None, detail)
     }
 

@@ -22,7 +22,7 @@ use self::admin::Admin;
 use self::envoy::Envoy;
 pub use self::envoy::{Launch, drain_seconds};
 use self::rejection::RejectionWatch;
-use self::status::Readiness;
+use self::status::{Phase, Readiness};
 
 const BOOTSTRAP_FILE: &str = "bootstrap.json";
 /// Looking at the clock, rather than sleeping until renewal, is right after a VM was suspended too.
@@ -88,11 +88,11 @@ async fn supervise(
     admin.check_vacant().await?;
     let bootstrap = work_dir.write(BOOTSTRAP_FILE, &launch.bootstrap)?;
     let mut envoy = Envoy::start(launch.command, &bootstrap, &launch.extra_args)?;
-    readiness.envoy_started();
+    readiness.advance(Phase::Configuring);
     if let Some(status) = stop.run_until_cancelled(envoy.ended()).await {
         bail!("Envoy ended by itself ({})", status?);
     }
-    readiness.stopping();
+    readiness.advance(Phase::Stopping);
     envoy.drain_and_stop(admin).await
 }
 

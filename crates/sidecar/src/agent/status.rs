@@ -20,7 +20,7 @@ const PROOFS_OF_CONFIGURATION: &str = concat!(
 );
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Phase {
+pub enum Phase {
     Enrolling,
     Configuring,
     /// From here on Envoy keeps its last good configuration, whatever it rejects.
@@ -62,15 +62,7 @@ impl Readiness {
         Self { admin, phase: watch::Sender::new(Phase::Enrolling) }
     }
 
-    pub fn envoy_started(&self) {
-        self.advance(Phase::Configuring);
-    }
-
-    pub fn stopping(&self) {
-        self.advance(Phase::Stopping);
-    }
-
-    fn advance(&self, phase: Phase) {
+    pub fn advance(&self, phase: Phase) {
         self.phase.send_modify(|current| *current = phase.max(*current));
     }
 

@@ -1,9 +1,6 @@
 //! All requests, told apart just as finely as some formulas need.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    ops::{Deref, DerefMut},
-};
+use std::collections::{BTreeMap, HashMap};
 
 use rbacd_policy::{PathNormalization, Request};
 
@@ -24,7 +21,10 @@ const MAX_VARIABLES: usize = 4_000;
 /// How many points may fail to be real before the search for an example ends.
 const MAX_TRIES: usize = 48;
 
+#[derive(derive_more::Deref, derive_more::DerefMut)]
 pub struct Space {
+    #[deref]
+    #[deref_mut]
     diagrams: Diagrams,
     normalization: PathNormalization,
     dimensions: BTreeMap<Field, Dimension>,
@@ -49,20 +49,6 @@ enum Flag {
     /// An unusual identity passes this test. Such an identity can be in any number of namespaces at once, so its
     /// classes are too many to list, and combinations are checked only when an example needs them.
     UnusualPasses(usize),
-}
-
-impl Deref for Space {
-    type Target = Diagrams;
-
-    fn deref(&self) -> &Diagrams {
-        &self.diagrams
-    }
-}
-
-impl DerefMut for Space {
-    fn deref_mut(&mut self) -> &mut Diagrams {
-        &mut self.diagrams
-    }
 }
 
 impl Space {
