@@ -1,6 +1,6 @@
 //! What proxies have reported.
 
-use rbacd_evidence::{Coverage, Decided, Outcome};
+use rbacd_evidence::{CallOutcome, Coverage, Decided};
 use rbacd_policy::Name;
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +13,7 @@ pub const MAX_DECISIONS: usize = 10_000;
 pub struct DecisionFilter {
     pub namespace: Option<String>,
     pub workload: Option<Name>,
-    pub outcome: Option<Outcome>,
+    pub outcome: Option<CallOutcome>,
     pub since_seconds: Option<u32>,
     pub limit: Option<usize>,
     /// The `cursor` of an earlier answer.

@@ -8,12 +8,13 @@ use std::{
 
 use ipnet::IpNet;
 use rbacd_index::Revocations;
-use rbacd_policy::{AuthorizerProtocol, MeshConfig, MtlsMode, Profile, Protocol, Shared};
+use rbacd_policy::{
+    AuthorizerProtocol, MeshConfig, MtlsMode, Profile, Protocol, Shared,
+    well_known::{INBOUND_PORT, OUTBOUND_PORT},
+};
 
 use crate::{NodeDescription, Ports, Role, cluster::HttpVersion, rules::may_ask_about_tcp};
 
-pub const INBOUND_PORT: u16 = 15006;
-pub const OUTBOUND_PORT: u16 = 15001;
 /// Passing a connection on to one of the sidecar's own ports would loop.
 pub const RESERVED_PORTS: [u16; 2] = [OUTBOUND_PORT, INBOUND_PORT];
 

@@ -1,14 +1,13 @@
 //! One request or connection, as a proxy reports it.
 
 use std::{
-    fmt,
     hash::{DefaultHasher, Hash, Hasher},
     net::IpAddr,
-    str::FromStr,
 };
 
-use rbacd_policy::{Action, Profile};
+use rbacd_policy::Profile;
 use serde::{Deserialize, Serialize};
+use strum::VariantNames;
 
 const MAX_PATH: usize = 256;
 
@@ -89,15 +88,29 @@ impl PolicySet {
     pub fn of(profile: &Profile) -> Self {
         let mut hasher = DefaultHasher::new();
         profile.resources().for_each(|(_, meta)| (&meta.name, &meta.digest).hash(&mut hasher));
-        let denies_by_default = profile.policies.iter().any(|policy| policy.action == Action::Allow && !policy.dry_run);
-        Self { fingerprint: hasher.finish(), denies_by_default }
+        Self { fingerprint: hasher.finish(), denies_by_default: profile.denies_by_default() }
     }
 }
 
 /// The "would" outcomes suppose that all dry-run policies are enforced together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    VariantNames,
+)]
 #[serde(rename_all = "kebab-case")]
-pub enum Outcome {
+#[strum(serialize_all = "kebab-case", parse_err_ty = UnknownOutcome, parse_err_fn = unknown_outcome)]
+pub enum CallOutcome {
     Denied,
     Unauthenticated,
     WouldDeny,
@@ -107,56 +120,35 @@ pub enum Outcome {
     Allowed,
 }
 
-impl Outcome {
-    const ALL: [Self; 6] =
-        [Self::Denied, Self::Unauthenticated, Self::WouldDeny, Self::WouldAllow, Self::Audited, Self::Allowed];
+#[derive(Debug, thiserror::Error)]
+#[error("write one of {}", CallOutcome::VARIANTS.join(", "))]
+pub struct UnknownOutcome;
 
-    fn word(self) -> &'static str {
-        match self {
-            Self::Denied => "denied",
-            Self::Unauthenticated => "unauthenticated",
-            Self::WouldDeny => "would-deny",
-            Self::WouldAllow => "would-allow",
-            Self::Audited => "audited",
-            Self::Allowed => "allowed",
-        }
-    }
-}
-
-impl fmt::Display for Outcome {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.word())
-    }
-}
-
-impl FromStr for Outcome {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let found = Self::ALL.into_iter().find(|outcome| outcome.word() == text);
-        found.ok_or_else(|| format!("write one of {}", Self::ALL.map(Self::word).join(", ")))
-    }
+fn unknown_outcome(_: &str) -> UnknownOutcome {
+    UnknownOutcome
 }
 
 impl Sighting {
     /// With the rule behind it, if there is one.
-    pub(crate) fn outcome(&self) -> (Outcome, Option<&String>) {
+    pub(crate) fn outcome(&self) -> (CallOutcome, Option<&String>) {
         match (&self.verdict, &self.dry_run_deny, &self.dry_run_allow) {
-            (Verdict::Unauthenticated, ..) => (Outcome::Unauthenticated, None),
-            (Verdict::RefusedBy(rule), ..) => (Outcome::Denied, Some(rule)),
-            (Verdict::NoAllowRule, None, DryRunAllow::Matched(rule)) => (Outcome::WouldAllow, Some(rule)),
-            (Verdict::NoAllowRule, ..) => (Outcome::Denied, None),
-            (Verdict::Passed, Some(rule), _) => (Outcome::WouldDeny, Some(rule)),
+            (Verdict::Unauthenticated, ..) => (CallOutcome::Unauthenticated, None),
+            (Verdict::RefusedBy(rule), ..) => (CallOutcome::Denied, Some(rule)),
+            (Verdict::NoAllowRule, None, DryRunAllow::Matched(rule)) => (CallOutcome::WouldAllow, Some(rule)),
+            (Verdict::NoAllowRule, ..) => (CallOutcome::Denied, None),
+            (Verdict::Passed, Some(rule), _) => (CallOutcome::WouldDeny, Some(rule)),
             // Beside an enforced ALLOW that let it pass, a dry-run ALLOW that misses changes nothing.
-            (Verdict::Passed, None, DryRunAllow::Missed) if !self.under.denies_by_default => (Outcome::WouldDeny, None),
-            (Verdict::Passed, ..) if self.audit_rule.is_some() => (Outcome::Audited, self.audit_rule.as_ref()),
-            (Verdict::Passed, None, DryRunAllow::Matched(rule)) => (Outcome::Allowed, Some(rule)),
-            (Verdict::Passed, ..) => (Outcome::Allowed, None),
+            (Verdict::Passed, None, DryRunAllow::Missed) if !self.under.denies_by_default => {
+                (CallOutcome::WouldDeny, None)
+            }
+            (Verdict::Passed, ..) if self.audit_rule.is_some() => (CallOutcome::Audited, self.audit_rule.as_ref()),
+            (Verdict::Passed, None, DryRunAllow::Matched(rule)) => (CallOutcome::Allowed, Some(rule)),
+            (Verdict::Passed, ..) => (CallOutcome::Allowed, None),
         }
     }
 
     /// A request that is marked for audit counts as audited whatever else became of it.
-    pub(crate) fn has_outcome(&self, wanted: Outcome) -> bool {
-        self.outcome().0 == wanted || (wanted == Outcome::Audited && self.audit_rule.is_some())
+    pub(crate) fn has_outcome(&self, wanted: CallOutcome) -> bool {
+        self.outcome().0 == wanted || (wanted == CallOutcome::Audited && self.audit_rule.is_some())
     }
 }

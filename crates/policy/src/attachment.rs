@@ -1,10 +1,8 @@
 //! What a policy attaches to: a selector or targets.
 
-use std::fmt;
-
 use crate::{
-    Diagnostic, Labels, Node, Position, Workload,
-    diagnostic::Report,
+    Code, Diagnostic, Labels, Node, Position, Workload,
+    diagnostic::Diagnostics,
     document::Shape::{self, Closed, Map, Text},
 };
 
@@ -29,7 +27,8 @@ pub struct Attachment {
     pub position: Option<Position>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, derive_more::Display)]
+#[display("{kind} {name}")]
 pub struct Target {
     pub group: String,
     pub kind: String,
@@ -43,24 +42,18 @@ impl Target {
     }
 }
 
-impl fmt::Display for Target {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.kind, self.name)
-    }
-}
-
 impl Attachment {
     /// For a policy in `namespace`, which is the workload's own or the root namespace.
     pub fn selects(&self, namespace: &str, workload: &Workload) -> bool {
         if self.targets.is_empty() {
-            return self.selector.iter().all(|(key, value)| workload.labels.get(key) == Some(value));
+            return workload.has_labels(&self.selector);
         }
         namespace == &*workload.name.namespace
             && self.targets.iter().any(|target| target.is_gateway() && workload.gateway() == Some(&target.name))
     }
 
     /// Also tells whether the attachment was understood. With any error, it selects all that may have been meant.
-    pub(crate) fn read(spec: &Node, report: &mut Report) -> (Self, bool) {
+    pub(crate) fn read(spec: &Node, report: &mut Diagnostics) -> (Self, bool) {
         let first_finding = report.0.len();
         let target_nodes: Vec<&Node> = match spec.get("targetRefs").items() {
             [] => spec.entry("targetRef").map(|entry| &entry.value).into_iter().collect(),
@@ -73,11 +66,11 @@ impl Attachment {
         let position = given.first().map_or(spec.position, |key| spec.position_of(key));
         if given.len() > 1 {
             let message = format!("only one of {} may be set", given.join(" and "));
-            report.error(position, "ambiguous-attachment", message, "keep one of them");
+            report.error(position, Code::AmbiguousAttachment, message, "keep one of them");
         }
         if target_nodes.len() > MAX_TARGETS {
             let message = format!("there are more than {MAX_TARGETS} targetRefs");
-            report.error(position, "limit-exceeded", message, "split the policy");
+            report.error(position, Code::LimitExceeded, message, "split the policy");
         }
         let selector = read_selector(spec, report);
         let targets =
@@ -92,7 +85,7 @@ impl Attachment {
 }
 
 /// `None` if the selector is unreadable.
-pub(crate) fn read_selector(spec: &Node, report: &mut Report) -> Option<Labels> {
+pub(crate) fn read_selector(spec: &Node, report: &mut Diagnostics) -> Option<Labels> {
     let selector = spec.get("selector");
     let labels = selector.get("matchLabels");
     if !selector.is_sound() {
@@ -100,7 +93,12 @@ pub(crate) fn read_selector(spec: &Node, report: &mut Report) -> Option<Labels> 
     }
     if !selector.is_null() && labels.entries().is_empty() {
         let message = "the selector has no labels, so it selects every workload in reach";
-        report.warn(spec.position_of("selector"), "empty-selector", message, "add matchLabels, or remove the selector");
+        report.warn(
+            spec.position_of("selector"),
+            Code::EmptySelector,
+            message,
+            "add matchLabels, or remove the selector",
+        );
     }
     let mut sound = true;
     for entry in labels.entries() {
@@ -109,7 +107,7 @@ pub(crate) fn read_selector(spec: &Node, report: &mut Report) -> Option<Labels> 
             let message = format!("the selector label {:?}: {value:?} has an empty key or a star", entry.key);
             report.error(
                 entry.position,
-                "invalid-selector",
+                Code::InvalidSelector,
                 message,
                 "selectors compare labels exactly; write the label in full",
             );
@@ -119,10 +117,10 @@ pub(crate) fn read_selector(spec: &Node, report: &mut Report) -> Option<Labels> 
     sound.then(|| labels.string_map())
 }
 
-fn read_target(node: &Node, report: &mut Report) -> Target {
+fn read_target(node: &Node, report: &mut Diagnostics) -> Target {
     let target =
         Target { group: node.get("group").string(), kind: node.get("kind").string(), name: node.get("name").string() };
-    let mut refuse = |message: String, remedy: &str| report.error(node.position, "invalid-target", message, remedy);
+    let mut refuse = |message: String, remedy: &str| report.error(node.position, Code::InvalidTarget, message, remedy);
     if target.name.is_empty() {
         refuse("the target has no name".to_owned(), "add `name`");
     }

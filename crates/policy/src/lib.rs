@@ -12,7 +12,7 @@ mod attachment;
 mod authentication;
 mod authorization;
 mod catalog;
-mod crd;
+mod code;
 mod diagnostic;
 mod document;
 mod evaluate;
@@ -26,34 +26,42 @@ mod pattern;
 mod profile;
 mod profile_size;
 mod provider;
+mod provider_lookup;
+mod proxy_config;
 mod service;
 mod service_entry;
 mod shared;
 mod stream;
+#[cfg(test)]
+mod tests;
+pub mod well_known;
 mod workload;
 
 pub use attachment::{Attachment, Target};
 pub use authentication::{
-    JwtRule, KeySource, Keys, MtlsMode, PeerAuthentication, RequestAuthentication, TokenHeader, check_key_set,
+    JwtRule, KeySetError, KeySource, Keys, MtlsMode, PeerAuthentication, RequestAuthentication, TokenHeader,
+    check_key_set,
 };
 pub use authorization::{Action, Attribute, AuthorizationPolicy, Condition, DryRun, Rule, Value, covers};
 pub use catalog::{Catalog, Change, MAX_KEY_SOURCES_PER_NAMESPACE, Reach};
-pub use crd::custom_resource_definitions;
+pub use code::Code;
 pub use diagnostic::{Diagnostic, Position, Severity, nearest};
 pub use document::{Node, parse_documents};
 pub use evaluate::{
-    Decision, Evaluation, HttpRequest, Matcher, Outcome, Request, RuleRef, Stage, StageKind, evaluate,
+    Decision, Evaluation, HttpRequest, Matcher, Request, RuleRef, Stage, StageKind, StageOutcome, evaluate,
     is_joined_header, normalize_path,
 };
 pub use excess::Excess;
 pub use hardening::{HostSpelling, PathPart, PortSet, Verdicts, has_hidden_dot_segment, path_spellings};
 pub use limits::MAX_COMPILED_BYTES;
 pub use mesh::{MeshConfig, PathNormalization};
-pub use meta::{DRY_RUN, Labels, Meta, Name};
+pub use meta::{DRY_RUN, Labels, Meta, Name, NameError};
 pub use object::{Key, Kind, Object, Reading, read_document};
 pub use pattern::{Pattern, Template};
 pub use profile::{Profile, TokenRule, Transport};
-pub use provider::{Authorizer, AuthorizerProtocol, HttpAuthorizer, Provider, RequestBody};
+pub use provider::{
+    Authorizer, AuthorizerError, AuthorizerProtocol, HttpAuthorizer, Provider, ProviderFault, RequestBody,
+};
 pub use service::{Protocol, Service, ServicePort, TargetPort};
 pub use service_entry::{EntryEndpoint, ServiceEntry};
 pub use shared::Shared;

@@ -7,14 +7,15 @@ use std::{sync::Arc, time::Duration};
 use heck::ToSnakeCase;
 
 use crate::{
-    Attribute, Condition, Diagnostic, Name, Node, Pattern, Provider, Value,
-    diagnostic::Report,
+    Attribute, Code, Condition, Diagnostic, Name, Node, Pattern, Provider, Value,
+    diagnostic::Diagnostics,
     document::{
-        Shape::{self, Integer, List, OneOf, Open, Text},
-        conform,
+        Shape::{self, List, OneOf, Open, Text},
+        conform, read_duration,
     },
     nearest,
     provider::PROVIDER,
+    proxy_config::{PROXY_CONFIG, trusted_proxies},
 };
 
 const FIELDS: &[(&str, Shape)] = &[
@@ -36,11 +37,11 @@ const FIELDS: &[(&str, Shape)] = &[
 ];
 /// With the default in place of one of these, a DENY can stop matching. So a misspelling is an error.
 const OPENING_FIELDS: [&str; 4] = ["rootNamespace", "trustDomain", "trustDomainAliases", "pathNormalization"];
-const PROXY_CONFIG: Shape = Open(&[("gatewayTopology", Open(&[("numTrustedProxies", Integer)]))]);
 const DEFAULT_TRUST_DOMAIN: &str = "cluster.local";
 const MAX_TRUST_DOMAIN_BYTES: usize = 255;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::EnumString)]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
 pub enum PathNormalization {
     None,
     #[default]
@@ -84,12 +85,12 @@ impl Default for MeshConfig {
 impl MeshConfig {
     /// Reads a MeshConfig, bare or inside its ConfigMap, Helm values or an IstioOperator. `None` if it has an error.
     pub fn parse(text: &str, file: Option<Arc<str>>) -> (Option<Self>, Vec<Diagnostic>) {
-        let mut report = Report::default();
+        let mut report = Diagnostics::default();
         let (config, clean) = report.clean(|report| Self::read(&wrapper::unwrap(text, report)?, report));
         (config.filter(|_| clean), report.0.into_iter().map(|found| found.in_file(file.clone())).collect())
     }
 
-    fn read(raw: &Node, report: &mut Report) -> Option<Self> {
+    fn read(raw: &Node, report: &mut Diagnostics) -> Option<Self> {
         let node = conform(raw, &Open(FIELDS), "", report);
         for entry in raw.entries().iter() {
             if let Some(name) = nearest(&entry.key.replace('_', ""), FIELDS.iter().map(|(name, _)| *name))
@@ -99,9 +100,9 @@ impl MeshConfig {
             {
                 let remedy = format!("did you mean `{name}`?");
                 if OPENING_FIELDS.contains(&name) {
-                    report.error(entry.position, "unknown-field", format!("unknown field `{}`", entry.key), remedy);
+                    report.error(entry.position, Code::UnknownField, format!("unknown field `{}`", entry.key), remedy);
                 } else {
-                    report.warn(entry.position, "ignored-mesh-field", format!("`{}` is ignored", entry.key), remedy);
+                    report.warn(entry.position, Code::IgnoredMeshField, format!("`{}` is ignored", entry.key), remedy);
                 }
             }
         }
@@ -112,7 +113,7 @@ impl MeshConfig {
         let Some(protocol_detection_timeout) = timeout.text().map_or(Some(Duration::ZERO), read_duration) else {
             report.error(
                 timeout.position,
-                "wrong-type",
+                Code::WrongType,
                 "protocolDetectionTimeout is not a duration",
                 "write it like 5s",
             );
@@ -124,12 +125,7 @@ impl MeshConfig {
             trust_domain: text_or("trustDomain", defaults.trust_domain),
             trust_domain_aliases: node.get("trustDomainAliases").strings(),
             federated_trust_domains: federated.flat_map(|entry| entry.get("trustDomains").strings()).collect(),
-            path_normalization: match node.get("pathNormalization").get("normalization").text() {
-                Some("NONE") => PathNormalization::None,
-                Some("MERGE_SLASHES") => PathNormalization::MergeSlashes,
-                Some("DECODE_AND_MERGE_SLASHES") => PathNormalization::DecodeAndMergeSlashes,
-                _ => PathNormalization::Base,
-            },
+            path_normalization: node.get("pathNormalization").get("normalization").parsed().unwrap_or_default(),
             protocol_detection_timeout,
             access_log_file: node.get("accessLogFile").string(),
             gateway_trusted_hops: trusted_proxies(node.get("defaultConfig"), report).unwrap_or_default(),
@@ -192,17 +188,22 @@ impl MeshConfig {
 }
 
 /// A root namespace that cannot exist holds no policy, and no DENY matches a trust domain that no peer can have.
-fn check_names(config: &Node, report: &mut Report) {
+fn check_names(config: &Node, report: &mut Diagnostics) {
     let root = config.get("rootNamespace");
     if let Some(name) = root.text().filter(|name| !Name::new(name, "x").is_legal()) {
         let message = format!("rootNamespace {name:?} is not the name of a namespace");
-        report.error(root.position, "invalid-name", message, "use at most 63 lower-case letters, digits and hyphens");
+        report.error(
+            root.position,
+            Code::InvalidName,
+            message,
+            "use at most 63 lower-case letters, digits and hyphens",
+        );
     }
     let federated = config.get("caCertificates").items().iter().flat_map(|entry| entry.get("trustDomains").items());
     for node in config.get("trustDomainAliases").items().iter().chain([config.get("trustDomain")]).chain(federated) {
         if let Some(domain) = node.text().filter(|domain| !is_trust_domain(domain)) {
             let remedy = "write a name like example.org, without spiffe://, a path or a star";
-            report.error(node.position, "invalid-trust-domain", format!("{domain:?} is not a trust domain"), remedy);
+            report.error(node.position, Code::InvalidTrustDomain, format!("{domain:?} is not a trust domain"), remedy);
         }
     }
 }
@@ -211,24 +212,4 @@ fn is_trust_domain(domain: &str) -> bool {
     let is_legal = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_';
     let is_label = |label: &str| label.bytes().all(is_legal) && !label.is_empty() && label.trim_matches('-') == label;
     domain.len() <= MAX_TRUST_DOMAIN_BYTES && domain.split('.').all(is_label)
-}
-
-/// The `numTrustedProxies` in the text of a ProxyConfig.
-pub(crate) fn parse_trusted_proxies(text: &str, report: &mut Report) -> Option<u32> {
-    let config = wrapper::only_document(text, report)?;
-    trusted_proxies(&conform(&config, &PROXY_CONFIG, "", report), report)
-}
-
-fn trusted_proxies(proxy_config: &Node, report: &mut Report) -> Option<u32> {
-    let hops = proxy_config.get("gatewayTopology").get("numTrustedProxies");
-    if hops.integer::<i64>().is_some() && hops.integer::<u32>().is_none() {
-        let remedy = "write the number of proxies in front, like 1";
-        report.error(hops.position, "invalid-trusted-hops", "numTrustedProxies is negative or too large", remedy);
-    }
-    hops.integer()
-}
-
-/// Both protobuf's `0.5s` and Go's `1m30s`.
-pub(crate) fn read_duration(text: &str) -> Option<Duration> {
-    humantime::parse_duration(text).ok().filter(|duration| duration.as_secs() <= u64::from(u32::MAX))
 }

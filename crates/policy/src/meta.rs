@@ -1,21 +1,23 @@
 //! Names and the metadata that all objects share.
 
-use std::{collections::BTreeMap, fmt, str::FromStr, sync::Arc};
+use std::{collections::BTreeMap, str::FromStr, sync::Arc};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Diagnostic, Node, Position,
-    diagnostic::Report,
+    Code, Diagnostic, Node, Position,
+    diagnostic::Diagnostics,
     document::Shape::{self, Any, Closed, Map, Text},
+    well_known::REVISION,
 };
 
 pub type Labels = BTreeMap<String, String>;
 
 /// `namespace/name`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, derive_more::Display)]
 #[serde(into = "String", try_from = "String")]
+#[display("{namespace}/{name}")]
 pub struct Name {
     pub namespace: Arc<str>,
     pub name: Arc<str>,
@@ -43,25 +45,23 @@ impl Name {
     }
 }
 
-impl fmt::Display for Name {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.namespace, self.name)
-    }
-}
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("{0:?} is not NAMESPACE/NAME, such as shop/orders")]
+pub struct NameError(String);
 
 impl FromStr for Name {
-    type Err = String;
+    type Err = NameError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, NameError> {
         let name = text.split_once('/').map(|(namespace, name)| Self::new(namespace, name));
-        name.filter(Self::is_legal).ok_or_else(|| format!("{text:?} is not NAMESPACE/NAME, such as shop/orders"))
+        name.filter(Self::is_legal).ok_or_else(|| NameError(text.to_owned()))
     }
 }
 
 impl TryFrom<String> for Name {
-    type Error = String;
+    type Error = NameError;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, NameError> {
         text.parse()
     }
 }
@@ -114,12 +114,12 @@ pub(crate) const METADATA: Shape = Closed(&[
 ]);
 
 impl Meta {
-    pub(crate) fn read(document: &Node, written_spec: &Node, file: Option<Arc<str>>, report: &mut Report) -> Self {
+    pub(crate) fn read(document: &Node, written_spec: &Node, file: Option<Arc<str>>, report: &mut Diagnostics) -> Self {
         let metadata = document.get("metadata");
         for reserved in RESERVED_ANNOTATIONS {
             if let Some(entry) = metadata.get("annotations").entry(reserved) {
                 let message = format!("the annotation {reserved} is reserved for Istio's internal use");
-                report.error(entry.position, "reserved-annotation", message, "remove it");
+                report.error(entry.position, Code::ReservedAnnotation, message, "remove it");
             }
         }
         let mut annotations = metadata.get("annotations").string_map();
@@ -131,7 +131,7 @@ impl Meta {
             spec: written_spec.to_json().to_string().into(),
             name: Name::read(metadata),
             generation: metadata.get("generation").integer(),
-            created: metadata.get("creationTimestamp").text().and_then(|text| text.parse().ok()),
+            created: metadata.get("creationTimestamp").parsed(),
             labels: metadata.get("labels").string_map(),
             annotations,
             file,
@@ -146,7 +146,7 @@ impl Meta {
 
     /// Whether a control plane of `revision` reads this resource. The empty revision reads all.
     pub fn is_seen_by(&self, revision: &str) -> bool {
-        revision.is_empty() || self.labels.get("istio.io/rev").is_none_or(|label| label == revision)
+        revision.is_empty() || self.labels.get(REVISION).is_none_or(|label| label == revision)
     }
 
     /// Sorts oldest first, as Istio does to break ties. What has not been created yet is newest.
@@ -156,9 +156,9 @@ impl Meta {
 }
 
 /// Reports a dry-run annotation on something that has no dry run.
-pub(crate) fn refuse_dry_run(document: &Node, what: &str, report: &mut Report) {
+pub(crate) fn refuse_dry_run(document: &Node, what: &str, report: &mut Diagnostics) {
     if let Some(entry) = document.get("metadata").get("annotations").entry(DRY_RUN) {
         let remedy = "remove the annotation; only ALLOW and DENY policies have a dry run";
-        report.error(entry.position, "dry-run-unsupported", format!("{what} cannot carry {DRY_RUN}"), remedy);
+        report.error(entry.position, Code::DryRunUnsupported, format!("{what} cannot carry {DRY_RUN}"), remedy);
     }
 }

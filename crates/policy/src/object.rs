@@ -1,11 +1,11 @@
 //! Any document to the object that it describes.
 
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
 use crate::{
-    Attachment, AuthorizationPolicy, Diagnostic, Meta, Name, Node, PeerAuthentication, Position, RequestAuthentication,
-    Service, ServiceEntry, Shared, Workload, WorkloadKind, authentication, authorization,
-    diagnostic::Report,
+    Attachment, AuthorizationPolicy, Code, Diagnostic, Meta, Name, Node, PeerAuthentication, Position,
+    RequestAuthentication, Service, ServiceEntry, Shared, Workload, WorkloadKind, authentication, authorization,
+    diagnostic::Diagnostics,
     document::{
         Shape::{self, Any, Closed},
         conform,
@@ -31,41 +31,22 @@ const AUTHORIZATION: Shape = resource_shape!(authorization::SPEC);
 const PEER_AUTHENTICATION: Shape = resource_shape!(authentication::peer::SPEC);
 const REQUEST_AUTHENTICATION: Shape = resource_shape!(authentication::request::SPEC);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, strum::Display)]
 pub enum Kind {
     AuthorizationPolicy,
     PeerAuthentication,
     RequestAuthentication,
+    #[strum(transparent)]
     Workload(WorkloadKind),
     Service,
     ServiceEntry,
 }
 
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::AuthorizationPolicy => "AuthorizationPolicy",
-            Self::PeerAuthentication => "PeerAuthentication",
-            Self::RequestAuthentication => "RequestAuthentication",
-            Self::Workload(WorkloadKind::Pod) => "Pod",
-            Self::Workload(WorkloadKind::Entry) => "WorkloadEntry",
-            Self::Workload(WorkloadKind::Template) => "Workload",
-            Self::Service => "Service",
-            Self::ServiceEntry => "ServiceEntry",
-        })
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, derive_more::Display)]
+#[display("{kind} {name}")]
 pub struct Key {
     pub kind: Kind,
     pub name: Name,
-}
-
-impl fmt::Display for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.kind, self.name)
-    }
 }
 
 #[derive(Clone, Debug)]
@@ -132,7 +113,7 @@ fn read_into(document: &Node, file: &Option<Arc<str>>, reading: &mut Reading) {
     if is_list || !members.is_empty() {
         return members.iter().for_each(|member| read_into(member, file, reading));
     }
-    let mut report = Report::default();
+    let mut report = Diagnostics::default();
     let Some(kind) = classify(document, &mut report) else {
         return reading.diagnostics.extend(report.0.into_iter().map(|found| found.in_file(file.clone())));
     };
@@ -145,9 +126,9 @@ fn read_into(document: &Node, file: &Option<Arc<str>>, reading: &mut Reading) {
         }
         let message = format!("{:?} is not a valid namespace and name", key.name.to_string());
         let remedy = "set metadata.name, and use only lower-case letters, digits and hyphens";
-        report.error(document.position_of("metadata"), "invalid-name", message, remedy);
+        report.error(document.position_of("metadata"), Code::InvalidName, message, remedy);
     }
-    let locate = |report: Report| -> Vec<Diagnostic> {
+    let locate = |report: Diagnostics| -> Vec<Diagnostic> {
         report.0.into_iter().map(|found| found.in_file(file.clone()).about(&key)).collect()
     };
     // The resource keeps its own findings, for whoever asks about it later.
@@ -188,7 +169,7 @@ fn pod_template(document: &Node) -> Option<&Node> {
 }
 
 /// Skipping a policy would open what it guards, so anything that resembles one must be one.
-fn classify(document: &Node, report: &mut Report) -> Option<Kind> {
+fn classify(document: &Node, report: &mut Diagnostics) -> Option<Kind> {
     let api_version = document.get("apiVersion").text().unwrap_or_default();
     let kind = document.get("kind").text().unwrap_or_default();
     let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
@@ -208,23 +189,23 @@ fn classify(document: &Node, report: &mut Report) -> Option<Kind> {
         (_, "ServiceEntry") if group == "networking.istio.io" => return Some(Kind::ServiceEntry),
         (_, "") if !api_version.is_empty() || document.entry("spec").is_some() => {
             let remedy = "add it, such as `kind: AuthorizationPolicy`";
-            report.error(document.position, "missing-kind", "this document has no `kind`", remedy);
+            report.error(document.position, Code::MissingKind, "this document has no `kind`", remedy);
         }
         _ if exact_kind.is_some() && !is_foreign_group => {
             let message = format!("{kind} does not exist in apiVersion {api_version:?}");
             let remedy = "write `apiVersion: security.istio.io/v1`";
-            report.error(document.position_of("apiVersion"), "unknown-api-version", message, remedy);
+            report.error(document.position_of("apiVersion"), Code::UnknownApiVersion, message, remedy);
         }
         _ if is_istio_group || (similar_kind.is_some() && !is_foreign_group) => {
             let remedy = match similar_kind {
                 Some(name) => format!("did you mean {name}?"),
                 None => "rbacd reads AuthorizationPolicy, PeerAuthentication and RequestAuthentication".to_owned(),
             };
-            report.error(document.position_of("kind"), "unknown-kind", format!("unknown kind {kind:?}"), remedy);
+            report.error(document.position_of("kind"), Code::UnknownKind, format!("unknown kind {kind:?}"), remedy);
         }
         ("", "") if is_stray_fragment(document) => {
             let remedy = "start it with `apiVersion` and `kind`, or remove the `---` above it";
-            report.error(document.position, "missing-kind", "this document is not a Kubernetes resource", remedy);
+            report.error(document.position, Code::MissingKind, "this document is not a Kubernetes resource", remedy);
         }
         _ if pod_template(document).is_some() => return Some(Kind::Workload(WorkloadKind::Template)),
         _ => {}

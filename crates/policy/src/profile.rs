@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Action, AuthorizationPolicy, Authorizer, Catalog, Excess, JwtRule, Keys, Kind, MeshConfig, Meta, MtlsMode,
-    PeerAuthentication, Protocol, RequestAuthentication, ServicePort, Shared, Verdicts, Workload, catalog::Namespace,
+    Action, AuthorizationPolicy, Authorizer, AuthorizerError, Catalog, Excess, JwtRule, Keys, Kind, MeshConfig, Meta,
+    MtlsMode, PeerAuthentication, Protocol, RequestAuthentication, ServicePort, Shared, Verdicts, Workload,
+    catalog::Namespace,
 };
 
 /// How one connection is handled, once any sniffing is done.
@@ -32,7 +33,7 @@ pub struct Profile {
     /// Those of them on which the application speaks HTTP/2.
     pub http2_ports: BTreeSet<u16>,
     /// For the CUSTOM policies, if there are any: whom to ask, or why their rules deny instead.
-    pub authorizer: Option<Result<Authorizer, String>>,
+    pub authorizer: Option<Result<Authorizer, AuthorizerError>>,
     pub trusted_hops: Option<u32>,
     pub verdicts: Verdicts,
     pub excess: Option<Box<Excess>>,
@@ -64,6 +65,11 @@ impl Profile {
             false => port.and_then(|port| policy.port_modes.get(&port).copied()).or(policy.mode),
         };
         self.peer_authentications.iter().find_map(mode_of).unwrap_or(MtlsMode::Permissive)
+    }
+
+    /// An enforced ALLOW policy selects the workload.
+    pub fn denies_by_default(&self) -> bool {
+        self.policies.iter().any(|policy| policy.action == Action::Allow && !policy.dry_run)
     }
 
     /// The ports that a Service or a PeerAuthentication sets apart from all others.
@@ -147,24 +153,6 @@ impl Catalog {
         }
         rules.sort_by(|a, b| a.rule().issuer.cmp(&b.rule().issuer));
         rules
-    }
-
-    fn authorizer(&self, policies: &[Shared<AuthorizationPolicy>]) -> Option<Result<Authorizer, String>> {
-        let custom = policies.iter().filter(|policy| policy.action == Action::Custom);
-        let names: Vec<&str> = BTreeSet::from_iter(custom.map(|policy| policy.provider.as_str())).into_iter().collect();
-        match names[..] {
-            [] => None,
-            [name] => {
-                Some(self.resolve_provider(name, policies).map_err(|reason| format!("the provider {name:?} {reason}")))
-            }
-            _ => Some(Err(format!("a workload can have only one provider, but has {}", names.join(" and ")))),
-        }
-    }
-
-    fn resolve_provider(&self, name: &str, policies: &[Shared<AuthorizationPolicy>]) -> Result<Authorizer, String> {
-        let provider = self.mesh().providers.iter().find(|provider| provider.name == name);
-        let authorizer = provider.ok_or("is not in the mesh configuration")?.authorizer.as_ref()?;
-        self.locate(authorizer, policies)
     }
 }
 

@@ -1,32 +1,24 @@
 //! Services: the source of each port's protocol.
 
-use std::{fmt, net::IpAddr};
+use std::net::IpAddr;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Labels, Name, Node, Workload, WorkloadKind, diagnostic::Report, workload::read_labels};
+use crate::{Code, Labels, Name, Node, Workload, WorkloadKind, diagnostic::Diagnostics, workload::read_labels};
 
 /// The server speaks first on these, so waiting to sniff would hang.
 const SERVER_FIRST_PORTS: [u16; 4] = [25, 53, 3306, 27017];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "UPPERCASE")]
 pub enum Protocol {
     Http,
     Tcp,
     /// HTTP or TCP, by what each connection sends first.
+    #[strum(serialize = "sniffed")]
     Sniffed,
-}
-
-impl fmt::Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Http => "HTTP",
-            Self::Tcp => "TCP",
-            Self::Sniffed => "sniffed",
-        })
-    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -60,7 +52,7 @@ impl Service {
     pub fn selects(&self, workload: &Workload) -> bool {
         self.name.namespace == workload.name.namespace
             && !self.selector.is_empty()
-            && self.selector.iter().all(|(key, value)| workload.labels.get(key) == Some(value))
+            && workload.has_labels(&self.selector)
     }
 
     pub fn host(&self) -> String {
@@ -73,16 +65,16 @@ impl Service {
         Some(Name::new(namespace, name))
     }
 
-    pub(crate) fn read(document: &Node, report: &mut Report) -> Self {
+    pub(crate) fn read(document: &Node, report: &mut Diagnostics) -> Self {
         let (metadata, spec) = (document.get("metadata"), document.get("spec"));
         let listed = [spec.get("clusterIP")].into_iter().chain(spec.get("clusterIPs").items());
-        let mut cluster_ips: Vec<IpAddr> = listed.filter_map(|ip| ip.text()?.parse().ok()).collect();
+        let mut cluster_ips: Vec<IpAddr> = listed.filter_map(Node::parsed).collect();
         cluster_ips.dedup();
         let tcp_ports =
             spec.get("ports").items().iter().filter(|port| port.get("protocol").text().is_none_or(|p| p == "TCP"));
         Self {
             name: Name::read(metadata),
-            created: metadata.get("creationTimestamp").text().and_then(|text| text.parse().ok()),
+            created: metadata.get("creationTimestamp").parsed(),
             selector: read_labels(spec.get("selector"), "spec.selector", report),
             cluster_ips,
             publishes_not_ready: spec.get("publishNotReadyAddresses").is_true(),
@@ -103,10 +95,10 @@ impl ServicePort {
         }
     }
 
-    fn read(node: &Node, report: &mut Report) -> Option<Self> {
+    fn read(node: &Node, report: &mut Diagnostics) -> Option<Self> {
         let Some(port) = node.get("port").integer() else {
             let remedy = "write `port` as a number from 1 to 65535, without quotes";
-            report.error(node.position_of("port"), "invalid-port", "this Service port has no valid number", remedy);
+            report.error(node.position_of("port"), Code::InvalidPort, "this Service port has no valid number", remedy);
             return None;
         };
         let target = match node.get("targetPort").text() {

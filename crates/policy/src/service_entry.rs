@@ -3,7 +3,9 @@
 use jiff::Timestamp;
 
 use crate::{
-    ContainerPort, Labels, Name, Node, Protocol, ServicePort, TargetPort, Workload, WorkloadKind, diagnostic::Report,
+    ContainerPort, Labels, Name, Node, Protocol, ServicePort, TargetPort, Workload, WorkloadKind,
+    diagnostic::Diagnostics,
+    well_known::{MESH_TLS, TLS_MODE},
     workload::read_labels,
 };
 
@@ -32,9 +34,7 @@ pub struct EntryEndpoint {
 
 impl ServiceEntry {
     pub fn selects(&self, workload: &Workload) -> bool {
-        self.name.namespace == workload.name.namespace
-            && self.has_selector()
-            && self.selector.iter().all(|(key, value)| workload.labels.get(key) == Some(value))
+        self.name.namespace == workload.name.namespace && self.has_selector() && workload.has_labels(&self.selector)
     }
 
     pub fn has_selector(&self) -> bool {
@@ -56,10 +56,10 @@ impl ServiceEntry {
     pub(crate) fn read(document: &Node) -> Self {
         let (metadata, spec) = (document.get("metadata"), document.get("spec"));
         let name = Name::read(metadata);
-        let mut faults = Report::default();
+        let mut faults = Diagnostics::default();
         let selector = read_labels(spec.get("workloadSelector").get("labels"), "", &mut faults);
         Self {
-            created: metadata.get("creationTimestamp").text().and_then(|text| text.parse().ok()),
+            created: metadata.get("creationTimestamp").parsed(),
             hosts: spec.get("hosts").strings(),
             ports: spec.get("ports").items().iter().filter_map(read_port).collect(),
             // What is left of a faulty selector would select more.
@@ -90,7 +90,7 @@ impl EntryEndpoint {
             ports: ports
                 .filter_map(|port| Some(ContainerPort { name: port.key.clone(), number: port.value.integer()? }))
                 .collect(),
-            has_sidecar: labels.get("security.istio.io/tlsMode").is_some_and(|mode| mode == "istio"),
+            speaks_mtls: labels.get(TLS_MODE).is_some_and(|mode| mode == MESH_TLS),
             ready: true,
             ..Workload::described(entry.clone(), labels)
         };

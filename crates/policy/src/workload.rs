@@ -5,24 +5,26 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 
 use crate::{
-    Labels, Name, Node,
-    diagnostic::Report,
+    Code, Labels, Name, Node,
+    diagnostic::Diagnostics,
     document::{
         Shape::{Map, Open, Text},
         conform,
     },
-    mesh::parse_trusted_proxies,
+    proxy_config::parse_trusted_proxies,
+    well_known::{EXCLUDE_INBOUND_PORTS, GATEWAY_NAME, MESH_TLS, SIDECAR_STATUS, TLS_MODE},
 };
 
 const TRUSTED_HOPS: &str = "rbacd.io/trusted-proxy-hops";
 const ISTIO_PROXY_CONFIG: &str = "proxy.istio.io/config";
-const EXCLUDED_PORTS: &str = "traffic.sidecar.istio.io/excludeInboundPorts";
 
 /// In order of precedence, for when two workloads of a cluster share a name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, strum::Display)]
 pub enum WorkloadKind {
     Pod,
+    #[strum(serialize = "WorkloadEntry")]
     Entry,
+    #[strum(serialize = "Workload")]
     Template,
 }
 
@@ -41,8 +43,10 @@ pub struct Workload {
     pub ports: Vec<ContainerPort>,
     /// How many proxies in front of it may be believed about the client's address. `None` believes any caller.
     pub trusted_hops: Option<u32>,
-    /// A sidecar was injected into it.
-    pub has_sidecar: bool,
+    /// It has a proxy that callers may use mTLS with, whoever configures that.
+    pub speaks_mtls: bool,
+    /// It bears the mark of an injection, so its proxy is expected to connect to rbacd.
+    pub has_our_sidecar: bool,
     /// Ports that the sidecar's capture leaves alone, so that they speak no mTLS.
     pub uncaptured_ports: Vec<u16>,
     /// It is in phase Running and not being deleted.
@@ -58,11 +62,11 @@ pub struct ContainerPort {
 }
 
 impl ContainerPort {
-    fn read(name: String, written: &Node, report: &mut Report) -> Option<Self> {
+    fn read(name: String, written: &Node, report: &mut Diagnostics) -> Option<Self> {
         let number = written.quotable_integer();
         if number.is_none() && !written.is_null() {
             let message = format!("{} is not a port, so no Service can lead to it by name", written.to_json());
-            report.warn(written.position, "invalid-port", message, "write a number from 1 to 65535");
+            report.warn(written.position, Code::InvalidPort, message, "write a number from 1 to 65535");
         }
         Some(Self { name, number: number? })
     }
@@ -82,16 +86,21 @@ impl Workload {
             addresses: Vec::new(),
             ports: Vec::new(),
             trusted_hops: None,
-            has_sidecar: false,
+            speaks_mtls: false,
+            has_our_sidecar: false,
             uncaptured_ports: Vec::new(),
             running: false,
             ready: false,
         }
     }
 
+    pub fn has_labels(&self, selector: &Labels) -> bool {
+        selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
+    }
+
     /// The Gateway API gateway that this Pod implements.
     pub fn gateway(&self) -> Option<&String> {
-        self.labels.get("gateway.networking.k8s.io/gateway-name")
+        self.labels.get(GATEWAY_NAME)
     }
 
     /// Every catalog gives both the same profile, as it does the Pods of one ReplicaSet.
@@ -106,7 +115,7 @@ impl Workload {
     }
 
     /// `pod` is `document` itself, or the template in it.
-    pub(crate) fn read_pod(document: &Node, pod: &Node, kind: WorkloadKind, report: &mut Report) -> Self {
+    pub(crate) fn read_pod(document: &Node, pod: &Node, kind: WorkloadKind, report: &mut Diagnostics) -> Self {
         let (metadata, spec, status) = (pod.get("metadata"), pod.get("spec"), pod.get("status"));
         let containers = spec.get("containers").items().iter().chain(spec.get("initContainers").items());
         let ports = containers
@@ -115,7 +124,7 @@ impl Workload {
             .filter_map(|port| ContainerPort::read(port.get("name").string(), port.get("containerPort"), report));
         let listed = status.get("podIPs").items().iter().map(|entry| entry.get("ip"));
         let mut addresses: Vec<IpAddr> =
-            [status.get("podIP")].into_iter().chain(listed).filter_map(|ip| ip.text()?.parse().ok()).collect();
+            [status.get("podIP")].into_iter().chain(listed).filter_map(Node::parsed).collect();
         addresses.dedup();
         let phase = status.get("phase").text();
         // A finished Pod's address may already belong to another, and a host's address is not the Pod's own.
@@ -126,12 +135,14 @@ impl Workload {
         let is_ready = |condition: &Node| {
             condition.get("type").text() == Some("Ready") && condition.get("status").text() == Some("True")
         };
+        let is_injected = metadata.get("annotations").entry(SIDECAR_STATUS).is_some();
         let account = [spec.get("serviceAccountName"), spec.get("serviceAccount")];
         Self {
             kind,
             addresses,
             ports: ports.collect(),
-            has_sidecar: metadata.get("annotations").entry("sidecar.istio.io/status").is_some(),
+            speaks_mtls: is_injected,
+            has_our_sidecar: is_injected,
             uncaptured_ports: read_excluded_ports(metadata.get("annotations"), report),
             running,
             ready: running && status.get("conditions").items().iter().any(is_ready),
@@ -139,7 +150,7 @@ impl Workload {
         }
     }
 
-    pub(crate) fn read_entry(document: &Node, report: &mut Report) -> Self {
+    pub(crate) fn read_entry(document: &Node, report: &mut Diagnostics) -> Self {
         let spec = document.get("spec");
         let mut common = Self::read_common(document, document.get("metadata"), &[spec.get("serviceAccount")], report);
         // As in Istio, a label of the resource wins over the same label in its spec.
@@ -148,18 +159,18 @@ impl Workload {
         let ports = spec.get("ports").entries().iter();
         Self {
             kind: WorkloadKind::Entry,
-            created: document.get("metadata").get("creationTimestamp").text().and_then(|text| text.parse().ok()),
+            created: document.get("metadata").get("creationTimestamp").parsed(),
             generation: document.get("metadata").get("generation").integer(),
             ready: true,
-            has_sidecar: labels.get("security.istio.io/tlsMode").is_some_and(|mode| mode == "istio"),
+            speaks_mtls: labels.get(TLS_MODE).is_some_and(|mode| mode == MESH_TLS),
             labels,
-            addresses: spec.get("address").text().and_then(|address| address.parse().ok()).into_iter().collect(),
+            addresses: spec.get("address").parsed().into_iter().collect(),
             ports: ports.filter_map(|port| ContainerPort::read(port.key.clone(), &port.value, report)).collect(),
             ..common
         }
     }
 
-    fn read_common(document: &Node, metadata: &Node, account: &[&Node], report: &mut Report) -> Self {
+    fn read_common(document: &Node, metadata: &Node, account: &[&Node], report: &mut Diagnostics) -> Self {
         let labels = read_labels(metadata.get("labels"), "metadata.labels", report);
         let account = account.iter().filter_map(|node| node.text()).find(|account| !account.is_empty());
         Self {
@@ -172,21 +183,22 @@ impl Workload {
 }
 
 /// A label that is not a string would match no selector, and so escape its DENY policies.
-pub(crate) fn read_labels(node: &Node, path: &str, report: &mut Report) -> Labels {
+pub(crate) fn read_labels(node: &Node, path: &str, report: &mut Diagnostics) -> Labels {
     if node.is_null() { Labels::new() } else { conform(node, &Map(&Text), path, report).string_map() }
 }
 
 /// A port that was left out here would be called protected.
-fn read_excluded_ports(annotations: &Node, report: &mut Report) -> Vec<u16> {
-    let value = annotations.get(EXCLUDED_PORTS);
-    let list = if value.is_null() { String::new() } else { conform(value, &Text, EXCLUDED_PORTS, report).string() };
+fn read_excluded_ports(annotations: &Node, report: &mut Diagnostics) -> Vec<u16> {
+    let value = annotations.get(EXCLUDE_INBOUND_PORTS);
+    let list =
+        if value.is_null() { String::new() } else { conform(value, &Text, EXCLUDE_INBOUND_PORTS, report).string() };
     let mut ports = Vec::from_iter(value.integer());
     for word in list.split(',').map(str::trim).filter(|word| !word.is_empty()) {
         match word.parse() {
             Ok(port) => ports.push(port),
             Err(_) => {
-                let message = format!("{word:?} in {EXCLUDED_PORTS} is not a port");
-                report.error(value.position, "invalid-port", message, "write numbers with commas between them");
+                let message = format!("{word:?} in {EXCLUDE_INBOUND_PORTS} is not a port");
+                report.error(value.position, Code::InvalidPort, message, "write numbers with commas between them");
                 break;
             }
         }
@@ -194,28 +206,28 @@ fn read_excluded_ports(annotations: &Node, report: &mut Report) -> Vec<u16> {
     ports
 }
 
-fn read_proxy_config(annotations: &Node, report: &mut Report) -> Option<u32> {
+fn read_proxy_config(annotations: &Node, report: &mut Diagnostics) -> Option<u32> {
     let entry = annotations.entry(ISTIO_PROXY_CONFIG).filter(|entry| !entry.value.is_null())?;
     // Its findings have positions within the annotation's text, which are none of the file's.
-    let mut inner = Report::default();
+    let mut inner = Diagnostics::default();
     let text = conform(&entry.value, &Text, "its value", &mut inner).string();
     let hops = parse_trusted_proxies(&text, &mut inner);
     let Some(fault) = inner.0.first() else { return hops };
     let message = format!("{ISTIO_PROXY_CONFIG} cannot be read, so no proxy is trusted: {}", fault.message);
-    report.error(entry.position, "invalid-trusted-hops", message, &fault.remedy);
+    report.error(entry.position, Code::InvalidTrustedHops, message, &fault.remedy);
     Some(0)
 }
 
-fn read_trusted_hops(annotations: &Node, report: &mut Report) -> Option<u32> {
+fn read_trusted_hops(annotations: &Node, report: &mut Diagnostics) -> Option<u32> {
     if !annotations.is_null() && conform(annotations, &Open(&[]), "metadata.annotations", report).is_invalid() {
         return Some(0);
     }
     let Some(entry) = annotations.entry(TRUSTED_HOPS) else { return read_proxy_config(annotations, report) };
-    entry.value.text().and_then(|text| text.parse().ok()).or_else(|| {
+    entry.value.parsed().or_else(|| {
         let message = format!("{TRUSTED_HOPS} is not a quoted whole number, so no proxy is trusted");
         report.error(
             entry.position,
-            "invalid-trusted-hops",
+            Code::InvalidTrustedHops,
             message,
             "write the number of proxies in front, like \"1\"",
         );

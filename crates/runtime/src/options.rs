@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use ipnet::IpNet;
 use jiff::SignedDuration;
 use rbacd_kube::{Address, Cluster, KubeOptions};
-use rbacd_mesh::inject::Injector;
 use rbacd_server::TlsAdsOptions;
+use rbacd_sidecar::inject::Injector;
 use tokio::net::TcpListener;
 
 pub struct Options {

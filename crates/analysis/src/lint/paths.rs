@@ -1,36 +1,31 @@
 //! Paths that match no request, and blocked paths that another spelling gets past in Istio.
 
-use rbacd_policy::{
-    Action, Attribute, Condition, MeshConfig, PathNormalization, Pattern, Value, Verdicts, normalize_path,
-};
+use rbacd_policy::{Action, Attribute, Code, Condition, PathNormalization, Pattern, Value, Verdicts, normalize_path};
 
-use super::findings::{Findings, listed};
+use super::{
+    findings::{Findings, listed},
+    world::World,
+};
 
 /// Each spelling is tried against every value, so only the first values of a long list are varied.
 const MAX_VARIED: usize = 32;
 
-pub(super) fn check(
-    mesh: &MeshConfig,
-    verdicts: Verdicts,
-    action: Action,
-    condition: &Condition,
-    out: &mut Findings<'_>,
-) {
+pub(super) fn check(world: &World<'_>, action: Action, condition: &Condition, out: &mut Findings<'_>) {
     if condition.attribute != Attribute::Path {
         return;
     }
-    let mode = mesh.path_normalization;
+    let mode = world.catalog.mesh().path_normalization;
     for text in condition.texts() {
         if let Some((reason, remedy)) = never_matches(text, mode) {
             out.warn(
                 condition.position,
-                "path-never-matches",
+                Code::PathNeverMatches,
                 format!("{text:?} matches no request: {reason}"),
                 remedy,
             );
         }
     }
-    if verdicts == Verdicts::Istio && action.blocks(condition) {
+    if world.verdicts() == Verdicts::Istio && action.blocks(condition) {
         condition.values.iter().take(MAX_VARIED).for_each(|value| evasion(condition, value, mode, out));
     }
 }
@@ -91,7 +86,7 @@ fn evasion(condition: &Condition, value: &Value, mode: PathNormalization, out: &
             "list the permitted paths in an ALLOW rule instead; pathNormalization DECODE_AND_MERGE_SLASHES closes the slash forms"
         }
     };
-    out.warn(condition.position, "path-evasion", message, remedy);
+    out.warn(condition.position, Code::PathEvasion, message, remedy);
 }
 
 /// A path that `value` matches.

@@ -6,7 +6,9 @@ use std::{
     fmt,
 };
 
-use rbacd_policy::{Action, AuthorizationPolicy, Catalog, Key, Name, Profile, Rule, Workload};
+use rbacd_policy::{
+    Action, AuthorizationPolicy, AuthorizerProtocol, Catalog, Key, Name, Profile, Rule, Verdicts, Workload,
+};
 
 pub(super) struct World<'a> {
     pub catalog: &'a Catalog,
@@ -56,6 +58,10 @@ impl<'a> World<'a> {
             }
         }
         Self { catalog, groups, group_of, groups_by_resource, accounts: OnceCell::new(), by_label: OnceCell::new() }
+    }
+
+    pub fn verdicts(&self) -> Verdicts {
+        self.catalog.stated_verdicts().unwrap_or_default()
     }
 
     pub fn has_workloads(&self) -> bool {
@@ -112,6 +118,10 @@ impl<'a> Group<'a> {
     pub fn rules(&self, action: Action) -> impl Iterator<Item = (&AuthorizationPolicy, &Rule)> {
         let policies = self.profile.policies.iter().filter(move |policy| policy.action == action && !policy.dry_run);
         policies.flat_map(|policy| policy.rules.iter().map(move |rule| (&**policy, rule)))
+    }
+
+    pub fn has_http_authorizer(&self) -> bool {
+        matches!(&self.profile.authorizer, Some(Ok(it)) if it.protocol != AuthorizerProtocol::Grpc)
     }
 
     pub fn is_gateway(&self) -> bool {

@@ -25,12 +25,12 @@ use envoy_types::pb::envoy::{
 pub use filter_chain::PLAINTEXT_HTTP;
 pub use inspector::inspector_resource;
 use prost::Name;
-use rbacd_policy::{MtlsMode, Protocol};
+use rbacd_policy::{MtlsMode, Protocol, well_known::INBOUND_PORT};
 pub use tcp::tcp_proxy;
 
 use crate::{
     Epochs, Exposure, Layout, Ports,
-    layout::{INBOUND_PORT, Inbound, RESERVED_PORTS},
+    layout::{Inbound, RESERVED_PORTS},
     proto::{duration, flag, number, pack, socket_address},
 };
 

@@ -101,8 +101,7 @@ impl DataPlane for EnvoyPlane {
         authorizers.watch(inventory, proxy, call.as_ref());
         // Left to fail, every check would count as an outage, and might fail open.
         if call.is_some_and(|call| authorizers.refuses(&call)) {
-            profile.authorizer =
-                Some(Err("the authorizer takes only mTLS, and this proxy has no --cert-dir".to_owned()));
+            profile.authorizer = Some(Err(rbacd_policy::AuthorizerError::NoCertificate));
         }
         let layout = Layout::new(own, &profile, &inventory.cluster_ranges.clone().unwrap_or_default());
         Some(self.targets.lock().get(profile, layout.revoking(&inventory.revocations)))

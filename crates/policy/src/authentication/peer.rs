@@ -1,11 +1,11 @@
-use std::{collections::BTreeMap, fmt};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Attachment, Meta, Node,
+    Attachment, Code, Meta, Node,
     attachment::{SELECTOR, read_selector},
-    diagnostic::Report,
+    diagnostic::Diagnostics,
     document::Shape::{self, Closed, Map, OneOf},
     meta::refuse_dry_run,
 };
@@ -13,22 +13,15 @@ use crate::{
 const MTLS: Shape = Closed(&[("mode", OneOf(&["UNSET", "DISABLE", "PERMISSIVE", "STRICT"]))]);
 pub(crate) const SPEC: Shape = Closed(&[("selector", SELECTOR), ("mtls", MTLS), ("portLevelMtls", Map(&MTLS))]);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, strum::Display, strum::EnumString,
+)]
 #[serde(rename_all = "UPPERCASE")]
+#[strum(serialize_all = "UPPERCASE")]
 pub enum MtlsMode {
     Disable,
     Permissive,
     Strict,
-}
-
-impl fmt::Display for MtlsMode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Disable => "DISABLE",
-            Self::Permissive => "PERMISSIVE",
-            Self::Strict => "STRICT",
-        })
-    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -43,7 +36,7 @@ pub struct PeerAuthentication {
 }
 
 impl PeerAuthentication {
-    pub(crate) fn read(document: &Node, meta: Meta, report: &mut Report) -> Self {
+    pub(crate) fn read(document: &Node, meta: Meta, report: &mut Diagnostics) -> Self {
         refuse_dry_run(document, "a PeerAuthentication", report);
         let spec = document.get("spec");
         let selector = read_selector(spec, report);
@@ -53,7 +46,7 @@ impl PeerAuthentication {
         let fails_closed = !spec_sound || selector.is_none() || !ports_clean;
         if fails_closed {
             let message = "this resource cannot be understood, so all that it selects is STRICT";
-            report.warn(document.position, "fails-closed", message, "correct its errors");
+            report.warn(document.position, Code::FailsClosed, message, "correct its errors");
         }
         let attachment = Attachment {
             selector: selector.unwrap_or_default(),
@@ -65,30 +58,25 @@ impl PeerAuthentication {
 }
 
 fn read_mode(mtls: &Node) -> Option<MtlsMode> {
-    match mtls.get("mode").text()? {
-        "DISABLE" => Some(MtlsMode::Disable),
-        "PERMISSIVE" => Some(MtlsMode::Permissive),
-        "STRICT" => Some(MtlsMode::Strict),
-        _ => None,
-    }
+    mtls.get("mode").parsed()
 }
 
-fn read_port_modes(spec: &Node, has_labels: bool, report: &mut Report) -> BTreeMap<u16, MtlsMode> {
+fn read_port_modes(spec: &Node, has_labels: bool, report: &mut Diagnostics) -> BTreeMap<u16, MtlsMode> {
     let mut modes = BTreeMap::new();
     let Some(field) = spec.entry("portLevelMtls").filter(|field| !field.value.is_invalid()) else { return modes };
     if !has_labels {
         let message = "portLevelMtls needs a selector with labels";
-        report.error(field.position, "invalid-port-mtls", message, "add selector.matchLabels");
+        report.error(field.position, Code::InvalidPortMtls, message, "add selector.matchLabels");
     }
     if field.value.entries().is_empty() {
-        report.error(field.position, "invalid-port-mtls", "portLevelMtls is empty", "add a port, or remove it");
+        report.error(field.position, Code::InvalidPortMtls, "portLevelMtls is empty", "add a port, or remove it");
     }
     for entry in field.value.entries() {
         match entry.key.parse().ok().filter(|port| *port != 0) {
             Some(port) => modes.extend(read_mode(&entry.value).map(|mode| (port, mode))),
             None => {
                 let remedy = "write the workload's port as a number from 1 to 65535";
-                report.error(entry.position, "invalid-port", format!("{:?} is not a port", entry.key), remedy);
+                report.error(entry.position, Code::InvalidPort, format!("{:?} is not a port", entry.key), remedy);
             }
         }
     }

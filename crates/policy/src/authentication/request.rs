@@ -2,12 +2,14 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use super::{KeySource, check_key_set};
 use crate::{
-    Attachment, Meta, Node, Position,
+    Attachment, Code, Meta, Node, Position,
     attachment::{SELECTOR, TARGET},
-    diagnostic::Report,
-    document::Shape::{self, Bool, Closed, List, OneOf, Text},
+    diagnostic::Diagnostics,
+    document::{
+        Shape::{self, Bool, Closed, List, OneOf, Text},
+        read_duration,
+    },
     limits::MAX_RULES,
-    mesh::read_duration,
     meta::refuse_dry_run,
 };
 
@@ -75,14 +77,14 @@ impl JwtRule {
         self.from_headers.is_empty() && self.from_params.is_empty() && self.from_cookies.is_empty()
     }
 
-    pub fn shares_locations_with(&self, other: &Self) -> bool {
+    pub(crate) fn shares_locations_with(&self, other: &Self) -> bool {
         (&self.from_headers, &self.from_params, &self.from_cookies)
             == (&other.from_headers, &other.from_params, &other.from_cookies)
     }
 }
 
 impl RequestAuthentication {
-    pub(crate) fn read(document: &Node, meta: Meta, report: &mut Report) -> Self {
+    pub(crate) fn read(document: &Node, meta: Meta, report: &mut Diagnostics) -> Self {
         refuse_dry_run(document, "a RequestAuthentication", report);
         let spec = document.get("spec");
         let (attachment, attachment_understood) = Attachment::read(spec, report);
@@ -90,7 +92,12 @@ impl RequestAuthentication {
         let fits = written.len() <= MAX_RULES;
         if !fits {
             let message = format!("this resource has {} rules, and the limit is {MAX_RULES}", written.len());
-            report.error(spec.position_of("jwtRules"), "limit-exceeded", message, "remove those that are not needed");
+            report.error(
+                spec.position_of("jwtRules"),
+                Code::LimitExceeded,
+                message,
+                "remove those that are not needed",
+            );
         }
         let sound_rules = written.iter().take(MAX_RULES).filter(|rule| rule.is_sound());
         let (rules, rules_clean) = report.clean(|report| sound_rules.map(|rule| read_rule(rule, report)).collect());
@@ -100,12 +107,12 @@ impl RequestAuthentication {
             return Self { meta, attachment, rules, fails_closed: false, spec_bytes };
         }
         let message = "this resource cannot be understood, so every HTTP request to what it selects is denied";
-        report.warn(document.position, "fails-closed", message, "correct its errors");
+        report.warn(document.position, Code::FailsClosed, message, "correct its errors");
         Self { meta, attachment, rules: Vec::new(), fails_closed: true, spec_bytes: 0 }
     }
 }
 
-fn read_rule(node: &Node, report: &mut Report) -> JwtRule {
+fn read_rule(node: &Node, report: &mut Diagnostics) -> JwtRule {
     let text = |key| node.get(key).string();
     let (issuer, uri, jwks) = (text("issuer"), text("jwksUri"), text("jwks"));
     check_key_fields(node, report);
@@ -141,17 +148,17 @@ fn read_rule(node: &Node, report: &mut Report) -> JwtRule {
     }
 }
 
-fn check_key_fields(node: &Node, report: &mut Report) {
+fn check_key_fields(node: &Node, report: &mut Diagnostics) {
     let (uri, jwks) = (node.get("jwksUri").string(), node.get("jwks").string());
     if uri.is_empty() && node.get("issuer").string().is_empty() {
-        report.error(node.position, "invalid-jwt-rule", "the rule has neither issuer nor jwksUri", "add `issuer`");
+        report.error(node.position, Code::InvalidJwtRule, "the rule has neither issuer nor jwksUri", "add `issuer`");
     }
     let is_web_url = url::Url::parse(&uri).is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
     if !uri.is_empty() && !is_web_url {
         let message = format!("jwksUri {uri:?} is not an http or https URL");
         report.error(
             node.position_of("jwksUri"),
-            "invalid-jwt-rule",
+            Code::InvalidJwtRule,
             message,
             "write it like https://login.example/keys",
         );
@@ -159,13 +166,13 @@ fn check_key_fields(node: &Node, report: &mut Report) {
     match (!jwks.is_empty()).then(|| check_key_set(&jwks)) {
         Some(Err(reason)) => {
             let remedy = "paste the issuer's key set, which looks like {\"keys\": [...]}";
-            report.error(node.position_of("jwks"), "invalid-jwks", format!("jwks is unusable: {reason}"), remedy);
+            report.error(node.position_of("jwks"), Code::InvalidJwks, format!("jwks is unusable: {reason}"), remedy);
         }
         Some(Ok(true)) => {
             let message = "jwks holds a private or symmetric key, which anyone who reads it can sign tokens with";
             report.warn(
                 node.position_of("jwks"),
-                "private-key",
+                Code::PrivateKey,
                 message,
                 "publish only public keys, and replace this one",
             );
@@ -174,10 +181,10 @@ fn check_key_fields(node: &Node, report: &mut Report) {
     }
 }
 
-fn check_names(node: &Node, report: &mut Report) {
+fn check_names(node: &Node, report: &mut Diagnostics) {
     let mut require = |holds: bool, node: &Node, what: &str, remedy: &str| {
         if !holds {
-            report.error(node.position, "invalid-jwt-rule", format!("{what} is empty or malformed"), remedy);
+            report.error(node.position, Code::InvalidJwtRule, format!("{what} is empty or malformed"), remedy);
         }
     };
     let is_header = |name: &str| http::HeaderName::try_from(name).is_ok();
@@ -206,12 +213,12 @@ fn check_names(node: &Node, report: &mut Report) {
     );
 }
 
-fn read_timeout(node: &Node, report: &mut Report) -> Duration {
+fn read_timeout(node: &Node, report: &mut Diagnostics) -> Duration {
     let Some(text) = node.text() else { return DEFAULT_TIMEOUT };
     read_duration(text).filter(|timeout| !timeout.is_zero() && timeout.subsec_nanos() % 1_000_000 == 0).unwrap_or_else(
         || {
             let message = format!("the timeout {text:?} is not a whole number of milliseconds above zero");
-            report.error(node.position, "invalid-jwt-rule", message, "write it like 5s or 500ms");
+            report.error(node.position, Code::InvalidJwtRule, message, "write it like 5s or 500ms");
             DEFAULT_TIMEOUT
         },
     )

@@ -2,9 +2,9 @@
 
 use super::{Action, AuthorizationPolicy, Rule, read_rule::RuleReader};
 use crate::{
-    Attachment, Meta, Node,
+    Attachment, Code, Meta, Node,
     attachment::{SELECTOR, TARGET},
-    diagnostic::Report,
+    diagnostic::Diagnostics,
     document::Shape::{self, Closed, List, OneOf, Text},
     limits::{MAX_RULES, MAX_VALUES},
     meta::{DRY_RUN, refuse_dry_run},
@@ -52,14 +52,9 @@ pub(crate) const SPEC: Shape = Closed(&[
 ]);
 
 impl AuthorizationPolicy {
-    pub(crate) fn read(document: &Node, meta: Meta, report: &mut Report) -> Self {
+    pub(crate) fn read(document: &Node, meta: Meta, report: &mut Diagnostics) -> Self {
         let spec = document.get("spec");
-        let action = match spec.get("action").text() {
-            Some("DENY") => Action::Deny,
-            Some("AUDIT") => Action::Audit,
-            Some("CUSTOM") => Action::Custom,
-            _ => Action::Allow,
-        };
+        let action = spec.get("action").parsed().unwrap_or(Action::Allow);
         let dry_run = read_dry_run(document, action, report);
         let (attachment, attachment_understood) = Attachment::read(spec, report);
         let provider = spec.get("provider").get("name").string();
@@ -68,13 +63,13 @@ impl AuthorizationPolicy {
             let message = format!("a provider needs action CUSTOM, not {action}");
             report.error(
                 spec.position_of("provider"),
-                "invalid-provider",
+                Code::InvalidProvider,
                 message,
                 "set `action: CUSTOM`, or remove it",
             );
         } else if action == Action::Custom && provider.is_empty() {
             let remedy = "set provider.name to an extensionProvider of the mesh configuration";
-            report.error(spec.position_of("action"), "invalid-provider", "a CUSTOM policy needs a provider", remedy);
+            report.error(spec.position_of("action"), Code::InvalidProvider, "a CUSTOM policy needs a provider", remedy);
         }
 
         let mut reader = RuleReader { action, namespace: &meta.name.namespace, report };
@@ -87,7 +82,7 @@ impl AuthorizationPolicy {
         if !fits || !attachment_understood || has_invalid_field(document) || has_invalid_field(spec) {
             report.warn(
                 spec.position.or(document.position),
-                "fails-closed",
+                Code::FailsClosed,
                 "this policy cannot be understood, so it counts as a DENY of everything on what it selects",
                 "correct its errors",
             );
@@ -107,7 +102,7 @@ impl AuthorizationPolicy {
             let message = format!("a {action} policy without rules matches nothing");
             report.error(
                 spec.position_of("action"),
-                "missing-rules",
+                Code::MissingRules,
                 message,
                 "add rules; `rules: [{}]` matches everything",
             );
@@ -120,7 +115,7 @@ impl AuthorizationPolicy {
     }
 }
 
-fn check_size(spec: &Node, rules: &[Rule], report: &mut Report) -> bool {
+fn check_size(spec: &Node, rules: &[Rule], report: &mut Diagnostics) -> bool {
     let values =
         rules.iter().map(|rule| rule.measure(|condition| condition.values.len())).fold(0, usize::saturating_add);
     let message = match spec.get("rules").items().len() {
@@ -131,11 +126,11 @@ fn check_size(spec: &Node, rules: &[Rule], report: &mut Report) -> bool {
         ),
         _ => return true,
     };
-    report.error(spec.position_of("rules"), "limit-exceeded", message, "split it into several policies");
+    report.error(spec.position_of("rules"), Code::LimitExceeded, message, "split it into several policies");
     false
 }
 
-fn read_dry_run(document: &Node, action: Action, report: &mut Report) -> bool {
+fn read_dry_run(document: &Node, action: Action, report: &mut Diagnostics) -> bool {
     if matches!(action, Action::Audit | Action::Custom) {
         refuse_dry_run(document, &format!("a policy with action {action}"), report);
     }
@@ -145,7 +140,7 @@ fn read_dry_run(document: &Node, action: Action, report: &mut Report) -> bool {
         Some("0" | "f" | "F" | "false" | "False" | "FALSE") | None => false,
         Some(other) => {
             let message = format!("{DRY_RUN} is {other:?}, which is not a boolean, so the policy is enforced");
-            report.error(value.position, "invalid-dry-run", message, "write \"true\" or \"false\"");
+            report.error(value.position, Code::InvalidDryRun, message, "write \"true\" or \"false\"");
             false
         }
     }

@@ -1,9 +1,11 @@
 //! The structure of a resource, declared once for both the reader and the CRDs.
 
+use std::time::Duration;
+
 use heck::ToSnakeCase;
 
 use super::{Content, Entry, Node};
-use crate::{diagnostic::Report, nearest};
+use crate::{Code, diagnostic::Diagnostics, nearest};
 
 pub(crate) type Fields = &'static [(&'static str, Shape)];
 
@@ -23,7 +25,7 @@ pub(crate) enum Shape {
 }
 
 /// A copy of `node` with camelCase names, without null fields, and with each fault reported and marked invalid.
-pub(crate) fn conform(node: &Node, shape: &Shape, path: &str, report: &mut Report) -> Node {
+pub(crate) fn conform(node: &Node, shape: &Shape, path: &str, report: &mut Diagnostics) -> Node {
     let content = match (shape, &node.content) {
         (Shape::Any, content)
         | (Shape::Text, content @ Content::Text(_))
@@ -48,12 +50,12 @@ fn child(path: &str, key: &str) -> String {
     if path.is_empty() { key.to_owned() } else { format!("{path}.{key}") }
 }
 
-fn conform_entry(entry: &Entry, key: &str, shape: &Shape, path: &str, report: &mut Report) -> Entry {
+fn conform_entry(entry: &Entry, key: &str, shape: &Shape, path: &str, report: &mut Diagnostics) -> Entry {
     let value = conform(&entry.value, shape, &child(path, key), report);
     Entry { key: key.to_owned(), position: entry.position, value }
 }
 
-fn object(entries: &[Entry], fields: Fields, closed: bool, path: &str, report: &mut Report) -> Vec<Entry> {
+fn object(entries: &[Entry], fields: Fields, closed: bool, path: &str, report: &mut Diagnostics) -> Vec<Entry> {
     let mut kept: Vec<Entry> = Vec::new();
     for entry in entries {
         let key = entry.key.as_str();
@@ -64,7 +66,7 @@ fn object(entries: &[Entry], fields: Fields, closed: bool, path: &str, report: &
             Some((name, shape)) => match kept.iter_mut().find(|earlier| earlier.key == *name) {
                 Some(earlier) => {
                     let message = format!("`{}` is given twice, in two spellings", child(path, name));
-                    report.error(entry.position, "duplicate-field", message, "keep one of them");
+                    report.error(entry.position, Code::DuplicateField, message, "keep one of them");
                     earlier.value = invalid;
                 }
                 None => kept.push(conform_entry(entry, name, shape, path, report)),
@@ -77,7 +79,12 @@ fn object(entries: &[Entry], fields: Fields, closed: bool, path: &str, report: &
                         format!("check the indentation; the fields here are {}", names().collect::<Vec<_>>().join(", "))
                     }
                 };
-                report.error(entry.position, "unknown-field", format!("unknown field `{}`", child(path, key)), remedy);
+                report.error(
+                    entry.position,
+                    Code::UnknownField,
+                    format!("unknown field `{}`", child(path, key)),
+                    remedy,
+                );
                 kept.push(Entry { key: key.to_owned(), position: entry.position, value: invalid });
             }
             None => {}
@@ -86,17 +93,17 @@ fn object(entries: &[Entry], fields: Fields, closed: bool, path: &str, report: &
     kept
 }
 
-fn one_of(node: &Node, names: &[&str], path: &str, report: &mut Report) -> Content {
+fn one_of(node: &Node, names: &[&str], path: &str, report: &mut Diagnostics) -> Content {
     let by_number = node.integer::<usize>().and_then(|number| names.get(number));
     if let Some(name) = by_number.or_else(|| names.iter().find(|name| node.text() == Some(name))) {
         return Content::Text((*name).to_owned());
     }
     let message = format!("`{path}` cannot be {}", node.to_json());
-    report.error(node.position, "unknown-value", message, format!("write one of {}", names.join(", ")));
+    report.error(node.position, Code::UnknownValue, message, format!("write one of {}", names.join(", ")));
     Content::Invalid
 }
 
-fn wrong_type(node: &Node, shape: &Shape, path: &str, report: &mut Report) -> Content {
+fn wrong_type(node: &Node, shape: &Shape, path: &str, report: &mut Diagnostics) -> Content {
     let found = match node.content {
         Content::Null | Content::Invalid => "empty",
         Content::Bool(_) => "a boolean",
@@ -114,6 +121,11 @@ fn wrong_type(node: &Node, shape: &Shape, path: &str, report: &mut Report) -> Co
         (Shape::Map(_) | Shape::Closed(_) | Shape::Open(_), _) => ("a mapping", "write `key: value` pairs below it"),
     };
     let subject = if path.is_empty() { "the document".to_owned() } else { format!("`{path}`") };
-    report.error(node.position, "wrong-type", format!("{subject} must be {expected}, but is {found}"), remedy);
+    report.error(node.position, Code::WrongType, format!("{subject} must be {expected}, but is {found}"), remedy);
     Content::Invalid
+}
+
+/// Both protobuf's `0.5s` and Go's `1m30s`.
+pub(crate) fn read_duration(text: &str) -> Option<Duration> {
+    humantime::parse_duration(text).ok().filter(|duration| duration.as_secs() <= u64::from(u32::MAX))
 }

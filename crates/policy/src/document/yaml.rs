@@ -6,7 +6,7 @@ use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::{Error, Location, Spanned, UserMessageFormatter, budget::BudgetBreach};
 
 use super::{Content, Entry, Node};
-use crate::{Diagnostic, Position};
+use crate::{Code, Diagnostic, Position, diagnostic::Diagnostics};
 
 const MAX_DOCUMENTS: usize = 200_000;
 const MAX_NODES: usize = 8_000_000;
@@ -22,6 +22,16 @@ pub fn parse_documents(text: &str) -> Result<Vec<Node>, Box<Diagnostic>> {
         Ok(parser) => parser.join().unwrap_or_else(|cause| panic::resume_unwind(cause)),
         Err(_) => parse(text),
     })
+}
+
+/// `None` without an error if `text` holds no document.
+pub(crate) fn only_document(text: &str, report: &mut Diagnostics) -> Option<Node> {
+    let mut documents = parse_documents(text).map_err(|fault| report.0.push(*fault)).ok()?;
+    if let Some(second) = documents.get(1) {
+        report.error(second.position, Code::NotMeshConfig, "there is more than one document", "remove the others");
+        return None;
+    }
+    documents.pop()
 }
 
 fn parse(text: &str) -> Result<Vec<Node>, Box<Diagnostic>> {
@@ -54,11 +64,11 @@ fn syntax_error(error: &Error, text: &str) -> Diagnostic {
         lines.find(|(line, _)| line.trim_start_matches(' ').starts_with('\t')).map(|(_, line)| line)
     });
     if let Some(line) = tab {
-        let fault = Diagnostic::error("syntax", "this line is indented with a tab", "indent with spaces");
+        let fault = Diagnostic::error(Code::Syntax, "this line is indented with a tab", "indent with spaces");
         return fault.at(Some(Position { line, column: 1 }));
     }
     let remedy = "indent with spaces, write each key once, and quote values that start with *, & or {";
-    Diagnostic::error("syntax", message, remedy).at(at)
+    Diagnostic::error(Code::Syntax, message, remedy).at(at)
 }
 
 fn breached_limit(error: &Error) -> Option<Diagnostic> {
@@ -73,7 +83,7 @@ fn breached_limit(error: &Error) -> Option<Diagnostic> {
         Error::Budget { .. } => (error.render_with_formatter(&UserMessageFormatter), "split it into several files"),
         _ => return None,
     };
-    Some(Diagnostic::error("syntax", message, remedy))
+    Some(Diagnostic::error(Code::Syntax, message, remedy))
 }
 
 fn position(location: Location) -> Option<Position> {

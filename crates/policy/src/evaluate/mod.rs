@@ -6,8 +6,6 @@ mod request;
 mod respelling;
 mod token;
 
-use std::fmt;
-
 pub use matcher::Matcher;
 pub use path::normalize_path;
 use request::SeenRequest;
@@ -20,8 +18,9 @@ use crate::{
     Verdicts, has_hidden_dot_segment,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Decision {
     Allow,
     /// 403, or a closed connection.
@@ -43,18 +42,6 @@ impl Decision {
     }
 }
 
-impl fmt::Display for Decision {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Allow => "allow",
-            Self::Deny => "deny",
-            Self::BadRequest => "bad-request",
-            Self::Unauthenticated => "unauthenticated",
-            Self::External => "external",
-        })
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum StageKind {
@@ -68,7 +55,7 @@ pub enum StageKind {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
+pub enum StageOutcome {
     Pass,
     /// The external authorizer is asked; the later stages run if it agrees.
     Ask,
@@ -78,7 +65,7 @@ pub enum Outcome {
 #[derive(Clone, Debug)]
 pub struct Stage<'a> {
     pub kind: StageKind,
-    pub outcome: Outcome,
+    pub outcome: StageOutcome,
     /// The matching rule that Envoy names: the first by name.
     pub rule: Option<RuleRef<'a>>,
     pub detail: String,
@@ -112,7 +99,15 @@ impl<'a> Evaluation<'a> {
     /// The rule that refused or allowed the request, if a rule did.
     pub fn deciding_rule(&self) -> Option<&RuleRef<'a>> {
         let last = self.stages.last()?;
-        last.rule.as_ref().filter(|_| last.outcome != Outcome::Pass || last.kind == StageKind::Allow)
+        last.rule.as_ref().filter(|_| last.outcome != StageOutcome::Pass || last.kind == StageKind::Allow)
+    }
+
+    /// The rule for which the authorizer is asked, if the decision is its own. Otherwise the deciding rule.
+    pub fn named_rule(&self) -> Option<&RuleRef<'a>> {
+        match self.decision {
+            Decision::External => self.stages.iter().find(|stage| stage.outcome == StageOutcome::Ask)?.rule.as_ref(),
+            _ => self.deciding_rule(),
+        }
     }
 }
 
@@ -126,7 +121,7 @@ pub fn evaluate<'a>(profile: &'a Profile, request: &'a Request, dry_run: DryRun)
     let mut run = Run { profile, request, dry_run, transport, matcher, stages: Vec::new() };
     let decision = match run.all_stages() {
         Err(refusal) => refusal,
-        Ok(()) if run.stages.iter().any(|stage| stage.outcome == Outcome::Ask) => Decision::External,
+        Ok(()) if run.stages.iter().any(|stage| stage.outcome == StageOutcome::Ask) => Decision::External,
         Ok(()) => Decision::Allow,
     };
     Evaluation { decision, transport, stages: run.stages, matcher: run.matcher }
@@ -141,7 +136,8 @@ struct Run<'a> {
     stages: Vec<Stage<'a>>,
 }
 
-const DENY: Outcome = Outcome::Refuse(Decision::Deny);
+const PASS: StageOutcome = StageOutcome::Pass;
+const DENY: StageOutcome = StageOutcome::Refuse(Decision::Deny);
 
 impl<'a> Run<'a> {
     fn all_stages(&mut self) -> Result<(), Decision> {
@@ -151,18 +147,8 @@ impl<'a> Run<'a> {
         }
         self.custom()?;
         self.token()?;
-        self.rules(
-            Action::Audit,
-            StageKind::Audit,
-            (Outcome::Pass, "is marked for audit"),
-            (Outcome::Pass, "is not marked"),
-        )?;
-        self.rules(
-            Action::Deny,
-            StageKind::Deny,
-            (DENY, "matches a DENY rule"),
-            (Outcome::Pass, "matches no DENY rule"),
-        )?;
+        self.rules(Action::Audit, StageKind::Audit, (PASS, "is marked for audit"), (PASS, "is not marked"))?;
+        self.rules(Action::Deny, StageKind::Deny, (DENY, "matches a DENY rule"), (PASS, "matches no DENY rule"))?;
         self.disguise()?;
         self.allow()
     }
@@ -176,7 +162,7 @@ impl<'a> Run<'a> {
     }
 
     fn allow(&mut self) -> Result<(), Decision> {
-        let hit = (Outcome::Pass, "matches an ALLOW rule");
+        let hit = (PASS, "matches an ALLOW rule");
         self.rules(Action::Allow, StageKind::Allow, hit, (DENY, "matches no ALLOW rule"))?;
         let Some(peer) = self.matcher.as_from_peer() else { return Ok(()) };
         let (as_claimed, passed) = (std::mem::replace(&mut self.matcher, peer), self.stages.len());
@@ -191,14 +177,14 @@ impl<'a> Run<'a> {
     fn record(
         &mut self,
         kind: StageKind,
-        outcome: Outcome,
+        outcome: StageOutcome,
         rule: Option<RuleRef<'a>>,
         detail: String,
     ) -> Result<(), Decision> {
         self.stages.push(Stage { kind, outcome, rule, detail });
         match outcome {
-            Outcome::Refuse(decision) => Err(decision),
-            Outcome::Pass | Outcome::Ask => Ok(()),
+            StageOutcome::Refuse(decision) => Err(decision),
+            StageOutcome::Pass | StageOutcome::Ask => Ok(()),
         }
     }
 
@@ -210,10 +196,10 @@ impl<'a> Run<'a> {
         };
         let (outcome, what) = match (self.request.principal.as_deref(), mode) {
             (None, MtlsMode::Strict) => (DENY, "plaintext is refused"),
-            (None, _) => (Outcome::Pass, "plaintext is accepted, with no identity"),
+            (None, _) => (PASS, "plaintext is accepted, with no identity"),
             (Some(_), MtlsMode::Disable) => (DENY, "no mTLS handshake can succeed"),
             (Some(peer), _) if !is_trusted(peer) => (DENY, "the handshake refuses the caller's trust domain"),
-            (Some(_), _) => (Outcome::Pass, "mTLS is accepted"),
+            (Some(_), _) => (PASS, "mTLS is accepted"),
         };
         self.record(StageKind::Connection, outcome, None, format!("the port is {mode}: {what}"))
     }
@@ -233,12 +219,14 @@ impl<'a> Run<'a> {
                     && self.profile.ports_looking_at(Attribute::is_path, self.dry_run).contains(self.request.port);
                 let (outcome, detail) = match is_refused {
                     true => (DENY, "the path hides a dot segment, on a port where rules look at paths".to_owned()),
-                    false => (Outcome::Pass, format!("policies see the path {path}")),
+                    false => (PASS, format!("policies see the path {path}")),
                 };
                 self.matcher.http = Some(seen);
                 self.record(StageKind::Http, outcome, None, detail)
             }
-            Err(reason) => self.record(StageKind::Http, Outcome::Refuse(Decision::BadRequest), None, reason.to_owned()),
+            Err(reason) => {
+                self.record(StageKind::Http, StageOutcome::Refuse(Decision::BadRequest), None, reason.to_owned())
+            }
         }
     }
 
@@ -248,19 +236,20 @@ impl<'a> Run<'a> {
             self.first_match(|policy| policy.action == Action::Custom && (authorizer.is_err() || policy.dry_run));
         if let Some(mut rule) = refusing {
             rule.name = rule.policy.refusing_rule_name(rule.index);
-            let reason = authorizer.as_ref().err().map_or("a CUSTOM policy cannot be dry-run", String::as_str);
+            let reason =
+                authorizer.as_ref().err().map_or("a CUSTOM policy cannot be dry-run".into(), ToString::to_string);
             return self.record(StageKind::Custom, DENY, Some(rule), format!("the rule denies because {reason}"));
         }
         let (outcome, rule, detail) = match (authorizer, self.first_match(|policy| policy.action == Action::Custom)) {
             (Ok(authorizer), _)
                 if self.transport == Transport::Tcp && authorizer.protocol != AuthorizerProtocol::Grpc =>
             {
-                (Outcome::Pass, None, "an HTTP authorizer is not asked about TCP".to_owned())
+                (PASS, None, "an HTTP authorizer is not asked about TCP".to_owned())
             }
             (Ok(authorizer), Some(rule)) => {
-                (Outcome::Ask, Some(rule), format!("{}:{} is asked", authorizer.host, authorizer.port))
+                (StageOutcome::Ask, Some(rule), format!("{}:{} is asked", authorizer.host, authorizer.port))
             }
-            _ => (Outcome::Pass, None, "the request matches no CUSTOM rule".to_owned()),
+            _ => (PASS, None, "the request matches no CUSTOM rule".to_owned()),
         };
         self.record(StageKind::Custom, outcome, rule, detail)
     }
@@ -276,17 +265,16 @@ impl<'a> Run<'a> {
             );
         }
         let claims = self.request.http.as_ref().and_then(|http| http.claims.as_ref());
-        let (outcome, detail) = match (!self.profile.token_rules.is_empty())
-            .then(|| token::check(self.profile, seen, claims))
-        {
-            None if claims.is_none() => return Ok(()),
-            None => (Outcome::Pass, "no RequestAuthentication applies, so the token gives no claims".to_owned()),
-            Some(TokenCheck::Verified(issuer)) => (Outcome::Pass, format!("the token of {issuer:?} is accepted")),
-            Some(TokenCheck::Absent) => (Outcome::Pass, "no JWT rule finds a token, so there are no claims".to_owned()),
-            Some(TokenCheck::Preflight) => (Outcome::Pass, "the token of a CORS preflight is not read".to_owned()),
-            Some(TokenCheck::WrongAudience) => (DENY, "the token's audience is not among the rule's".to_owned()),
-            Some(TokenCheck::Refused(reason)) => (Outcome::Refuse(Decision::Unauthenticated), reason),
-        };
+        let (outcome, detail) =
+            match (!self.profile.token_rules.is_empty()).then(|| token::check(self.profile, seen, claims)) {
+                None if claims.is_none() => return Ok(()),
+                None => (PASS, "no RequestAuthentication applies, so the token gives no claims".to_owned()),
+                Some(TokenCheck::Verified(issuer)) => (PASS, format!("the token of {issuer:?} is accepted")),
+                Some(TokenCheck::Absent) => (PASS, "no JWT rule finds a token, so there are no claims".to_owned()),
+                Some(TokenCheck::Preflight) => (PASS, "the token of a CORS preflight is not read".to_owned()),
+                Some(TokenCheck::WrongAudience) => (DENY, "the token's audience is not among the rule's".to_owned()),
+                Some(TokenCheck::Refused(reason)) => (StageOutcome::Refuse(Decision::Unauthenticated), reason),
+            };
         self.record(StageKind::Token, outcome, None, detail)
     }
 
@@ -294,8 +282,8 @@ impl<'a> Run<'a> {
         &mut self,
         action: Action,
         kind: StageKind,
-        hit: (Outcome, &str),
-        miss: (Outcome, &str),
+        hit: (StageOutcome, &str),
+        miss: (StageOutcome, &str),
     ) -> Result<(), Decision> {
         let enforce_all = self.dry_run == DryRun::Enforce;
         let counts = |policy: &AuthorizationPolicy| policy.action == action && (enforce_all || !policy.dry_run);

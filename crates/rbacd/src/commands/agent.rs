@@ -7,15 +7,18 @@ use std::{
 use anyhow::Result;
 use clap::{ArgGroup, error::ErrorKind};
 use rbacd_envoy::{Bootstrap, Exposure, HostPort, NodeDescription, Role, XdsTls};
-use rbacd_identity::{Agent, Enrolment, WorkDir};
-use rbacd_mesh::probes::Probes;
-use rbacd_policy::Name;
+use rbacd_identity::Enrolment;
+use rbacd_policy::{Name, well_known::STATUS_PORT};
+use rbacd_sidecar::{
+    agent::{Agent, WorkDir},
+    probes::Probes,
+};
 use rbacd_sources::install_crypto_provider;
 use rustls::pki_types::ServerName;
 
 use crate::{envoy, logging::Logging};
 
-const SIDECAR_STATUS_ADDR: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 15021);
+const SIDECAR_STATUS_ADDR: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), STATUS_PORT);
 
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("role").required(true))]

@@ -81,7 +81,7 @@ async fn run_lab(store: &Store, rbacd: &Rbacd) -> Lab {
     let filters = lab.http_filters().await;
     assert_eq!(
         filters.iter().map(|filter| &filter["name"]).collect::<Vec<_>>(),
-        ["istio_authz_deny", "envoy.filters.http.rbac"]
+        ["rbacd_guard", "istio_authz_deny", "envoy.filters.http.rbac"]
     );
     assert!(filters[0]["typed_config"]["rules"]["policies"][DENY_RULE].is_object());
     assert!(lab.envoy.config_dump().await.to_string().contains("inbound|8110||"));

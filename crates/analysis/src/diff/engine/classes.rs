@@ -113,9 +113,11 @@ impl Classes {
     fn add_texts(&mut self, field: &Field, language: &Language, budget: &mut Budget) -> Decided<()> {
         let tests: Vec<&[Glob]> = self.tests.iter().map(globs_of).collect();
         let automaton = Automaton::new(language, &tests);
-        // The shortest fit of `*.example.com` starts with a dot, which a client would not send.
-        let named =
-            tests.iter().copied().flatten().filter(|_| matches!(field, Field::Host | Field::Sni)).map(Glob::filled);
+        // The shortest fit of `*.example.com` starts with a dot, which a client would not send. That of a blocked
+        // path is one of its disguises.
+        let is_named = matches!(field, Field::Host | Field::Sni | Field::Path);
+        let named = tests.iter().copied().flatten().filter(|_| is_named).map(Glob::filled);
+        let named = named.filter(|text| !text.contains([';', '%', '\\']));
         let favourites: Vec<String> = language.favourites.iter().cloned().chain(named).collect();
         let favourites = favourites.into_iter().filter_map(|text| Some((automaton.signature(&text)?, text)));
         for (signature, text) in favourites.chain(automaton.explore(budget)?) {

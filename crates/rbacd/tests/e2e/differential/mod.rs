@@ -12,8 +12,8 @@ use futures::{StreamExt, stream};
 use generate::{CALLERS, Generator, Manner};
 use rbacd_envoy::{Ports, TcpChain, bearing_on, http_resource};
 use rbacd_policy::{
-    Catalog, Change, Decision, DryRun, HttpRequest, Key, MeshConfig, MtlsMode, Name, Node, Outcome, Profile, Request,
-    evaluate, read_document,
+    Catalog, Change, Decision, DryRun, HttpRequest, Key, MeshConfig, MtlsMode, Name, Node, Profile, Request,
+    StageOutcome, evaluate, read_document,
 };
 use rbacd_runtime::{Input, Options};
 use rbacd_testkit::{App, Authorizer, Ca, Client, Envoy, Folder, Identity, JwtIssuer, Rbacd, Verdict, eventually};
@@ -147,7 +147,7 @@ fn expected(profile: &Profile, request: &Request) -> Decision {
     let evaluation = evaluate(profile, request, DryRun::Ignore);
     let is_approved = request.http.as_ref().is_none_or(|http| http.headers.iter().any(|(name, _)| name == "x-gate"));
     match evaluation.decision {
-        _ if !is_approved && evaluation.stages.iter().any(|stage| stage.outcome == Outcome::Ask) => Decision::Deny,
+        _ if !is_approved && evaluation.stages.iter().any(|stage| stage.outcome == StageOutcome::Ask) => Decision::Deny,
         Decision::External => Decision::Allow,
         decision => decision,
     }
@@ -164,7 +164,7 @@ impl Bench {
         changes.extend(puts);
         (self.sink)(changes);
         eventually("the set is enforced", async || {
-            let proxy = self.rbacd.get_json("/v1/proxies").await["proxies"][0].take();
+            let proxy = &self.rbacd.get_json("/v1/proxies").await["proxies"][0];
             assert_ne!(proxy["state"], "ERROR", "{}\n{}", proxy["message"], Value::from(objects));
             proxy["state"] == "SYNCED"
         })

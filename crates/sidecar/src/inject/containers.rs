@@ -1,9 +1,10 @@
 //! The containers and volumes that injection adds.
 
+use rbacd_policy::well_known::{PROXY_UID, ROOTS_CONFIG_MAP, STATUS_PORT, TOKEN_AUDIENCE};
 use serde_json::{Value, json};
 
-use super::{Injector, annotations::Wishes, is_named, items};
-use crate::{PROXY_UID, STATUS_PORT, probes::Probes};
+use super::{Injector, annotations::PodSettings, is_named, items};
+use crate::probes::Probes;
 
 /// Istio's names, which people and their tools already know.
 pub(super) const CAPTURE: &str = "istio-init";
@@ -20,18 +21,18 @@ const WORK_DIR: &str = "/var/run/rbacd";
 const PROBES_FLAG: &str = "--probes=";
 
 impl Injector {
-    pub(super) fn capture(&self, wishes: &Wishes) -> Value {
-        let exclusions = &wishes.exclusions;
+    pub(super) fn capture(&self, settings: &PodSettings) -> Value {
+        let exclusions = &settings.exclusions;
         let mut args = vec!["capture".to_owned()];
         args.extend(exclusions.inbound_ports.iter().map(|port| format!("--exclude-inbound-port={port}")));
         args.extend(exclusions.outbound_ports.iter().map(|port| format!("--exclude-outbound-port={port}")));
         args.extend(exclusions.outbound_ranges.iter().map(|range| format!("--exclude-outbound-range={range}")));
-        let mut container = self.container(CAPTURE, 0, args, wishes);
+        let mut container = self.container(CAPTURE, 0, args, settings);
         container["securityContext"]["capabilities"]["add"] = json!(["NET_ADMIN"]);
         container
     }
 
-    pub(super) fn proxy(&self, wishes: &Wishes, probes: &Probes) -> Value {
+    pub(super) fn proxy(&self, settings: &PodSettings, probes: &Probes) -> Value {
         let mut args = vec![
             "agent".to_owned(),
             "--sidecar".to_owned(),
@@ -55,7 +56,7 @@ impl Injector {
             let request = json!({ "path": "/ready", "port": STATUS_PORT });
             json!({ "httpGet": request, "periodSeconds": period, "timeoutSeconds": 3, "failureThreshold": failures })
         };
-        let mut container = self.container(PROXY, PROXY_UID, args, wishes);
+        let mut container = self.container(PROXY, PROXY_UID, args, settings);
         container["restartPolicy"] = "Always".into();
         container["env"] = json!([
             field("POD_NAMESPACE", "metadata.namespace"),
@@ -75,8 +76,8 @@ impl Injector {
 
     /// Both containers ask for the same resources: a Pod is charged the greater of the two, and a LimitRange that
     /// admits one admits the other.
-    fn container(&self, name: &str, user: u32, args: Vec<String>, wishes: &Wishes) -> Value {
-        let resources = &wishes.resources;
+    fn container(&self, name: &str, user: u32, args: Vec<String>, settings: &PodSettings) -> Value {
+        let resources = &settings.resources;
         json!({
             "name": name,
             "image": self.image,
@@ -102,10 +103,10 @@ impl Injector {
 }
 
 pub(super) fn volumes() -> [Value; 3] {
-    let token = json!({ "serviceAccountToken": { "audience": "rbacd", "expirationSeconds": 3600, "path": "token" } });
+    let token = json!({ "audience": TOKEN_AUDIENCE, "expirationSeconds": 3600, "path": "token" });
     [
-        json!({ "name": TOKEN_VOLUME, "projected": { "sources": [token] } }),
-        json!({ "name": ROOT_VOLUME, "configMap": { "name": "rbacd-root-cert" } }),
+        json!({ "name": TOKEN_VOLUME, "projected": { "sources": [{ "serviceAccountToken": token }] } }),
+        json!({ "name": ROOT_VOLUME, "configMap": { "name": ROOTS_CONFIG_MAP } }),
         // In memory, because the private key is written here.
         json!({ "name": WORK_VOLUME, "emptyDir": { "medium": "Memory" } }),
     ]

@@ -2,28 +2,29 @@
 
 use std::num::NonZeroU16;
 
+use rbacd_policy::well_known::EXCLUDE_INBOUND_PORTS;
 use serde_json::Value;
 
 use super::{Refusal, Resources};
-use crate::capture::{Exclusions, parse_range};
+use crate::capture::{Exclusions, InvalidExclusion, parse_range};
 
 const TRAFFIC: &str = "traffic.sidecar.istio.io/";
 const EXCLUSIONS: [&str; 3] = ["excludeInboundPorts", "excludeOutboundPorts", "excludeOutboundIPRanges"];
 const MOST_EXCLUSIONS: usize = 256;
 
-pub(super) struct Wishes {
+pub(super) struct PodSettings {
     pub exclusions: Exclusions,
     pub resources: Resources,
     pub rewrite_probes: bool,
 }
 
-/// Also gives a warning for each wish that has no effect.
-pub(super) fn read(annotations: &Value, defaults: &Resources) -> Result<(Wishes, Vec<String>), Refusal> {
-    let [inbound_ports, outbound_ports, outbound_ranges] = EXCLUSIONS;
+/// Also gives a warning for each annotation that has no effect.
+pub(super) fn read(annotations: &Value, defaults: &Resources) -> Result<(PodSettings, Vec<String>), Refusal> {
+    let [_, outbound_ports, outbound_ranges] = EXCLUSIONS.map(|name| format!("{TRAFFIC}{name}"));
     let exclusions = Exclusions {
-        inbound_ports: read_list(annotations, inbound_ports, parse_port)?,
-        outbound_ports: read_list(annotations, outbound_ports, parse_port)?,
-        outbound_ranges: read_list(annotations, outbound_ranges, parse_range)?,
+        inbound_ports: read_list(annotations, EXCLUDE_INBOUND_PORTS, parse_port)?,
+        outbound_ports: read_list(annotations, &outbound_ports, parse_port)?,
+        outbound_ranges: read_list(annotations, &outbound_ranges, parse_range)?,
     };
     // The API server checks the quantities.
     let quantity = |name: &str, default: &str| {
@@ -36,16 +37,19 @@ pub(super) fn read(annotations: &Value, defaults: &Resources) -> Result<(Wishes,
         memory_limit: quantity("proxyMemoryLimit", &defaults.memory_limit),
     };
     let rewrite_probes = annotations["sidecar.istio.io/rewriteAppHTTPProbers"] != "false";
-    Ok((Wishes { exclusions, resources, rewrite_probes }, ignored(annotations)))
+    Ok((PodSettings { exclusions, resources, rewrite_probes }, ignored(annotations)))
 }
 
-fn parse_port(text: &str) -> Result<NonZeroU16, String> {
-    text.parse().map_err(|_| "not a port from 1 to 65535".to_owned())
+fn parse_port(text: &str) -> Result<NonZeroU16, InvalidExclusion> {
+    text.parse().map_err(|_| InvalidExclusion("a port from 1 to 65535"))
 }
 
-fn read_list<T>(annotations: &Value, name: &str, parse: fn(&str) -> Result<T, String>) -> Result<Vec<T>, Refusal> {
-    let key = format!("{TRAFFIC}{name}");
-    let text = annotations[&key].as_str().unwrap_or_default();
+fn read_list<T>(
+    annotations: &Value,
+    key: &str,
+    parse: fn(&str) -> Result<T, InvalidExclusion>,
+) -> Result<Vec<T>, Refusal> {
+    let text = annotations[key].as_str().unwrap_or_default();
     let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
     if entries.clone().count() > MOST_EXCLUSIONS {
         return Err(Refusal(format!("annotation {key} has more than {MOST_EXCLUSIONS} entries; shorten it")));

@@ -8,11 +8,8 @@ mod probes;
 
 use serde_json::{Value, json};
 
-use crate::PROXY_UID;
 use containers::{CAPTURE, PROXY, VOLUMES};
-
-const INJECT: &str = "sidecar.istio.io/inject";
-const STATUS: &str = "sidecar.istio.io/status";
+use rbacd_policy::well_known::{INJECT, MESH_TLS, PROXY_UID, SIDECAR_STATUS, TLS_MODE};
 
 /// The same for every Pod of a cluster.
 #[derive(Clone, Debug)]
@@ -70,16 +67,16 @@ impl Injector {
                  or label the Pod {INJECT}=false"
             )));
         }
-        let (wishes, mut warnings) = annotations::read(&metadata["annotations"], &self.resources)?;
+        let (settings, mut warnings) = annotations::read(&metadata["annotations"], &self.resources)?;
 
         let spec = &mut pod["spec"];
         let earlier = containers::probes_of_sidecar(spec);
         remove_named(&mut spec["initContainers"], &[PROXY, CAPTURE]);
         remove_named(&mut spec["volumes"], &VOLUMES);
         warnings.extend(uncaptured_containers(spec));
-        let probes = probes::reroute(spec, earlier, wishes.rewrite_probes);
+        let probes = probes::reroute(spec, earlier, settings.rewrite_probes);
         // First, so that the Pod's own init containers are protected and can reach the mesh.
-        list(&mut spec["initContainers"]).splice(0..0, [self.capture(&wishes), self.proxy(&wishes, &probes)]);
+        list(&mut spec["initContainers"]).splice(0..0, [self.capture(&settings), self.proxy(&settings, &probes)]);
         list(&mut spec["volumes"]).extend(containers::volumes());
         for name in &self.image_pull_secrets {
             if !items(&spec["imagePullSecrets"]).iter().any(|secret| is_named(secret, &[name])) {
@@ -88,8 +85,8 @@ impl Injector {
         }
 
         let status = json!({ "initContainers": [CAPTURE, PROXY], "volumes": VOLUMES, "revision": self.revision });
-        pod["metadata"]["annotations"][STATUS] = status.to_string().into();
-        pod["metadata"]["labels"]["security.istio.io/tlsMode"] = "istio".into();
+        pod["metadata"]["annotations"][SIDECAR_STATUS] = status.to_string().into();
+        pod["metadata"]["labels"][TLS_MODE] = MESH_TLS.into();
         Ok(Injection { pod, warnings })
     }
 }
