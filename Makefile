@@ -33,6 +33,8 @@ envoy:
 lint: tools
 	cargo fmt --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
+	$(WITH_TOOLS) cargo-machete
+	$(PYTHON) tests/layout.py
 	$(WITH_TOOLS) ruff check
 	$(WITH_TOOLS) ruff format --check
 	$(WITH_TOOLS) $(PYTHON) -m mypy

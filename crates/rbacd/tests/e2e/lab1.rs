@@ -83,7 +83,7 @@ async fn run_lab(store: &Store, rbacd: &Rbacd) -> Lab {
         filters.iter().map(|filter| &filter["name"]).collect::<Vec<_>>(),
         ["rbacd_guard", "istio_authz_deny", "envoy.filters.http.rbac"]
     );
-    assert!(filters[0]["typed_config"]["rules"]["policies"][DENY_RULE].is_object());
+    assert!(filters[1]["typed_config"]["rules"]["policies"][DENY_RULE].is_object());
     assert!(lab.envoy.config_dump().await.to_string().contains("inbound|8110||"));
 
     store.delete("allow-get").await;
@@ -96,7 +96,7 @@ async fn run_lab(store: &Store, rbacd: &Rbacd) -> Lab {
     store.put("deny-admin", &dry_run).await;
     wait_for("default/deny-admin").await;
     assert_eq!(lab.answers().await, [Allow, Allow, Deny, Deny]);
-    let deny = &lab.http_filters().await[0]["typed_config"];
+    let deny = &lab.http_filters().await[1]["typed_config"];
     assert!(deny["rules"].is_null() && deny["shadow_rules"]["policies"][DENY_RULE].is_object(), "{deny}");
     assert_eq!(lab.envoy.stat("http.inbound_0.0.0.0_8110.rbac.istio_dry_run_deny_.shadow_denied").await, Some(2));
     assert_eq!(lab.envoy.stat("listener_manager.listener_modified").await, Some(0));
