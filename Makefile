@@ -47,7 +47,8 @@ browser:
 
 # The tests that need no Envoy, API server, browser or root.
 test-quick:
-	cargo test --workspace --locked --lib --bins --test offline
+	cargo test --workspace --locked --lib $(addprefix --test=,analysis evidence history policy) -- --skip live::
+	cargo test --workspace --locked --test e2e offline::
 
 cargo-test: tools browser
 	cargo test --workspace --locked

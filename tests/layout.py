@@ -10,13 +10,29 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 USE = re.compile(r"(?m)^\s*(?:pub(?:\(\w+\))? )?use ([\w\s:{},*]+);")
 
-IO = {"tokio", "reqwest", "hyper", "rustix"}
-KUBE = {"kube"}
-ENVOY = {"envoy-types"}
-XDS = {"rbacd-xds"}
+CLIENTS = {"kube", "reqwest"}
+IO = CLIENTS | {"hyper", "rustix", "tokio"}
+ENVOY = {"envoy-types", "rbacd-envoy"}
+XDS = ENVOY | {"rbacd-xds"}
 KNOWS_NOTHING_OF = {
-    "rbacd-policy": IO | KUBE | ENVOY,
+    "rbacd-policy": IO | XDS,
+    "rbacd-analysis": IO | XDS,
+    "rbacd-evidence": IO | XDS,
+    "rbacd-history": IO | XDS,
+    "rbacd-audit": IO | XDS,
+    "rbacd-status": IO | XDS,
+    "rbacd-xds": IO | ENVOY | {"rbacd-policy"},
+    "rbacd-index": CLIENTS | ENVOY,
+    "rbacd-envoy": CLIENTS,
+    "rbacd-api": ENVOY | {"rbacd-server", "rbacd-runtime"},
+    "rbacd-sources": XDS | {"kube"},
+    "rbacd-kube": XDS,
+    "rbacd-identity": {"rbacd-policy", "kube"},
+    "rbacd-sidecar": XDS | {"kube"},
+    "rbacd-server": ENVOY,
 }
+# Envoy's generated types bring a transport with them, so here only the crate's own dependencies count.
+USES_NOTHING_OF = {"rbacd-envoy": IO | {"tonic"}}
 
 Module = tuple[str, ...]
 
@@ -48,8 +64,7 @@ class Crate:
                 self.files[parts[:-1] if parts[-1] in ("mod", "lib", "main") else parts] = file
         self.code = {module: code_of(file) for module, file in self.files.items()}
         self.imports = {
-            module: [path for tree in USE.findall(code) for path in expand(tree)]
-            for module, code in self.code.items()
+            module: [path for tree in USE.findall(code) for path in expand(tree)] for module, code in self.code.items()
         }
 
     def home(self, module: Module, path: list[str]) -> Module | None:
@@ -98,9 +113,8 @@ def circles() -> Iterator[str]:
                 graph[circle[0]].discard(circle[1])
 
 
-def dependencies(crate: str) -> set[str]:
-    """All that it is built with, directly or not."""
-    command = ["cargo", "tree", "--locked", "--edges=normal", "--prefix=none", "--format={p}", "--package", crate]
+def dependencies(crate: str, *flags: str) -> set[str]:
+    command = ["cargo", "tree", "--locked", "--edges=normal", "--prefix=none", "--format={p}", "-p", crate, *flags]
     tree = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
     return {line.split()[0] for line in tree.splitlines()[1:]}
 
@@ -109,6 +123,9 @@ def trespasses() -> Iterator[str]:
     for crate, banned in KNOWS_NOTHING_OF.items():
         for other in sorted(dependencies(crate) & banned):
             yield f"{crate} must know nothing of {other}, but depends on it"
+    for crate, banned in USES_NOTHING_OF.items():
+        for other in sorted(dependencies(crate, "--depth=1") & banned):
+            yield f"{crate} must not use {other}"
 
 
 def main() -> int:
