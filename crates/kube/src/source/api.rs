@@ -8,7 +8,7 @@ use http::{
     header::{ACCEPT, CONTENT_TYPE},
 };
 use rbacd_policy::Name;
-use rbacd_sources::{SourceState, root_cause};
+use rbacd_sources::root_cause;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::task::spawn_blocking;
@@ -66,13 +66,6 @@ impl Fault {
             Self::NotServed => resource.is_optional(),
             Self::Forbidden { verb: "list" } => resource.may_be_withheld(),
             _ => false,
-        }
-    }
-
-    pub fn state(&self) -> SourceState {
-        match self {
-            Self::NotServed | Self::Outdated | Self::Forbidden { .. } => SourceState::Invalid,
-            Self::Expired | Self::Unreachable(_) => SourceState::Unreachable,
         }
     }
 

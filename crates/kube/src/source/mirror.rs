@@ -126,14 +126,9 @@ impl Mirror {
             fault: None,
             not_installed: None,
         };
+        let collections = resources.iter().map(collection).collect();
         let health = SourceHealth::loading(SourceKind::Kube);
-        Self {
-            collections: resources.iter().map(collection).collect(),
-            probe: Ok(()),
-            loaded: false,
-            delivering: false,
-            health,
-        }
+        Self { collections, probe: Ok(()), loaded: false, delivering: false, health }
     }
 
     pub fn apply(&mut self, update: Update) {
@@ -164,24 +159,22 @@ impl Mirror {
 
     pub fn end_delivery(&mut self) {
         self.delivering = false;
-        self.update_health();
-    }
-
-    fn update_health(&mut self) {
-        let faults = self.collections.iter().filter_map(|collection| {
-            let fault = self.probe.as_ref().err().or(collection.fault.as_ref())?;
-            Some((fault.state(), fault.describe(&collection.resource)))
-        });
-        let (unreachable, invalid): (Vec<_>, Vec<_>) =
-            faults.partition(|(state, _)| *state == SourceState::Unreachable);
-        let invalid = invalid.into_iter().map(|(_, message)| message);
-        let invalid: Vec<_> = invalid.chain(self.mesh_error().map(Diagnostic::to_string)).collect();
-        match unreachable.into_iter().next() {
-            Some((state, message)) => self.health.set_state(state, Some(message)),
-            None if !invalid.is_empty() => self.health.set_state(SourceState::Invalid, Some(invalid.join(". "))),
-            None if self.loaded => self.health.set_state(SourceState::Healthy, None),
-            None => self.health.set_state(SourceState::Loading, None),
+        let mut invalid = Vec::new();
+        for collection in &self.collections {
+            let Some(fault) = self.probe.as_ref().err().or(collection.fault.as_ref()) else { continue };
+            let message = fault.describe(&collection.resource);
+            match fault {
+                Fault::NotServed | Fault::Outdated | Fault::Forbidden { .. } => invalid.push(message),
+                Fault::Expired | Fault::Unreachable(_) => {
+                    return self.health.set_state(SourceState::Unreachable, Some(message));
+                }
+            }
         }
+        invalid.extend(self.collections.iter().find_map(Collection::mesh_error).map(Diagnostic::to_string));
+        if !invalid.is_empty() {
+            return self.health.set_state(SourceState::Invalid, Some(invalid.join(". ")));
+        }
+        self.health.set_state(if self.loaded { SourceState::Healthy } else { SourceState::Loading }, None);
     }
 
     pub fn health(&self) -> SourceHealth {
@@ -199,10 +192,6 @@ impl Mirror {
     /// Whether every watch is running, and the health says so.
     pub fn is_following(&self) -> bool {
         !self.delivering && self.probe.is_ok() && self.collections.iter().all(|collection| collection.fault.is_none())
-    }
-
-    fn mesh_error(&self) -> Option<&Diagnostic> {
-        self.collections.iter().find_map(Collection::mesh_error)
     }
 
     /// Whether every write and deletion that led to `inventory` has been seen.
