@@ -11,7 +11,7 @@ use k8s_openapi::{
     kube_aggregator::pkg::apis::apiregistration::v1::APIService,
 };
 use kube::{
-    Api, Resource, ResourceExt,
+    Resource, ResourceExt,
     api::{DeleteParams, Patch, PatchParams, Preconditions},
 };
 use serde_json::json;
@@ -117,15 +117,17 @@ impl Aggregation {
                 "caBundle": ByteString(self.roots.borrow().clone().into_bytes()),
             },
         });
-        self.api().patch(API_SERVICE, &PatchParams::apply("rbacd").force(), &Patch::Apply(service)).await?;
+        let api = self.cluster.all::<APIService>();
+        api.patch(API_SERVICE, &PatchParams::apply("rbacd").force(), &Patch::Apply(service)).await?;
         Ok(())
     }
 
     async fn remove_if(&self, is_due: fn(&APIService) -> bool) {
+        let api = self.cluster.all::<APIService>();
         let remove = async {
-            let Some(service) = self.api().get_opt(API_SERVICE).await?.filter(is_due) else { return Ok(()) };
+            let Some(service) = api.get_opt(API_SERVICE).await?.filter(is_due) else { return Ok(()) };
             let unchanged = Preconditions { resource_version: service.resource_version(), uid: None };
-            match self.api().delete(API_SERVICE, &DeleteParams::default().preconditions(unchanged)).await {
+            match api.delete(API_SERVICE, &DeleteParams::default().preconditions(unchanged)).await {
                 // Another replica has just removed or renewed it.
                 Err(kube::Error::Api(status)) if status.is_not_found() || status.is_conflict() => Ok(()),
                 outcome => outcome.map(drop),
@@ -134,10 +136,6 @@ impl Aggregation {
         if let Err(fault) = within(URGENT, remove).await {
             tracing::warn!("cannot see to the removal of APIService {API_SERVICE}: {fault}");
         }
-    }
-
-    fn api(&self) -> Api<APIService> {
-        self.cluster.all()
     }
 }
 

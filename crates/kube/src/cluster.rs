@@ -38,16 +38,6 @@ pub enum Error {
     NoToken,
 }
 
-impl Error {
-    /// The HTTP status, if the API server answered.
-    pub(crate) fn code(&self) -> Option<u16> {
-        match self {
-            Self::Status { code, .. } => Some(*code),
-            _ => None,
-        }
-    }
-}
-
 impl From<kube::Error> for Error {
     fn from(error: kube::Error) -> Self {
         match error {

@@ -57,8 +57,8 @@ impl KeyRecords for ConfigMaps {
 
 impl From<Error> for StoreError {
     fn from(error: Error) -> Self {
-        match error.code() {
-            Some(..500) => Self::Refused(error.to_string()),
+        match error {
+            Error::Status { code: ..500, .. } => Self::Refused(error.to_string()),
             _ => Self::Unreachable(error.to_string()),
         }
     }

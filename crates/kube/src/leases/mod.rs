@@ -145,7 +145,7 @@ impl Candidate {
     }
 
     fn report(&self, error: &Error, last: Option<&Fault>) -> Fault {
-        let fault = if matches!(error.code(), Some(403 | 404)) { Fault::Refused } else { Fault::Failed };
+        let fault = if matches!(error, Error::Status { code: 403 | 404, .. }) { Fault::Refused } else { Fault::Failed };
         if last != Some(&fault) {
             let effect = match fault {
                 Fault::Refused if !self.own.advertised => "so this replica works as if it were the only one",

@@ -163,7 +163,7 @@ impl Api {
             let Head { metadata } = serde_json::from_str(json.get())?;
             Ok((metadata.name(), metadata.version()?))
         };
-        let List { version, items, .. } = self.list_pages(resource, namespace, METADATA_ONLY, read).await?;
+        let List { version, items } = self.list_pages(resource, namespace, METADATA_ONLY, read).await?;
         let newest = items.iter().map(|(_, version)| *version).max().unwrap_or_default();
         Ok(Inventory { version, newest, names: items.into_iter().map(|(name, _)| name).collect() })
     }
@@ -180,7 +180,11 @@ impl Api {
             // Naming no resourceVersion asks for the latest state, never a cache's older one.
             let url = resource.url(VERSION, namespace, &[("limit", PAGE_SIZE), ("continue", &next)]);
             let text = match in_time(self.0.request_text(get(&url, accept)?), "list").await {
-                Err(Fault::NotServed) => return self.why_not_served(resource).await,
+                Err(Fault::NotServed) => {
+                    let older = resource.url("v1beta1", None, &[("limit", "1")]);
+                    in_time(self.0.request_text(get(&older, METADATA_ONLY)?), "list").await?;
+                    return Err(Fault::Outdated);
+                }
                 text => text?,
             };
             let (metadata, page) = read_page(resource.clone(), text, read).await?;
@@ -190,12 +194,6 @@ impl Api {
             }
             next = metadata.r#continue;
         }
-    }
-
-    async fn why_not_served<T>(&self, resource: &Resource) -> Result<T, Fault> {
-        let url = resource.url("v1beta1", None, &[("limit", "1")]);
-        in_time(self.0.request_text(get(&url, METADATA_ONLY)?), "list").await?;
-        Err(Fault::Outdated)
     }
 
     /// A merge patch. A conflict counts as `Expired`.

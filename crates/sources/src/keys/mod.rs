@@ -173,7 +173,7 @@ impl Inner {
             let dropped = take(&mut *self.dropped.lock());
             let wanted: HashSet<_> = self.slots.lock().keys().map(name_of).collect();
             for name in dropped.difference(&wanted) {
-                let _ = store.remove(name).await;
+                let _ = store.backend.remove(name).await;
             }
             if round % SWEEPS_PER_EXPIRY == 0 {
                 let _ = store.remove_expired(&wanted, self.schedule.keep).await;
@@ -247,7 +247,7 @@ impl Refresher {
             }
         };
         if let Keys::Known(jwks) = keys
-            && let Some(cause) = store.refusal(jwks)
+            && let Some(cause) = store.backend.refusal(jwks)
         {
             warn(cause);
         }

@@ -27,7 +27,7 @@ struct Record {
 }
 
 pub struct KeyStore {
-    backend: Box<dyn KeyRecords>,
+    pub(super) backend: Box<dyn KeyRecords>,
     writes: Semaphore,
 }
 
@@ -55,30 +55,20 @@ impl KeyStore {
             return Ok(());
         }
         let jwks = match keys {
-            Keys::Known(text) if self.refusal(text).is_none() => Some(text.to_string()),
-            Keys::Known(_) if stored.is_some() => return self.remove(&name).await,
+            Keys::Known(text) if self.backend.refusal(text).is_none() => Some(text.to_string()),
+            Keys::Known(_) if stored.is_some() => return self.backend.remove(&name).await,
             Keys::Known(_) => return Ok(()),
             Keys::Pending | Keys::Unavailable => None,
         };
         self.backend.write(&name, serde_json::to_string(&Record { format: FORMAT, fetched, jwks })?).await
     }
 
-    /// Why a key set cannot be kept.
-    pub(super) fn refusal(&self, jwks: &str) -> Option<&'static str> {
-        self.backend.refusal(jwks)
-    }
-
-    pub(super) async fn remove(&self, name: &str) -> Result<(), StoreError> {
-        self.backend.remove(name).await
-    }
-
     /// A record that is not `wanted` here may be another rbacd's, so it stays until it is of no use to anyone.
     pub(super) async fn remove_expired(&self, wanted: &HashSet<String>, keep: Duration) -> Result<(), StoreError> {
-        for name in
-            self.backend.names().await?.iter().filter(|name| name.starts_with(PREFIX) && !wanted.contains(*name))
-        {
+        let names = self.backend.names().await?;
+        for name in names.iter().filter(|name| name.starts_with(PREFIX) && !wanted.contains(*name)) {
             if self.read(name).await?.is_none_or(|record| is_expired(record.fetched, keep)) {
-                self.remove(name).await?;
+                self.backend.remove(name).await?;
             }
         }
         Ok(())
