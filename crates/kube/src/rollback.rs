@@ -1,10 +1,8 @@
 //! The steps of a rollback as requests to Kubernetes, under the caller's own credentials.
 
-mod owners;
-
 use kube::{
     Api, ResourceExt,
-    api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, PostParams, Preconditions},
+    api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ObjectMeta, PostParams, Preconditions},
 };
 use rbacd_history::{Resource, Step};
 use rbacd_policy::DRY_RUN;
@@ -17,6 +15,21 @@ const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 const MAX_LAST_APPLIED_BYTES: usize = 128 * 1024;
 /// A write loses to each update of the object's status that comes between reading and writing it.
 const ATTEMPTS: usize = 5;
+/// What deployment tools leave on the objects that they keep in step with a source: a label, an annotation or a field
+/// manager, and its tool. Those that run Helm come before Helm.
+const MARKS: [(&str, &str); 11] = [
+    ("argocd.argoproj.io/tracking-id", "Argo CD"),
+    ("argocd.argoproj.io/instance", "Argo CD"),
+    ("argocd-controller", "Argo CD"),
+    ("argocd-application-controller", "Argo CD"),
+    ("kustomize.toolkit.fluxcd.io/name", "Flux"),
+    ("helm.toolkit.fluxcd.io/name", "Flux"),
+    ("configmanagement.gke.io/managed", "Config Sync"),
+    ("objectset.rio.cattle.io/id", "Fleet"),
+    ("kapp.k14s.io/app", "kapp"),
+    ("meta.helm.sh/release-name", "Helm"),
+    ("helm", "Helm"),
+];
 
 #[derive(Debug, thiserror::Error)]
 pub enum RollbackError {
@@ -57,7 +70,7 @@ impl RollbackWriter {
 
     /// Has the API server check the write without making it. Returns the tool that manages the object, if one does.
     pub async fn rehearse(&self, step: &Step) -> Result<Option<String>> {
-        Ok(owners::owner(&self.take(step, true).await?.metadata))
+        Ok(owner(&self.take(step, true).await?.metadata))
     }
 
     pub async fn write(&self, step: &Step) -> Result<()> {
@@ -142,4 +155,13 @@ fn set_last_applied(object: &mut DynamicObject, manifest: String) {
     if manifest.len() <= MAX_LAST_APPLIED_BYTES {
         object.annotations_mut().insert(LAST_APPLIED.to_owned(), manifest);
     }
+}
+
+fn owner(metadata: &ObjectMeta) -> Option<String> {
+    let keys = [&metadata.labels, &metadata.annotations].into_iter().flatten().flat_map(|entries| entries.keys());
+    let managers = metadata.managed_fields.iter().flatten().filter_map(|fields| fields.manager.as_ref());
+    let marks: Vec<&str> = keys.chain(managers).map(String::as_str).collect();
+    let tool = MARKS.iter().find(|(mark, _)| marks.contains(mark)).map(|(_, tool)| (*tool).to_owned());
+    let controller = metadata.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));
+    tool.or_else(|| controller.map(|owner| format!("{} {}", owner.kind, owner.name)))
 }
