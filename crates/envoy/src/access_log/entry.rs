@@ -11,7 +11,7 @@ use rbacd_policy::{DryRun, Profile, Request, StageKind, Transport, evaluate};
 use super::pb;
 use crate::{
     Role,
-    filter::gate::GateFindings,
+    filter::gate::{REFUSE, first_rule, key},
     listener::{REPORT_INTERVAL, checkpoint},
 };
 
@@ -115,20 +115,20 @@ impl Reporter {
 /// The RBAC filters have seen nothing of a caller that has not sent.
 fn add_gate_findings(seen: &mut Sighting, common: &pb::Common) {
     let state = |key: &str| Some(text(&common.filter_state_objects.get(key)?.value.as_ref()?.value, 2 * MAX_NAME));
-    let gate = GateFindings::read(state);
+    let first = |key: &str| first_rule(&state(key)?);
     if seen.verdict != Verdict::Passed {
         return;
     }
     let authorizer_refused = common.upstream_transport_failure_reason == checkpoint::REFUSAL.as_bytes();
-    if let Some(rule) = gate.custom.filter(|_| authorizer_refused) {
+    if let Some(rule) = first(key::CUSTOM).filter(|_| authorizer_refused) {
         seen.verdict = Verdict::RefusedBy(rule);
-    } else if gate.is_refused {
-        seen.verdict = gate.deny.map_or(Verdict::NoAllowRule, Verdict::RefusedBy);
+    } else if state(key::VERDICT).is_some_and(|verdict| verdict == REFUSE) {
+        seen.verdict = first(key::DENY).map_or(Verdict::NoAllowRule, Verdict::RefusedBy);
     }
-    seen.audit_rule = seen.audit_rule.take().or(gate.audit);
-    seen.dry_run_deny = seen.dry_run_deny.take().or(gate.dry_run_deny);
-    if gate.has_dry_run_allow && !matches!(seen.verdict, Verdict::RefusedBy(_)) {
-        seen.dry_run_allow = gate.dry_run_allow.map_or(DryRunAllow::Missed, DryRunAllow::Matched);
+    seen.audit_rule = seen.audit_rule.take().or_else(|| first(key::AUDIT));
+    seen.dry_run_deny = seen.dry_run_deny.take().or_else(|| first(key::DRY_RUN_DENY));
+    if state(key::DRY_RUN_ALLOW).is_some() && !matches!(seen.verdict, Verdict::RefusedBy(_)) {
+        seen.dry_run_allow = first(key::DRY_RUN_ALLOW).map_or(DryRunAllow::Missed, DryRunAllow::Matched);
     }
 }
 

@@ -5,12 +5,11 @@
 //! picks the upstream cluster by its verdict.
 
 mod cel;
-mod findings;
 mod identity;
 mod program;
 
 use envoy_types::pb::{envoy::extensions::filters::network::set_filter_state::v3::Config, google::protobuf::Any};
-pub use findings::GateFindings;
+pub use program::first_rule;
 use program::{Doubt, Program};
 
 use crate::{
@@ -81,5 +80,5 @@ pub fn filter(Stages { custom, audit, deny, allow, .. }: &Stages) -> Any {
     } else {
         program.set(key::VERDICT, ADMIT);
     }
-    pack(&Config { on_downstream_tls_handshake: program.into_steps(), ..Default::default() })
+    pack(&Config { on_downstream_tls_handshake: program.steps, ..Default::default() })
 }

@@ -14,7 +14,6 @@ use rbacd_policy::{Attribute, Condition, Pattern, Rule, Value};
 
 use super::{
     cel::{self, state},
-    findings::END,
     identity, key,
 };
 use crate::{
@@ -26,6 +25,8 @@ use crate::{
 const MAX_EXPRESSION: usize = 20_000;
 /// No server name is this long, and no name in a certificate that anyone means.
 const MAX_VALUE: usize = 2_000;
+/// Follows the names that one expression gives, each of which ends in a space.
+const END: &str = ";";
 
 /// What a condition on the server name counts as when the caller may have sent one that Envoy has not read.
 #[derive(Clone, Copy)]
@@ -36,7 +37,7 @@ pub enum Doubt {
 
 #[derive(Default)]
 pub struct Program {
-    steps: Vec<FilterStateValue>,
+    pub steps: Vec<FilterStateValue>,
     keys: BTreeSet<String>,
 }
 
@@ -57,11 +58,12 @@ impl Matched {
     }
 }
 
-impl Program {
-    pub fn into_steps(self) -> Vec<FilterStateValue> {
-        self.steps
-    }
+/// Of the names under a [`Matched`] key, the first in name order, as RBAC would name it.
+pub fn first_rule(names: &str) -> Option<String> {
+    Some(names.trim_start_matches(END).split_once(' ')?.0.to_owned())
+}
 
+impl Program {
     /// A key is set once.
     pub fn set(&mut self, key: &str, format: &str) {
         if self.keys.insert(key.to_owned()) {
