@@ -8,6 +8,7 @@
 
 mod access_log;
 mod bootstrap;
+mod cache;
 mod chain;
 mod cluster;
 mod drain;

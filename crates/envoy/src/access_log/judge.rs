@@ -1,7 +1,7 @@
 //! Which of one proxy's open streams the current policies refuse.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashSet,
     hash::{BuildHasher, RandomState},
 };
 
@@ -10,7 +10,7 @@ use rbacd_index::{RefusedStream, StreamJudge};
 use rbacd_policy::{Profile, StreamCheck};
 
 use super::open_stream;
-use crate::{FilterName, Ports, Role, http_resource};
+use crate::{FilterName, Ports, Role, cache::Memo, http_resource};
 
 /// Each cache starts afresh when it is full.
 const MAX_PASSED: usize = 50_000;
@@ -23,7 +23,7 @@ pub(crate) struct Judge {
     /// A stream is reported again and again. Only a keyed hash of it is kept, since it can hold secrets.
     passed: HashSet<u64>,
     hasher: RandomState,
-    versions: HashMap<Ports, String>,
+    versions: Memo<Ports, String>,
 }
 
 impl Judge {
@@ -34,16 +34,8 @@ impl Judge {
             check: None,
             passed: HashSet::new(),
             hasher: RandomState::new(),
-            versions: HashMap::new(),
+            versions: Memo::new(MAX_VERSIONS),
         }
-    }
-
-    fn version(&mut self, ports: Ports) -> String {
-        if self.versions.len() >= MAX_VERSIONS {
-            self.versions.clear();
-        }
-        let compile = |ports: &Ports| http_resource(&self.profile, ports).version.to_string();
-        self.versions.entry(ports).or_insert_with_key(compile).clone()
     }
 }
 
@@ -60,7 +52,8 @@ impl StreamJudge for Judge {
             return None;
         }
         if self.check.get_or_insert_with(|| StreamCheck::new(&self.profile)).refuses(&report.stream) {
-            return Some(RefusedStream { filter: report.filter, refused_by: self.version(ports), age: report.age });
+            let refused_by = self.versions.get(&ports, || http_resource(&self.profile, &ports).version.to_string());
+            return Some(RefusedStream { filter: report.filter, refused_by, age: report.age });
         }
         if self.passed.len() >= MAX_PASSED {
             self.passed.clear();

@@ -6,8 +6,11 @@ use parking_lot::Mutex;
 use rbacd_policy::{Action, Profile};
 use rbacd_xds::Resource;
 
-use super::cache::{Interner, Memo};
-use crate::{Ports, TcpChain, bearing_on, chain::AllowFilters};
+use crate::{
+    Ports, TcpChain, bearing_on,
+    cache::{Interner, Memo},
+    chain::AllowFilters,
+};
 
 /// Proxies of one workload are seldom in more than two epochs.
 const MAX_EPOCHS: usize = 4;

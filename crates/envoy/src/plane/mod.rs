@@ -5,7 +5,6 @@
 //! ```
 
 mod authorizers;
-mod cache;
 mod chain;
 mod delivery;
 mod directory;

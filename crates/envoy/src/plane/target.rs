@@ -1,9 +1,6 @@
 //! What proxies should hold, compiled on first use and shared by all that need the same.
 
-use std::{
-    hash::{Hash, Hasher},
-    sync::{Arc, Weak},
-};
+use std::sync::{Arc, Weak};
 
 use envoy_types::pb::envoy::config::core::v3::TypedExtensionConfig;
 use parking_lot::Mutex;
@@ -13,12 +10,13 @@ use rbacd_policy::{Excess, Keys, MAX_COMPILED_BYTES, MtlsMode, Profile};
 use rbacd_status::PolicyRevision;
 use rbacd_xds::Resource;
 
-use super::{
-    cache::{Interner, Memo},
-    chain::{Chain, Chains},
-};
+use super::chain::{Chain, Chains};
 use crate::{
-    Epochs, FilterName, Layout, Ports, Role, TcpChain, outbound::authorizer_cluster, proto::resource, refusing_resource,
+    Epochs, FilterName, Layout, Ports, Role, TcpChain,
+    cache::{Interner, Memo},
+    outbound::authorizer_cluster,
+    proto::resource,
+    refusing_resource,
 };
 
 /// Compiling this much takes some milliseconds.
@@ -86,7 +84,8 @@ pub(crate) struct Plan {
     all_chains: Arc<Chains>,
     chains: Memo<Ports, Arc<Chain>>,
     later_epochs: Memo<FilterName, Resource>,
-    widens: Memo<Address, bool>,
+    /// By the address of the old chain, which no other can get while the `Weak` lives.
+    widens: Memo<usize, (bool, Weak<TcpChain>)>,
 }
 
 impl Plan {
@@ -136,29 +135,12 @@ impl Plan {
 
     /// `old` is a chain for the same `ports`.
     pub fn only_widens(&self, ports: &Ports, old: &Arc<TcpChain>) -> bool {
-        self.widens.get(&Address(Arc::downgrade(old)), || self.tcp_chain(ports).only_widens(old))
+        let compare = || (self.tcp_chain(ports).only_widens(old), Arc::downgrade(old));
+        self.widens.get(&Arc::as_ptr(old).addr(), compare).0
     }
 
     fn chain(&self, ports: &Ports) -> Arc<Chain> {
         self.chains.get(ports, || self.all_chains.get(&self.profile, ports))
-    }
-}
-
-/// A chain's identity. While this lives, no other chain can get that address.
-#[derive(Clone)]
-struct Address(Weak<TcpChain>);
-
-impl PartialEq for Address {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.ptr_eq(&other.0)
-    }
-}
-
-impl Eq for Address {}
-
-impl Hash for Address {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.0.as_ptr().hash(state);
     }
 }
 
