@@ -67,14 +67,11 @@ pub fn to_endpoints(name: &str, lb_endpoints: Vec<LbEndpoint>) -> Cluster {
     }
 }
 
-/// The listener has the cluster's name.
-pub fn to_internal_listener(name: &str) -> Cluster {
-    let address_name_specifier = Some(AddressNameSpecifier::ServerListenerName(name.to_owned()));
+pub fn to_internal_listener(name: &str, listener: &str) -> Cluster {
+    let address_name_specifier = Some(AddressNameSpecifier::ServerListenerName(listener.to_owned()));
     let listener = EnvoyInternalAddress { address_name_specifier, ..Default::default() };
-    to_endpoints(
-        name,
-        vec![endpoint(Some(Address { address: Some(address::Address::EnvoyInternalAddress(listener)) }))],
-    )
+    let address = Address { address: Some(address::Address::EnvoyInternalAddress(listener)) };
+    to_endpoints(name, vec![endpoint(Some(address))])
 }
 
 pub fn to_original_destination(name: &str) -> Cluster {

@@ -41,7 +41,7 @@ impl Layout {
             .iter()
             .map(application)
             .chain(passthrough)
-            .chain(self.tcp_ports().next().map(|_| cluster::to_internal_listener(cluster::HOLD)))
+            .chain(self.tcp_ports().next().map(|_| cluster::to_internal_listener(cluster::HOLD, cluster::HOLD)))
             .chain(self.has_checkpoint().then(checkpoint::cluster))
             .map(|cluster| resource(&cluster.name, &cluster))
             .collect()

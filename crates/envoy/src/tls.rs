@@ -65,11 +65,7 @@ pub fn inbound(mesh: &MeshConfig, revocations: &Revocations, transport: Transpor
 }
 
 /// `servers` are the identities that may answer.
-pub fn outbound<'a>(servers: impl Iterator<Item = &'a str>, sni: &str) -> TransportSocket {
-    outbound_offering(&TCP_ALPN[..1], servers, sni)
-}
-
-pub fn outbound_offering<'a>(alpn: &[&str], servers: impl Iterator<Item = &'a str>, sni: &str) -> TransportSocket {
+pub fn outbound<'a>(alpn: &[&str], servers: impl Iterator<Item = &'a str>, sni: &str) -> TransportSocket {
     let context = UpstreamTlsContext {
         common_tls_context: Some(common(servers.map(Pattern::Exact), alpn)),
         sni: sni.to_owned(),

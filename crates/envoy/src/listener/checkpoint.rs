@@ -62,7 +62,7 @@ pub fn tunnel(application: &str) -> TunnelingConfig {
 }
 
 pub fn cluster() -> Cluster {
-    cluster::speaking(HttpVersion::Two, cluster::to_internal_listener(NAME))
+    cluster::speaking(HttpVersion::Two, cluster::to_internal_listener(NAME, NAME))
 }
 
 pub fn listener() -> Listener {

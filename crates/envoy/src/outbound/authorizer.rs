@@ -4,8 +4,6 @@
 //! let those requests pass. So the filter names an aggregate cluster that never changes, and its one member holds the
 //! endpoints. Replacing the member only drains its connections.
 
-use std::collections::BTreeSet;
-
 use envoy_types::pb::envoy::{
     config::cluster::v3::{
         Cluster,
@@ -16,21 +14,11 @@ use envoy_types::pb::envoy::{
 use rbacd_policy::{Authorizer, AuthorizerProtocol};
 use rbacd_xds::Resource;
 
-use super::destination::{member, mutual_tls};
+use super::destination::{Endpoint, to_members};
 use crate::{
-    cluster::{HttpVersion, base, looked_up, speaking, to_endpoints},
-    proto::{pack, resource, socket_address},
-    tls,
+    cluster::{HttpVersion, base, looked_up, speaking},
+    proto::{pack, resource},
 };
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct AuthorizerEndpoint {
-    /// An IP address, or a name to look up.
-    pub host: String,
-    pub port: u16,
-    /// The SPIFFE URIs, any of which it may prove. Empty for plaintext.
-    pub identities: Vec<String>,
-}
 
 /// The cluster that the filter names.
 pub fn authorizer_cluster(authorizer: &Authorizer) -> Resource {
@@ -46,24 +34,19 @@ pub fn authorizer_cluster(authorizer: &Authorizer) -> Resource {
 }
 
 /// The member of `authorizer_cluster`.
-pub fn authorizer_endpoints(authorizer: &Authorizer, endpoints: &[AuthorizerEndpoint]) -> Resource {
+pub fn authorizer_endpoints(authorizer: &Authorizer, endpoints: &[Endpoint]) -> Resource {
     let name = member_name(authorizer);
-    let members = endpoints.iter().map(|it| member(socket_address(&it.host, it.port), !it.identities.is_empty()));
-    let mut cluster = to_endpoints(&name, members.collect());
+    // The first takes a sniffed port's HTTP chain, and the last tells the far side's codec.
+    let alpn = match authorizer.protocol {
+        AuthorizerProtocol::Grpc => ["istio-h2", "istio", "h2"],
+        AuthorizerProtocol::Http(_) => ["istio-http/1.1", "istio", "http/1.1"],
+    };
+    let sni = format!("outbound_.{}_._.{}", authorizer.port, authorizer.host);
+    // Envoy rejects a longer one, and the identity is what is checked.
+    let sni = if sni.len() > 255 { "" } else { &sni };
+    let mut cluster = to_members(&name, endpoints, &alpn, sni);
     if endpoints.iter().any(|endpoint| endpoint.host.parse::<std::net::IpAddr>().is_err()) {
         cluster = looked_up(cluster);
-    }
-    let identities: BTreeSet<&str> = endpoints.iter().flat_map(|it| &it.identities).map(String::as_str).collect();
-    if !identities.is_empty() {
-        // The first takes a sniffed port's HTTP chain, and the last tells the far side's codec.
-        let alpn = match authorizer.protocol {
-            AuthorizerProtocol::Grpc => ["istio-h2", "istio", "h2"],
-            AuthorizerProtocol::Http(_) => ["istio-http/1.1", "istio", "http/1.1"],
-        };
-        let sni = format!("outbound_.{}_._.{}", authorizer.port, authorizer.host);
-        // Envoy rejects a longer one, and the identity is what is checked.
-        let sni = if sni.len() > 255 { "" } else { &sni };
-        cluster.transport_socket_matches.push(mutual_tls(tls::outbound_offering(&alpn, identities.into_iter(), sni)));
     }
     resource(&name, &speaking(version(authorizer), cluster))
 }

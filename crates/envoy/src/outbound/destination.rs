@@ -3,10 +3,7 @@ use std::{collections::BTreeSet, fmt, net::SocketAddr};
 use envoy_types::pb::envoy::{
     config::{
         cluster::v3::{Cluster, cluster::TransportSocketMatch},
-        core::v3::{
-            Address, EnvoyInternalAddress, Metadata, TransportSocket, address,
-            envoy_internal_address::AddressNameSpecifier,
-        },
+        core::v3::Metadata,
         endpoint::v3::LbEndpoint,
     },
     extensions::transport_sockets::{internal_upstream::v3::InternalUpstreamTransport, raw_buffer::v3::RawBuffer},
@@ -15,9 +12,9 @@ use rbacd_xds::Resource;
 
 use super::{NAME_PREFIX, SNIFFED_SUFFIX, SNIFFER};
 use crate::{
-    cluster::{endpoint, to_endpoints},
+    cluster::{endpoint, to_endpoints, to_internal_listener},
     proto::{resource, single_field, socket_address},
-    tls,
+    tls::{self, TCP_ALPN},
 };
 
 /// The name under which a sidecar asks for the address that its application dialled.
@@ -54,7 +51,9 @@ pub struct Destination {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Endpoint {
-    pub address: SocketAddr,
+    /// An IP address or, for an authorizer, a name to look up.
+    pub host: String,
+    pub port: u16,
     /// The SPIFFE URIs, any of which it may prove. Empty for plaintext.
     pub identities: Vec<String>,
 }
@@ -62,50 +61,39 @@ pub struct Endpoint {
 impl Destination {
     pub fn cluster(&self, name: DestinationName) -> Resource {
         let text = name.to_string();
-        let cluster = if self.needs_sniffing && !name.sniffed { to_sniffer(&text) } else { self.to_endpoints(&text) };
-        resource(&text, &cluster)
-    }
-
-    fn to_endpoints(&self, name: &str) -> Cluster {
-        let members = self
-            .endpoints
-            .iter()
-            .map(|it| member(socket_address(it.address.ip(), it.address.port()), !it.identities.is_empty()));
-        let identities: BTreeSet<&str> =
-            self.endpoints.iter().flat_map(|member| &member.identities).map(String::as_str).collect();
-        let secured = (!identities.is_empty()).then(|| mutual_tls(tls::outbound(identities.into_iter(), &self.sni)));
-        Cluster { transport_socket_matches: secured.into_iter().collect(), ..to_endpoints(name, members.collect()) }
+        if self.needs_sniffing && !name.sniffed {
+            return resource(&text, &to_sniffer(&text));
+        }
+        resource(&text, &to_members(&text, &self.endpoints, &TCP_ALPN[..1], &self.sni))
     }
 }
 
-pub(super) fn member(address: Option<Address>, is_meshed: bool) -> LbEndpoint {
-    let metadata = is_meshed.then(|| Metadata {
-        filter_metadata: [("envoy.transport_socket_match".to_owned(), single_field("tlsMode", "istio"))].into(),
-        ..Default::default()
-    });
-    LbEndpoint { metadata, ..endpoint(address) }
-}
-
-/// Gives the meshed members of a cluster this socket.
-pub(super) fn mutual_tls(socket: TransportSocket) -> TransportSocketMatch {
-    TransportSocketMatch {
-        name: "mtls".to_owned(),
-        r#match: Some(single_field("tlsMode", "istio")),
-        transport_socket: Some(socket),
+/// Endpoints with identities get mTLS, and the others plaintext.
+pub(super) fn to_members(name: &str, endpoints: &[Endpoint], alpn: &[&str], sni: &str) -> Cluster {
+    let meshed = || single_field("tlsMode", "istio");
+    let member = |Endpoint { host, port, identities }: &Endpoint| {
+        let metadata = (!identities.is_empty()).then(|| Metadata {
+            filter_metadata: [("envoy.transport_socket_match".to_owned(), meshed())].into(),
+            ..Default::default()
+        });
+        LbEndpoint { metadata, ..endpoint(socket_address(host, *port)) }
+    };
+    let mut cluster = to_endpoints(name, endpoints.iter().map(member).collect());
+    let identities: BTreeSet<&str> = endpoints.iter().flat_map(|it| &it.identities).map(String::as_str).collect();
+    if !identities.is_empty() {
+        let transport_socket = Some(tls::outbound(alpn, identities.into_iter(), sni));
+        let mutual_tls = TransportSocketMatch { name: "mtls".to_owned(), r#match: Some(meshed()), transport_socket };
+        cluster.transport_socket_matches.push(mutual_tls);
     }
+    cluster
 }
 
 fn to_sniffer(name: &str) -> Cluster {
-    let listener = EnvoyInternalAddress {
-        address_name_specifier: Some(AddressNameSpecifier::ServerListenerName(SNIFFER.to_owned())),
-        ..Default::default()
-    };
-    let address = Address { address: Some(address::Address::EnvoyInternalAddress(listener)) };
     // This socket hands the destination over to the sniffer.
     let handover = InternalUpstreamTransport {
         transport_socket: Some(tls::socket("envoy.transport_sockets.raw_buffer", &RawBuffer {})),
         ..Default::default()
     };
     let transport_socket = Some(tls::socket("envoy.transport_sockets.internal_upstream", &handover));
-    Cluster { transport_socket, ..to_endpoints(name, vec![endpoint(Some(address))]) }
+    Cluster { transport_socket, ..to_internal_listener(name, SNIFFER) }
 }

@@ -15,7 +15,7 @@ mod authorizer;
 mod destination;
 mod listener;
 
-pub use authorizer::{AuthorizerEndpoint, authorizer_cluster, authorizer_cluster_name, authorizer_endpoints};
+pub use authorizer::{authorizer_cluster, authorizer_cluster_name, authorizer_endpoints};
 pub use destination::{Destination, DestinationName, Endpoint};
 pub use listener::listeners;
 

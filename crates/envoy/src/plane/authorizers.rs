@@ -12,7 +12,7 @@ use rbacd_policy::{Authorizer, Catalog, MtlsMode, Service, ServiceEntry, Workloa
 use rbacd_xds::Resource;
 
 use super::directory::{identities, mesh_profile};
-use crate::outbound::{AuthorizerEndpoint, authorizer_endpoints};
+use crate::outbound::{Endpoint, authorizer_endpoints};
 
 /// Whom a proxy asks, and with what.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -100,10 +100,8 @@ impl Authorizers {
 }
 
 impl Route {
-    fn new(
-        Inventory { catalog, addresses: owners, .. }: &Inventory,
-        Call { authorizer, has_certificates }: &Call,
-    ) -> Self {
+    fn new(inventory: &Inventory, Call { authorizer, has_certificates }: &Call) -> Self {
+        let (catalog, owners) = (&inventory.catalog, &inventory.addresses);
         let mut search =
             Search { catalog, owners, authorizer, namespaces: BTreeSet::new(), addresses: BTreeSet::new() };
         let mut found = search.endpoints();
@@ -123,7 +121,7 @@ impl Route {
 }
 
 struct Found {
-    endpoint: AuthorizerEndpoint,
+    endpoint: Endpoint,
     /// It takes no plaintext.
     is_strict: bool,
 }
@@ -234,6 +232,6 @@ impl Search<'_> {
             }
         }
         let identities = if is_strict || all_take_it { names } else { Vec::new() };
-        Found { endpoint: AuthorizerEndpoint { host: host.to_owned(), port, identities }, is_strict }
+        Found { endpoint: Endpoint { host: host.to_owned(), port, identities }, is_strict }
     }
 }

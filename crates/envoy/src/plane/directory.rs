@@ -89,7 +89,7 @@ fn destination(Inventory { catalog, addresses, .. }: &Inventory, dialled: Socket
 fn to_any_owner(catalog: &Catalog, owners: &[&Workload], address: SocketAddr) -> Destination {
     let each = to_workloads(catalog, owners.iter().map(|owner| (*owner, address)), String::new());
     let identities = each.endpoints.iter().flat_map(|endpoint| endpoint.identities.iter().cloned()).collect();
-    Destination { endpoints: vec![Endpoint { address, identities }], ..each }
+    Destination { endpoints: vec![endpoint(address, identities)], ..each }
 }
 
 fn to_service(catalog: &Catalog, service: &Service, dialled: SocketAddr) -> Destination {
@@ -103,9 +103,7 @@ fn to_service(catalog: &Catalog, service: &Service, dialled: SocketAddr) -> Dest
     let is_unmeshed =
         service.selector.is_empty() || (!members.is_empty() && !members.iter().any(|member| member.speaks_mtls));
     match port {
-        _ if is_unmeshed => {
-            Destination { endpoints: vec![Endpoint { address: dialled, identities: Vec::new() }], ..Default::default() }
-        }
+        _ if is_unmeshed => Destination { endpoints: vec![endpoint(dialled, Vec::new())], ..Default::default() },
         None => Destination::default(),
         Some(port) => {
             let available = members.into_iter().filter(|member| member.ready || service.publishes_not_ready);
@@ -129,9 +127,13 @@ fn to_workloads<'a>(
         destination.needs_sniffing |=
             profile.as_ref().is_some_and(|it| it.protocol(address.port()) == Protocol::Sniffed);
         let identities = if profile.is_some() { identities(catalog, workload) } else { Vec::new() };
-        destination.endpoints.push(Endpoint { address, identities });
+        destination.endpoints.push(endpoint(address, identities));
     }
     destination
+}
+
+fn endpoint(address: SocketAddr, identities: Vec<String>) -> Endpoint {
+    Endpoint { host: address.ip().to_string(), port: address.port(), identities }
 }
 
 /// The profile of `workload`, if `port` of it takes mTLS.
