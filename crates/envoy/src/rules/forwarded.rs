@@ -12,9 +12,7 @@ impl Stages {
     pub(super) fn doubt_forwarded_addresses(&mut self, profile: &Profile) {
         // A listener of the user's own may read the header whatever the workload states.
         if profile.trusted_hops == Some(0) {
-            let all = [&mut self.audit, &mut self.deny, &mut self.allow].into_iter().flat_map(Stage::sets_mut);
-            let all = all.chain(self.refusing.values_mut()).chain(self.custom.iter_mut().map(|it| &mut it.rules));
-            all.for_each(|rules| *rules = as_from_peer(rules));
+            self.sets_mut().for_each(|rules| *rules = as_from_peer(rules));
         }
         if !profile.doubts_forwarded_addresses() {
             return;

@@ -76,13 +76,17 @@ impl Stages {
         if transport == Transport::Http {
             for invalid in profile.request_authentications.iter().filter(|policy| policy.fails_closed) {
                 let name = &invalid.meta.name;
-                stages.deny_also(
-                    format!("ns[{}]-invalid-request-authentication[{}]", name.namespace, name.name),
-                    Rule::default(),
-                );
+                let rule_name = format!("ns[{}]-invalid-request-authentication[{}]", name.namespace, name.name);
+                stages.deny_also(rule_name, Rule::default());
             }
         }
         stages
+    }
+
+    /// All but those of `allow_peer`, which are made last.
+    fn sets_mut(&mut self) -> impl Iterator<Item = &mut Rules> {
+        let staged = [&mut self.audit, &mut self.deny, &mut self.allow].into_iter().flat_map(Stage::sets_mut);
+        staged.chain(self.refusing.values_mut()).chain(self.custom.iter_mut().map(|custom| &mut custom.rules))
     }
 
     pub fn deny_also(&mut self, name: String, rule: Rule) {

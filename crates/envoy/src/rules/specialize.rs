@@ -4,7 +4,7 @@ use rbacd_policy::{
     Action, Attribute, AuthorizerProtocol, Condition, MtlsMode, PortSet, Profile, Rule, Transport, Value,
 };
 
-use super::{Rules, Stage, Stages, condition, has_identity};
+use super::{Rules, Stages, condition, has_identity};
 use crate::Ports;
 
 /// These sort after every policy's rule, so they never take the credit for one of theirs.
@@ -20,29 +20,20 @@ impl Stages {
             stages.deny_also(NOT_HTTP_RULE.to_owned(), anyone_on(&profile.http_only_ports()));
         }
 
-        let keep_if_any =
-            |rules: Option<Rules>| rules.map(|rules| narrow(rules, ports)).filter(|rules| !rules.is_empty());
-        let optional =
-            |stage: Stage| Stage { enforced: keep_if_any(stage.enforced), shadow: keep_if_any(stage.shadow) };
-        let default_deny = |rules: Option<Rules>| rules.map(|rules| narrow(rules, ports));
-        let mut served = Self {
-            refusing: stages
-                .refusing
-                .into_iter()
-                .filter_map(|(name, rules)| Some((name, keep_if_any(Some(rules))?)))
-                .collect(),
-            custom: stages
-                .custom
-                .and_then(|custom| Some(super::Custom { rules: keep_if_any(Some(custom.rules))?, ..custom })),
-            audit: optional(stages.audit),
-            deny: optional(stages.deny),
-            allow_peer: Stage::default(),
-            allow: Stage { enforced: default_deny(stages.allow.enforced), shadow: default_deny(stages.allow.shadow) },
-        };
-        if transport == Transport::Http {
-            served.doubt_forwarded_addresses(profile);
+        for rules in stages.sets_mut() {
+            *rules = narrow(std::mem::take(rules), ports);
         }
-        served
+        // Empty ALLOW rules stay, since they refuse everything.
+        stages.refusing.retain(|_, rules| !rules.is_empty());
+        stages.custom.take_if(|custom| custom.rules.is_empty());
+        for stage in [&mut stages.audit, &mut stages.deny] {
+            stage.enforced.take_if(|rules| rules.is_empty());
+            stage.shadow.take_if(|rules| rules.is_empty());
+        }
+        if transport == Transport::Http {
+            stages.doubt_forwarded_addresses(profile);
+        }
+        stages
     }
 }
 
