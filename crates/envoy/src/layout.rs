@@ -98,10 +98,6 @@ impl Layout {
         }
     }
 
-    pub fn revoking(self, revocations: &Revocations) -> Self {
-        Self { revocations: revocations.clone(), ..self }
-    }
-
     /// The HTTP chains that the listeners name.
     pub fn http_ports(&self) -> impl Iterator<Item = &Ports> {
         self.inbound.iter().filter(|inbound| inbound.protocol != Protocol::Tcp).map(|inbound| &inbound.ports)

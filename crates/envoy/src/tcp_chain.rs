@@ -7,8 +7,7 @@ use rbacd_xds::Resource;
 use crate::{
     FilterName, Ports, TcpSlot,
     filter::{Shape, ext_authz, gate, rbac::Rbac},
-    proto::named,
-    proto::resource,
+    proto::{named, resource},
     rules::{Rules, Stages},
 };
 

@@ -35,11 +35,12 @@ pub fn filter(profile: &Profile, ports: &Ports) -> Option<TypedExtensionConfig> 
         set
     };
     let about_paths = looking_at(Attribute::is_path);
+    let lower_case_method = permission(Is::Header(has_lower_case_method()));
     // On rbacd's own listeners the last two never match. They make the filter safe in any other.
     let guards = [
         ("rbacd-hidden-dot-segment", about_paths.clone(), hidden_dot_segment()),
         ("rbacd-path-not-normalised", with_authorizer(about_paths), not_normalised(profile.mesh.path_normalization)),
-        ("rbacd-lower-case-method", with_authorizer(looking_at(Attribute::is_method)), lower_case_method()),
+        ("rbacd-lower-case-method", with_authorizer(looking_at(Attribute::is_method)), lower_case_method),
     ];
     let mut policies = BTreeMap::new();
     for (name, set, refused) in guards {
@@ -68,10 +69,6 @@ fn not_normalised(mode: PathNormalization) -> Permission {
     }
     let unresolved = permission(path(regex(format!(r"\C*(?:/\.\.?(?:/\C*)?|{NEEDLESS_ESCAPE}\C*)"))));
     permission(Is::OrRules(Set { rules: vec![unresolved, lacks(r"[!#-;=@-\[\]_a-z~]")] }))
-}
-
-fn lower_case_method() -> Permission {
-    permission(Is::Header(has_lower_case_method()))
 }
 
 /// HTTP/1.1 refuses `delete` in the codec. HTTP/2 would carry it past a DENY of DELETE.

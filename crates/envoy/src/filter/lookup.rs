@@ -99,10 +99,8 @@ struct OnMatch {
 /// Runs the RBAC filter that `encode` makes of a plain caller's list.
 pub fn for_plain_callers(by_caller: &ByCaller, encode: impl Fn(&Rules) -> TypedExtensionConfig) -> Any {
     let run = |rules| {
-        action(matcher_extension(
-            "run",
-            &ExecuteFilterAction { typed_config: Some(encode(rules)), ..Default::default() },
-        ))
+        let execute = ExecuteFilterAction { typed_config: Some(encode(rules)), ..Default::default() };
+        action(matcher_extension("run", &execute))
     };
     let mut map: BTreeMap<_, _> = by_caller.lists.iter().map(|(prefix, rules)| (prefix.clone(), run(rules))).collect();
     let on_no_match = map.remove("");

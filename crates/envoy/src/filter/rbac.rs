@@ -139,16 +139,11 @@ impl<'a> Rbac<'a> {
                 type_url: http::Rbac::type_url(),
                 value: HttpRbac { rules, shadow_rules, shadow_rules_stat_prefix, rules_stat_prefix }.encode_to_vec(),
             },
-            Transport::Tcp => Any {
-                type_url: network::Rbac::type_url(),
-                value: NetworkRbac {
-                    rules,
-                    shadow_rules,
-                    stat_prefix: TCP_STAT_PREFIX.to_owned(),
-                    shadow_rules_stat_prefix,
-                }
-                .encode_to_vec(),
-            },
+            Transport::Tcp => {
+                let stat_prefix = TCP_STAT_PREFIX.to_owned();
+                let config = NetworkRbac { rules, shadow_rules, stat_prefix, shadow_rules_stat_prefix };
+                Any { type_url: network::Rbac::type_url(), value: config.encode_to_vec() }
+            }
         }
     }
 }

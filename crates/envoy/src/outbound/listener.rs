@@ -103,14 +103,11 @@ fn by_destination(cluster_ranges: &[IpNet]) -> Matcher {
     };
     // Capture leaves 127.0.0.1 alone, so such a connection was made to this listener itself, and would loop.
     let own_address = route(&[IpNet::from(std::net::IpAddr::from([127, 0, 0, 1]))], "closed");
-    let range_matchers =
-        [own_address].into_iter().chain((!cluster_ranges.is_empty()).then(|| route(cluster_ranges, IN_CLUSTER)));
+    let mut range_matchers = vec![own_address];
+    range_matchers.extend((!cluster_ranges.is_empty()).then(|| route(cluster_ranges, IN_CLUSTER)));
     let tree = MatcherTree {
         input: Some(matcher_extension("destination", &DestinationIpInput {})),
-        tree_type: Some(TreeType::CustomMatch(matcher_extension(
-            "ranges",
-            &IpMatcher { range_matchers: range_matchers.collect() },
-        ))),
+        tree_type: Some(TreeType::CustomMatch(matcher_extension("ranges", &IpMatcher { range_matchers }))),
     };
     Matcher { matcher_type: Some(MatcherType::MatcherTree(tree)), on_no_match: Some(Box::new(choose("passthrough"))) }
 }
@@ -143,11 +140,9 @@ fn chain(name: &str, filters: Vec<Filter>) -> FilterChain {
 fn on_demand(on_new_connection: Vec<FilterStateValue>) -> Vec<Filter> {
     let on_demand =
         Some(OnDemand { odcds_config: from_ads(), timeout: duration(LOOKUP_TIMEOUT), ..Default::default() });
+    let proxy = TcpProxy { on_demand, ..tcp_proxy("outbound", "BlackHoleCluster") };
     vec![
         network_filter("envoy.filters.network.set_filter_state", &Config { on_new_connection, ..Default::default() }),
-        network_filter(
-            "envoy.filters.network.tcp_proxy",
-            &TcpProxy { on_demand, ..tcp_proxy("outbound", "BlackHoleCluster") },
-        ),
+        network_filter("envoy.filters.network.tcp_proxy", &proxy),
     ]
 }

@@ -102,8 +102,9 @@ impl DataPlane for EnvoyPlane {
         if call.is_some_and(|call| authorizers.refuses(&call)) {
             profile.authorizer = Some(Err(rbacd_policy::AuthorizerError::NoCertificate));
         }
-        let layout = Layout::new(own, &profile, &inventory.cluster_ranges.clone().unwrap_or_default());
-        Some(self.targets.lock().get(profile, layout.revoking(&inventory.revocations)))
+        let mut layout = Layout::new(own, &profile, &inventory.cluster_ranges.clone().unwrap_or_default());
+        layout.revocations = inventory.revocations.clone();
+        Some(self.targets.lock().get(profile, layout))
     }
 
     fn watch(&self, inventory: &Inventory, proxy: &Arc<Proxy>, names: &[Arc<str>]) {
