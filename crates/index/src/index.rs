@@ -211,12 +211,8 @@ impl Index {
 
     fn claiming(&self, workload: &Name) -> impl Iterator<Item = &Arc<Proxy>> + use<'_> {
         let range = (workload.name.clone(), 0)..=(workload.name.clone(), u64::MAX);
-        self.proxies
-            .get(&workload.namespace)
-            .map(|proxies| proxies.range(range))
-            .into_iter()
-            .flatten()
-            .map(|(_, proxy)| proxy)
+        let claiming = self.proxies.get(&workload.namespace).map(|proxies| proxies.range(range));
+        claiming.into_iter().flatten().map(|(_, proxy)| proxy)
     }
 
     fn forget(&mut self, workload: &Name, serial: u64) {

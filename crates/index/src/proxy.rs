@@ -58,9 +58,10 @@ pub struct Received {
     pub unsupplied: Vec<Arc<str>>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) enum Assignment {
     /// The first load is not complete.
+    #[default]
     Waiting,
     Unknown(String),
     Refused(String),
@@ -90,6 +91,7 @@ pub struct Proxy {
 }
 
 /// All that the index reads and writes of a proxy. It is never held for long.
+#[derive(Default)]
 struct Inbox {
     assignment: Assignment,
     /// When `assignment` first changed after the progress last took it.
@@ -131,14 +133,7 @@ impl Proxy {
             changed_at: None,
             needs_offer: false,
         };
-        let inbox = Mutex::new(Inbox {
-            assignment: Assignment::Waiting,
-            assigned_at: None,
-            supplies: BTreeMap::new(),
-            last_heard: now,
-            disconnected_at: None,
-            waker: None,
-        });
+        let inbox = Mutex::new(Inbox { last_heard: now, ..Inbox::default() });
         connection.id = connection.id.chars().take(MAX_ID_CHARACTERS).collect();
         Self { serial, connection, unsupported, connected_since: now, progress: Mutex::new(progress), inbox }
     }
