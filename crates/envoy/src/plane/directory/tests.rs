@@ -46,7 +46,7 @@ fn cluster_after(writes: &[&Value]) -> Resource {
 fn routes(writes: &[&Value], dialled: &str) -> Vec<String> {
     let how = |endpoint: &Endpoint| if endpoint.identities.is_empty() { "plaintext" } else { "mTLS" };
     let endpoints = destination(&inventory_after(writes), dialled.parse().unwrap()).endpoints;
-    endpoints.iter().map(|endpoint| format!("{} {}", endpoint.address, how(endpoint))).collect()
+    endpoints.iter().map(|endpoint| format!("{}:{} {}", endpoint.host, endpoint.port, how(endpoint))).collect()
 }
 
 fn member(host: u8, is_meshed: bool, is_ready: bool) -> Value {
