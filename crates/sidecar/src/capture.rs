@@ -2,13 +2,13 @@
 
 use std::{
     collections::BTreeSet,
-    fmt::Display,
     io::{self, Write},
     net::IpAddr,
     num::NonZeroU16,
     process::{Command, Stdio},
 };
 
+use anyhow::{Context, Result};
 use ipnet::IpNet;
 use rbacd_policy::well_known::{INBOUND_PORT, OUTBOUND_PORT, PROXY_UID, SIDECAR_SOURCE, STATUS_PORT};
 
@@ -28,15 +28,10 @@ pub enum Error {
     Refused(String),
 }
 
-/// What an exclusion should have been.
-#[derive(Debug, thiserror::Error)]
-#[error("not {0}")]
-pub struct InvalidExclusion(pub(crate) &'static str);
-
 /// Reads a CIDR range, or one address.
-pub fn parse_range(text: &str) -> Result<IpNet, InvalidExclusion> {
+pub fn parse_range(text: &str) -> Result<IpNet> {
     let range = text.parse::<IpNet>().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
-    range.map(|range| range.trunc()).map_err(|_| InvalidExclusion("an address range such as 10.0.0.0/8"))
+    range.map(|range| range.trunc()).ok().context("not an address range such as 10.0.0.0/8")
 }
 
 /// Installs the rules in the current network namespace, replacing earlier ones in a single transaction.
@@ -52,7 +47,9 @@ pub fn install(exclusions: &Exclusions) -> Result<(), Error> {
 
 /// The input for `nft -f`. One `inet` table covers both address families, so IPv6 cannot stay open on its own.
 pub fn ruleset(exclusions: &Exclusions) -> String {
-    let open_ports = set(exclusions.inbound_ports.iter().map(|port| port.get()).chain([STATUS_PORT]));
+    let open_ports: BTreeSet<u16> =
+        exclusions.inbound_ports.iter().map(|port| port.get()).chain([STATUS_PORT]).collect();
+    let open_ports = format!("{{ {} }}", Vec::from_iter(open_ports.iter().map(u16::to_string)).join(", "));
     let direct_ports = exclusions.outbound_ports.iter().map(|port| format!("tcp dport {port}"));
     let direct_ranges = exclusions.outbound_ranges.iter().map(|range| match range.trunc() {
         IpNet::V4(range) => format!("ip daddr {range}"),
@@ -115,9 +112,4 @@ table inet rbacd {{
 }}
 "#
     )
-}
-
-fn set<T: Ord + Display>(members: impl Iterator<Item = T>) -> String {
-    let members: Vec<_> = members.collect::<BTreeSet<_>>().iter().map(T::to_string).collect();
-    format!("{{ {} }}", members.join(", "))
 }

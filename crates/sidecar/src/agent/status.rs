@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use anyhow::{Context, Result, bail, ensure};
 use axum::Router;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -18,6 +19,7 @@ const PROOFS_OF_CONFIGURATION: &str = concat!(
     r"|extension_config_discovery\..*\.update_success",
     r"|sds\..*\.update_success)$",
 );
+const SILENT: &str = "Envoy does not answer";
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
@@ -26,22 +28,6 @@ pub enum Phase {
     /// From here on Envoy keeps its last good configuration, whatever it rejects.
     Enforcing,
     Stopping,
-}
-
-#[derive(Debug, thiserror::Error)]
-enum NotReady {
-    #[error("there is no certificate yet")]
-    Enrolling,
-    #[error("draining")]
-    Stopping,
-    #[error("Envoy does not answer")]
-    Silent(#[from] reqwest::Error),
-    #[error("Envoy is {0}")]
-    NotLive(String),
-    #[error("Envoy lacks part of its configuration ({0} is 0)")]
-    Unconfigured(String),
-    #[error("Envoy reports no statistics")]
-    NoStatistics,
 }
 
 pub struct Readiness {
@@ -66,29 +52,20 @@ impl Readiness {
         self.phase.send_modify(|current| *current = phase.max(*current));
     }
 
-    async fn check(&self) -> Result<(), NotReady> {
+    async fn check(&self) -> Result<()> {
         let phase = *self.phase.borrow();
-        match phase {
-            Phase::Enrolling => return Err(NotReady::Enrolling),
-            Phase::Stopping => return Err(NotReady::Stopping),
-            Phase::Configuring | Phase::Enforcing => {}
-        }
-        let state = self.admin.state().await?;
-        if state != "LIVE" {
-            return Err(NotReady::NotLive(state));
-        }
+        ensure!(phase != Phase::Enrolling, "there is no certificate yet");
+        ensure!(phase != Phase::Stopping, "draining");
+        let state = self.admin.state().await.context(SILENT)?;
+        ensure!(state == "LIVE", "Envoy is {state}");
         if phase == Phase::Configuring {
-            check_configured(&self.admin.stats(PROOFS_OF_CONFIGURATION).await?)?;
+            let proofs = self.admin.stats(PROOFS_OF_CONFIGURATION).await.context(SILENT)?;
+            ensure!(!proofs.is_empty(), "Envoy reports no statistics");
+            if let Some((name, _)) = proofs.iter().find(|(_, count)| *count == 0) {
+                bail!("Envoy lacks part of its configuration ({name} is 0)");
+            }
             self.advance(Phase::Enforcing);
         }
         Ok(())
-    }
-}
-
-fn check_configured(proofs: &[(String, u64)]) -> Result<(), NotReady> {
-    match proofs.iter().find(|(_, count)| *count == 0) {
-        Some((name, _)) => Err(NotReady::Unconfigured(name.clone())),
-        None if proofs.is_empty() => Err(NotReady::NoStatistics),
-        None => Ok(()),
     }
 }

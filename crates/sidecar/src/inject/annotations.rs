@@ -2,11 +2,12 @@
 
 use std::num::NonZeroU16;
 
+use anyhow::{Context, Result, anyhow, ensure};
 use rbacd_policy::well_known::EXCLUDE_INBOUND_PORTS;
 use serde_json::Value;
 
-use super::{Refusal, Resources};
-use crate::capture::{Exclusions, InvalidExclusion, parse_range};
+use super::Resources;
+use crate::capture::{Exclusions, parse_range};
 
 const TRAFFIC: &str = "traffic.sidecar.istio.io/";
 const EXCLUSIONS: [&str; 3] = ["excludeInboundPorts", "excludeOutboundPorts", "excludeOutboundIPRanges"];
@@ -19,7 +20,7 @@ pub(super) struct PodSettings {
 }
 
 /// Also gives a warning for each annotation that has no effect.
-pub(super) fn read(annotations: &Value, defaults: &Resources) -> Result<(PodSettings, Vec<String>), Refusal> {
+pub(super) fn read(annotations: &Value, defaults: &Resources) -> Result<(PodSettings, Vec<String>)> {
     let [_, outbound_ports, outbound_ranges] = EXCLUSIONS.map(|name| format!("{TRAFFIC}{name}"));
     let exclusions = Exclusions {
         inbound_ports: read_list(annotations, EXCLUDE_INBOUND_PORTS, parse_port)?,
@@ -40,23 +41,18 @@ pub(super) fn read(annotations: &Value, defaults: &Resources) -> Result<(PodSett
     Ok((PodSettings { exclusions, resources, rewrite_probes }, ignored(annotations)))
 }
 
-fn parse_port(text: &str) -> Result<NonZeroU16, InvalidExclusion> {
-    text.parse().map_err(|_| InvalidExclusion("a port from 1 to 65535"))
+fn parse_port(text: &str) -> Result<NonZeroU16> {
+    text.parse().ok().context("not a port from 1 to 65535")
 }
 
-fn read_list<T>(
-    annotations: &Value,
-    key: &str,
-    parse: fn(&str) -> Result<T, InvalidExclusion>,
-) -> Result<Vec<T>, Refusal> {
+fn read_list<T>(annotations: &Value, key: &str, parse: fn(&str) -> Result<T>) -> Result<Vec<T>> {
     let text = annotations[key].as_str().unwrap_or_default();
     let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
-    if entries.clone().count() > MOST_EXCLUSIONS {
-        return Err(Refusal(format!("annotation {key} has more than {MOST_EXCLUSIONS} entries; shorten it")));
-    }
-    let refuse = |entry: &str, cause| {
+    let count = entries.clone().count();
+    ensure!(count <= MOST_EXCLUSIONS, "annotation {key} has more than {MOST_EXCLUSIONS} entries; shorten it");
+    let refuse = |entry: &str, cause: anyhow::Error| {
         let entry: String = entry.chars().take(64).collect();
-        Refusal(format!("annotation {key}: {entry:?} is {cause}; write a list with commas between the entries"))
+        anyhow!("annotation {key}: {entry:?} is {cause}; write a list with commas between the entries")
     };
     entries.map(|entry| parse(entry).map_err(|cause| refuse(entry, cause))).collect()
 }

@@ -6,6 +6,7 @@ mod annotations;
 mod containers;
 mod probes;
 
+use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 
 use containers::{CAPTURE, PROXY, VOLUMES};
@@ -33,11 +34,6 @@ pub struct Resources {
     pub memory_limit: String,
 }
 
-/// Why a Pod must not be created, with the remedy.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Refusal(String);
-
 #[derive(Debug)]
 pub struct Injection {
     pub pod: Value,
@@ -49,9 +45,9 @@ impl Injector {
     /// Which Pods come here is for the webhook's selectors to say. This honours only a Pod's own opting out.
     ///
     /// No mark of an earlier injection is believed, since a Pod's author could have written it: what an injection
-    /// adds is taken out and made anew.
-    pub fn inject(&self, original: &Value) -> Result<Injection, Refusal> {
-        check_shape(original)?;
+    /// adds is taken out and made anew. An error says why the Pod must not be created, with the remedy.
+    pub fn inject(&self, original: &Value) -> Result<Injection> {
+        ensure!(is_pod(original), "the object is not a Pod");
         let mut pod = original.clone();
         let metadata = &original["metadata"];
         if metadata["labels"].get(INJECT).unwrap_or(&metadata["annotations"][INJECT]) == "false" {
@@ -62,10 +58,10 @@ impl Injector {
             return Ok(Injection { pod, warnings: vec![warning.to_owned()] });
         }
         if items(&original["spec"]["containers"]).iter().any(|container| is_named(container, &[PROXY, CAPTURE])) {
-            return Err(Refusal(format!(
+            bail!(
                 "the container names {PROXY} and {CAPTURE} belong to the sidecar; remove or rename that container, \
                  or label the Pod {INJECT}=false"
-            )));
+            );
         }
         let (settings, mut warnings) = annotations::read(&metadata["annotations"], &self.resources)?;
 
@@ -92,11 +88,10 @@ impl Injector {
 }
 
 /// Writing a key into JSON that is no object panics.
-fn check_shape(pod: &Value) -> Result<(), Refusal> {
+fn is_pod(pod: &Value) -> bool {
     let metadata = &pod["metadata"];
     let maps = [metadata, &metadata["labels"], &metadata["annotations"]];
-    let is_pod = pod["spec"].is_object() && maps.iter().all(|map| map.is_object() || map.is_null());
-    if is_pod { Ok(()) } else { Err(Refusal("the object is not a Pod".to_owned())) }
+    pod["spec"].is_object() && maps.iter().all(|map| map.is_object() || map.is_null())
 }
 
 fn uncaptured_containers(spec: &Value) -> Vec<String> {

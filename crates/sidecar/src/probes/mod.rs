@@ -7,6 +7,7 @@ mod run;
 
 use std::{collections::BTreeMap, net::IpAddr, num::NonZeroU16, str::FromStr, sync::Arc};
 
+use anyhow::{Result, anyhow, ensure};
 use axum::{
     Router,
     extract::State,
@@ -91,23 +92,14 @@ impl Probes {
     }
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum ProbesError {
-    #[error("not a list of probes: {0}")]
-    Malformed(serde_json::Error),
-    #[error("probes of format {0} need the sidecar image of the rbacd that injected them")]
-    Format(u32),
-}
-
 impl FromStr for Probes {
-    type Err = ProbesError;
+    type Err = anyhow::Error;
 
-    fn from_str(json: &str) -> Result<Self, ProbesError> {
-        let probes: Self = serde_json::from_str(json).map_err(ProbesError::Malformed)?;
-        match probes.version {
-            FORMAT => Ok(probes),
-            other => Err(ProbesError::Format(other)),
-        }
+    fn from_str(json: &str) -> Result<Self> {
+        let probes: Self = serde_json::from_str(json).map_err(|error| anyhow!("not a list of probes: {error}"))?;
+        let version = probes.version;
+        ensure!(version == FORMAT, "probes of format {version} need the sidecar image of the rbacd that injected them");
+        Ok(probes)
     }
 }
 
