@@ -2,6 +2,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
+use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::ServerCertVerifier;
 use rustls::pki_types::UnixTime;
 use rustls::server::WebPkiClientVerifier;
@@ -100,7 +101,8 @@ impl TrustBundle {
     }
 
     pub(crate) fn server_verifier(&self) -> Result<Arc<dyn ServerCertVerifier>> {
-        Ok(Arc::new(ServerVerifier::new(self.store.clone(), self.lists.clone())?))
+        let paths = WebPkiServerVerifier::builder_with_provider(self.store.clone(), x509::crypto()).build()?;
+        Ok(Arc::new(ServerVerifier { paths, lists: self.lists.clone() }))
     }
 
     /// For calling rbacd.

@@ -2,25 +2,17 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+use rustls::{CertificateError, DigitallySignedStruct, Error, SignatureScheme};
 
 use crate::revocation::RevocationLists;
-use crate::x509;
 
 #[derive(Debug)]
 pub struct ServerVerifier {
-    paths: Arc<WebPkiServerVerifier>,
-    lists: Option<Arc<RevocationLists>>,
-}
-
-impl ServerVerifier {
-    pub fn new(roots: Arc<RootCertStore>, lists: Option<Arc<RevocationLists>>) -> Result<Self> {
-        Ok(Self { paths: WebPkiServerVerifier::builder_with_provider(roots, x509::crypto()).build()?, lists })
-    }
+    pub paths: Arc<WebPkiServerVerifier>,
+    pub lists: Option<Arc<RevocationLists>>,
 }
 
 impl ServerCertVerifier for ServerVerifier {

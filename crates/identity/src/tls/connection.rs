@@ -1,12 +1,12 @@
 use std::io;
 use std::net::SocketAddr;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, SystemTime};
 
 use futures::FutureExt;
-use futures::future::{BoxFuture, Fuse, FusedFuture};
+use futures::future::{BoxFuture, Fuse, FusedFuture, select};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
@@ -78,13 +78,7 @@ async fn trust_ends(id: SpiffeId, chain: Vec<Certificate>, authority: Authority)
         }
     };
     let disowned = until(authority.trust_domains.clone(), |domains| !domains.include(&id));
-    let ended = async {
-        tokio::select! {
-            () = distrusted => {}
-            () = disowned => {}
-        }
-    };
-    timeout(left.unwrap_or(Duration::ZERO), ended).await.ok();
+    timeout(left.unwrap_or(Duration::ZERO), select(pin!(distrusted), pin!(disowned))).await.ok();
 }
 
 async fn until<T>(mut value: watch::Receiver<T>, condition: impl FnMut(&T) -> bool) {

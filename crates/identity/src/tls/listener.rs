@@ -106,9 +106,10 @@ impl Connected<IncomingStream<'_, TlsListener>> for TlsPeer {
 impl Handshaker {
     async fn shake_hands(self, stream: TcpStream, address: SocketAddr) -> Option<TlsConnection> {
         stream.set_nodelay(true).ok()?;
+        let authority = &self.certificate.authority;
         let verifier = match &self.clients {
             Clients::Nobody => None,
-            Clients::Workloads => Some(self.certificate.authority.ca.borrow().bundle.client_verifier()),
+            Clients::Workloads => Some(authority.ca.borrow().bundle.client_verifier()),
             Clients::Others(others) => others.roots().map(|roots| roots.client_verifier()),
         };
         let config = self.certificate.config(verifier.unwrap_or_else(WebPkiClientVerifier::no_client_auth));
@@ -119,7 +120,7 @@ impl Handshaker {
             Err(error) => {
                 match error.get_ref().and_then(|cause| cause.downcast_ref()) {
                     Some(rustls::Error::InvalidCertificate(fault)) if expects_workloads => {
-                        self.refuse(address, refusal_for(fault))
+                        authority.refuse(Some(address), refusal_for(fault));
                     }
                     _ => tracing::debug!(%address, "a TLS handshake failed: {error}"),
                 }
@@ -130,13 +131,8 @@ impl Handshaker {
         if chain.is_empty() || !expects_workloads {
             return Some(TlsConnection::anonymous(stream, address, chain));
         }
-        match self.identify(&chain) {
-            Ok(id) => Some(TlsConnection::identified(stream, address, id, chain, self.certificate.authority)),
-            Err(refusal) => {
-                self.refuse(address, refusal);
-                None
-            }
-        }
+        let id = self.identify(&chain).map_err(|refusal| authority.refuse(Some(address), refusal)).ok()?;
+        Some(TlsConnection::identified(stream, address, id, chain, self.certificate.authority))
     }
 
     /// `chain` is not empty, and leads to a root.
@@ -148,10 +144,6 @@ impl Handshaker {
             return Err(foreign(format!("{id} is of another trust domain")));
         }
         Ok(id)
-    }
-
-    fn refuse(&self, address: SocketAddr, refusal: Refusal) {
-        self.certificate.authority.refuse(Some(address), refusal);
     }
 }
 
