@@ -2,6 +2,7 @@
 
 use std::io;
 
+use anyhow::Result;
 use tracing_subscriber::EnvFilter;
 
 use crate::output::{self, Format};
@@ -26,6 +27,7 @@ impl Logging {
     }
 }
 
-fn checked_filter(text: &str) -> Result<String, String> {
-    EnvFilter::try_new(text).map(|_| text.to_owned()).map_err(|error| error.to_string())
+fn checked_filter(text: &str) -> Result<String> {
+    EnvFilter::try_new(text)?;
+    Ok(text.to_owned())
 }

@@ -4,7 +4,7 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{ArgGroup, error::ErrorKind};
 use rbacd_envoy::{Bootstrap, Exposure, HostPort, NodeDescription, Role, XdsTls};
 use rbacd_identity::Enrolment;
@@ -68,8 +68,9 @@ pub struct Args {
     envoy: envoy::Options,
 }
 
-pub fn server_name(text: &str) -> Result<String, String> {
-    ServerName::try_from(text).map(|_| text.to_owned()).map_err(|_| "neither a DNS name nor an IP address".to_owned())
+pub fn server_name(text: &str) -> Result<String> {
+    ServerName::try_from(text).ok().context("neither a DNS name nor an IP address")?;
+    Ok(text.to_owned())
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {

@@ -1,6 +1,6 @@
 use std::{net::SocketAddr, path::PathBuf, process::ExitCode};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::error::ErrorKind;
 use rbacd_envoy::{Bootstrap, Exposure, HostPort, NodeDescription, Role, XdsProtocol};
 use rbacd_policy::Name;
@@ -80,12 +80,12 @@ impl Args {
 }
 
 /// A label that Kubernetes would refuse, such as `a=b,c=d`, would match no selector and so escape its policies.
-fn parse_label(text: &str) -> Result<(String, String), String> {
+fn parse_label(text: &str) -> Result<(String, String)> {
     let is_plain = |part: &str, extra: &str| part.chars().all(|c| c.is_ascii_alphanumeric() || extra.contains(c));
     match text.split_once('=') {
         Some((key, value)) if !key.is_empty() && is_plain(key, "-_./") && is_plain(value, "-_.") => {
             Ok((key.into(), value.into()))
         }
-        _ => Err("write one label, such as app=payments, and repeat --label for more".to_owned()),
+        _ => bail!("write one label, such as app=payments, and repeat --label for more"),
     }
 }

@@ -1,6 +1,6 @@
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::error::ErrorKind;
 use rbacd_identity::{LabCa, SpiffeId};
 
@@ -28,9 +28,10 @@ pub struct Args {
     ttl: Duration,
 }
 
-pub fn ttl(text: &str) -> Result<Duration, String> {
-    let ttl = humantime::parse_duration(text).map_err(|error| error.to_string())?;
-    if ttl < SHORTEST_TTL { Err(format!("a certificate lives for at least {SHORTEST_TTL:?}")) } else { Ok(ttl) }
+pub fn ttl(text: &str) -> Result<Duration> {
+    let ttl = humantime::parse_duration(text)?;
+    ensure!(ttl >= SHORTEST_TTL, "a certificate lives for at least {SHORTEST_TTL:?}");
+    Ok(ttl)
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {

@@ -70,7 +70,7 @@ struct RequestArgs {
     #[arg(long, value_name = "NAME")]
     sni: Option<String>,
     /// The claims of a well-signed bearer token, as a JSON object
-    #[arg(long, value_name = "JSON", value_parser = parse_claims)]
+    #[arg(long, value_name = "JSON")]
     claims: Option<Map<String, Value>>,
 }
 
@@ -83,10 +83,6 @@ fn parse_header(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) =
         text.split_once(':').filter(|(name, _)| !name.is_empty()).ok_or("write it like 'x-team: blue'")?;
     Ok((name.to_ascii_lowercase(), value.to_owned()))
-}
-
-fn parse_claims(text: &str) -> serde_json::Result<Map<String, Value>> {
-    serde_json::from_str(text)
 }
 
 impl RequestArgs {
