@@ -9,12 +9,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use clap::error::ErrorKind;
 use rbacd_envoy::Bootstrap;
 use rbacd_sidecar::agent::{Launch, drain_seconds};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
+
+use crate::output::usage;
 
 /// The hidden command through which Envoy is started.
 pub const TETHER: &str = "agent-tether";
@@ -33,8 +34,7 @@ pub struct Options {
 impl Options {
     pub fn launch(self, mut bootstrap: Bootstrap) -> Result<Launch> {
         if bootstrap.admin_addr.port() == 0 {
-            let reason = "--admin-addr needs a fixed port, where rbacd can ask Envoy\n";
-            return Err(clap::Error::raw(ErrorKind::ValueValidation, reason).into());
+            return Err(usage("--admin-addr needs a fixed port, where rbacd can ask Envoy"));
         }
         bootstrap.node.drain_time_seconds = Some(drain_seconds(&self.envoy_args));
         let mut command = Command::new(env::current_exe().context("cannot find rbacd's own binary")?);

@@ -113,7 +113,6 @@ fn block_on(command: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode>
 }
 
 fn main() -> ExitCode {
-    // A command reports wrong usage that flags alone do not show as a `clap::Error`, which exits with 2.
     Cli::parse().command.run().unwrap_or_else(|error| match error.downcast::<clap::Error>() {
         Ok(usage) => usage.exit(),
         Err(error) => {

@@ -41,6 +41,11 @@ pub fn has_color(stream: &impl IsTerminal) -> bool {
     stream.is_terminal() && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
 }
 
+/// Wrong usage that the flags alone do not show. It ends the program with status 2.
+pub fn usage(reason: impl Display) -> anyhow::Error {
+    clap::Error::raw(clap::error::ErrorKind::ValueValidation, format!("{reason}\n")).into()
+}
+
 pub fn exit_code(found_fault: bool) -> ExitCode {
     if found_fault { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }

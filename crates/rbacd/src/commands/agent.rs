@@ -5,7 +5,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use clap::{ArgGroup, error::ErrorKind};
+use clap::ArgGroup;
 use rbacd_envoy::{Bootstrap, Exposure, HostPort, NodeDescription, Role, XdsTls};
 use rbacd_identity::Enrolment;
 use rbacd_policy::{Name, well_known::STATUS_PORT};
@@ -16,7 +16,7 @@ use rbacd_sidecar::{
 use rbacd_sources::install_crypto_provider;
 use rustls::pki_types::ServerName;
 
-use crate::{envoy, logging::Logging};
+use crate::{envoy, logging::Logging, output::usage};
 
 const SIDECAR_STATUS_ADDR: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), STATUS_PORT);
 
@@ -82,7 +82,6 @@ pub async fn run(args: Args) -> Result<ExitCode> {
 
 impl Args {
     fn into_agent(self) -> Result<Agent> {
-        let usage = |reason: String| clap::Error::raw(ErrorKind::ValueValidation, reason + "\n");
         let role = match self.sidecar {
             true => Role::Sidecar,
             false => Role::Standalone { listen: self.listen, app_host: self.app_host },
@@ -95,7 +94,7 @@ impl Args {
         };
         let node =
             NodeDescription { cert_dir: Some(tls.cert_dir.clone()), ..NodeDescription::new(self.workload, role) };
-        node.check().map_err(|error| usage(error.to_string()))?;
+        node.check().map_err(usage)?;
         for (name, secret) in tls.secret_files() {
             work_dir.write(&name, &format!("{secret:#}\n"))?;
         }

@@ -1,7 +1,6 @@
 use std::{net::SocketAddr, path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result, bail};
-use clap::error::ErrorKind;
 use rbacd_envoy::{Bootstrap, Exposure, HostPort, NodeDescription, Role, XdsProtocol};
 use rbacd_policy::Name;
 
@@ -68,7 +67,7 @@ impl Args {
             trusted_hops: self.trusted_hops,
             ..NodeDescription::new(self.workload, role)
         };
-        node.check().map_err(|reason| clap::Error::raw(ErrorKind::ValueValidation, format!("{reason}\n")))?;
+        node.check().map_err(output::usage)?;
         let mut bootstrap = Bootstrap::new(node, self.xds_addr, self.admin_addr);
         bootstrap.id = self.id.unwrap_or(bootstrap.id);
         bootstrap.protocol = match self.xds_protocol {

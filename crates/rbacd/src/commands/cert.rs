@@ -1,10 +1,9 @@
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::{Result, ensure};
-use clap::error::ErrorKind;
 use rbacd_identity::{LabCa, SpiffeId};
 
-use crate::output;
+use crate::output::{self, usage};
 
 /// Renewal starts at 40% of the life, and the agent looks at the clock once a second.
 const SHORTEST_TTL: Duration = Duration::from_secs(10);
@@ -35,11 +34,10 @@ pub fn ttl(text: &str) -> Result<Duration> {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let usage = |message: String| clap::Error::raw(ErrorKind::InvalidValue, message + "\n");
     let account = args.account.as_deref().unwrap_or("default/default");
     let (namespace, name) =
         account.split_once('/').ok_or_else(|| usage(format!("{account:?} is not NS/SA, such as shop/orders")))?;
-    let id = SpiffeId::new(&args.trust_domain, namespace, name).map_err(|error| usage(error.to_string()))?;
+    let id = SpiffeId::new(&args.trust_domain, namespace, name).map_err(usage)?;
 
     let ca = LabCa::open(&args.ca_dir, &args.trust_domain)?;
     let ca_dir = output::escape(&args.ca_dir.display().to_string());

@@ -5,7 +5,6 @@ mod webhooks;
 use std::{env, net::SocketAddr, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result};
-use clap::error::ErrorKind;
 use ipnet::IpNet;
 use rbacd_kube::Cluster;
 use rbacd_runtime::{InvalidInput, Kubernetes, Options};
@@ -65,8 +64,8 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     if !args.xds_addr.ip().to_canonical().is_loopback() && !args.insecure {
         let message =
-            format!("plaintext ADS on {} is open to the network; add --insecure if that is meant\n", args.xds_addr);
-        return Err(clap::Error::raw(ErrorKind::MissingRequiredArgument, message).into());
+            format!("plaintext ADS on {} is open to the network; add --insecure if that is meant", args.xds_addr);
+        return Err(output::usage(message));
     }
     args.logging.start();
     raise_open_file_limit();

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Result, bail};
-use clap::{ValueEnum, error::ErrorKind};
+use clap::ValueEnum;
 use rbacd_analysis::diff::{DEFAULT_BUDGET, Effect, compare, markdown, text};
 use rbacd_policy::{Catalog, Name};
 use rbacd_sources::{Loaded, read_files};
@@ -82,10 +82,9 @@ pub async fn run(args: Args) -> Result<ExitCode> {
 impl Args {
     /// Both sides, and whether their files have errors.
     async fn load(&self) -> Result<(Catalog, Catalog, bool)> {
-        let usage = |kind, message: &str| clap::Error::raw(kind, format!("{message}\n")).into();
         match (&self.paths[..], self.kube) {
             ([old, new], false) if old == new && old == Path::new("-") => {
-                Err(usage(ErrorKind::ArgumentConflict, "standard input can be only one of OLD and NEW"))
+                Err(output::usage("standard input can be only one of OLD and NEW"))
             }
             ([old, new], false) => {
                 let old_mesh_config = self.old_mesh_config.as_ref().or(self.mesh_config.as_ref());
@@ -107,7 +106,7 @@ impl Args {
                 let new = live::applied(&old, &input.catalog(&folder), self.all_namespaces)?;
                 Ok((old, new, folder.has_errors()))
             }
-            _ => Err(usage(ErrorKind::WrongNumberOfValues, "give OLD and NEW, or --kube and NEW")),
+            _ => Err(output::usage("give OLD and NEW, or --kube and NEW")),
         }
     }
 }
