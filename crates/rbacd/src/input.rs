@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::ArgGroup;
 use rbacd_kube::{Cluster, KubeOptions, read_cluster};
-use rbacd_policy::{Catalog, Name};
+use rbacd_policy::Name;
 use rbacd_sources::{Loaded, read_files};
 
 /// A command with a further source of its own adds that flag to the group `source`.
@@ -40,9 +40,5 @@ impl Input {
 
     pub fn kube_options(&self) -> KubeOptions {
         KubeOptions { mesh_config: self.mesh_config.clone(), mesh_config_map: self.mesh_config_map.clone() }
-    }
-
-    pub fn catalog(&self, loaded: &Loaded) -> Catalog {
-        loaded.catalog(&self.revision)
     }
 }

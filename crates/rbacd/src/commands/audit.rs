@@ -45,7 +45,7 @@ struct Report {
 pub async fn run(args: Args) -> Result<ExitCode> {
     let loaded = args.input.load().await?;
     diagnostics::report(&loaded);
-    let catalog = args.input.catalog(&loaded);
+    let catalog = loaded.catalog(&args.input.revision);
     let cluster = if args.input.kube { Some(read_access(&Cluster::infer().await?).await?) } else { None };
     if let Some(cluster) = &cluster
         && let Some(unknown) = args.namespaces.iter().find(|name| !cluster.namespaces.contains(*name))

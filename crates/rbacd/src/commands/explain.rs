@@ -108,25 +108,24 @@ impl RequestArgs {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let question = args.request.question();
-    let (answer, has_errors) = match args.server {
+    let answer = match args.server {
         Some(url) => {
             let answer = Client::new(url)?.ask(&routes::EXPLAIN, &question).await?;
-            let loaded = Loaded { diagnostics: answer.diagnostics.clone(), ..Loaded::default() };
-            diagnostics::report(&loaded);
-            (answer, loaded.has_errors())
+            diagnostics::report(&Loaded { diagnostics: answer.diagnostics.clone(), ..Loaded::default() });
+            answer
         }
         None => {
             let loaded = args.input.load().await?;
             diagnostics::report(&loaded);
-            let mut answer = explain(&args.verdicts.apply(args.input.catalog(&loaded)), &question)?;
+            let mut answer = explain(&args.verdicts.apply(loaded.catalog(&args.input.revision)), &question)?;
             // A file that cannot be read may hold a policy of this workload.
             answer.diagnostics = loaded.diagnostics.iter().filter(|found| found.is_error()).cloned().collect();
-            (answer, loaded.has_errors())
+            answer
         }
     };
     match args.output {
         Format::Json => output::print_json(&answer)?,
         Format::Text => output::print(explanation::render(&answer, usize::MAX))?,
     }
-    Ok(output::exit_code(has_errors))
+    Ok(output::exit_code(answer.diagnostics.iter().any(|found| found.is_error())))
 }

@@ -39,7 +39,7 @@ enum Format {
 pub async fn run(args: Args) -> Result<ExitCode> {
     let loaded = args.input.load().await?;
     diagnostics::report(&loaded);
-    let catalog = args.input.catalog(&loaded);
+    let catalog = loaded.catalog(&args.input.revision);
     let Some(workload) = catalog.workload(&args.workload) else {
         let known: Vec<String> = catalog.workloads().map(|workload| workload.name.to_string()).collect();
         match nearest(&args.workload.to_string(), known.iter().map(String::as_str)) {

@@ -48,7 +48,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let mut loaded = args.input.load().await?;
     let tables = load_tables(&args.tests, &mut loaded);
     let dry_run = if args.enforce_dry_run { DryRun::Enforce } else { DryRun::Ignore };
-    let mut report = run_tables(&args.verdicts.apply(args.input.catalog(&loaded)), &tables, dry_run);
+    let mut report = run_tables(&args.verdicts.apply(loaded.catalog(&args.input.revision)), &tables, dry_run);
     loaded.diagnostics.append(&mut report.diagnostics);
     report.diagnostics = loaded.diagnostics.iter().filter(|found| found.is_error()).cloned().collect();
     diagnostics::report(&loaded);

@@ -36,7 +36,7 @@ enum Format {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let loaded = args.input.load().await?;
-    let catalog = args.verdicts.apply(args.input.catalog(&loaded));
+    let catalog = args.verdicts.apply(loaded.catalog(&args.input.revision));
     let found = &rbacd_analysis::validate(&catalog, &loaded.changes, &loaded.diagnostics);
     let errors = found.iter().filter(|diagnostic| diagnostic.is_error()).count();
     let warnings = found.len() - errors;

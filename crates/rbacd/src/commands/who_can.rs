@@ -60,7 +60,7 @@ fn path(text: &str) -> Result<String, &'static str> {
 pub async fn run(args: Args) -> Result<ExitCode> {
     let loaded = args.input.load().await?;
     diagnostics::report(&loaded);
-    let catalog = args.verdicts.apply(args.input.catalog(&loaded));
+    let catalog = args.verdicts.apply(loaded.catalog(&args.input.revision));
     let query = Query { port: args.port, method: args.method, path: args.path, host: args.host };
     let target = find_workload(&catalog, &args.workload)?;
     let callers = who_can(&catalog, target, &query, args.budget)?;

@@ -9,10 +9,11 @@ use std::{
 use anyhow::{Result, bail};
 use clap::ValueEnum;
 use rbacd_analysis::diff::{DEFAULT_BUDGET, Effect, compare, markdown, text};
+use rbacd_kube::{Cluster, KubeOptions, read_cluster};
 use rbacd_policy::{Catalog, Name};
 use rbacd_sources::{Loaded, read_files};
 
-use crate::{diagnostics, input::Input, output, verdicts::VerdictsFlag};
+use crate::{diagnostics, output, verdicts::VerdictsFlag};
 
 #[derive(clap::Args)]
 #[command(override_usage = "rbacd diff [OPTIONS] <OLD> <NEW>\n       rbacd diff [OPTIONS] --kube <NEW>")]
@@ -92,18 +93,15 @@ impl Args {
                 Ok((old.catalog(&self.revision), new.catalog(&self.revision), old.has_errors() || new.has_errors()))
             }
             ([new], true) => {
-                let (mesh_config, mesh_config_map) = (self.mesh_config.clone(), self.mesh_config_map.clone());
-                let input = Input {
-                    files: Vec::new(),
-                    kube: true,
-                    mesh_config,
-                    mesh_config_map,
-                    revision: self.revision.clone(),
+                let options = KubeOptions {
+                    mesh_config: self.mesh_config.clone(),
+                    mesh_config_map: self.mesh_config_map.clone(),
                 };
-                let (folder, cluster) = (read(new, self.mesh_config.as_ref())?, input.load().await?);
+                let folder = read(new, self.mesh_config.as_ref())?;
+                let cluster = read_cluster(&Cluster::infer().await?, &options).await?;
                 diagnostics::report(&cluster);
-                let old = input.catalog(&cluster);
-                let new = live::applied(&old, &input.catalog(&folder), self.all_namespaces)?;
+                let old = cluster.catalog(&self.revision);
+                let new = live::applied(&old, &folder.catalog(&self.revision), self.all_namespaces)?;
                 Ok((old, new, folder.has_errors()))
             }
             _ => Err(output::usage("give OLD and NEW, or --kube and NEW")),
