@@ -9,13 +9,13 @@ mod input;
 mod logging;
 mod output;
 mod sarif;
-mod table;
 mod verdicts;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 use tokio::runtime;
 
 /// With the system's allocator, a push to a large fleet spends a fifth of its time allocating.
@@ -75,7 +75,7 @@ enum Command {
     /// Lead this network namespace's TCP traffic through a sidecar (a Pod's init container runs this)
     Capture(commands::capture::Args),
     /// Print a completion script for a shell
-    Completions(commands::completions::Args),
+    Completions { shell: Shell },
 }
 
 impl Command {
@@ -102,9 +102,17 @@ impl Command {
             Self::Rollback(args) => block_on(commands::rollback::run(args)),
             Self::Audit(args) => block_on(commands::audit::run(args)),
             Self::Capture(args) => commands::capture::run(args),
-            Self::Completions(args) => commands::completions::run(args),
+            Self::Completions { shell } => print_completions(shell),
         }
     }
+}
+
+fn print_completions(shell: Shell) -> Result<ExitCode> {
+    // The generator panics on a write that fails, so it does not get standard output itself.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "rbacd", &mut script);
+    output::print(String::from_utf8(script)?)?;
+    Ok(ExitCode::SUCCESS)
 }
 
 /// Runs a short command without starting worker threads.

@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use comfy_table::{Table, presets::NOTHING};
 pub use rbacd_analysis::text::{counted, escape, is_unprintable};
 use serde::Serialize;
 
@@ -30,6 +31,15 @@ pub fn print(text: impl Display) -> Result<()> {
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
     print(serde_json::to_string_pretty(value)? + "\n")
+}
+
+/// Columns of users' text for a terminal.
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_style(NOTHING).set_header(header);
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| escape(&cell))));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 3)));
+    table.trim_fmt() + "\n"
 }
 
 /// Writes to standard error, adding no line feed. If that fails there is nobody left to tell.

@@ -7,8 +7,7 @@ use serde_json::json;
 
 use crate::{
     client::Server,
-    output::{self, Format, escape},
-    table::table,
+    output::{self, Format, escape, table},
 };
 
 const MAX_CHANGES_SHOWN: usize = 3;

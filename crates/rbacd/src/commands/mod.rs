@@ -5,7 +5,6 @@ pub mod audit;
 pub mod bootstrap;
 pub mod capture;
 pub mod cert;
-pub mod completions;
 pub mod diff;
 pub mod evidence;
 pub mod explain;

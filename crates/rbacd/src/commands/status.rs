@@ -9,8 +9,7 @@ use rbacd_status::{DrainingProxy, ProxyState, ProxyStatus};
 
 use crate::{
     client::Server,
-    output::{self, Format, escape},
-    table::table,
+    output::{self, Format, escape, table},
 };
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);

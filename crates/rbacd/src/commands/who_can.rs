@@ -12,8 +12,7 @@ use serde_json::json;
 use crate::{
     diagnostics,
     input::Input,
-    output::{self, Format},
-    table::table,
+    output::{self, Format, table},
     verdicts::VerdictsFlag,
 };
 

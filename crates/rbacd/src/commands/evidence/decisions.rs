@@ -12,8 +12,7 @@ use rbacd_policy::Name;
 use super::{Since, caller, request, time, warn_of_gaps};
 use crate::{
     client::Server,
-    output::{self, Format, escape},
-    table::table,
+    output::{self, Format, escape, table},
 };
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(500);

@@ -8,8 +8,7 @@ use rbacd_policy::{Decision, Name};
 use super::{Since, caller, request, time, warn_of_gaps};
 use crate::{
     client::Server,
-    output::{self, Format, counted},
-    table::table,
+    output::{self, Format, counted, table},
 };
 
 #[derive(clap::Args)]
