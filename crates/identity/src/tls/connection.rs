@@ -1,16 +1,16 @@
 use std::io;
 use std::net::SocketAddr;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, SystemTime};
 
 use futures::FutureExt;
-use futures::future::{BoxFuture, Fuse, FusedFuture, select};
+use futures::future::{BoxFuture, Fuse, FusedFuture};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use tokio_rustls::server::TlsStream;
 use tonic::transport::server::Connected;
 
@@ -78,7 +78,11 @@ async fn trust_ends(id: SpiffeId, chain: Vec<Certificate>, authority: Authority)
         }
     };
     let disowned = until(authority.trust_domains.clone(), |domains| !domains.include(&id));
-    timeout(left.unwrap_or(Duration::ZERO), select(pin!(distrusted), pin!(disowned))).await.ok();
+    tokio::select! {
+        () = sleep(left.unwrap_or(Duration::ZERO)) => {}
+        () = distrusted => {}
+        () = disowned => {}
+    }
 }
 
 async fn until<T>(mut value: watch::Receiver<T>, condition: impl FnMut(&T) -> bool) {
