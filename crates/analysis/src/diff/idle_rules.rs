@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use rbacd_policy::{
-    Action, Attribute, AuthorizationPolicy, Catalog, Code, Labels, Name, PathNormalization, Position, Rule,
+    Action, Attribute, AuthorizationPolicy, Catalog, Code, Diagnostic, Labels, Name, PathNormalization, Position, Rule,
 };
 
 use super::{
@@ -16,13 +16,7 @@ const TOTAL_BUDGET: u64 = 2 * DEFAULT_BUDGET;
 const GROUP_BUDGET: u64 = DEFAULT_BUDGET / 4;
 const MAX_NAMED: usize = 3;
 
-pub type IdleRules = BTreeMap<Name, Vec<(Option<Position>, Warning)>>;
-
-pub struct Warning {
-    pub code: Code,
-    pub message: String,
-    pub remedy: &'static str,
-}
+pub type IdleRules = BTreeMap<Name, Vec<(Option<Position>, Diagnostic)>>;
 
 /// Rules that match nothing, that other rules make needless, or that allow only what a DENY refuses.
 /// With `only`, the policies that share that one's selector are checked, and no others.
@@ -102,12 +96,8 @@ impl<'a> Check<'a> {
         for policy in policies {
             let is_own = group.iter().any(|own| std::ptr::eq(*own, policy));
             for (index, rule) in policy.rules.iter().enumerate().filter(|(_, rule)| is_understood(rule)) {
-                entries.push(Entry {
-                    policy,
-                    index,
-                    matches: view.matches(&mut formulas, policy.action, rule),
-                    is_own,
-                });
+                let matches = view.matches(&mut formulas, policy.action, rule);
+                entries.push(Entry { policy, index, matches, is_own });
             }
         }
         // The mesh may be configured otherwise than `validate` was told, and no normalising admits the most paths.
@@ -132,24 +122,20 @@ impl<'a> Check<'a> {
         Ok(())
     }
 
-    fn fault_of(&mut self, entry: &Entry<'_>) -> Decided<Option<Warning>> {
+    fn fault_of(&mut self, entry: &Entry<'_>) -> Decided<Option<Diagnostic>> {
         let (policy, index, requests) = (entry.policy, entry.index, self.space.set(entry.matches));
         if self.space.is_empty(requests)? {
-            return Ok(Some(Warning {
-                code: Code::UnreachableRule,
-                message: format!("no request can meet all the conditions of rule[{index}], so it never matches"),
-                remedy: "one entry's fields and all of `when` must hold at once; put alternatives in separate entries",
-            }));
+            let message = format!("no request can meet all the conditions of rule[{index}], so it never matches");
+            let remedy = "one entry's fields and all of `when` must hold at once; put alternatives in separate entries";
+            return Ok(Some(Diagnostic::warning(Code::UnreachableRule, message, remedy)));
         }
         let denies = |other: &AuthorizationPolicy| other.action == Action::Deny && !other.dry_run;
         if policy.action == Action::Allow
             && let Some(rules) = self.covering(requests, denies)?
         {
-            return Ok(Some(Warning {
-                code: Code::OverruledAllow,
-                message: format!("all that rule[{index}] allows is denied first, by {rules}"),
-                remedy: "DENY is decided before ALLOW; make the exception in the DENY rule",
-            }));
+            let message = format!("all that rule[{index}] allows is denied first, by {rules}");
+            let remedy = "DENY is decided before ALLOW; make the exception in the DENY rule";
+            return Ok(Some(Diagnostic::warning(Code::OverruledAllow, message, remedy)));
         }
         // Another namespace has other owners, and a dry run is a draft that is meant to overlap.
         let is_peer = |other: &AuthorizationPolicy| {
@@ -158,11 +144,10 @@ impl<'a> Check<'a> {
                     == (policy.action, &policy.provider, &policy.meta.name.namespace)
                 && (std::ptr::eq(other, policy) || !(other.dry_run || policy.dry_run))
         };
-        Ok(self.covering(requests, is_peer)?.map(|rules| Warning {
-            code: Code::RedundantRule,
-            message: format!("all that rule[{index}] matches is already matched by {rules}"),
-            remedy: "remove it, or narrow the other rule if that is wider than meant",
-        }))
+        let Some(rules) = self.covering(requests, is_peer)? else { return Ok(None) };
+        let message = format!("all that rule[{index}] matches is already matched by {rules}");
+        let remedy = "remove it, or narrow the other rule if that is wider than meant";
+        Ok(Some(Diagnostic::warning(Code::RedundantRule, message, remedy)))
     }
 
     /// The names of rules that together match all of `requests`, if there are such.

@@ -9,7 +9,9 @@ use super::{
     changes::Findings,
     meaning::edited,
     subjects::{Subject, Subjects},
+    summary::port_list,
 };
+use crate::text::counted;
 
 /// The workloads that each code and message is about.
 #[derive(Default)]
@@ -87,7 +89,7 @@ impl Notices {
 
     pub fn add_drain(&mut self, name: &Name, ports: &BTreeSet<Option<u16>>) {
         if !ports.is_empty() {
-            self.add("drain", format!("open TCP connections are drained on {}", list(ports)), Some(name));
+            self.add("drain", format!("open TCP connections are drained on {}", port_list(ports)), Some(name));
         }
     }
 
@@ -104,7 +106,7 @@ impl Notices {
         }
         for (rule, ports) in &findings.closed_by_http_rules {
             let message =
-                format!("{rule} has HTTP fields, which count as true on TCP, so it closes TCP on {}", list(ports));
+                format!("{rule} has HTTP fields, which count as true on TCP, so it closes TCP on {}", port_list(ports));
             add("tcp-closed", message);
         }
         for port in BTreeSet::from_iter(before.ports.keys().chain(after.ports.keys()).copied()) {
@@ -119,19 +121,5 @@ impl Notices {
         if findings.is_cut_short {
             add("cut-short", "more callers and rules are affected than are listed".to_owned());
         }
-    }
-}
-
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-fn list(ports: &BTreeSet<Option<u16>>) -> String {
-    let named: Vec<String> = ports.iter().flatten().map(u16::to_string).collect();
-    let noun = if named.len() == 1 { "port" } else { "ports" };
-    match (named.is_empty(), ports.contains(&None)) {
-        (true, _) => "undeclared ports".to_owned(),
-        (false, true) => format!("{noun} {} and undeclared ports", named.join(", ")),
-        (false, false) => format!("{noun} {}", named.join(", ")),
     }
 }

@@ -16,12 +16,9 @@ pub fn text(diff: &Diff) -> String {
     let mut lines = Vec::new();
     for section in sections(diff) {
         lines.push(names(section.workloads));
-        for Entry { effect, callers, what, example, before, after } in section.entries {
+        for Entry { effect, callers, what, details } in section.entries {
             lines.push(format!("  {} {callers} {what}", sign(effect)));
-            lines.extend(
-                [("such as", example), ("before", before), ("after", after)]
-                    .map(|(label, text)| format!("      {label:8} {text}")),
-            );
+            lines.extend(details.map(|(label, text)| format!("      {label:8} {text}")));
         }
         lines.push(String::new());
     }
@@ -43,13 +40,10 @@ pub fn markdown(diff: &Diff) -> String {
     sections.sort_by_key(|section| section.entries.first().map(|entry| entry.effect));
     for section in sections {
         lines.extend([String::new(), format!("#### {}", code(&names(section.workloads))), String::new()]);
-        for Entry { effect, callers, what, example, before, after } in section.entries {
+        for Entry { effect, callers, what, details } in section.entries {
             let emphasis = if effect == Effect::Gain { "**" } else { "" };
             lines.push(format!("- {} {emphasis}{what}{emphasis}", code(&callers)));
-            lines.extend(
-                [("such as", example), ("before", before), ("after", after)]
-                    .map(|(label, text)| format!("  - {label} {}", code(&text))),
-            );
+            lines.extend(details.map(|(label, text)| format!("  - {label} {}", code(&text))));
         }
     }
     let mut comment = String::new();

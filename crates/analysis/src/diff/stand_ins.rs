@@ -11,33 +11,25 @@ const ANY: &str = "*";
 /// Selectors on different labels combine in exponentially many ways.
 const MAX_COMBINATIONS: usize = 256;
 
-#[derive(Default)]
-pub struct StandIns {
-    pub workloads: Vec<Shared<Workload>>,
-    /// The namespaces in which they do not stand for every possible workload.
-    pub doubts: Vec<Unknown>,
-}
-
 /// The selectors that reach one namespace, and whether the catalogs differ in what each brings.
 type Selectors = BTreeMap<Labels, bool>;
 
-impl StandIns {
-    /// One for each selector, and one for each way in which a workload can match an edited selector and others.
-    pub fn of(catalogs: &[&Catalog]) -> Self {
-        let mut all = Self::default();
-        for (namespace, selectors) in selectors(catalogs) {
-            let combined = combinations(&selectors).unwrap_or_else(|| {
-                let reason = format!(
-                    "a workload could match its selectors in over {MAX_COMBINATIONS} ways; add the workloads' manifests"
-                );
-                all.doubts.push(Unknown { workload: Name::new(namespace, ANY), reason });
-                BTreeSet::new()
-            });
-            let label_sets: BTreeSet<Labels> = selectors.into_keys().chain(combined).collect();
-            all.workloads.extend(label_sets.into_iter().map(|labels| stand_in(namespace, labels)));
-        }
-        all
+/// One for each selector, and one for each way in which a workload can match an edited selector and others.
+/// The doubts name the namespaces in which they do not stand for every possible workload.
+pub fn stand_ins(catalogs: &[&Catalog]) -> (Vec<Shared<Workload>>, Vec<Unknown>) {
+    let (mut workloads, mut doubts) = (Vec::new(), Vec::new());
+    for (namespace, selectors) in selectors(catalogs) {
+        let combined = combinations(&selectors).unwrap_or_else(|| {
+            let reason = format!(
+                "a workload could match its selectors in over {MAX_COMBINATIONS} ways; add the workloads' manifests"
+            );
+            doubts.push(Unknown { workload: Name::new(namespace, ANY), reason });
+            BTreeSet::new()
+        });
+        let label_sets: BTreeSet<Labels> = selectors.into_keys().chain(combined).collect();
+        workloads.extend(label_sets.into_iter().map(|labels| stand_in(namespace, labels)));
     }
+    (workloads, doubts)
 }
 
 fn stand_in(namespace: &str, labels: Labels) -> Shared<Workload> {

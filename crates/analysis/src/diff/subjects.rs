@@ -6,7 +6,7 @@ use rbacd_policy::{Catalog, Change, Name, Object, Profile, Shared, Workload};
 
 use super::{
     Unknown,
-    stand_ins::{StandIns, services},
+    stand_ins::{services, stand_ins},
 };
 
 pub struct Subjects {
@@ -28,9 +28,9 @@ pub struct Subject {
 impl Subjects {
     pub fn of(catalogs: &[&Catalog]) -> Self {
         let donor = catalogs.iter().find(|catalog| catalog.workloads().next().is_some());
-        let StandIns { workloads, doubts } = match donor {
-            Some(donor) => StandIns { workloads: donor.workloads().cloned().collect(), doubts: Vec::new() },
-            None => StandIns::of(catalogs),
+        let (workloads, doubts) = match donor {
+            Some(donor) => (Vec::from_iter(donor.workloads().cloned()), Vec::new()),
+            None => stand_ins(catalogs),
         };
         let catalogs: Vec<Cow<'_, Catalog>> =
             catalogs.iter().map(|catalog| populated(catalog, &workloads, donor.copied())).collect();
@@ -46,11 +46,8 @@ impl Subjects {
                 }
             };
             let workloads = catalogs.iter().map(|catalog| catalog.workload(name).cloned()).collect();
-            Some(Subject {
-                name: name.clone(),
-                profiles: catalogs.iter().map(profile).collect::<Option<_>>()?,
-                workloads,
-            })
+            let profiles = catalogs.iter().map(profile).collect::<Option<_>>()?;
+            Some(Subject { name: name.clone(), profiles, workloads })
         };
         Self { list: names.into_iter().filter_map(subject).collect(), are_derived: donor.is_none(), doubts }
     }
@@ -62,14 +59,10 @@ fn populated<'a>(catalog: &'a Catalog, workloads: &[Shared<Workload>], donor: Op
         return Cow::Borrowed(catalog);
     }
     let borrowed = donor.into_iter().flat_map(services).filter(|service| catalog.service(&service.name).is_none());
-    let mut populated = catalog.clone();
-    for object in workloads.iter().cloned().map(Object::Workload).chain(borrowed.cloned().map(Object::Service)) {
-        populated.apply(Change::Put(object));
-    }
-    for entry in donor.into_iter().flat_map(Catalog::service_entries) {
-        if catalog.service_entry(&entry.name).is_none() {
-            populated.apply(Change::Put(Object::ServiceEntry(entry.clone())));
-        }
-    }
-    Cow::Owned(populated)
+    let entries = donor.into_iter().flat_map(Catalog::service_entries);
+    let entries = entries.filter(|entry| catalog.service_entry(&entry.name).is_none());
+    let objects = (workloads.iter().cloned().map(Object::Workload))
+        .chain(borrowed.cloned().map(Object::Service))
+        .chain(entries.cloned().map(Object::ServiceEntry));
+    Cow::Owned(catalog.with(objects.map(Change::Put)))
 }

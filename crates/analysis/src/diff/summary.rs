@@ -19,9 +19,8 @@ pub struct Entry {
     pub callers: String,
     /// The rest of the sentence that `callers` starts. It has no text of the user's.
     pub what: String,
-    pub example: String,
-    pub before: String,
-    pub after: String,
+    /// The lines below that sentence, each with its label.
+    pub details: [(&'static str, String); 3],
 }
 
 pub fn sections(diff: &Diff) -> Vec<Section<'_>> {
@@ -57,27 +56,30 @@ fn differ_only_in_port(a: &Change, b: &Change) -> bool {
 
 fn entry(like: &[&Change]) -> Entry {
     let first = like[0];
-    let named: BTreeSet<u16> =
-        like.iter().filter(|change| !change.other_ports).map(|change| change.request.0.port).collect();
-    let mut places = Vec::new();
-    if !named.is_empty() {
-        let numbers = Vec::from_iter(named.iter().map(u16::to_string)).join(", ");
-        places.push(format!("{} {numbers}", if named.len() == 1 { "port" } else { "ports" }));
-    }
-    places.extend(like.iter().any(|change| change.other_ports).then(|| "undeclared ports".to_owned()));
+    let ports = like.iter().map(|change| (!change.other_ports).then_some(change.request.0.port)).collect();
     let verb = match first.effect {
         Effect::Gain => "gains",
         Effect::Loss => "loses",
         Effect::Refusal => "is refused differently for",
     };
     let transport = if first.request.0.http.is_some() { "some HTTP requests" } else { "TCP connections" };
-    Entry {
-        effect: first.effect,
-        callers: first.callers.clone(),
-        what: format!("{verb} {transport} on {}", places.join(" and ")),
-        example: explain_flags(&first.request.0),
-        before: format!("{}: {}", first.before, first.before_reason),
-        after: format!("{}: {}", first.after, first.after_reason),
+    let details = [
+        ("such as", explain_flags(&first.request.0)),
+        ("before", format!("{}: {}", first.before, first.before_reason)),
+        ("after", format!("{}: {}", first.after, first.after_reason)),
+    ];
+    let what = format!("{verb} {transport} on {}", port_list(&ports));
+    Entry { effect: first.effect, callers: first.callers.clone(), what, details }
+}
+
+/// `None` stands for the undeclared ports.
+pub fn port_list(ports: &BTreeSet<Option<u16>>) -> String {
+    let named: Vec<String> = ports.iter().flatten().map(u16::to_string).collect();
+    let noun = if named.len() == 1 { "port" } else { "ports" };
+    match (named.is_empty(), ports.contains(&None)) {
+        (true, _) => "undeclared ports".to_owned(),
+        (false, true) => format!("{noun} {} and undeclared ports", named.join(", ")),
+        (false, false) => format!("{noun} {}", named.join(", ")),
     }
 }
 

@@ -40,7 +40,7 @@ pub(super) fn idle(idle: &IdleRules, policy: &AuthorizationPolicy, out: &mut Fin
             _ => &[],
         };
         if !causes.iter().any(|cause| out.has(*cause)) {
-            out.warn(*position, warning.code, &warning.message, warning.remedy);
+            out.warn(*position, warning.code, &warning.message, &warning.remedy);
         }
     }
 }
