@@ -9,7 +9,7 @@ pub(super) struct Findings<'a> {
     pub key: Key,
     pub meta: &'a Meta,
     told: HashSet<(Code, Told)>,
-    found: Vec<Diagnostic>,
+    pub found: Vec<Diagnostic>,
 }
 
 /// Resources from a cluster have no positions, so there the remedy tells mistakes apart.
@@ -38,10 +38,6 @@ impl<'a> Findings<'a> {
 
     pub fn has(&self, code: Code) -> bool {
         self.found.iter().any(|found| found.code == code)
-    }
-
-    pub fn finish(self) -> Vec<Diagnostic> {
-        self.found
     }
 }
 

@@ -60,8 +60,7 @@ pub fn validate_resource(catalog: &Catalog, object: &Object) -> Vec<Diagnostic> 
     let mut all: Vec<Diagnostic> = meta.diagnostics.iter().filter(|found| is_heard(meta, found)).cloned().collect();
     all.extend(other_revision(catalog, object, meta));
     if meta.is_valid() && meta.is_seen_by(catalog.revision()) {
-        let mut after = catalog.clone();
-        after.apply(Change::Put(object.clone()));
+        let after = catalog.with([Change::Put(object.clone())]);
         let scope = Some(&*meta.name.namespace).filter(|namespace| *namespace != catalog.mesh().root_namespace);
         all.extend(lint_object(&World::new(&after, scope), &idle_rules(&after, Some(&meta.name)), object));
     }
@@ -96,7 +95,7 @@ fn lint_object(world: &World<'_>, idle: &IdleRules, object: &Object) -> Vec<Diag
         }
         Object::Workload(_) | Object::Service(_) | Object::ServiceEntry(_) => {}
     }
-    out.finish()
+    out.found
 }
 
 fn lint_policy(world: &World<'_>, policy: &AuthorizationPolicy, out: &mut Findings<'_>) {
@@ -123,7 +122,7 @@ fn other_revision(catalog: &Catalog, object: &Object, meta: &Meta) -> Vec<Diagno
             format!("its istio.io/rev label is not {:?}, so this resource is not enforced", catalog.revision());
         out.warn(meta.position, Code::OtherRevision, message, "remove the label, or run rbacd with that --revision");
     }
-    out.finish()
+    out.found
 }
 
 /// Errors cannot be silenced.

@@ -18,17 +18,13 @@ pub(super) fn check(group: &Group<'_>, action: Action, rule: &Rule, out: &mut Fi
     http_on_tcp(group, action, rule, &reached, out);
     forged_address(group, action, rule, &reached, out);
     for condition in rule.conditions() {
-        ports_of(condition).for_each(|port| service_port(group, port, condition.position, out));
+        condition.ports().for_each(|port| service_port(group, port, condition.position, out));
     }
-}
-
-fn ports_of(condition: &Condition) -> impl Iterator<Item = u16> {
-    condition.values.iter().filter_map(|value| if let Value::Port(port) = value { Some(*port) } else { None })
 }
 
 /// The ports that the rule asks for by number.
 pub(super) fn named_ports(rule: &Rule) -> BTreeSet<u16> {
-    rule.conditions().filter(|condition| !condition.negated).flat_map(ports_of).collect()
+    rule.conditions().filter(|condition| !condition.negated).flat_map(Condition::ports).collect()
 }
 
 fn admits(conditions: &[Condition], port: u16) -> bool {

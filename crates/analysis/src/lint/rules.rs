@@ -21,9 +21,7 @@ pub(super) fn check(policy: &AuthorizationPolicy, groups: &[&Group<'_>], out: &m
             empty_rule(policy, rule, groups, out);
         }
         for operation in &rule.to {
-            if let Some(methods) = blocked_methods(policy.action, operation) {
-                method_list(methods, out);
-            }
+            method_list(policy.action, operation, out);
         }
         host_as_selector(policy, rule, groups, out);
     }
@@ -67,14 +65,13 @@ fn empty_rule(policy: &AuthorizationPolicy, rule: &Rule, groups: &[&Group<'_>], 
     out.warn(rule.position, Code::EmptyRule, message, "remove the rule; an ALLOW policy without rules allows nothing");
 }
 
-/// The methods that an operation blocks on every path.
-fn blocked_methods(action: Action, operation: &[Condition]) -> Option<&Condition> {
+/// Looks at the methods that an operation blocks on every path.
+fn method_list(action: Action, operation: &[Condition], out: &mut Findings<'_>) {
     let on = |attribute| operation.iter().find(|condition| condition.attribute == attribute);
-    on(Attribute::Method)
-        .filter(|methods| action != Action::Custom && action.blocks(methods) && on(Attribute::Path).is_none())
-}
-
-fn method_list(methods: &Condition, out: &mut Findings<'_>) {
+    let Some(methods) = on(Attribute::Method) else { return };
+    if action == Action::Custom || !action.blocks(methods) || on(Attribute::Path).is_some() {
+        return;
+    }
     let missed: Vec<&str> =
         WRITING_METHODS.into_iter().filter(|method| !methods.texts().any(|text| text == *method)).collect();
     if (1..WRITING_METHODS.len()).contains(&missed.len()) {

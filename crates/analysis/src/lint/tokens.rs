@@ -33,48 +33,34 @@ pub(super) fn check(world: &World<'_>, policy: &AuthorizationPolicy, groups: &[&
 fn claim(condition: &Condition, out: &mut Findings<'_>) {
     let Attribute::Claim(path) = &condition.attribute else { return };
     let top = if let [name] = &path[..] { name.as_str() } else { "" };
-    let (message, remedy) = if NUMERIC_CLAIMS.contains(&top) {
-        (
-            format!("the claim {top} is a number, and only strings match, even for \"*\""),
-            "test a string claim such as sub".to_owned(),
-        )
+    let (at, code) = (condition.position, Code::ClaimNeverMatches);
+    let is_text = path.last().is_some_and(|name| TEXT_CLAIMS.contains(&&**name));
+    if NUMERIC_CLAIMS.contains(&top) {
+        let message = format!("the claim {top} is a number, and only strings match, even for \"*\"");
+        out.warn(at, code, message, "test a string claim such as sub");
     } else if let Some(flag) = condition.texts().find(|text| ["true", "false"].contains(text)) {
-        (
-            format!("{flag:?} matches the string, never the JSON boolean"),
-            "have the issuer send a string or a list of strings".to_owned(),
-        )
+        let message = format!("{flag:?} matches the string, never the JSON boolean");
+        out.warn(at, code, message, "have the issuer send a string or a list of strings");
     } else if top.contains('.') && !top.contains([':', '/']) && !top.ends_with(".io") {
         let nested = top.replace('.', "][");
-        (
-            format!("{top:?} names one claim with a dot in its name"),
-            format!("for a nested claim, write request.auth.claims[{nested}]"),
-        )
+        let message = format!("{top:?} names one claim with a dot in its name");
+        out.warn(at, code, message, format!("for a nested claim, write request.auth.claims[{nested}]"));
     } else if let Some(words) = condition.texts().find(|text| ALWAYS_SPLIT_CLAIMS.contains(&top) && text.contains(' '))
     {
-        (
-            format!("the claim {top} is split at spaces, so no part of it is {words:?}"),
-            "write one condition for each word".to_owned(),
-        )
-    } else {
-        if condition.texts().any(|text| text == "*") && !path.last().is_some_and(|name| TEXT_CLAIMS.contains(&&**name))
-        {
-            let message =
-                "\"*\" finds this claim only if it is a string or a list of them, not a number, boolean or object";
-            out.warn(condition.position, Code::ClaimPresence, message, "if it is a string, silence this warning");
-        }
-        return;
-    };
-    out.warn(condition.position, Code::ClaimNeverMatches, message, remedy);
+        let message = format!("the claim {top} is split at spaces, so no part of it is {words:?}");
+        out.warn(at, code, message, "write one condition for each word");
+    } else if !is_text && condition.texts().any(|text| text == "*") {
+        let message =
+            "\"*\" finds this claim only if it is a string or a list of them, not a number, boolean or object";
+        out.warn(at, Code::ClaimPresence, message, "if it is a string, silence this warning");
+    }
 }
 
 fn issuers_of_group(condition: &Condition, group: &Group<'_>, out: &mut Findings<'_>) {
     let profile = &group.profile;
     if !profile.token_rules.is_empty() {
-        issuers(
-            condition,
-            &profile.token_rules.iter().map(|token| token.rule().issuer.as_str()).collect::<Vec<_>>(),
-            out,
-        );
+        let known: Vec<&str> = profile.token_rules.iter().map(|token| token.rule().issuer.as_str()).collect();
+        issuers(condition, &known, out);
     } else if !profile.request_authentications.iter().any(|resource| resource.fails_closed) {
         let message = format!("no JWT rule selects {group}, so `{}` never sees a token there", condition.field);
         out.warn(condition.position, Code::NoJwtRule, message, "add a RequestAuthentication for the workload");

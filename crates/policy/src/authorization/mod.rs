@@ -94,4 +94,8 @@ impl Condition {
     pub fn texts(&self) -> impl Iterator<Item = &str> {
         self.values.iter().filter_map(Value::text)
     }
+
+    pub fn ports(&self) -> impl Iterator<Item = u16> {
+        self.values.iter().filter_map(|value| if let Value::Port(port) = value { Some(*port) } else { None })
+    }
 }

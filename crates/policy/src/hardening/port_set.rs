@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::{Attribute, Condition, Rule, Value};
+use crate::{Attribute, Condition, Rule};
 
 /// The default is empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -54,11 +54,9 @@ impl PortSet {
     }
 
     fn admitted_by(conditions: &[Condition]) -> Self {
-        let number = |value: &Value| if let Value::Port(port) = value { Some(*port) } else { None };
         let mut admitted = Self::all();
         for condition in conditions.iter().filter(|condition| condition.attribute == Attribute::Port) {
-            let listed = condition.values.iter().filter_map(number).collect();
-            admitted.intersect(Self { all_but: condition.negated, listed });
+            admitted.intersect(Self { all_but: condition.negated, listed: condition.ports().collect() });
         }
         admitted
     }
