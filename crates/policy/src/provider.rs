@@ -204,14 +204,13 @@ impl HttpAuthorizer {
         if !additional_headers.iter().all(is_sendable) {
             return Err(Misconfigured("has a malformed header in `includeAdditionalHeadersInCheck`"));
         }
-        let request_headers = headers("includeRequestHeadersInCheck")?;
+        let mut request_headers = headers("includeRequestHeadersInCheck")?;
+        if request_headers.is_empty() {
+            request_headers = headers("includeHeadersInCheck")?;
+        }
         Ok(Self {
             path_prefix,
-            request_headers: if request_headers.is_empty() {
-                headers("includeHeadersInCheck")?
-            } else {
-                request_headers
-            },
+            request_headers,
             additional_headers,
             upstream_on_allow: headers("headersToUpstreamOnAllow")?,
             downstream_on_deny: headers("headersToDownstreamOnDeny")?,

@@ -3,19 +3,10 @@
 use crate::{
     Code, Node,
     diagnostic::Diagnostics,
-    document::{
-        Shape::{self, Integer, Open},
-        conform, only_document,
-    },
+    document::Shape::{self, Integer, Open},
 };
 
 pub(crate) const PROXY_CONFIG: Shape = Open(&[("gatewayTopology", Open(&[("numTrustedProxies", Integer)]))]);
-
-/// The `numTrustedProxies` in the text of a ProxyConfig.
-pub(crate) fn parse_trusted_proxies(text: &str, report: &mut Diagnostics) -> Option<u32> {
-    let config = only_document(text, report)?;
-    trusted_proxies(&conform(&config, &PROXY_CONFIG, "", report), report)
-}
 
 pub(crate) fn trusted_proxies(proxy_config: &Node, report: &mut Diagnostics) -> Option<u32> {
     let hops = proxy_config.get("gatewayTopology").get("numTrustedProxies");

@@ -1,11 +1,11 @@
 use std::{
     hash::{Hash, Hasher},
-    ops::Deref,
     sync::Arc,
 };
 
 /// A shared value that compares by identity, so a set of policies is hashed without reading them.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, derive_more::Deref)]
+#[deref(forward)]
 pub struct Shared<T>(Arc<T>);
 
 impl<T> Shared<T> {
@@ -17,14 +17,6 @@ impl<T> Shared<T> {
 impl<T> Clone for Shared<T> {
     fn clone(&self) -> Self {
         Self(Arc::clone(&self.0))
-    }
-}
-
-impl<T> Deref for Shared<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.0
     }
 }
 

@@ -9,9 +9,9 @@ use crate::{
     diagnostic::Diagnostics,
     document::{
         Shape::{Map, Open, Text},
-        conform,
+        conform, only_document,
     },
-    proxy_config::parse_trusted_proxies,
+    proxy_config::{PROXY_CONFIG, trusted_proxies},
     well_known::{EXCLUDE_INBOUND_PORTS, GATEWAY_NAME, MESH_TLS, SIDECAR_STATUS, TLS_MODE},
 };
 
@@ -211,7 +211,8 @@ fn read_proxy_config(annotations: &Node, report: &mut Diagnostics) -> Option<u32
     // Its findings have positions within the annotation's text, which are none of the file's.
     let mut inner = Diagnostics::default();
     let text = conform(&entry.value, &Text, "its value", &mut inner).string();
-    let hops = parse_trusted_proxies(&text, &mut inner);
+    let config = only_document(&text, &mut inner).map(|config| conform(&config, &PROXY_CONFIG, "", &mut inner));
+    let hops = config.and_then(|config| trusted_proxies(&config, &mut inner));
     let Some(fault) = inner.0.first() else { return hops };
     let message = format!("{ISTIO_PROXY_CONFIG} cannot be read, so no proxy is trusted: {}", fault.message);
     report.error(entry.position, Code::InvalidTrustedHops, message, &fault.remedy);

@@ -53,12 +53,8 @@ impl PeerAuthentication {
             targets: Vec::new(),
             position: spec.position_of("selector"),
         };
-        Self { meta, attachment, mode: read_mode(spec.get("mtls")), port_modes, fails_closed }
+        Self { meta, attachment, mode: spec.get("mtls").get("mode").parsed(), port_modes, fails_closed }
     }
-}
-
-fn read_mode(mtls: &Node) -> Option<MtlsMode> {
-    mtls.get("mode").parsed()
 }
 
 fn read_port_modes(spec: &Node, has_labels: bool, report: &mut Diagnostics) -> BTreeMap<u16, MtlsMode> {
@@ -73,7 +69,7 @@ fn read_port_modes(spec: &Node, has_labels: bool, report: &mut Diagnostics) -> B
     }
     for entry in field.value.entries() {
         match entry.key.parse().ok().filter(|port| *port != 0) {
-            Some(port) => modes.extend(read_mode(&entry.value).map(|mode| (port, mode))),
+            Some(port) => modes.extend(entry.value.get("mode").parsed::<MtlsMode>().map(|mode| (port, mode))),
             None => {
                 let remedy = "write the workload's port as a number from 1 to 65535";
                 report.error(entry.position, Code::InvalidPort, format!("{:?} is not a port", entry.key), remedy);

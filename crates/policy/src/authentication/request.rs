@@ -205,21 +205,18 @@ fn check_names(node: &Node, report: &mut Diagnostics) {
         require(plain && !header.is_empty() && !claim.is_empty(), output, "an entry of outputClaimToHeaders", remedy);
     }
     let payload = node.get("outputPayloadToHeader");
-    require(
-        payload.string().is_empty() || is_header(&payload.string()),
-        payload,
-        "outputPayloadToHeader",
-        "name an HTTP header",
-    );
+    let sound = payload.string().is_empty() || is_header(&payload.string());
+    require(sound, payload, "outputPayloadToHeader", "name an HTTP header");
 }
 
 fn read_timeout(node: &Node, report: &mut Diagnostics) -> Duration {
     let Some(text) = node.text() else { return DEFAULT_TIMEOUT };
-    read_duration(text).filter(|timeout| !timeout.is_zero() && timeout.subsec_nanos() % 1_000_000 == 0).unwrap_or_else(
-        || {
+    match read_duration(text) {
+        Some(timeout) if !timeout.is_zero() && timeout.subsec_nanos() % 1_000_000 == 0 => timeout,
+        _ => {
             let message = format!("the timeout {text:?} is not a whole number of milliseconds above zero");
             report.error(node.position, Code::InvalidJwtRule, message, "write it like 5s or 500ms");
             DEFAULT_TIMEOUT
-        },
-    )
+        }
+    }
 }

@@ -88,15 +88,8 @@ impl AuthorizationPolicy {
             );
             let rules = vec![Rule { position: document.position, ..Rule::default() }];
             let dry_run = dry_run && action != Action::Custom;
-            return Self {
-                meta,
-                attachment,
-                action: Action::Deny,
-                dry_run,
-                provider: String::new(),
-                rules,
-                compiled_bytes: 0,
-            };
+            let provider = String::new();
+            return Self { meta, attachment, action: Action::Deny, dry_run, provider, rules, compiled_bytes: 0 };
         }
         if rules.is_empty() && matches!(action, Action::Deny | Action::Custom) {
             let message = format!("a {action} policy without rules matches nothing");

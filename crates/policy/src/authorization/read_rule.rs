@@ -150,13 +150,8 @@ impl RuleReader<'_> {
             }
             values
         });
-        (clean && list.value.is_sound()).then(|| Condition {
-            attribute,
-            negated,
-            values,
-            field: field.to_owned(),
-            position,
-        })
+        let is_sound = clean && list.value.is_sound();
+        is_sound.then(|| Condition { attribute, negated, values, field: field.to_owned(), position })
     }
 
     fn warn_of_empty_lists(&mut self, node: &Node) {

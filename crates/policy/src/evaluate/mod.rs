@@ -257,12 +257,8 @@ impl<'a> Run<'a> {
     fn token(&mut self) -> Result<(), Decision> {
         let Some(seen) = &mut self.matcher.http else { return Ok(()) };
         if let Some(policy) = self.profile.request_authentications.iter().find(|policy| policy.fails_closed) {
-            return self.record(
-                StageKind::Token,
-                DENY,
-                None,
-                format!("RequestAuthentication {} is invalid", policy.meta.name),
-            );
+            let detail = format!("RequestAuthentication {} is invalid", policy.meta.name);
+            return self.record(StageKind::Token, DENY, None, detail);
         }
         let claims = self.request.http.as_ref().and_then(|http| http.claims.as_ref());
         let (outcome, detail) =

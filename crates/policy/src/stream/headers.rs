@@ -2,9 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{
-    Action, Attribute, AuthorizationPolicy, Condition, Pattern, Profile, Rule, Shared, Value, is_joined_header,
-};
+use crate::{Action, Attribute, AuthorizationPolicy, Condition, Pattern, Profile, Rule, Shared, is_joined_header};
 
 /// No request that `StreamCheck` builds has it, so a condition on it holds just if it is negated.
 const ABSENT_HEADER: &str = "x-rbacd-absent";
@@ -51,7 +49,7 @@ fn header_name(condition: &Condition) -> Option<String> {
 /// `None` if it depends on which commas were line breaks.
 fn fits(condition: &Condition, name: &str, joined: Option<&str>) -> Option<bool> {
     let Some(joined) = joined else { return Some(false) };
-    let patterns = || condition.values.iter().filter_map(Value::text).map(Pattern::of);
+    let patterns = || condition.texts().map(Pattern::of);
     let is_one_line = is_joined_header(name) || !joined.contains(',');
     // However it was split, the first line starts as the whole does, and the last ends so.
     let surely_fits = |pattern: Pattern<'_>| match pattern {
