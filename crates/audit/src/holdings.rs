@@ -109,12 +109,8 @@ impl<'a> Holdings<'a> {
                 let mut scopes = writable("rolebindings");
                 scopes.extend(writable("clusterrolebindings").into_iter().filter(Option::is_none));
                 let mut gain = |scope, rules, role: String| {
-                    gained.push(acquired(
-                        scope,
-                        rules,
-                        role.clone(),
-                        holding.then(Means::Bind, format!("bind {role}")),
-                    ));
+                    let steps = holding.then(Means::Bind, format!("bind {role}"));
+                    gained.push(acquired(scope, rules, role, steps));
                 };
                 for scope in scopes {
                     if kind == "ClusterRole" && names(rule).is_empty() {

@@ -18,16 +18,12 @@ pub(super) struct Ledger {
     pub last_heard: Timestamp,
     pub rate: Rate,
     pub dropped: Dropped,
-    rows: HashMap<Arc<Sighting>, Tally>,
+    pub rows: HashMap<Arc<Sighting>, Tally>,
 }
 
 impl Ledger {
     pub fn len(&self) -> usize {
         self.rows.len()
-    }
-
-    pub fn rows(&self) -> impl Iterator<Item = (&Arc<Sighting>, &Tally)> {
-        self.rows.iter()
     }
 
     /// Returns the sighting if it was counted.

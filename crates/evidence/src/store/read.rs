@@ -57,7 +57,7 @@ impl Store {
     fn since(&self, oldest: Timestamp, selection: &Selection) -> Found<'_> {
         let mut found = Found { lost: self.lost.since(oldest), ..Found::default() };
         for (name, ledger) in self.ledgers.iter().filter(|(name, _)| selection.admits_workload(name)) {
-            let recent = ledger.rows().filter(|(_, tally)| tally.last_seen >= oldest);
+            let recent = ledger.rows.iter().filter(|(_, tally)| tally.last_seen >= oldest);
             found.rows.extend(recent.map(|(sighting, tally)| (name, sighting, *tally)));
             found.dropped.push((name, ledger.dropped.since(oldest)));
         }

@@ -16,12 +16,8 @@ pub(super) fn admitting(policy: &Name, calls: &BTreeSet<&Call>, out: &mut Sugges
     for call in calls {
         match source(call) {
             Ok((field, value)) => {
-                by_source
-                    .entry((field, value, call.port))
-                    .or_default()
-                    .entry(call.method.as_deref())
-                    .or_default()
-                    .push(call);
+                let by_method = by_source.entry((field, value, call.port)).or_default();
+                by_method.entry(call.method.as_deref()).or_default().push(call);
             }
             Err(what) => _ = out.omitted.insert(format!("{policy} leaves out {what}")),
         }
