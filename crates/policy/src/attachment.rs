@@ -93,24 +93,16 @@ pub(crate) fn read_selector(spec: &Node, report: &mut Diagnostics) -> Option<Lab
     }
     if !selector.is_null() && labels.entries().is_empty() {
         let message = "the selector has no labels, so it selects every workload in reach";
-        report.warn(
-            spec.position_of("selector"),
-            Code::EmptySelector,
-            message,
-            "add matchLabels, or remove the selector",
-        );
+        let remedy = "add matchLabels, or remove the selector";
+        report.warn(spec.position_of("selector"), Code::EmptySelector, message, remedy);
     }
     let mut sound = true;
     for entry in labels.entries() {
         let value = entry.value.string();
         if entry.key.is_empty() || entry.key.contains('*') || value.contains('*') {
             let message = format!("the selector label {:?}: {value:?} has an empty key or a star", entry.key);
-            report.error(
-                entry.position,
-                Code::InvalidSelector,
-                message,
-                "selectors compare labels exactly; write the label in full",
-            );
+            let remedy = "selectors compare labels exactly; write the label in full";
+            report.error(entry.position, Code::InvalidSelector, message, remedy);
             sound = false;
         }
     }

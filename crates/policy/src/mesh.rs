@@ -111,12 +111,8 @@ impl MeshConfig {
         let text_or = |key, default: String| node.get(key).text().map_or(default, str::to_owned);
         let timeout = node.get("protocolDetectionTimeout");
         let Some(protocol_detection_timeout) = timeout.text().map_or(Some(Duration::ZERO), read_duration) else {
-            report.error(
-                timeout.position,
-                Code::WrongType,
-                "protocolDetectionTimeout is not a duration",
-                "write it like 5s",
-            );
+            let message = "protocolDetectionTimeout is not a duration";
+            report.error(timeout.position, Code::WrongType, message, "write it like 5s");
             return None;
         };
         let federated = node.get("caCertificates").items().iter();
@@ -192,12 +188,8 @@ fn check_names(config: &Node, report: &mut Diagnostics) {
     let root = config.get("rootNamespace");
     if let Some(name) = root.text().filter(|name| !Name::new(name, "x").is_legal()) {
         let message = format!("rootNamespace {name:?} is not the name of a namespace");
-        report.error(
-            root.position,
-            Code::InvalidName,
-            message,
-            "use at most 63 lower-case letters, digits and hyphens",
-        );
+        let remedy = "use at most 63 lower-case letters, digits and hyphens";
+        report.error(root.position, Code::InvalidName, message, remedy);
     }
     let federated = config.get("caCertificates").items().iter().flat_map(|entry| entry.get("trustDomains").items());
     for node in config.get("trustDomainAliases").items().iter().chain([config.get("trustDomain")]).chain(federated) {

@@ -226,12 +226,8 @@ fn read_trusted_hops(annotations: &Node, report: &mut Diagnostics) -> Option<u32
     let Some(entry) = annotations.entry(TRUSTED_HOPS) else { return read_proxy_config(annotations, report) };
     entry.value.parsed().or_else(|| {
         let message = format!("{TRUSTED_HOPS} is not a quoted whole number, so no proxy is trusted");
-        report.error(
-            entry.position,
-            Code::InvalidTrustedHops,
-            message,
-            "write the number of proxies in front, like \"1\"",
-        );
+        let remedy = "write the number of proxies in front, like \"1\"";
+        report.error(entry.position, Code::InvalidTrustedHops, message, remedy);
         Some(0)
     })
 }

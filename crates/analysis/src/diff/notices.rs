@@ -44,11 +44,8 @@ impl Notices {
         for ((kind, name), workloads) in reached {
             let namespaces: BTreeSet<&str> = workloads.iter().map(|workload| &*workload.namespace).collect();
             if workloads.is_empty() {
-                notices.add(
-                    "selects-nothing",
-                    format!("{kind} {name} changes, but applies to no known workload"),
-                    None,
-                );
+                let message = format!("{kind} {name} changes, but applies to no known workload");
+                notices.add("selects-nothing", message, None);
             } else if *name.namespace == *new.mesh().root_namespace {
                 let reach = match subjects.are_derived {
                     true => "every namespace".to_owned(),
@@ -58,11 +55,8 @@ impl Notices {
                         counted(namespaces.len(), "namespace")
                     ),
                 };
-                notices.add(
-                    "root-namespace",
-                    format!("{kind} {name} is in the root namespace and reaches {reach}"),
-                    None,
-                );
+                let message = format!("{kind} {name} is in the root namespace and reaches {reach}");
+                notices.add("root-namespace", message, None);
             }
             if kind == Kind::AuthorizationPolicy && new.policy(name).is_some_and(|policy| policy.dry_run) {
                 notices.add("dry-run", format!("{kind} {name} is in dry-run, so its rules decide nothing yet"), None);

@@ -17,12 +17,8 @@ pub(super) fn check(world: &World<'_>, action: Action, condition: &Condition, ou
     let mode = world.catalog.mesh().path_normalization;
     for text in condition.texts() {
         if let Some((reason, remedy)) = never_matches(text, mode) {
-            out.warn(
-                condition.position,
-                Code::PathNeverMatches,
-                format!("{text:?} matches no request: {reason}"),
-                remedy,
-            );
+            let message = format!("{text:?} matches no request: {reason}");
+            out.warn(condition.position, Code::PathNeverMatches, message, remedy);
         }
     }
     if world.verdicts() == Verdicts::Istio && action.blocks(condition) {

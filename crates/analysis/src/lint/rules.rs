@@ -76,12 +76,8 @@ fn method_list(action: Action, operation: &[Condition], out: &mut Findings<'_>) 
         WRITING_METHODS.into_iter().filter(|method| !methods.texts().any(|text| text == *method)).collect();
     if (1..WRITING_METHODS.len()).contains(&missed.len()) {
         let message = format!("`{}` stops some methods that write, but not {}", methods.field, listed(missed));
-        out.warn(
-            methods.position,
-            Code::MethodBlocklist,
-            message,
-            "list the permitted methods in an ALLOW rule instead",
-        );
+        let remedy = "list the permitted methods in an ALLOW rule instead";
+        out.warn(methods.position, Code::MethodBlocklist, message, remedy);
     }
 }
 

@@ -79,12 +79,8 @@ pub(super) fn peer_authentication(world: &World<'_>, policy: &PeerAuthentication
     let has_selector = !attachment.selector.is_empty();
     if has_selector && *name.namespace == *catalog.mesh().root_namespace {
         let message = "a PeerAuthentication with a selector is ignored in the root namespace";
-        return out.warn(
-            attachment.position,
-            Code::IgnoredPeerAuthentication,
-            message,
-            "move it to its workload's namespace",
-        );
+        let remedy = "move it to its workload's namespace";
+        return out.warn(attachment.position, Code::IgnoredPeerAuthentication, message, remedy);
     }
     let rival = |profile: &Profile| -> Option<Name> {
         let mut same_level = profile.peer_authentications.iter().filter(|other| {

@@ -76,12 +76,8 @@ fn principal(mesh: &MeshConfig, condition: &Condition, text: &str, out: &mut Fin
     let is_istio_form = matches!(rest.split('/').collect::<Vec<_>>()[..], ["ns", _, "sa", _]);
     if domain == "ns" || (!text.contains('*') && (rest.is_empty() || (is_own && !is_istio_form))) {
         let remedy = format!("write {}/ns/NAMESPACE/sa/ACCOUNT", mesh.trust_domain);
-        out.warn(
-            condition.position,
-            Code::MalformedPrincipal,
-            format!("{text:?} is the principal of no workload"),
-            remedy,
-        );
+        let message = format!("{text:?} is the principal of no workload");
+        out.warn(condition.position, Code::MalformedPrincipal, message, remedy);
     } else if let Some(missed) = domains.iter().find(|own| is_own && !has_five_parts && **own != domain) {
         let message =
             format!("{text:?} does not have five parts, so it is not rewritten for the trust domain {missed}");

@@ -92,12 +92,8 @@ impl RequestAuthentication {
         let fits = written.len() <= MAX_RULES;
         if !fits {
             let message = format!("this resource has {} rules, and the limit is {MAX_RULES}", written.len());
-            report.error(
-                spec.position_of("jwtRules"),
-                Code::LimitExceeded,
-                message,
-                "remove those that are not needed",
-            );
+            let remedy = "remove those that are not needed";
+            report.error(spec.position_of("jwtRules"), Code::LimitExceeded, message, remedy);
         }
         let sound_rules = written.iter().take(MAX_RULES).filter(|rule| rule.is_sound());
         let (rules, rules_clean) = report.clean(|report| sound_rules.map(|rule| read_rule(rule, report)).collect());
@@ -156,12 +152,8 @@ fn check_key_fields(node: &Node, report: &mut Diagnostics) {
     let is_web_url = url::Url::parse(&uri).is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
     if !uri.is_empty() && !is_web_url {
         let message = format!("jwksUri {uri:?} is not an http or https URL");
-        report.error(
-            node.position_of("jwksUri"),
-            Code::InvalidJwtRule,
-            message,
-            "write it like https://login.example/keys",
-        );
+        let remedy = "write it like https://login.example/keys";
+        report.error(node.position_of("jwksUri"), Code::InvalidJwtRule, message, remedy);
     }
     match (!jwks.is_empty()).then(|| check_key_set(&jwks)) {
         Some(Err(reason)) => {
@@ -170,12 +162,8 @@ fn check_key_fields(node: &Node, report: &mut Diagnostics) {
         }
         Some(Ok(true)) => {
             let message = "jwks holds a private or symmetric key, which anyone who reads it can sign tokens with";
-            report.warn(
-                node.position_of("jwks"),
-                Code::PrivateKey,
-                message,
-                "publish only public keys, and replace this one",
-            );
+            let remedy = "publish only public keys, and replace this one";
+            report.warn(node.position_of("jwks"), Code::PrivateKey, message, remedy);
         }
         Some(Ok(false)) | None => {}
     }

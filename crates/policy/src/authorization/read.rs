@@ -61,12 +61,8 @@ impl AuthorizationPolicy {
         let stray_provider = action != Action::Custom && spec.entry("provider").is_some();
         if stray_provider {
             let message = format!("a provider needs action CUSTOM, not {action}");
-            report.error(
-                spec.position_of("provider"),
-                Code::InvalidProvider,
-                message,
-                "set `action: CUSTOM`, or remove it",
-            );
+            let remedy = "set `action: CUSTOM`, or remove it";
+            report.error(spec.position_of("provider"), Code::InvalidProvider, message, remedy);
         } else if action == Action::Custom && provider.is_empty() {
             let remedy = "set provider.name to an extensionProvider of the mesh configuration";
             report.error(spec.position_of("action"), Code::InvalidProvider, "a CUSTOM policy needs a provider", remedy);
@@ -80,12 +76,8 @@ impl AuthorizationPolicy {
         let fits = check_size(spec, &rules, report);
         let has_invalid_field = |node: &Node| node.entries().iter().any(|entry| entry.value.is_invalid());
         if !fits || !attachment_understood || has_invalid_field(document) || has_invalid_field(spec) {
-            report.warn(
-                spec.position.or(document.position),
-                Code::FailsClosed,
-                "this policy cannot be understood, so it counts as a DENY of everything on what it selects",
-                "correct its errors",
-            );
+            let message = "this policy cannot be understood, so it counts as a DENY of everything on what it selects";
+            report.warn(spec.position.or(document.position), Code::FailsClosed, message, "correct its errors");
             let rules = vec![Rule { position: document.position, ..Rule::default() }];
             let dry_run = dry_run && action != Action::Custom;
             let provider = String::new();
@@ -93,12 +85,8 @@ impl AuthorizationPolicy {
         }
         if rules.is_empty() && matches!(action, Action::Deny | Action::Custom) {
             let message = format!("a {action} policy without rules matches nothing");
-            report.error(
-                spec.position_of("action"),
-                Code::MissingRules,
-                message,
-                "add rules; `rules: [{}]` matches everything",
-            );
+            let remedy = "add rules; `rules: [{}]` matches everything";
+            report.error(spec.position_of("action"), Code::MissingRules, message, remedy);
         }
         let provider = if action == Action::Custom { provider } else { String::new() };
         let name_bytes = meta.name.namespace.len() + meta.name.name.len() + provider.len();

@@ -46,12 +46,8 @@ impl RuleReader<'_> {
             entry.get(part).entries().iter().filter(|field| !field.value.items().is_empty()).collect();
         if fields.is_empty() && entry.is_sound() {
             let message = format!("this entry has no {part}, or one without values");
-            self.report.error(
-                entry.position,
-                Code::EmptyEntry,
-                message,
-                format!("give `{part}` a field, or remove the entry"),
-            );
+            let remedy = format!("give `{part}` a field, or remove the entry");
+            self.report.error(entry.position, Code::EmptyEntry, message, remedy);
         }
         let mut conditions: Vec<Condition> = fields.into_iter().filter_map(|field| self.field(field)).collect();
         // The order of keys in a mapping means nothing, and must not change a filter's bytes.
@@ -59,12 +55,8 @@ impl RuleReader<'_> {
         let uses = |wanted: &[Attribute]| conditions.iter().any(|condition| wanted.contains(&condition.attribute));
         if uses(&[Attribute::ServiceAccount]) && uses(&[Attribute::Principal, Attribute::Namespace]) {
             let message = "serviceAccounts cannot share a source with principals or namespaces";
-            self.report.error(
-                entry.position,
-                Code::ConflictingFields,
-                message,
-                "use one of them, or two `from` entries",
-            );
+            let remedy = "use one of them, or two `from` entries";
+            self.report.error(entry.position, Code::ConflictingFields, message, remedy);
         }
         conditions
     }
@@ -76,12 +68,8 @@ impl RuleReader<'_> {
             && let Some(value) = field.value.items().iter().find(|value| value.string().contains('/'))
         {
             let message = format!("{:?} has a slash", value.string());
-            self.report.error(
-                value.position,
-                Code::InvalidTrustDomain,
-                message,
-                "write the domain alone, like cluster.local",
-            );
+            let remedy = "write the domain alone, like cluster.local";
+            self.report.error(value.position, Code::InvalidTrustDomain, message, remedy);
             return None;
         }
         self.condition(attribute, positive_name.is_some(), &field.key, field)

@@ -79,12 +79,8 @@ fn object(entries: &[Entry], fields: Fields, closed: bool, path: &str, report: &
                         format!("check the indentation; the fields here are {}", names().collect::<Vec<_>>().join(", "))
                     }
                 };
-                report.error(
-                    entry.position,
-                    Code::UnknownField,
-                    format!("unknown field `{}`", child(path, key)),
-                    remedy,
-                );
+                let message = format!("unknown field `{}`", child(path, key));
+                report.error(entry.position, Code::UnknownField, message, remedy);
                 kept.push(Entry { key: key.to_owned(), position: entry.position, value: invalid });
             }
             None => {}

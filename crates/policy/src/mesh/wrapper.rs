@@ -38,12 +38,8 @@ pub(super) fn unwrap(text: &str, report: &mut Diagnostics) -> Option<Node> {
         }
         Some(kind) => {
             let remedy = "give a MeshConfig, or the ConfigMap that has one under data.mesh";
-            report.error(
-                document.position,
-                Code::NotMeshConfig,
-                format!("this {kind} is no mesh configuration"),
-                remedy,
-            );
+            let message = format!("this {kind} is no mesh configuration");
+            report.error(document.position, Code::NotMeshConfig, message, remedy);
             return None;
         }
     };
