@@ -56,7 +56,7 @@ fn differ_only_in_port(a: &Change, b: &Change) -> bool {
 
 fn entry(like: &[&Change]) -> Entry {
     let first = like[0];
-    let ports = like.iter().map(|change| (!change.other_ports).then_some(change.request.0.port)).collect();
+    let ports: BTreeSet<_> = like.iter().map(|change| (!change.other_ports).then_some(change.request.0.port)).collect();
     let verb = match first.effect {
         Effect::Gain => "gains",
         Effect::Loss => "loses",
