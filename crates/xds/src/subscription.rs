@@ -58,6 +58,7 @@ pub struct Subscription {
     scope: Scope,
     offer: Offer,
     has_replaced_nacked: bool,
+    defers_removals: bool,
     /// Boxed, because a map has room for eleven however few it holds.
     slots: BTreeMap<Arc<str>, Box<Slot>>,
     unanswered: Vec<Unanswered>,
@@ -85,6 +86,7 @@ impl Subscription {
             scope: Scope::Named,
             offer: Offer::None,
             has_replaced_nacked: false,
+            defers_removals: false,
             slots: BTreeMap::new(),
             unanswered: Vec::new(),
             sent: None,
@@ -113,7 +115,7 @@ impl Subscription {
         self.opened.map(|(_, opening)| opening)
     }
 
-    fn is_delta(&self) -> bool {
+    pub fn is_delta(&self) -> bool {
         matches!(self.opening(), Some(Opening::Delta | Opening::DeltaResumed))
     }
 
@@ -175,9 +177,17 @@ impl Subscription {
         self.recognize_claim();
     }
 
+    /// While they are deferred, a delta proxy keeps what is left out of the offer, and counts as synced with it.
+    /// In state of the world, every response removes what it leaves out.
+    pub fn defer_removals(&mut self, defers: bool) {
+        self.defers_removals = defers;
+        self.unsettle();
+    }
+
     /// Neither an offer to remove nor a removal counts for a named resource.
     fn counts(&self, slot: &Slot) -> bool {
-        slot.offered.is_some() || (self.is_wildcard_type() && self.offer != Offer::None)
+        let is_deferred = self.defers_removals && self.is_delta();
+        slot.offered.is_some() || (self.is_wildcard_type() && self.offer != Offer::None && !is_deferred)
     }
 
     /// A proxy waits for a first answer about a wildcard type, even an empty one.

@@ -42,6 +42,8 @@ pub(crate) struct EnvoyDelivery {
     shortfall: Option<String>,
     has_offered: bool,
     has_seen_filters: bool,
+    /// It may still use filters from an earlier stream, and they may name an authorizer that no target has now.
+    inherits_filters: bool,
     is_locked_down: bool,
     /// Every cluster of a target on this stream. A draining listener or an unacknowledged filter may use an old one.
     clusters: BTreeMap<Arc<str>, Resource>,
@@ -89,7 +91,11 @@ impl Delivery for EnvoyDelivery {
 
     fn receive(&mut self, request: Request, now: Timestamp) -> Result<Receipt, TooManyNames> {
         let receipt = self.stream.receive(request, now)?;
-        self.last_offer.take_if(|_| receipt.interest_changed);
+        if receipt.interest_changed {
+            self.last_offer = None;
+        } else {
+            self.release_inherited_clusters();
+        }
         Ok(receipt)
     }
 
@@ -144,6 +150,7 @@ impl Delivery for EnvoyDelivery {
             let last = LastOffer { layout: layout.clone(), http_filters: http_filters.into(), chains };
             self.last_offer = self.shortfall.is_none().then_some(last);
         }
+        self.release_inherited_clusters();
     }
 
     fn lock_down(&mut self) {
@@ -208,13 +215,16 @@ impl Delivery for EnvoyDelivery {
 
 impl EnvoyDelivery {
     pub fn new(is_sidecar: bool) -> Self {
+        let mut stream = Stream::new(&RESOURCE_TYPES);
+        stream.of_mut(CLUSTER).defer_removals(true);
         Self {
             is_sidecar,
-            stream: Stream::new(&RESOURCE_TYPES),
+            stream,
             destinations: BTreeMap::new(),
             shortfall: None,
             has_offered: false,
             has_seen_filters: false,
+            inherits_filters: true,
             is_locked_down: false,
             clusters: BTreeMap::new(),
             authorizer_cluster: None,
@@ -289,9 +299,42 @@ impl EnvoyDelivery {
         self.stream.of(LISTENER).is_resumed() || self.stream.of(FILTER).is_resumed()
     }
 
+    /// Without its authorizer's cluster, an inherited filter may fail open. That of a TCP chain serves until it drains.
+    fn release_inherited_clusters(&mut self) {
+        let is_synced = |kind| self.stream.of(kind).state() == SyncState::Synced;
+        if self.inherits_filters
+            && self.has_offered
+            && self.stream.of(FILTER).is_open()
+            && is_synced(FILTER)
+            && is_synced(LISTENER)
+            && self.draining.iter().all(|drain| drain.transport == Transport::Http)
+        {
+            self.inherits_filters = false;
+            self.stream.of_mut(CLUSTER).defer_removals(false);
+        }
+    }
+
+    /// State of the world cannot defer a removal, so there the HTTP filters go first, unless they need a cluster.
+    fn would_drop_an_authorizer(&self) -> bool {
+        if !self.inherits_filters || self.is_locked_down || self.authorizer_cluster.is_some() {
+            return false;
+        }
+        let [clusters, listeners, filters] = [CLUSTER, LISTENER, FILTER].map(|kind| self.stream.of(kind));
+        if clusters.is_delta() || !clusters.is_resumed() || clusters.last_sent().is_some() {
+            return false;
+        }
+        if !filters.is_open() {
+            return !listeners.is_open() || listeners.is_resumed();
+        }
+        let is_http = |name: &&Arc<str>| matches!(FilterName::parse(name), Some(FilterName::Http { .. }));
+        filters.names().filter(is_http).any(|name| filters.state_of(name) != SyncState::Synced)
+    }
+
     fn must_wait(&self, kind: &'static ResourceType) -> bool {
         let clusters = self.stream.of(CLUSTER);
         match kind {
+            // A listener may need its cluster.
+            CLUSTER | LISTENER if self.would_drop_an_authorizer() => true,
             // Without listeners it would pass for a new proxy on its next stream, and be given the first epoch. A
             // draining chain may still hold filters of those names, so they must all refuse by then.
             LISTENER if self.is_locked_down && self.stream.of(FILTER).state() == SyncState::Pending => true,

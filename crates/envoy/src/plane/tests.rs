@@ -1,16 +1,16 @@
 use std::{
     sync::Arc,
-    task::{Context, Waker},
+    task::{Context, Poll, Waker},
 };
 
 use jiff::{SignedDuration, Timestamp};
 use rbacd_index::{Connection, Index, Options, Peer, Proxy};
 use rbacd_policy::{Change, read_document};
 use rbacd_status::ProxyState;
-use rbacd_xds::{Interest, Request};
+use rbacd_xds::{Interest, Request, ResourceType, Response};
 use serde_json::{Value, json};
 
-use crate::{EnvoyPlane, LISTENER, NodeDescription};
+use crate::{CLUSTER, EnvoyPlane, FILTER, LISTENER, NodeDescription};
 
 const NOW: Timestamp = Timestamp::UNIX_EPOCH;
 const RETENTION: SignedDuration = SignedDuration::from_mins(5);
@@ -132,4 +132,68 @@ fn neighbours_share_a_target_only_if_nothing_sets_them_apart() {
         targets.windows(2).map(|pair| Arc::ptr_eq(&pair[0], &pair[1])).collect::<Vec<_>>(),
         [true, false, false, false, false]
     );
+}
+
+const OLD_AUTHORIZER: &str = "outbound|9000||old";
+
+/// A proxy that comes back with a filter and an authorizer's cluster, neither of which its target has now.
+fn returning(delta: bool) -> Arc<Proxy> {
+    let spec = json!({"selector": {"app": "orders"}, "ports": [{"name": "http", "port": 80}]});
+    let service =
+        json!({"apiVersion": "v1", "kind": "Service", "metadata": {"namespace": "shop", "name": "all"}, "spec": spec});
+    let service = read_document(&service.into(), None).objects.into_iter().map(|(object, _)| Change::Put(object));
+    let mut index = index(false);
+    index.apply(service.chain(pod()).collect(), NOW);
+    let description = Ok(Box::new(NodeDescription::read("", standalone("shop/orders")).unwrap()) as _);
+    let connection = Connection { id: "id".into(), description, version: None, delta, peer: Peer::default() };
+    let proxy = index.connect(connection, NOW);
+    for (kind, held) in [(CLUSTER, OLD_AUTHORIZER), (LISTENER, "old"), (FILTER, "rbacd.http.80")] {
+        request(&proxy, kind, None, None, Some(held));
+        // Envoy's first requests come one by one.
+        assert!(kind == FILTER || !pull(&proxy).iter().any(|response| drops_authorizer(response, delta)));
+    }
+    proxy
+}
+
+fn request(proxy: &Proxy, kind: &'static ResourceType, to: Option<&Response>, error: Option<&str>, held: Option<&str>) {
+    let version = to.map_or("0123456789abcdef".to_owned(), |response| response.version.to_string());
+    let names = Vec::from_iter((kind == FILTER).then(|| "rbacd.http.80".to_owned()));
+    let interest = if proxy.status().protocol == "delta" {
+        let subscribe = if held.is_some() { names } else { Vec::new() };
+        let held = Vec::from_iter(held.map(|name| (name.to_owned(), version)));
+        Interest::Delta { subscribe, unsubscribe: Vec::new(), held }
+    } else {
+        Interest::StateOfTheWorld { names, version }
+    };
+    let nonce = to.map(|response| response.nonce.to_string()).unwrap_or_default();
+    proxy.receive(Request { kind, nonce, error: error.map(str::to_owned), interest }, NOW).unwrap();
+}
+
+/// Acknowledges all but filters.
+fn pull(proxy: &Proxy) -> Vec<Response> {
+    let mut responses = Vec::new();
+    while let Poll::Ready(response) = proxy.poll_response(&mut Context::from_waker(Waker::noop()), NOW) {
+        if response.kind != FILTER {
+            request(proxy, response.kind, Some(&response), None, None);
+        }
+        responses.push(response);
+    }
+    responses
+}
+
+fn drops_authorizer(response: &Response, delta: bool) -> bool {
+    response.kind == CLUSTER && (!delta || response.removed.contains(&OLD_AUTHORIZER.into()))
+}
+
+#[test]
+fn an_inherited_authorizer_is_removed_only_once_the_filter_that_replaces_its_own_is_acked() {
+    for (delta, error) in [(true, None), (true, Some("NACK")), (false, None), (false, Some("NACK"))] {
+        let proxy = returning(delta);
+        let first = pull(&proxy);
+        assert!(!first.iter().any(|response| drops_authorizer(response, delta)), "delta: {delta}");
+        request(&proxy, FILTER, Some(first.iter().find(|response| response.kind == FILTER).unwrap()), error, None);
+        let is_dropped = pull(&proxy).iter().any(|response| drops_authorizer(response, delta));
+        let expected = if error.is_some() { (false, ProxyState::Error) } else { (true, ProxyState::Synced) };
+        assert_eq!((is_dropped, proxy.state()), expected, "delta: {delta}");
+    }
 }
