@@ -32,22 +32,46 @@ fn no_schedule_breaks_an_invariant() {
     }
 }
 
+fn assert_caught(fault: Fault, is_expected: impl Fn(&Violation) -> bool) {
+    let is_caught = (0..1_000).any(|seed| run(seed, Some(fault)).is_err_and(|(found, _)| is_expected(&found)));
+    assert!(is_caught, "{fault:?} went unnoticed");
+}
+
+fn is_false_status(found: &Violation) -> bool {
+    matches!(found, Violation::FalselySynced | Violation::FalselyEnforced(_))
+}
+
 #[test]
-fn planted_faults_are_caught() {
-    type Expected = fn(&Violation) -> bool;
-    let is_false_status: Expected = |found| matches!(found, Violation::FalselySynced | Violation::FalselyEnforced(_));
-    let is_wrong_allow: Expected = |found| matches!(found, Violation::WrongAllow(_));
-    let planted: [(Fault, Expected); 7] = [
-        (Fault::NoSalt, is_false_status),
-        (Fault::RejectionTakenForAcceptance, is_false_status),
-        (Fault::RelistInPieces, is_wrong_allow),
-        (Fault::ServingBeforeTheLoad, is_wrong_allow),
-        (Fault::OpenGate, |found| matches!(found, Violation::WrongAllow(call) if call.says == Says::Nothing)),
-        (Fault::IdentityIgnored, |found| matches!(found, Violation::AnothersRule(_))),
-        (Fault::LostResponse, |found| *found == Violation::NoConvergence),
-    ];
-    for (fault, is_expected) in planted {
-        let seed = (0..1_000).find(|seed| run(*seed, Some(fault)).is_err_and(|(found, _)| is_expected(&found)));
-        println!("{fault:?} is caught by seed {}", seed.unwrap_or_else(|| panic!("{fault:?} went unnoticed")));
-    }
+fn a_missing_salt_is_caught() {
+    assert_caught(Fault::NoSalt, is_false_status);
+}
+
+#[test]
+fn a_nack_taken_for_an_ack_is_caught() {
+    assert_caught(Fault::RejectionTakenForAcceptance, is_false_status);
+}
+
+#[test]
+fn a_relist_in_pieces_is_caught() {
+    assert_caught(Fault::RelistInPieces, |found| matches!(found, Violation::WrongAllow(_)));
+}
+
+#[test]
+fn serving_before_the_load_is_caught() {
+    assert_caught(Fault::ServingBeforeTheLoad, |found| matches!(found, Violation::WrongAllow(_)));
+}
+
+#[test]
+fn an_open_gate_is_caught() {
+    assert_caught(Fault::OpenGate, |found| matches!(found, Violation::WrongAllow(call) if call.says == Says::Nothing));
+}
+
+#[test]
+fn an_ignored_identity_is_caught() {
+    assert_caught(Fault::IdentityIgnored, |found| matches!(found, Violation::AnothersRule(_)));
+}
+
+#[test]
+fn a_lost_response_is_caught() {
+    assert_caught(Fault::LostResponse, |found| *found == Violation::NoConvergence);
 }
