@@ -47,7 +47,7 @@ browser:
 
 # The tests that need no Envoy, API server, browser or root.
 test-quick:
-	cargo test --workspace --locked --lib $(addprefix --test=,analysis evidence history policy) -- --skip live::
+	cargo test --workspace --locked --lib $(addprefix --test=,analysis evidence history policy) -- --skip live:: --skip authority::tests
 	cargo test --workspace --locked --test e2e offline::
 
 cargo-test: tools browser

@@ -151,17 +151,19 @@ impl Index {
         } else {
             self.disconnected.push_back((now, name, proxy.serial));
         }
-        self.expire(now);
     }
 
-    /// Forgets the proxies that disconnected too long ago.
-    pub fn expire(&mut self, now: Timestamp) {
+    /// Forgets the proxies that disconnected too long ago, or too many, and returns their workloads.
+    pub fn expire(&mut self, now: Timestamp) -> Vec<Name> {
+        let mut workloads = Vec::new();
         while let Some((since, name, serial)) = self.disconnected.front().cloned()
             && (now.duration_since(since) >= self.options.retention || self.disconnected.len() > MAX_DISCONNECTED)
         {
             self.disconnected.pop_front();
             self.forget(&name, serial);
+            workloads.push(name);
         }
+        workloads
     }
 
     /// Starts supplying the resources that a proxy has asked for on demand.

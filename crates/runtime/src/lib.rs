@@ -29,7 +29,7 @@ use rbacd_policy::{Diagnostic, Kind};
 pub use rbacd_server::TlsAdsOptions;
 use rbacd_server::{Access, Backend, Fleet, Grpc, Journal, Metrics, Replicas, serve_ads, serve_api};
 use rbacd_sources::{FileWatch, KeyFetcher, KeyStore, Sink, Source};
-use tokio::{sync::watch, task::JoinSet, time::Instant};
+use tokio::{sync::watch, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
 /// How long a workload's HTTP filters wait for a new key set before they go out refusing its tokens. At start the
@@ -60,7 +60,7 @@ pub fn start(options: Options, stop: &CancellationToken) -> Result<Running, Inva
         SharedIndex::new(Index::new(rbacd_index::Options { revision, accept_described_workloads, retention }, plane));
     let ranges = Ranges::start(&index, kube.map(|kube| &kube.cluster), &cluster_ranges, stop);
     let sink: Sink = Arc::new(move |changes| ranges.apply(changes));
-    let journal = start_journal(&index, retention.unsigned_abs(), stop);
+    let journal = start_journal(&index, stop);
     let keys = start_keys(&input, &index, &sink, stop);
     let history = kube.filter(|kube| kube.keeps_history).map(|kube| HistoryStore::new(&kube.cluster, &kube.namespace));
     let recorder = history.clone().map(|store| Recorder::new(&index, store));
@@ -122,16 +122,15 @@ async fn while_leading<Term: Future>(mut leading: watch::Receiver<bool>, term: i
     }
 }
 
-fn start_journal(index: &Arc<SharedIndex>, retention: Duration, stop: &CancellationToken) -> Arc<Journal> {
-    let (journal, index) = (Arc::new(Journal::new(retention)), index.clone());
+fn start_journal(index: &Arc<SharedIndex>, stop: &CancellationToken) -> Arc<Journal> {
+    let (journal, index) = (Arc::new(Journal::default()), index.clone());
     let (of_edits, of_expiries) = (journal.clone(), journal.clone());
     index.subscribe(move |applied| of_edits.note(applied));
     spawn(stop, async move {
         loop {
             tokio::time::sleep(EXPIRY_INTERVAL).await;
-            let now = Instant::now();
-            index.write().expire(Timestamp::now());
-            of_expiries.mark_expired(now);
+            let workloads = index.write().expire(Timestamp::now());
+            workloads.iter().for_each(|workload| of_expiries.mark(Some(workload)));
         }
     });
     journal

@@ -3,7 +3,7 @@
 //! It has one reader: this replica's status writer, or the leader's over HTTP.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashSet, VecDeque},
+    collections::{BTreeMap, BTreeSet, HashSet},
     time::Duration,
 };
 
@@ -25,9 +25,6 @@ const MAX_MARKS: usize = 50_000;
 pub struct Journal {
     page: Mutex<Page>,
     marked: Notify,
-    /// When the index will have forgotten a disconnected proxy of a workload.
-    expiries: Mutex<VecDeque<(Instant, Name)>>,
-    retention: Duration,
 }
 
 struct Page {
@@ -76,12 +73,14 @@ impl Marks {
     }
 }
 
-impl Journal {
-    pub fn new(retention: Duration) -> Self {
+impl Default for Journal {
+    fn default() -> Self {
         let page = Page { number: rand::random(), marks: Marks::everything(), times: None };
-        Self { page: Mutex::new(page), marked: Notify::new(), expiries: Mutex::default(), retention }
+        Self { page: Mutex::new(page), marked: Notify::new() }
     }
+}
 
+impl Journal {
     pub fn note(&self, applied: &Applied<'_>) {
         if applied.is_first || applied.reaches_everything {
             return self.write(|marks| marks.everything = true);
@@ -99,26 +98,10 @@ impl Journal {
         }
     }
 
-    /// One of its proxies has come or spoken.
+    /// One of its proxies has come, spoken or gone.
     pub fn mark(&self, workload: Option<&Name>) {
         if let Some(workload) = workload {
             self.write(|marks| marks.count += usize::from(marks.workloads.insert(workload.clone())));
-        }
-    }
-
-    pub fn mark_departure(&self, workload: Option<&Name>) {
-        self.mark(workload);
-        let mut expiries = self.expiries.lock();
-        if let Some(expiry) = Instant::now().checked_add(self.retention).filter(|_| expiries.len() < MAX_MARKS) {
-            expiries.extend(workload.map(|workload| (expiry, workload.clone())));
-        }
-    }
-
-    /// The index has forgotten the proxies that were due by `now`.
-    pub fn mark_expired(&self, now: Instant) {
-        let mut expiries = self.expiries.lock();
-        while let Some((_, workload)) = expiries.pop_front_if(|(expiry, _)| *expiry <= now) {
-            self.mark(Some(&workload));
         }
     }
 

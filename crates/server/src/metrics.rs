@@ -1,17 +1,18 @@
 use parking_lot::{Mutex, MutexGuard};
 use prometheus_client::{
-    encoding::text::encode,
+    encoding::text::{encode, encode_registry},
     metrics::{
-        counter::Counter,
+        counter::{ConstCounter, Counter},
         family::Family,
-        gauge::Gauge,
+        gauge::{ConstGauge, Gauge},
         histogram::{Histogram, exponential_buckets},
     },
-    registry::{Metric, Registry},
+    registry::Registry,
 };
 use rbacd_sources::{KeyFetcher, KeyState, SourceState};
 use rbacd_status::ProxyState;
 use rbacd_xds::ResourceType;
+use strum::VariantArray;
 use tonic::Status;
 
 use crate::Fleet;
@@ -19,7 +20,8 @@ use crate::Fleet;
 type Label = [(&'static str, &'static str); 1];
 
 /// The limits that refuse a caller. The CA and the webhooks count their own.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "snake_case")]
 pub(crate) enum Limit {
     AdsRequestSize,
     AccessLogSize,
@@ -28,90 +30,46 @@ pub(crate) enum Limit {
     StreamsPerIdentity,
 }
 
-impl Limit {
-    const ALL: [Self; 5] = [
-        Self::AdsRequestSize,
-        Self::AccessLogSize,
-        Self::HttpRequestSize,
-        Self::Subscriptions,
-        Self::StreamsPerIdentity,
-    ];
-
-    fn word(self) -> &'static str {
-        match self {
-            Self::AdsRequestSize => "ads_request_size",
-            Self::AccessLogSize => "access_log_size",
-            Self::HttpRequestSize => "http_request_size",
-            Self::Subscriptions => "subscriptions",
-            Self::StreamsPerIdentity => "streams_per_identity",
-        }
-    }
-}
-
 pub struct Metrics {
     registry: Mutex<Registry>,
     pushes: Family<Label, Counter>,
-    rejections: Family<Label, Counter>,
+    nacks: Family<Label, Counter>,
     refusals: Family<Label, Counter>,
-    pub change_to_ack: Histogram,
-    pub reports: Counter,
-    dropped_reports: Counter,
-    proxies: Family<Label, Gauge>,
-    source_healthy: Gauge,
-    invalid_policies: Gauge,
-    failing_key_sets: Gauge,
+    pub(crate) change_to_ack: Histogram,
+    pub(crate) reports: Counter,
 }
 
 impl Metrics {
     pub fn new(types: &[&'static ResourceType]) -> Self {
-        fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
-            registry.register(name, help, metric.clone());
-            metric
-        }
-        let mut registry = Registry::with_prefix("rbacd");
-        let r = &mut registry;
-        let latencies = Histogram::new(exponential_buckets(0.001, 2.0, 16));
-        let metrics = Self {
-            pushes: add(r, "pushes", "Responses sent that name a resource", Family::default()),
-            rejections: add(r, "nacks", "Responses that a proxy rejected", Family::default()),
-            refusals: add(r, "limit_refusals", "Requests and streams refused for passing a limit", Family::default()),
-            change_to_ack: add(
-                r,
-                "change_to_ack_seconds",
-                "From a change to a proxy's last acknowledgement of it",
-                latencies,
-            ),
-            reports: add(r, "decision_reports", "Access log entries that proxies sent", Counter::default()),
-            dropped_reports: add(r, "dropped_decisions", "Reported decisions that were not kept", Counter::default()),
-            proxies: add(r, "proxies", "Proxies of this replica", Family::default()),
-            source_healthy: add(
-                r,
-                "source_healthy",
-                "1 while the source is loaded, valid and reachable",
-                Gauge::default(),
-            ),
-            invalid_policies: add(
-                r,
-                "invalid_policies",
-                "Stored security resources that have errors",
-                Gauge::default(),
-            ),
-            failing_key_sets: add(r, "failing_key_sets", "JWT key sets whose last fetch failed", Gauge::default()),
-            registry: Mutex::new(registry),
-        };
+        let (pushes, nacks, refusals, reports) = Default::default();
+        let change_to_ack = Histogram::new(exponential_buckets(0.001, 2.0, 16));
+        let registry = Mutex::new(Registry::with_prefix("rbacd"));
+        let metrics = Self { registry, pushes, nacks, refusals, change_to_ack, reports };
+        let mut registry = metrics.registry();
+        registry.register("pushes", "Responses sent that name a resource", metrics.pushes.clone());
+        registry.register("nacks", "Responses that a proxy rejected", metrics.nacks.clone());
+        registry.register(
+            "limit_refusals",
+            "Requests and streams refused for passing a limit",
+            metrics.refusals.clone(),
+        );
+        let help = "From a change to a proxy's last acknowledgement of it";
+        registry.register("change_to_ack_seconds", help, metrics.change_to_ack.clone());
+        registry.register("decision_reports", "Access log entries that proxies sent", metrics.reports.clone());
+        drop(registry);
         // A series that appears only with its first event hides that event from `increase()`.
         for kind in types {
-            metrics.pushes.get_or_create(&of_type(kind)).inc_by(0);
-            metrics.rejections.get_or_create(&of_type(kind)).inc_by(0);
+            metrics.pushes.get_or_create(&[("type", kind.service)]).inc_by(0);
+            metrics.nacks.get_or_create(&[("type", kind.service)]).inc_by(0);
         }
-        for limit in Limit::ALL {
-            metrics.refusals(limit);
+        for limit in Limit::VARIANTS {
+            metrics.refusals(*limit);
         }
         metrics
     }
 
     pub(crate) fn refusals(&self, limit: Limit) -> Counter {
-        self.refusals.get_or_create(&[("limit", limit.word())]).clone()
+        self.refusals.get_or_create(&[("limit", limit.into())]).clone()
     }
 
     pub(crate) fn refuse(&self, limit: Limit, reason: impl ToString) -> Status {
@@ -120,42 +78,41 @@ impl Metrics {
     }
 
     pub(crate) fn count_push(&self, kind: &'static ResourceType) {
-        self.pushes.get_or_create(&of_type(kind)).inc();
+        self.pushes.get_or_create(&[("type", kind.service)]).inc();
     }
 
     pub(crate) fn count_rejection(&self, kind: &'static ResourceType) {
-        self.rejections.get_or_create(&of_type(kind)).inc();
+        self.nacks.get_or_create(&[("type", kind.service)]).inc();
     }
-}
 
-fn of_type(kind: &'static ResourceType) -> Label {
-    [("type", kind.service)]
-}
-
-impl Metrics {
     /// For the metrics of another part. Their names get the prefix `rbacd_`.
     pub fn registry(&self) -> MutexGuard<'_, Registry> {
         self.registry.lock()
     }
 
     pub(crate) fn text(&self, fleet: &Fleet, keys: &KeyFetcher) -> Result<String, std::fmt::Error> {
-        let proxies = fleet.index.read().proxies(None);
-        let invalid = fleet.index.catalog().security_resources().filter(|(_, meta)| !meta.is_valid()).count();
-        let states: Vec<ProxyState> = proxies.iter().map(|proxy| proxy.state()).collect();
-        for state in ProxyState::ALL {
-            let count = states.iter().filter(|each| **each == state).count();
-            self.proxies.get_or_create(&[("state", state.word())]).set(count as i64);
-        }
-        let is_healthy = fleet.source.health().state == SourceState::Healthy;
-        self.source_healthy.set(is_healthy.into());
-        self.invalid_policies.set(invalid as i64);
-        let failing =
-            keys.health().into_iter().filter(|keys| matches!(keys.state, KeyState::Stale | KeyState::Unavailable));
-        self.failing_key_sets.set(failing.count() as i64);
-        let evidence = fleet.evidence.lock();
-        self.dropped_reports.inc_by(evidence.dropped() - self.dropped_reports.get());
-        drop(evidence);
         let mut text = String::new();
-        encode(&mut text, &self.registry.lock()).map(|()| text)
+        encode_registry(&mut text, &present_state(fleet, keys))?;
+        encode(&mut text, &self.registry()).map(|()| text)
     }
+}
+
+fn present_state(fleet: &Fleet, keys: &KeyFetcher) -> Registry {
+    let (proxies, by_state) = (fleet.index.read().proxies(None), Family::<Label, Gauge>::default());
+    let states: Vec<ProxyState> = proxies.iter().map(|proxy| proxy.state()).collect();
+    for state in ProxyState::ALL {
+        by_state.get_or_create(&[("state", state.into())]).set(states.iter().filter(|it| **it == state).count() as i64);
+    }
+    let healthy = usize::from(fleet.source.health().state == SourceState::Healthy);
+    let invalid = fleet.index.catalog().security_resources().filter(|(_, meta)| !meta.is_valid()).count();
+    let failing = keys.health().iter().filter(|it| matches!(it.state, KeyState::Stale | KeyState::Unavailable)).count();
+    let dropped = ConstCounter::new(fleet.evidence.lock().dropped());
+
+    let (mut registry, gauge) = (Registry::with_prefix("rbacd"), |count: usize| ConstGauge::new(count as i64));
+    registry.register("proxies", "Proxies of this replica", by_state);
+    registry.register("source_healthy", "1 while the source is loaded, valid and reachable", gauge(healthy));
+    registry.register("invalid_policies", "Stored security resources that have errors", gauge(invalid));
+    registry.register("failing_key_sets", "JWT key sets whose last fetch failed", gauge(failing));
+    registry.register("dropped_decisions", "Reported decisions that were not kept", dropped);
+    registry
 }

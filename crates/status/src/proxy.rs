@@ -14,36 +14,35 @@ use serde::{Deserialize, Serialize};
 /// The `kind` of a proxy whose listeners are its user's.
 pub const OWN_LISTENERS: &str = "own-listeners";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::IntoStaticStr,
+)]
 #[serde(rename_all = "UPPERCASE")]
+#[strum(serialize_all = "UPPERCASE")]
 pub enum ProxyState {
     /// It enforces the current configuration on every new request and connection.
     Synced,
     Stale,
     Error,
     #[serde(rename = "NOT SENT")]
+    #[strum(serialize = "NOT SENT")]
     NotSent,
     Disconnected,
 }
 
 impl ProxyState {
     pub const ALL: [Self; 5] = [Self::Synced, Self::Stale, Self::Error, Self::NotSent, Self::Disconnected];
-
-    pub fn word(self) -> &'static str {
-        match self {
-            Self::Synced => "SYNCED",
-            Self::Stale => "STALE",
-            Self::Error => "ERROR",
-            Self::NotSent => "NOT SENT",
-            Self::Disconnected => "DISCONNECTED",
-        }
-    }
-}
-
-impl fmt::Display for ProxyState {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.word())
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -66,8 +66,9 @@ pub async fn run(args: Args) -> Result<ExitCode> {
 }
 
 fn parse_state(text: &str) -> Result<ProxyState, &'static str> {
-    let found =
-        ProxyState::ALL.into_iter().find(|state| state.word().eq_ignore_ascii_case(&text.replace(['-', '_'], " ")));
+    let found = ProxyState::ALL
+        .into_iter()
+        .find(|state| state.to_string().eq_ignore_ascii_case(&text.replace(['-', '_'], " ")));
     found.ok_or("write synced, stale, error, not-sent or disconnected")
 }
 

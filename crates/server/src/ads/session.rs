@@ -120,7 +120,7 @@ impl Drop for Session {
     fn drop(&mut self) {
         self.grpc.fleet.index.write().disconnect(&self.proxy, Timestamp::now());
         self.grpc.streams.remove(self.number);
-        self.grpc.fleet.journal.mark_departure(self.proxy.workload());
+        self.grpc.fleet.journal.mark(self.proxy.workload());
         tracing::debug!(proxy = self.proxy.id(), "a proxy disconnected");
     }
 }

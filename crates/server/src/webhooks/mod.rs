@@ -1,13 +1,12 @@
 //! The admission webhooks: `/inject` for Pods and `/validate` for policies.
 
-mod outcomes;
 mod validate;
 
 use std::{io, sync::Arc};
 
 use axum::{
     Json, Router,
-    extract::{ConnectInfo, DefaultBodyLimit, State, rejection::JsonRejection},
+    extract::{ConnectInfo, DefaultBodyLimit, rejection::JsonRejection},
     http::StatusCode,
     routing::post,
 };
@@ -15,58 +14,63 @@ use kube::{
     api::DynamicObject,
     core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview},
 };
+use prometheus_client::metrics::{counter::Counter, family::Family};
 use rbacd_identity::{TlsListener, TlsPeer};
 use rbacd_sidecar::inject::Injector;
 use serde_json::json;
 
 use crate::Backend;
-use outcomes::Outcomes;
 use validate::Validator;
 
 /// An update carries two objects, and the API server accepts 3 MiB for one.
 const LARGEST_REVIEW: usize = 8 << 20;
 
 type Request = AdmissionRequest<DynamicObject>;
+type Calls = Family<[(&'static str, &'static str); 2], Counter>;
 type Review = Json<AdmissionReview<DynamicObject>>;
 
 pub async fn serve_webhooks(backend: Arc<Backend>, listener: TlsListener, injector: Injector) -> io::Result<()> {
-    let stop = backend.stop.clone();
-    let [injections, validations] = Outcomes::register(&backend.metrics, ["inject", "validate"]);
-    let inject = async |State((injector, injections)): State<(Arc<Injector>, Outcomes)>, review| {
-        answer(&injections, review, async |request| inject(&injector, &request)).await
+    let (stop, calls) = (backend.stop.clone(), Calls::default());
+    backend.metrics.registry().register("webhook_requests", "Calls of the admission webhooks", calls.clone());
+    for outcome in ["allowed", "denied", "too_large", "malformed"] {
+        count(&calls, "inject", outcome, 0);
+        count(&calls, "validate", outcome, 0);
+    }
+    let (injector, validator, injections) = (Arc::new(injector), Arc::new(Validator::new(backend)), calls.clone());
+    let inject =
+        move |review| async move { answer(&injections, "inject", review, async |it| inject(&injector, &it)).await };
+    let validate = move |ConnectInfo(peer): ConnectInfo<TlsPeer>, review| async move {
+        answer(&calls, "validate", review, async |it| validator.review(&it, peer.address.ip()).await).await
     };
-    let validate = async |State((validator, validations)): State<(Arc<Validator>, Outcomes)>,
-                          ConnectInfo(peer): ConnectInfo<TlsPeer>,
-                          review| {
-        answer(&validations, review, async |request| validator.review(&request, peer.address.ip()).await).await
-    };
-    let routes = Router::new()
-        .route("/inject", post(inject).with_state((Arc::new(injector), injections)))
-        .route("/validate", post(validate).with_state((Arc::new(Validator::new(backend)), validations)))
-        .layer(DefaultBodyLimit::max(LARGEST_REVIEW))
-        .into_make_service_with_connect_info::<TlsPeer>();
+    let routes = Router::new().route("/inject", post(inject)).route("/validate", post(validate));
+    let routes = routes.layer(DefaultBodyLimit::max(LARGEST_REVIEW)).into_make_service_with_connect_info::<TlsPeer>();
     axum::serve(listener, routes).with_graceful_shutdown(stop.cancelled_owned()).await
 }
 
+fn count(calls: &Calls, webhook: &'static str, outcome: &'static str, more: u64) {
+    calls.get_or_create(&[("webhook", webhook), ("outcome", outcome)]).inc_by(more);
+}
+
 async fn answer(
-    outcomes: &Outcomes,
+    calls: &Calls,
+    webhook: &'static str,
     review: Result<Review, JsonRejection>,
     decide: impl AsyncFnOnce(Request) -> AdmissionResponse,
 ) -> Result<Review, (StatusCode, String)> {
     let request = match review.map(|Json(review)| review.try_into()) {
         Ok(request) => request.map_err(|error| format!("{error}")),
         Err(rejection) if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE => {
-            outcomes.too_large.inc();
+            count(calls, webhook, "too_large", 1);
             return Err((rejection.status(), format!("an AdmissionReview has at most {LARGEST_REVIEW} bytes\n")));
         }
         Err(rejection) => Err(rejection.body_text()),
     };
     let request = request.map_err(|cause| {
-        outcomes.malformed.inc();
+        count(calls, webhook, "malformed", 1);
         (StatusCode::BAD_REQUEST, format!("this is no AdmissionReview: {cause}\n"))
     })?;
     let response = decide(request).await;
-    if response.allowed { &outcomes.allowed } else { &outcomes.denied }.inc();
+    count(calls, webhook, if response.allowed { "allowed" } else { "denied" }, 1);
     Ok(Json(response.into_review()))
 }
 

@@ -49,18 +49,12 @@ pub(super) fn name_of(path: &Path) -> Arc<str> {
 }
 
 pub(super) fn unreadable(path: &Path, error: &io::Error) -> Diagnostic {
-    let fault = match error.kind() {
-        io::ErrorKind::NotFound if path.is_symlink() => {
+    let fault = match (error.kind() == io::ErrorKind::NotFound, format!("cannot read it: {error}")) {
+        (true, _) if path.is_symlink() => {
             Diagnostic::error(Code::MissingFile, "this link leads nowhere", "restore its target, or remove the link")
         }
-        io::ErrorKind::NotFound => {
-            Diagnostic::error(Code::MissingFile, "there is no such file or folder", "check the path")
-        }
-        _ => Diagnostic::error(
-            Code::UnreadableFile,
-            format!("cannot read it: {error}"),
-            "check the path and its permissions",
-        ),
+        (true, _) => Diagnostic::error(Code::MissingFile, "there is no such file or folder", "check the path"),
+        (false, cause) => Diagnostic::error(Code::UnreadableFile, cause, "check the path and its permissions"),
     };
     fault.in_file(Some(name_of(path)))
 }
