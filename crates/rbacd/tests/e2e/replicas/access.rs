@@ -52,6 +52,7 @@ async fn a_tenant_sees_only_its_namespace() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_tenant_learns_nothing_of_root_policies() {
     let fleet = &Fleet::guarded().await;
+    fleet.kubectl(&format!("apply -f {}", deploy("tenant-role.yaml").display())).await.expect_success();
     let in_root = |name: &str, action: &str, rules: Value| {
         let mut policy = policy(name, action, rules);
         policy["metadata"]["namespace"] = "istio-system".into();
