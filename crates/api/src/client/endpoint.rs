@@ -15,7 +15,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(90);
 #[derive(Clone)]
 pub struct Endpoint {
     http: reqwest::Client,
-    base: Url,
+    pub base: Url,
     relay: Option<Relay>,
     token: Option<HeaderValue>,
 }
@@ -49,10 +49,6 @@ impl Endpoint {
         let mut token = HeaderValue::from_str(token)?;
         token.set_sensitive(true);
         Ok(Self { token: Some(token), ..self })
-    }
-
-    pub fn base(&self) -> &Url {
-        &self.base
     }
 
     pub fn request(&self, method: Method, route: &str) -> Result<RequestBuilder> {

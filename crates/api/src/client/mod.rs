@@ -4,8 +4,8 @@ mod discovery;
 mod endpoint;
 
 use anyhow::{Context, Result};
-use discovery::Cluster;
 use endpoint::Endpoint;
+use rbacd_kube::{Cluster, Installation};
 use reqwest::Url;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::Mutex;
@@ -17,7 +17,7 @@ pub struct Client(Way);
 enum Way {
     Fixed(Endpoint),
     /// With the endpoint that was last found. Replicas come and go, and tokens and the aggregated API expire.
-    Found(Cluster, Mutex<Option<Endpoint>>),
+    Found(Installation, Mutex<Option<Endpoint>>),
 }
 
 impl Client {
@@ -27,18 +27,19 @@ impl Client {
 
     /// For the rbacd in the cluster of the usual kubeconfig.
     pub async fn in_cluster(namespace: Option<String>) -> Result<Self> {
-        Ok(Self(Way::Found(Cluster::open(namespace).await?, Mutex::default())))
+        let installation = Installation::find(Cluster::infer().await?, namespace).await;
+        Ok(Self(Way::Found(installation, Mutex::default())))
     }
 
     pub async fn ask<Q: Serialize, T: DeserializeOwned>(&self, route: &Route<Q, T>, question: &Q) -> Result<T> {
         let ask = async |endpoint: &Endpoint| -> Result<T> {
             let response =
                 endpoint.send(route.put(question, endpoint.request(route.method.clone(), route.path)?)).await?;
-            response.json().await.with_context(|| format!("the answer of {} is not rbacd's", endpoint.base()))
+            response.json().await.with_context(|| format!("the answer of {} is not rbacd's", endpoint.base))
         };
-        let (cluster, last) = match &self.0 {
+        let (installation, last) = match &self.0 {
             Way::Fixed(endpoint) => return ask(endpoint).await,
-            Way::Found(cluster, last) => (cluster, last),
+            Way::Found(installation, last) => (installation, last),
         };
         // No route changes anything, so a request that fails on the old way can be repeated on a new one.
         let known = last.lock().await.clone();
@@ -47,7 +48,7 @@ impl Client {
         {
             return Ok(answer);
         }
-        let endpoint = cluster.find().await?;
+        let endpoint = discovery::find(installation).await?;
         *last.lock().await = Some(endpoint.clone());
         ask(&endpoint).await
     }
