@@ -20,7 +20,6 @@ use rbacd_sidecar::inject::Injector;
 use serde_json::json;
 
 use crate::Backend;
-use validate::Validator;
 
 /// An update carries two objects, and the API server accepts 3 MiB for one.
 const LARGEST_REVIEW: usize = 8 << 20;
@@ -36,11 +35,11 @@ pub async fn serve_webhooks(backend: Arc<Backend>, listener: TlsListener, inject
         count(&calls, "inject", outcome, 0);
         count(&calls, "validate", outcome, 0);
     }
-    let (injector, validator, injections) = (Arc::new(injector), Arc::new(Validator::new(backend)), calls.clone());
+    let (injector, injections) = (Arc::new(injector), calls.clone());
     let inject =
         move |review| async move { answer(&injections, "inject", review, async |it| inject(&injector, &it)).await };
     let validate = move |ConnectInfo(peer): ConnectInfo<TlsPeer>, review| async move {
-        answer(&calls, "validate", review, async |it| validator.review(&it, peer.address.ip()).await).await
+        answer(&calls, "validate", review, async |it| validate::review(&backend, &it, peer.address.ip()).await).await
     };
     let routes = Router::new().route("/inject", post(inject)).route("/validate", post(validate));
     let routes = routes.layer(DefaultBodyLimit::max(LARGEST_REVIEW)).into_make_service_with_connect_info::<TlsPeer>();

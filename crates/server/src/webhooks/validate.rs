@@ -1,6 +1,6 @@
 //! `rbacd validate` for one resource on its way into the cluster.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{net::IpAddr, time::Duration};
 
 use kube::{ResourceExt, api::DynamicObject, core::admission::AdmissionResponse};
 use rbacd_analysis::{validate_resource, validate_resource_within};
@@ -14,72 +14,60 @@ use crate::{Access, Backend};
 /// Lints only advise. They may neither use up the API server's ten seconds nor take the processors from pushes.
 const LINT_TIMEOUT: Duration = Duration::from_secs(3);
 const REVIEW_TIMEOUT: Duration = Duration::from_secs(1);
-const CONCURRENT_LINTS: usize = 2;
+static LINTERS: Semaphore = Semaphore::const_new(2);
 const MOST_FINDINGS: usize = 20;
 
-pub(super) struct Validator {
-    backend: Arc<Backend>,
-    turns: Arc<Semaphore>,
+pub(super) async fn review(backend: &Backend, request: &Request, caller: IpAddr) -> AdmissionResponse {
+    let mut response = AdmissionResponse::from(request);
+    let is_edit = |new: &&DynamicObject| request.sub_resource.is_none() && new.metadata.deletion_timestamp.is_none();
+    let Some(new) = request.object.as_ref().filter(is_edit) else { return response };
+
+    let reading = read_document(&json!(new).into(), None);
+    let mut found = reading.diagnostics;
+    let mut notes = Vec::new();
+    if let Some((object, _)) = reading.objects.into_iter().next() {
+        match timeout(LINT_TIMEOUT, lint(backend, object, request, caller)).await {
+            Ok(Some(all)) => found = all,
+            _ => notes.push("rbacd had no time for its lints; `rbacd validate --kube` shows them".to_owned()),
+        }
+    }
+    // Controllers and tools must be able to keep their own labels on something that is already stored.
+    let is_bookkeeping = request.old_object.as_ref().is_some_and(|old| meaning(old) == meaning(new));
+    let (errors, warnings): (Vec<_>, Vec<_>) = found.iter().partition(|found| found.is_error() && !is_bookkeeping);
+    response.warnings = Some(notes.into_iter().chain(lines(&warnings)).collect());
+    if errors.is_empty() { response } else { response.deny(lines(&errors).join("\n")) }
 }
 
-impl Validator {
-    pub fn new(backend: Arc<Backend>) -> Self {
-        Self { backend, turns: Arc::new(Semaphore::new(CONCURRENT_LINTS)) }
-    }
-
-    pub async fn review(&self, request: &Request, caller: IpAddr) -> AdmissionResponse {
-        let mut response = AdmissionResponse::from(request);
-        let is_edit =
-            |new: &&DynamicObject| request.sub_resource.is_none() && new.metadata.deletion_timestamp.is_none();
-        let Some(new) = request.object.as_ref().filter(is_edit) else { return response };
-
-        let reading = read_document(&json!(new).into(), None);
-        let mut found = reading.diagnostics;
-        let mut notes = Vec::new();
-        if let Some((object, _)) = reading.objects.into_iter().next() {
-            match timeout(LINT_TIMEOUT, self.lint(object, request, caller)).await {
-                Ok(Some(all)) => found = all,
-                _ => notes.push("rbacd had no time for its lints; `rbacd validate --kube` shows them".to_owned()),
-            }
+async fn lint(backend: &Backend, object: Object, request: &Request, caller: IpAddr) -> Option<Vec<Diagnostic>> {
+    let namespace = object.key().name.namespace;
+    // The API server shows no credentials, and a Pod that calls this port itself could pose as anyone.
+    let readable = if backend.fleet.index.read().is_pod_address(caller.to_canonical()) {
+        Readable::Nothing
+    } else if sees_all(backend, request).await {
+        Readable::Everything
+    } else {
+        Readable::OwnNamespace
+    };
+    let turn = LINTERS.acquire().await.ok()?;
+    let catalog = backend.fleet.index.catalog();
+    let work = move || {
+        let _turn = turn;
+        match readable {
+            Readable::Everything => validate_resource(&catalog, &object),
+            Readable::OwnNamespace => validate_resource_within(&catalog, &[&namespace], &object),
+            Readable::Nothing => validate_resource(&catalog.within(&[]), &object),
         }
-        // Controllers and tools must be able to keep their own labels on something that is already stored.
-        let is_bookkeeping = request.old_object.as_ref().is_some_and(|old| meaning(old) == meaning(new));
-        let (errors, warnings): (Vec<_>, Vec<_>) = found.iter().partition(|found| found.is_error() && !is_bookkeeping);
-        response.warnings = Some(notes.into_iter().chain(lines(&warnings)).collect());
-        if errors.is_empty() { response } else { response.deny(lines(&errors).join("\n")) }
-    }
+    };
+    spawn_blocking(work).await.ok()
+}
 
-    async fn lint(&self, object: Object, request: &Request, caller: IpAddr) -> Option<Vec<Diagnostic>> {
-        let namespace = object.key().name.namespace;
-        // The API server shows no credentials, and a Pod that calls this port itself could pose as anyone.
-        let readable = if self.backend.fleet.index.read().is_pod_address(caller.to_canonical()) {
-            Readable::Nothing
-        } else if self.sees_all(request).await {
-            Readable::Everything
-        } else {
-            Readable::OwnNamespace
-        };
-        let turn = self.turns.clone().acquire_owned().await.ok()?;
-        let catalog = self.backend.fleet.index.catalog();
-        let work = move || {
-            let _turn = turn;
-            match readable {
-                Readable::Everything => validate_resource(&catalog, &object),
-                Readable::OwnNamespace => validate_resource_within(&catalog, &[&namespace], &object),
-                Readable::Nothing => validate_resource(&catalog.within(&[]), &object),
-            }
-        };
-        spawn_blocking(work).await.ok()
-    }
-
-    async fn sees_all(&self, request: &Request) -> bool {
-        match &self.backend.access {
-            Access::Open => true,
-            Access::Kubernetes(reviews) => {
-                matches!(timeout(REVIEW_TIMEOUT, reviews.sees_all(request.user_info.clone())).await, Ok(Ok(true)))
-            }
-            Access::LoopbackOnly => false,
+async fn sees_all(backend: &Backend, request: &Request) -> bool {
+    match &backend.access {
+        Access::Open => true,
+        Access::Kubernetes(reviews) => {
+            matches!(timeout(REVIEW_TIMEOUT, reviews.sees_all(request.user_info.clone())).await, Ok(Ok(true)))
         }
+        Access::LoopbackOnly => false,
     }
 }
 
