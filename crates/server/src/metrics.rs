@@ -32,8 +32,8 @@ pub(crate) enum Limit {
 
 pub struct Metrics {
     registry: Mutex<Registry>,
-    pushes: Family<Label, Counter>,
-    nacks: Family<Label, Counter>,
+    pub(crate) pushes: Family<Label, Counter>,
+    pub(crate) nacks: Family<Label, Counter>,
     refusals: Family<Label, Counter>,
     pub(crate) change_to_ack: Histogram,
     pub(crate) reports: Counter,
@@ -48,11 +48,8 @@ impl Metrics {
         let mut registry = metrics.registry();
         registry.register("pushes", "Responses sent that name a resource", metrics.pushes.clone());
         registry.register("nacks", "Responses that a proxy rejected", metrics.nacks.clone());
-        registry.register(
-            "limit_refusals",
-            "Requests and streams refused for passing a limit",
-            metrics.refusals.clone(),
-        );
+        let help = "Requests and streams refused for passing a limit";
+        registry.register("limit_refusals", help, metrics.refusals.clone());
         let help = "From a change to a proxy's last acknowledgement of it";
         registry.register("change_to_ack_seconds", help, metrics.change_to_ack.clone());
         registry.register("decision_reports", "Access log entries that proxies sent", metrics.reports.clone());
@@ -75,14 +72,6 @@ impl Metrics {
     pub(crate) fn refuse(&self, limit: Limit, reason: impl ToString) -> Status {
         self.refusals(limit).inc();
         Status::resource_exhausted(reason.to_string())
-    }
-
-    pub(crate) fn count_push(&self, kind: &'static ResourceType) {
-        self.pushes.get_or_create(&[("type", kind.service)]).inc();
-    }
-
-    pub(crate) fn count_rejection(&self, kind: &'static ResourceType) {
-        self.nacks.get_or_create(&[("type", kind.service)]).inc();
     }
 
     /// For the metrics of another part. Their names get the prefix `rbacd_`.

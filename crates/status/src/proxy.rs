@@ -10,24 +10,12 @@ use std::{
 use jiff::Timestamp;
 use rbacd_policy::{Kind, Meta, Name, Transport};
 use serde::{Deserialize, Serialize};
+use strum::{Display, IntoStaticStr};
 
 /// The `kind` of a proxy whose listeners are its user's.
 pub const OWN_LISTENERS: &str = "own-listeners";
 
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    Hash,
-    PartialOrd,
-    Ord,
-    Serialize,
-    Deserialize,
-    strum::Display,
-    strum::IntoStaticStr,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, Display, IntoStaticStr)]
 #[serde(rename_all = "UPPERCASE")]
 #[strum(serialize_all = "UPPERCASE")]
 pub enum ProxyState {

@@ -57,7 +57,7 @@ impl Session {
                 response = self.response() => {
                     let response = response?;
                     if !response.resources.is_empty() || !response.removed.is_empty() {
-                        self.grpc.metrics.count_push(response.kind);
+                        self.grpc.metrics.pushes.get_or_create(&[("type", response.kind.service)]).inc();
                     }
                     return wire::salted(&*self.plane, response).map(Some);
                 }
@@ -78,7 +78,7 @@ impl Session {
         }
         self.grpc.fleet.journal.mark(self.proxy.workload());
         if let Some(reason) = received.nack {
-            self.grpc.metrics.count_rejection(kind);
+            self.grpc.metrics.nacks.get_or_create(&[("type", kind.service)]).inc();
             tracing::warn!(
                 proxy = self.proxy.id(),
                 r#type = kind.service,

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use axum::http::StatusCode;
 use rbacd_api::{DecisionFilter, DecisionList, DryRunQuestion, Gathered, MAX_DECISIONS, SuggestQuestion};
 use rbacd_evidence::{Cursor, Evidence, Impact, Selection, Suggestion};
-use rbacd_policy::{Action, Name};
+use rbacd_policy::Action;
 
 use super::{Scope, View};
 use crate::{background::off_thread, error::ApiError};
@@ -83,7 +83,7 @@ impl View {
         namespace: Option<String>,
         selection: Selection,
     ) -> Result<(Gathered<Evidence>, Scope), ApiError> {
-        let only = namespace.or(selection.workload.as_ref().map(|workload: &Name| workload.namespace.to_string()));
+        let only = namespace.or(selection.workload.as_ref().map(|workload| workload.namespace.to_string()));
         if let Some(namespace) = &only {
             self.require(namespace).await?;
         }
