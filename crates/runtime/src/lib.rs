@@ -18,7 +18,7 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures::{FutureExt, TryFutureExt};
-use history::Recorder;
+use history::{Checkpointing, Recorder};
 use jiff::Timestamp;
 pub use options::{Input, Kubernetes, Options, Tls};
 use ranges::Ranges;
@@ -66,7 +66,7 @@ pub fn start(options: Options, stop: &CancellationToken) -> Result<Running, Inva
     let recorder = history.clone().map(|store| Recorder::new(&index, store));
     let (mut source, statuses) = start_source(&input, sink.clone(), stop.clone()).map_err(InvalidInput)?;
     if let Some(recorder) = &recorder {
-        source = recorder.checkpointing(source);
+        source = Arc::new(Checkpointing(source, recorder.clone()));
     }
 
     let access = match kube {

@@ -34,20 +34,17 @@ pub async fn serve(
     tracing::info!(xds = %tls.ads.local_addr()?, "listening with TLS");
     is_ready.send_replace(true);
 
+    let with_tls = |listener| TlsListener::new(listener, certificate.clone());
     let mut servers: JoinSet<Result<()>> = JoinSet::new();
     if let Some((listener, injector)) = tls.webhooks {
         spawn(stop, keep_ca_bundle(cluster.clone(), authority.trust_bundle()));
-        servers.spawn(
-            serve_webhooks(backend.clone(), TlsListener::new(listener, certificate.clone()), injector).err_into(),
-        );
+        servers.spawn(serve_webhooks(backend.clone(), with_tls(listener), injector).err_into());
     }
     if let Some((listener, front_proxy)) = api {
         let aggregation = Aggregation::new(&cluster, &namespace, authority.trust_bundle(), front_proxy);
-        servers.spawn(
-            serve_tls_api(backend.clone(), TlsListener::new(listener, certificate.clone()), aggregation).err_into(),
-        );
+        servers.spawn(serve_tls_api(backend.clone(), with_tls(listener), aggregation).err_into());
     }
-    let ads = TlsListener::new(tls.ads, certificate).identifying_workloads();
+    let ads = with_tls(tls.ads).identifying_workloads();
     servers.spawn(serve_tls_ads(grpc, ads, authority, tls.ads_options).err_into());
     while let Some(ended) = servers.join_next().await {
         ended??;

@@ -103,12 +103,8 @@ impl<'a> Writer<'a> {
     }
 
     fn all_policies(&self) -> BTreeSet<Key> {
-        self.fleet
-            .index
-            .catalog()
-            .security_resources()
-            .map(|(kind, meta)| Key { kind, name: meta.name.clone() })
-            .collect()
+        let catalog = self.fleet.index.catalog();
+        catalog.security_resources().map(|(kind, meta)| Key { kind, name: meta.name.clone() }).collect()
     }
 
     /// Keeps a feed for each other replica. Returns the workloads of those that have left.
@@ -198,11 +194,8 @@ impl<'a> Writer<'a> {
             tally: self.ledger.tally(policy).unwrap_or(&nobody),
             unasked: self.unasked(),
         };
-        Some(Update {
-            status: facts.update(&stored.value(), Timestamp::now())?,
-            stored,
-            is_settled: facts.is_settled(),
-        })
+        let status = facts.update(&stored.value(), Timestamp::now())?;
+        Some(Update { stored, status, is_settled: facts.is_settled() })
     }
 
     async fn write(&mut self, policy: &Key) {

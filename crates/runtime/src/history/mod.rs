@@ -31,14 +31,8 @@ pub struct Recorder {
     has_work: Notify,
 }
 
-/// When this process first saw the cluster, and which namespaces had policies then.
-struct Start {
-    time: Timestamp,
-    namespaces: HashSet<Arc<str>>,
-}
-
 /// A state that somebody waits for or asks about is a revision, however soon the next edit follows.
-struct Checkpointing(Arc<dyn Source>, Arc<Recorder>);
+pub struct Checkpointing(pub Arc<dyn Source>, pub Arc<Recorder>);
 
 #[async_trait::async_trait]
 impl Source for Checkpointing {
@@ -74,14 +68,10 @@ impl Recorder {
         recorder
     }
 
-    pub fn checkpointing(self: &Arc<Self>, source: Arc<dyn Source>) -> Arc<dyn Source> {
-        Arc::new(Checkpointing(source, self.clone()))
-    }
-
     pub async fn run(self: Arc<Self>, leading: watch::Receiver<bool>) {
         self.index.until_loaded().await;
-        let start = Start { time: Timestamp::now(), namespaces: self.namespaces_with_policies() };
-        while_leading(leading, || self.lead(&start)).await;
+        let (started, had_policies) = (Timestamp::now(), self.namespaces_with_policies());
+        while_leading(leading, || self.lead(started, &had_policies)).await;
     }
 
     fn namespaces_with_policies(&self) -> HashSet<Arc<str>> {
@@ -106,7 +96,8 @@ impl Recorder {
         }
     }
 
-    async fn lead(&self, start: &Start) {
+    /// `started` is when this process first saw the cluster, and `had_policies` are the namespaces that had any then.
+    async fn lead(&self, started: Timestamp, had_policies: &HashSet<Arc<str>>) {
         *self.backlog.lock() = Some(Backlog::default());
         let _term = scopeguard::guard((), |()| *self.backlog.lock() = None);
         // Anything may have changed while nobody recorded, and a namespace may have lost its last policy.
@@ -135,7 +126,7 @@ impl Recorder {
                 }
                 continue;
             };
-            let empty_at = (!start.namespaces.contains(&namespace)).then_some(start.time);
+            let empty_at = (!had_policies.contains(&namespace)).then_some(started);
             let outcome = self.store.append(&namespace, empty_at, &sets).await;
             match &outcome {
                 Ok(()) => has_warned = false,
