@@ -54,13 +54,14 @@ pub(super) async fn admit(
     }
     let addressee = text(&parts.headers, ADDRESSEE_HEADER);
     let replicas = &backend.fleet.replicas;
-    let tenant = match (port, &backend.access) {
+    // `None` for a caller who is trusted as a replica is: by its key, on loopback, or under --insecure.
+    let user = match (port, &backend.access) {
         (Port::Tls, _) if text(&parts.headers, KEY_HEADER).is_some_and(|key| replicas.knows_key(key)) => None,
         (Port::Tls, Access::Kubernetes(reviews)) => {
-            as_tenant(reviews, reviews.identify(token(&parts.headers)).await?).await?
+            Some(viewer_of(reviews, reviews.identify(token(&parts.headers)).await?).await?)
         }
         (Port::Aggregated(front_proxy), Access::Kubernetes(reviews)) => {
-            as_tenant(reviews, relayed_user(&front_proxy, &parts)?).await?
+            Some(viewer_of(reviews, relayed_user(&front_proxy, &parts)?).await?)
         }
         (_, Access::Open) => None,
         (Port::Plaintext, _) if is_local(&parts) => None,
@@ -78,14 +79,15 @@ pub(super) async fn admit(
     if addressee.is_some_and(|name| Some(name) != replicas.own_name.as_deref()) {
         return Err(ApiError(StatusCode::MISDIRECTED_REQUEST, "another replica has its address".to_owned()));
     }
-    let viewer = tenant.unwrap_or(if addressee.is_some() { Viewer::Replica } else { Viewer::Administrator });
+    let viewer = user.unwrap_or(if addressee.is_some() { Viewer::Replica } else { Viewer::Administrator });
     parts.extensions.insert(View::new(backend, viewer));
     Ok(next.run(Request::from_parts(parts, body)).await)
 }
 
-/// `None` for a user who may read every namespace.
-async fn as_tenant(reviews: &Reviews, user: Arc<User>) -> Result<Option<Viewer>, ApiError> {
-    Ok((!reviews.may_read(&user, "").await?).then(|| Viewer::Tenant(reviews.clone(), user)))
+/// The right to read every namespace makes nobody a replica, because replicas can have connections drained.
+async fn viewer_of(reviews: &Reviews, user: Arc<User>) -> Result<Viewer, ApiError> {
+    let reads_all = reviews.may_read(&user, "").await?;
+    Ok(if reads_all { Viewer::Administrator } else { Viewer::Tenant(reviews.clone(), user) })
 }
 
 fn relayed_user(front_proxy: &FrontProxy, request: &Parts) -> Result<Arc<User>, ApiError> {

@@ -136,6 +136,8 @@ async fn no_route_answers_without_a_good_token() {
     for request in [api.get("/ready"), api.get("/metrics"), api.get("/v1/proxies").bearer_auth(&good)] {
         assert_eq!(send(request).await.0, 200);
     }
+    let as_replica = api.post("/internal/v1/proxies", json!({})).header("x-rbacd-replica", "replica-0");
+    assert_eq!(send(as_replica.bearer_auth(&good)).await.0, 403);
     let from_elsewhere = Request::get("/v1/proxies").host("rbacd.example").bearer(&good);
     assert_eq!(Client::plaintext().send(fleet.replicas[0].http_addr(), &from_elsewhere).await.status(), Some(403));
     assert!(!fleet.replicas[0].process().log().contains(&good));
