@@ -53,7 +53,7 @@ impl Automaton {
     /// Each test is a list of alternatives.
     pub fn new(language: &Language, tests: &[&[Glob]]) -> Self {
         let mut automaton = Self { nodes: vec![Node::default()], test_root: 0 };
-        language.members.iter().for_each(|glob| automaton.add(0, glob, Mark::Member));
+        automaton.add(0, &language.member, Mark::Member);
         let root = automaton.nodes.len();
         automaton.test_root = root;
         automaton.nodes.push(Node::default());

@@ -9,7 +9,7 @@ use super::{
 
 #[derive(Default)]
 pub struct Language {
-    pub members: Vec<Glob>,
+    pub member: Glob,
     /// Texts that are no members after all.
     pub excluded: Vec<Glob>,
     /// No member starts with one of these.
@@ -20,11 +20,7 @@ pub struct Language {
 
 impl Language {
     fn new(member: Glob, favourites: &[&str]) -> Self {
-        Self {
-            members: vec![member],
-            favourites: favourites.iter().map(ToString::to_string).collect(),
-            ..Self::default()
-        }
+        Self { member, favourites: favourites.iter().map(ToString::to_string).collect(), ..Self::default() }
     }
 
     pub fn of(field: &Field, normalization: PathNormalization) -> Self {
