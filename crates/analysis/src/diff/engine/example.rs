@@ -28,15 +28,11 @@ impl Point {
         }
     }
 
-    pub fn has_unusual_identity(&self) -> bool {
-        self.has(&Field::Identity, Sample::Unusual)
-    }
-
     pub fn name_identity(&mut self, identity: String) {
         self.0.insert(Field::Identity, vec![Sample::Text(identity)]);
     }
 
-    fn has(&self, field: &Field, sample: Sample) -> bool {
+    pub fn has(&self, field: &Field, sample: Sample) -> bool {
         self.0.get(field).is_some_and(|samples| samples.contains(&sample))
     }
 
@@ -77,9 +73,8 @@ impl Point {
         let mut http = HttpRequest::default();
         let (mut claims, mut forwarders) = (Map::new(), Vec::new());
         for (field, samples) in &self.0 {
-            let texts =
-                samples.iter().filter_map(|sample| if let Sample::Text(text) = sample { Some(text) } else { None });
-            let mut texts: Vec<String> = texts.cloned().collect();
+            let text = |sample: &Sample| if let Sample::Text(text) = sample { Some(text.clone()) } else { None };
+            let mut texts: Vec<String> = samples.iter().filter_map(text).collect();
             let first = texts.first().cloned().unwrap_or_default();
             match (field, &samples[..]) {
                 (Field::Method, _) => http.method = first,

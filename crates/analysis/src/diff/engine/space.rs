@@ -221,7 +221,7 @@ impl Space {
                     Flag::UnusualPasses(test) => wanted.push((*test, *variable, is_set(*variable))),
                 }
             }
-            if point.has_unusual_identity() {
+            if point.has(&Field::Identity, Sample::Unusual) {
                 let Some(identity) = self.unusual_identity(&wanted)? else { continue };
                 point.name_identity(identity);
             }

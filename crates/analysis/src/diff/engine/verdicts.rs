@@ -130,12 +130,10 @@ fn in_set(formulas: &mut Formulas, set: &PortSet) -> Term {
 /// Hosts are modelled in lower case, which loses nothing unless a rule tells cases apart.
 fn check_host_case(profile: &Profile) -> Decided<()> {
     let mut conditions = profile.policies.iter().flat_map(|policy| &policy.rules).flat_map(Rule::conditions);
-    if profile.verdicts == Verdicts::Istio
-        && conditions.any(|it| it.attribute.is_host() && it.attribute != Attribute::Host)
-    {
-        return Err(Undecided(
-            "a rule tests the host as a header, in which Istio tells upper case from lower".to_owned(),
-        ));
+    let tests_host_header = conditions.any(|it| it.attribute.is_host() && it.attribute != Attribute::Host);
+    if profile.verdicts == Verdicts::Istio && tests_host_header {
+        let reason = "a rule tests the host as a header, in which Istio tells upper case from lower";
+        return Err(Undecided(reason.to_owned()));
     }
     Ok(())
 }
@@ -206,10 +204,8 @@ impl<'a> Side<'a> {
 
         view.tokens = Tokens::new(formulas, profile)?;
         let is_broken = profile.request_authentications.iter().any(|policy| policy.fails_closed);
-        refusals.push((
-            Decision::Deny,
-            if is_broken { is_http } else { formulas.all([is_http, view.tokens.wrong_audience]) },
-        ));
+        let forbidden = if is_broken { is_http } else { formulas.all([is_http, view.tokens.wrong_audience]) };
+        refusals.push((Decision::Deny, forbidden));
         refusals.push((Decision::Unauthenticated, formulas.all([is_http, view.tokens.refused])));
 
         let enforced = |action| move |policy: &AuthorizationPolicy| policy.action == action && !policy.dry_run;
