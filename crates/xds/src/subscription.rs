@@ -147,12 +147,8 @@ impl Subscription {
         if self.offer == Offer::Settled {
             return SyncState::Synced;
         }
-        let worst = self.slots.values().filter(|slot| self.counts(slot)).map(|slot| slot.state()).max();
-        worst.unwrap_or(SyncState::Synced).max(if self.owes_first_response() {
-            SyncState::Pending
-        } else {
-            SyncState::Synced
-        })
+        let own = if self.owes_first_response() { SyncState::Pending } else { SyncState::Synced };
+        self.slots.values().filter(|slot| self.counts(slot)).map(|slot| slot.state()).fold(own, SyncState::max)
     }
 
     pub fn state_of(&self, name: &str) -> SyncState {
