@@ -3,7 +3,7 @@ use jiff::Timestamp;
 use crate::{Receipt, Request, ResourceType, Response, Subscription, TooManyNames};
 
 /// One ADS stream. Every `kind` that it is given must be among the types that it was made for.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Stream {
     subscriptions: Box<[Subscription]>,
     last_nonce: u64,

@@ -33,6 +33,7 @@ const MAX_FILTERS: usize = 8_000;
 /// Its ports and its epoch.
 type HttpFilter = (Ports, u32);
 
+#[derive(Default)]
 pub(crate) struct EnvoyDelivery {
     is_sidecar: bool,
     stream: Stream,
@@ -217,26 +218,7 @@ impl EnvoyDelivery {
     pub fn new(is_sidecar: bool) -> Self {
         let mut stream = Stream::new(&RESOURCE_TYPES);
         stream.of_mut(CLUSTER).defer_removals(true);
-        Self {
-            is_sidecar,
-            stream,
-            destinations: BTreeMap::new(),
-            shortfall: None,
-            has_offered: false,
-            has_seen_filters: false,
-            inherits_filters: true,
-            is_locked_down: false,
-            clusters: BTreeMap::new(),
-            authorizer_cluster: None,
-            listeners: Arc::default(),
-            http_plan: None,
-            http: HttpEpochs::default(),
-            tcp: BTreeMap::new(),
-            inspectors: BTreeMap::new(),
-            spare_inspectors: BTreeSet::new(),
-            draining: BTreeSet::new(),
-            last_offer: None,
-        }
+        Self { is_sidecar, stream, inherits_filters: true, ..Self::default() }
     }
 
     /// The HTTP filters to keep current, and those past the limit, which are to refuse everything.
