@@ -31,16 +31,11 @@ pub struct RevocationLists {
 
 impl RevocationLists {
     pub fn read(text: &[u8]) -> Result<Self> {
-        ensure!(
-            text.len() <= MAX_BYTES,
-            "it is over {} KiB; leave out certificates that have expired",
-            MAX_BYTES >> 10
-        );
+        let most = MAX_BYTES >> 10;
+        ensure!(text.len() <= MAX_BYTES, "it is over {most} KiB; leave out certificates that have expired");
         let lists: BTreeSet<Vec<u8>> = x509::read_blocks(text, TAG)?.into_iter().collect();
-        ensure!(
-            !lists.is_empty(),
-            "it holds no PEM revocation list; convert one in DER with `openssl crl -inform DER`"
-        );
+        let remedy = "convert one in DER with `openssl crl -inform DER`";
+        ensure!(!lists.is_empty(), "it holds no PEM revocation list; {remedy}");
         let (mut revoked, mut ends) = (BTreeMap::<_, BTreeSet<_>>::new(), Vec::new());
         for der in &lists {
             let list = parse(der)?;
@@ -97,10 +92,11 @@ impl RevocationLists {
         let authorities = authorities.iter().map(|der| x509::parse(der)).collect::<Result<Vec<_>>>()?;
         for authority in &authorities {
             check_has_list(authority, &lists)?;
+            let (issuer, name) = (authority.issuer(), authority.issuer().to_string());
+            let has_parent = authorities.iter().any(|parent| parent.subject() == issuer);
             ensure!(
-                authorities.iter().any(|parent| parent.subject() == authority.issuer()),
-                "the list of {:?} cannot be checked without that CA's certificate; add it to the roots",
-                authority.issuer().to_string()
+                has_parent,
+                "the list of {name:?} cannot be checked without that CA's certificate; add it to the roots"
             );
         }
         Ok(())
@@ -138,10 +134,8 @@ fn check_has_list(authority: &X509Certificate, lists: &[CertificateRevocationLis
             && key_id(list.extensions()).zip(own_id).is_none_or(|(named, own)| named == own)
     };
     let own: Vec<_> = lists.iter().filter(is_own).collect();
-    ensure!(
-        !own.is_empty(),
-        "it has no list from {name:?}; each CA in the chain and each root needs one, even if empty"
-    );
+    let remedy = "each CA in the chain and each root needs one, even if empty";
+    ensure!(!own.is_empty(), "it has no list from {name:?}; {remedy}");
     let is_signed = own.iter().all(|list| list.verify_signature(authority.public_key()).is_ok());
     ensure!(is_signed, "the list from {name:?} is not signed by that CA's key");
     let may_sign = authority.key_usage().is_ok_and(|usage| usage.is_none_or(|usage| usage.value.crl_sign()));

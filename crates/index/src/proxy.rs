@@ -327,13 +327,8 @@ impl Progress {
         let wanted: &[PolicyRevision] =
             if let Assignment::Serve(target) = &self.assignment { target.policies() } else { &[] };
         let held = self.enforced.as_deref().unwrap_or_default();
-        let (wanted, held) = if std::ptr::eq(wanted, held) {
-            Default::default()
-        } else {
-            (BTreeSet::from_iter(wanted), BTreeSet::from_iter(held))
-        };
-        let differing: Vec<&PolicyRevision> = wanted.symmetric_difference(&held).copied().collect();
-        differing.into_iter().map(|policy| &policy.name)
+        let set = |policies| if std::ptr::eq(wanted, held) { BTreeSet::new() } else { BTreeSet::from_iter(policies) };
+        (&set(wanted) ^ &set(held)).into_iter().map(|policy: &PolicyRevision| &policy.name)
     }
 }
 

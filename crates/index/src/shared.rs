@@ -82,11 +82,8 @@ impl SharedIndex {
         let catalog = index.catalog();
         edits.iter_mut().for_each(|edit| edit.after = catalog.object(&edit.key));
         if is_first {
-            tracing::info!(
-                policies = catalog.security_resources().count(),
-                workloads = catalog.workloads().count(),
-                "loaded"
-            );
+            let (policies, workloads) = (catalog.security_resources().count(), catalog.workloads().count());
+            tracing::info!(policies, workloads, "loaded");
         }
         let applied = Applied { catalog, is_first, reaches_everything, edits };
         self.subscribers.lock().iter().for_each(|subscriber| subscriber(&applied));

@@ -38,8 +38,7 @@ impl Proxy {
     pub fn status(&self) -> ProxyStatus {
         let progress = self.progress();
         let open = progress.delivery.stream().subscriptions().iter().filter(|subscription| subscription.is_open());
-        let types =
-            open.map(|subscription| (subscription.resource_type().service.to_owned(), type_status(subscription)));
+        let types = open.map(|it| (it.resource_type().service.to_owned(), type_status(it)));
         ProxyStatus { types: types.collect(), ..self.summarise(&progress) }
     }
 
@@ -50,6 +49,7 @@ impl Proxy {
 
     fn summarise(&self, progress: &Progress) -> ProxyStatus {
         let (state, message) = self.state_if_connected(progress);
+        let pending = progress.changing_policies().chain(&progress.overtaken).chain(progress.left_out());
         ProxyStatus {
             id: self.id().to_owned(),
             workload: self.workload().cloned(),
@@ -64,12 +64,7 @@ impl Proxy {
             assigned: matches!(progress.assignment, Assignment::Serve(_)),
             current: state == ProxyState::Synced,
             policies: progress.enforced.clone(),
-            pending_policies: progress
-                .changing_policies()
-                .chain(&progress.overtaken)
-                .chain(progress.left_out())
-                .cloned()
-                .collect(),
+            pending_policies: pending.cloned().collect(),
             draining: progress.delivery.draining().clone(),
             drain_time_seconds: self.description().and_then(|description| description.drain_time_seconds()),
             streams_checked_by: progress.delivery.streams_checked_by(),

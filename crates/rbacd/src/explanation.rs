@@ -73,26 +73,18 @@ pub fn place(file: &Option<Arc<str>>, line: Option<u32>) -> String {
 fn mismatch(failed: &Mismatch) -> String {
     let mut expected: Vec<&str> = failed.expected.iter().take(MAX_SHOWN_VALUES).map(String::as_str).collect();
     expected.extend((failed.expected.len() > MAX_SHOWN_VALUES).then_some("..."));
-    format!(
-        "    {}{}: expected {}{}, got {}{}",
-        failed.field,
-        failed.line.map(|line| format!(" (line {line})")).unwrap_or_default(),
-        if failed.negated { "anything but " } else { "" },
-        expected.join(" or "),
-        failed.actual.as_deref().unwrap_or("nothing"),
-        failed.hint.as_ref().map(|hint| format!("; {hint}")).unwrap_or_default(),
-    )
+    let line = failed.line.map(|line| format!(" (line {line})")).unwrap_or_default();
+    let hint = failed.hint.as_ref().map(|hint| format!("; {hint}")).unwrap_or_default();
+    let but = if failed.negated { "anything but " } else { "" };
+    let (expected, actual) = (expected.join(" or "), failed.actual.as_deref().unwrap_or("nothing"));
+    format!("    {}{line}: expected {but}{expected}, got {actual}{hint}", failed.field)
 }
 
 fn resource(resource: &Resource) -> String {
-    format!(
-        "  {} {}{}{}{}",
-        resource.action.map_or(resource.kind.clone(), |action| action.to_string()),
-        resource.name,
-        if resource.dry_run { ", dry-run" } else { "" },
-        if resource.valid { "" } else { ", invalid" },
-        place(&resource.file, resource.line),
-    )
+    let what = resource.action.map_or(resource.kind.clone(), |action| action.to_string());
+    let dry_run = if resource.dry_run { ", dry-run" } else { "" };
+    let invalid = if resource.valid { "" } else { ", invalid" };
+    format!("  {what} {}{dry_run}{invalid}{}", resource.name, place(&resource.file, resource.line))
 }
 
 fn stage_name(stage: StageKind) -> &'static str {

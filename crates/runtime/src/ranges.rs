@@ -105,10 +105,8 @@ impl Discovered {
             tracing::info!(count, "the cluster's ranges are {shown:?}");
         } else {
             let remedy = "name the real ones with --cluster-range";
-            tracing::warn!(
-                count,
-                "the cluster's ranges are {shown:?}, in part guessed from addresses in use; {remedy}"
-            );
+            let doubt = "in part guessed from addresses in use";
+            tracing::warn!(count, "the cluster's ranges are {shown:?}, {doubt}; {remedy}");
         }
         all
     }

@@ -1,12 +1,6 @@
 //! What the gRPC services work with.
 
-use std::{
-    collections::BTreeMap,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -20,24 +14,13 @@ pub struct Grpc {
     pub stop: CancellationToken,
 }
 
-/// The open ADS streams, oldest first, each with the means to end it.
+/// The open ADS streams by their proxies' serial numbers, and so oldest first, each with the means to end it.
 #[derive(Default)]
 pub struct Streams {
-    open: Mutex<BTreeMap<u64, CancellationToken>>,
-    opened: AtomicU64,
+    pub(crate) open: Mutex<BTreeMap<u64, CancellationToken>>,
 }
 
 impl Streams {
-    pub(crate) fn add(&self, end: CancellationToken) -> u64 {
-        let number = self.opened.fetch_add(1, Ordering::Relaxed);
-        self.open.lock().insert(number, end);
-        number
-    }
-
-    pub(crate) fn remove(&self, number: u64) {
-        self.open.lock().remove(&number);
-    }
-
     pub fn count(&self) -> usize {
         self.open.lock().len()
     }

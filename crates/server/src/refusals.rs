@@ -41,11 +41,8 @@ impl Fleet {
         off_thread(move || {
             for proxy in &proxies {
                 for stream in streams.iter().filter(|stream| proxy.end_stream(stream, Timestamp::now())) {
-                    tracing::info!(
-                        proxy = proxy.id(),
-                        filter = stream.filter,
-                        "draining a chain with a refused stream"
-                    );
+                    let (proxy, filter) = (proxy.id(), &stream.filter);
+                    tracing::info!(proxy, filter, "draining a chain with a refused stream");
                 }
             }
             !proxies.is_empty()

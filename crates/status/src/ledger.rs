@@ -74,8 +74,8 @@ impl Ledger {
             }
         }
         for workload in workloads {
-            let (old, new) =
-                (self.shares.remove(workload).unwrap_or_default(), shares.remove(workload).unwrap_or_default());
+            let old = self.shares.remove(workload).unwrap_or_default();
+            let new = shares.remove(workload).unwrap_or_default();
             if old != new {
                 old.iter().for_each(|share| self.subtract(workload, share));
                 new.iter().for_each(|share| self.add(workload, share));

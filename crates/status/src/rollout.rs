@@ -14,20 +14,17 @@ use crate::{Drain, Enforcer, OWN_LISTENERS, ProxyState, ProxyStatus};
 const MAX_LAGGARDS: usize = 50;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[serde(default, rename_all = "camelCase")]
 pub struct Rollout {
     pub done: bool,
     /// Faults that waiting will not mend.
     pub errors: Vec<String>,
     pub policies: Vec<PolicyRollout>,
     /// The first few affected proxies that still drain connections which earlier policies admitted.
-    #[serde(default)]
     pub draining: Vec<DrainingProxy>,
     /// How many affected proxies may yet report an open stream that is refused now.
-    #[serde(default)]
     pub checking_streams: usize,
     /// How many affected proxies have listeners of their own, which rbacd cannot drain.
-    #[serde(default)]
     pub undrainable: usize,
 }
 

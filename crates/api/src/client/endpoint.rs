@@ -63,11 +63,8 @@ impl Endpoint {
             None => request.send().await.map_err(Error::new),
         };
         let response = response.map_err(|cause| {
-            anyhow!(
-                "cannot reach rbacd at {}: {}; is it running, and is that its address?",
-                self.base,
-                cause.root_cause()
-            )
+            let (base, cause) = (&self.base, cause.root_cause());
+            anyhow!("cannot reach rbacd at {base}: {cause}; is it running, and is that its address?")
         })?;
         let status = response.status();
         if status.is_success() {

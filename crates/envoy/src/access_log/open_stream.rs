@@ -18,6 +18,8 @@ use crate::{
     stream_notes::{NOTE_OF_ABSENCE, NOTE_OF_HEADER, NOTE_OF_TOKENS, NOTES},
 };
 
+const CUSTOM_RULE_KEY: &str = "istio_ext_authz_shadow_effective_policy_id";
+
 pub(super) struct StreamEntry {
     /// The name of the filter that admitted it.
     pub filter: String,
@@ -53,10 +55,7 @@ pub(super) fn read(role: &Role, entry: Bytes) -> Option<StreamEntry> {
         headers: notes.iter().filter_map(noted_header).collect(),
         claims: claims(&common),
         token_marks: notes.get(NOTE_OF_TOKENS).map(|note| text(&note.string_value)).unwrap_or_default(),
-        custom_rule: finding(
-            &findings(&common, "envoy.filters.http.rbac"),
-            "istio_ext_authz_shadow_effective_policy_id",
-        ),
+        custom_rule: finding(&findings(&common, "envoy.filters.http.rbac"), CUSTOM_RULE_KEY),
     };
     let age = common.custom_tags.get(AGE_TAG).and_then(|millis| text(millis).parse().ok());
     let age = Duration::from_millis(age.unwrap_or(u64::MAX));

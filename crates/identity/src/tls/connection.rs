@@ -59,10 +59,8 @@ impl TlsConnection {
     /// An HTTP/2 server is always reading, so it notices the end of trust even on an idle connection.
     fn trusted_stream(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut TlsStream<TcpStream>>> {
         if self.trust_ends.is_terminated() || self.trust_ends.poll_unpin(context).is_ready() {
-            return Err(io::Error::new(
-                io::ErrorKind::ConnectionAborted,
-                "the client certificate is no longer trusted",
-            ));
+            let reason = "the client certificate is no longer trusted";
+            return Err(io::Error::new(io::ErrorKind::ConnectionAborted, reason));
         }
         Ok(Pin::new(&mut self.stream))
     }

@@ -87,10 +87,8 @@ impl Resource {
     }
 
     pub fn status_url(&self, Name { namespace, name }: &Name) -> String {
-        format!(
-            "/apis/{}/{VERSION}/namespaces/{namespace}/{}/{name}/status?fieldManager=rbacd",
-            self.group, self.plural
-        )
+        let Self { group, plural, .. } = self;
+        format!("/apis/{group}/{VERSION}/namespaces/{namespace}/{plural}/{name}/status?fieldManager=rbacd")
     }
 
     pub fn missing_warning(&self) -> Diagnostic {

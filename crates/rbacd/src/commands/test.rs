@@ -116,10 +116,8 @@ fn text(report: &TestReport, failed: usize) -> String {
         count => format!(", {} in the input", counted(count, "error")),
     };
     let (passed, covered) = (report.tests.len() - failed, report.rules - report.uncovered.len());
-    text + &format!(
-        "{passed} passed, {failed} failed{errors}; {covered} of {} covered\n",
-        counted(report.rules, "rule")
-    )
+    let rules = counted(report.rules, "rule");
+    text + &format!("{passed} passed, {failed} failed{errors}; {covered} of {rules} covered\n")
 }
 
 /// One suite for each file. A fault in the input is a case in error, so that the report is never green by omission.

@@ -21,11 +21,7 @@ pub(super) async fn follow(fleet: Arc<Fleet>, member: Member, feed: Feed) {
         if let Err(unasked) = &answer
             && !has_warned
         {
-            tracing::warn!(
-                replica = member.name,
-                reason = unasked.reason,
-                "a replica could not be asked for its proxies"
-            );
+            tracing::warn!("{unasked}");
         }
         (page, has_warned) = (answer.as_ref().map_or(0, |answer| answer.next_page), answer.is_err());
         if feed.send((member.name.clone(), answer.ok())).await.is_err() {

@@ -29,7 +29,6 @@ pub struct Session {
     grpc: Arc<Grpc>,
     plane: Arc<dyn DataPlane>,
     pub proxy: Arc<Proxy>,
-    number: u64,
     end: CancellationToken,
 }
 
@@ -42,7 +41,8 @@ impl Session {
         }
         grpc.fleet.journal.mark(proxy.workload());
         let end = grpc.stop.child_token();
-        Self { number: grpc.streams.add(end.clone()), end, grpc, plane, proxy }
+        grpc.streams.open.lock().insert(proxy.serial(), end.clone());
+        Self { end, grpc, plane, proxy }
     }
 
     /// `None` once the proxy has closed its side.
@@ -79,12 +79,8 @@ impl Session {
         self.grpc.fleet.journal.mark(self.proxy.workload());
         if let Some(reason) = received.nack {
             self.grpc.metrics.nacks.get_or_create(&[("type", kind.service)]).inc();
-            tracing::warn!(
-                proxy = self.proxy.id(),
-                r#type = kind.service,
-                reason = &*reason,
-                "a proxy rejected its configuration"
-            );
+            let (proxy, reason) = (self.proxy.id(), &*reason);
+            tracing::warn!(proxy, r#type = kind.service, reason, "a proxy rejected its configuration");
         }
         if let Some(delay) = received.caught_up_after {
             self.grpc.metrics.change_to_ack.observe(delay.as_secs_f64());
@@ -119,7 +115,7 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         self.grpc.fleet.index.write().disconnect(&self.proxy, Timestamp::now());
-        self.grpc.streams.remove(self.number);
+        self.grpc.streams.open.lock().remove(&self.proxy.serial());
         self.grpc.fleet.journal.mark(self.proxy.workload());
         tracing::debug!(proxy = self.proxy.id(), "a proxy disconnected");
     }

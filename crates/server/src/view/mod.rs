@@ -107,13 +107,9 @@ impl View {
 
     /// Refuses with 403 unless `may_read`.
     async fn require(&self, namespace: &str) -> Result<(), ApiError> {
-        match &*self.viewer {
-            Viewer::Tenant(_, user) if !self.may_read(namespace).await? => Err(ApiError(
-                StatusCode::FORBIDDEN,
-                format!("{} may not list AuthorizationPolicies in {namespace:?}", user.name()),
-            )),
-            _ => Ok(()),
-        }
+        let Viewer::Tenant(_, user) = &*self.viewer else { return Ok(()) };
+        let message = format!("{} may not list AuthorizationPolicies in {namespace:?}", user.name());
+        if self.may_read(namespace).await? { Ok(()) } else { Err(ApiError(StatusCode::FORBIDDEN, message)) }
     }
 
     /// What the viewer may read of the root namespace and `only`, or else of all that hold an object or a proxy.
