@@ -119,9 +119,7 @@ def main(rbacd: str) -> None:
             lab.ask("status")
             print(f"\nThe page is at http://127.0.0.1:{lab.api}/ while this runs.")
             if sys.stdin.isatty() and sys.stdout.isatty():
-                print(
-                    f"Envoy is at http://127.0.0.1:{lab.proxy}/. Edits in {lab.policies} take effect as you save."
-                )
+                print(f"Envoy is at http://127.0.0.1:{lab.proxy}/. Edits in {lab.policies} take effect as you save.")
                 with contextlib.suppress(KeyboardInterrupt, EOFError):
                     input("Press Enter to stop. ")
 

@@ -3,24 +3,16 @@
 mod host;
 mod path;
 mod port_set;
+mod verdicts;
 
 pub use host::HostSpelling;
 pub use path::{PathPart, has_hidden_dot_segment, path_spellings};
 pub use port_set::PortSet;
-use serde::{Deserialize, Serialize};
+pub use verdicts::Verdicts;
 
 use crate::{
     Action, Attribute, AuthorizationPolicy, AuthorizerProtocol, Condition, DryRun, Profile, Protocol, Rule, Shared,
 };
-
-/// The product whose proxies are taken to enforce the policies.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Verdicts {
-    Istio,
-    #[default]
-    Rbacd,
-}
 
 impl Action {
     /// Whether a request gets further by not fitting the condition's values.
