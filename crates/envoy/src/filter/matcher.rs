@@ -159,7 +159,9 @@ fn spells_path(blocked: &Value) -> Option<Permission> {
     let parts = path_spellings(blocked)?;
     let hints: Vec<Permission> = respelling::path_hints(&parts).into_iter().map(path).map(permission).collect();
     let hinted = (!hints.is_empty()).then(|| Permission::one_of(hints));
-    let exact = permission(path(respelling::path_matcher(&parts)));
+    // The path as written comes first, so that a search of Envoy's configuration finds it.
+    let matchers = blocked.text().map(Pattern::of).map(matching).into_iter().chain([respelling::path_matcher(&parts)]);
+    let exact = joined(matchers.map(path).map(permission).collect(), Permission::one_of);
     Some(joined(hinted.into_iter().chain([exact]).collect(), Permission::all_of))
 }
 

@@ -84,6 +84,7 @@ async fn run_lab(store: &Store, rbacd: &Rbacd) -> Lab {
         ["rbacd_guard", "istio_authz_deny", "envoy.filters.http.rbac"]
     );
     assert!(filters[1]["typed_config"]["rules"]["policies"][DENY_RULE].is_object());
+    assert!(filters[1].to_string().contains("\"/admin"), "the blocked path is there as it was written");
     assert!(lab.envoy.config_dump().await.to_string().contains("inbound|8110||"));
 
     store.delete("allow-get").await;
