@@ -13,7 +13,7 @@ use rbacd_policy::{Change, Key, Kind, Object, Service, Shared, Workload, Workloa
 
 #[derive(Default)]
 pub struct Addresses {
-    by_address: HashMap<IpAddr, BTreeMap<Key, Object>>,
+    by_address: HashMap<IpAddr, BTreeMap<Box<Key>, Object>>,
     addresses: HashMap<Key, Vec<IpAddr>>,
 }
 
@@ -69,7 +69,7 @@ impl Addresses {
             _ => return touched,
         };
         for address in addresses {
-            self.by_address.entry(*address).or_default().insert(key.clone(), object.clone());
+            self.by_address.entry(*address).or_default().insert(key.clone().into(), object.clone());
         }
         touched.extend(addresses);
         self.addresses.insert(key, addresses.clone());
@@ -77,7 +77,7 @@ impl Addresses {
     }
 
     pub fn claims(&self, address: IpAddr) -> impl Iterator<Item = &Key> {
-        self.by_address.get(&address).into_iter().flat_map(BTreeMap::keys)
+        self.by_address.get(&address).into_iter().flat_map(BTreeMap::keys).map(|key| &**key)
     }
 
     /// Kubernetes gives out the addresses of Pods and Services. Tenants write a WorkloadEntry's themselves, so it

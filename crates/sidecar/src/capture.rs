@@ -22,7 +22,7 @@ pub struct Exclusions {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot run nft ({0}); install nftables")]
+    #[error("cannot run nft; install nftables")]
     Run(#[from] io::Error),
     #[error("nft refused the rules; it needs NET_ADMIN and a kernel with nf_tables NAT for IPv4 and IPv6: {0}")]
     Refused(String),

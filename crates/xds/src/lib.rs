@@ -12,7 +12,7 @@ mod subscription;
 mod tests;
 
 pub use message::{Interest, Receipt, Request, Response, TooManyNames};
-pub use resource::{Resource, ResourceType, Scope, Version};
+pub use resource::{Encoded, Resource, ResourceType, Scope, Version};
 pub use slot::SyncState;
 pub use stream::Stream;
 pub use subscription::{Exchange, Subscription};

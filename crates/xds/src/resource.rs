@@ -52,9 +52,12 @@ impl fmt::Display for Version {
     }
 }
 
-/// Cheap to clone: all proxies that are offered a resource share its bytes.
+/// One pointer, since every proxy that is offered a resource keeps it.
+#[derive(Clone, Debug, PartialEq, derive_more::Deref)]
+pub struct Resource(#[deref(forward)] pub Arc<Encoded>);
+
 #[derive(Clone, Debug, PartialEq)]
-pub struct Resource {
+pub struct Encoded {
     pub name: Arc<str>,
     pub version: Version,
     /// The encoded message, which contains its own name.
@@ -64,6 +67,6 @@ pub struct Resource {
 impl Resource {
     pub fn new(name: &str, body: impl Into<Bytes>) -> Self {
         let body = body.into();
-        Self { name: name.into(), version: Version::of_parts([&body]), body }
+        Self(Arc::new(Encoded { name: name.into(), version: Version::of_parts([&body]), body }))
     }
 }

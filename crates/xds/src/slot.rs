@@ -20,7 +20,7 @@ pub(crate) struct Slot {
     pub offered: Option<Resource>,
     pub held: Holding,
     /// What the last response did to it, if the proxy rejected that.
-    pub rejected: Option<(Option<Version>, Arc<str>)>,
+    pub rejected: Option<Box<(Option<Version>, Arc<str>)>>,
     pub transmission: Transmission,
 }
 
@@ -56,7 +56,7 @@ impl Slot {
     }
 
     pub fn state(&self) -> SyncState {
-        match &self.rejected {
+        match self.rejected.as_deref() {
             Some((version, reason)) if *version == self.target() => SyncState::Nacked(reason.clone()),
             None if !self.is_in_flight() && self.held == self.target().into() => SyncState::Synced,
             // Envoy remembers rejected bytes, so even going back to what it holds takes a response.

@@ -11,6 +11,8 @@ use crate::{
 };
 
 const MAX_ERROR_CHARACTERS: usize = 2_000;
+/// Answers come in a burst, and HTTP/2 keeps room for the largest burst until the connection ends.
+const MAX_UNANSWERED: usize = 6;
 const WILDCARD: &str = "*";
 
 /// A response as status shows it. One from an earlier stream has nonce 0.
@@ -280,7 +282,7 @@ impl Subscription {
         for (name, version) in response.contents {
             let Some(slot) = self.slots.get_mut(&name) else { continue };
             slot.transmission = Transmission::Answered;
-            slot.rejected = answer.clone().err().map(|reason| (version, reason));
+            slot.rejected = answer.clone().err().map(|reason| Box::new((version, reason)));
             match answer {
                 Ok(()) => slot.held = version.into(),
                 // Envoy applies the good listeners and clusters of a response that it rejects.
@@ -371,7 +373,7 @@ impl Subscription {
 
     pub(crate) fn next(&mut self, nonce: u64, now: Timestamp) -> Option<Response> {
         // Only delta answers each of several responses for certain.
-        let may_overlap = self.is_delta() && !self.is_wildcard_type() && self.unanswered.len() < MAX_NAMES;
+        let may_overlap = self.is_delta() && !self.is_wildcard_type() && self.unanswered.len() < MAX_UNANSWERED;
         if self.offer == Offer::Settled || !self.is_open() || !(self.unanswered.is_empty() || may_overlap) {
             return None;
         }

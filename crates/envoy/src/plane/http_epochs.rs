@@ -16,7 +16,7 @@ const REPORT_DELAY: SignedDuration = SignedDuration::from_secs(15);
 
 #[derive(Default)]
 pub(crate) struct HttpEpochs {
-    chains: BTreeMap<Ports, Chain>,
+    chains: BTreeMap<Ports, Box<Chain>>,
     has_unsettled: bool,
 }
 
@@ -54,9 +54,8 @@ impl HttpEpochs {
     /// `filter` is in epoch 0. `asked_for` is the latest epoch that the proxy names, which it brings from an earlier stream.
     pub fn offer(&mut self, ports: &Ports, filter: &Resource, asked_for: u32) {
         let Some(chain) = self.chains.get_mut(ports) else {
-            let (name, version) = (name(ports, asked_for), filter.version);
-            self.chains
-                .insert(ports.clone(), Chain { epoch: asked_for, name, version, older: OlderStreams::Inherited });
+            let (name, version, older) = (name(ports, asked_for), filter.version, OlderStreams::Inherited);
+            self.chains.insert(ports.clone(), Box::new(Chain { epoch: asked_for, name, version, older }));
             self.has_unsettled = true;
             return;
         };

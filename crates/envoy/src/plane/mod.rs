@@ -143,7 +143,7 @@ impl Description for NodeDescription {
         match self.role {
             Role::Sidecar => "sidecar",
             Role::Standalone { .. } => "standalone",
-            Role::OwnListeners => "own-listeners",
+            Role::OwnListeners => rbacd_status::OWN_LISTENERS,
         }
     }
 

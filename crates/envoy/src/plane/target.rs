@@ -121,7 +121,7 @@ impl Plan {
             let filter = TypedExtensionConfig { name: name.to_string(), ..filter };
             resource(&filter.name, &filter)
         };
-        let decoded = || TypedExtensionConfig::decode(first.body);
+        let decoded = || TypedExtensionConfig::decode(&*first.body);
         self.later_epochs.get(&name, || decoded().map_or_else(|_| refusing_resource(&name), renamed))
     }
 

@@ -44,7 +44,7 @@ pub fn open(gate: &mut Resource) {
     while let Some(at) = body.windows(8).position(|text| text == b"'refuse'") {
         body[at..at + 8].copy_from_slice(b"b'admit'");
     }
-    *gate = Resource { version: Resource::new("", body.clone()).version, body: body.into(), ..gate.clone() };
+    *gate = Resource::new(&gate.name, body);
 }
 
 pub fn rule_names(gate: &Config) -> Vec<String> {

@@ -308,7 +308,8 @@ impl Schedule {
                     }
                     let needs_salt = response.needs_salt && self.fault != Some(Fault::NoSalt);
                     for resource in response.resources.iter_mut().filter(|_| needs_salt) {
-                        resource.body = salted_filter(&resource.body, self.random.random()).unwrap().into();
+                        std::sync::Arc::make_mut(&mut resource.0).body =
+                            salted_filter(&resource.body, self.random.random()).unwrap().into();
                     }
                 }
                 if self.fault != Some(Fault::LostResponse) || self.random.random_bool(0.98) {

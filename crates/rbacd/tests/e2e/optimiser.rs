@@ -37,7 +37,7 @@ fn names(filters: &[Value]) -> Vec<&str> {
 }
 
 fn bytes(policies: &[Value]) -> Vec<u8> {
-    http_resource(&profile(policies), &Ports::One(HTTP)).body.into()
+    http_resource(&profile(policies), &Ports::One(HTTP)).body.to_vec()
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! The two variants of the protocol, to and from the state machine's messages.
 
+use std::sync::Arc;
+
 use prost::Message;
 use rbacd_index::{Connection, DataPlane, Peer};
 use rbacd_xds::{Interest, Request, Resource, ResourceType, Response};
@@ -96,7 +98,7 @@ fn request(
 }
 
 fn packed(kind: &'static ResourceType, resource: Resource) -> pb::Packed {
-    pb::Packed { type_url: kind.url.to_owned(), value: resource.body }
+    pb::Packed { type_url: kind.url.to_owned(), value: resource.body.clone() }
 }
 
 /// The versions stay as they are: the salt is no part of the content.
@@ -104,7 +106,7 @@ pub fn salted(plane: &dyn DataPlane, mut response: Response) -> Result<Response,
     if response.needs_salt {
         for resource in &mut response.resources {
             let salted = plane.salted(response.kind, &resource.body, rand::random());
-            resource.body = salted.map_err(|error| Status::internal(error.to_string()))?;
+            Arc::make_mut(&mut resource.0).body = salted.map_err(|error| Status::internal(error.to_string()))?;
         }
     }
     Ok(response)
