@@ -43,7 +43,7 @@ impl Addresses {
             Change::Keys(..) => return,
         };
         match key.kind {
-            Kind::AuthorizationPolicy | Kind::RequestAuthentication => {}
+            Kind::AuthorizationPolicy | Kind::RequestAuthentication | Kind::Namespace | Kind::Gateway(_) => {}
             Kind::PeerAuthentication if *key.name.namespace == *root_namespace => stale.everything = true,
             Kind::PeerAuthentication => _ = stale.namespaces.insert(key.name.namespace),
             Kind::Workload(_) | Kind::Service | Kind::ServiceEntry => {

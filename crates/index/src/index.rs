@@ -204,7 +204,7 @@ impl Index {
 
     fn remember_deletion(&mut self, change: &Change) {
         if let Change::Remove(key) = change
-            && !matches!(key.kind, Kind::Workload(_) | Kind::Service | Kind::ServiceEntry)
+            && key.kind.is_security()
         {
             self.deletions.truncate(MAX_REMEMBERED_DELETIONS);
             self.deletions.push_front(key.name.clone());

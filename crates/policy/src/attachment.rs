@@ -9,7 +9,7 @@ use crate::{
 pub(crate) const SELECTOR: Shape = Closed(&[("matchLabels", Map(&Text))]);
 pub(crate) const TARGET: Shape = Closed(&[("group", Text), ("kind", Text), ("name", Text), ("namespace", Text)]);
 
-const GATEWAY_API: &str = "gateway.networking.k8s.io";
+pub(crate) const GATEWAY_API: &str = "gateway.networking.k8s.io";
 const TARGET_KINDS: [(&str, &str); 5] = [
     (GATEWAY_API, "Gateway"),
     (GATEWAY_API, "GatewayClass"),

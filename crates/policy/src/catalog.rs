@@ -6,8 +6,8 @@ use std::{
 };
 
 use crate::{
-    AuthorizationPolicy, Authorizer, Key, KeySource, Keys, Kind, MeshConfig, Meta, Name, Object, PeerAuthentication,
-    RequestAuthentication, Service, ServiceEntry, Shared, Verdicts, Workload, WorkloadKind,
+    AuthorizationPolicy, Authorizer, Enrolment, Gateway, Key, KeySource, Keys, Kind, MeshConfig, Meta, Name, Object,
+    PeerAuthentication, RequestAuthentication, Service, ServiceEntry, Shared, Verdicts, Workload, WorkloadKind,
 };
 
 /// Keeps one tenant from taking every turn at fetching.
@@ -43,6 +43,10 @@ pub(crate) struct Namespace {
     pub services: ByName<Service>,
     service_entries: ByName<ServiceEntry>,
     workloads: BTreeMap<(Arc<str>, WorkloadKind), Shared<Workload>>,
+    /// At most one.
+    enrolment: ByName<Enrolment>,
+    /// The security resources that the catalog's revision does not read.
+    of_other_revisions: BTreeMap<Key, Object>,
     key_sources: OnceLock<Arc<BTreeSet<KeySource>>>,
 }
 
@@ -53,6 +57,10 @@ pub struct Catalog {
     verdicts: Option<Verdicts>,
     mesh: Shared<MeshConfig>,
     namespaces: Arc<BTreeMap<Arc<str>, Arc<Namespace>>>,
+    /// Not by namespace, because they select across namespaces.
+    gateways: Arc<BTreeMap<Key, Shared<Gateway>>>,
+    /// The workloads that are known by a stream to have a proxy of ours.
+    streams: Arc<BTreeSet<Name>>,
     keys: Arc<HashMap<KeySource, Keys>>,
     /// The namespaces that it was cut down to. `None` if it is whole.
     visible: Option<BTreeSet<String>>,
@@ -67,10 +75,7 @@ impl Catalog {
     /// An unchanged object keeps its identity, and reaches nothing.
     pub fn apply(&mut self, change: Change) -> Reach {
         match change {
-            Change::Put(object) => {
-                let seen = object.meta().is_none_or(|meta| meta.is_seen_by(&self.revision));
-                self.set(object.key(), seen.then_some(object))
-            }
+            Change::Put(object) => self.set(object.key(), Some(object)),
             Change::Remove(key) => self.set(key, None),
             Change::Mesh(mesh) if mesh == *self.mesh => Reach::Nothing,
             Change::Mesh(mesh) => {
@@ -102,9 +107,14 @@ impl Catalog {
         Reach::Namespaces(users.map(|(name, _)| name.clone()).collect())
     }
 
-    fn set(&mut self, Key { kind, name }: Key, object: Option<Object>) -> Reach {
+    fn set(&mut self, key: Key, mut object: Option<Object>) -> Reach {
         let namespaces = Arc::make_mut(&mut self.namespaces);
-        let space = Arc::make_mut(namespaces.entry(name.namespace.clone()).or_default());
+        let space = Arc::make_mut(namespaces.entry(key.name.namespace.clone()).or_default());
+        match object.take_if(|object| object.meta().is_some_and(|meta| !meta.is_seen_by(&self.revision))) {
+            Some(unseen) => space.of_other_revisions.insert(key.clone(), unseen),
+            None => space.of_other_revisions.remove(&key),
+        };
+        let Key { kind, name } = key.clone();
         let own = name.name.clone();
         let changed = match (kind, object) {
             (_, Some(Object::AuthorizationPolicy(new))) => put(&mut space.policies, own, new),
@@ -113,6 +123,10 @@ impl Catalog {
             (_, Some(Object::Service(new))) => put(&mut space.services, own, new),
             (_, Some(Object::ServiceEntry(new))) => put(&mut space.service_entries, own, new),
             (_, Some(Object::Workload(new))) => put(&mut space.workloads, (own, new.kind), new),
+            (_, Some(Object::Namespace(new))) => put(&mut space.enrolment, own, new),
+            (_, Some(Object::Gateway(new))) => put(Arc::make_mut(&mut self.gateways), key, new),
+            (Kind::Namespace, None) => space.enrolment.remove(&own).is_some(),
+            (Kind::Gateway(_), None) => Arc::make_mut(&mut self.gateways).remove(&key).is_some(),
             (Kind::AuthorizationPolicy, None) => space.policies.remove(&own).is_some(),
             (Kind::PeerAuthentication, None) => space.peer_authentications.remove(&own).is_some(),
             (Kind::RequestAuthentication, None) => space.request_authentications.remove(&own).is_some(),
@@ -130,7 +144,7 @@ impl Catalog {
             _ if !changed => Reach::Nothing,
             Kind::Workload(_) => Reach::Workload(name),
             Kind::Service if self.is_provider_service(&name) => Reach::Everything,
-            Kind::Service => Reach::Namespace(name.namespace),
+            Kind::Service | Kind::Namespace | Kind::Gateway(_) => Reach::Namespace(name.namespace),
             Kind::ServiceEntry if self.is_provider_namespace(&name.namespace) => Reach::Everything,
             _ if *name.namespace == *self.mesh.root_namespace => Reach::Everything,
             _ => Reach::Namespace(name.namespace),
@@ -152,6 +166,26 @@ impl Catalog {
     /// With `Some`, that product is taken to enforce every workload.
     pub fn with_verdicts(self, verdicts: Option<Verdicts>) -> Self {
         Self { verdicts, ..self }
+    }
+
+    /// These workloads have a proxy of ours, whatever their manifests say.
+    pub fn with_streams(self, workloads: impl IntoIterator<Item = Name>) -> Self {
+        Self { streams: Arc::new(workloads.into_iter().collect()), ..self }
+    }
+
+    pub(crate) fn has_stream(&self, workload: &Name) -> bool {
+        self.streams.contains(workload)
+    }
+
+    /// What the control plane of `revision` reads for the workloads of `namespace`. `None` if that is the same.
+    pub(crate) fn as_revision(&self, revision: &str, namespace: &str) -> Option<Self> {
+        let spaces = [namespace, &self.mesh.root_namespace].into_iter().filter_map(|name| self.namespace(name));
+        let resources =
+            spaces.flat_map(|space| space.security_objects().chain(space.of_other_revisions.values().cloned()));
+        let differs = |meta: &Meta| meta.is_seen_by(revision) != meta.is_seen_by(&self.revision);
+        let differing: Vec<Change> = resources.filter(|it| it.meta().is_some_and(differs)).map(Change::Put).collect();
+        let is_same = differing.is_empty() || self.revision.is_empty();
+        (!is_same).then(|| Self { revision: revision.into(), ..self.under_root(&[namespace]) }.with(differing))
     }
 
     pub fn stated_verdicts(&self) -> Option<Verdicts> {
@@ -215,13 +249,39 @@ impl Catalog {
         self.namespace(namespace).into_iter().flat_map(|space| space.service_entries.values())
     }
 
+    pub fn enrolment(&self, namespace: &str) -> Option<&Shared<Enrolment>> {
+        self.namespace(namespace)?.enrolment.get(namespace)
+    }
+
+    pub fn gateways(&self) -> impl Iterator<Item = &Shared<Gateway>> {
+        self.gateways.values()
+    }
+
+    /// The security resources that are left out, because they are labelled for another revision.
+    pub fn of_other_revisions(&self) -> impl Iterator<Item = &Object> {
+        self.namespaces.values().flat_map(|space| space.of_other_revisions.values())
+    }
+
+    /// All that was put in, whatever its revision.
+    pub fn objects(&self) -> impl Iterator<Item = Object> {
+        let namespaced = self.namespaces.values().flat_map(|space| {
+            (space.security_objects().chain(space.of_other_revisions.values().cloned()))
+                .chain(space.workloads.values().cloned().map(Object::Workload))
+                .chain(space.services.values().cloned().map(Object::Service))
+                .chain(space.service_entries.values().cloned().map(Object::ServiceEntry))
+                .chain(space.enrolment.values().cloned().map(Object::Namespace))
+        });
+        namespaced.chain(self.gateways().cloned().map(Object::Gateway))
+    }
+
     pub fn policy(&self, name: &Name) -> Option<&Shared<AuthorizationPolicy>> {
         self.namespace(&name.namespace)?.policies.get(&name.name)
     }
 
-    pub fn object(&self, Key { kind, name }: &Key) -> Option<Object> {
-        let (space, name) = (self.namespace(&name.namespace)?, &name.name);
-        match kind {
+    pub fn object(&self, key: &Key) -> Option<Object> {
+        let empty = Namespace::default();
+        let (space, name) = (self.namespace(&key.name.namespace).unwrap_or(&empty), &key.name.name);
+        match &key.kind {
             Kind::AuthorizationPolicy => space.policies.get(name).cloned().map(Object::AuthorizationPolicy),
             Kind::PeerAuthentication => space.peer_authentications.get(name).cloned().map(Object::PeerAuthentication),
             Kind::RequestAuthentication => {
@@ -230,6 +290,8 @@ impl Catalog {
             Kind::Workload(kind) => space.workloads.get(&(name.clone(), *kind)).cloned().map(Object::Workload),
             Kind::Service => space.services.get(name).cloned().map(Object::Service),
             Kind::ServiceEntry => space.service_entries.get(name).cloned().map(Object::ServiceEntry),
+            Kind::Namespace => space.enrolment.get(name).cloned().map(Object::Namespace),
+            Kind::Gateway(_) => self.gateways.get(key).cloned().map(Object::Gateway),
         }
     }
 
@@ -283,11 +345,14 @@ impl Catalog {
     /// providers name, without which their CUSTOM rules would seem to deny.
     pub fn within(&self, namespaces: &[&str]) -> Self {
         let own = namespaces.iter().filter_map(|name| self.namespaces.get_key_value(*name));
+        let gateways = self.gateways.iter().filter(|(key, _)| namespaces.contains(&&*key.name.namespace));
         let mut part = Self {
             revision: self.revision.clone(),
             verdicts: self.verdicts,
             mesh: self.mesh.clone(),
             namespaces: Arc::new(own.map(|(name, space)| (name.clone(), space.clone())).collect()),
+            gateways: Arc::new(gateways.map(|(key, gateway)| (key.clone(), gateway.clone())).collect()),
+            streams: self.streams.clone(),
             keys: self.keys.clone(),
             visible: Some(namespaces.iter().map(|name| (*name).to_owned()).collect()),
         };
@@ -338,8 +403,16 @@ impl Namespace {
         })
     }
 
+    fn security_objects(&self) -> impl Iterator<Item = Object> {
+        (self.policies.values().cloned().map(Object::AuthorizationPolicy))
+            .chain(self.peer_authentications.values().cloned().map(Object::PeerAuthentication))
+            .chain(self.request_authentications.values().cloned().map(Object::RequestAuthentication))
+    }
+
     fn is_empty(&self) -> bool {
         self.policies.is_empty()
+            && self.enrolment.is_empty()
+            && self.of_other_revisions.is_empty()
             && self.peer_authentications.is_empty()
             && self.request_authentications.is_empty()
             && self.services.is_empty()

@@ -15,12 +15,16 @@ mod catalog;
 mod code;
 mod diagnostic;
 mod document;
+mod enforcer;
 mod evaluate;
 mod excess;
+mod gateway;
 mod hardening;
 mod limits;
+mod marks;
 mod mesh;
 mod meta;
+mod namespace;
 mod object;
 mod pattern;
 mod profile;
@@ -47,15 +51,19 @@ pub use catalog::{Catalog, Change, MAX_KEY_SOURCES_PER_NAMESPACE, Reach};
 pub use code::Code;
 pub use diagnostic::{Diagnostic, Position, Severity, nearest};
 pub use document::{Node, parse_documents};
+pub use enforcer::{Enforcer, Gap, Unprotected};
 pub use evaluate::{
     Decision, Evaluation, HttpRequest, Matcher, Request, RuleRef, Stage, StageKind, StageOutcome, evaluate,
     is_joined_header, normalize_path,
 };
 pub use excess::Excess;
+pub use gateway::{Gateway, GatewayApi, GatewayListener};
 pub use hardening::{HostSpelling, PathPart, PortSet, Verdicts, has_hidden_dot_segment, path_spellings};
 pub use limits::MAX_COMPILED_BYTES;
+pub use marks::{Marks, Sidecar};
 pub use mesh::{MeshConfig, PathNormalization};
 pub use meta::{DRY_RUN, Labels, Meta, Name, NameError};
+pub use namespace::{Enrolment, Injection};
 pub use object::{Key, Kind, Object, Reading, read_document};
 pub use pattern::{Pattern, Template};
 pub use profile::{Profile, TokenRule, Transport};

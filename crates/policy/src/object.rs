@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use crate::{
-    Attachment, AuthorizationPolicy, Code, Diagnostic, Meta, Name, Node, PeerAuthentication, Position,
-    RequestAuthentication, Service, ServiceEntry, Shared, Workload, WorkloadKind, authentication, authorization,
+    Attachment, AuthorizationPolicy, Code, Diagnostic, Enrolment, Gateway, GatewayApi, Meta, Name, Node,
+    PeerAuthentication, Position, RequestAuthentication, Service, ServiceEntry, Shared, Workload, WorkloadKind,
+    attachment::GATEWAY_API,
+    authentication, authorization,
     diagnostic::Diagnostics,
     document::{
         Shape::{self, Any, Closed},
@@ -40,6 +42,15 @@ pub enum Kind {
     Workload(WorkloadKind),
     Service,
     ServiceEntry,
+    Namespace,
+    #[strum(to_string = "Gateway")]
+    Gateway(GatewayApi),
+}
+
+impl Kind {
+    pub fn is_security(self) -> bool {
+        SECURITY_KINDS.iter().any(|(_, security)| *security == self)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, derive_more::Display)]
@@ -57,6 +68,8 @@ pub enum Object {
     Workload(Shared<Workload>),
     Service(Shared<Service>),
     ServiceEntry(Shared<ServiceEntry>),
+    Namespace(Shared<Enrolment>),
+    Gateway(Shared<Gateway>),
 }
 
 impl Object {
@@ -68,6 +81,8 @@ impl Object {
             Self::Workload(workload) => (Kind::Workload(workload.kind), &workload.name),
             Self::Service(service) => (Kind::Service, &service.name),
             Self::ServiceEntry(entry) => (Kind::ServiceEntry, &entry.name),
+            Self::Namespace(namespace) => (Kind::Namespace, &namespace.name),
+            Self::Gateway(gateway) => (Kind::Gateway(gateway.api), &gateway.name),
         };
         Key { kind, name: name.clone() }
     }
@@ -78,7 +93,7 @@ impl Object {
             Self::AuthorizationPolicy(policy) => Some(&policy.attachment),
             Self::PeerAuthentication(policy) => Some(&policy.attachment),
             Self::RequestAuthentication(policy) => Some(&policy.attachment),
-            Self::Workload(_) | Self::Service(_) | Self::ServiceEntry(_) => None,
+            _ => None,
         }
     }
 
@@ -88,7 +103,7 @@ impl Object {
             Self::AuthorizationPolicy(policy) => Some(&policy.meta),
             Self::PeerAuthentication(policy) => Some(&policy.meta),
             Self::RequestAuthentication(policy) => Some(&policy.meta),
-            Self::Workload(_) | Self::Service(_) | Self::ServiceEntry(_) => None,
+            _ => None,
         }
     }
 }
@@ -118,9 +133,8 @@ fn read_into(document: &Node, file: &Option<Arc<str>>, reading: &mut Reading) {
         return reading.diagnostics.extend(report.0.into_iter().map(|found| found.in_file(file.clone())));
     };
     let key = Key { kind, name: Name::read(document.get("metadata")) };
-    let is_security = SECURITY_KINDS.iter().any(|(_, security)| *security == kind);
     if !key.name.is_legal() {
-        if !is_security {
+        if !kind.is_security() {
             // A Job with `generateName`, say. Nothing can refer to it.
             return;
         }
@@ -149,6 +163,8 @@ fn read_into(document: &Node, file: &Option<Arc<str>>, reading: &mut Reading) {
         Kind::RequestAuthentication => security_resource!(RequestAuthentication, REQUEST_AUTHENTICATION),
         Kind::Service => Object::Service(Shared::new(Service::read(document, &mut report))),
         Kind::ServiceEntry => Object::ServiceEntry(Shared::new(ServiceEntry::read(document))),
+        Kind::Namespace => Object::Namespace(Shared::new(Enrolment::read(document))),
+        Kind::Gateway(api) => Object::Gateway(Shared::new(Gateway::read(document, api))),
         Kind::Workload(WorkloadKind::Entry) => {
             Object::Workload(Shared::new(Workload::read_entry(document, &mut report)))
         }
@@ -185,6 +201,9 @@ fn classify(document: &Node, report: &mut Diagnostics) -> Option<Kind> {
         }
         ("v1", "Pod") => return Some(Kind::Workload(WorkloadKind::Pod)),
         ("v1", "Service") => return Some(Kind::Service),
+        ("v1", "Namespace") => return Some(Kind::Namespace),
+        (_, "Gateway") if group == "networking.istio.io" => return Some(Kind::Gateway(GatewayApi::Istio)),
+        (_, "Gateway") if group == GATEWAY_API => return Some(Kind::Gateway(GatewayApi::Kubernetes)),
         (_, "WorkloadEntry") if group == "networking.istio.io" => return Some(Kind::Workload(WorkloadKind::Entry)),
         (_, "ServiceEntry") if group == "networking.istio.io" => return Some(Kind::ServiceEntry),
         (_, "") if !api_version.is_empty() || document.entry("spec").is_some() => {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Action, AuthorizationPolicy, Authorizer, AuthorizerError, Catalog, Excess, JwtRule, Keys, Kind, MeshConfig, Meta,
-    MtlsMode, PeerAuthentication, Protocol, RequestAuthentication, ServicePort, Shared, Verdicts, Workload,
+    MtlsMode, PeerAuthentication, PortSet, Protocol, RequestAuthentication, ServicePort, Shared, Verdicts, Workload,
     catalog::Namespace,
 };
 
@@ -36,6 +36,10 @@ pub struct Profile {
     pub authorizer: Option<Result<Authorizer, AuthorizerError>>,
     pub trusted_hops: Option<u32>,
     pub verdicts: Verdicts,
+    /// The ports on which no proxy sees the requests. Empty in a profile that is served.
+    pub unguarded: PortSet,
+    /// Of one of Istio's gateways: the mode of each port that a Gateway describes, in place of PeerAuthentication's.
+    pub gateway: Option<BTreeMap<u16, MtlsMode>>,
     pub excess: Option<Box<Excess>>,
 }
 
@@ -60,6 +64,9 @@ impl Profile {
 
     /// `None` asks about a port that no PeerAuthentication names.
     pub fn mtls_mode(&self, port: Option<u16>) -> MtlsMode {
+        if let Some(modes) = &self.gateway {
+            return port.and_then(|port| modes.get(&port).copied()).unwrap_or(MtlsMode::Permissive);
+        }
         let mode_of = |policy: &Shared<PeerAuthentication>| match policy.fails_closed {
             true => Some(MtlsMode::Strict),
             false => port.and_then(|port| policy.port_modes.get(&port).copied()).or(policy.mode),
@@ -72,10 +79,10 @@ impl Profile {
         self.policies.iter().any(|policy| policy.action == Action::Allow && !policy.dry_run)
     }
 
-    /// The ports that a Service or a PeerAuthentication sets apart from all others.
+    /// The ports that a Service, a Gateway, a PeerAuthentication or the capture sets apart from all others.
     pub fn configured_ports(&self) -> BTreeSet<u16> {
         let with_mode = self.peer_authentications.iter().flat_map(|policy| policy.port_modes.keys());
-        self.ports.keys().chain(with_mode).copied().collect()
+        self.ports.keys().chain(with_mode).chain(&self.unguarded.listed).copied().collect()
     }
 
     /// The security resources that select the workload, even if it is past a limit.
@@ -134,6 +141,8 @@ impl Catalog {
             policies,
             request_authentications,
             verdicts: self.stated_verdicts().unwrap_or_default(),
+            unguarded: PortSet::default(),
+            gateway: None,
             excess: None,
         }
         .within_limits()

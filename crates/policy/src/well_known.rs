@@ -21,7 +21,17 @@ pub const TLS_MODE: &str = "security.istio.io/tlsMode";
 pub const MESH_TLS: &str = "istio";
 pub const NAMESPACE_INJECTION: &str = "istio-injection";
 pub const REVISION: &str = "istio.io/rev";
+pub const DEFAULT_REVISION: &str = "default";
+pub const DATAPLANE_MODE: &str = "istio.io/dataplane-mode";
 pub const GATEWAY_NAME: &str = "gateway.networking.k8s.io/gateway-name";
+
+/// The annotation that lists the warnings which a policy or a Pod accepts.
+pub const IGNORE: &str = "rbacd.io/ignore";
+pub const UNPROTECTED: &str = "unprotected";
+
+pub const PROXY_CONTAINER: &str = "istio-proxy";
+/// Starts the names of the volumes that rbacd injects.
+pub const VOLUME_PREFIX: &str = "rbacd-";
 
 pub const TOKEN_AUDIENCE: &str = "rbacd";
 /// Holds the trusted roots, in each namespace of the mesh.

@@ -5,14 +5,14 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 
 use crate::{
-    Code, Labels, Name, Node,
+    Code, Labels, Marks, Name, Node,
     diagnostic::Diagnostics,
     document::{
         Shape::{Map, Open, Text},
         conform, only_document,
     },
     proxy_config::{PROXY_CONFIG, trusted_proxies},
-    well_known::{EXCLUDE_INBOUND_PORTS, GATEWAY_NAME, MESH_TLS, SIDECAR_STATUS, TLS_MODE},
+    well_known::{EXCLUDE_INBOUND_PORTS, GATEWAY_NAME, MESH_TLS, TLS_MODE},
 };
 
 const TRUSTED_HOPS: &str = "rbacd.io/trusted-proxy-hops";
@@ -45,8 +45,7 @@ pub struct Workload {
     pub trusted_hops: Option<u32>,
     /// It has a proxy that callers may use mTLS with, whoever configures that.
     pub speaks_mtls: bool,
-    /// It bears the mark of an injection, so its proxy is expected to connect to rbacd.
-    pub has_our_sidecar: bool,
+    pub marks: Marks,
     /// Ports that the sidecar's capture leaves alone, so that they speak no mTLS.
     pub uncaptured_ports: Vec<u16>,
     /// It is in phase Running and not being deleted.
@@ -87,11 +86,16 @@ impl Workload {
             ports: Vec::new(),
             trusted_hops: None,
             speaks_mtls: false,
-            has_our_sidecar: false,
+            marks: Marks::default(),
             uncaptured_ports: Vec::new(),
             running: false,
             ready: false,
         }
+    }
+
+    /// It is a Pod of a cluster, so what it lacks now it will never get.
+    pub fn is_live(&self) -> bool {
+        self.kind == WorkloadKind::Pod && !self.uid.is_empty()
     }
 
     pub fn has_labels(&self, selector: &Labels) -> bool {
@@ -126,23 +130,22 @@ impl Workload {
         let mut addresses: Vec<IpAddr> =
             [status.get("podIP")].into_iter().chain(listed).filter_map(Node::parsed).collect();
         addresses.dedup();
-        let phase = status.get("phase").text();
+        let marks = Marks::read(pod);
         // A finished Pod's address may already belong to another, and a host's address is not the Pod's own.
-        if matches!(phase, Some("Succeeded" | "Failed")) || spec.get("hostNetwork").is_true() {
+        if marks.has_finished || marks.host_network {
             addresses.clear();
         }
-        let running = phase == Some("Running") && metadata.get("deletionTimestamp").is_null();
+        let running = status.get("phase").text() == Some("Running") && metadata.get("deletionTimestamp").is_null();
         let is_ready = |condition: &Node| {
             condition.get("type").text() == Some("Ready") && condition.get("status").text() == Some("True")
         };
-        let is_injected = metadata.get("annotations").entry(SIDECAR_STATUS).is_some();
         let account = [spec.get("serviceAccountName"), spec.get("serviceAccount")];
         Self {
             kind,
             addresses,
             ports: ports.collect(),
-            speaks_mtls: is_injected,
-            has_our_sidecar: is_injected,
+            speaks_mtls: marks.sidecar.is_some(),
+            marks,
             uncaptured_ports: read_excluded_ports(metadata.get("annotations"), report),
             running,
             ready: running && status.get("conditions").items().iter().any(is_ready),
@@ -162,6 +165,7 @@ impl Workload {
             created: document.get("metadata").get("creationTimestamp").parsed(),
             generation: document.get("metadata").get("generation").integer(),
             ready: true,
+            marks: Marks { accepts_gaps: Marks::read(document).accepts_gaps, ..Marks::default() },
             speaks_mtls: labels.get(TLS_MODE).is_some_and(|mode| mode == MESH_TLS),
             labels,
             addresses: spec.get("address").parsed().into_iter().collect(),

@@ -38,7 +38,7 @@ pub fn enforcers<'a>(
     }
     let mut served: BTreeSet<&Name> = all.iter().map(|enforcer| enforcer.name).collect();
     for name in workloads.filter(|name| pods == Pods::Live && served.insert(name)) {
-        let workload = find(name).filter(|workload| workload.has_our_sidecar && workload.running);
+        let workload = find(name).filter(|workload| workload.marks.sidecar.is_some() && workload.running);
         all.extend(workload.map(|_| Enforcer { name, workload, proxy: None }));
     }
     all
@@ -54,7 +54,7 @@ impl ProxyStatus {
     pub fn has_ended(&self, catalog: &Catalog, pods: Pods) -> bool {
         let workload = self.disconnected_at.and(self.workload.as_ref()).and_then(|name| catalog.workload(name));
         pods == Pods::Live
-            && workload.is_some_and(|it| it.kind == WorkloadKind::Pod && it.has_our_sidecar && !it.running)
+            && workload.is_some_and(|it| it.kind == WorkloadKind::Pod && it.marks.sidecar.is_some() && !it.running)
     }
 }
 

@@ -93,7 +93,7 @@ fn lint_object(world: &World<'_>, idle: &IdleRules, object: &Object) -> Vec<Diag
             selection::attachment(world, &policy.attachment, &mut out);
             limits::key_sources(world, policy, &mut out);
         }
-        Object::Workload(_) | Object::Service(_) | Object::ServiceEntry(_) => {}
+        _ => {}
     }
     out.found
 }

@@ -64,6 +64,7 @@ impl Fault {
     pub fn is_absence_of(&self, resource: &Resource) -> bool {
         match self {
             Self::NotServed => resource.is_optional(),
+            Self::Outdated => resource.is_advisory(),
             Self::Forbidden { verb: "list" } => resource.may_be_withheld(),
             _ => false,
         }

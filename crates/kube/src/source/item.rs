@@ -31,8 +31,9 @@ pub(super) struct Metadata {
 }
 
 impl Metadata {
+    /// A Namespace is filed under itself.
     pub fn name(&self) -> Name {
-        Name::new(&self.namespace, &self.name)
+        Name::new(if self.namespace.is_empty() { &self.name } else { &self.namespace }, &self.name)
     }
 
     pub fn version(&self) -> serde_json::Result<Version> {

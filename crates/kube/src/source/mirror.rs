@@ -47,9 +47,9 @@ impl Collection {
                 self.relist(list.items, list.version);
             }
             Delta::NotInstalled => {
-                let warning = self.resource.missing_warning();
-                log_new(self.not_installed.as_slice(), std::slice::from_ref(&warning));
-                self.not_installed = Some(warning);
+                let warning = (!self.resource.is_advisory()).then(|| self.resource.missing_warning());
+                log_new(self.not_installed.as_slice(), warning.as_slice());
+                self.not_installed = warning;
                 self.relist(Vec::new(), 0);
             }
             Delta::Event(event) => {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use rbacd_policy::{Code, Diagnostic, Kind, Name, WorkloadKind};
+use rbacd_policy::{Code, Diagnostic, GatewayApi, Kind, Name, WorkloadKind};
 
 use super::KubeOptions;
 
@@ -28,7 +28,8 @@ pub(super) struct Resource {
 impl Resource {
     pub fn all(options: &KubeOptions) -> Vec<Self> {
         let of = |kind, plural, group: &'static str| {
-            let is_required = group.is_empty() || kind == Kind::AuthorizationPolicy;
+            let is_required =
+                matches!(kind, Kind::AuthorizationPolicy | Kind::Workload(WorkloadKind::Pod) | Kind::Service);
             Self { content: Content::Objects(kind), plural, group, is_required }
         };
         let mut all = vec![
@@ -39,6 +40,9 @@ impl Resource {
             of(Kind::Service, "services", ""),
             of(Kind::Workload(WorkloadKind::Entry), "workloadentries", "networking.istio.io"),
             of(Kind::ServiceEntry, "serviceentries", "networking.istio.io"),
+            of(Kind::Namespace, "namespaces", ""),
+            of(Kind::Gateway(GatewayApi::Istio), "gateways", "networking.istio.io"),
+            of(Kind::Gateway(GatewayApi::Kubernetes), "gateways", "gateway.networking.k8s.io"),
         ];
         if options.mesh_config.is_none() {
             let named = options.mesh_config_map.clone();
@@ -54,9 +58,14 @@ impl Resource {
         !self.group.is_empty() && !self.is_required
     }
 
-    /// Few meshes need ServiceEntries, so rbacd's role may lack them.
+    /// Few meshes need ServiceEntries, so rbacd's role may lack them too.
     pub fn may_be_withheld(&self) -> bool {
-        self.content == Content::Objects(Kind::ServiceEntry)
+        self.content == Content::Objects(Kind::ServiceEntry) || self.is_advisory()
+    }
+
+    /// No proxy is served anything of it. It only makes answers more exact.
+    pub fn is_advisory(&self) -> bool {
+        matches!(self.content, Content::Objects(Kind::Namespace | Kind::Gateway(_)))
     }
 
     pub fn api_version(&self) -> String {
@@ -68,6 +77,10 @@ impl Resource {
         let mut pairs = url::form_urlencoded::Serializer::new(String::new());
         pairs.extend_pairs(query);
         let namespace = match &self.content {
+            Content::Objects(Kind::Namespace) => {
+                pairs.extend_pairs(namespace.map(|name| ("fieldSelector", format!("metadata.name={name}"))));
+                None
+            }
             Content::Objects(_) => namespace,
             Content::MeshConfig(name) => {
                 pairs.append_pair("fieldSelector", &format!("metadata.name={}", name.name));
@@ -81,8 +94,8 @@ impl Resource {
 
     pub fn security_kind(&self) -> Option<Kind> {
         match self.content {
-            Content::Objects(Kind::Workload(_) | Kind::Service | Kind::ServiceEntry) | Content::MeshConfig(_) => None,
-            Content::Objects(kind) => Some(kind),
+            Content::Objects(kind) if kind.is_security() => Some(kind),
+            _ => None,
         }
     }
 

@@ -141,6 +141,10 @@ const DENY: StageOutcome = StageOutcome::Refuse(Decision::Deny);
 
 impl<'a> Run<'a> {
     fn all_stages(&mut self) -> Result<(), Decision> {
+        if self.profile.unguarded.contains(self.request.port) {
+            let detail = "no proxy sees the request, so no policy is enforced".to_owned();
+            return self.record(StageKind::Connection, PASS, None, detail);
+        }
         self.connection()?;
         if self.transport == Transport::Http {
             self.http()?;

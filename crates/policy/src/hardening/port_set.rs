@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::{Attribute, Condition, Rule};
 
 /// The default is empty.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct PortSet {
     /// It holds the ports that are not listed.
     pub all_but: bool,
@@ -37,14 +37,14 @@ impl PortSet {
         }
     }
 
-    pub(super) fn intersect(&mut self, other: Self) {
+    pub fn intersect(&mut self, other: Self) {
         self.all_but = !self.all_but;
         self.add(Self { all_but: !other.all_but, ..other });
         self.all_but = !self.all_but;
     }
 
     /// Adds the ports on which `rule` can match through an operation that `counts`.
-    pub(super) fn add_reached_by(&mut self, rule: &Rule, counts: impl Fn(&[Condition]) -> bool) {
+    pub(crate) fn add_reached_by(&mut self, rule: &Rule, counts: impl Fn(&[Condition]) -> bool) {
         let mut reached = if rule.to.is_empty() && counts(&[]) { Self::all() } else { Self::default() };
         for operation in rule.to.iter().filter(|operation| counts(operation)) {
             reached.add(Self::admitted_by(operation));

@@ -1,6 +1,7 @@
 mod codes;
 mod coverage;
 mod documents;
+mod enforcers;
 mod fails_closed;
 mod hardening;
 mod matching;

@@ -84,6 +84,10 @@ pub(super) fn assemble<'a>(listing: &Listing, contents: impl IntoIterator<Item =
                     place.insert((&content.name, *position));
                     loaded.changes.push(Change::Put(object.clone()));
                 }
+                // Charts often share a Namespace. As with `kubectl apply`, the last one stands.
+                Entry::Occupied(_) if matches!(object, Object::Namespace(_) | Object::Gateway(_)) => {
+                    loaded.changes.push(Change::Put(object.clone()));
+                }
                 Entry::Occupied(place) => {
                     let (file, first) = place.get();
                     let line = first.map(|first| format!(":{}", first.line)).unwrap_or_default();

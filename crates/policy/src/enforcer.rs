@@ -1,0 +1,274 @@
+//! Who enforces the policies of a workload, and what then really decides its requests.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Action, Attachment, Catalog, GatewayListener, Injection, Meta, MtlsMode, PortSet, Profile, Protocol, Verdicts,
+    Workload, WorkloadKind,
+    marks::{has_gateway_labels, lists},
+    well_known::{DATAPLANE_MODE, DEFAULT_REVISION, IGNORE, INJECT, REVISION, UNPROTECTED},
+};
+
+/// The webhooks never inject there.
+const SYSTEM_NAMESPACES: [&str; 3] = ["kube-system", "kube-public", "kube-node-lease"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Enforcer {
+    /// A sidecar or standalone proxy of this control plane.
+    Rbacd,
+    /// Istio's sidecar or gateway, or any other revision's sidecar.
+    Istio,
+    Ztunnel,
+    None(Gap),
+}
+
+/// Why no proxy sees a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Gap {
+    OlderThanLabel,
+    OutsideMesh,
+    /// One of those two, where the Namespace is not known.
+    NotInjected,
+    OptedOut,
+    HostNetwork,
+    ExcludedPort,
+}
+
+impl Gap {
+    pub fn cause(self) -> &'static str {
+        match self {
+            Self::OlderThanLabel => "it has no sidecar, being older than the label that asks for one",
+            Self::OutsideMesh => "it has no sidecar, since its namespace is not labelled for injection",
+            Self::NotInjected => "it has no sidecar",
+            Self::OptedOut => "it or its namespace opts out of the sidecar",
+            Self::HostNetwork => "it is on the host's network, and so gets no sidecar",
+            Self::ExcludedPort => "the port is excluded from its sidecar's capture",
+        }
+    }
+
+    pub fn remedy(self) -> &'static str {
+        match self {
+            Self::OlderThanLabel => "restart it",
+            Self::OutsideMesh | Self::NotInjected => "label its namespace for injection, and restart it",
+            Self::OptedOut => "remove sidecar.istio.io/inject=false or istio-injection=disabled, and restart it",
+            Self::HostNetwork => "turn hostNetwork off, or guard the port with the node's firewall",
+            Self::ExcludedPort => "capture the port in its traffic.sidecar.istio.io annotations, and restart it",
+        }
+    }
+}
+
+/// A policy selects a workload, but nothing enforces it there.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Unprotected {
+    pub gap: Gap,
+    /// Empty if it is the whole workload, or all but a few of its ports.
+    pub ports: Vec<u16>,
+}
+
+impl Catalog {
+    pub fn enforcer(&self, workload: &Workload) -> Enforcer {
+        let marks = &workload.marks;
+        let is_ours = self.revision_of(workload).is_none_or(|it| self.revision().is_empty() || it == self.revision());
+        let sidecar = if is_ours { Enforcer::Rbacd } else { Enforcer::Istio };
+        match &marks.sidecar {
+            _ if self.has_stream(&workload.name) || workload.kind == WorkloadKind::Entry => return Enforcer::Rbacd,
+            Some(mark) if !mark.is_istio && !marks.host_network => return sidecar,
+            _ if self.is_istio_gateway(workload) => return Enforcer::Istio,
+            _ if marks.host_network => return Enforcer::None(Gap::HostNetwork),
+            Some(_) => return Enforcer::Istio,
+            None => {}
+        }
+        let enrolment = self.enrolment(&workload.name.namespace);
+        let is_ambient = match workload.labels.get(DATAPLANE_MODE) {
+            Some(mode) => mode == "ambient",
+            None => enrolment.is_some_and(|namespace| namespace.is_ambient),
+        };
+        match self.injection(workload) {
+            Injection::Asked(_) if !workload.is_live() => sidecar,
+            _ if is_ambient => Enforcer::Ztunnel,
+            Injection::Asked(_) => Enforcer::None(Gap::OlderThanLabel),
+            Injection::Refused => Enforcer::None(Gap::OptedOut),
+            Injection::Unstated if enrolment.is_some_and(|it| it.is_ambient) => Enforcer::None(Gap::OptedOut),
+            Injection::Unstated if enrolment.is_some_and(|it| it.is_live) => Enforcer::None(Gap::OutsideMesh),
+            Injection::Unstated if workload.is_live() => Enforcer::None(Gap::NotInjected),
+            Injection::Unstated => Enforcer::Rbacd,
+        }
+    }
+
+    pub fn enforcer_on(&self, workload: &Workload, port: u16) -> Enforcer {
+        match self.enforcer(workload) {
+            enforcer @ Enforcer::None(_) => enforcer,
+            enforcer if self.unguarded(workload, enforcer).contains(port) => Enforcer::None(Gap::ExcludedPort),
+            enforcer => enforcer,
+        }
+    }
+
+    /// That of its injection, or else of the labels that ask for one.
+    pub fn revision_of(&self, workload: &Workload) -> Option<String> {
+        match (&workload.marks.sidecar, self.injection(workload)) {
+            (Some(mark), _) => mark.revision.as_deref().map(str::to_owned),
+            (None, _) if self.is_istio_gateway(workload) => workload.labels.get(REVISION).cloned(),
+            (None, Injection::Asked(revision)) => Some(revision),
+            (None, _) => None,
+        }
+    }
+
+    /// As the webhooks' selectors have it: a refusal wins, and then the namespace's label.
+    fn injection(&self, workload: &Workload) -> Injection {
+        let of_namespace = self.enrolment(&workload.name.namespace).map(|namespace| namespace.injection.clone());
+        let opts_in = workload.labels.get(INJECT).is_some_and(|value| value == "true");
+        match (of_namespace.unwrap_or_default(), workload.labels.get(REVISION)) {
+            _ if workload.marks.opts_out => Injection::Refused,
+            (Injection::Unstated, Some(revision)) => Injection::Asked(revision.clone()),
+            (Injection::Unstated, None) if opts_in => Injection::Asked(DEFAULT_REVISION.to_owned()),
+            (stated, _) => stated,
+        }
+    }
+
+    /// A Gateway resource makes no gateway of a Pod that runs, since it could select one without a proxy.
+    pub fn is_istio_gateway(&self, workload: &Workload) -> bool {
+        let is_named = || self.gateways().any(|gateway| gateway.names_istio_gateways() && gateway.selects(workload));
+        workload.marks.is_gateway || has_gateway_labels(&workload.labels) || (!workload.is_live() && is_named())
+    }
+
+    fn verdicts_of(&self, enforcer: Enforcer) -> Verdicts {
+        self.stated_verdicts().unwrap_or(match enforcer {
+            Enforcer::Istio | Enforcer::Ztunnel => Verdicts::Istio,
+            Enforcer::Rbacd | Enforcer::None(_) => Verdicts::Rbacd,
+        })
+    }
+
+    fn unguarded(&self, workload: &Workload, enforcer: Enforcer) -> PortSet {
+        match enforcer {
+            Enforcer::None(_) => return PortSet::all(),
+            // Neither has a sidecar's capture.
+            Enforcer::Ztunnel => return PortSet::default(),
+            Enforcer::Istio if self.is_istio_gateway(workload) => return PortSet::default(),
+            Enforcer::Istio | Enforcer::Rbacd => {}
+        }
+        let mut ports = PortSet { all_but: false, listed: workload.uncaptured_ports.iter().copied().collect() };
+        if let (Some(included), Verdicts::Istio) = (&workload.marks.included_ports, self.verdicts_of(enforcer)) {
+            ports.add(PortSet { all_but: true, listed: included.iter().copied().collect() });
+        }
+        ports
+    }
+
+    /// What decides the requests to `workload`. `profile` is what a proxy of ours would be served for it.
+    pub fn effective_profile(&self, workload: &Workload) -> Profile {
+        let enforcer = self.enforcer(workload);
+        let revision = self.revision_of(workload).filter(|_| enforcer == Enforcer::Istio);
+        let mut profile = match revision.and_then(|revision| self.as_revision(&revision, &workload.name.namespace)) {
+            Some(catalog) => catalog.profile(workload),
+            None => self.profile(workload),
+        };
+        profile.verdicts = self.verdicts_of(enforcer);
+        profile.unguarded = self.unguarded(workload, enforcer);
+        if enforcer == Enforcer::Istio && self.is_istio_gateway(workload) {
+            self.make_gateway(&mut profile, workload);
+        }
+        profile
+    }
+
+    fn make_gateway(&self, profile: &mut Profile, workload: &Workload) {
+        let services = self.services_in(&workload.name.namespace).filter(|service| service.selects(workload));
+        let service_ports: Vec<_> = services.flat_map(|service| &service.ports).collect();
+        let mut listeners: BTreeMap<u16, GatewayListener> = BTreeMap::new();
+        for (number, listener) in self.gateways().filter(|it| it.selects(workload)).flat_map(|it| &it.listeners) {
+            let target = service_ports.iter().filter(|port| port.port == *number).find_map(|it| it.target_on(workload));
+            listener.add_to(&mut listeners, target.unwrap_or(*number));
+        }
+        // A Gateway that is kept elsewhere may end TLS on a port that the Service calls `https`.
+        for protocol in profile.ports.values_mut().filter(|protocol| **protocol == Protocol::Tcp) {
+            *protocol = Protocol::Sniffed;
+        }
+        profile.ports.extend(listeners.iter().map(|(port, listener)| (*port, listener.protocol)));
+        profile.gateway = Some(listeners.iter().map(|(port, listener)| (*port, listener.mode)).collect());
+        profile.peer_authentications.clear();
+        profile.trusted_hops.get_or_insert(self.mesh().gateway_trusted_hops);
+    }
+
+    /// The identity with which `caller` arrives. `target` is an effective profile.
+    pub fn principal_of(&self, caller: &Workload, target: &Profile, port: u16) -> Option<String> {
+        let offers_mtls = match self.enforcer(caller) {
+            Enforcer::Rbacd | Enforcer::Istio => true,
+            // It tunnels only to workloads that istiod configures.
+            Enforcer::Ztunnel => target.verdicts == Verdicts::Istio,
+            Enforcer::None(_) => false,
+        };
+        let is_accepted = !target.unguarded.contains(port) && target.mtls_mode(Some(port)) != MtlsMode::Disable;
+        (offers_mtls && is_accepted).then(|| caller.principal(&self.mesh().trust_domain))
+    }
+
+    /// For a security resource that selects `workload`. `None` also if the gap has been accepted.
+    pub fn unprotected(&self, workload: &Workload, meta: &Meta, attachment: &Attachment) -> Option<Unprotected> {
+        let is_accepted = meta.annotations.get(IGNORE).is_some_and(|codes| lists(codes, UNPROTECTED));
+        if is_accepted || workload.marks.accepts_gaps || workload.marks.has_finished {
+            return None;
+        }
+        let enforcer = self.enforcer(workload);
+        let mut ports = self.unguarded(workload, enforcer);
+        if ports.is_empty() {
+            return None;
+        }
+        ports.intersect(self.ports_guarded_by(meta));
+        let is_mesh_wide = *meta.name.namespace == *self.mesh().root_namespace
+            && attachment.selector.is_empty()
+            && attachment.targets.is_empty();
+        match enforcer {
+            _ if ports.is_empty() => None,
+            Enforcer::None(_) if is_mesh_wide && !self.is_in_mesh(&workload.name.namespace) => None,
+            Enforcer::None(gap) => Some(Unprotected { gap, ports: Vec::new() }),
+            _ if ports.all_but => Some(Unprotected { gap: Gap::ExcludedPort, ports: Vec::new() }),
+            _ => Some(Unprotected { gap: Gap::ExcludedPort, ports: ports.listed.into_iter().collect() }),
+        }
+    }
+
+    /// The same for any security resource that selects `workload` and can refuse a request.
+    pub fn unprotected_by_any(&self, workload: &Workload) -> Option<Unprotected> {
+        if self.unguarded(workload, self.enforcer(workload)).is_empty() {
+            return None;
+        }
+        let profile = self.effective_profile(workload);
+        let enforced = profile.policies.iter().filter(|it| !it.dry_run && it.action != Action::Audit);
+        (enforced.map(|it| (&it.meta, &it.attachment)))
+            .chain(profile.peer_authentications.iter().map(|it| (&it.meta, &it.attachment)))
+            .chain(profile.request_authentications.iter().map(|it| (&it.meta, &it.attachment)))
+            .filter_map(|(meta, attachment)| self.unprotected(workload, meta, attachment))
+            .reduce(|mut all, more| {
+                all.ports.extend(more.ports);
+                all.ports.sort_unstable();
+                all.ports.dedup();
+                all
+            })
+    }
+
+    /// The ports on which the resource that `meta` belongs to has a say.
+    fn ports_guarded_by(&self, meta: &Meta) -> PortSet {
+        let policy = self.policy(&meta.name).filter(|policy| policy.meta.digest == meta.digest);
+        if let Some(policy) = policy.filter(|policy| policy.action != Action::Allow) {
+            let mut ports = PortSet::default();
+            policy.rules.iter().for_each(|rule| ports.add_reached_by(rule, |_| true));
+            return ports;
+        }
+        let peer = self.namespace(&meta.name.namespace).and_then(|it| it.peer_authentications.get(&meta.name.name));
+        let Some(peer) = peer.filter(|peer| peer.meta.digest == meta.digest && !peer.fails_closed) else {
+            return PortSet::all();
+        };
+        let all_but = peer.mode == Some(MtlsMode::Strict);
+        let exceptions = peer.port_modes.iter().filter(|(_, mode)| (**mode == MtlsMode::Strict) != all_but);
+        PortSet { all_but, listed: exceptions.map(|(port, _)| *port).collect() }
+    }
+
+    /// Without a cluster's word, only the control plane's and Kubernetes' own namespaces are taken to be outside.
+    fn is_in_mesh(&self, namespace: &str) -> bool {
+        match self.enrolment(namespace) {
+            Some(known) if known.is_in_mesh() => true,
+            Some(known) if known.is_live || known.injection == Injection::Refused => false,
+            _ => namespace != self.mesh().root_namespace && !SYSTEM_NAMESPACES.contains(&namespace),
+        }
+    }
+}

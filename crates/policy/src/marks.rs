@@ -1,0 +1,86 @@
+//! What a Pod's annotations and containers show about its proxy.
+
+use serde::Deserialize;
+
+use crate::{
+    Labels, Node,
+    well_known::{IGNORE, INJECT, PROXY_CONTAINER, SIDECAR_STATUS, UNPROTECTED, VOLUME_PREFIX},
+};
+
+const INCLUDE_INBOUND_PORTS: &str = "traffic.sidecar.istio.io/includeInboundPorts";
+const INJECTION_TEMPLATES: &str = "inject.istio.io/templates";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Marks {
+    pub sidecar: Option<Sidecar>,
+    pub opts_out: bool,
+    pub host_network: bool,
+    /// It is built as one of Istio's gateways.
+    pub is_gateway: bool,
+    /// Its containers have ended for good.
+    pub has_finished: bool,
+    /// It accepts that no proxy guards it.
+    pub accepts_gaps: bool,
+    /// The only ports that Istio captures. rbacd's capture ignores this.
+    pub included_ports: Option<Box<[u16]>>,
+}
+
+/// The mark of an injection.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Sidecar {
+    pub is_istio: bool,
+    pub revision: Option<Box<str>>,
+}
+
+#[derive(Default, Deserialize)]
+struct Status {
+    revision: Option<Box<str>>,
+    volumes: Option<Vec<String>>,
+}
+
+impl Marks {
+    pub(crate) fn read(pod: &Node) -> Self {
+        let (labels, spec) = (pod.get("metadata").get("labels"), pod.get("spec"));
+        let annotations = pod.get("metadata").get("annotations");
+        let inject = labels.entry(INJECT).map_or(annotations.get(INJECT), |entry| &entry.value);
+        // Unquoted, the API would refuse it; but what its author meant is plain.
+        let opts_out = inject.text() == Some("false") || inject.to_json() == false;
+        let mut containers = spec.get("containers").items().iter().chain(spec.get("initContainers").items());
+        let proxy = containers.find(|container| container.get("name").text() == Some(PROXY_CONTAINER));
+        let is_router = |proxy: &Node| proxy.get("args").items().iter().any(|word| word.text() == Some("router"));
+        // Injection leaves a Pod that opts out as it is, with any mark that its author wrote.
+        let status = annotations.entry(SIDECAR_STATUS).filter(|_| !opts_out || proxy.is_some());
+        let included = annotations.get(INCLUDE_INBOUND_PORTS).text().filter(|list| list.trim() != "*");
+        Self {
+            sidecar: status.map(|entry| Sidecar::read(&entry.value.string())),
+            opts_out,
+            host_network: spec.get("hostNetwork").is_true(),
+            is_gateway: proxy.is_some_and(is_router)
+                || lists(&annotations.get(INJECTION_TEMPLATES).string(), "gateway"),
+            has_finished: matches!(pod.get("status").get("phase").text(), Some("Succeeded" | "Failed")),
+            accepts_gaps: lists(&annotations.get(IGNORE).string(), UNPROTECTED),
+            included_ports: included.map(|list| list.split(',').filter_map(|port| port.trim().parse().ok()).collect()),
+        }
+    }
+}
+
+impl Sidecar {
+    /// Both products use the same annotation, and may have the same revision. Their volumes differ.
+    fn read(annotation: &str) -> Self {
+        let Status { revision, volumes } = serde_json::from_str(annotation).unwrap_or_default();
+        let is_istio = volumes.is_some_and(|names| !names.iter().any(|name| name.starts_with(VOLUME_PREFIX)));
+        Self { is_istio, revision: revision.filter(|revision| !revision.is_empty()) }
+    }
+}
+
+/// The labels that Istio's charts and its controller put on a gateway's Pods.
+pub(crate) fn has_gateway_labels(labels: &Labels) -> bool {
+    labels.contains_key("gateway.istio.io/managed")
+        || labels.get("istio").is_some_and(|role| role.contains("gateway"))
+        || labels.get("operator.istio.io/component").is_some_and(|component| component.ends_with("Gateways"))
+}
+
+/// Whether an annotation's comma-separated list has `word`.
+pub(crate) fn lists(list: &str, word: &str) -> bool {
+    list.split(',').any(|listed| listed.trim() == word)
+}
