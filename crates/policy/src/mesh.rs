@@ -83,7 +83,8 @@ impl Default for MeshConfig {
 }
 
 impl MeshConfig {
-    /// Reads a MeshConfig, bare or inside its ConfigMap, Helm values or an IstioOperator. `None` if it has an error.
+    /// Reads a MeshConfig, bare or in its ConfigMap, Helm values, an IstioOperator or a rendered installation.
+    /// `None` if it has an error.
     pub fn parse(text: &str, file: Option<Arc<str>>) -> (Option<Self>, Vec<Diagnostic>) {
         let mut report = Diagnostics::default();
         let (config, clean) = report.clean(|report| Self::read(&wrapper::unwrap(text, report)?, report));

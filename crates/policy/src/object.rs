@@ -1,6 +1,6 @@
 //! Any document to the object that it describes.
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use crate::{
     Attachment, AuthorizationPolicy, Code, Diagnostic, Enrolment, Gateway, GatewayApi, Meta, Name, Node,
@@ -12,6 +12,7 @@ use crate::{
         Shape::{self, Any, Closed},
         conform,
     },
+    headless,
     meta::METADATA,
     nearest,
 };
@@ -117,21 +118,50 @@ pub struct Reading {
 
 /// Reads a resource or a list of them. Kinds that are none of rbacd's business give nothing.
 pub fn read_document(document: &Node, file: Option<Arc<str>>) -> Reading {
+    read_document_in(document, file, None)
+}
+
+/// `read_document`, with a namespace other than `default` for the resources that name none.
+pub fn read_document_in(document: &Node, file: Option<Arc<str>>, namespace: Option<&str>) -> Reading {
     let mut reading = Reading::default();
-    read_into(document, &file, &mut reading);
+    // A file that was cut off within its first key leaves bare text.
+    if document.text().is_some() {
+        reading.diagnostics.push(stray_fragment().at(document.position).in_file(file.clone()));
+    }
+    document.resources().into_iter().for_each(|resource| read_into(resource, &file, namespace, &mut reading));
     reading
 }
 
-fn read_into(document: &Node, file: &Option<Arc<str>>, reading: &mut Reading) {
-    let is_list = document.get("kind").text().is_some_and(|kind| kind.ends_with("List"));
-    let members = if is_list { document.get("items").items() } else { document.items() };
-    if is_list || !members.is_empty() {
-        return members.iter().for_each(|member| read_into(member, file, reading));
+/// Whether reading this resource would give an object or a fault.
+pub fn is_of_use(resource: &Node) -> bool {
+    let mut report = Diagnostics::default();
+    classify(resource, &mut report).is_some() || !report.0.is_empty()
+}
+
+pub fn is_security_resource(resource: &Node) -> bool {
+    classify(resource, &mut Diagnostics::default()).is_some_and(Kind::is_security)
+}
+
+fn in_namespace<'a>(resource: &'a Node, namespace: Option<&str>) -> Cow<'a, Node> {
+    let written = resource.get("metadata").get("namespace");
+    match namespace {
+        Some(namespace) if written.is_null() || written.text() == Some("") => {
+            let mut placed = resource.clone();
+            if let Some(metadata) = placed.get_mut("metadata") {
+                metadata.set_text("namespace", namespace);
+            }
+            Cow::Owned(placed)
+        }
+        _ => Cow::Borrowed(resource),
     }
+}
+
+fn read_into(document: &Node, file: &Option<Arc<str>>, namespace: Option<&str>, reading: &mut Reading) {
     let mut report = Diagnostics::default();
     let Some(kind) = classify(document, &mut report) else {
         return reading.diagnostics.extend(report.0.into_iter().map(|found| found.in_file(file.clone())));
     };
+    let document = &*in_namespace(document, namespace.filter(|_| kind != Kind::Namespace));
     let key = Key { kind, name: Name::read(document.get("metadata")) };
     if !key.name.is_legal() {
         if !kind.is_security() {
@@ -206,7 +236,7 @@ fn classify(document: &Node, report: &mut Diagnostics) -> Option<Kind> {
         (_, "Gateway") if group == GATEWAY_API => return Some(Kind::Gateway(GatewayApi::Kubernetes)),
         (_, "WorkloadEntry") if group == "networking.istio.io" => return Some(Kind::Workload(WorkloadKind::Entry)),
         (_, "ServiceEntry") if group == "networking.istio.io" => return Some(Kind::ServiceEntry),
-        (_, "") if !api_version.is_empty() || document.entry("spec").is_some() => {
+        (_, "") if is_istio_group || names_security_kind(document) || headless::is_resource(document) => {
             let remedy = "add it, such as `kind: AuthorizationPolicy`";
             report.error(document.position, Code::MissingKind, "this document has no `kind`", remedy);
         }
@@ -222,17 +252,21 @@ fn classify(document: &Node, report: &mut Diagnostics) -> Option<Kind> {
             };
             report.error(document.position_of("kind"), Code::UnknownKind, format!("unknown kind {kind:?}"), remedy);
         }
-        ("", "") if is_stray_fragment(document) => {
-            let remedy = "start it with `apiVersion` and `kind`, or remove the `---` above it";
-            report.error(document.position, Code::MissingKind, "this document is not a Kubernetes resource", remedy);
-        }
+        (_, "") if headless::is_policy_fragment(document) => report.0.push(stray_fragment().at(document.position)),
+        (_, "") => {}
         _ if pod_template(document).is_some() => return Some(Kind::Workload(WorkloadKind::Template)),
         _ => {}
     }
     None
 }
 
-/// Bare text, as a cut-off file leaves, or the body of a policy without its head.
-fn is_stray_fragment(document: &Node) -> bool {
-    document.text().is_some() || ["metadata", "rules", "action"].iter().any(|key| document.entry(key).is_some())
+/// Under a misspelt key, such as `Kind`.
+fn names_security_kind(document: &Node) -> bool {
+    let entry = document.entries().iter().find(|entry| nearest(&entry.key, ["kind"]).is_some());
+    entry.is_some_and(|entry| SECURITY_KINDS.iter().any(|(name, _)| entry.value.text() == Some(name)))
+}
+
+fn stray_fragment() -> Diagnostic {
+    let remedy = "start it with `apiVersion` and `kind`, or remove the `---` above it";
+    Diagnostic::error(Code::MissingKind, "this document is not a Kubernetes resource", remedy)
 }

@@ -1,4 +1,7 @@
-use std::{collections::BTreeMap, str::FromStr};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    str::FromStr,
+};
 
 use crate::Position;
 
@@ -55,6 +58,26 @@ impl Node {
         }
     }
 
+    /// The resources of a `List`, or the members of a bare list.
+    pub fn members(&self) -> &[Node] {
+        let is_list = self.get("kind").text().is_some_and(|kind| kind.ends_with("List"));
+        if is_list { self.get("items").items() } else { self.items() }
+    }
+
+    /// This document, or what it lists at any depth.
+    pub fn resources(&self) -> Vec<&Node> {
+        match self.members() {
+            [] => vec![self],
+            members => members.iter().flat_map(Node::resources).collect(),
+        }
+    }
+
+    /// Every string in and below this node, apart from keys.
+    pub fn texts(&self) -> Vec<&str> {
+        let children = self.items().iter().chain(self.entries().iter().map(|entry| &entry.value));
+        self.text().into_iter().chain(children.flat_map(Node::texts)).collect()
+    }
+
     pub fn is_null(&self) -> bool {
         self.content == Content::Null
     }
@@ -79,6 +102,44 @@ impl Node {
 
     pub(crate) fn entry(&self, key: &str) -> Option<&Entry> {
         self.entries().iter().find(|entry| entry.key == key)
+    }
+
+    pub(crate) fn get_mut(&mut self, key: &str) -> Option<&mut Node> {
+        let Content::Map(entries) = &mut self.content else { return None };
+        entries.iter_mut().find(|entry| entry.key == key).map(|entry| &mut entry.value)
+    }
+
+    /// Does nothing unless this is a mapping.
+    pub(crate) fn set_text(&mut self, key: &str, text: &str) {
+        let Content::Map(entries) = &mut self.content else { return };
+        let (content, position) = (Content::Text(text.to_owned()), self.position);
+        entries.retain(|entry| entry.key != key);
+        entries.push(Entry { key: key.to_owned(), position, value: Node { content, position } });
+    }
+
+    pub(crate) fn is_mapping(&self) -> bool {
+        matches!(self.content, Content::Map(_))
+    }
+
+    /// Each entry whose key was written before, as the earlier one and itself.
+    pub(crate) fn repeats(&self) -> impl Iterator<Item = (&Entry, &Entry)> {
+        let mut seen = HashMap::new();
+        self.entries().iter().filter_map(move |entry| Some((seen.insert(&entry.key, entry)?, entry)))
+    }
+
+    /// As kubectl and Helm do.
+    pub(crate) fn keep_last_of_repeats(&mut self) {
+        match &mut self.content {
+            Content::List(items) => items.iter_mut().for_each(Node::keep_last_of_repeats),
+            Content::Map(entries) => {
+                let mut seen = HashSet::new();
+                entries.reverse();
+                entries.retain(|entry| seen.insert(entry.key.clone()));
+                entries.reverse();
+                entries.iter_mut().for_each(|entry| entry.value.keep_last_of_repeats());
+            }
+            _ => {}
+        }
     }
 
     /// Where `key` is written, or else this node.

@@ -3,7 +3,7 @@
 use std::{fmt, panic, thread};
 
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
-use serde_saphyr::{Error, Location, Spanned, UserMessageFormatter, budget::BudgetBreach};
+use serde_saphyr::{DuplicateKeyPolicy, Error, Location, Spanned, UserMessageFormatter, budget::BudgetBreach};
 
 use super::{Content, Entry, Node};
 use crate::{Code, Diagnostic, Position, diagnostic::Diagnostics};
@@ -16,11 +16,37 @@ const MAX_ALIASED: usize = 250_000;
 /// The parser recurses, and at `MAX_DEPTH` can need more than the stack of the caller's thread.
 const STACK_BYTES: usize = 16 << 20;
 
+pub(crate) enum Refusal {
+    PastLimit(Box<Diagnostic>),
+    Malformed(Box<Diagnostic>),
+}
+
+impl Refusal {
+    fn into_fault(self) -> Box<Diagnostic> {
+        let (Self::PastLimit(fault) | Self::Malformed(fault)) = self;
+        fault
+    }
+}
+
 /// Every non-empty document in `text`. The error has a position but no file.
 pub fn parse_documents(text: &str) -> Result<Vec<Node>, Box<Diagnostic>> {
-    thread::scope(|scope| match thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, || parse(text)) {
+    parse_strictly(text).map_err(Refusal::into_fault)
+}
+
+pub(crate) fn parse_strictly(text: &str) -> Result<Vec<Node>, Refusal> {
+    parse_on_large_stack(text, DuplicateKeyPolicy::Error)
+}
+
+/// A mapping has an entry for each time that a key is written.
+pub(crate) fn parse_with_repeats(text: &str) -> Result<Vec<Node>, Box<Diagnostic>> {
+    parse_on_large_stack(text, DuplicateKeyPolicy::PassThrough).map_err(Refusal::into_fault)
+}
+
+fn parse_on_large_stack(text: &str, repeats: DuplicateKeyPolicy) -> Result<Vec<Node>, Refusal> {
+    let work = move || parse(text, repeats);
+    thread::scope(|scope| match thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work) {
         Ok(parser) => parser.join().unwrap_or_else(|cause| panic::resume_unwind(cause)),
-        Err(_) => parse(text),
+        Err(_) => work(),
     })
 }
 
@@ -34,7 +60,7 @@ pub(crate) fn only_document(text: &str, report: &mut Diagnostics) -> Option<Node
     documents.pop()
 }
 
-fn parse(text: &str) -> Result<Vec<Node>, Box<Diagnostic>> {
+fn parse(text: &str, repeats: DuplicateKeyPolicy) -> Result<Vec<Node>, Refusal> {
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! {
             max_documents: MAX_DOCUMENTS,
@@ -44,20 +70,21 @@ fn parse(text: &str) -> Result<Vec<Node>, Box<Diagnostic>> {
             enforce_alias_anchor_ratio: false,
         },
         alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: MAX_ALIASED },
+        duplicate_keys: repeats,
         with_snippet: false,
     };
     match serde_saphyr::from_multiple_with_options::<Node>(text, options) {
         Ok(documents) => Ok(documents.into_iter().filter(|document| !document.is_null()).collect()),
-        Err(error) => Err(Box::new(syntax_error(&error, text))),
+        Err(error) => Err(match breached_limit(&error) {
+            Some(fault) => Refusal::PastLimit(Box::new(fault.at(error.location().and_then(position)))),
+            None => Refusal::Malformed(Box::new(syntax_error(&error, text))),
+        }),
     }
 }
 
 fn syntax_error(error: &Error, text: &str) -> Diagnostic {
     let message = error.render_with_formatter(&UserMessageFormatter);
     let at = error.location().and_then(position);
-    if let Some(fault) = breached_limit(error) {
-        return fault.at(at);
-    }
     // The parser names the value before a tab, which is on an earlier line.
     let tab = at.filter(|_| message.contains("found a tab")).and_then(|at| {
         let mut lines = text.lines().zip(1..).skip(at.line as usize - 1);
@@ -67,7 +94,10 @@ fn syntax_error(error: &Error, text: &str) -> Diagnostic {
         let fault = Diagnostic::error(Code::Syntax, "this line is indented with a tab", "indent with spaces");
         return fault.at(Some(Position { line, column: 1 }));
     }
-    let remedy = "indent with spaces, write each key once, and quote values that start with *, & or {";
+    let remedy = match text.lines().any(|line| line.trim_start().starts_with("{{") || line.contains("{{ ")) {
+        true => "if this is a template, give rbacd what it renders to",
+        false => "indent with spaces, write each key once, and quote values that start with *, & or {",
+    };
     Diagnostic::error(Code::Syntax, message, remedy).at(at)
 }
 

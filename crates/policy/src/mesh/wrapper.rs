@@ -4,7 +4,7 @@
 
 use serde_json::json;
 
-use crate::{Code, Node, diagnostic::Diagnostics, document::only_document};
+use crate::{Code, Node, diagnostic::Diagnostics, document::only_document, parse_manifests};
 
 pub(super) const DEFAULT_ROOT_NAMESPACE: &str = "istio-system";
 /// Where rbacd does not read them, these show that it is looking in the wrong place.
@@ -19,23 +19,71 @@ const TELLING_KEYS: [&str; 7] = [
 ];
 
 pub(super) fn unwrap(text: &str, report: &mut Diagnostics) -> Option<Node> {
-    let (document, is_clean) = report.clean(|report| only_document(text, report));
-    let Some(document) = document else {
-        if is_clean {
-            let remedy = "restore it, or write `{}` for the defaults";
-            report.error(None, Code::NotMeshConfig, "the mesh configuration is empty", remedy);
-        }
+    let documents = parse_manifests(text).map_err(|fault| report.0.push(*fault)).ok()?;
+    let resources: Vec<&Node> = documents.iter().flat_map(Node::resources).collect();
+    // An installation may be left with one document, if the others were passed over.
+    let is_installation = resources.iter().any(|resource| is_mesh_config_map(resource))
+        || (resources.len() > 1 && resources.iter().all(|resource| resource.entry("kind").is_some()));
+    let document = if is_installation { pick(&resources, report)? } else { read_alone(text, report)? };
+    unwrap_document(document, report)
+}
+
+fn is_mesh_config_map(resource: &Node) -> bool {
+    resource.get("kind").text() == Some("ConfigMap") && resource.get("data").entry("mesh").is_some()
+}
+
+/// istiod reads the ConfigMap, so an IstioOperator beside one is only a record of how that was made.
+fn pick(resources: &[&Node], report: &mut Diagnostics) -> Option<Node> {
+    let name = |resource: &Node| resource.get("metadata").get("name").string();
+    let is_istiods = |resource: &Node| name(resource) == "istio" || name(resource).starts_with("istio-");
+    let is_recipe = |resource: &Node| matches!(resource.get("kind").text(), Some("IstioOperator" | "MeshConfig"));
+    let all =
+        |test: &dyn Fn(&Node) -> bool| -> Vec<&Node> { resources.iter().copied().filter(|it| test(it)).collect() };
+    let choices = [all(&|it| is_mesh_config_map(it) && is_istiods(it)), all(&is_recipe), all(&is_mesh_config_map)];
+    let Some((first, others)) = choices.iter().find_map(|found| found.split_first()) else {
+        let message = "none of these resources is a mesh configuration";
+        let remedy = "render istiod's chart too, which holds the ConfigMap `istio`";
+        report.error(None, Code::NotMeshConfig, message, remedy);
         return None;
     };
+    let is_copy =
+        |other: &Node| is_mesh_config_map(other) && other.get("data").to_json() == first.get("data").to_json();
+    if let Some(other) = others.iter().find(|other| !is_copy(other)) {
+        let message = format!("{:?} and {:?} are both mesh configurations", name(first), name(other));
+        report.error(other.position, Code::NotMeshConfig, message, "give only that of the revision in question");
+        return None;
+    }
+    Some((*first).clone())
+}
+
+fn read_alone(text: &str, report: &mut Diagnostics) -> Option<Node> {
+    let (document, is_clean) = report.clean(|report| only_document(text, report));
+    if document.is_none() && is_clean {
+        let remedy = "restore it, or write `{}` for the defaults";
+        report.error(None, Code::NotMeshConfig, "the mesh configuration is empty", remedy);
+    }
+    document
+}
+
+/// Positions within the text of `data.mesh` are none of the file's, so all that it holds is placed at that key.
+fn from_config_map(config_map: &Node, report: &mut Diagnostics) -> Option<Node> {
+    let (data, mut inner) = (config_map.get("data"), Diagnostics::default());
+    let position = data.position_of("mesh");
+    let document = read_alone(&data.get("mesh").string(), &mut inner);
+    report.0.extend(inner.0.into_iter().map(|found| found.at(position)));
+    let mut document = document?;
+    document.place_at(position);
+    unwrap_document(document, report)
+}
+
+fn unwrap_document(document: Node, report: &mut Diagnostics) -> Option<Node> {
     let config = match document.get("kind").text() {
         None if document.entry("meshConfig").or(document.entry("global")).is_some() => {
             from_helm_values(&document, report)
         }
         None | Some("MeshConfig") => document,
         Some("IstioOperator") => from_operator(&document, report),
-        Some("ConfigMap") if document.get("data").entry("mesh").is_some() => {
-            return unwrap(&document.get("data").get("mesh").string(), report);
-        }
+        Some(_) if is_mesh_config_map(&document) => return from_config_map(&document, report),
         Some(kind) => {
             let remedy = "give a MeshConfig, or the ConfigMap that has one under data.mesh";
             let message = format!("this {kind} is no mesh configuration");
