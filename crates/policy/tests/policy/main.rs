@@ -4,6 +4,7 @@ mod documents;
 mod enforcers;
 mod fails_closed;
 mod hardening;
+mod manifests;
 mod matching;
 mod paths;
 mod providers;
