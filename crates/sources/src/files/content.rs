@@ -6,45 +6,154 @@ use std::{
 };
 
 use rbacd_policy::{
-    Change, Code, Diagnostic, Key, Kind, MeshConfig, Node, Object, Position, WorkloadKind, parse_documents,
-    read_document,
+    Change, Code, Diagnostic, Key, Kind, MeshConfig, Node, Object, Position, WorkloadKind, is_of_use,
+    is_security_resource, parse_manifests, read_document_in,
 };
 
-use super::listing::{ListedFile, Listing, Role};
+use super::{
+    chart::{chart_around, unrendered_chart},
+    listing::{ListedFile, Listing, Recipe, Role},
+    rendered::{self, Written, rendered_text},
+    text::read_text,
+};
 use crate::Loaded;
+
+/// Each under the name that diagnostics use.
+type Texts = Vec<(Arc<str>, String)>;
+
+#[derive(Clone, Debug)]
+pub(super) struct Place {
+    file: Arc<str>,
+    position: Option<Position>,
+}
+
+impl Place {
+    fn of(&self, found: Diagnostic) -> Diagnostic {
+        found.in_file(Some(self.file.clone())).at(self.position)
+    }
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Content {
-    pub name: Arc<str>,
-    pub objects: Vec<(Object, Option<Position>)>,
+    name: Arc<str>,
+    pub objects: Vec<(Object, Place)>,
     pub mesh: Option<MeshConfig>,
     diagnostics: Vec<Diagnostic>,
     /// Where a manifest holds Istio's mesh configuration, which counts only when it is named as such.
-    embedded_meshes: Vec<Option<Position>>,
+    embedded_meshes: Vec<Place>,
+    /// It is a manifest without a document.
+    is_blank: bool,
+    is_rendered: bool,
+    /// There was no text to parse, which may pass by itself.
+    pub is_unread: bool,
 }
 
 impl Content {
-    pub fn parse(file: &ListedFile, text: &Result<String, Box<Diagnostic>>) -> Self {
-        let mut content = Self { name: file.name.clone(), ..Self::default() };
-        let name = || Some(file.name.clone());
-        match (text, file.role) {
-            (Err(fault), _) => content.diagnostics.push((**fault).clone()),
-            (Ok(text), Role::MeshConfig) => (content.mesh, content.diagnostics) = MeshConfig::parse(text, name()),
-            (Ok(text), Role::Manifest) => match parse_documents(text) {
-                Ok(documents) => documents.iter().for_each(|document| content.add(document)),
-                Err(fault) => content.diagnostics.push(fault.in_file(name())),
-            },
-        }
-        content
+    /// `namespace` is that of the manifests that name none.
+    pub fn read(file: &ListedFile, namespace: Option<&str>) -> (Self, Texts) {
+        let mut content = Self { name: file.name.clone(), is_rendered: file.recipe.is_some(), ..Self::default() };
+        let read = match (&file.recipe, file.role) {
+            (_, Role::Part) => Ok(Texts::new()),
+            (Some(recipe), _) => content.read_rendered(file, recipe, namespace),
+            (None, Role::Unlisted) => Ok(content.read_unlisted(file).unwrap_or_default()),
+            (None, _) => content.read_plain(file, namespace),
+        };
+        let texts = read.unwrap_or_else(|fault| {
+            content.is_unread = true;
+            content.diagnostics.push(*fault);
+            Texts::new()
+        });
+        (content, texts)
     }
 
-    fn add(&mut self, document: &Node) {
-        let reading = read_document(document, Some(self.name.clone()));
-        self.objects.extend(reading.objects);
-        self.diagnostics.extend(reading.diagnostics);
-        let members = [document].into_iter().chain(document.get("items").items()).chain(document.items());
-        self.embedded_meshes.extend(members.filter(|member| holds_mesh_config(member)).map(Node::position));
+    fn read_plain(&mut self, file: &ListedFile, namespace: Option<&str>) -> Result<Texts, Box<Diagnostic>> {
+        let text = read_text(&file.path)?;
+        if file.role == Role::MeshConfig {
+            (self.mesh, self.diagnostics) = MeshConfig::parse(&text, Some(file.name.clone()));
+        } else if let Some(chart) = chart_around(&file.path).filter(|_| text.contains("{{")) {
+            self.diagnostics.push(unrendered_chart(chart));
+        } else {
+            match parse_manifests(&text) {
+                Ok(documents) => {
+                    documents.iter().for_each(|document| self.add(document, &file.name, namespace));
+                    self.is_blank = documents.is_empty() && text.lines().all(holds_nothing);
+                }
+                Err(fault) => self.diagnostics.push(fault.in_file(Some(file.name.clone()))),
+            }
+        }
+        if file.real.is_none() {
+            self.refuse_if_blank();
+        }
+        Ok(vec![(file.name.clone(), text)])
     }
+
+    fn read_rendered(
+        &mut self,
+        file: &ListedFile,
+        recipe: &Recipe,
+        namespace: Option<&str>,
+    ) -> Result<Texts, Box<Diagnostic>> {
+        let text = rendered_text(file, recipe)?;
+        // The lines of the output are in no file.
+        let unplaced = |found: Diagnostic| found.in_file(Some(file.name.clone())).at(None);
+        if file.role == Role::MeshConfig {
+            let (mesh, found) = MeshConfig::parse(&text, None);
+            (self.mesh, self.diagnostics) = (mesh, found.into_iter().map(unplaced).collect());
+            return Ok(Texts::new());
+        }
+        let documents = parse_manifests(&text).map_err(|fault| unplaced(*fault))?;
+        let is_wanted = |resource: &Node| is_of_use(resource) || holds_mesh_config(resource);
+        let texts = rendered::texts(recipe);
+        let written = Written::of(&texts, is_wanted);
+        for resource in documents.iter().flat_map(Node::resources).filter(|resource| is_wanted(resource)) {
+            let mut resource = resource.clone();
+            let source = written.place(&mut resource);
+            self.add(&resource, source.as_ref().unwrap_or(&file.name), namespace);
+        }
+        Ok(texts)
+    }
+
+    /// Its text is kept, because tables of tests lie in such files.
+    fn read_unlisted(&mut self, file: &ListedFile) -> Option<Texts> {
+        let text = read_text(&file.path).ok()?;
+        match parse_manifests(&text) {
+            Ok(documents) => {
+                if let Some(policy) = documents.iter().flat_map(Node::resources).find(|it| is_security_resource(it)) {
+                    let message = "the kustomization does not name this file, so its policies are not read";
+                    let remedy = "add it to `resources`, or leave it out with --exclude";
+                    let warning = Diagnostic::warning(Code::UnlistedFile, message, remedy);
+                    self.diagnostics.push(warning.in_file(Some(file.name.clone())).at(policy.position()));
+                }
+            }
+            // The reader of tables leaves this to us.
+            Err(fault) if text.contains("PolicyTest") => self.diagnostics.push(fault.in_file(Some(file.name.clone()))),
+            Err(_) => {}
+        }
+        Some(vec![(file.name.clone(), text)])
+    }
+
+    /// A command that failed leaves this in a pipe or a file.
+    pub fn refuse_if_blank(&mut self) {
+        if self.is_blank {
+            let remedy = "check the command that should have written it";
+            let fault = Diagnostic::error(Code::EmptyInput, "this input is empty", remedy);
+            self.diagnostics.push(fault.in_file(Some(self.name.clone())));
+        }
+    }
+
+    fn add(&mut self, document: &Node, file: &Arc<str>, namespace: Option<&str>) {
+        let place = |position| Place { file: file.clone(), position };
+        let reading = read_document_in(document, Some(file.clone()), namespace);
+        self.objects.extend(reading.objects.into_iter().map(|(object, position)| (object, place(position))));
+        self.diagnostics.extend(reading.diagnostics);
+        let meshes = document.resources().into_iter().filter(|resource| holds_mesh_config(resource));
+        self.embedded_meshes.extend(meshes.map(|mesh| place(mesh.position())));
+    }
+}
+
+fn holds_nothing(line: &str) -> bool {
+    let line = line.trim_start_matches("---").trim();
+    line.is_empty() || line.starts_with('#')
 }
 
 fn holds_mesh_config(document: &Node) -> bool {
@@ -70,34 +179,42 @@ pub(super) fn assemble<'a>(listing: &Listing, contents: impl IntoIterator<Item =
     let has_mesh_config = listing.files.iter().any(|file| file.role == Role::MeshConfig);
     let mut places = HashMap::new();
     for content in contents {
-        let locate = |found: Diagnostic, position| found.in_file(Some(content.name.clone())).at(position);
         loaded.diagnostics.extend(content.diagnostics.iter().cloned());
         loaded.changes.extend(content.mesh.clone().map(Change::Mesh));
-        for position in content.embedded_meshes.iter().filter(|_| !has_mesh_config) {
+        for place in content.embedded_meshes.iter().filter(|_| !has_mesh_config) {
             let message = "this mesh configuration is not used, so the defaults apply";
             let warning = Diagnostic::warning(Code::UnusedMeshConfig, message, "pass it with --mesh-config");
-            loaded.diagnostics.push(locate(warning, *position));
+            loaded.diagnostics.push(place.of(warning));
         }
-        for (object, position) in &content.objects {
+        for (object, place) in &content.objects {
+            if content.is_rendered && place.file != content.name {
+                loaded.rendered_by.insert(place.file.clone(), content.name.clone());
+            }
             match places.entry(identity(object.key())) {
-                Entry::Vacant(place) => {
-                    place.insert((&content.name, *position));
+                Entry::Vacant(known) => {
+                    known.insert(place);
                     loaded.changes.push(Change::Put(object.clone()));
                 }
                 // Charts often share a Namespace. As with `kubectl apply`, the last one stands.
                 Entry::Occupied(_) if matches!(object, Object::Namespace(_) | Object::Gateway(_)) => {
                     loaded.changes.push(Change::Put(object.clone()));
                 }
-                Entry::Occupied(place) => {
-                    let (file, first) = place.get();
-                    let line = first.map(|first| format!(":{}", first.line)).unwrap_or_default();
-                    let message = format!("{} is already defined at {file}{line}", place.key().name);
+                Entry::Occupied(known) => {
+                    let Place { file, position } = known.get();
+                    let line = position.map(|first| format!(":{}", first.line)).unwrap_or_default();
+                    let message = format!("{} is already defined at {file}{line}", known.key().name);
                     let fault = Diagnostic::error(Code::DuplicateObject, message, "rename or remove one of the two");
-                    loaded.diagnostics.push(locate(fault.about(object.key()), *position));
+                    loaded.diagnostics.push(place.of(fault.about(object.key())));
                 }
             }
         }
     }
+    // A kustomization that cannot be read seems to name no file.
+    if loaded.is_unusable() {
+        loaded.diagnostics.retain(|found| found.code != Code::UnlistedFile);
+    }
+    // Each template of a chart gives the same fault.
+    loaded.diagnostics.dedup_by(|one, other| one.code == Code::Unrendered && one == other);
     loaded
 }
 

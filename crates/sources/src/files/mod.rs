@@ -1,23 +1,32 @@
 //! Manifests in files and folders.
 //!
 //! ```text
-//! notifier ─ watch ─ publisher ─ sink
-//!              └ survey ─ listing
+//! notifier ─ watch ─ publisher ─ content ─ rendered ─ render
+//!              └ survey ─ listing ─ tree ─ walk
 //! ```
 
+mod chart;
 mod content;
+mod exclude;
+mod kustomization;
 mod listing;
 mod notifier;
 mod publisher;
+mod render;
+mod rendered;
 mod survey;
 #[cfg(test)]
 mod tests;
 mod text;
+mod tree;
+mod walk;
 mod watch;
 
 use std::path::{Path, PathBuf};
 
-pub use text::read_text;
+pub use exclude::Exclude;
+pub use listing::Files;
+pub use text::{STDIN_NAME, read_text};
 pub use watch::FileWatch;
 
 use self::{
@@ -26,15 +35,25 @@ use self::{
 };
 use crate::Loaded;
 
-/// Reads files, folders and `-` once. Every fault is a diagnostic.
-pub fn read_files(paths: &[PathBuf], mesh_config: Option<&Path>) -> Loaded {
-    let listing = Listing::of(paths, mesh_config);
-    let mut texts = Vec::new();
-    let mut contents = Vec::new();
-    for file in &listing.files {
-        let text = read_text(&file.path);
-        contents.push(Content::parse(file, &text));
-        texts.extend(text.map(|text| (file.name.clone(), text)));
+impl Files {
+    /// Reads them once. Every fault is a diagnostic.
+    pub fn read(&self) -> Loaded {
+        let listing = Listing::of(self);
+        let mut texts = Vec::new();
+        let mut contents = Vec::new();
+        for file in &listing.files {
+            let (mut content, read) = Content::read(file, self.namespace.as_deref());
+            if self.paths.contains(&file.path) && file.real.is_some() {
+                content.refuse_if_blank();
+            }
+            contents.push(content);
+            texts.extend(read);
+        }
+        Loaded { texts: texts.into_iter().collect(), ..assemble(&listing, &contents) }
     }
-    Loaded { texts: texts.into_iter().collect(), ..assemble(&listing, &contents) }
+}
+
+/// `Files::read` with the default namespace, and nothing left out.
+pub fn read_files(paths: &[PathBuf], mesh_config: Option<&Path>) -> Loaded {
+    Files { paths: paths.to_vec(), mesh_config: mesh_config.map(Path::to_owned), ..Files::default() }.read()
 }

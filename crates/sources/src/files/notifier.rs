@@ -14,9 +14,10 @@ use notify::{
 use parking_lot::Mutex;
 
 use super::{
-    listing::{Listing, has_manifest_extension, is_hidden},
+    listing::Listing,
     survey::Stamp,
     text::is_stdin,
+    walk::{has_manifest_extension, is_hidden},
 };
 
 pub(super) struct Notifier {
@@ -56,6 +57,7 @@ impl Notifier {
         // The watcher's calls wait for its handler, so the lock must not be held across them.
         let mut activity = self.activity.lock();
         (activity.entries, activity.folders) = (entries, listing.folders.clone());
+        activity.excluded.clone_from(&listing.excluded);
         let lost = take(&mut activity.lost_folders);
         let is_outdated = |folder: &PathBuf, inode: &mut _| lost.contains(folder) || wanted.get(folder) != Some(inode);
         let outdated: HashMap<_, _> = self.watched.extract_if(is_outdated).collect();
@@ -113,6 +115,7 @@ struct Activity {
     folders: HashSet<PathBuf>,
     /// The files and links that are read, whatever their name.
     entries: HashSet<PathBuf>,
+    excluded: HashSet<PathBuf>,
     watched: HashSet<PathBuf>,
     /// Watched folders that were deleted or moved. A new one may get the same inode.
     lost_folders: HashSet<PathBuf>,
@@ -186,7 +189,7 @@ impl Activity {
     /// Other files, such as a log or an editor's swap file, may stay open and busy for ever.
     fn matters(&self, path: &Path) -> bool {
         let is_manifest = if is_hidden(path) { is_rsync_staging(path) } else { has_manifest_extension(path) };
-        self.entries.contains(path) || (is_manifest && self.is_searched(path))
+        self.entries.contains(path) || (is_manifest && self.is_searched(path) && !self.excluded.contains(path))
     }
 }
 

@@ -5,58 +5,81 @@ use std::{
     mem::take,
     path::PathBuf,
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use rbacd_policy::{Change, Diagnostic};
 
 use super::{
     content::{Content, assemble},
-    listing::Role,
+    listing::{ListedFile, Role},
     survey::{Stamp, Survey},
-    text::read_text,
 };
 use crate::Sink;
+
+/// A remote base may come back without a change to any file.
+const RENDER_RETRY: Duration = Duration::from_secs(30);
 
 struct Known {
     real: Option<PathBuf>,
     /// `None` has the file read again.
     stamp: Option<Stamp>,
     content: Arc<Content>,
+    read_at: Instant,
+}
+
+impl Known {
+    fn is_current(&self, file: &ListedFile, stamp: Option<Stamp>, is_same_render: bool) -> bool {
+        let is_unchanged = stamp.is_some() && self.stamp == stamp;
+        if file.recipe.is_none() {
+            return is_unchanged && !self.content.is_unread;
+        }
+        is_unchanged && is_same_render && (!self.content.is_unread || self.read_at.elapsed() < RENDER_RETRY)
+    }
 }
 
 pub(super) struct Publisher {
     sink: Sink,
+    namespace: Option<String>,
     known: HashMap<(Role, PathBuf), Known>,
+    /// The files in and around kustomizations, as they were last rendered. `None` has them rendered again.
+    ingredients: Option<Vec<(PathBuf, Option<Stamp>)>>,
     /// What the sink has. `None` before the first load.
     published: Option<Vec<Arc<Content>>>,
 }
 
 impl Publisher {
-    pub fn new(sink: Sink) -> Self {
-        Self { sink, known: HashMap::new(), published: None }
+    pub fn new(sink: Sink, namespace: Option<String>) -> Self {
+        Self { sink, namespace, known: HashMap::new(), ingredients: None, published: None }
     }
 
     /// On some file systems, times are too coarse to tell two writes apart.
     pub fn invalidate(&mut self, changed: &HashSet<PathBuf>) {
         let is_changed = |known: &&mut Known| known.real.as_ref().is_some_and(|real| changed.contains(real));
         self.known.values_mut().filter(is_changed).for_each(|known| known.stamp = None);
+        self.ingredients.take_if(|files| files.iter().any(|(real, _)| changed.contains(real)));
     }
 
     /// The content of each file of `survey`.
     pub fn read(&mut self, survey: &Survey) -> Vec<Arc<Content>> {
         let mut earlier = take(&mut self.known);
         let mut contents = Vec::new();
-        for (file, stamp) in survey.listing.files.iter().zip(&survey.stamps) {
+        let files = survey.listing.files.iter().zip(&survey.stamps);
+        let ingredients = files.clone().filter(|(file, _)| matches!(file.role, Role::Part | Role::Unlisted));
+        let ingredients = Some(ingredients.filter_map(|(file, stamp)| Some((file.real.clone()?, *stamp))).collect());
+        let is_same_render = self.ingredients == ingredients;
+        self.ingredients = ingredients;
+        for (file, stamp) in files {
             let key = (file.role, file.path.clone());
             let known = match earlier.remove(&key) {
                 // A pipe can be read only once.
                 Some(known) if file.real.is_none() && known.real.is_none() => known,
-                Some(known) if stamp.is_some() && known.stamp == *stamp => Known { real: file.real.clone(), ..known },
+                Some(known) if known.is_current(file, *stamp, is_same_render) => {
+                    Known { real: file.real.clone(), ..known }
+                }
                 _ => {
-                    let text = read_text(&file.path);
-                    // A failure to read may pass by itself.
-                    let stamp = stamp.filter(|_| text.is_ok());
-                    Known { real: file.real.clone(), stamp, content: Arc::new(Content::parse(file, &text)) }
+                    let content = Arc::new(Content::read(file, self.namespace.as_deref()).0);
+                    Known { real: file.real.clone(), stamp: *stamp, content, read_at: Instant::now() }
                 }
             };
             contents.push(known.content.clone());
@@ -81,15 +104,16 @@ impl Publisher {
 
 fn difference(before: &[Arc<Content>], after: &[Arc<Content>]) -> Vec<Change> {
     let (old, new) = (only_in(before, after), only_in(after, before));
-    let keys = |contents: &[&Content]| -> Vec<_> {
-        contents.iter().flat_map(|content| &content.objects).map(|(object, _)| object.key()).collect()
-    };
-    let present: HashSet<_> = keys(&new).into_iter().collect();
-    let mut changes: Vec<_> = keys(&old).into_iter().filter(|key| !present.contains(key)).map(Change::Remove).collect();
-    for content in new {
-        changes.extend(content.mesh.clone().map(Change::Mesh));
-        changes.extend(content.objects.iter().map(|(object, _)| Change::Put(object.clone())));
-    }
+    let touched: HashSet<_> =
+        old.iter().chain(&new).flat_map(|content| &content.objects).map(|(object, _)| object.key()).collect();
+    // An unchanged file may state the same Namespace or Gateway, and the last one stands.
+    let objects = after.iter().flat_map(|content| &content.objects).map(|(object, _)| object);
+    let put: Vec<_> = objects.filter(|object| touched.contains(&object.key())).collect();
+    let present: HashSet<_> = put.iter().map(|object| object.key()).collect();
+    let removed = old.iter().flat_map(|content| &content.objects).map(|(object, _)| object.key());
+    let mut changes: Vec<_> = removed.filter(|key| !present.contains(key)).map(Change::Remove).collect();
+    changes.extend(new.iter().filter_map(|content| content.mesh.clone()).map(Change::Mesh));
+    changes.extend(put.into_iter().cloned().map(Change::Put));
     changes
 }
 

@@ -10,7 +10,7 @@ use std::{
 
 use jiff::Timestamp;
 
-use super::listing::Listing;
+use super::listing::{Files, Listing};
 
 /// A lock older than this is that of a git that has died, or that waits for a commit message.
 const GIT_PATIENCE: Duration = Duration::from_mins(1);
@@ -53,8 +53,8 @@ pub(super) struct Survey {
 }
 
 impl Survey {
-    pub fn of(paths: &[PathBuf], mesh_config: Option<&Path>) -> Self {
-        let listing = Listing::of(paths, mesh_config);
+    pub fn of(files: &Files) -> Self {
+        let listing = Listing::of(files);
         let stamps = listing.files.iter().map(|file| Stamp::of(file.real.as_ref()?)).collect();
         Self { listing, stamps }
     }

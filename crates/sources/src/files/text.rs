@@ -1,6 +1,7 @@
 //! A file's bytes as text.
 
 use std::{
+    borrow::Cow,
     fs::File,
     io::{self, Read},
     path::Path,
@@ -9,7 +10,9 @@ use std::{
 
 use rbacd_policy::{Code, Diagnostic};
 
-const MAX_FILE_MIB: u64 = 64;
+pub(super) const MAX_FILE_MIB: u64 = 64;
+/// How diagnostics name standard input.
+pub const STDIN_NAME: &str = "<stdin>";
 
 /// Reads UTF-8, or UTF-16 with a byte order mark, up to the size limit. `-` is standard input.
 pub fn read_text(path: &Path) -> Result<String, Box<Diagnostic>> {
@@ -23,13 +26,13 @@ pub fn read_text(path: &Path) -> Result<String, Box<Diagnostic>> {
     let refuse = |fault: Diagnostic| Err(Box::new(fault.in_file(Some(name_of(path)))));
     if read.map_err(|error| unreadable(path, &error))? as u64 > limit {
         let message = format!("the file is larger than {MAX_FILE_MIB} MiB");
-        return refuse(Diagnostic::error(Code::FileTooLarge, message, "split it into several files"));
+        return refuse(Diagnostic::error(Code::FileTooLarge, message, "split it into several files, or --exclude it"));
     }
     let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if malformed {
         let message = format!("the file is not valid {}", encoding.name());
         let line = text.lines().zip(1..).find(|(line, _)| line.contains(char::REPLACEMENT_CHARACTER));
-        let fault = Diagnostic::error(Code::Encoding, message, "save it as UTF-8");
+        let fault = Diagnostic::error(Code::Encoding, message, "save it as UTF-8, or --exclude it");
         return refuse(Diagnostic { line: line.map(|(_, number)| number), ..fault });
     }
     Ok(text.into_owned())
@@ -42,10 +45,17 @@ pub(super) fn is_stdin(path: &Path) -> bool {
 /// How diagnostics name a path. A file's name may hold control characters, which a terminal must not obey.
 pub(super) fn name_of(path: &Path) -> Arc<str> {
     if is_stdin(path) {
-        return "<stdin>".into();
+        return STDIN_NAME.into();
     }
     let shown = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
     path.to_string_lossy().chars().map(shown).collect::<String>().into()
+}
+
+/// A path for a command that the user may paste into a shell. `./` keeps it from being taken for a flag.
+pub(super) fn as_argument(path: &Path) -> String {
+    let is_anchored = path.is_absolute() || path.starts_with(".") || path.starts_with("..");
+    let name = name_of(&if is_anchored { path.to_owned() } else { Path::new(".").join(path) });
+    shlex::try_quote(&name).map_or_else(|_| name.to_string(), Cow::into_owned)
 }
 
 pub(super) fn unreadable(path: &Path, error: &io::Error) -> Diagnostic {

@@ -17,7 +17,7 @@ use rbacd_policy::{Code, Diagnostic};
 use tokio::{sync::oneshot, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{notifier::Notifier, publisher::Publisher, survey::Survey, text::name_of};
+use super::{listing::Files, notifier::Notifier, publisher::Publisher, survey::Survey, text::name_of};
 use crate::{CatchUpError, Sink, Source, SourceHealth, SourceKind, SourceState, health::log_new};
 
 pub(super) const QUIET_TIME: Duration = Duration::from_millis(400);
@@ -43,22 +43,16 @@ pub struct FileWatch {
 
 impl FileWatch {
     /// Fails if the first read has errors. Otherwise the sink has had the complete load when this returns.
-    pub fn start(
-        paths: Vec<PathBuf>,
-        mesh_config: Option<PathBuf>,
-        sink: Sink,
-        stop: CancellationToken,
-    ) -> Result<Self, Vec<Diagnostic>> {
+    pub fn start(files: Files, sink: Sink, stop: CancellationToken) -> Result<Self, Vec<Diagnostic>> {
         let health = Arc::new(Mutex::new(SourceHealth::loading(SourceKind::Files)));
         let ((wake, woken), (requests, requested)) = (mpsc::sync_channel(1), mpsc::channel());
-        let survey = Survey::of(&paths, mesh_config.as_deref());
+        let survey = Survey::of(&files);
         let now = Instant::now();
         let mut watcher = Watcher {
-            paths,
-            mesh_config,
             notifier: Notifier::new(wake.clone()),
             woken,
-            publisher: Publisher::new(sink),
+            publisher: Publisher::new(sink, files.namespace.clone()),
+            files,
             health: health.clone(),
             last_change: now.checked_sub(survey.age().min(QUIET_TIME)).unwrap_or(now),
             burst_start: Some(now),
@@ -105,8 +99,7 @@ enum Step {
 }
 
 struct Watcher {
-    paths: Vec<PathBuf>,
-    mesh_config: Option<PathBuf>,
+    files: Files,
     notifier: Notifier,
     woken: mpsc::Receiver<()>,
     publisher: Publisher,
@@ -185,8 +178,8 @@ impl Watcher {
 
     /// Tells whether anything has changed since the last look.
     fn look(&mut self) -> bool {
-        let survey = Survey::of(&self.paths, self.mesh_config.as_deref());
-        self.notifier.watch(self.paths.iter().chain(&self.mesh_config), &survey.listing);
+        let survey = Survey::of(&self.files);
+        self.notifier.watch(self.files.paths.iter().chain(&self.files.mesh_config), &survey.listing);
         let changed = self.notifier.take_changed();
         if changed.is_empty() && survey == self.survey {
             return false;

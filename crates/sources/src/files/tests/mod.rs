@@ -3,3 +3,4 @@ mod bursts;
 mod once;
 #[cfg(target_os = "linux")]
 mod reload;
+mod trees;

@@ -12,7 +12,7 @@ use rbacd_testkit::{Folder, eventually};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
-    FileWatch, Source, SourceState,
+    FileWatch, Files, Source, SourceState,
     recorder::{Recorder, health_becomes, policy},
 };
 
@@ -24,9 +24,13 @@ pub(super) struct Watched {
 
 impl Watched {
     pub fn start(paths: &[&Path], mesh_config: Option<PathBuf>) -> Self {
-        let (seen, stop) = (Recorder::default(), CancellationToken::new());
         let paths = paths.iter().map(|path| path.to_path_buf()).collect();
-        let source = FileWatch::start(paths, mesh_config, seen.sink(), stop.clone()).unwrap();
+        Self::of(Files { paths, mesh_config, ..Files::default() })
+    }
+
+    pub fn of(files: Files) -> Self {
+        let (seen, stop) = (Recorder::default(), CancellationToken::new());
+        let source = FileWatch::start(files, seen.sink(), stop.clone()).unwrap();
         Self { source, seen, stop: stop.drop_guard() }
     }
 
@@ -55,7 +59,8 @@ async fn the_first_load_is_one_call_and_an_invalid_one_is_none() {
 
     folder.write("c.yaml", "{");
     let seen = Recorder::default();
-    let refused = FileWatch::start(vec![folder.path().into()], None, seen.sink(), CancellationToken::new());
+    let files = Files { paths: vec![folder.path().into()], ..Files::default() };
+    let refused = FileWatch::start(files, seen.sink(), CancellationToken::new());
     assert_eq!(refused.err().unwrap()[0].code.as_str(), "syntax");
     assert!(seen.states().is_empty());
 }
@@ -286,4 +291,30 @@ async fn a_pipe_is_read_once() {
     let watched = Watched::start(&[format!("/dev/fd/{}", reader.as_raw_fd()).as_ref(), folder.path()], None);
     folder.write("a.yaml", policy("a", 1));
     assert_eq!(watched.settled_history().await, ["piped=1", "a=1 piped=1"]);
+}
+
+#[tokio::test]
+async fn an_excluded_file_delays_nothing() {
+    let folder = Folder::new();
+    folder.write("a.yaml", policy("a", 1));
+    let exclude = vec!["state.json".parse().unwrap()];
+    let watched = Watched::of(Files { paths: vec![folder.path().into()], exclude, ..Files::default() });
+    folder.write("state.json", "{");
+    watched.settled_history().await;
+    let mut state = File::options().append(true).open(folder.path().join("state.json")).unwrap();
+    state.write_all(b"[").unwrap();
+    folder.write("a.yaml", policy("a", 2));
+    assert_eq!(watched.settled_history().await, ["a=1", "a=2"]);
+}
+
+#[tokio::test]
+async fn a_namespace_that_another_file_still_declares_stays() {
+    let (folder, namespace) = (Folder::new(), "{apiVersion: v1, kind: Namespace, metadata: {name: shop}}");
+    folder.write("one.yaml", namespace);
+    folder.write("two.yaml", namespace.replace("shop", "shop, labels: {istio-injection: enabled}"));
+    let watched = Watched::start(&[folder.path()], None);
+    assert!(watched.seen.catalog().enrolment("shop").unwrap().is_in_mesh());
+    folder.remove("two.yaml");
+    watched.settled_history().await;
+    assert!(!watched.seen.catalog().enrolment("shop").unwrap().is_in_mesh());
 }
