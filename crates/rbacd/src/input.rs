@@ -6,19 +6,46 @@ use anyhow::Result;
 use clap::ArgGroup;
 use rbacd_kube::{Cluster, KubeOptions, read_cluster};
 use rbacd_policy::Name;
-use rbacd_sources::{Loaded, read_files};
+use rbacd_sources::{Exclude, Files, Loaded};
+
+use crate::diagnostics::{self, Reported};
+
+/// The flags of every command that reads manifests.
+#[derive(clap::Args, Clone, Debug)]
+pub struct ManifestFlags {
+    /// The namespace of manifests that name none [default: default; with --kube, the context's]
+    #[arg(short, long, value_name = "NS", value_parser = namespace)]
+    pub namespace: Option<String>,
+    /// Leave a name or path out of folders, such as charts or 'ci/**/*.json'; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    exclude: Vec<Exclude>,
+}
+
+fn namespace(text: &str) -> Result<String, &'static str> {
+    let is_legal = format!("{text}/any").parse::<Name>().is_ok();
+    is_legal.then(|| text.to_owned()).ok_or("use at most 63 lower-case letters, digits and hyphens")
+}
+
+impl ManifestFlags {
+    pub fn files(&self, paths: &[PathBuf], mesh_config: Option<&PathBuf>) -> Files {
+        let Self { namespace, exclude } = self.clone();
+        Files { paths: paths.to_vec(), mesh_config: mesh_config.cloned(), namespace, exclude }
+    }
+}
 
 /// A command with a further source of its own adds that flag to the group `source`.
 #[derive(clap::Args, Clone, Debug)]
 #[command(group = ArgGroup::new("source").required(true))]
 pub struct Input {
-    /// A file, a folder (read recursively) or `-` for standard input; may be repeated
+    /// A file, a folder (read recursively, or rendered if it has a kustomization) or `-` for standard input; may be repeated
     #[arg(short = 'f', long = "file", value_name = "PATH", group = "source")]
     pub files: Vec<PathBuf>,
+    #[command(flatten)]
+    pub manifests: ManifestFlags,
     /// Read the cluster of the usual kubeconfig, or of the Pod's own account
     #[arg(long, group = "source")]
     pub kube: bool,
-    /// Istio's MeshConfig: bare, or in its ConfigMap, Helm values or an IstioOperator
+    /// Istio's MeshConfig: bare, or in its ConfigMap, Helm values, an IstioOperator or a rendered installation
     #[arg(long, value_name = "FILE")]
     pub mesh_config: Option<PathBuf>,
     /// With --kube and without --mesh-config, the ConfigMap that holds the MeshConfig [default: istio-system/istio, if it exists]
@@ -31,11 +58,28 @@ pub struct Input {
 
 impl Input {
     /// Faults in what was read are diagnostics of the result. A cluster that cannot be read is an error.
-    pub async fn load(&self) -> Result<Loaded> {
-        if !self.kube {
-            return Ok(read_files(&self.files, self.mesh_config.as_deref()));
+    pub async fn read(&self) -> Result<Loaded> {
+        if self.kube {
+            return Ok(read_cluster(&Cluster::infer().await?, &self.kube_options()).await?);
         }
-        Ok(read_cluster(&Cluster::infer().await?, &self.kube_options()).await?)
+        let mut loaded = self.files().read();
+        let first = self.files.first().filter(|path| path.is_file() || path.is_dir());
+        loaded.refuse_if_empty(first.map(|path| path.to_string_lossy().into()));
+        Ok(loaded)
+    }
+
+    /// `read`, for a command that answers a question. It ends on input that is empty or unrendered.
+    pub async fn load(&self) -> Result<Loaded> {
+        let loaded = self.read().await?;
+        if loaded.is_unusable() {
+            diagnostics::report(&loaded);
+            return Err(Reported.into());
+        }
+        Ok(loaded)
+    }
+
+    pub fn files(&self) -> Files {
+        self.manifests.files(&self.files, self.mesh_config.as_ref())
     }
 
     pub fn kube_options(&self) -> KubeOptions {

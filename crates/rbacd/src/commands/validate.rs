@@ -35,14 +35,14 @@ enum Format {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let loaded = args.input.load().await?;
+    let loaded = args.input.read().await?;
     let catalog = args.verdicts.apply(loaded.catalog(&args.input.revision));
     let found = &rbacd_analysis::validate(&catalog, &loaded.changes, &loaded.diagnostics);
     let errors = found.iter().filter(|diagnostic| diagnostic.is_error()).count();
     let warnings = found.len() - errors;
     match args.output {
         Format::Json => output::print_json(&json!({"diagnostics": found}))?,
-        Format::Sarif => output::print_json(&sarif::report(found))?,
+        Format::Sarif => output::print_json(&sarif::report(found, &loaded))?,
         Format::Text => output::print(format_args!(
             "{}{}, {} in {}\n",
             diagnostics::render(found, &loaded, output::has_color(&io::stdout())),

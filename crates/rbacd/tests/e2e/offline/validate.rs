@@ -39,7 +39,8 @@ async fn the_examples_draw_only_the_warnings_that_they_teach() {
     let mut found = Vec::new();
     for example in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples")).unwrap() {
         let folder = example.unwrap().path();
-        if folder.is_dir() {
+        // That one holds only a configuration for Envoy.
+        if folder.is_dir() && !folder.ends_with("own-listeners") {
             let report = rbacd().run(&["validate", "-o", "json", "-f", folder.to_str().unwrap()]).await.json();
             found.extend(report["diagnostics"].as_array().unwrap().iter().map(|it| json!([it["object"], it["code"]])));
         }
