@@ -67,6 +67,11 @@ impl Cluster {
         Ok(Self { client: config.try_into().map_err(|error| Error::Kubeconfig(root_cause(&error)))? })
     }
 
+    /// That of the kubeconfig's context, where kubectl puts a manifest that names none.
+    pub fn default_namespace(&self) -> &str {
+        self.client.default_namespace()
+    }
+
     pub(crate) fn all<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
         Api::all(self.client.clone())
     }

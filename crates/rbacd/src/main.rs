@@ -123,6 +123,7 @@ fn block_on(command: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode>
 fn main() -> ExitCode {
     Cli::parse().command.run().unwrap_or_else(|error| match error.downcast::<clap::Error>() {
         Ok(usage) => usage.exit(),
+        Err(error) if error.is::<diagnostics::Reported>() => ExitCode::FAILURE,
         Err(error) => {
             output::note(format_args!("error: {}\n", output::escape(&format!("{error:#}"))));
             ExitCode::FAILURE

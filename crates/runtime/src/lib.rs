@@ -155,9 +155,7 @@ type Started = (Arc<dyn Source>, Option<Arc<Statuses>>);
 
 fn start_source(input: &Input, sink: Sink, stop: CancellationToken) -> Result<Started, Vec<Diagnostic>> {
     match input {
-        Input::Files { paths, mesh_config, .. } => {
-            Ok((Arc::new(FileWatch::start(paths.clone(), mesh_config.clone(), sink, stop)?), None))
-        }
+        Input::Files { files, .. } => Ok((Arc::new(FileWatch::start(files.clone(), sink, stop)?), None)),
         Input::Kubernetes(kube) => {
             let watch = Arc::new(ClusterWatch::start(&kube.cluster, kube.source.clone(), sink, stop)?);
             Ok((watch.clone(), Some(watch.statuses.clone())))

@@ -7,6 +7,7 @@ use jiff::SignedDuration;
 use rbacd_kube::{Address, Cluster, KubeOptions};
 use rbacd_server::TlsAdsOptions;
 use rbacd_sidecar::inject::Injector;
+use rbacd_sources::Files;
 use tokio::net::TcpListener;
 
 pub struct Options {
@@ -23,7 +24,7 @@ pub struct Options {
 }
 
 pub enum Input {
-    Files { paths: Vec<PathBuf>, mesh_config: Option<PathBuf>, state_dir: Option<PathBuf> },
+    Files { files: Files, state_dir: Option<PathBuf> },
     Kubernetes(Box<Kubernetes>),
 }
 

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use rbacd_policy::{Change, Diagnostic};
-use rbacd_sources::{CatchUpError, FileWatch, Sink, Source, SourceHealth, SourceState};
+use rbacd_sources::{CatchUpError, FileWatch, Files, Sink, Source, SourceHealth, SourceState};
 use tokio::{
     sync::{mpsc, watch},
     time::sleep,
@@ -46,7 +46,8 @@ impl ClusterWatch {
         let gate = Arc::new(Gate { sink, held: Mutex::new(Some(Vec::new())) });
         let watch_file = |path| {
             let gate = gate.clone();
-            FileWatch::start(Vec::new(), Some(path), Arc::new(move |changes| gate.send_mesh(changes)), stop.clone())
+            let files = Files { mesh_config: Some(path), ..Files::default() };
+            FileWatch::start(files, Arc::new(move |changes| gate.send_mesh(changes)), stop.clone())
         };
         let mesh_file = options.mesh_config.map(watch_file).transpose()?;
 

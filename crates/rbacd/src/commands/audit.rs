@@ -12,7 +12,10 @@ use crate::{
     output::{self, Format, counted, escape},
 };
 
+const NAMESPACE_HELP: &str = "The namespace of manifests that name none [default: that of a single -n, or default]";
+
 #[derive(clap::Args)]
+#[command(mut_arg("namespace", |flag| flag.short(None).long("default-namespace").help(NAMESPACE_HELP)))]
 pub struct Args {
     #[command(flatten)]
     input: Input,
@@ -42,7 +45,10 @@ struct Report {
     findings: Vec<Finding>,
 }
 
-pub async fn run(args: Args) -> Result<ExitCode> {
+pub async fn run(mut args: Args) -> Result<ExitCode> {
+    if let [only] = &args.namespaces[..] {
+        args.input.manifests.namespace.get_or_insert(only.clone());
+    }
     let loaded = args.input.load().await?;
     diagnostics::report(&loaded);
     let catalog = loaded.catalog(&args.input.revision);

@@ -25,7 +25,11 @@ const BACKLOG: u32 = 65_535;
 /// For 10,000 proxies, with room for their agents and for callers of the status API.
 const ENOUGH_OPEN_FILES: u64 = 16_384;
 
+const NAMESPACE_HELP: &str = "With --kube, the namespace in which rbacd keeps its own objects [default: istio-system]; \
+    with files, that of manifests that name none [default: default]";
+
 #[derive(clap::Args)]
+#[command(mut_arg("namespace", |flag| flag.help(NAMESPACE_HELP)))]
 pub struct Args {
     #[command(flatten)]
     input: Input,
@@ -38,9 +42,6 @@ pub struct Args {
     /// Open plaintext ADS and status beyond loopback, where anyone can read any workload's policies and pose as its proxy
     #[arg(long)]
     insecure: bool,
-    /// With --kube, the namespace in which rbacd keeps its own objects
-    #[arg(long, default_value = "istio-system")]
-    namespace: String,
     /// With --kube, do not record the revisions that `rbacd rollback` restores
     #[arg(long)]
     no_history: bool,
@@ -119,7 +120,7 @@ impl Args {
             rbacd_runtime::Input::Kubernetes(Box::new(Kubernetes {
                 cluster: Cluster::infer().await?,
                 source: flags.kube_options(),
-                namespace: self.namespace,
+                namespace: flags.manifests.namespace.unwrap_or_else(|| "istio-system".to_owned()),
                 keeps_history: !self.no_history,
                 replica_name: self.replicas.name(http_addr),
                 address,
@@ -130,7 +131,7 @@ impl Args {
             if state_dir.is_none() {
                 tracing::warn!("fetched JWT keys will not survive a restart; name a folder with --state-dir");
             }
-            rbacd_runtime::Input::Files { paths: flags.files, mesh_config: flags.mesh_config, state_dir }
+            rbacd_runtime::Input::Files { files: flags.files(), state_dir }
         };
         let retention = self.disconnected_retention.try_into()?;
         Ok(Options { input, revision, retention, insecure, cluster_ranges, ads, api })

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 use rbacd_analysis::{Table, TestReport, TestResult, read_tables, run_tables};
 use rbacd_policy::{Code, Diagnostic, DryRun};
-use rbacd_sources::{Loaded, read_files};
+use rbacd_sources::{Files, Loaded};
 use serde_json::json;
 
 use crate::{
@@ -46,7 +46,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let mut loaded = args.input.load().await?;
-    let tables = load_tables(&args.tests, &mut loaded);
+    let tables = load_tables(&args.input.manifests.files(&args.tests, None), &mut loaded);
     let dry_run = if args.enforce_dry_run { DryRun::Enforce } else { DryRun::Ignore };
     let mut report = run_tables(&args.verdicts.apply(loaded.catalog(&args.input.revision)), &tables, dry_run);
     loaded.diagnostics.append(&mut report.diagnostics);
@@ -70,9 +70,9 @@ pub async fn run(args: Args) -> Result<ExitCode> {
 }
 
 /// Adds the texts and faults of the test files to `loaded`.
-fn load_tables(paths: &[PathBuf], loaded: &mut Loaded) -> Vec<Table> {
-    let apart = read_files(paths, None);
-    let texts: &BTreeMap<Arc<str>, String> = if paths.is_empty() { &loaded.texts } else { &apart.texts };
+fn load_tables(files: &Files, loaded: &mut Loaded) -> Vec<Table> {
+    let apart = files.read();
+    let texts: &BTreeMap<Arc<str>, String> = if files.paths.is_empty() { &loaded.texts } else { &apart.texts };
     let (tables, faults): (Vec<_>, Vec<_>) = texts.iter().map(|(file, text)| read_tables(text, file)).unzip();
     let tables: Vec<Table> = tables.into_iter().flatten().collect();
     let is_new = |found: &Diagnostic| found.file.as_ref().is_none_or(|file| !loaded.texts.contains_key(file));

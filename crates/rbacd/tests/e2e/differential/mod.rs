@@ -16,6 +16,7 @@ use rbacd_policy::{
     StageOutcome, evaluate, read_document,
 };
 use rbacd_runtime::{Input, Options};
+use rbacd_sources::Files;
 use rbacd_testkit::{App, Authorizer, Ca, Client, Envoy, Folder, Identity, JwtIssuer, Rbacd, Verdict, eventually};
 use serde_json::Value;
 use tokio::net::TcpListener;
@@ -73,7 +74,10 @@ async fn compare(sets: u64, with_invalid: bool) {
     rbacd_sources::install_crypto_provider();
     let empty = Folder::new();
     let options = Options {
-        input: Input::Files { paths: vec![empty.write("none.json", list(&[]))], mesh_config: None, state_dir: None },
+        input: Input::Files {
+            files: Files { paths: vec![empty.write("none.json", list(&[]))], ..Files::default() },
+            state_dir: None,
+        },
         revision: String::new(),
         retention: Default::default(),
         insecure: false,

@@ -1,6 +1,8 @@
 //! `validate`, `explain` and `test`.
 
 mod explain;
+mod repositories;
+mod sarif;
 mod tables;
 mod validate;
 mod verdicts;
