@@ -11,9 +11,9 @@ use clap::ValueEnum;
 use rbacd_analysis::diff::{DEFAULT_BUDGET, Effect, compare, markdown, text};
 use rbacd_kube::{Cluster, KubeOptions, read_cluster};
 use rbacd_policy::{Catalog, Name};
-use rbacd_sources::{Loaded, read_files};
+use rbacd_sources::{Files, Loaded};
 
-use crate::{diagnostics, output, verdicts::VerdictsFlag};
+use crate::{diagnostics, input::ManifestFlags, output, verdicts::VerdictsFlag};
 
 #[derive(clap::Args)]
 #[command(override_usage = "rbacd diff [OPTIONS] <OLD> <NEW>\n       rbacd diff [OPTIONS] --kube <NEW>")]
@@ -27,6 +27,8 @@ pub struct Args {
     /// With --kube, NEW replaces the policies of every namespace
     #[arg(long, requires = "kube")]
     all_namespaces: bool,
+    #[command(flatten)]
+    manifests: ManifestFlags,
     /// Istio's MeshConfig, for both sides
     #[arg(long, value_name = "FILE")]
     mesh_config: Option<PathBuf>,
@@ -89,7 +91,11 @@ impl Args {
             }
             ([old, new], false) => {
                 let old_mesh_config = self.old_mesh_config.as_ref().or(self.mesh_config.as_ref());
-                let (old, new) = (read(old, old_mesh_config)?, read(new, self.mesh_config.as_ref())?);
+                let old = read(self.manifests.files(slice::from_ref(old), old_mesh_config))?;
+                let new = read(self.manifests.files(slice::from_ref(new), self.mesh_config.as_ref()))?;
+                if old.is_empty() && new.is_empty() {
+                    bail!("nothing was compared, because neither side holds a policy, workload or Service");
+                }
                 Ok((old.catalog(&self.revision), new.catalog(&self.revision), old.has_errors() || new.has_errors()))
             }
             ([new], true) => {
@@ -97,8 +103,11 @@ impl Args {
                     mesh_config: self.mesh_config.clone(),
                     mesh_config_map: self.mesh_config_map.clone(),
                 };
-                let folder = read(new, self.mesh_config.as_ref())?;
-                let cluster = read_cluster(&Cluster::infer().await?, &options).await?;
+                let cluster = Cluster::infer().await?;
+                let mut files = self.manifests.files(slice::from_ref(new), self.mesh_config.as_ref());
+                files.namespace.get_or_insert_with(|| cluster.default_namespace().to_owned());
+                let folder = read(files)?;
+                let cluster = read_cluster(&cluster, &options).await?;
                 diagnostics::report(&cluster);
                 let old = cluster.catalog(&self.revision);
                 let new = live::applied(&old, &folder.catalog(&self.revision), self.all_namespaces)?;
@@ -110,11 +119,11 @@ impl Args {
 }
 
 /// An invalid resource counts as it would be enforced. A file that cannot be read leaves nothing to compare.
-fn read(path: &PathBuf, mesh_config: Option<&PathBuf>) -> Result<Loaded> {
-    let loaded = read_files(slice::from_ref(path), mesh_config.map(PathBuf::as_path));
+fn read(files: Files) -> Result<Loaded> {
+    let loaded = files.read();
     diagnostics::report(&loaded);
     if loaded.diagnostics.iter().any(|found| found.is_error() && found.object.is_none()) {
-        bail!("nothing was compared, because not all of {} could be read", path.display());
+        bail!("nothing was compared, because not all of {} could be read", files.paths[0].display());
     }
     Ok(loaded)
 }
