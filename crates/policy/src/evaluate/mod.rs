@@ -112,13 +112,23 @@ impl<'a> Evaluation<'a> {
 }
 
 pub fn evaluate<'a>(profile: &'a Profile, request: &'a Request, dry_run: DryRun) -> Evaluation<'a> {
+    evaluate_signed(profile, request, dry_run, None)
+}
+
+/// With a `token`, the request's claims are those of that text, which is well signed wherever the request has it.
+pub fn evaluate_signed<'a>(
+    profile: &'a Profile,
+    request: &'a Request,
+    dry_run: DryRun,
+    token: Option<&'a str>,
+) -> Evaluation<'a> {
     let transport = match profile.protocol(request.port) {
         Protocol::Http => Transport::Http,
         Protocol::Sniffed if request.http.is_some() => Transport::Http,
         Protocol::Tcp | Protocol::Sniffed => Transport::Tcp,
     };
     let matcher = Matcher { mesh: &profile.mesh, verdicts: profile.verdicts, request, http: None };
-    let mut run = Run { profile, request, dry_run, transport, matcher, stages: Vec::new() };
+    let mut run = Run { profile, request, token, dry_run, transport, matcher, stages: Vec::new() };
     let decision = match run.all_stages() {
         Err(refusal) => refusal,
         Ok(()) if run.stages.iter().any(|stage| stage.outcome == StageOutcome::Ask) => Decision::External,
@@ -130,6 +140,7 @@ pub fn evaluate<'a>(profile: &'a Profile, request: &'a Request, dry_run: DryRun)
 struct Run<'a> {
     profile: &'a Profile,
     request: &'a Request,
+    token: Option<&'a str>,
     dry_run: DryRun,
     transport: Transport,
     matcher: Matcher<'a>,
@@ -213,7 +224,7 @@ impl<'a> Run<'a> {
         let http = self.request.http.as_ref().unwrap_or(&default);
         match SeenRequest::new(self.profile, self.request, http) {
             Ok(mut seen) => {
-                if http.claims.is_some() {
+                if http.claims.is_some() && self.token.is_none() {
                     seen.add("authorization", &format!("Bearer {GOOD_TOKEN}"));
                 }
                 let path = seen.target().0;
@@ -265,8 +276,9 @@ impl<'a> Run<'a> {
             return self.record(StageKind::Token, DENY, None, detail);
         }
         let claims = self.request.http.as_ref().and_then(|http| http.claims.as_ref());
+        let good = self.token.unwrap_or(GOOD_TOKEN);
         let (outcome, detail) =
-            match (!self.profile.token_rules.is_empty()).then(|| token::check(self.profile, seen, claims)) {
+            match (!self.profile.token_rules.is_empty()).then(|| token::check(self.profile, seen, good, claims)) {
                 None if claims.is_none() => return Ok(()),
                 None => (PASS, "no RequestAuthentication applies, so the token gives no claims".to_owned()),
                 Some(TokenCheck::Verified(issuer)) => (PASS, format!("the token of {issuer:?} is accepted")),

@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use super::request::SeenRequest;
 use crate::{JwtRule, Profile};
 
-/// Stands for the well-signed token in the `Authorization` header. Any other token is taken to be bad.
+/// Stands for a well-signed token of which only the claims are given.
 pub(super) const GOOD_TOKEN: &str = "well.signed.token";
 
 pub(super) enum TokenCheck {
@@ -19,7 +19,13 @@ pub(super) enum TokenCheck {
     WrongAudience,
 }
 
-pub(super) fn check(profile: &Profile, seen: &mut SeenRequest, claims: Option<&Map<String, Value>>) -> TokenCheck {
+/// Any token but `good` is taken to be bad.
+pub(super) fn check(
+    profile: &Profile,
+    seen: &mut SeenRequest,
+    good: &str,
+    claims: Option<&Map<String, Value>>,
+) -> TokenCheck {
     let has = |name| seen.first(name).is_some_and(|value| !value.is_empty());
     if seen.first(":method") == Some("OPTIONS") && has("origin") && has("access-control-request-method") {
         return TokenCheck::Preflight;
@@ -29,7 +35,7 @@ pub(super) fn check(profile: &Profile, seen: &mut SeenRequest, claims: Option<&M
         rule.claim_headers.iter().for_each(|(header, _)| seen.remove(header));
         seen.remove(&rule.payload_header);
     }
-    let found: Vec<Vec<bool>> = rules.iter().map(|rule| tokens_for(rule, seen)).collect();
+    let found: Vec<Vec<bool>> = rules.iter().map(|rule| tokens_for(rule, seen, good)).collect();
     let empty = Map::new();
     let claims = claims.unwrap_or(&empty);
     let issuer = claims.get("iss").and_then(Value::as_str).unwrap_or_default();
@@ -43,7 +49,7 @@ pub(super) fn check(profile: &Profile, seen: &mut SeenRequest, claims: Option<&M
     let deciding = unmet.or(required.first()).cloned().unwrap_or_else(|| (0..rules.len()).collect());
     match deciding.iter().copied().find(accepts) {
         Some(index) => {
-            apply(rules[index], claims, seen);
+            apply(rules[index], good, claims, seen);
             TokenCheck::Verified(issuer.to_owned())
         }
         None if deciding.iter().any(is_for_issuer) => TokenCheck::WrongAudience,
@@ -59,19 +65,20 @@ pub(super) fn check(profile: &Profile, seen: &mut SeenRequest, claims: Option<&M
 }
 
 /// For each token in the places where `rule` looks, whether it is the good one.
-fn tokens_for(rule: &JwtRule, seen: &SeenRequest) -> Vec<bool> {
+fn tokens_for(rule: &JwtRule, seen: &SeenRequest, good: &str) -> Vec<bool> {
     let in_header = |name: &str, prefix: &str| {
         let value = seen.first(name)?;
-        Some(value.find(prefix).map(|at| &value[at + prefix.len()..])? == GOOD_TOKEN)
+        Some(value.find(prefix).map(|at| &value[at + prefix.len()..])? == good)
     };
-    let has_pair = |text: &str, separator: char, name: &str| {
-        text.split(separator).any(|pair| pair.trim().split('=').next() == Some(name))
+    let in_pairs = |text: &str, separator: char, name: &str| {
+        let mut pairs = text.split(separator).map(str::trim).map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+        pairs.find(|(key, _)| *key == name).map(|(_, value)| value.trim_matches('"') == good)
     };
-    let in_query = |name: &str| has_pair(seen.target().1, '&', name).then_some(false);
+    let in_query = |name: &str| in_pairs(seen.target().1, '&', name);
     if rule.uses_default_locations() {
         return in_header("authorization", "Bearer ").into_iter().chain(in_query("access_token")).collect();
     }
-    let in_cookie = |name: &str| seen.values("cookie").any(|line| has_pair(line, ';', name)).then_some(false);
+    let in_cookie = |name: &str| seen.values("cookie").find_map(|line| in_pairs(line, ';', name));
     (rule.from_headers.iter().filter_map(|header| in_header(&header.name, &header.prefix)))
         .chain(rule.from_params.iter().filter_map(|name| in_query(name)))
         .chain(rule.from_cookies.iter().filter_map(|name| in_cookie(name)))
@@ -96,9 +103,14 @@ fn audience_fits(rule: &JwtRule, claims: &Map<String, Value>) -> bool {
             .any(|given| rule.audiences.iter().any(|wanted| bare(wanted) == bare(given)))
 }
 
-fn apply(rule: &JwtRule, claims: &Map<String, Value>, seen: &mut SeenRequest) {
+fn apply(rule: &JwtRule, good: &str, claims: &Map<String, Value>, seen: &mut SeenRequest) {
     if !rule.forward_original_token {
-        seen.remove("authorization");
+        let named = rule.from_headers.iter().map(|header| header.name.as_str());
+        for name in named.chain(rule.uses_default_locations().then_some("authorization")) {
+            if seen.first(name).is_some_and(|value| value.contains(good)) {
+                seen.remove(name);
+            }
+        }
     }
     if !rule.payload_header.is_empty() {
         seen.add(&rule.payload_header, "payload");
