@@ -56,7 +56,7 @@ pub use document::{Node, parse_documents};
 pub use enforcer::{Enforcer, Gap, Unprotected};
 pub use evaluate::{
     Decision, Evaluation, HttpRequest, Matcher, Request, RuleRef, Stage, StageKind, StageOutcome, evaluate,
-    is_joined_header, normalize_path,
+    evaluate_signed, is_joined_header, normalize_path,
 };
 pub use excess::Excess;
 pub use gateway::{Gateway, GatewayApi, GatewayListener};
