@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rbacd_analysis::{Explanation, Mismatch, NearMiss, Resource, RulePlace, StepOutcome, Verdict};
+use rbacd_analysis::{Explanation, Mismatch, NearMiss, Resource, RulePlace, StepOutcome, Unselected, Verdict};
 use rbacd_policy::StageKind;
 
 use crate::output::escape;
@@ -17,11 +17,22 @@ pub fn render(explanation: &Explanation, max_policies: usize) -> String {
         _ => "a TCP connection".to_owned(),
     };
     let mut lines = summary("", verdict);
+    let enforcer = match explanation.enforcer.as_str() {
+        "" => "an enforcer that the server does not name",
+        "none" => "nothing",
+        "istio" => "Istio",
+        other => other,
+    };
+    let port = match explanation.unprotected {
+        Some(_) => request.port.to_string(),
+        None => format!("{} ({}, {})", request.port, request.protocol, request.mtls_mode),
+    };
     lines.extend([
         String::new(),
         format!("Request  {what}"),
         format!("From     {} at {}", request.from.as_deref().unwrap_or("plaintext"), request.source_ip),
-        format!("To       {workload} port {} ({}, {})", request.port, request.protocol, request.mtls_mode),
+        format!("To       {workload} port {port}"),
+        format!("Guarded  by {enforcer}"),
         String::new(),
         format!("{} {workload}", if policies.is_empty() { "No policy selects" } else { "Policies that select" }),
     ]);
@@ -54,6 +65,10 @@ fn summary(lead: &str, verdict: &Verdict) -> Vec<String> {
         lines.push(format!("  nearest is {}", rule(nearest)));
         lines.extend(invalid.then(|| "    a part of the rule cannot be read, so it allows nothing".to_owned()));
         lines.extend(failed.iter().map(mismatch));
+    }
+    if let Some(Unselected { rule: matching, expected, actual }) = &verdict.unselected {
+        lines.push(format!("  {} would allow it, but does not select the workload", rule(matching)));
+        lines.push(format!("    selector: expected {expected}, got {}", actual.as_deref().unwrap_or("no such label")));
     }
     lines
 }

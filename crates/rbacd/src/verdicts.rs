@@ -5,7 +5,7 @@ use rbacd_policy::{Catalog, Verdicts};
 
 #[derive(clap::Args)]
 pub struct VerdictsFlag {
-    /// Answer as if this product enforced every workload [default: rbacd, with a note where Istio is more open]
+    /// Answer as if this product enforced every workload that has a proxy [default: each workload's own enforcer]
     #[arg(long, value_enum, value_name = "PRODUCT")]
     verdicts: Option<Product>,
 }

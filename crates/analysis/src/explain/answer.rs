@@ -3,7 +3,7 @@
 use std::{net::IpAddr, sync::Arc};
 
 use rbacd_policy::{
-    Action, AuthorizationPolicy, Decision, Diagnostic, MtlsMode, Name, Protocol, RuleRef, StageKind, Transport,
+    Action, AuthorizationPolicy, Decision, Diagnostic, Gap, MtlsMode, Name, Protocol, RuleRef, StageKind, Transport,
 };
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +13,10 @@ pub struct Explanation {
     #[serde(flatten)]
     pub verdict: Verdict,
     pub workload: Name,
+    /// Who guards the port: `rbacd`, `istio`, `ztunnel` or `none`. Empty from a server that does not say.
+    #[serde(default)]
+    pub enforcer: String,
+    pub unprotected: Option<Unguarded>,
     pub request: RequestSummary,
     /// The security resources that select the workload.
     pub policies: Vec<Resource>,
@@ -31,7 +35,27 @@ pub struct Verdict {
     pub rule: Option<RulePlace>,
     /// For a request that no ALLOW rule matches.
     pub nearest: Option<NearMiss>,
+    /// For such a request too.
+    pub unselected: Option<Unselected>,
     pub stages: Vec<Step>,
+}
+
+/// Why no proxy guards a port.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Unguarded {
+    pub gap: Gap,
+    pub cause: String,
+    pub remedy: String,
+}
+
+/// An ALLOW rule that matches the request, in a policy that misses the workload by one label.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Unselected {
+    pub rule: RulePlace,
+    /// The selector's label, as `key=value`.
+    pub expected: String,
+    /// The workload's label of that key or that value.
+    pub actual: Option<String>,
 }
 
 /// The request with its defaults filled in, and the port that it meets.

@@ -1,51 +1,55 @@
 //! The verdict on one request, and the way to it.
 
 mod answer;
+mod authorizer;
+mod credentials;
 mod near_miss;
+mod notes;
 mod port;
 mod question;
+mod scene;
+mod unselected;
+mod wire;
 
-use std::collections::BTreeSet;
+use std::collections::HashMap;
 
-pub use answer::{Explanation, Mismatch, NearMiss, RequestSummary, Resource, RulePlace, Step, StepOutcome, Verdict};
+pub use answer::{
+    Explanation, Mismatch, NearMiss, RequestSummary, Resource, RulePlace, Step, StepOutcome, Unguarded, Unselected,
+    Verdict,
+};
+use authorizer::Supply;
+pub(crate) use credentials::without_tokens;
+pub(crate) use notes::ZTUNNEL;
 pub use port::notes_on_port;
 pub(crate) use port::service_port_mixup;
 pub use question::{BadToken, HeaderLines, Question, QuestionError, Token, find_workload};
 use rbacd_policy::{
-    Action, Attribute, Catalog, Decision, DryRun, Evaluation, Keys, Kind, Meta, Profile, Protocol, Request, Rule,
-    StageKind, StageOutcome, Transport, Workload, evaluate,
+    Action, Catalog, Decision, DryRun, Enforcer, Evaluation, Kind, Meta, StageKind, StageOutcome, Transport,
 };
+pub(crate) use scene::Scene;
 
 pub fn explain(catalog: &Catalog, question: &Question) -> Result<Explanation, QuestionError> {
     let target = question.target(catalog)?;
-    let profile = catalog.profile(&target);
-    let request = question.request(catalog, &target, &profile)?;
-    Ok(Scene { catalog, question, target: &target, profile: &profile, request: &request }.explain(DryRun::Ignore))
-}
-
-/// A question with everything in it looked up.
-pub(crate) struct Scene<'a> {
-    pub catalog: &'a Catalog,
-    pub question: &'a Question,
-    pub target: &'a Workload,
-    pub profile: &'a Profile,
-    pub request: &'a Request,
+    let profile = catalog.effective_profile(&target);
+    Ok(Scene::new(catalog, question, &target, &profile)?.explain(DryRun::Ignore))
 }
 
 impl Scene<'_> {
     pub fn explain(&self, dry_run: DryRun) -> Explanation {
-        let (profile, request) = (self.profile, self.request);
-        let evaluation = evaluate(profile, request, dry_run);
+        let (profile, request) = (self.profile, &self.request);
+        let evaluation = self.evaluate(dry_run);
         let has_dry_run = dry_run == DryRun::Ignore && profile.policies.iter().any(|policy| policy.dry_run);
         let http = request.http.as_ref().filter(|_| evaluation.transport == Transport::Http);
         let findings = profile.resources().flat_map(|(_, meta)| &meta.diagnostics);
-        let mut notes = self.notes(evaluation.transport);
+        let mut notes = self.notes(&evaluation);
         notes.extend(self.more_open_in_istio(evaluation.decision, dry_run).map(|decision| {
             format!("an Istio sidecar's decision would be {decision}; rbacd closes this way round the policy")
         }));
         Explanation {
             verdict: self.verdict(&evaluation, dry_run),
             workload: self.target.name.clone(),
+            enforcer: self.enforcer_name().to_owned(),
+            unprotected: self.unprotected(),
             request: RequestSummary {
                 port: request.port,
                 protocol: profile.protocol(request.port),
@@ -54,23 +58,28 @@ impl Scene<'_> {
                 from: request.principal.clone(),
                 source_ip: request.source_ip,
                 method: http.map(|http| http.method.clone()),
-                path: http.map(|http| http.path.clone()),
+                path: http.map(|http| credentials::shown_path(profile, &http.path)),
                 host: http.map(|http| http.host.clone()),
             },
             policies: self.resources(),
-            dry_run: has_dry_run.then(|| self.verdict(&evaluate(profile, request, DryRun::Enforce), DryRun::Enforce)),
+            dry_run: has_dry_run.then(|| self.verdict(&self.evaluate(DryRun::Enforce), DryRun::Enforce)),
             notes,
             diagnostics: findings.filter(|found| found.is_error()).cloned().collect(),
         }
     }
 
-    /// Istio's decision, if it lets the request get further and nobody said whose verdicts they want.
-    pub fn more_open_in_istio(&self, own: Decision, dry_run: DryRun) -> Option<Decision> {
-        if own == Decision::Allow || self.catalog.stated_verdicts().is_some() {
-            return None;
+    pub fn enforcer_name(&self) -> &'static str {
+        match self.enforcer {
+            Enforcer::Rbacd => "rbacd",
+            Enforcer::Istio => "istio",
+            Enforcer::Ztunnel => "ztunnel",
+            Enforcer::None(_) => "none",
         }
-        let decision = evaluate(&self.profile.under_istio(), self.request, dry_run).decision;
-        (decision.openness() > own.openness()).then_some(decision)
+    }
+
+    pub fn unprotected(&self) -> Option<Unguarded> {
+        let Enforcer::None(gap) = self.enforcer else { return None };
+        Some(Unguarded { gap, cause: gap.cause().to_owned(), remedy: gap.remedy().to_owned() })
     }
 
     fn verdict(&self, evaluation: &Evaluation<'_>, dry_run: DryRun) -> Verdict {
@@ -79,12 +88,24 @@ impl Scene<'_> {
         let missed_allow = last.is_some_and(|last| last.kind == StageKind::Allow && last.rule.is_none());
         let allowing = (self.profile.policies.iter().map(|policy| &**policy))
             .filter(|policy| policy.action == Action::Allow && (dry_run == DryRun::Enforce || !policy.dry_run));
-        let nearest = missed_allow.then(|| near_miss::nearest_rule(allowing, &evaluation.matcher)).flatten();
-        let reason = match last {
-            _ if evaluation.decision == Decision::External => "the request passes if the external authorizer agrees",
-            _ if missed_allow && nearest.is_none() => "the workload's ALLOW policies have no rules, so nothing passes",
-            Some(last) => &last.detail,
-            None => "nothing refuses the request, and no enforced ALLOW policy selects the workload",
+        let matcher = &evaluation.matcher;
+        let nearest = missed_allow.then(|| near_miss::nearest_rule(self.profile, allowing, matcher)).flatten();
+        let is_refused_as_sent = last.is_some_and(|last| matches!(last.outcome, StageOutcome::Refuse(_)));
+        let reason = match (evaluation.decision, last) {
+            _ if !self.has_proxy() => {
+                "no proxy guards this port, so it is unprotected and everything passes".to_owned()
+            }
+            (Decision::External, Some(last)) if is_refused_as_sent => format!(
+                "the request passes only if the external authorizer agrees and supplies {}; as it was sent, {}",
+                Supply::of(self.profile).map(|supply| supply.names()).unwrap_or_default(),
+                last.detail
+            ),
+            (Decision::External, _) => "the request passes if the external authorizer agrees".to_owned(),
+            _ if missed_allow && nearest.is_none() => {
+                "the workload's ALLOW policies have no rules, so nothing passes".to_owned()
+            }
+            (_, Some(last)) => last.detail.clone(),
+            (_, None) => "nothing refuses the request, and no enforced ALLOW policy selects the workload".to_owned(),
         };
         let stages = evaluation.stages.iter().map(|stage| Step {
             stage: stage.kind,
@@ -93,21 +114,25 @@ impl Scene<'_> {
                 StageOutcome::Ask => StepOutcome::Ask,
                 StageOutcome::Refuse(_) => StepOutcome::Refuse,
             },
-            detail: stage.detail.clone(),
+            detail: without_tokens(&stage.detail),
             rule: stage.rule.as_ref().map(RulePlace::of),
         });
         Verdict {
             decision: evaluation.decision,
-            reason: reason.to_owned(),
+            reason,
             rule: evaluation.named_rule().map(RulePlace::of),
             nearest,
+            unselected: missed_allow.then(|| unselected::likeliest(self.catalog, self.target, matcher)).flatten(),
             stages: stages.collect(),
         }
     }
 
     fn resources(&self) -> Vec<Resource> {
+        // Those of another revision are known only to the profile, and those past a limit only to the catalog.
+        let in_force: HashMap<_, _> = self.profile.policies.iter().map(|policy| (&policy.meta.name, policy)).collect();
         let resource = |(kind, meta): (Kind, &Meta)| {
-            let policy = self.catalog.policy(&meta.name).filter(|_| kind == Kind::AuthorizationPolicy);
+            let policy = in_force.get(&meta.name).copied().or_else(|| self.catalog.policy(&meta.name));
+            let policy = policy.filter(|_| kind == Kind::AuthorizationPolicy);
             Resource {
                 kind: kind.to_string(),
                 name: meta.name.to_string(),
@@ -120,40 +145,4 @@ impl Scene<'_> {
         };
         self.profile.resources().map(resource).collect()
     }
-
-    /// Where the question probably does not ask what its author meant.
-    fn notes(&self, transport: Transport) -> Vec<String> {
-        let (question, port) = (self.question, self.request.port);
-        let mut notes = Vec::from_iter(self.profile.excess.as_ref().map(|excess| excess.reason.clone()));
-        match (transport, self.profile.protocol(port)) {
-            (Transport::Tcp, Protocol::Sniffed) => notes.push(format!(
-                "port {port} is sniffed and the request has no method, path or host, so it is a TCP connection"
-            )),
-            (Transport::Tcp, _) if question.names_http() || question.has_headers() => {
-                notes.push(format!("a Service declares port {port} as TCP, so nothing of HTTP is looked at"));
-            }
-            _ => {}
-        }
-        notes.extend(self.profile.authorizer.iter().flatten().filter_map(|it| self.catalog.whereabouts(it)));
-        notes.extend(notes_on_port(self.catalog, self.target, port));
-        if question.from.is_some() && self.request.principal.is_none() {
-            notes.push(format!("port {port} has mTLS disabled, so the calling workload sends plaintext"));
-        }
-        let conditions = self.profile.policies.iter().flat_map(|policy| &policy.rules).flat_map(Rule::conditions);
-        let written: BTreeSet<String> = conditions.filter_map(|it| header_of_proxy(&it.attribute)).collect();
-        notes.extend(written.iter().filter(|_| transport == Transport::Http).map(|name| {
-            format!("a rule tests {name}, which the proxy may write; only what the caller sends is considered here")
-        }));
-        let without_keys = self.profile.token_rules.iter().filter(|token| token.keys == Keys::Unavailable);
-        notes.extend(without_keys.filter(|_| question.jwt.is_some()).map(|token| {
-            format!("the keys of {:?} could not be fetched, so proxies answer its tokens with 401", token.rule().issuer)
-        }));
-        notes
-    }
-}
-
-fn header_of_proxy(attribute: &Attribute) -> Option<String> {
-    let Attribute::Header(name) = attribute else { return None };
-    let name = name.to_ascii_lowercase();
-    (matches!(&*name, "x-forwarded-client-cert" | "x-request-id") || name.starts_with("x-envoy-")).then_some(name)
 }

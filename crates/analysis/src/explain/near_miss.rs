@@ -2,9 +2,12 @@
 
 use std::cmp::Reverse;
 
-use rbacd_policy::{Action, Attribute, AuthorizationPolicy, Condition, Matcher, Pattern, Rule};
+use rbacd_policy::{Action, Attribute, AuthorizationPolicy, Condition, Matcher, Pattern, Profile, Rule};
 
-use super::{Mismatch, NearMiss, RulePlace};
+use super::{
+    answer::{Mismatch, NearMiss, RulePlace},
+    credentials::shown_value,
+};
 
 /// Only the start of long values and lists is compared, which keeps ranking cheap.
 const COMPARED: usize = 64;
@@ -12,12 +15,15 @@ const COMPARED: usize = 64;
 /// How a request fares against the entries of a rule that suit it best.
 #[derive(Default)]
 struct Attempt<'a> {
+    /// It lists the request's path, and not just any path.
+    names_path: bool,
     held: usize,
     failed: Vec<&'a Condition>,
 }
 
-/// The rule with the fewest failed fields, then the most that hold, then the most similar values.
+/// A rule that lists the path if there is one; then the fewest failed fields, the most that hold, then the most similar values.
 pub(super) fn nearest_rule<'a>(
+    profile: &Profile,
     policies: impl Iterator<Item = &'a AuthorizationPolicy>,
     matcher: &Matcher<'_>,
 ) -> Option<NearMiss> {
@@ -25,7 +31,8 @@ pub(super) fn nearest_rule<'a>(
     let attempts: Vec<_> =
         rules.map(|(policy, index)| (policy, index, attempt(&policy.rules[index], matcher))).collect();
     let distance = |(policy, index, attempt): &(&AuthorizationPolicy, usize, Attempt<'_>)| {
-        (attempt.failed.len() + usize::from(policy.rules[*index].incomplete), Reverse(attempt.held))
+        let failed = attempt.failed.len() + usize::from(policy.rules[*index].incomplete);
+        (!attempt.names_path, failed, Reverse(attempt.held))
     };
     let least = attempts.iter().map(distance).min()?;
     let (policy, index, attempt) = (attempts.iter().filter(|candidate| distance(candidate) == least))
@@ -33,7 +40,7 @@ pub(super) fn nearest_rule<'a>(
     Some(NearMiss {
         rule: RulePlace::new(policy, *index),
         invalid: policy.rules[*index].incomplete,
-        failed: attempt.failed.iter().map(|condition| mismatch(condition, matcher)).collect(),
+        failed: attempt.failed.iter().map(|condition| mismatch(profile, condition, matcher)).collect(),
     })
 }
 
@@ -41,18 +48,29 @@ fn attempt<'a>(rule: &'a Rule, matcher: &Matcher<'_>) -> Attempt<'a> {
     let try_all = |conditions: &'a Vec<Condition>| {
         let outcomes = || conditions.iter().map(|condition| (condition, matcher.holds(Action::Allow, condition)));
         let failed: Vec<_> = outcomes().filter(|(_, holds)| *holds == Some(false)).map(|(failed, _)| failed).collect();
-        Attempt { held: outcomes().filter(|(_, holds)| *holds == Some(true)).count(), failed }
+        let held: Vec<_> = outcomes().filter(|(_, holds)| *holds == Some(true)).map(|(held, _)| held).collect();
+        Attempt { names_path: held.iter().any(|condition| lists_paths(condition)), held: held.len(), failed }
     };
     let best = |entries: &'a [Vec<Condition>]| {
-        entries.iter().map(try_all).min_by_key(|entry| (entry.failed.len(), Reverse(entry.held))).unwrap_or_default()
+        entries
+            .iter()
+            .map(try_all)
+            .min_by_key(|entry| (!entry.names_path, entry.failed.len(), Reverse(entry.held)))
+            .unwrap_or_default()
     };
     let parts = [best(&rule.from), best(&rule.to), try_all(&rule.when)];
     // On TCP, an HTTP field in any entry voids the whole rule.
     let uncheckable = rule.conditions().find(|condition| matcher.holds(Action::Allow, condition).is_none());
     Attempt {
+        names_path: parts.iter().any(|part| part.names_path),
         held: parts.iter().map(|part| part.held).sum(),
         failed: parts.into_iter().flat_map(|part| part.failed).chain(uncheckable).collect(),
     }
+}
+
+fn lists_paths(condition: &Condition) -> bool {
+    let is_any = || condition.values.iter().any(|value| ["*", "/*", "/{**}"].contains(&value.to_string().as_str()));
+    condition.attribute == Attribute::Path && !condition.negated && !is_any()
 }
 
 /// The number of leading characters that the failed fields share with the request.
@@ -65,14 +83,14 @@ fn likeness(failed: &[&Condition], matcher: &Matcher<'_>) -> usize {
     failed.iter().filter_map(shared).sum()
 }
 
-fn mismatch(condition: &Condition, matcher: &Matcher<'_>) -> Mismatch {
+fn mismatch(profile: &Profile, condition: &Condition, matcher: &Matcher<'_>) -> Mismatch {
     let actual = matcher.actual(&condition.attribute);
     Mismatch {
         field: condition.field.clone(),
         negated: condition.negated,
         expected: condition.values.iter().map(ToString::to_string).collect(),
         hint: hint(condition, actual.as_deref(), matcher).map(str::to_owned),
-        actual,
+        actual: actual.map(|actual| shown_value(profile, &condition.attribute, &actual)),
         line: condition.position.map(|position| position.line),
     }
 }

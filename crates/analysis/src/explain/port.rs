@@ -1,11 +1,13 @@
 //! Ports about which a verdict misleads.
 
-use rbacd_policy::{Catalog, Workload};
+use rbacd_policy::{Catalog, Enforcer, Workload};
 
 pub fn notes_on_port(catalog: &Catalog, target: &Workload, port: u16) -> Vec<String> {
-    let uncaptured = (target.uncaptured_ports.contains(&port))
-        .then(|| format!("excludeInboundPorts lists port {port}, so requests bypass a sidecar and all policies"));
-    service_port_mixup(catalog, target, port).into_iter().chain(uncaptured).collect()
+    let mut notes = Vec::from_iter(service_port_mixup(catalog, target, port));
+    if let Enforcer::None(gap) = catalog.enforcer_on(target, port) {
+        notes.push(format!("port {port} of {} is unprotected: {}; {}", target.name, gap.cause(), gap.remedy()));
+    }
+    notes
 }
 
 /// Says so if `port` is only a Service's number for another port of the workload.

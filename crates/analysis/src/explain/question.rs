@@ -105,16 +105,17 @@ impl Question {
         if let Ok(name) = from.parse() {
             let remedy = "add its manifest, or give a principal such as cluster.local/ns/web/sa/front";
             let caller = catalog.workload(&name).ok_or_else(|| unknown_workload(catalog, &name, remedy))?;
-            let uses_mtls = profile.mtls_mode(Some(self.port)) != MtlsMode::Disable;
-            let principal = uses_mtls.then(|| caller.principal(&catalog.mesh().trust_domain));
-            return Ok((principal, caller.addresses.first().copied()));
+            return Ok((catalog.principal_of(caller, profile, self.port), caller.addresses.first().copied()));
         }
         let principal = from.strip_prefix("spiffe://").unwrap_or(from);
         if !principal.contains('/') {
             let remedy = "write NAMESPACE/NAME, or a principal such as cluster.local/ns/web/sa/front";
             return Err(refuse(format!("the caller {from:?} is neither a workload nor a principal"), remedy));
         }
-        Ok((Some(principal.to_owned()), None))
+        // A gateway that ends TLS asks for no certificate, and without a proxy nobody does.
+        let is_at_edge = profile.gateway.is_some() && profile.mtls_mode(Some(self.port)) == MtlsMode::Disable;
+        let is_known = !is_at_edge && !profile.unguarded.contains(self.port);
+        Ok((is_known.then(|| principal.to_owned()), None))
     }
 
     fn http(&self, catalog: &Catalog, target: &Workload) -> Result<HttpRequest, QuestionError> {

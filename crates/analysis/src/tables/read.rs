@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{Table, Test};
-use crate::Question;
+use crate::{Question, explain::without_tokens};
 
 const API_VERSION: &str = "rbacd.io/v1";
 const KIND: &str = "PolicyTest";
@@ -137,7 +137,7 @@ impl Reader {
 
 fn describe(question: &Question) -> String {
     let words: Vec<&str> = [&question.method, &question.path].into_iter().flatten().map(String::as_str).collect();
-    let what = if words.is_empty() { "a request".to_owned() } else { words.join(" ") };
+    let what = if words.is_empty() { "a request".to_owned() } else { without_tokens(&words.join(" ")) };
     let caller = question.from.as_deref().unwrap_or("plaintext");
     format!("{what} from {caller} to {}:{}", question.workload, question.port)
 }

@@ -7,15 +7,15 @@ use std::{
 };
 
 use rbacd_policy::{
-    Action, AuthorizationPolicy, Catalog, Code, Decision, Diagnostic, DryRun, Evaluation, Labels, Name, Profile,
-    Protocol, StageKind, StageOutcome, evaluate,
+    Action, AuthorizationPolicy, Catalog, Code, Decision, Diagnostic, DryRun, Enforcer, Evaluation, Labels, Name,
+    Profile, Protocol, StageKind, StageOutcome,
 };
 use serde::Serialize;
 
 use super::{Table, Test};
 use crate::{
-    Explanation, QuestionError, RulePlace,
-    explain::{Scene, service_port_mixup},
+    Explanation, QuestionError, RulePlace, Unguarded,
+    explain::{Scene, ZTUNNEL, notes_on_port, service_port_mixup},
 };
 
 #[derive(Debug, Default, Serialize)]
@@ -37,6 +37,10 @@ pub struct TestResult {
     pub passed: bool,
     pub expected: Decision,
     pub actual: Decision,
+    pub enforcer: &'static str,
+    pub unprotected: Option<Unguarded>,
+    /// That the port is unprotected, and why real traffic may fare otherwise.
+    pub notes: Vec<String>,
     /// Istio's decision, where it is more open and `--verdicts` was not given.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub istio: Option<Decision>,
@@ -82,8 +86,16 @@ impl<'a> Runner<'a> {
         let (catalog, question) = (self.catalog, &test.question);
         let target = &question.target(catalog)?;
         let key = (&question.workload, &question.labels);
-        let profile = &*self.profiles.entry(key).or_insert_with(|| catalog.profile(target));
-        let request = &question.request(catalog, target, profile)?;
+        let profile = &*self.profiles.entry(key).or_insert_with(|| catalog.effective_profile(target));
+        let scene = Scene::new(catalog, question, target, profile)?;
+        let request = &scene.request;
+        // A pass would vouch for traffic that was not modelled.
+        if scene.enforcer == Enforcer::Ztunnel && catalog.stated_verdicts().is_none() {
+            return Err(QuestionError {
+                message: format!("the decision on {} is not known: {ZTUNNEL}", target.name),
+                remedy: "give --verdicts istio to test the policies as a sidecar would enforce them".to_owned(),
+            });
+        }
         if request.http.is_none() && question.has_headers() && profile.protocol(request.port) == Protocol::Sniffed {
             return Err(QuestionError {
                 message: format!("port {} is sniffed, so this is a TCP connection, which has no headers", request.port),
@@ -94,10 +106,11 @@ impl<'a> Runner<'a> {
         if let Some(message) = service_port_mixup(catalog, target, request.port) {
             return Err(QuestionError { message, remedy: "write the workload's port".to_owned() });
         }
-        let evaluation = evaluate(profile, request, self.dry_run);
-        record_coverage(profile, &evaluation, &mut self.covered);
+        let evaluation = scene.evaluate(self.dry_run);
+        if scene.has_proxy() {
+            record_coverage(profile, &evaluation, &mut self.covered);
+        }
         let passed = evaluation.decision == test.expect;
-        let scene = Scene { catalog, question, target, profile, request };
         Ok(TestResult {
             name: test.name.clone(),
             file: file.clone(),
@@ -105,6 +118,9 @@ impl<'a> Runner<'a> {
             passed,
             expected: test.expect,
             actual: evaluation.decision,
+            enforcer: scene.enforcer_name(),
+            unprotected: scene.unprotected(),
+            notes: notes_on_port(catalog, target, request.port).into_iter().chain(scene.doubts(&evaluation)).collect(),
             istio: scene.more_open_in_istio(evaluation.decision, self.dry_run),
             explanation: (!passed).then(|| Box::new(scene.explain(self.dry_run))),
         })

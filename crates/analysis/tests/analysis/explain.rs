@@ -105,7 +105,7 @@ fn notes_point_out_a_question_that_asks_something_else() {
     ] {
         let answer = ask(&documents, question);
         assert_eq!(answer.request.transport, transport);
-        assert!(matches!(&answer.notes[..], [only] if only.contains(note)), "{:?}", answer.notes);
+        assert!(answer.notes[0].contains(note), "{:?}", answer.notes);
     }
 }
 
@@ -132,10 +132,83 @@ fn a_question_that_cannot_be_answered_says_why() {
 }
 
 #[test]
-fn what_the_verdict_leaves_out_is_noted() {
-    let pod = "{apiVersion: v1, kind: Pod, metadata: {name: db, namespace: lib,
-        annotations: {traffic.sidecar.istio.io/excludeInboundPorts: '8080'}}}";
+fn a_header_that_the_proxy_writes_is_noted() {
     let by_header = policy("p", "rules: [{when: [{key: 'request.headers[X-Forwarded-Client-Cert]', values: ['*']}]}]");
-    let notes = ask(&[pod.to_owned(), by_header], json!({"workload": "lib/db", "path": "/"})).notes;
-    assert!(notes[0].contains("bypass a sidecar") && notes[1].contains("x-forwarded-client-cert"), "{notes:?}");
+    let notes = ask(&[by_header], json!({})).notes;
+    assert!(notes[0].contains("x-forwarded-client-cert"), "{notes:?}");
+}
+
+#[test]
+fn the_rule_that_lists_the_path_is_nearest_however_much_else_it_wants() {
+    let rules = "rules: [{to: [{operation: {paths: [/health]}}]}, {to: [{operation: {paths: ['/*'], methods: [PUT]}}]},
+        {from: [{source: {namespaces: [ops]}}], to: [{operation: {paths: ['/admin/*'], methods: [POST]}}]}]";
+    let nearest = ask(&[policy("p", rules)], json!({"path": "/admin/users"})).verdict.nearest.unwrap();
+    assert_eq!((nearest.rule.index, nearest.failed.len()), (2, 2));
+}
+
+#[test]
+fn a_policy_that_would_allow_but_misses_by_one_label_is_named() {
+    let films = "{apiVersion: v1, kind: Pod, metadata: {name: films, namespace: lib, labels: {app: films}}}";
+    for (labels, path, expected) in [
+        ("app: book", "/open", json!(["app=book", "app=books"])),
+        ("name: books", "/open", json!(["name=books", "app=books"])),
+        ("app: books, version: v2", "/open", json!(["version=v2", null])),
+        ("app: catalog", "/open", json!(["app=catalog", "app=books"])),
+        ("app: book", "/closed", json!(null)),
+        ("app: book, version: v2", "/open", json!(null)),
+        ("app: films", "/open", json!(null)),
+    ] {
+        let spec =
+            format!("selector: {{matchLabels: {{{labels}}}}}, rules: [{{to: [{{operation: {{paths: [/open]}}}}]}}]");
+        let verdict = ask(&[films.to_owned(), policy("closed", ""), policy("p", &spec)], json!({"path": path})).verdict;
+        assert_eq!(json!(verdict.unselected.map(|it| (it.expected, it.actual))), expected, "{labels} {path}");
+    }
+}
+
+#[test]
+fn a_refusal_stands_unless_the_authorizer_can_turn_it() {
+    let provider = "mesh: extensionProviders: [{name: gate, envoyExtAuthzGrpc: {service: 10.0.0.1, port: 9}}]";
+    let custom =
+        policy("c", "action: CUSTOM, provider: {name: gate}, rules: [{to: [{operation: {paths: ['/ask*']}}]}]");
+    let staff =
+        "rules: [{to: [{operation: {methods: [GET]}}], when: [{key: 'request.headers[x-role]', values: [staff]}]}]";
+    let closed = policy("d", "action: DENY, rules: [{to: [{operation: {paths: [/ask/closed]}}]}]");
+    let documents = [provider.to_owned(), custom, policy("p", staff), closed];
+    let turned = ask(&documents, json!({"path": "/ask"})).verdict;
+    assert_eq!((turned.decision, &*turned.rule.unwrap().policy), (Decision::External, "lib/c"));
+    assert!(turned.reason.contains("supplies x-role"), "{}", turned.reason);
+    for question in [json!({"path": "/"}), json!({"path": "/ask", "method": "PUT"}), json!({"path": "/ask/closed"})] {
+        assert_eq!(ask(&documents, question.clone()).verdict.decision, Decision::Deny, "{question}");
+    }
+}
+
+#[test]
+fn a_port_that_waits_for_bytes_is_noted() {
+    let disabled = || peers("mtls: {mode: DISABLE}");
+    let by_name = policy("p", "action: DENY, rules: [{when: [{key: connection.sni, values: [a.test]}]}]");
+    for (documents, question, waits) in [
+        (vec![], json!({"port": 5432}), true),
+        (vec![], json!({"port": 7000, "from": "web/site"}), true),
+        (vec![disabled(), by_name], json!({"port": 5432}), true),
+        (vec![], json!({"port": 5432, "from": "web/site"}), false),
+        (vec![disabled()], json!({"port": 5432}), false),
+        (vec![peers("mtls: {mode: STRICT}")], json!({"port": 5432}), false),
+    ] {
+        let notes = ask(&documents, question.clone()).notes;
+        assert_eq!(notes.iter().any(|note| note.contains("speaks first")), waits, "{question}: {notes:?}");
+    }
+}
+
+#[test]
+fn no_credential_is_shown() {
+    const JWT: &str = "eyJhbGciOiJub25lIn0.eyJpc3MiOiJzZWNyZXQifQ.secret";
+    let wants = |name: &str| format!("{{key: 'request.headers[{name}]', values: [other]}}");
+    let when = ["authorization", "cookie", "x-copy", ":path"].map(wants).join(", ");
+    let headers = json!({"authorization": "Basic secret", "cookie": "id=secret", "x-copy": format!("a {JWT};b")});
+    let question = json!({"path": format!("/reset/{JWT}?access_token=secret&page=2"), "headers": headers});
+    let answer = ask(&[policy("p", &format!("rules: [{{when: [{when}]}}]"))], question);
+    assert_eq!(answer.request.path.as_deref(), Some("/reset/<hidden>?access_token=<hidden>&page=2"));
+    assert_eq!(answer.verdict.nearest.as_ref().unwrap().failed.len(), 4);
+    let shown = json!(answer).to_string();
+    assert!(!shown.contains("secret") && !shown.contains("eyJ"), "{shown}");
 }

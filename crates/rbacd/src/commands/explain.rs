@@ -57,7 +57,7 @@ struct RequestArgs {
     /// A header line; may be repeated
     #[arg(short = 'H', long = "header", value_name = "NAME: VALUE", value_parser = parse_header)]
     headers: Vec<(String, String)>,
-    /// The caller, over mTLS: a principal or a workload [default: plaintext]
+    /// The caller: a principal over mTLS, or a workload, over mTLS if it has a proxy [default: plaintext]
     #[arg(long, value_name = "PRINCIPAL|NS/NAME")]
     from: Option<String>,
     /// The caller's address [default: the calling workload's, or 127.0.0.1]

@@ -1,5 +1,5 @@
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashSet},
     fs,
     path::{Path, PathBuf},
     process::ExitCode,
@@ -93,6 +93,15 @@ fn details(test: &TestResult) -> String {
     test.explanation.iter().map(|answer| explanation::render(answer, POLICIES_SHOWN_FOR_A_FAILURE)).collect()
 }
 
+/// What a pass does not show. A gap is the port's, and so reads the same for all its tests.
+fn notes(test: &TestResult) -> impl Iterator<Item = String> {
+    let in_istio = test.istio.map(|decision| format!("an Istio sidecar's decision would be {decision}"));
+    in_istio.into_iter().chain(test.notes.iter().cloned()).map(|note| match test.unprotected {
+        Some(_) => note,
+        None => format!("{} passes, but {note}", test.name),
+    })
+}
+
 fn text(report: &TestReport, failed: usize) -> String {
     let mut text = String::new();
     for test in report.tests.iter().filter(|test| !test.passed) {
@@ -101,10 +110,11 @@ fn text(report: &TestReport, failed: usize) -> String {
         text.extend(details(test).lines().map(|line| format!("\n    {line}").trim_end_matches(' ').to_owned()));
         text += "\n\n";
     }
-    for (test, decision) in report.tests.iter().filter(|test| test.passed).filter_map(|test| Some((test, test.istio?)))
-    {
-        text += &escape(&format!("note: {} passes, but an Istio sidecar's decision would be {decision}", test.name));
-        text += "\n";
+    let mut told = HashSet::new();
+    for note in report.tests.iter().filter(|test| test.passed).flat_map(notes) {
+        if told.insert(note.clone()) {
+            text += &format!("note: {}\n", escape(&note));
+        }
     }
     if !report.uncovered.is_empty() {
         text += "Rules that no test matches\n";

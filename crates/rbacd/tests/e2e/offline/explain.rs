@@ -12,6 +12,17 @@ async fn a_denial_is_explained_and_is_no_fault() {
 }
 
 #[tokio::test]
+async fn the_text_names_the_enforcer_or_the_gap() {
+    assert_says(&run_on(&folder_with(BOOKS), POST).await.stdout, &["Guarded  by rbacd"]);
+    let table =
+        "---\n{apiVersion: rbacd.io/v1, kind: PolicyTest, tests: [{workload: lib/books, port: 80, expect: allow}]}";
+    let folder = folder_with(&(BOOKS.replace("app: books", "sidecar.istio.io/inject: 'false'") + table));
+    let gap = "port 80 of lib/books is unprotected: it or its namespace opts out";
+    assert_says(&run_on(&folder, POST).await.expect_success().stdout, &["allow: no proxy", gap, "Guarded  by nothing"]);
+    assert_says(&run_on(&folder, "test").await.expect_success().stdout, &[gap]);
+}
+
+#[tokio::test]
 async fn an_invalid_policy_is_explained_as_it_is_enforced() {
     let folder = folder_with(&BOOKS.replace("rules", "rule"));
     let done = run_on(&folder, "explain --workload lib/books --port 80 --method GET -o json").await.expect_code(1);
