@@ -64,11 +64,6 @@ fn is_understood(rule: &Rule) -> bool {
     !rule.incomplete && !rule.conditions().any(|condition| matches!(condition.attribute, Attribute::Metadata { .. }))
 }
 
-/// Such a policy is the mistake, not the rules that it makes needless, and `empty-rule` says so.
-fn opens_everything(policy: &AuthorizationPolicy) -> bool {
-    policy.action == Action::Allow && policy.rules.iter().any(|rule| rule.conditions().next().is_none())
-}
-
 #[derive(Clone, Copy)]
 struct Entry<'a> {
     policy: &'a AuthorizationPolicy,
@@ -129,19 +124,20 @@ impl<'a> Check<'a> {
             let remedy = "one entry's fields and all of `when` must hold at once; put alternatives in separate entries";
             return Ok(Some(Diagnostic::warning(Code::UnreachableRule, message, remedy)));
         }
+        // A needless ALLOW rule hints at another that is too wide. Refusing twice does no harm.
+        if policy.action != Action::Allow {
+            return Ok(None);
+        }
         let denies = |other: &AuthorizationPolicy| other.action == Action::Deny && !other.dry_run;
-        if policy.action == Action::Allow
-            && let Some(rules) = self.covering(requests, denies)?
-        {
+        if let Some(rules) = self.covering(requests, denies)? {
             let message = format!("all that rule[{index}] allows is denied first, by {rules}");
             let remedy = "DENY is decided before ALLOW; make the exception in the DENY rule";
             return Ok(Some(Diagnostic::warning(Code::OverruledAllow, message, remedy)));
         }
-        // Another namespace has other owners, and a dry run is a draft that is meant to overlap.
+        // Another namespace has other owners, a dry run is meant to overlap, and `empty-rule` judges the rest.
         let is_peer = |other: &AuthorizationPolicy| {
-            !opens_everything(other)
-                && (other.action, &other.provider, &other.meta.name.namespace)
-                    == (policy.action, &policy.provider, &policy.meta.name.namespace)
+            !other.allows_everything()
+                && (other.action, &other.meta.name.namespace) == (Action::Allow, &policy.meta.name.namespace)
                 && (std::ptr::eq(other, policy) || !(other.dry_run || policy.dry_run))
         };
         let Some(rules) = self.covering(requests, is_peer)? else { return Ok(None) };

@@ -1,6 +1,6 @@
 use std::{collections::HashSet, fmt::Display};
 
-use rbacd_policy::{Code, Diagnostic, Key, Meta, Position};
+use rbacd_policy::{Code, Diagnostic, Key, Meta, Position, nearest};
 
 const MAX_LISTED: usize = 6;
 
@@ -39,6 +39,12 @@ impl<'a> Findings<'a> {
     pub fn has(&self, code: Code) -> bool {
         self.found.iter().any(|found| found.code == code)
     }
+}
+
+/// The namespace that `name` may be a misspelling of. `shop-dev` is none of `shop`.
+pub(super) fn similar_namespace<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let extends = |long: &str, short: &str| long.strip_prefix(short).is_some_and(|rest| rest.starts_with('-'));
+    nearest(name, known.filter(|other| *other != name && !extends(name, other) && !extends(other, name)))
 }
 
 /// `a, b and c`.

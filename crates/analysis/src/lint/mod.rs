@@ -6,33 +6,40 @@ mod effect;
 mod findings;
 mod limits;
 mod paths;
+mod plaintext;
 mod ports;
 mod providers;
 mod references;
 mod rules;
 mod selection;
 mod tokens;
+mod unprotected;
 mod values;
 mod world;
 
 use std::collections::HashMap;
 
 use findings::Findings;
-use rbacd_policy::{AuthorizationPolicy, Catalog, Change, Code, Diagnostic, Meta, Object};
+use rbacd_policy::{
+    Action, AuthorizationPolicy, Catalog, Change, Code, Diagnostic, Key, Meta, Object, well_known::IGNORE,
+};
 use world::World;
 
 use crate::diff::{IdleRules, idle_rules};
 
-const IGNORE: &str = "rbacd.io/ignore";
-
 /// The lints of every security resource, without what reading it found and without those that it silences.
 pub fn lint(catalog: &Catalog) -> Vec<Diagnostic> {
-    let (world, idle) = (World::new(catalog, None), idle_rules(catalog, None));
+    lint_world(&World::new(catalog, None))
+}
+
+fn lint_world(world: &World<'_>) -> Vec<Diagnostic> {
+    let (catalog, idle) = (world.catalog, idle_rules(world.catalog, None));
     (catalog.policies().cloned().map(Object::AuthorizationPolicy))
         .chain(catalog.peer_authentications().cloned().map(Object::PeerAuthentication))
         .chain(catalog.request_authentications().cloned().map(Object::RequestAuthentication))
-        .flat_map(|object| lint_object(&world, &idle, &object))
-        .chain(limits::closed_workloads(&world))
+        .chain(catalog.of_other_revisions().cloned())
+        .flat_map(|object| lint_object(world, &idle, &object))
+        .chain(limits::closed_workloads(world))
         .collect()
 }
 
@@ -43,13 +50,15 @@ pub fn validate(catalog: &Catalog, changes: &[Change], read: &[Diagnostic]) -> V
         Change::Put(object) => Some((object, object.meta()?)),
         _ => None,
     });
-    let by_name: HashMap<String, &Meta> =
-        objects.clone().map(|(object, meta)| (object.key().to_string(), meta)).collect();
+    let by_name: HashMap<String, (Key, &Meta)> =
+        objects.map(|(object, meta)| (object.key().to_string(), (object.key(), meta))).collect();
+    let world = World::new(catalog, None);
     let owner = |found: &Diagnostic| by_name.get(found.object.as_ref()?);
-    let mut all: Vec<Diagnostic> =
-        read.iter().filter(|found| owner(found).is_none_or(|meta| is_heard(meta, found))).cloned().collect();
-    all.extend(objects.flat_map(|(object, meta)| other_revision(catalog, object, meta)));
-    all.extend(lint(catalog));
+    let stands = |found: &&Diagnostic| {
+        owner(found).is_none_or(|(key, meta)| is_heard(meta, found) && !is_settled(&world, key, found))
+    };
+    let mut all: Vec<Diagnostic> = read.iter().filter(stands).cloned().collect();
+    all.extend(lint_world(&world));
     all.sort_by(|a, b| (&a.file, a.line, a.column).cmp(&(&b.file, b.line, b.column)));
     all
 }
@@ -58,11 +67,12 @@ pub fn validate(catalog: &Catalog, changes: &[Change], read: &[Diagnostic]) -> V
 pub fn validate_resource(catalog: &Catalog, object: &Object) -> Vec<Diagnostic> {
     let Some(meta) = object.meta() else { return Vec::new() };
     let mut all: Vec<Diagnostic> = meta.diagnostics.iter().filter(|found| is_heard(meta, found)).cloned().collect();
-    all.extend(other_revision(catalog, object, meta));
-    if meta.is_valid() && meta.is_seen_by(catalog.revision()) {
+    if meta.is_valid() {
         let after = catalog.with([Change::Put(object.clone())]);
         let scope = Some(&*meta.name.namespace).filter(|namespace| *namespace != catalog.mesh().root_namespace);
-        all.extend(lint_object(&World::new(&after, scope), &idle_rules(&after, Some(&meta.name)), object));
+        let world = World::new(&after, scope);
+        all.retain(|found| !is_settled(&world, &object.key(), found));
+        all.extend(lint_object(&world, &idle_rules(&after, Some(&meta.name)), object));
     }
     all
 }
@@ -79,19 +89,36 @@ pub fn validate_resource_within(catalog: &Catalog, namespaces: &[&str], object: 
 }
 
 fn lint_object(world: &World<'_>, idle: &IdleRules, object: &Object) -> Vec<Diagnostic> {
-    // An invalid resource is held in the form that fails closed, which is not what its author wrote.
-    let Some(meta) = object.meta().filter(|meta| meta.is_valid()) else { return Vec::new() };
+    let Some(meta) = object.meta() else { return Vec::new() };
     let mut out = Findings::new(object.key(), meta);
+    let revision = world.catalog.revision();
+    if !meta.is_seen_by(revision) && world.selected_by(&out.key).is_empty() {
+        let message = format!(
+            "its istio.io/rev label is not {revision:?}, and it selects no workload of its own revision, so it is \
+             not enforced"
+        );
+        out.warn(meta.position, Code::OtherRevision, message, "remove the label, or run rbacd with that --revision");
+        return out.found;
+    }
+    // An invalid resource is held in the form that fails closed, which is not what its author wrote.
+    if !meta.is_valid() {
+        return Vec::new();
+    }
     limits::left_out(world, &mut out);
     match object {
         Object::AuthorizationPolicy(policy) => {
             lint_policy(world, policy, &mut out);
             effect::idle(idle, policy, &mut out);
         }
-        Object::PeerAuthentication(policy) => selection::peer_authentication(world, policy, &mut out),
+        Object::PeerAuthentication(policy) => {
+            selection::peer_authentication(world, policy, &mut out);
+            unprotected::check(world, &policy.attachment, &mut out);
+        }
         Object::RequestAuthentication(policy) => {
             selection::attachment(world, &policy.attachment, &mut out);
+            unprotected::check(world, &policy.attachment, &mut out);
             limits::key_sources(world, policy, &mut out);
+            tokens::copied_claims(policy, &mut out);
         }
         _ => {}
     }
@@ -99,30 +126,35 @@ fn lint_object(world: &World<'_>, idle: &IdleRules, object: &Object) -> Vec<Diag
 }
 
 fn lint_policy(world: &World<'_>, policy: &AuthorizationPolicy, out: &mut Findings<'_>) {
-    let groups = world.selected_by(&out.key);
     selection::attachment(world, &policy.attachment, out);
-    rules::check(policy, &groups, out);
+    if !policy.dry_run && policy.action != Action::Audit && !policy.allows_everything() {
+        unprotected::check(world, &policy.attachment, out);
+    }
+    let groups = world.enforcing(&out.key);
+    let verdicts = world.verdicts(&groups);
+    rules::check(world, policy, &groups, out);
     providers::check(world, policy, &groups, out);
     effect::check(world, policy, &groups, out);
     tokens::check(world, policy, &groups, out);
     for rule in rules::complete(policy) {
+        plaintext::check(policy, rule, &groups, out);
         for condition in rule.conditions() {
-            values::check(world, policy.action, condition, out);
-            paths::check(world, policy.action, condition, out);
-            references::check(world, condition, out);
+            values::check(world, &groups, policy.action, condition, out);
+            paths::check(world, verdicts, policy.action, condition, out);
+            references::check(world, policy.action, condition, out);
         }
         groups.iter().for_each(|group| ports::check(group, policy.action, rule, out));
     }
 }
 
-fn other_revision(catalog: &Catalog, object: &Object, meta: &Meta) -> Vec<Diagnostic> {
-    let mut out = Findings::new(object.key(), meta);
-    if !meta.is_seen_by(catalog.revision()) {
-        let message =
-            format!("its istio.io/rev label is not {:?}, so this resource is not enforced", catalog.revision());
-        out.warn(meta.position, Code::OtherRevision, message, "remove the label, or run rbacd with that --revision");
-    }
-    out.found
+/// Reading sees no workloads, so it warns of TCP ports in general. Where the ports are known, the lints say more.
+fn is_settled(world: &World<'_>, resource: &Key, found: &Diagnostic) -> bool {
+    let is_linted = || world.catalog.policy(&resource.name).is_some_and(|policy| policy.meta.is_valid());
+    let are_ports_known = || {
+        let groups = world.enforcing(resource);
+        !groups.is_empty() && !groups.iter().any(|group| ports::may_hide_tcp(group))
+    };
+    found.code == Code::DenyClosesTcp && is_linted() && are_ports_known()
 }
 
 /// Errors cannot be silenced.

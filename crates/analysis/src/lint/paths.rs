@@ -10,7 +10,13 @@ use super::{
 /// Each spelling is tried against every value, so only the first values of a long list are varied.
 const MAX_VARIED: usize = 32;
 
-pub(super) fn check(world: &World<'_>, action: Action, condition: &Condition, out: &mut Findings<'_>) {
+pub(super) fn check(
+    world: &World<'_>,
+    verdicts: Verdicts,
+    action: Action,
+    condition: &Condition,
+    out: &mut Findings<'_>,
+) {
     if condition.attribute != Attribute::Path {
         return;
     }
@@ -21,7 +27,7 @@ pub(super) fn check(world: &World<'_>, action: Action, condition: &Condition, ou
             out.warn(condition.position, Code::PathNeverMatches, message, remedy);
         }
     }
-    if world.verdicts() == Verdicts::Istio && action.blocks(condition) {
+    if verdicts == Verdicts::Istio && action.blocks(condition) {
         condition.values.iter().take(MAX_VARIED).for_each(|value| evasion(condition, value, mode, out));
     }
 }

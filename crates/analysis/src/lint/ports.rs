@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use rbacd_policy::{Action, Attribute, Code, Condition, MtlsMode, Position, Protocol, Rule, Value, Verdicts};
+use rbacd_policy::{Action, Attribute, Code, Condition, Position, Protocol, Rule, Value, Verdicts};
 
 use super::{
     findings::{Findings, listed},
@@ -10,11 +10,13 @@ use super::{
 };
 
 /// Stands for every port that nothing names.
-const ANY_OTHER_PORT: u16 = 0;
+pub(super) const ANY_OTHER_PORT: u16 = 0;
+
+/// A rule is compared with at most this many others of a workload.
+const MAX_COMPARED: usize = 256;
 
 pub(super) fn check(group: &Group<'_>, action: Action, rule: &Rule, out: &mut Findings<'_>) {
     let reached = reached_ports(group, rule);
-    identity_in_plaintext(group, action, rule, &reached, out);
     http_on_tcp(group, action, rule, &reached, out);
     forged_address(group, action, rule, &reached, out);
     for condition in rule.conditions() {
@@ -32,13 +34,14 @@ fn admits(conditions: &[Condition], port: u16) -> bool {
     on_ports.all(|condition| condition.values.contains(&Value::Port(port)) != condition.negated)
 }
 
-fn reaches(rule: &Rule, port: u16) -> bool {
+pub(super) fn reaches(rule: &Rule, port: u16) -> bool {
     admits(&rule.when, port) && (rule.to.is_empty() || rule.to.iter().any(|entry| admits(entry, port)))
 }
 
-/// Among the workload's known ports and those that the rule names.
+/// Among the workload's known ports and those that the rule names, where a proxy sees them.
 pub(super) fn reached_ports(group: &Group<'_>, rule: &Rule) -> Vec<u16> {
-    (&group.ports | &named_ports(rule)).into_iter().filter(|port| reaches(rule, *port)).collect()
+    let is_reached = |port: &u16| reaches(rule, *port) && !group.profile.unguarded.contains(*port);
+    (&group.ports | &named_ports(rule)).into_iter().filter(is_reached).collect()
 }
 
 /// Whether a DENY or CUSTOM rule matches every connection to a TCP port.
@@ -64,40 +67,22 @@ pub(super) fn service_port(group: &Group<'_>, port: u16, at: Option<Position>, o
     }
 }
 
-fn identity_in_plaintext(group: &Group<'_>, action: Action, rule: &Rule, reached: &[u16], out: &mut Findings<'_>) {
-    // The rule that says "no plaintext" is aware of it.
-    let asks_for_plaintext = |condition: &Condition| condition.negated && condition.texts().any(|text| text == "*");
-    let on_identity = |condition: &&Condition| condition.attribute.is_peer_identity() && !asks_for_plaintext(condition);
-    let opens = |condition: &&Condition| (action == Action::Allow) == condition.negated;
-    let Some(condition) = rule.conditions().filter(on_identity).min_by_key(|condition| !opens(condition)) else {
-        return;
-    };
-    let accepts_plaintext = |port: &u16| group.profile.mtls_mode(Some(*port)) != MtlsMode::Strict;
-    let open: Vec<u16> = reached.iter().copied().filter(accepts_plaintext).collect();
-    let place = match open.is_empty() {
-        false => port_list(&open),
-        true if reaches(rule, ANY_OTHER_PORT) && accepts_plaintext(&ANY_OTHER_PORT) => {
-            "its undeclared ports".to_owned()
-        }
-        true => return,
-    };
-    let effect = match (action, condition.negated) {
-        (Action::Allow, false) => "this rule never admits such a caller",
-        (Action::Allow, true) => "anyone gets past it by calling without a certificate",
-        (_, false) => "anyone escapes this rule by calling without a certificate",
-        (_, true) => "it matches every such caller",
-    };
-    let message = format!("`{}` needs mTLS, but {group} accepts plaintext on {place}: {effect}", condition.field);
-    out.warn(condition.position, Code::IdentityWithoutMtls, message, "add a PeerAuthentication with mode STRICT");
-}
-
 fn http_on_tcp(group: &Group<'_>, action: Action, rule: &Rule, reached: &[u16], out: &mut Findings<'_>) {
     // In an ALLOW rule, an HTTP field of one entry voids the entries for other ports too.
     let http_field = |port: u16| {
         let entries = rule.to.iter().filter(|entry| action == Action::Allow || admits(entry, port));
         entries.chain(&rule.from).flatten().chain(&rule.when).find(|condition| condition.attribute.is_http_only())
     };
-    let is_affected = |port: &u16| group.profile.protocol(*port) == Protocol::Tcp && http_field(*port).is_some();
+    // Granting nothing on a port is harmless if the rule is not about it, and another one is.
+    let is_left_to_another = |port: u16| {
+        let opens = |other: &Rule| reaches(other, port) && !other.conditions().any(|it| it.attribute.is_http_only());
+        action == Action::Allow
+            && !named_ports(rule).contains(&port)
+            && group.rules(Action::Allow).take(MAX_COMPARED).any(|(_, other)| opens(other))
+    };
+    let is_affected = |port: &u16| {
+        group.profile.protocol(*port) == Protocol::Tcp && http_field(*port).is_some() && !is_left_to_another(*port)
+    };
     let tcp: Vec<u16> = reached.iter().copied().filter(is_affected).collect();
     let Some(condition) = tcp.first().and_then(|port| http_field(*port)) else { return };
     let whom = match tcp.iter().all(|port| matches_all_tcp(rule, *port)) {
@@ -107,7 +92,7 @@ fn http_on_tcp(group: &Group<'_>, action: Action, rule: &Rule, reached: &[u16], 
     let effect = match action {
         Action::Allow => "allows nothing".to_owned(),
         Action::Deny => format!("closes {whom}"),
-        Action::Audit => format!("marks {whom}"),
+        Action::Audit => return,
         Action::Custom if group.has_http_authorizer() => return,
         Action::Custom => format!("applies to {whom}"),
     };
@@ -116,9 +101,21 @@ fn http_on_tcp(group: &Group<'_>, action: Action, rule: &Rule, reached: &[u16], 
         condition.field,
         port_list(&tcp)
     );
-    let remedy = "limit the rule to the HTTP ports with `ports`, and give TCP ports a rule of their own; if the port \
-                  does speak HTTP, say so in its Service";
+    let remedy = format!(
+        "limit the rule to the HTTP ports with `ports`, and give TCP ports a rule of their own; if the port does \
+         speak HTTP, say so in its {}",
+        if group.profile.gateway.is_some() { "Gateway" } else { "Service" }
+    );
     out.warn(condition.position, Code::HttpFieldOnTcp, message, remedy);
+}
+
+/// Whether a port may carry TCP without being declared so. Otherwise `http-field-on-tcp` knows all that a rule closes.
+pub(super) fn may_hide_tcp(group: &Group<'_>) -> bool {
+    let is_sniffed = |port: &u16| group.profile.protocol(*port) == Protocol::Sniffed;
+    match &group.profile.gateway {
+        Some(described) => described.is_empty() || described.keys().any(is_sniffed),
+        None => group.profile.ports.is_empty() || group.profile.ports.keys().any(is_sniffed),
+    }
 }
 
 fn forged_address(group: &Group<'_>, action: Action, rule: &Rule, reached: &[u16], out: &mut Findings<'_>) {

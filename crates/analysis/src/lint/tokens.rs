@@ -1,6 +1,6 @@
-//! Conditions on tokens that no token satisfies.
+//! Conditions on tokens that no token satisfies, and claims that reach no header.
 
-use rbacd_policy::{Action, Attribute, AuthorizationPolicy, Code, Condition, Pattern, Rule};
+use rbacd_policy::{Action, Attribute, AuthorizationPolicy, Code, Condition, Pattern, RequestAuthentication, Rule};
 
 use super::{
     findings::{Findings, listed},
@@ -12,25 +12,23 @@ const NUMERIC_CLAIMS: [&str; 5] = ["exp", "iat", "nbf", "auth_time", "updated_at
 const TEXT_CLAIMS: [&str; 12] =
     ["iss", "sub", "aud", "azp", "jti", "email", "name", "client_id", "scope", "permission", "groups", "roles"];
 const ALWAYS_SPLIT_CLAIMS: [&str; 2] = ["scope", "permission"];
-const SIGN_IN_WORDS: [&str; 4] = ["login", "signin", "sign-in", "refresh"];
 
 pub(super) fn check(world: &World<'_>, policy: &AuthorizationPolicy, groups: &[&Group<'_>], out: &mut Findings<'_>) {
     for rule in complete(policy) {
         for condition in rule.conditions().filter(|condition| condition.attribute.is_token()) {
-            claim(condition, out);
+            claim(policy.action, condition, out);
             groups.iter().for_each(|group| issuers_of_group(condition, group, out));
             if !world.has_workloads() {
                 issuers_in_reach(world, condition, out);
             }
         }
         if policy.action == Action::Allow {
-            preflight(rule, groups, out);
-            sign_in(rule, groups, out);
+            preflight(rule, out);
         }
     }
 }
 
-fn claim(condition: &Condition, out: &mut Findings<'_>) {
+fn claim(action: Action, condition: &Condition, out: &mut Findings<'_>) {
     let Attribute::Claim(path) = &condition.attribute else { return };
     let top = if let [name] = &path[..] { name.as_str() } else { "" };
     let (at, code) = (condition.position, Code::ClaimNeverMatches);
@@ -49,7 +47,7 @@ fn claim(condition: &Condition, out: &mut Findings<'_>) {
     {
         let message = format!("the claim {top} is split at spaces, so no part of it is {words:?}");
         out.warn(at, code, message, "write one condition for each word");
-    } else if !is_text && condition.texts().any(|text| text == "*") {
+    } else if !is_text && action.blocks(condition) && condition.texts().any(|text| text == "*") {
         let message =
             "\"*\" finds this claim only if it is a string or a list of them, not a number, boolean or object";
         out.warn(at, Code::ClaimPresence, message, "if it is a string, silence this warning");
@@ -104,49 +102,29 @@ fn issuers(condition: &Condition, known: &[&str], out: &mut Findings<'_>) {
     }
 }
 
-fn requires_token(rule: &Rule) -> bool {
-    let on_token = |conditions: &Vec<Condition>| {
-        conditions.iter().any(|condition| condition.attribute.is_token() && !condition.negated)
-    };
-    on_token(&rule.when) || (!rule.from.is_empty() && rule.from.iter().all(on_token))
-}
-
-fn wanted<'a>(rule: &'a Rule, attribute: &'a Attribute) -> impl Iterator<Item = &'a Condition> {
-    rule.conditions().filter(move |condition| condition.attribute == *attribute && !condition.negated)
-}
-
-fn preflight(rule: &Rule, groups: &[&Group<'_>], out: &mut Findings<'_>) {
-    let options = wanted(rule, &Attribute::Method).find(|methods| methods.texts().any(|method| method == "OPTIONS"));
-    if let Some(methods) = options.filter(|_| requires_token(rule)) {
+fn preflight(rule: &Rule, out: &mut Findings<'_>) {
+    let lists_options =
+        |it: &&Condition| it.attribute == Attribute::Method && !it.negated && it.texts().any(|text| text == "OPTIONS");
+    if let Some(methods) = rule.conditions().find(lists_options).filter(|_| rule.requires(Attribute::is_token)) {
         let message = "this rule needs a token, and a browser's CORS preflight never has one that is read";
         out.warn(methods.position, Code::PreflightNeedsToken, message, "allow OPTIONS in a rule without a token");
     }
-    // A rule that names its methods or the calling workloads has given thought to who calls how.
-    let is_narrowed = |it: &Condition| it.attribute == Attribute::Method || it.attribute.is_peer_identity();
-    if !requires_token(rule) || rule.conditions().any(is_narrowed) {
-        return;
-    }
-    let shuts_out_preflights = |group: &&&Group<'_>| {
-        !group.profile.token_rules.is_empty() && group.rules(Action::Allow).all(|(_, rule)| requires_token(rule))
-    };
-    if let Some(group) = groups.iter().find(shuts_out_preflights).filter(|_| !out.has(Code::PreflightNeedsToken)) {
-        let message = format!("every ALLOW rule of {group} needs a token, so a browser's CORS preflight gets 403");
-        let remedy =
-            "allow OPTIONS in a rule without a token; if no page of another origin calls, silence this warning";
-        out.warn(rule.position, Code::PreflightNeedsToken, message, remedy);
-    }
 }
 
-fn sign_in(rule: &Rule, groups: &[&Group<'_>], out: &mut Findings<'_>) {
-    let is_sign_in = |path: &&str| SIGN_IN_WORDS.iter().any(|word| path.contains(word));
-    for paths in wanted(rule, &Attribute::Path).filter(|_| !requires_token(rule)) {
-        if let Some(path) = paths.texts().find(is_sign_in)
-            && groups.iter().any(|group| !group.profile.token_rules.is_empty())
-        {
-            let message =
-                format!("{path:?} needs no token, but a client that still sends an expired one gets 401 there");
-            let remedy = "have clients drop their token before they sign in again, then silence this warning";
-            out.warn(paths.position, Code::StaleTokenOnSignIn, message, remedy);
-        }
+/// Envoy takes each dot in such a claim for a step into an object.
+pub(super) fn copied_claims(resource: &RequestAuthentication, out: &mut Findings<'_>) {
+    for rule in &resource.rules {
+        let is_url = |claim: &str| claim.contains('.') && claim.contains('/');
+        let lost = Vec::from_iter(rule.claim_headers.iter().filter(|(_, claim)| is_url(claim)));
+        let Some((_, claim)) = lost.first() else { continue };
+        let message = format!(
+            "Envoy splits a name such as {claim:?} at its dots, finds no such claim, and never sets {}",
+            listed(lost.iter().map(|(header, _)| header))
+        );
+        let remedy = format!(
+            "have the issuer add a claim without dots, or use outputPayloadToHeader; a rule can test \
+             request.auth.claims[{claim}]"
+        );
+        out.warn(rule.position, Code::ClaimNotCopied, message, remedy);
     }
 }

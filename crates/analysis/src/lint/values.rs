@@ -1,15 +1,26 @@
-//! Values that do not match what they seem to. These lints need no workloads.
+//! Values that do not match what they seem to.
 
 use std::collections::HashSet;
 
 use rbacd_policy::{Action, Attribute, Code, Condition, MeshConfig, Pattern, Verdicts};
 
-use super::{findings::Findings, world::World};
+use super::{
+    findings::Findings,
+    world::{Group, World},
+};
 
 const REGEX_SIGNS: [&str; 11] = [".+", "\\d", "\\w", "\\.", "\\/", "[0-9", "[a-z", "[A-Z", "[^", "(?", ".*/"];
+/// Only so many values of a list are searched for one that covers another.
+const MAX_COMPARED: usize = 64;
 const LIST_HEADERS: [&str; 5] = ["groups", "roles", "teams", "scopes", "permissions"];
 
-pub(super) fn check(world: &World<'_>, action: Action, condition: &Condition, out: &mut Findings<'_>) {
+pub(super) fn check(
+    world: &World<'_>,
+    groups: &[&Group<'_>],
+    action: Action,
+    condition: &Condition,
+    out: &mut Findings<'_>,
+) {
     for text in condition.texts() {
         wildcards(condition, text, out);
         match &condition.attribute {
@@ -27,7 +38,12 @@ pub(super) fn check(world: &World<'_>, action: Action, condition: &Condition, ou
             out.warn(condition.position, Code::SpiffePrefix, message, "remove spiffe://");
         }
     }
-    if condition.attribute.is_host() && (world.verdicts() == Verdicts::Istio || !action.blocks(condition)) {
+    // A gateway is called on ports 80 and 443, which clients leave out of the host.
+    let port_matters = match action.blocks(condition) {
+        true => world.verdicts(groups) == Verdicts::Istio,
+        false => action != Action::Audit && groups.iter().any(|group| !group.is_gateway()),
+    };
+    if condition.attribute.is_host() && port_matters {
         hosts(action, condition, out);
     }
 }
@@ -55,10 +71,16 @@ fn wildcards(condition: &Condition, text: &str, out: &mut Findings<'_>) {
         Pattern::Present => false,
         Pattern::Exact(rest) | Pattern::Prefix(rest) | Pattern::Suffix(rest) => rest.contains('*'),
     };
+    // `/a/*` beside `/a/**` already matches all that is meant.
+    let is_covered = || {
+        let start = text.split('*').next().unwrap_or_default();
+        let covers = |other| matches!(Pattern::of(other), Pattern::Prefix(prefix) if start.starts_with(prefix));
+        condition.texts().take(MAX_COMPARED).any(covers)
+    };
     if is_regex {
         let message = format!("{text:?} looks like a regular expression, but is compared as plain text");
         out.warn(condition.position, Code::RegexSyntax, message, remedy);
-    } else if has_literal_star && *attribute != Attribute::Namespace {
+    } else if has_literal_star && *attribute != Attribute::Namespace && !is_covered() {
         let which = match text.starts_with('*') {
             true => "only the first star is a wildcard",
             false => "a star before the end is no wildcard",

@@ -7,25 +7,34 @@ use std::{
 };
 
 use rbacd_policy::{
-    Action, AuthorizationPolicy, AuthorizerProtocol, Catalog, Key, Name, Profile, Rule, Verdicts, Workload,
+    Action, Attribute, AuthorizationPolicy, AuthorizerProtocol, Catalog, Enforcer, Gap, Key, Name, Profile, Rule,
+    Verdicts, Workload,
 };
+
+/// By namespace and service account. If no workload of an account has a proxy, one of them and the cause.
+type Accounts<'a> = BTreeMap<&'a str, BTreeMap<&'a str, Option<(&'a Workload, Gap)>>>;
 
 pub(super) struct World<'a> {
     pub catalog: &'a Catalog,
     pub groups: Vec<Group<'a>>,
+    /// It is a cluster's, so what it lacks does not exist. Files are often a part only.
+    pub is_live: bool,
     group_of: HashMap<&'a Name, usize>,
     groups_by_resource: HashMap<Key, Vec<usize>>,
-    accounts: OnceCell<BTreeMap<&'a str, BTreeSet<&'a str>>>,
+    accounts: OnceCell<Accounts<'a>>,
     by_label: OnceCell<HashMap<(&'a str, &'a str), Vec<&'a Workload>>>,
 }
 
 /// Workloads that get the same verdicts.
 pub(super) struct Group<'a> {
+    /// The effective one.
     pub profile: Profile,
     /// The first of them.
     pub workload: &'a Workload,
-    size: usize,
-    /// Those that a Service, a container or a PeerAuthentication names.
+    pub members: Vec<&'a Workload>,
+    /// Every ALLOW rule asks for an identity.
+    pub refuses_all_plaintext: bool,
+    /// Those that a Service, a container or a PeerAuthentication names; of a gateway, those that a Gateway does.
     pub ports: BTreeSet<u16>,
     /// Service ports that lead to another number, and are no port of the workload themselves.
     pub service_ports: BTreeMap<u16, (&'a Name, u16)>,
@@ -39,16 +48,17 @@ impl<'a> World<'a> {
         let in_scope = |workload: &&Workload| namespace.is_none_or(|namespace| *workload.name.namespace == *namespace);
         for workload in catalog.workloads().map(|workload| &**workload).filter(in_scope) {
             // Replicas look alike, and share one selection.
-            let looks =
-                (&workload.name.namespace, &workload.labels, &workload.ports, workload.kind, workload.trusted_hops);
+            let proxy =
+                (catalog.enforcer(workload), &workload.marks, &workload.uncaptured_ports, workload.trusted_hops);
+            let looks = (&workload.name.namespace, &workload.labels, &workload.ports, workload.kind, proxy);
             let index = *by_looks.entry(looks).or_insert_with(|| {
-                let key = (catalog.profile(workload), &workload.ports);
+                let key = (catalog.effective_profile(workload), &workload.ports);
                 *by_profile.entry(key).or_insert_with_key(|(profile, _)| {
                     groups.push(Group::new(catalog, workload, profile.clone()));
                     groups.len() - 1
                 })
             });
-            groups[index].size += 1;
+            groups[index].members.push(workload);
             group_of.insert(&workload.name, index);
         }
         let mut groups_by_resource: HashMap<Key, Vec<usize>> = HashMap::new();
@@ -57,11 +67,15 @@ impl<'a> World<'a> {
                 groups_by_resource.entry(Key { kind, name: meta.name.clone() }).or_default().push(index);
             }
         }
-        Self { catalog, groups, group_of, groups_by_resource, accounts: OnceCell::new(), by_label: OnceCell::new() }
+        let is_live = catalog.workloads().any(|workload| workload.is_live());
+        let (accounts, by_label) = (OnceCell::new(), OnceCell::new());
+        Self { catalog, groups, is_live, group_of, groups_by_resource, accounts, by_label }
     }
 
-    pub fn verdicts(&self) -> Verdicts {
-        self.catalog.stated_verdicts().unwrap_or_default()
+    /// Istio's, if they count for any of `groups`.
+    pub fn verdicts(&self, groups: &[&Group<'_>]) -> Verdicts {
+        let is_in_istio = groups.iter().any(|group| group.profile.verdicts == Verdicts::Istio);
+        if is_in_istio { Verdicts::Istio } else { self.catalog.stated_verdicts().unwrap_or_default() }
     }
 
     pub fn has_workloads(&self) -> bool {
@@ -72,16 +86,27 @@ impl<'a> World<'a> {
         self.groups_by_resource.get(resource).into_iter().flatten().map(|index| &self.groups[*index]).collect()
     }
 
+    /// Those of them on which a proxy enforces it.
+    pub fn enforcing(&self, resource: &Key) -> Vec<&Group<'a>> {
+        self.selected_by(resource).into_iter().filter(|group| group.has_proxy()).collect()
+    }
+
     pub fn group_of(&self, workload: &Workload) -> Option<&Group<'a>> {
         self.group_of.get(&workload.name).map(|index| &self.groups[*index])
     }
 
     /// The service accounts that workloads run as, by namespace.
-    pub fn accounts(&self) -> &BTreeMap<&'a str, BTreeSet<&'a str>> {
+    pub fn accounts(&self) -> &Accounts<'a> {
         self.accounts.get_or_init(|| {
-            let mut accounts: BTreeMap<&str, BTreeSet<&str>> = BTreeMap::new();
+            let mut accounts = Accounts::new();
             for workload in self.catalog.workloads() {
-                accounts.entry(&workload.name.namespace).or_default().insert(&workload.service_account);
+                let gap = match self.catalog.enforcer(workload) {
+                    Enforcer::None(gap) => Some((&**workload, gap)),
+                    _ => None,
+                };
+                let of_namespace = accounts.entry(&workload.name.namespace).or_default();
+                let known = of_namespace.entry(&workload.service_account).or_insert(gap);
+                *known = gap.and(*known);
             }
             accounts
         })
@@ -111,7 +136,19 @@ impl<'a> Group<'a> {
             .filter(|(_, port)| !own.contains(&port.port))
             .filter_map(|(service, port)| Some((port.port, (&service.name, port.target_on(workload)?))))
             .collect();
-        Self { ports: &own | &profile.configured_ports(), profile, workload, size: 0, service_ports }
+        let ports = match &profile.gateway {
+            Some(described) => described.keys().copied().collect(),
+            None => &own | &profile.configured_ports(),
+        };
+        let mut group =
+            Self { ports, profile, workload, members: Vec::new(), refuses_all_plaintext: false, service_ports };
+        let needs_identity = group.rules(Action::Allow).all(|(_, rule)| rule.requires(Attribute::is_peer_identity));
+        group.refuses_all_plaintext = needs_identity && group.profile.denies_by_default();
+        group
+    }
+
+    fn has_proxy(&self) -> bool {
+        !self.profile.unguarded.all_but || !self.profile.unguarded.listed.is_empty()
     }
 
     /// The rules of its enforced policies with `action`.
@@ -125,14 +162,13 @@ impl<'a> Group<'a> {
     }
 
     pub fn is_gateway(&self) -> bool {
-        let workload = self.workload;
-        workload.gateway().is_some() || workload.labels.get("istio").is_some_and(|role| role.contains("gateway"))
+        self.profile.gateway.is_some() || self.workload.gateway().is_some()
     }
 }
 
 impl fmt::Display for Group<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.size {
+        match self.members.len() {
             0 | 1 => write!(f, "{}", self.workload.name),
             size => write!(f, "{} (and {} more)", self.workload.name, size - 1),
         }

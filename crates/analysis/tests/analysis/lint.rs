@@ -54,12 +54,20 @@ fn identities_on_ports_that_accept_plaintext() {
     for (policy, peers, expected) in [
         (source("DENY", "namespaces: [web]"), peers(""), "identity-without-mtls port 8080: anyone escapes"),
         (source("ALLOW", "notNamespaces: [web]"), peers(""), "identity-without-mtls anyone gets past"),
-        (source("ALLOW", "namespaces: [web]"), open_port(8080), "identity-without-mtls never admits"),
+        (source("ALLOW", "namespaces: [web]"), open_port(8080), "identity-without-mtls admits nobody"),
+        (source("ALLOW", "namespaces: [web]"), peers(""), ""),
+        (source("DENY", "notNamespaces: [web]"), peers(""), ""),
+        (source("ALLOW", "namespaces: [web], notPrincipals: ['*/sa/batch']"), peers(""), ""),
         (source("ALLOW", "namespaces: [web]"), open_port(5432), ""),
         (source("DENY", "notPrincipals: ['*']"), peers(""), ""),
     ] {
         check_in_mesh(&[policy, peers], expected);
     }
+    let deny_with = |allowed: &str| {
+        [source("DENY", "namespaces: [web]"), peers(""), policy("q", &format!("rules: [{{{allowed}}}]"))]
+    };
+    check_in_mesh(&deny_with("from: [{source: {namespaces: [lib]}}]"), "");
+    check_in_mesh(&deny_with("from: [{source: {ipBlocks: [10.0.0.0/8]}}]"), "identity-without-mtls anyone escapes");
 }
 
 #[test]
@@ -72,6 +80,8 @@ fn paths() {
         ("ALLOW", "paths: ['api/*']", "path-never-matches starts with a slash"),
         ("ALLOW", "paths: ['/a/../b/*']", "path-never-matches write \"/b/*\""),
         ("ALLOW", "paths: ['/a/*/b']", "literal-star {*}"),
+        ("ALLOW", "paths: ['/a/**']", "literal-star"),
+        ("ALLOW", "paths: ['/a/*', '/a/**', '/a/*/b']", ""),
         ("ALLOW", "paths: ['*/a/*']", "literal-star only the first star"),
         ("ALLOW", "paths: ['/a/[0-9]+']", "regex-syntax"),
         ("ALLOW", "paths: ['/a/.*']", "regex-syntax"),
@@ -120,14 +130,15 @@ fn values() {
         (operation("ALLOW", "methods: [/lib.Books/List]"), "not-a-method gRPC"),
         (operation("DENY", "methods: [POST, PUT]"), "method-blocklist PATCH and DELETE"),
         (operation("DENY", "methods: [TRACE]"), ""),
-        (operation("ALLOW", "hosts: ['*.a.test']"), "host-without-port x.a.test:8080"),
-        (operation("ALLOW", "hosts: [a.test, 'a.test:*', 'b.*']"), ""),
+        (operation("DENY", "methods: [DELETE]"), ""),
+        (operation("ALLOW", "hosts: [a.test]"), ""),
         (when("request.headers[x-user-groups]", "staff"), "header-list"),
         (when("request.auth.claims[exp]", "*"), "claim-never-matches number"),
         (when("request.auth.claims[admin]", "true"), "claim-never-matches boolean"),
         (when("request.auth.claims[realm.roles]", "a"), "claim-never-matches [realm][roles]"),
         (when("request.auth.claims[scope]", "a b"), "claim-never-matches split"),
-        (when("request.auth.claims[rank]", "*"), "claim-presence"),
+        (when("request.auth.claims[rank]", "*"), ""),
+        (when("request.auth.claims[banned]", "*").replace("ALLOW", "DENY"), "claim-presence"),
         (when("request.auth.claims[https://a.test/roles]", "auth0|1"), ""),
     ] {
         check(&[policy], expected);
@@ -156,6 +167,13 @@ fn what_ports_cannot_check() {
     ] {
         check_in_mesh(&[policy, IN_ISTIO.to_owned()], expected);
     }
+    let for_books = |fields: &str| {
+        let rules = format!("rules: [{{to: [{{operation: {{{fields}}}}}]}}]");
+        policy("q", &format!("selector: {{matchLabels: {{app: books}}}}, {rules}"))
+    };
+    check_in_mesh(&[for_books("ports: ['8080'], hosts: ['*.a.test']")], "host-without-port x.a.test:8080");
+    check_in_mesh(&[for_books("ports: ['8080'], hosts: [a.test, 'a.test:*', 'b.*']")], "");
+    check_in_mesh(&[operation("ALLOW", "methods: [GET]"), for_books("ports: ['5432']")], "");
     let edge = "{apiVersion: v1, kind: Pod, metadata: {name: books, namespace: lib, \
                 annotations: {rbacd.io/trusted-proxy-hops: '1'}}}";
     check_in_mesh(&[edge.to_owned(), source("ALLOW", "remoteIpBlocks: [10.0.0.1]"), IN_ISTIO.to_owned()], "");
@@ -172,17 +190,106 @@ fn names_that_nothing_has() {
         (selecting("lib", "name: books"), "selects-nothing which has app=books"),
         (selecting("lib", "app: books, version: v2"), "selects-nothing no label version"),
         (selecting("web", "app: books"), "selects-nothing lib/books has these labels"),
+        (selecting("lib", "app: books-api"), "selects-nothing which has app=books"),
+        (resource("AuthorizationPolicy", "name: p, namespace: default", ""), "selects-nothing no workload in default"),
         (selecting("istio-system", "app: books"), ""),
         (resource("AuthorizationPolicy", "name: p, namespace: libs", ""), "selects-nothing namespace lib?"),
         (source("ALLOW", "namespaces: [wbe]"), "unknown-namespace did you mean web?"),
         (source("ALLOW", "serviceAccounts: [web/frnt]"), "unknown-account did you mean front?"),
-        (source("ALLOW", "principals: [cluster.local/ns/web/sa/back]"), "unknown-account"),
+        (source("ALLOW", "principals: [cluster.local/ns/web/sa/site]"), "unknown-account web/site runs as \"front\""),
+        (source("ALLOW", "serviceAccounts: [web/front-sa]"), "unknown-account did you mean front?"),
         (source("ALLOW", "principals: [far.test/ns/web/sa/front]"), "unknown-trust-domain"),
         (source("ALLOW", "principals: ['cluster.local/ns/web/sa/*', cluster.local/ns/istio-system/sa/gateway]"), ""),
         (source("ALLOW", "requestPrincipals: ['*']"), "no-jwt-rule"),
     ] {
         check_in_mesh(std::slice::from_ref(&policy), expected);
         check(&[policy], "");
+    }
+}
+
+#[test]
+fn what_files_merely_lack_is_told_only_of_a_cluster() {
+    let live = "{apiVersion: v1, kind: Pod, metadata: {name: a, namespace: observability, uid: u}}";
+    let sibling = resource("AuthorizationPolicy", "name: p, namespace: observability-dev", "");
+    check_in_mesh(&[sibling, live.replace(", uid: u", "")], "");
+    let on_gateway = "targetRef: {group: gateway.networking.k8s.io, kind: Gateway, name: edge}";
+    for (policy, expected) in [
+        (policy("p", "selector: {matchLabels: {app: mail}}"), "selects-nothing no workload in lib has app=mail"),
+        (resource("AuthorizationPolicy", "name: p, namespace: billing", ""), "selects-nothing"),
+        (policy("p", on_gateway), "selects-nothing Gateway edge"),
+        (source("ALLOW", "namespaces: [monitoring]"), "unknown-namespace"),
+        (source("ALLOW", "namespaces: [web, web2]"), "unknown-namespace"),
+        (source("ALLOW", "principals: [cluster.local/ns/web/sa/batch]"), "unknown-account"),
+    ] {
+        check_in_mesh(std::slice::from_ref(&policy), "");
+        check_in_mesh(&[policy, live.to_owned()], expected);
+    }
+    let selecting = |name, app| policy(name, &format!("selector: {{matchLabels: {{app: {app}}}}}"));
+    check_in_mesh(&[selecting("p", "books-admin"), selecting("q", "books")], "");
+    check_in_mesh(&[selecting("p", "boosk"), selecting("q", "books")], "selects-nothing");
+    let gateway = |metadata: &str| {
+        format!("{{apiVersion: gateway.networking.k8s.io/v1, kind: Gateway, metadata: {{{metadata}}}, spec: {{}}}}")
+    };
+    check_in_mesh(&[policy("p", on_gateway), gateway("name: edge, namespace: lib")], "");
+    check_in_mesh(&[policy("p", on_gateway), gateway("name: edge, namespace: in")], "selects-nothing Gateway in/edge");
+}
+
+#[test]
+fn a_claim_whose_name_is_a_url_is_not_copied() {
+    for (claim, expected) in [
+        ("https://corp.test/tenant", "claim-not-copied never sets x-tenant"),
+        ("org.tenant", ""),
+        ("custom:tenant", ""),
+    ] {
+        let rules =
+            format!("jwtRules: [{{issuer: a, outputClaimToHeaders: [{{header: x-tenant, claim: '{claim}'}}]}}]");
+        check(&[resource("RequestAuthentication", "name: tokens, namespace: lib", &rules)], expected);
+    }
+}
+
+#[test]
+fn an_empty_rule_is_told_only_where_it_cancels_something() {
+    const FOR_BOOKS: &str = "selector: {matchLabels: {app: books}}";
+    const FROM: &str = "{from: [{source: {namespaces: [web]}}]}";
+    let in_root = |spec| resource("AuthorizationPolicy", "name: all, namespace: istio-system", spec);
+    let public = || policy("p", &format!("{FOR_BOOKS}, rules: [{{}}]"));
+    for (documents, expected) in [
+        (vec![public(), in_root("")], ""),
+        (vec![public(), policy("q", &format!("rules: [{FROM}]"))], ""),
+        (vec![policy("p", "rules: [{}]"), in_root("")], ""),
+        (vec![public(), policy("q", &format!("{FOR_BOOKS}, rules: [{FROM}]"))], "empty-rule lib/q has no effect"),
+        (vec![policy("p", "rules: [{}]"), policy("q", "")], "empty-rule lib/q has no effect"),
+        (vec![policy("p", &format!("rules: [{FROM}, {{}}]"))], "empty-rule the other rules"),
+        (vec![in_root("rules: [{}]")], "empty-rule any workload of the mesh"),
+    ] {
+        check_in_mesh(&documents, expected);
+    }
+}
+
+#[test]
+fn rules_that_are_meant_to_stand_apart_are_not_called_split() {
+    for (action, second, expected) in [
+        ("ALLOW", "to: [{operation: {paths: [/healthz, /actuator/prometheus]}}]", ""),
+        ("ALLOW", "to: [{operation: {paths: [/healthz, '/api/*']}}]", "split-rule"),
+        ("ALLOW", "when: [{key: 'request.headers[x-user]', notValues: ['*']}]", ""),
+        ("ALLOW", "when: [{key: 'request.headers[x-user]', values: [ann]}]", "split-rule"),
+        ("DENY", "to: [{operation: {paths: [/admin]}}]", ""),
+    ] {
+        let rules = format!("[{{from: [{{source: {{namespaces: [web]}}}}]}}, {{{second}}}]");
+        check(&[policy("p", &format!("action: {action}, rules: {rules}"))], expected);
+    }
+}
+
+#[test]
+fn a_deny_without_ports_is_judged_by_the_ports_that_are_known() {
+    for (workloads, expected) in [
+        (WORKLOADS.to_owned(), &["http-field-on-tcp"][..]),
+        (WORKLOADS.replace("name: tcp", "name: grpc"), &[]),
+        (WORKLOADS.replace("name: tcp", "name: postgres"), &["deny-closes-tcp"]),
+    ] {
+        let input = read(&[workloads, operation("DENY", "methods: [TRACE]")]);
+        let found = validate(&input.catalog, &input.changes, &input.diagnostics);
+        assert_eq!(Vec::from_iter(found.iter().map(|it| it.code.as_str())), expected);
     }
 }
 
@@ -203,11 +310,7 @@ fn issuers() {
     }
     let preflight = "from: [{source: {requestPrincipals: ['*']}}], to: [{operation: {methods: [GET, OPTIONS]}}]";
     check(&[rule("ALLOW", preflight)], "preflight-needs-token");
-    let signed_in = source("ALLOW", "requestPrincipals: ['*']");
-    check_in_mesh(&[issuer("a"), signed_in.clone()], "preflight-needs-token every ALLOW rule of lib/books");
-    let options = policy("cors", "rules: [{to: [{operation: {ports: ['8080'], methods: [OPTIONS]}}]}]");
-    check_in_mesh(&[issuer("a"), signed_in, options], "");
-    check_in_mesh(&[issuer("a"), operation("ALLOW", "paths: [/login], ports: ['8080']")], "stale-token-on-sign-in");
+    check_in_mesh(&[issuer("a"), source("ALLOW", "requestPrincipals: ['*']")], "");
 }
 
 #[test]
@@ -274,8 +377,6 @@ fn resources_that_no_proxy_enforces() {
     check(&overlapping, "");
     let pod = "{apiVersion: v1, kind: Pod, metadata: {name: both, namespace: lib, labels: {app: books, tier: back}}}";
     check(&[&overlapping[..], &[pod.to_owned()]].concat(), "ignored-peer-authentication on lib/both");
-    let on_gateway = "targetRef: {group: gateway.networking.k8s.io, kind: Gateway, name: edge}";
-    check_in_mesh(&[policy("p", on_gateway)], "selects-nothing Gateway edge");
 }
 
 fn validated(metadata: &str, spec: &str) -> Vec<String> {
@@ -302,7 +403,7 @@ fn one_new_resource_is_judged_against_the_catalog() {
     let live = read(&[WORKLOADS.to_owned(), operation("ALLOW", "ports: ['80']")]).catalog;
     for (new, expected) in [
         (policy("q", "selector: {matchLabels: {app: book}}"), &["selects-nothing"][..]),
-        (source("ALLOW", "serviceAccounts: [web/front]"), &["identity-without-mtls"]),
+        (source("DENY", "serviceAccounts: [web/front]"), &["identity-without-mtls"]),
         (resource("AuthorizationPolicy", "name: q, namespace: istio-system", "rules: [{}]"), &["empty-rule"]),
         (operation("ALLOW", "ports: [http]"), &["invalid-port"]),
         (operation("ALLOW", "ports: ['8080']"), &[]),

@@ -1,4 +1,5 @@
 mod diff;
+mod enforcers;
 mod explain;
 mod lint;
 mod support;

@@ -14,11 +14,13 @@ fn a_tenant_is_warned_only_in_words_of_its_own_namespace() {
     ]);
     let from = |source| format!("rules: [{{from: [{{source: {{{source}}}}}]}}]");
     for (spec, secret, expected) in [
-        ("selector: {matchLabels: {tier: vault}}".to_owned(), "ledger", "selects-nothing"),
+        ("selector: {matchLabels: {tier: vault}}".to_owned(), "ledger", ""),
+        ("selector: {matchLabels: {app: book}}".to_owned(), "", "selects-nothing"),
         ("rules: [{to: [{operation: {ports: ['5432']}}]}]".to_owned(), "embargo", ""),
         (from("serviceAccounts: [web/frant]"), "front", ""),
         (from("namespaces: [benk]"), "bank", ""),
         // The root's STRICT spares it `identity-without-mtls`.
+        (from("notNamespaces: [lib]"), "", ""),
         (from("serviceAccounts: [lib/defualt]"), "", "unknown-account"),
     ] {
         let Change::Put(object) = &read(&[policy("p", &spec)]).changes[0] else { panic!("{spec}") };

@@ -55,6 +55,11 @@ impl AuthorizationPolicy {
         }
     }
 
+    /// It is an ALLOW policy with an empty rule.
+    pub fn allows_everything(&self) -> bool {
+        self.action == Action::Allow && self.rules.iter().any(|it| !it.incomplete && it.conditions().next().is_none())
+    }
+
     /// The name of a CUSTOM rule that is enforced as a DENY because its provider cannot be asked.
     pub fn refusing_rule_name(&self, index: usize) -> String {
         self.rule_name(index) + "-deny-due-to-bad-CUSTOM-action"
@@ -75,6 +80,12 @@ pub struct Rule {
 impl Rule {
     pub fn conditions(&self) -> impl Iterator<Item = &Condition> {
         self.from.iter().chain(&self.to).flatten().chain(&self.when)
+    }
+
+    /// Whether it matches only callers that have such an attribute, like an identity or a token.
+    pub fn requires(&self, is_wanted: impl Fn(&Attribute) -> bool) -> bool {
+        let asks = |conditions: &Vec<Condition>| conditions.iter().any(|it| !it.negated && is_wanted(&it.attribute));
+        asks(&self.when) || (!self.from.is_empty() && self.from.iter().all(asks))
     }
 }
 
