@@ -1,5 +1,6 @@
 //! Tests of the `rbacd` binary against real Envoy and a real Kubernetes API.
 
+mod agreement;
 mod audit;
 mod authentication;
 mod authorizers;
