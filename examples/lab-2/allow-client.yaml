@@ -3,9 +3,6 @@ kind: AuthorizationPolicy
 metadata:
   name: allow-client
   namespace: mesh-lab
-  annotations:
-    # The lab stays PERMISSIVE. A caller in plaintext has no account, so this rule refuses it.
-    rbacd.io/ignore: identity-without-mtls
 spec:
   selector:
     matchLabels:

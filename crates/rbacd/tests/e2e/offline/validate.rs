@@ -35,7 +35,7 @@ async fn warnings_fail_only_when_denied() {
 }
 
 #[tokio::test]
-async fn the_examples_draw_only_the_warnings_that_they_teach() {
+async fn the_examples_draw_no_warning() {
     let mut found = Vec::new();
     for example in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples")).unwrap() {
         let folder = example.unwrap().path();
@@ -45,8 +45,7 @@ async fn the_examples_draw_only_the_warnings_that_they_teach() {
             found.extend(report["diagnostics"].as_array().unwrap().iter().map(|it| json!([it["object"], it["code"]])));
         }
     }
-    let deny_admin = |code| json!(["AuthorizationPolicy default/deny-admin", code]);
-    assert_eq!(found, ["deny-closes-tcp"].map(deny_admin));
+    assert!(found.is_empty(), "{found:?}");
 }
 
 #[tokio::test]
