@@ -27,7 +27,7 @@ impl View {
         let mut workload = known.unwrap_or_else(|| Workload::described(question.workload.clone(), Labels::new()));
         workload.labels = question.labels.clone().unwrap_or(workload.labels);
         let caller: Option<Name> = question.from.as_ref().and_then(|from| from.parse().ok());
-        let (profile, mut quoted) = (catalog.profile(&workload), BTreeSet::new());
+        let (profile, mut quoted) = (catalog.effective_profile(&workload), BTreeSet::new());
         // The named ones come first, so that no answer depends on what another namespace holds.
         let authors = Vec::from_iter(profile.resources().map(|(_, meta)| &meta.name));
         for name in caller.iter().chain([&question.workload]).chain(authors) {
