@@ -1,68 +1,82 @@
-//! Both webhooks, as the API server calls them. These are steps of the test in `chart`.
+//! Both webhooks, as the API server calls them.
 
 use rbacd_testkit::eventually;
 use serde_json::{Value, json};
 
 use crate::{
-    install::{Mesh, pod, policy},
+    install::{Mesh, in_mesh, pod, policy},
     path,
 };
 
 const INJECT: &str = "sidecar.istio.io/inject";
 const REVISION: &str = "istio.io/rev";
 
-pub async fn labels_choose_the_pods(mesh: &Mesh) {
-    for (namespace, labels) in [
-        ("enabled", json!({ "istio-injection": "enabled" })),
-        ("disabled", json!({ "istio-injection": "disabled", REVISION: "default" })),
-        ("ours", json!({ REVISION: "default" })),
-        ("theirs", json!({ REVISION: "canary" })),
-        ("kube-system", json!({ "istio-injection": "enabled" })),
-    ] {
-        mesh.namespace(namespace, labels).await;
-    }
-    for (namespace, metadata, expected) in [
-        ("enabled", json!({}), true),
-        ("enabled", json!({ "labels": { INJECT: "false" } }), false),
-        ("enabled", json!({ "annotations": { INJECT: "false" } }), false),
-        ("enabled", json!({ "annotations": { "sidecar.istio.io/status": "{}" } }), true),
-        ("enabled", json!({ "labels": { REVISION: "canary" } }), true),
-        ("disabled", json!({ "labels": { INJECT: "true" } }), false),
-        ("ours", json!({}), true),
-        ("theirs", json!({ "labels": { INJECT: "true" } }), false),
-        ("default", json!({}), false),
-        ("default", json!({ "labels": { INJECT: "true" } }), true),
-        ("default", json!({ "labels": { REVISION: "default" } }), true),
-        ("default", json!({ "labels": { INJECT: "true", REVISION: "canary" } }), false),
-        ("kube-system", json!({}), false),
-    ] {
-        let admitted = mesh.cluster.admit(&pod(namespace, "p", metadata.clone())).await.expect_success().json();
-        assert_eq!(admitted["spec"]["initContainers"][1]["name"] == "istio-proxy", expected, "{namespace} {metadata}");
-    }
+#[test]
+#[ignore = "needs root: run `make test-mesh`"]
+fn labels_choose_the_pods() {
+    in_mesh(async |mesh| {
+        for (namespace, labels) in [
+            ("enabled", json!({ "istio-injection": "enabled" })),
+            ("disabled", json!({ "istio-injection": "disabled", REVISION: "default" })),
+            ("ours", json!({ REVISION: "default" })),
+            ("theirs", json!({ REVISION: "canary" })),
+            ("kube-system", json!({ "istio-injection": "enabled" })),
+        ] {
+            mesh.namespace(namespace, labels).await;
+        }
+        for (namespace, metadata, expected) in [
+            ("enabled", json!({}), true),
+            ("enabled", json!({ "labels": { INJECT: "false" } }), false),
+            ("enabled", json!({ "annotations": { INJECT: "false" } }), false),
+            ("enabled", json!({ "annotations": { "sidecar.istio.io/status": "{}" } }), true),
+            ("enabled", json!({ "labels": { REVISION: "canary" } }), true),
+            ("disabled", json!({ "labels": { INJECT: "true" } }), false),
+            ("ours", json!({}), true),
+            ("theirs", json!({ "labels": { INJECT: "true" } }), false),
+            ("default", json!({}), false),
+            ("default", json!({ "labels": { INJECT: "true" } }), true),
+            ("default", json!({ "labels": { REVISION: "default" } }), true),
+            ("default", json!({ "labels": { INJECT: "true", REVISION: "canary" } }), false),
+            ("kube-system", json!({}), false),
+        ] {
+            let admitted = mesh.cluster.admit(&pod(namespace, "p", metadata.clone())).await.expect_success().json();
+            assert_eq!(
+                admitted["spec"]["initContainers"][1]["name"] == "istio-proxy",
+                expected,
+                "{namespace} {metadata}"
+            );
+        }
+    });
 }
 
-pub async fn injected_pods_pass_quotas_and_a_second_admission(mesh: &Mesh) {
-    let hard = json!({ "requests.cpu": "1", "requests.memory": "1Gi", "limits.cpu": "4", "limits.memory": "2Gi" });
-    let metadata = json!({ "namespace": "enabled", "name": "q" });
-    mesh.apply(&json!({ "apiVersion": "v1", "kind": "ResourceQuota", "metadata": metadata, "spec": { "hard": hard } }))
+#[test]
+#[ignore = "needs root: run `make test-mesh`"]
+fn injected_pods_pass_quotas_and_a_second_admission() {
+    in_mesh(async |mesh| {
+        mesh.namespace("enabled", json!({ "istio-injection": "enabled" })).await;
+        let hard = json!({ "requests.cpu": "1", "requests.memory": "1Gi", "limits.cpu": "4", "limits.memory": "2Gi" });
+        let metadata = json!({ "namespace": "enabled", "name": "q" });
+        mesh.apply(
+            &json!({ "apiVersion": "v1", "kind": "ResourceQuota", "metadata": metadata, "spec": { "hard": hard } }),
+        )
         .await;
-    let used = json!({ "requests.cpu": "0", "requests.memory": "0", "limits.cpu": "0", "limits.memory": "0" });
-    let status = json!({ "status": { "hard": hard, "used": used } }).to_string();
-    mesh.kubectl(&["patch", "quota/q", "-n=enabled", "--subresource=status", "-p", &status]).await;
-    let limits =
-        json!({ "limits": [{ "type": "Container", "min": { "cpu": "10m" }, "maxLimitRequestRatio": { "cpu": 50 } }] });
-    mesh.apply(&json!({ "apiVersion": "v1", "kind": "LimitRange", "metadata": metadata, "spec": limits })).await;
+        let used = json!({ "requests.cpu": "0", "requests.memory": "0", "limits.cpu": "0", "limits.memory": "0" });
+        let status = json!({ "status": { "hard": hard, "used": used } }).to_string();
+        mesh.kubectl(&["patch", "quota/q", "-n=enabled", "--subresource=status", "-p", &status]).await;
+        let limits = json!({ "limits": [{ "type": "Container", "min": { "cpu": "10m" }, "maxLimitRequestRatio": { "cpu": 50 } }] });
+        mesh.apply(&json!({ "apiVersion": "v1", "kind": "LimitRange", "metadata": metadata, "spec": limits })).await;
 
-    let mut pod = pod("enabled", "p", json!({}));
-    eventually("the quota holds", async || !mesh.cluster.admit(&pod).await.succeeded()).await;
-    pod["spec"]["containers"][0]["resources"] = json!({ "limits": { "cpu": "100m", "memory": "64Mi" } });
-    pod["spec"]["containers"][0]["livenessProbe"] = json!({ "grpc": { "port": 9000 } });
-    let once = mesh.cluster.admit(&pod).await.expect_success().json();
-    let twice = mesh.cluster.admit(&once).await.expect_success().json();
-    assert_eq!(without_api_token(&twice), without_api_token(&once));
+        let mut pod = pod("enabled", "p", json!({}));
+        eventually("the quota holds", async || !mesh.cluster.admit(&pod).await.succeeded()).await;
+        pod["spec"]["containers"][0]["resources"] = json!({ "limits": { "cpu": "100m", "memory": "64Mi" } });
+        pod["spec"]["containers"][0]["livenessProbe"] = json!({ "grpc": { "port": 9000 } });
+        let once = mesh.cluster.admit(&pod).await.expect_success().json();
+        let twice = mesh.cluster.admit(&once).await.expect_success().json();
+        assert_eq!(without_api_token(&twice), without_api_token(&once));
 
-    pod["metadata"]["annotations"]["traffic.sidecar.istio.io/excludeInboundPorts"] = "80; flush ruleset".into();
-    assert!(mesh.cluster.admit(&pod).await.expect_code(1).stderr.contains("is not a port"));
+        pod["metadata"]["annotations"]["traffic.sidecar.istio.io/excludeInboundPorts"] = "80; flush ruleset".into();
+        assert!(mesh.cluster.admit(&pod).await.expect_code(1).stderr.contains("is not a port"));
+    });
 }
 
 /// Kubernetes mounts it into every container that it finds.
@@ -76,71 +90,96 @@ fn without_api_token(pod: &Value) -> Value {
     spec
 }
 
-pub async fn policies_are_validated(mesh: &Mesh) {
-    let admit = async |spec| mesh.cluster.admit(&policy("default", "p", spec)).await;
-    let bad_port = admit(json!({ "rules": [{ "to": [{ "operation": { "ports": ["70000"] } }] }] })).await;
-    assert!(bad_port.expect_code(1).stderr.contains("70000"));
-    let misspelt = admit(json!({ "rules": [{ "form": [] }] })).await;
-    assert!(misspelt.expect_code(1).stderr.contains("form"));
+#[test]
+#[ignore = "needs root: run `make test-mesh`"]
+fn policies_are_validated() {
+    in_mesh(async |mesh| {
+        let admit = async |spec| mesh.cluster.admit(&policy("default", "p", spec)).await;
+        let bad_port = admit(json!({ "rules": [{ "to": [{ "operation": { "ports": ["70000"] } }] }] })).await;
+        assert!(bad_port.expect_code(1).stderr.contains("70000"));
+        let misspelt = admit(json!({ "rules": [{ "form": [] }] })).await;
+        assert!(misspelt.expect_code(1).stderr.contains("form"));
 
-    let closes_tcp =
-        admit(json!({ "action": "DENY", "rules": [{ "to": [{ "operation": { "paths": ["/a"] } }] }] })).await;
-    let said = closes_tcp.expect_success().stderr;
-    assert!(said.starts_with("Warning: ") && said.contains("TCP"), "{said}");
+        let closes_tcp =
+            admit(json!({ "action": "DENY", "rules": [{ "to": [{ "operation": { "paths": ["/a"] } }] }] })).await;
+        let said = closes_tcp.expect_success().stderr;
+        assert!(said.starts_with("Warning: ") && said.contains("TCP"), "{said}");
 
-    // Lints see the cluster: the same selector is a finding only while nothing has its label.
-    let selecting = json!({ "selector": { "matchLabels": { "app": "web" } } });
-    mesh.apply(&pod("default", "other", json!({ "labels": { "app": "other" } }))).await;
-    eventually("the selector is reported", async || admit(selecting.clone()).await.stderr.contains("select")).await;
-    mesh.apply(&pod("default", "web", json!({ "labels": { "app": "web" } }))).await;
-    eventually("the selector is fine", async || !admit(selecting.clone()).await.stderr.contains("select")).await;
+        // Lints see the cluster: the same selector is a finding only while nothing has its label.
+        let selecting = json!({ "selector": { "matchLabels": { "app": "web" } } });
+        mesh.apply(&pod("default", "other", json!({ "labels": { "app": "other" } }))).await;
+        eventually("the selector is reported", async || admit(selecting.clone()).await.stderr.contains("select")).await;
+        mesh.apply(&pod("default", "web", json!({ "labels": { "app": "web" } }))).await;
+        eventually("the selector is fine", async || !admit(selecting.clone()).await.stderr.contains("select")).await;
+    });
+}
 
-    // One that got in some other way may still be labelled, but not changed into something else that is invalid.
+/// The webhook lets it by, since it is for another revision.
+async fn store_invalid_policy(mesh: &Mesh) {
     let mut stored = policy("default", "stored", json!({ "rules": [{ "form": [] }] }));
     stored["metadata"]["labels"] = json!({ REVISION: "canary" });
     stored["metadata"]["finalizers"] = json!(["example.test/hold"]);
     mesh.apply(&stored).await;
-    let labelled = mesh.kubectl(&["label", "ap/stored", &format!("{REVISION}-")]).await;
-    assert!(labelled.stderr.contains("form"), "{labelled:#?}");
-    let change = ["patch", "ap/stored", "--type=merge", "-p", r#"{"spec": {"action": "DENY"}}"#];
-    mesh.cluster.kube.kubectl(&change, "").await.expect_code(1);
-    mesh.apply(&policy("default", "kept", json!({}))).await;
 }
 
-pub async fn warnings_name_only_what_their_reader_may_read(mesh: &Mesh) {
-    mesh.kubectl(&["apply", "-n=default", "-f", &path("deploy/tenant-role.yaml")]).await;
-    mesh.namespace("bank", json!({})).await;
-    mesh.apply(&pod("bank", "ledger", json!({ "labels": { "tier": "vault" } }))).await;
-    let trial = policy("default", "p", json!({ "selector": { "matchLabels": { "tier": "vault" } } }));
-    eventually("an administrator is told", async || mesh.cluster.admit(&trial).await.stderr.contains("ledger")).await;
-    let as_tenant = ["create", "--dry-run=server", "--as=system:serviceaccount:default:policy-deployer", "-f", "-"];
-    let said = mesh.cluster.kube.kubectl(&as_tenant, &trial.to_string()).await.expect_success().stderr;
-    assert!(said.contains("selects-nothing") && !said.contains("ledger"), "{said}");
-
-    // A Pod that calls the port itself is not believed about who is asking.
-    let kind = json!({ "group": "security.istio.io", "version": "v1", "kind": "AuthorizationPolicy" });
-    let resource = json!({ "group": "security.istio.io", "version": "v1", "resource": "authorizationpolicies" });
-    let request = json!({
-        "uid": "1", "kind": kind, "resource": resource, "name": "p", "operation": "CREATE", "dryRun": true,
-        "userInfo": { "username": "admin", "groups": ["system:masters"] }, "object": trial,
+#[test]
+#[ignore = "needs root: run `make test-mesh`"]
+fn a_stored_invalid_policy_may_be_labelled_but_not_made_into_another() {
+    in_mesh(async |mesh| {
+        store_invalid_policy(mesh).await;
+        let labelled = mesh.kubectl(&["label", "ap/stored", &format!("{REVISION}-")]).await;
+        assert!(labelled.stderr.contains("form"), "{labelled:#?}");
+        let change = ["patch", "ap/stored", "--type=merge", "-p", r#"{"spec": {"action": "DENY"}}"#];
+        mesh.cluster.kube.kubectl(&change, "").await.expect_code(1);
     });
-    let review = json!({ "apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request });
-    let (replica, review) = (&mesh.replicas[0], review.to_string());
-    let url = format!("https://{}:15017/validate", replica.ip);
-    let (_, said) =
-        replica.curl(&["--insecure", "--header", "content-type: application/json", "--data", &review, &url]).await;
-    assert!(said.contains(r#""allowed":true"#) && !said.contains("selects-nothing"), "{said}");
 }
 
-pub async fn only_deletions_and_status_pass_while_rbacd_is_down(mesh: &Mesh) {
-    mesh.replicas[0].process("rbacd").kill().await;
-    for object in [pod("ours", "p", json!({})), policy("default", "p", json!({}))] {
-        assert!(mesh.cluster.admit(&object).await.expect_code(1).stderr.contains("failed calling webhook"));
-    }
-    mesh.cluster.admit(&pod("default", "p", json!({}))).await.expect_success();
-    mesh.kubectl(&["patch", "ap/stored", "--subresource=status", "--type=merge", "-p", r#"{"status": {"a": 1}}"#])
-        .await;
-    mesh.kubectl(&["delete", "ap/stored", "--wait=false"]).await;
-    mesh.kubectl(&["patch", "ap/stored", "--type=merge", "-p", r#"{"metadata": {"finalizers": null}}"#]).await;
-    mesh.cluster.kube.kubectl(&["get", "ap/stored"], "").await.expect_code(1);
+#[test]
+#[ignore = "needs root: run `make test-mesh`"]
+fn warnings_name_only_what_their_reader_may_read() {
+    in_mesh(async |mesh| {
+        mesh.kubectl(&["apply", "-n=default", "-f", &path("deploy/tenant-role.yaml")]).await;
+        mesh.namespace("bank", json!({})).await;
+        mesh.apply(&pod("bank", "ledger", json!({ "labels": { "tier": "vault" } }))).await;
+        let trial = policy("default", "p", json!({ "selector": { "matchLabels": { "tier": "vault" } } }));
+        eventually("an administrator is told", async || mesh.cluster.admit(&trial).await.stderr.contains("ledger"))
+            .await;
+        let as_tenant = ["create", "--dry-run=server", "--as=system:serviceaccount:default:policy-deployer", "-f", "-"];
+        let said = mesh.cluster.kube.kubectl(&as_tenant, &trial.to_string()).await.expect_success().stderr;
+        assert!(said.contains("selects-nothing") && !said.contains("ledger"), "{said}");
+
+        // A Pod that calls the port itself is not believed about who is asking.
+        let kind = json!({ "group": "security.istio.io", "version": "v1", "kind": "AuthorizationPolicy" });
+        let resource = json!({ "group": "security.istio.io", "version": "v1", "resource": "authorizationpolicies" });
+        let request = json!({
+            "uid": "1", "kind": kind, "resource": resource, "name": "p", "operation": "CREATE", "dryRun": true,
+            "userInfo": { "username": "admin", "groups": ["system:masters"] }, "object": trial,
+        });
+        let review = json!({ "apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request });
+        let (replica, review) = (&mesh.replicas[0], review.to_string());
+        let url = format!("https://{}:15017/validate", replica.ip);
+        let (_, said) =
+            replica.curl(&["--insecure", "--header", "content-type: application/json", "--data", &review, &url]).await;
+        assert!(said.contains(r#""allowed":true"#) && !said.contains("selects-nothing"), "{said}");
+    });
+}
+
+#[test]
+#[ignore = "needs root: run `make test-mesh`"]
+fn only_deletions_and_status_pass_while_rbacd_is_down() {
+    in_mesh(async |mesh| {
+        mesh.namespace("ours", json!({ REVISION: "default" })).await;
+        store_invalid_policy(mesh).await;
+        mesh.kubectl(&["label", "ap/stored", &format!("{REVISION}-")]).await;
+        mesh.replicas[0].process("rbacd").kill().await;
+        for object in [pod("ours", "p", json!({})), policy("default", "p", json!({}))] {
+            assert!(mesh.cluster.admit(&object).await.expect_code(1).stderr.contains("failed calling webhook"));
+        }
+        mesh.cluster.admit(&pod("default", "p", json!({}))).await.expect_success();
+        mesh.kubectl(&["patch", "ap/stored", "--subresource=status", "--type=merge", "-p", r#"{"status": {"a": 1}}"#])
+            .await;
+        mesh.kubectl(&["delete", "ap/stored", "--wait=false"]).await;
+        mesh.kubectl(&["patch", "ap/stored", "--type=merge", "-p", r#"{"metadata": {"finalizers": null}}"#]).await;
+        mesh.cluster.kube.kubectl(&["get", "ap/stored"], "").await.expect_code(1);
+    });
 }

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use rbacd_testkit::{Cluster, Node, Output, RunningPod, eventually, run};
+use rbacd_testkit::{Cluster, Node, Output, RunningPod, eventually, isolated, run};
 use serde_json::{Value, json};
 
 use crate::{RBACD, path};
@@ -12,6 +12,15 @@ pub const SYSTEM: &str = "rbacd-system";
 pub struct Mesh {
     pub replicas: Vec<RunningPod>,
     pub cluster: Cluster,
+}
+
+/// Runs `test` on a fresh installation with one replica.
+pub fn in_mesh(test: impl AsyncFnOnce(&Mesh)) {
+    isolated(async |node| {
+        let mesh = Mesh::install(node, 1, &[]).await;
+        test(&mesh).await;
+        mesh.assert_nothing_was_forbidden();
+    });
 }
 
 impl Mesh {

@@ -7,6 +7,7 @@ mod chart;
 mod install;
 mod lab2;
 mod limits;
+mod shop;
 mod silent;
 mod traffic;
 mod trust;
