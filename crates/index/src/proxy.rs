@@ -151,6 +151,10 @@ impl Proxy {
         &self.connection.id
     }
 
+    pub fn address(&self) -> Option<SocketAddr> {
+        self.connection.peer.address
+    }
+
     /// The workload that it claims to serve.
     pub fn workload(&self) -> Option<&Name> {
         self.description().map(Description::workload)
