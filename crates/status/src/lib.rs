@@ -1,20 +1,26 @@
 //! Which proxy holds what, and from that, whether a policy is live.
 //!
 //! ```text
-//! ProxyStatus ─ merge ─ Enforcer ─┬─ Rollout (`wait`, `rollback`)
-//!                                 └─ Tally (the condition `Enforced`, the page)
+//! ProxyStatus ─ merge ─┬─ Survey ─ Guard ─┬─ Rollout (`wait`, `rollback`)
+//!              Catalog ┘                  ├─ Tallies (the page) ─ Ledger (the condition `Enforced`)
+//!                                         └─ Coverage (`status`, the page, the metric, `audit`)
 //! ```
 
-mod enforcer;
+mod coverage;
 mod fleet;
+mod guard;
 mod ledger;
 mod proxy;
 mod rollout;
+mod survey;
+mod tally;
 #[cfg(test)]
 mod tests;
 
-pub use enforcer::{Enforcer, Pods, enforcers};
+pub use coverage::{Coverage, MissingProxy, UnprotectedWorkload, describe_unconfirmable, unprotected_workloads};
 pub use fleet::merge;
-pub use ledger::{Ledger, Tally, tallies};
-pub use proxy::{Drain, OWN_LISTENERS, PolicyRevision, ProxyState, ProxyStatus, TypeStatus};
+pub use ledger::Ledger;
+pub use proxy::{Drain, OWN_LISTENERS, PolicyRevision, ProxyState, ProxyStatus, SIDECAR, TypeStatus};
 pub use rollout::{Deletion, DrainingProxy, Laggard, PolicyRollout, Rollout, Subject};
+pub use survey::Survey;
+pub use tally::{Tallies, Tally};

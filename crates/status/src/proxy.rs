@@ -14,6 +14,7 @@ use strum::{Display, IntoStaticStr};
 
 /// The `kind` of a proxy whose listeners are its user's.
 pub const OWN_LISTENERS: &str = "own-listeners";
+pub const SIDECAR: &str = "sidecar";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, Display, IntoStaticStr)]
 #[serde(rename_all = "UPPERCASE")]

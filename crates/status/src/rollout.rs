@@ -1,15 +1,15 @@
 //! Whether policies are live: the question behind `rbacd wait`.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    fmt,
-};
+use std::{collections::BTreeSet, fmt};
 
 use jiff::Timestamp;
-use rbacd_policy::{Catalog, Meta, Name};
+use rbacd_policy::{Catalog, Key, Meta, Name};
 use serde::{Deserialize, Serialize};
 
-use crate::{Drain, Enforcer, OWN_LISTENERS, ProxyState, ProxyStatus};
+use crate::{
+    Drain, MissingProxy, OWN_LISTENERS, ProxyState, ProxyStatus, Survey, UnprotectedWorkload,
+    guard::{Guard, POLICY_KINDS, Post, Standing, Standings},
+};
 
 const MAX_LAGGARDS: usize = 50;
 
@@ -61,7 +61,7 @@ impl fmt::Display for DrainingProxy {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[serde(default, rename_all = "camelCase")]
 pub struct PolicyRollout {
     /// `None` stands for all policies.
     pub name: Option<Name>,
@@ -71,6 +71,11 @@ pub struct PolicyRollout {
     pub enforced: usize,
     /// The first few.
     pub laggards: Vec<Laggard>,
+    /// The first few.
+    pub unprotected: Vec<UnprotectedWorkload>,
+    pub unprotected_count: usize,
+    /// How many workloads have Istio's proxy or ztunnel. They are not among the affected.
+    pub unconfirmable: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -131,28 +136,53 @@ impl Subject {
         self.namespace().is_none_or(|own| own == namespace)
     }
 
-    /// `policies` says by name whether `enforcer` enforces them.
-    fn count(&self, enforcer: &Enforcer<'_>, policies: &HashMap<Name, bool>, progress: &mut PolicyRollout) {
-        let is_confirmed = enforcer.proxy.is_some_and(ProxyStatus::is_confirmed);
+    /// Each of `alike` has these `standings`.
+    fn count(&self, alike: &[Guard<'_>], standings: &Standings, progress: &mut PolicyRollout) {
+        let own: Vec<(&Key, &Standing)> = match &self.name {
+            None => standings.iter().collect(),
+            Some(name) => {
+                let of_kind = |kind| standings.get_key_value(&Key { kind, name: name.clone() });
+                POLICY_KINDS.into_iter().filter_map(of_kind).collect()
+            }
+        };
+        match alike[0].post {
+            Post::Proxy(_) | Post::MissingProxy if alike[0].is_awaited(standings) => {
+                let is_enforced = (!own.is_empty()).then(|| own.iter().all(|(_, it)| **it == Standing::Enforced));
+                alike.iter().for_each(|guard| self.count_proxy(guard, is_enforced, progress));
+            }
+            // Any of them may still hold a deleted policy.
+            Post::OtherProxy if self.deleted || !own.is_empty() => progress.unconfirmable += alike.len(),
+            Post::Nobody(_) if !own.is_empty() => {
+                progress.unprotected_count += alike.len();
+                let named = alike.iter().take(MAX_LAGGARDS - progress.unprotected.len());
+                progress.unprotected.extend(named.filter_map(|guard| UnprotectedWorkload::of(guard.name, &own)));
+            }
+            _ => {}
+        }
+    }
+
+    /// `is_enforced` is `None` if the proxy has nothing to do with the named policy.
+    fn count_proxy(&self, guard: &Guard<'_>, is_enforced: Option<bool>, progress: &mut PolicyRollout) {
+        let proxy = guard.proxy();
+        let is_confirmed = proxy.is_some_and(ProxyStatus::is_confirmed);
         let is_enforced = match &self.name {
             None => Some(is_confirmed),
-            Some(_) if self.deleted && enforcer.is_unknown() => Some(false),
-            Some(name) => policies.get(name).copied(),
+            Some(_) if self.deleted && guard.is_unknown() => Some(false),
+            Some(_) => is_enforced,
         };
         progress.affected += usize::from(is_enforced.is_some());
         progress.enforced += usize::from(is_enforced == Some(true));
         // A policy means what it should only with the ports, keys and other policies that go with it.
         let lags = match is_enforced {
             Some(is_enforced) => !is_enforced || !is_confirmed,
-            None => enforcer.proxy.is_some() && enforcer.is_unknown(),
+            None => proxy.is_some() && guard.is_unknown(),
         };
         if lags && progress.laggards.len() < MAX_LAGGARDS {
-            let missing = || Some("the Pod runs with a sidecar, which is connected to no replica".to_owned());
             progress.laggards.push(Laggard {
-                id: enforcer.proxy.map_or_else(|| enforcer.name.to_string(), |proxy| proxy.id.clone()),
-                workload: Some(enforcer.name.clone()),
-                state: enforcer.state(),
-                message: enforcer.proxy.map_or_else(missing, |proxy| proxy.message.clone()),
+                id: proxy.map_or_else(|| guard.name.to_string(), |proxy| proxy.id.clone()),
+                workload: Some(guard.name.clone()),
+                state: guard.state(),
+                message: proxy.map_or_else(|| Some(MissingProxy::new(guard).message), |proxy| proxy.message.clone()),
             });
         }
     }
@@ -164,22 +194,23 @@ fn first_errors<'a>(resources: impl Iterator<Item = &'a Meta>) -> Vec<String> {
 }
 
 impl Rollout {
-    pub fn new(catalog: &Catalog, subjects: &[Subject], enforcers: &[Enforcer<'_>]) -> Self {
+    pub fn new(subjects: &[Subject], survey: &Survey<'_>) -> Self {
         let start = |it: &Subject| PolicyRollout { name: it.name.clone(), deleted: it.deleted, ..Default::default() };
         let mut policies: Vec<PolicyRollout> = subjects.iter().map(start).collect();
         let has_names = subjects.iter().any(|subject| subject.name.is_some());
-        for alike in enforcers.chunk_by(|a, b| !has_names || a.is_like(b)) {
-            let mut by_name = HashMap::new();
-            for (key, is_enforced) in has_names.then(|| alike[0].policies(catalog)).into_iter().flatten() {
-                *by_name.entry(key.name).or_insert(true) &= is_enforced;
-            }
+        // Whether a proxy is current tells all that a question without names needs.
+        let is_told = |guard: &Guard<'_>| !has_names && guard.proxy().is_some();
+        for alike in survey.guards.chunk_by(|a, b| (is_told(a) && is_told(b)) || a.is_like(b)) {
+            let standings = if is_told(&alike[0]) { Standings::new() } else { alike[0].standings(&survey.catalog) };
             for (subject, progress) in subjects.iter().zip(&mut policies) {
-                let reached = alike.iter().filter(|enforcer| subject.reaches(&enforcer.name.namespace));
-                reached.for_each(|enforcer| subject.count(enforcer, &by_name, progress));
+                if subject.reaches(&alike[0].name.namespace) {
+                    subject.count(alike, &standings, progress);
+                }
             }
         }
         for policy in &mut policies {
-            policy.done = policy.laggards.is_empty() && (policy.deleted || policy.enforced > 0);
+            let is_held_up = !policy.laggards.is_empty() || policy.unprotected_count > 0;
+            policy.done = !is_held_up && (policy.deleted || policy.enforced > 0);
         }
         let errors: Vec<String> = subjects.iter().flat_map(|subject| subject.errors.iter().cloned()).collect();
         Self { done: errors.is_empty() && policies.iter().all(|it| it.done), errors, policies, ..Self::default() }

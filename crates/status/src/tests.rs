@@ -1,10 +1,13 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use rbacd_policy::{Catalog, Change, Key, Kind, Name, read_document};
+use rbacd_policy::{Catalog, Change, Gap, Key, Kind, Name, read_document};
 use serde_json::{Value, json};
 
-use crate::{Deletion, Ledger, Pods, PolicyRevision, ProxyState, ProxyStatus, Rollout, Subject, enforcers, tallies};
+use crate::{
+    Deletion, Ledger, PolicyRevision, PolicyRollout, ProxyState, ProxyStatus, Rollout, Subject, Survey, Tallies,
+    unprotected_workloads,
+};
 
 fn put(catalog: &mut Catalog, document: Value) {
     let (object, _) = read_document(&document.into(), None).objects.remove(0);
@@ -34,21 +37,61 @@ fn fleet() -> (Catalog, Vec<ProxyStatus>) {
     (catalog, proxies.into())
 }
 
-/// Of `shop/a`: how many proxies enforce it, how many it affects, and whether `wait` succeeds. All readers must agree.
-fn progress(catalog: &Catalog, proxies: &[ProxyStatus]) -> (usize, usize, bool) {
+/// A running Pod of a cluster.
+fn live_pod(name: &str, annotations: Value) -> Value {
+    let metadata = json!({"name": name, "namespace": "shop", "uid": name, "annotations": annotations});
+    json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "status": {"phase": "Running", "podIP": "10.0.0.1"}})
+}
+
+fn entry(annotations: Value) -> Value {
+    json!({"apiVersion": "networking.istio.io/v1", "kind": "WorkloadEntry", "spec": {},
+        "metadata": {"name": "vm", "namespace": "shop", "annotations": annotations}})
+}
+
+fn accepting() -> Value {
+    json!({"rbacd.io/ignore": "unprotected"})
+}
+
+fn istios_mark() -> Value {
+    json!({"sidecar.istio.io/status": r#"{"volumes": ["istio-envoy"]}"#})
+}
+
+/// What `wait` says of a policy, or with `None` of everything.
+fn wait(catalog: &Catalog, proxies: &[ProxyStatus], policy: Option<&Name>) -> PolicyRollout {
+    let subject = policy.map_or_else(|| Subject::everything(catalog), |it| Subject::named(catalog, it, Deletion::Seen));
+    let survey = Survey::new(catalog, catalog.workloads().map(|workload| &workload.name), proxies);
+    Rollout::new(&[subject], &survey).policies.remove(0)
+}
+
+/// Of `shop/a`. All readers must agree.
+fn rollout(catalog: &Catalog, proxies: &[ProxyStatus]) -> PolicyRollout {
     let key = Key { kind: Kind::AuthorizationPolicy, name: Name::new("shop", "a") };
     let names: Vec<Name> = catalog.workloads().map(|workload| workload.name.clone()).collect();
-    let enforcers = enforcers(catalog, names.iter(), proxies, Pods::Live);
-    let rollout = Rollout::new(catalog, &[Subject::named(catalog, &key.name, Deletion::Seen)], &enforcers);
-    let counts = (rollout.policies[0].enforced, rollout.policies[0].affected);
+    let (rollout, survey) = (wait(catalog, proxies, Some(&key.name)), Survey::new(catalog, &names, proxies));
 
     let mut ledger = Ledger::default();
-    ledger.recount(catalog, &names, &fleet().1, &mut BTreeSet::new());
-    ledger.recount(catalog, &names, proxies, &mut BTreeSet::new());
-    for tally in [ledger.tally(&key).cloned(), tallies(catalog, &enforcers).remove(&key)] {
-        assert_eq!(tally.map_or((0, 0), |it| (it.enforcing, it.enforcing + it.lagging)), counts);
+    for earlier in [&[], &fleet().1[..], proxies] {
+        ledger.recount(catalog, &names, earlier, &mut BTreeSet::new());
     }
-    (counts.0, counts.1, rollout.done)
+    let tally = ledger.tally(&key).cloned().unwrap_or_default();
+    assert_eq!(tally, Tallies::of(&survey).get(&key).cloned().unwrap_or_default());
+    assert_eq!((tally.enforcing, tally.enforcing + tally.lagging), (rollout.enforced, rollout.affected));
+    assert_eq!((tally.unprotected.len(), tally.unconfirmable), (rollout.unprotected_count, rollout.unconfirmable));
+    let coverage = survey.coverage(Some(&key.name));
+    assert_eq!((&coverage.unprotected, coverage.unconfirmable), (&rollout.unprotected, rollout.unconfirmable));
+    rollout
+}
+
+/// Of `shop/a`: how many proxies enforce it, how many it affects, and whether `wait` succeeds.
+fn progress(catalog: &Catalog, proxies: &[ProxyStatus]) -> (usize, usize, bool) {
+    let rollout = rollout(catalog, proxies);
+    (rollout.enforced, rollout.affected, rollout.done)
+}
+
+fn gaps(catalog: &Catalog, proxies: &[ProxyStatus]) -> Vec<(Gap, Vec<u16>)> {
+    let rollout = rollout(catalog, proxies);
+    assert_eq!(rollout.done, rollout.unprotected.is_empty());
+    rollout.unprotected.into_iter().map(|it| (it.gap, Vec::from_iter(it.ports))).collect()
 }
 
 #[test]
@@ -95,4 +138,94 @@ fn a_deletion_is_live_once_no_proxy_holds_the_policy() {
         proxy.policies = Some(proxy.held()[1..].into());
     }
     assert_eq!(progress(&catalog, &proxies), (0, 0, true));
+}
+
+#[test]
+fn a_pod_without_a_sidecar_is_unprotected_until_that_is_accepted() {
+    let (mut catalog, proxies) = fleet();
+    put(&mut catalog, live_pod("old", json!({})));
+    put(&mut catalog, live_pod("older", accepting()));
+    assert_eq!(gaps(&catalog, &proxies), [(Gap::NotInjected, vec![])]);
+    assert!(!wait(&catalog, &proxies, None).done);
+    assert_eq!(unprotected_workloads(&catalog)[0].policies.len(), 2);
+
+    let mut accepted = policy("a", json!({}));
+    accepted["metadata"]["annotations"] = accepting();
+    put(&mut catalog, accepted);
+    assert_eq!(gaps(&catalog, &proxies), []);
+    assert!(!wait(&catalog, &proxies, None).done, "shop/b has not accepted it");
+}
+
+#[test]
+fn a_pod_is_unprotected_only_while_it_can_answer() {
+    let (mut catalog, proxies) = fleet();
+    for (phase, address, deleted, count) in [
+        ("Pending", None, None, 0),
+        ("Running", Some("10.0.0.1"), Some("2020-01-01T00:00:00Z"), 1),
+        ("Succeeded", Some("10.0.0.1"), None, 0),
+    ] {
+        let mut pod = live_pod("old", json!({}));
+        pod["status"] = json!({"phase": phase, "podIP": address});
+        pod["metadata"]["deletionTimestamp"] = json!(deleted);
+        put(&mut catalog, pod);
+        assert_eq!(gaps(&catalog, &proxies).len(), count, "{phase}");
+    }
+}
+
+#[test]
+fn a_stream_makes_a_pod_ours_but_for_its_excluded_ports() {
+    let (mut catalog, proxies) = fleet();
+    put(&mut catalog, live_pod("x", json!({})));
+    assert_eq!(gaps(&catalog, &proxies), []);
+    for name in ["z", "zz"] {
+        put(&mut catalog, live_pod(name, json!({"traffic.sidecar.istio.io/excludeInboundPorts": "9090"})));
+    }
+    assert_eq!(gaps(&catalog, &proxies), [(Gap::ExcludedPort, vec![9090]), (Gap::NotInjected, vec![])]);
+    assert_eq!(progress(&catalog, &proxies), (3, 3, false));
+}
+
+#[test]
+fn a_dry_run_leaves_nothing_unprotected() {
+    let (mut catalog, _) = fleet();
+    put(&mut catalog, live_pod("old", json!({})));
+    let mut trial = policy("a", json!({}));
+    trial["metadata"]["annotations"] = json!({"istio.io/dry-run": "true"});
+    put(&mut catalog, trial);
+    assert_eq!(unprotected_workloads(&catalog)[0].policies, [Name::new("shop", "b")].into());
+}
+
+#[test]
+fn istios_sidecars_are_counted_apart_and_confirm_nothing() {
+    let (mut catalog, proxies) = fleet();
+    put(&mut catalog, live_pod("theirs", istios_mark()));
+    assert_eq!((progress(&catalog, &proxies), rollout(&catalog, &proxies).unconfirmable), ((3, 3, true), 1));
+
+    let mut only_theirs = Catalog::new("");
+    put(&mut only_theirs, policy("a", json!({})));
+    put(&mut only_theirs, live_pod("theirs", istios_mark()));
+    assert_eq!(progress(&only_theirs, &[]), (0, 0, false));
+}
+
+#[test]
+fn a_selected_manifest_or_entry_lags_without_a_proxy_until_that_is_accepted() {
+    let (mut catalog, proxies) = fleet();
+    assert_eq!(progress(&catalog, &proxies[1..]), (2, 3, false));
+    put(&mut catalog, entry(json!({})));
+    assert_eq!((progress(&catalog, &proxies), wait(&catalog, &proxies, None).done), ((3, 4, false), false));
+    put(&mut catalog, entry(accepting()));
+    assert_eq!((progress(&catalog, &proxies), wait(&catalog, &proxies, None).done), ((3, 3, true), true));
+}
+
+#[test]
+fn a_caller_that_no_policy_selects_needs_no_proxy() {
+    let (mut catalog, proxies) = fleet();
+    put(&mut catalog, json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "front", "namespace": "web"}}));
+    assert!(wait(&catalog, &proxies, None).done);
+}
+
+#[test]
+fn no_annotation_excuses_a_sidecar_from_connecting() {
+    let (mut catalog, proxies) = fleet();
+    put(&mut catalog, live_pod("silent", json!({"sidecar.istio.io/status": "{}", "rbacd.io/ignore": "unprotected"})));
+    assert_eq!(progress(&catalog, &proxies), (3, 4, false));
 }

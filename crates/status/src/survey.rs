@@ -1,0 +1,74 @@
+//! Who guards each of some workloads.
+
+use std::collections::BTreeSet;
+
+use rbacd_policy::{Catalog, Enforcer, Name, Workload};
+
+use crate::{
+    ProxyStatus,
+    guard::{Guard, Post},
+};
+
+pub struct Survey<'a> {
+    /// It knows of the streams.
+    pub(crate) catalog: Catalog,
+    /// Sorted by the kind of post, so that alike ones stay in a row.
+    pub(crate) guards: Vec<Guard<'a>>,
+}
+
+impl<'a> Survey<'a> {
+    /// Of `workloads`, and of whatever `proxies` serve. Those must be all that `workloads` have, on any replica.
+    pub fn new(
+        catalog: &'a Catalog,
+        workloads: impl IntoIterator<Item = &'a Name>,
+        proxies: impl IntoIterator<Item = &'a ProxyStatus>,
+    ) -> Self {
+        let find = |name| catalog.workload(name).map(|workload| &**workload);
+        let mut guards = Vec::new();
+        for proxy in proxies.into_iter().filter(|proxy| !proxy.has_ended(catalog)) {
+            let guard = |name| Guard { name, workload: find(name), post: Post::Proxy(proxy) };
+            guards.extend(proxy.served_workload().map(guard));
+        }
+        let served: BTreeSet<&Name> = guards.iter().map(|guard| guard.name).collect();
+        let catalog = catalog.clone().with_streams(served.iter().copied().cloned());
+
+        let (mut missing, mut others, mut gaps) = (Vec::new(), Vec::new(), Vec::new());
+        for workload in BTreeSet::from_iter(workloads).into_iter().filter_map(find) {
+            let enforcer = catalog.enforcer(workload);
+            match enforcer {
+                _ if !is_running(workload) => {}
+                Enforcer::Rbacd if !served.contains(&workload.name) => {
+                    missing.push(guard(workload, Post::MissingProxy))
+                }
+                Enforcer::Istio | Enforcer::Ztunnel => others.push(guard(workload, Post::OtherProxy)),
+                Enforcer::Rbacd | Enforcer::None(_) => {}
+            }
+            gaps.extend(gap(workload, enforcer));
+        }
+        guards.extend([missing, others, gaps].concat());
+        Self { catalog, guards }
+    }
+
+    /// Of only the ports that no proxy sees, in a catalog that has been told of any streams.
+    pub(crate) fn of_gaps(catalog: &'a Catalog) -> Self {
+        let guards = catalog.workloads().filter_map(|workload| gap(workload, catalog.enforcer(workload))).collect();
+        Self { catalog: catalog.clone(), guards }
+    }
+}
+
+fn guard<'a>(workload: &'a Workload, post: Post<'a>) -> Guard<'a> {
+    Guard { name: &workload.name, workload: Some(workload), post }
+}
+
+fn gap(workload: &Workload, enforcer: Enforcer) -> Option<Guard<'_>> {
+    let leaves_ports_out = !workload.uncaptured_ports.is_empty() || workload.marks.included_ports.is_some();
+    // A Pod that is starting or being deleted can answer for as long as it has an address.
+    let can_answer = is_running(workload) || !workload.addresses.is_empty();
+    let has_gap = matches!(enforcer, Enforcer::None(_)) || leaves_ports_out;
+    (has_gap && can_answer).then(|| guard(workload, Post::Nobody(enforcer)))
+}
+
+/// Only a cluster's Pod says whether it runs.
+fn is_running(workload: &Workload) -> bool {
+    if workload.is_live() { workload.running } else { !workload.marks.has_finished }
+}

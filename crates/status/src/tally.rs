@@ -1,0 +1,80 @@
+//! How many proxies enforce each policy, and where it is not enforced.
+
+use std::collections::{BTreeMap, HashMap};
+
+use rbacd_policy::{Key, Name, Unprotected};
+
+use crate::{
+    ProxyState, Survey,
+    guard::{Guard, Standing, Standings},
+};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tally {
+    pub enforcing: usize,
+    pub lagging: usize,
+    /// The workloads of those that lag.
+    pub laggards: BTreeMap<Name, ProxyState>,
+    pub unprotected: BTreeMap<Name, Unprotected>,
+    /// How many workloads have Istio's proxy or ztunnel.
+    pub unconfirmable: usize,
+}
+
+#[derive(Default)]
+pub struct Tallies(HashMap<Key, Tally>);
+
+impl Tallies {
+    pub fn of(survey: &Survey<'_>) -> Self {
+        let mut tallies = Self::default();
+        for alike in survey.guards.chunk_by(Guard::is_like) {
+            let workloads: Vec<_> = alike.iter().map(|guard| (guard.name, guard.state())).collect();
+            tallies.add(&workloads, &alike[0].standings(&survey.catalog));
+        }
+        tallies
+    }
+
+    pub fn get(&self, policy: &Key) -> Option<&Tally> {
+        self.0.get(policy)
+    }
+
+    /// `workloads` has an item for each guard that has these `standings`.
+    pub(crate) fn add(&mut self, workloads: &[(&Name, ProxyState)], standings: &Standings) {
+        for (policy, standing) in standings {
+            let tally = self.0.entry(policy.clone()).or_default();
+            match standing {
+                Standing::Enforced => tally.enforcing += workloads.len(),
+                Standing::Unconfirmable => tally.unconfirmable += workloads.len(),
+                Standing::Unprotected(gap) => {
+                    tally.unprotected.extend(workloads.iter().map(|(name, _)| ((*name).clone(), gap.clone())));
+                }
+                Standing::Lagging => {
+                    tally.lagging += workloads.len();
+                    for &(name, state) in workloads {
+                        // Its own replica calls it synced until that replica sees the edit.
+                        let worst = tally.laggards.entry(name.clone()).or_insert(ProxyState::Stale);
+                        *worst = state.max(*worst);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Takes one guard out. The workload's others must follow before any is added again.
+    pub(crate) fn subtract(&mut self, workload: &Name, standings: &Standings) {
+        for (policy, standing) in standings {
+            let Some(tally) = self.0.get_mut(policy) else { continue };
+            match standing {
+                Standing::Enforced => tally.enforcing -= 1,
+                Standing::Unconfirmable => tally.unconfirmable -= 1,
+                Standing::Unprotected(_) => _ = tally.unprotected.remove(workload),
+                Standing::Lagging => {
+                    tally.lagging -= 1;
+                    tally.laggards.remove(workload);
+                }
+            }
+            if *tally == Tally::default() {
+                self.0.remove(policy);
+            }
+        }
+    }
+}
