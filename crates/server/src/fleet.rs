@@ -55,7 +55,14 @@ impl Fleet {
         patience: Duration,
     ) -> Result<Proxies, ApiError> {
         let ((others, unasked), fleet) = (self.replicas.ask_all(&OWN_PROXIES, &question, patience).await, self.clone());
-        let merged = move || merge(fleet.own_proxies(&question), others.into_iter().map(OwnProxies::unpack));
+        let merged = move || {
+            let mut proxies = merge(fleet.own_proxies(&question), others.into_iter().map(OwnProxies::unpack));
+            let catalog = fleet.index.catalog();
+            let mut orphaned = fleet.replicas.orphaned_workloads(&catalog);
+            orphaned.retain(|name| question.namespace.as_ref().is_none_or(|asked| **asked == *name.namespace));
+            fleet.replicas.add_orphans(&catalog, &orphaned, &mut proxies);
+            proxies
+        };
         Ok(Gathered { answer: off_thread(merged).await?, unasked })
     }
 

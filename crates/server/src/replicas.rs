@@ -6,7 +6,7 @@ use futures::future::join_all;
 use parking_lot::RwLock;
 use rbacd_api::{ADDRESSEE_HEADER, ErrorBody, KEY_HEADER, Unasked, routes::Route};
 use rbacd_identity::TrustBundle;
-use rbacd_kube::{Member, fingerprint};
+use rbacd_kube::{Departed, Member, fingerprint};
 use rbacd_sources::root_cause;
 use reqwest::redirect::Policy;
 use serde::{Serialize, de::DeserializeOwned};
@@ -21,6 +21,7 @@ pub struct Replicas {
     pub key: String,
     /// `None` until the Leases have been read.
     pub others: watch::Sender<Option<Vec<Member>>>,
+    pub departed: watch::Sender<Vec<Departed>>,
     /// Trusts the mesh's roots alone, once there are any.
     http: RwLock<Option<reqwest::Client>>,
 }
@@ -28,7 +29,13 @@ pub struct Replicas {
 impl Replicas {
     pub fn new(own_name: Option<String>) -> Self {
         let key = format!("{:032x}{:032x}", rand::random::<u128>(), rand::random::<u128>());
-        Self { own_name, key, others: watch::Sender::new(Some(Vec::new())), http: RwLock::default() }
+        Self {
+            own_name,
+            key,
+            others: watch::Sender::new(Some(Vec::new())),
+            departed: Default::default(),
+            http: RwLock::default(),
+        }
     }
 
     pub(crate) fn knows_key(&self, key: &str) -> bool {

@@ -1,6 +1,9 @@
 //! What a replica says about itself in its Lease.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+};
 
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::ResourceExt;
@@ -11,6 +14,9 @@ use crate::fingerprint;
 pub(crate) const LEASE_LABEL: &str = "rbacd.io/lease";
 /// Holds a `Member` as JSON.
 pub(super) const ANNOTATION: &str = "rbacd.io/replica-v1";
+
+/// A mark for each proxy, by its workload's uid. Every user may read a Lease, so it holds no name.
+pub type StandaloneProxies = BTreeMap<String, BTreeSet<String>>;
 
 /// Where other replicas reach this one's status API.
 #[derive(Clone, Copy)]
@@ -46,13 +52,15 @@ pub struct Member {
     /// Until then it has configured no proxy.
     pub ready: bool,
     pub streams: usize,
+    /// Its proxies that are no sidecars. Nothing else tells the others of them once it has gone.
+    pub standalone: StandaloneProxies,
 }
 
 impl Member {
     /// `key` is the secret that it shows to the others.
     pub fn new(name: String, address: Address, key: &str) -> Self {
         let advertised = matches!(address, Address::Tls(_));
-        Self { name, url: address.url(), advertised, key_fingerprint: fingerprint(key), ready: false, streams: 0 }
+        Self { name, url: address.url(), advertised, key_fingerprint: fingerprint(key), ..Self::default() }
     }
 
     pub(crate) fn of(lease: &Lease) -> Option<Self> {

@@ -2,6 +2,7 @@
 //!
 //! Our own, because the election libraries compare clocks and list no members.
 
+mod departures;
 mod member;
 mod roster;
 #[cfg(test)]
@@ -27,13 +28,14 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::member::LEASE_LABEL;
+pub use self::{
+    departures::{Departed, Departures},
+    member::{Address, Member, StandaloneProxies},
+    roster::RENEWAL_INTERVAL,
+};
 use self::{
     member::ANNOTATION,
     roster::{LAPSES_AFTER, Roster},
-};
-pub use self::{
-    member::{Address, Member},
-    roster::RENEWAL_INTERVAL,
 };
 use crate::{
     cluster::{Cluster, Error, URGENT, within},
@@ -51,6 +53,8 @@ pub struct Replica {
     pub ready: BoxFuture<'static, ()>,
     /// Counts its open streams.
     pub streams: Box<dyn Fn() -> usize + Send + Sync>,
+    pub standalone: Box<dyn Fn() -> StandaloneProxies + Send + Sync>,
+    pub departures: Departures,
     /// The live replicas that it works with. `None` until the Leases have been read.
     pub others: watch::Sender<Option<Vec<Member>>>,
     /// Two may think that they lead for a moment, so writes need preconditions.
@@ -61,19 +65,20 @@ pub struct Replica {
 pub fn hold_leases(
     cluster: &Cluster,
     namespace: &str,
-    Replica { own, ready, streams, others, leading }: Replica,
+    Replica { own, ready, streams, standalone, departures, others, leading }: Replica,
     stop: CancellationToken,
 ) -> impl Future<Output = ()> + use<> {
     others.send_replace(None);
-    let mut candidate = Candidate::new(cluster, namespace, own, others, leading);
+    let mut candidate = Candidate { departures, ..Candidate::new(cluster, namespace, own, others, leading) };
     async move {
-        stop.run_until_cancelled(candidate.run(ready, streams)).await;
+        stop.run_until_cancelled(candidate.run(ready, streams, standalone)).await;
         candidate.leave().await;
     }
 }
 
 struct Candidate {
     others: watch::Sender<Option<Vec<Member>>>,
+    departures: Departures,
     leading: watch::Sender<bool>,
     api: Api<Lease>,
     namespace: String,
@@ -103,11 +108,28 @@ impl Candidate {
         let own_lease = format!("rbacd-replica-{}", &fingerprint(&own.name)[..16]);
         let (api, namespace, roster) =
             (cluster.namespaced(namespace), namespace.to_owned(), Roster::new(own_lease.clone()));
-        let (term_ends, write_fault, watch_fault) = (None, None, None);
-        Self { others, leading, api, namespace, own, own_lease, roster, term_ends, write_fault, watch_fault }
+        let (departures, term_ends, write_fault, watch_fault) = Default::default();
+        Self {
+            others,
+            departures,
+            leading,
+            api,
+            namespace,
+            own,
+            own_lease,
+            roster,
+            term_ends,
+            write_fault,
+            watch_fault,
+        }
     }
 
-    async fn run(&mut self, mut ready: BoxFuture<'static, ()>, streams: impl Fn() -> usize) {
+    async fn run(
+        &mut self,
+        mut ready: BoxFuture<'static, ()>,
+        streams: impl Fn() -> usize,
+        standalone: impl Fn() -> StandaloneProxies,
+    ) {
         let config = watcher::Config::default().labels(LEASE_LABEL).timeout(30);
         let mut events = pin!(watcher(self.api.clone(), config).default_backoff());
         let mut ticks = interval(RENEWAL_INTERVAL);
@@ -117,6 +139,7 @@ impl Candidate {
             tokio::select! {
                 _ = ticks.tick() => {
                     is_tick = true;
+                    self.own.standalone = standalone();
                     self.announce(streams()).await;
                 }
                 () = &mut ready, if !self.own.ready => {
@@ -160,7 +183,10 @@ impl Candidate {
         let is_refused = [&self.write_fault, &self.watch_fault].contains(&&Some(Fault::Refused));
         let is_alone = is_refused && !self.own.advertised;
         let peers = self.roster.others().filter(|other| other.advertised == self.own.advertised && !is_alone);
-        let others = (self.roster.is_listed || is_alone).then(|| peers.collect());
+        let others: Option<Vec<Member>> = (self.roster.is_listed || is_alone).then(|| peers.collect());
+        // First, so that whoever misses a replica among the others finds it among the departed.
+        let after = others.as_deref().unwrap_or_default();
+        self.departures.update(self.others.borrow().as_deref().unwrap_or_default(), after, Timestamp::now());
         self.others.send_if_modified(|current| std::mem::replace(current, others) != *current);
         let leads = is_alone || self.term_ends.is_some_and(|end| now < end);
         if self.leading.send_if_modified(|current| std::mem::replace(current, leads) != leads) {
