@@ -15,6 +15,13 @@ groups:
         annotations:
           summary: For 10 minutes some proxy has been {{ $labels.state }}.
           description: Such proxies may not enforce the current policy. `rbacd status --kube` names them.
+      - alert: RbacdWorkloadsUnprotected
+        expr: max by (gap) (rbacd_unprotected_workloads) > 0
+        for: 10m
+        labels: { severity: critical }
+        annotations:
+          summary: Policies select {{ $value }} workloads that no proxy guards ({{ $labels.gap }}).
+          description: Every request to them passes. `rbacd status --kube` names each, with its cause and remedy.
       - alert: RbacdSourceUnhealthy
         expr: rbacd_source_healthy == 0
         for: 5m

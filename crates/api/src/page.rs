@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 use rbacd_analysis::diff::Example;
-use rbacd_policy::{Action, Name};
+use rbacd_policy::{Action, Gap, Name};
 use rbacd_status::ProxyState;
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +18,7 @@ pub struct FleetQuestion {
     pub search: String,
     pub proxy_offset: usize,
     pub policy_offset: usize,
+    pub gap_offset: usize,
 }
 
 #[derive(Serialize)]
@@ -32,6 +33,15 @@ pub struct FleetPage {
     pub rejections: Vec<ReasonCount>,
     pub proxies: Slice<ProxyRow>,
     pub policies: Slice<PolicyRow>,
+    pub gaps: Slice<GapRow>,
+}
+
+#[derive(Serialize)]
+pub struct GapRow {
+    pub workload: Name,
+    /// `None` if it should have a proxy, and none is known.
+    pub gap: Option<Gap>,
+    pub message: String,
 }
 
 #[derive(Serialize)]
@@ -67,6 +77,8 @@ pub struct PolicyRow {
     pub error: Option<String>,
     pub affected: usize,
     pub enforced: usize,
+    pub unprotected: usize,
+    pub unconfirmable: usize,
 }
 
 #[derive(Default, Deserialize)]
@@ -86,6 +98,8 @@ pub struct Target {
     pub more_callers: usize,
     /// Why the callers are not known.
     pub unknown: Option<String>,
+    /// Why it has no proxy.
+    pub gap: Option<Gap>,
 }
 
 #[derive(Serialize)]

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt};
 use jiff::Timestamp;
 use rbacd_policy::{Diagnostic, Name};
 use rbacd_sources::{KeyHealth, SourceHealth};
-use rbacd_status::{ProxyState, ProxyStatus, Rollout};
+use rbacd_status::{Coverage, ProxyState, ProxyStatus, Rollout};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -22,6 +22,8 @@ pub struct ProxyFilter {
 #[serde(rename_all = "camelCase")]
 pub struct ProxyList {
     pub proxies: Vec<ProxyStatus>,
+    #[serde(flatten)]
+    pub coverage: Coverage,
     /// The replicas whose proxies are missing.
     #[serde(default)]
     pub unasked: Vec<Unasked>,

@@ -9,7 +9,7 @@ use std::{
 
 use parking_lot::Mutex;
 use rbacd_index::{Applied, Edit};
-use rbacd_policy::{Catalog, Key, Kind, Name, Object};
+use rbacd_policy::{Catalog, Enrolment, Key, Kind, Name, Object};
 use tokio::{
     sync::Notify,
     time::{Instant, sleep_until},
@@ -39,6 +39,8 @@ struct Page {
 pub struct Marks {
     pub everything: bool,
     workloads: HashSet<Name>,
+    /// Those whose labels now say something else about the mesh.
+    namespaces: HashSet<Name>,
     /// With each revision that came or went.
     policies: BTreeMap<Key, Vec<Object>>,
     count: usize,
@@ -59,6 +61,9 @@ impl Marks {
             return catalog.workloads().map(|workload| workload.name.clone()).collect();
         }
         let mut names: BTreeSet<Name> = self.workloads.iter().cloned().collect();
+        for namespace in &self.namespaces {
+            names.extend(catalog.workloads_in(&namespace.name).map(|workload| workload.name.clone()));
+        }
         for (key, revisions) in &self.policies {
             let namespace = &*key.name.namespace;
             let in_reach: Vec<_> = match catalog.mesh().root_namespace == namespace {
@@ -71,6 +76,10 @@ impl Marks {
         }
         names
     }
+}
+
+fn enrolment(object: Option<&Object>) -> Option<&Enrolment> {
+    if let Object::Namespace(enrolment) = object? { Some(enrolment) } else { None }
 }
 
 impl Default for Journal {
@@ -88,6 +97,8 @@ impl Journal {
         for Edit { key, before, after } in &applied.edits {
             if matches!(key.kind, Kind::Workload(_)) {
                 self.mark(Some(&key.name));
+            } else if key.kind == Kind::Namespace && enrolment(before.as_ref()) != enrolment(after.as_ref()) {
+                self.write(|marks| marks.count += usize::from(marks.namespaces.insert(key.name.clone())));
             } else if before.as_ref().and_then(Object::meta) != after.as_ref().and_then(Object::meta) {
                 // A write of status comes back from the watch with the same metadata.
                 self.write(|marks| {

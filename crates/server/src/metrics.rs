@@ -9,8 +9,9 @@ use prometheus_client::{
     },
     registry::Registry,
 };
+use rbacd_policy::Gap;
 use rbacd_sources::{KeyFetcher, KeyState, SourceState};
-use rbacd_status::ProxyState;
+use rbacd_status::{ProxyState, unprotected_workloads};
 use rbacd_xds::ResourceType;
 use strum::VariantArray;
 use tonic::Status;
@@ -86,6 +87,16 @@ impl Metrics {
     }
 }
 
+fn by_gap(fleet: &Fleet) -> Family<[(&'static str, String); 1], Gauge> {
+    let (unprotected, family) =
+        (unprotected_workloads(&fleet.catalog_with_listed_streams()), Family::<_, Gauge>::default());
+    for gap in Gap::VARIANTS {
+        let count = unprotected.iter().filter(|workload| workload.gap == *gap).count();
+        family.get_or_create(&[("gap", gap.to_string())]).set(count as i64);
+    }
+    family
+}
+
 fn present_state(fleet: &Fleet, keys: &KeyFetcher) -> Registry {
     let (proxies, by_state) = (fleet.index.read().proxies(None), Family::<Label, Gauge>::default());
     let states: Vec<ProxyState> = proxies.iter().map(|proxy| proxy.state()).collect();
@@ -99,6 +110,7 @@ fn present_state(fleet: &Fleet, keys: &KeyFetcher) -> Registry {
 
     let (mut registry, gauge) = (Registry::with_prefix("rbacd"), |count: usize| ConstGauge::new(count as i64));
     registry.register("proxies", "Proxies of this replica", by_state);
+    registry.register("unprotected_workloads", "Workloads that a policy selects and no proxy guards", by_gap(fleet));
     registry.register("source_healthy", "1 while the source is loaded, valid and reachable", gauge(healthy));
     registry.register("invalid_policies", "Stored security resources that have errors", gauge(invalid));
     registry.register("failing_key_sets", "JWT key sets whose last fetch failed", gauge(failing));

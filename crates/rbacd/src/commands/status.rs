@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use rbacd_api::{ProxyFilter, ProxyList, routes};
 use rbacd_policy::Name;
 use rbacd_sources::{KeyState, SourceState};
-use rbacd_status::{DrainingProxy, ProxyState, ProxyStatus};
+use rbacd_status::{Coverage, DrainingProxy, ProxyState, ProxyStatus, describe_unconfirmable};
 
 use crate::{
     client::Server,
@@ -79,7 +79,7 @@ fn describe(list: &ProxyList) -> Result<String> {
     let about_proxies =
         list.proxies.iter().filter_map(|proxy| Some(format!("{}: {}", proxy.id, proxy.message.as_ref()?)));
     let about_drains = list.proxies.iter().filter_map(DrainingProxy::new).map(|proxy| proxy.to_string());
-    let about_proxies = about_proxies.chain(about_drains);
+    let about_proxies = about_proxies.chain(about_drains).chain(about_workloads(&list.coverage));
     let about_source = list.source.iter().filter(|source| source.state != SourceState::Healthy).map(|source| {
         let effect = if source.state == SourceState::Loading {
             "nothing is served yet"
@@ -101,6 +101,12 @@ fn describe(list: &ProxyList) -> Result<String> {
         writeln!(text, "{}{}", if index == 0 { "\n" } else { "" }, escape(&remark))?;
     }
     Ok(text)
+}
+
+fn about_workloads(Coverage { unprotected, missing_proxies, unconfirmable }: &Coverage) -> Vec<String> {
+    let unprotected = unprotected.iter().map(|workload| format!("warning: {workload}"));
+    let missing = missing_proxies.iter().map(|it| format!("warning: {}: {}", it.workload, it.message));
+    unprotected.chain(missing).chain((*unconfirmable > 0).then(|| describe_unconfirmable(*unconfirmable))).collect()
 }
 
 fn row(proxy: &ProxyStatus) -> [String; 9] {

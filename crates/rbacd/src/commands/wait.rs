@@ -7,12 +7,12 @@ use std::{
 use anyhow::Result;
 use rbacd_api::{Client, RolloutAnswer, RolloutQuestion, routes};
 use rbacd_policy::Name;
-use rbacd_status::{PolicyRollout, Rollout};
+use rbacd_status::{PolicyRollout, Rollout, describe_unconfirmable};
 use tokio::time::{sleep, timeout};
 
 use crate::{
     client::Server,
-    output::{self, Format, escape},
+    output::{self, Format, counted, escape},
 };
 
 const DRAIN_PAUSE: Duration = Duration::from_secs(1);
@@ -104,6 +104,16 @@ pub fn describe(answer: &RolloutAnswer) -> Result<String> {
         if unnamed > 0 {
             writeln!(text, "  and {unnamed} more")?;
         }
+        for workload in &policy.unprotected {
+            writeln!(text, "  {}", escape(&workload.to_string()))?;
+        }
+        let unnamed = policy.unprotected_count.saturating_sub(policy.unprotected.len());
+        if unnamed > 0 {
+            writeln!(text, "  and {unnamed} more unprotected")?;
+        }
+        if policy.unconfirmable > 0 {
+            writeln!(text, "  {}", describe_unconfirmable(policy.unconfirmable))?;
+        }
     }
     for proxy in &answer.rollout.draining {
         writeln!(text, "{}", escape(&proxy.to_string()))?;
@@ -111,12 +121,24 @@ pub fn describe(answer: &RolloutAnswer) -> Result<String> {
     Ok(text)
 }
 
-fn summary(&PolicyRollout { ref name, deleted, affected, enforced, done, .. }: &PolicyRollout) -> String {
+fn summary(policy: &PolicyRollout) -> String {
+    let &PolicyRollout { ref name, deleted, affected, enforced, done, unprotected_count, unconfirmable, .. } = policy;
+    let subject = name.as_ref().map_or_else(|| "the current state".to_owned(), Name::to_string);
     let share = format!("{enforced} of {affected} {}", if affected == 1 { "proxy" } else { "proxies" });
     match name {
+        _ if unprotected_count > 0 => {
+            let gaps = counted(unprotected_count, "workload");
+            format!("timed out: {subject} is not enforced on {gaps}; it is held by {share}")
+        }
+        _ if affected == 0 && unconfirmable > 0 && !deleted => {
+            format!("timed out: {subject} cannot be confirmed, since it reaches no proxy of rbacd's")
+        }
         None if affected == 0 => "timed out: no proxy of a known workload is connected".to_owned(),
         None if done => format!("the current state is enforced by {share}"),
         None => format!("timed out: the current state is enforced by only {share}"),
+        Some(name) if deleted && done && unconfirmable > 0 => {
+            format!("{name} is deleted, and no proxy of rbacd's holds it")
+        }
         Some(name) if deleted && done => format!("{name} is deleted, and no proxy enforces it"),
         Some(name) if deleted => format!("timed out: {name} is deleted, but these proxies may still enforce it"),
         Some(name) if affected == 0 => format!("timed out: {name} reaches no proxy; check its namespace and selector"),

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use rbacd_testkit::{Envoy, Kube, Output, Rbacd, Verdict, eventually, run};
+use rbacd_testkit::{Envoy, Kube, Output, Pod, Rbacd, Verdict, eventually, run};
 use serde_json::{Value, json};
 
 use crate::site::{Host, RBACD, list, paths, policy, resource, workload};
@@ -206,6 +206,18 @@ async fn an_unacknowledged_write_holds_back_the_next_kind() {
     shop.wait().await;
     shop.rollback(admin, &[&to]).await.expect_success();
     assert_eq!(shop.host.get("/").await, Verdict::Deny);
+}
+
+#[tokio::test]
+async fn an_unprotected_pod_does_not_stop_a_rollback_but_fails_it() {
+    let shop = Shop::start().await;
+    let to = format!("--to={}", shop.apply(&[policy("admin", "DENY", paths(&["/admin"]))]).await);
+    shop.clear().await;
+    shop.kube.create_pod(&Pod::new("shop", "old").ip([10, 9, 0, 1].into())).await;
+    shop.wait().await;
+    let text = shop.rollback(&shop.tenant, &[&to]).await.expect_code(1).stdout;
+    assert_has(&text, &["Restored revision", "shop/old is unprotected: it has no sidecar"]);
+    assert_eq!(shop.host.get("/admin").await, Verdict::Deny);
 }
 
 #[tokio::test]

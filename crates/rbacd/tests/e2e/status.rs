@@ -149,6 +149,28 @@ async fn a_disconnected_proxy_stays_listed_and_lags_behind_later_edits() {
 }
 
 #[tokio::test]
+async fn a_selected_workload_in_files_is_awaited_until_it_has_a_proxy_or_is_accepted() {
+    let site = Site::start(&[policy("guard", "DENY", paths(&["/admin"]))]).await;
+    let _envoy = site.envoy(&[]).await;
+    let pod = |namespace: &str, annotations: Value| {
+        let metadata = json!({"name": "other", "namespace": namespace, "annotations": annotations});
+        json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata}).to_string()
+    };
+    site.folder.write("caller.json", pod("web", json!({})));
+    site.wait().await;
+
+    site.folder.write("other.json", pod("shop", json!({})));
+    for args in [&["wait", "--timeout=1s"][..], &["wait", "shop/guard", "--timeout=1s"]] {
+        let text = site.rbacd.run(args).await.expect_code(1).stdout;
+        assert!(text.contains("1 of 2") && text.contains("shop/other is DISCONNECTED: no proxy"), "{text}");
+    }
+    assert_eq!(site.rbacd.get_json("/v1/proxies").await["missingProxies"][0]["workload"], "shop/other");
+
+    site.folder.write("other.json", pod("shop", json!({"rbacd.io/ignore": "unprotected"})));
+    site.wait().await;
+}
+
+#[tokio::test]
 async fn sigterm_ends_rbacd_cleanly_and_changes_no_verdict() {
     let site = Site::start(&[policy("guard", "DENY", paths(&["/admin"]))]).await;
     let _envoy = site.envoy(&[]).await;

@@ -2,10 +2,13 @@
 
 use jiff::Timestamp;
 use rbacd_policy::Meta;
-use rbacd_status::Tally;
+use rbacd_status::{Tally, UnprotectedWorkload, describe_unconfirmable};
 use serde_json::{Value, json};
 
+use super::followers::Unasked;
+
 const NAMED_LAGGARDS: usize = 5;
+const NAMED_UNPROTECTED: usize = 3;
 const QUOTED_DIAGNOSTICS: usize = 3;
 const MAX_MESSAGE_CHARS: usize = 2_000;
 
@@ -13,8 +16,7 @@ pub(super) struct Facts<'a> {
     pub meta: &'a Meta,
     pub is_dry_run: bool,
     pub tally: &'a Tally,
-    /// A replica whose proxies are unknown.
-    pub unasked: Option<&'a str>,
+    pub unasked: Option<Unasked>,
 }
 
 struct Condition {
@@ -25,9 +27,9 @@ struct Condition {
 }
 
 impl Facts<'_> {
-    /// Whether nothing is under way that would change the status again.
+    /// Whether nothing is under way that would change the status again. A standalone proxy may be about to connect.
     pub fn is_settled(&self) -> bool {
-        self.tally.lagging == 0 && self.unasked.is_none()
+        self.tally.lagging == 0 && self.tally.unprotected.is_empty() && self.unasked.is_none()
     }
 
     /// The members of the status to write, or `None` if `stored` says it all.
@@ -68,11 +70,14 @@ impl Facts<'_> {
     }
 
     fn enforced(&self) -> Condition {
-        let Tally { enforcing, lagging, laggards } = self.tally;
+        let Tally { enforcing, lagging, laggards, unprotected, unconfirmable } = self.tally;
         let (status, reason) = match () {
             () if !self.meta.is_valid() => ("False", "Invalid"),
             () if *lagging > 0 => ("False", "Lagging"),
             () if self.unasked.is_some() => ("Unknown", "ReplicaUnreachable"),
+            // Only now, since that replica may have the workload's proxy.
+            () if !unprotected.is_empty() => ("False", "Unprotected"),
+            () if *enforcing == 0 && *unconfirmable > 0 => ("Unknown", "NotConfirmable"),
             () if *enforcing == 0 => ("False", "NoProxies"),
             () if self.is_dry_run => ("True", "DryRun"),
             () => ("True", "Enforced"),
@@ -93,16 +98,33 @@ impl Facts<'_> {
             (_, 0) => format!("; lagging: {}", named.join(", ")),
             (_, more) => format!("; lagging: {} and {more} more", named.join(", ")),
         };
-        if let Some(replica) = self.unasked {
-            message += &format!("; replica {replica} could not be asked");
+        match &self.unasked {
+            Some(Unasked::Replica(replica)) => message += &format!("; replica {replica} could not be asked"),
+            Some(Unasked::LeasesNotRead) => message += "; the Leases that name the replicas have not been read",
+            None => {}
         }
-        Condition { kind: "Enforced", status, reason, message }
+        if *unconfirmable > 0 {
+            message += &format!("; {}", describe_unconfirmable(*unconfirmable));
+        }
+        Condition { kind: "Enforced", status, reason, message: message + &self.gaps() }
+    }
+
+    /// Like laggards, only those of the policy's own namespace are named.
+    fn gaps(&self) -> String {
+        let all = &self.tally.unprotected;
+        let own = all.iter().filter(|(workload, _)| workload.namespace == self.meta.name.namespace);
+        let named = own.take(NAMED_UNPROTECTED).map(|(name, gap)| format!(". {}", UnprotectedWorkload::new(name, gap)));
+        let mut sentences: Vec<String> = named.collect();
+        if all.len() > sentences.len() {
+            sentences.push(format!(". Unprotected workloads: {} in all, which `rbacd status` names", all.len()));
+        }
+        sentences.concat()
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use rbacd_policy::{Name, read_document};
+    use rbacd_policy::{Gap, Name, Unprotected, read_document};
     use rbacd_status::ProxyState;
 
     use super::*;
@@ -111,6 +133,7 @@ mod tests {
         let policy = json!({"apiVersion": "security.istio.io/v1", "kind": "AuthorizationPolicy", "spec": {},
             "metadata": {"name": "a", "namespace": "shop", "generation": 3}});
         let (object, _) = read_document(&policy.into(), None).objects.remove(0);
+        let unasked = unasked.map(|replica| Unasked::Replica(replica.to_owned()));
         let facts = Facts { meta: object.meta().unwrap(), is_dry_run: false, tally, unasked };
         facts.update(stored, Timestamp::from_second(second).unwrap())
     }
@@ -126,9 +149,27 @@ mod tests {
     #[test]
     fn only_laggards_of_the_own_namespace_are_named() {
         let laggards = [Name::new("shop", "x"), Name::new("bank", "y")].map(|name| (name, ProxyState::Stale)).into();
-        let condition = enforced(&Tally { enforcing: 1, lagging: 2, laggards }, None);
+        let condition = enforced(&Tally { enforcing: 1, lagging: 2, laggards, ..Tally::default() }, None);
         assert_eq!(condition["status"], "False");
         assert_eq!(condition["message"], "1 of 3 proxies enforce it; lagging: shop/x (STALE) and 1 more");
+    }
+
+    #[test]
+    fn only_unprotected_workloads_of_the_own_namespace_are_named() {
+        let gap = Unprotected { gap: Gap::ExcludedPort, ports: vec![9090] };
+        let unprotected = [Name::new("shop", "x"), Name::new("bank", "y")].map(|name| (name, gap.clone())).into();
+        let condition = enforced(&Tally { unprotected, ..enforcing(2) }, None);
+        assert_eq!([&condition["status"], &condition["reason"]], ["False", "Unprotected"]);
+        let message = condition["message"].as_str().unwrap();
+        assert!(message.contains("shop/x is unprotected on port 9090") && message.contains("2 in all"), "{message}");
+        assert!(!message.contains("bank"), "{message}");
+    }
+
+    #[test]
+    fn istios_proxies_neither_hold_it_up_nor_make_it_true() {
+        assert_eq!(enforced(&Tally { unconfirmable: 3, ..enforcing(1) }, None)["status"], "True");
+        let alone = enforced(&Tally { unconfirmable: 3, ..enforcing(0) }, None);
+        assert_eq!([&alone["status"], &alone["reason"]], ["Unknown", "NotConfirmable"]);
     }
 
     #[test]

@@ -10,7 +10,7 @@ use tokio::{sync::mpsc, time::sleep};
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
-/// A replica's name, with `None` when it could not be asked.
+/// A process's key fingerprint, with `None` when it could not be asked. A restarted replica has the same name.
 pub(super) type Feed = mpsc::Sender<(String, Option<OwnProxies>)>;
 
 pub(super) async fn follow(fleet: Arc<Fleet>, member: Member, feed: Feed) {
@@ -24,7 +24,7 @@ pub(super) async fn follow(fleet: Arc<Fleet>, member: Member, feed: Feed) {
             tracing::warn!("{unasked}");
         }
         (page, has_warned) = (answer.as_ref().map_or(0, |answer| answer.next_page), answer.is_err());
-        if feed.send((member.name.clone(), answer.ok())).await.is_err() {
+        if feed.send((member.key_fingerprint.clone(), answer.ok())).await.is_err() {
             return;
         }
         if has_warned {

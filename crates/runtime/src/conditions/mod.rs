@@ -7,6 +7,7 @@
 
 mod facts;
 mod feed;
+mod followers;
 mod schedule;
 mod writer;
 

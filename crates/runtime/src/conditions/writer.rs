@@ -1,28 +1,23 @@
 //! The leader's loop: count what has changed, and write the statuses that differ.
 
-use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use rbacd_api::OwnProxies;
-use rbacd_kube::{Member, Statuses, StoredStatus, WriteFault};
+use rbacd_kube::{Departed, Member, Statuses, StoredStatus, WriteFault};
 use rbacd_policy::{Key, Name, Object};
 use rbacd_server::Fleet;
-use rbacd_status::{Ledger, ProxyStatus, Tally, merge};
+use rbacd_status::{Ledger, Tally, merge};
 use serde_json::Value;
 use tokio::{
     sync::{mpsc, watch},
     task::yield_now,
     time::{Instant, sleep_until},
 };
-use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     facts::Facts,
     feed::{Feed, follow},
+    followers::Followers,
     schedule::Schedule,
 };
 use crate::while_leading;
@@ -42,17 +37,13 @@ pub async fn write(fleet: Arc<Fleet>, statuses: Arc<Statuses>, leading: watch::R
 struct Writer<'a> {
     fleet: &'a Arc<Fleet>,
     statuses: &'a Statuses,
-    followers: BTreeMap<String, Follower>,
+    followers: Followers,
+    departed: Vec<Departed>,
+    /// The workloads of which one of those had a proxy.
+    orphaned: BTreeSet<Name>,
     ledger: Ledger,
     schedule: Schedule,
     last_fault: Option<WriteFault>,
-}
-
-struct Follower {
-    proxies: HashMap<Name, Vec<ProxyStatus>>,
-    answers: bool,
-    member: Member,
-    _feed: AbortOnDropHandle<()>,
 }
 
 struct Update {
@@ -64,26 +55,40 @@ struct Update {
 impl<'a> Writer<'a> {
     fn new(fleet: &'a Arc<Fleet>, statuses: &'a Statuses) -> Self {
         let (ledger, schedule) = (Ledger::default(), Schedule::new(Instant::now()));
-        Self { fleet, statuses, followers: BTreeMap::new(), ledger, schedule, last_fault: None }
+        Self {
+            fleet,
+            statuses,
+            followers: Followers::default(),
+            departed: Vec::new(),
+            orphaned: BTreeSet::new(),
+            ledger,
+            schedule,
+            last_fault: None,
+        }
     }
 
     async fn run(mut self) {
         let (reporter, mut reports) = mpsc::channel(1);
         let mut others = self.fleet.replicas.others.subscribe();
+        let mut departed = self.fleet.replicas.departed.subscribe();
         self.follow(&reporter);
         let mut page = self.read_journal(0).await;
         loop {
-            let (unasked, next) = (self.unasked().map(str::to_owned), self.schedule.next(Instant::now()));
+            let (unasked, next) = (self.followers.unasked(), self.schedule.next(Instant::now()));
             let due = next.as_ref().map_or_else(Instant::now, |(due, _)| *due);
             tokio::select! {
                 () = self.fleet.journal.until_due(page) => page = self.read_journal(page).await,
-                Some((replica, report)) = reports.recv() => {
-                    let workloads = self.hear(&replica, report);
+                Some((process, report)) = reports.recv() => {
+                    let workloads = self.followers.hear(&process, report);
                     self.recount(workloads, BTreeSet::new()).await;
                 }
                 Ok(()) = others.changed() => {
-                    let orphans = self.follow(&reporter);
-                    self.recount(orphans, BTreeSet::new()).await;
+                    let workloads = self.follow(&reporter);
+                    self.recount(workloads, BTreeSet::new()).await;
+                }
+                Ok(()) = departed.changed() => {
+                    let workloads = self.follow(&reporter);
+                    self.recount(workloads, BTreeSet::new()).await;
                 }
                 policies = self.statuses.changed() => self.review(policies).await,
                 () = sleep_until(due), if next.is_some() => {
@@ -92,14 +97,10 @@ impl<'a> Writer<'a> {
                     }
                 }
             }
-            if self.unasked() != unasked.as_deref() {
+            if self.followers.unasked() != unasked {
                 self.review(self.all_policies()).await;
             }
         }
-    }
-
-    fn unasked(&self) -> Option<&str> {
-        self.followers.iter().find(|(_, follower)| !follower.answers).map(|(name, _)| name.as_str())
     }
 
     fn all_policies(&self) -> BTreeSet<Key> {
@@ -107,34 +108,19 @@ impl<'a> Writer<'a> {
         catalog.security_resources().map(|(kind, meta)| Key { kind, name: meta.name.clone() }).collect()
     }
 
-    /// Keeps a feed for each other replica. Returns the workloads of those that have left.
+    /// Keeps a feed for each other replica. Returns the workloads that a departure bears on, or no longer does.
     fn follow(&mut self, reporter: &Feed) -> BTreeSet<Name> {
-        let serving = self.fleet.replicas.serving();
-        let has_left = |_: &String, follower: &mut Follower| !serving.iter().any(|one| one.is_same(&follower.member));
-        let orphans = self.followers.extract_if(.., has_left).flat_map(|(_, left)| left.proxies.into_keys()).collect();
-        for member in serving {
-            self.followers.entry(member.name.clone()).or_insert_with(|| {
-                let feed = tokio::spawn(follow(self.fleet.clone(), member.clone(), reporter.clone()));
-                Follower { proxies: HashMap::new(), answers: false, member, _feed: AbortOnDropHandle::new(feed) }
-            });
+        let replicas = &self.fleet.replicas;
+        let serving = replicas.others.borrow().is_some().then(|| replicas.serving());
+        let start = |member: &Member| tokio::spawn(follow(self.fleet.clone(), member.clone(), reporter.clone()));
+        let mut workloads = self.followers.keep(serving, start);
+        let departed = replicas.departed.borrow().clone();
+        if departed != self.departed {
+            workloads.append(&mut self.orphaned);
+            (self.departed, self.orphaned) = (departed, replicas.orphaned_workloads(&self.fleet.index.catalog()));
+            workloads.extend(self.orphaned.iter().cloned());
         }
-        orphans
-    }
-
-    /// Returns the workloads that the answer is about.
-    fn hear(&mut self, replica: &str, answer: Option<OwnProxies>) -> BTreeSet<Name> {
-        let mut changed = BTreeSet::new();
-        let Some(follower) = self.followers.get_mut(replica) else { return changed };
-        follower.answers = answer.is_some();
-        let Some(mut answer) = answer else { return changed };
-        let replaced = answer.workloads.take().unwrap_or_else(|| follower.proxies.keys().cloned().collect());
-        changed.extend(replaced.into_iter().filter(|workload| follower.proxies.remove(workload).is_some()));
-        for proxy in answer.unpack() {
-            let Some(workload) = proxy.workload.clone() else { continue };
-            follower.proxies.entry(workload.clone()).or_default().push(proxy);
-            changed.insert(workload);
-        }
-        changed
+        workloads
     }
 
     async fn read_journal(&mut self, page: u64) -> u64 {
@@ -143,6 +129,7 @@ impl<'a> Writer<'a> {
         let mut policies: BTreeSet<Key> = marks.policies().cloned().collect();
         policies.iter().for_each(|policy| self.schedule.note_edit(policy, Instant::now()));
         if marks.everything {
+            self.orphaned = self.fleet.replicas.orphaned_workloads(&self.fleet.index.catalog());
             workloads.extend(self.ledger.workloads().cloned());
             policies = self.all_policies();
         }
@@ -158,11 +145,11 @@ impl<'a> Writer<'a> {
             if round > 0 {
                 yield_now().await;
             }
-            let of = |follower: &Follower| {
-                some.iter().filter_map(|it| follower.proxies.get(it)).flatten().cloned().collect()
-            };
-            let proxies = merge(self.fleet.own_proxies_of(some), self.followers.values().map(of));
-            self.ledger.recount(&self.fleet.index.catalog(), some, &proxies, &mut policies);
+            let (catalog, own) = (self.fleet.index.catalog(), self.fleet.own_proxies_of(some));
+            let mut proxies = merge(own, self.followers.proxies_of(some));
+            let orphaned = some.iter().filter(|workload| self.orphaned.contains(*workload));
+            self.fleet.replicas.add_orphans(&catalog, orphaned, &mut proxies);
+            self.ledger.recount(&catalog, some, &proxies, &mut policies);
         }
         self.review(policies).await;
     }
@@ -192,7 +179,7 @@ impl<'a> Writer<'a> {
             meta,
             is_dry_run: matches!(&object, Object::AuthorizationPolicy(policy) if policy.dry_run),
             tally: self.ledger.tally(policy).unwrap_or(&nobody),
-            unasked: self.unasked(),
+            unasked: self.followers.unasked(),
         };
         let status = facts.update(&stored.value(), Timestamp::now())?;
         Some(Update { stored, status, is_settled: facts.is_settled() })

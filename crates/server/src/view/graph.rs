@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, hash_map::Entry};
 use rbacd_analysis::diff::{self, Access, Caller, who_can};
 use rbacd_api::page::{Edge, GraphQuestion, Origin, Slice, Target};
 use rbacd_evidence::application_labels;
-use rbacd_policy::{Catalog, Change, Decision, Object, Shared, Workload};
+use rbacd_policy::{Catalog, Change, Decision, Enforcer, Object, Shared, Workload};
 use tokio::sync::Semaphore;
 
 use super::View;
@@ -21,10 +21,13 @@ impl View {
     pub async fn graph(&self, question: GraphQuestion) -> Result<Slice<Target>, ApiError> {
         self.require_ready()?;
         let scope = self.scope(None, &[]).await?;
+        let proxies = self.fleet().recent_proxies().await?;
         let permit = DRAWING.acquire().await.map_err(ApiError::internal)?;
-        let mut catalog = scope.governing_catalog(self.fleet().index.catalog());
+        let catalog = scope.governing_catalog(self.fleet().index.catalog());
         off_thread(move || {
             let (_permit, names_identities) = (permit, scope.shows(&catalog.mesh().root_namespace));
+            let streams = proxies.answer.iter().filter_map(|proxy| proxy.served_workload().cloned());
+            let mut catalog = catalog.with_streams(streams);
             let mut targets = reduce_to_applications(&mut catalog);
             targets.retain(|(workload, _)| {
                 question.namespace.as_ref().is_none_or(|wanted| **wanted == *workload.name.namespace)
@@ -38,12 +41,13 @@ impl View {
     }
 }
 
-/// Leaves one workload for all that share an application, an account and their policies, and tells how many those are.
+/// Leaves one workload for all that share an application, an account, an enforcer and their policies, and tells how many those are.
 fn reduce_to_applications(catalog: &mut Catalog) -> Vec<(Shared<Workload>, usize)> {
     let (mut applications, mut places, mut surplus) = (Vec::new(), HashMap::new(), Vec::new());
     for workload in catalog.workloads() {
         let (namespace, account) = (&workload.name.namespace, &workload.service_account);
-        match places.entry((namespace, account, application_labels(&workload.labels), catalog.profile(workload))) {
+        let guard = (catalog.enforcer(workload), catalog.effective_profile(workload));
+        match places.entry((namespace, account, application_labels(&workload.labels), guard)) {
             Entry::Vacant(place) => {
                 place.insert(applications.len());
                 applications.push((workload.clone(), 1));
@@ -64,7 +68,10 @@ fn target(catalog: &Catalog, workload: &Workload, pods: usize, names_identities:
         true => unknown.reason.clone(),
         false => "rbacd cannot tell, and the reason may quote the root namespace".to_owned(),
     };
-    let unknown = found.as_ref().err().map(reason);
+    let enforcer = catalog.enforcer(workload);
+    let unmodelled = (enforcer == Enforcer::Ztunnel).then(|| "ztunnel guards it, which is not modelled".to_owned());
+    let unknown = found.as_ref().err().map(reason).or(unmodelled);
+    let gap = if let Enforcer::None(gap) = enforcer { Some(gap) } else { None };
     let mut by_port = BTreeMap::<u16, Vec<Access>>::new();
     found.into_iter().flatten().for_each(|access| by_port.entry(access.request.0.port).or_default().push(access));
 
@@ -80,7 +87,7 @@ fn target(catalog: &Catalog, workload: &Workload, pods: usize, names_identities:
     }
     let more_callers = edges.len().saturating_sub(MAX_CALLERS);
     let callers = edges.into_values().take(MAX_CALLERS).collect();
-    Target { workload: workload.name.clone(), pods, callers, more_callers, unknown }
+    Target { workload: workload.name.clone(), pods, callers, more_callers, unknown, gap }
 }
 
 /// Names a namespace, or everyone, in place of all their workloads.

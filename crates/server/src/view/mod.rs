@@ -13,8 +13,8 @@ use std::{collections::BTreeSet, sync::Arc};
 use axum::http::StatusCode;
 use futures::{StreamExt, TryStreamExt, stream};
 use rbacd_kube::{HistoryStore, Reviews, User};
-use rbacd_sources::{KeyFetcher, SourceKind};
-use rbacd_status::{Pods, ProxyStatus};
+use rbacd_sources::KeyFetcher;
+use rbacd_status::ProxyStatus;
 use scope::Scope;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -82,10 +82,6 @@ impl View {
 
     fn sees_all(&self) -> bool {
         !matches!(*self.viewer, Viewer::Tenant(..))
-    }
-
-    fn pods(&self) -> Pods {
-        if self.fleet().source.health().kind == SourceKind::Kube { Pods::Live } else { Pods::Manifests }
     }
 
     fn root_namespace(&self) -> String {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use rbacd_api::{Gathered, OwnProxiesQuestion, ProxyFilter, ProxyList};
 use rbacd_policy::{Catalog, Name};
 use rbacd_sources::SourceHealth;
-use rbacd_status::{Pods, ProxyStatus};
+use rbacd_status::{Coverage, ProxyStatus, Survey, Tallies};
 
-use super::View;
+use super::{Scope, View};
 use crate::{background::off_thread, error::ApiError, fleet::Proxies, replicas::ANSWER_TIMEOUT};
 
 const MAX_DIAGNOSTICS: usize = 200;
@@ -17,8 +17,23 @@ pub struct Overview {
     pub revision: u64,
     pub catalog: Catalog,
     pub proxies: Arc<Proxies>,
-    pub pods: Pods,
     pub source: SourceHealth,
+    /// With the root namespace's policies, even if the viewer may not read them.
+    governing: Catalog,
+    scope: Scope,
+}
+
+impl Overview {
+    /// Of one namespace or of all. Only the tallies of `catalog`'s policies may be shown.
+    pub fn tallies_and_coverage(&self, namespace: Option<&str>) -> (Tallies, Coverage) {
+        let is_asked = |own: &str| namespace.is_none_or(|asked| asked == own);
+        let workloads = self.governing.workloads().map(|it| &it.name).filter(|name| is_asked(&name.namespace));
+        let proxies = self.proxies.answer.iter().filter(|proxy| is_asked(proxy.namespace()));
+        let survey = Survey::new(&self.governing, workloads, proxies);
+        let mut coverage = survey.coverage(None);
+        self.scope.cut_unprotected(&mut coverage.unprotected);
+        (Tallies::of(&survey), coverage)
+    }
 }
 
 impl View {
@@ -34,6 +49,8 @@ impl View {
             OwnProxiesQuestion { namespace: namespace.map(str::to_owned), with_types: true, ..Default::default() };
         let Gathered { answer: proxies, unasked } = self.fleet().proxies(question, ANSWER_TIMEOUT).await?;
         let scope = self.scope(namespace, &proxies).await?;
+        let (asked, cut, whole) = (filter.clone(), scope.clone(), self.fleet().index.catalog());
+        let (coverage, proxies) = off_thread(move || (coverage(whole, &cut, &asked, &proxies), proxies)).await?;
         let shown = proxies.into_iter().filter(|proxy| scope.shows(proxy.namespace()) && admits(&filter, proxy));
 
         let catalog = scope.catalog(self.fleet().index.catalog());
@@ -42,6 +59,7 @@ impl View {
         let errors = resources.flat_map(|(_, meta)| &meta.diagnostics).filter(|found| found.is_error());
         Ok(ProxyList {
             proxies: shown.map(|proxy| scope.redact(proxy)).collect(),
+            coverage,
             unasked: scope.unasked(unasked),
             source: Some(scope.source(self.fleet().source.health())),
             key_sets: if self.sees_all() { self.backend.keys.health() } else { Vec::new() },
@@ -52,9 +70,11 @@ impl View {
     pub async fn overview(&self) -> Result<Overview, ApiError> {
         let (fleet, mut proxies) = (self.fleet(), self.fleet().recent_proxies().await?);
         let scope = self.scope(None, &proxies.answer).await?;
-        let (revision, catalog) = (*fleet.index.batches().borrow(), scope.catalog(fleet.index.catalog()));
+        let (revision, whole) = (*fleet.index.batches().borrow(), fleet.index.catalog());
+        let (catalog, governing) = (scope.catalog(whole.clone()), scope.governing_catalog(whole));
         let source = scope.source(fleet.source.health());
         if !self.sees_all() {
+            let scope = scope.clone();
             let cut = move || {
                 let shown = proxies.answer.iter().filter(|proxy| scope.shows(proxy.namespace()));
                 let answer = shown.map(|proxy| scope.redact(proxy.clone())).collect();
@@ -62,8 +82,19 @@ impl View {
             };
             proxies = off_thread(cut).await?;
         }
-        Ok(Overview { revision, catalog, proxies, pods: self.pods(), source })
+        Ok(Overview { revision, catalog, proxies, source, governing, scope })
     }
+}
+
+fn coverage(whole: Catalog, scope: &Scope, filter: &ProxyFilter, proxies: &[ProxyStatus]) -> Coverage {
+    let catalog = scope.governing_catalog(whole);
+    let workloads = catalog.workloads().map(|workload| &workload.name).filter(|name| {
+        filter.namespace.as_ref().is_none_or(|asked| **asked == *name.namespace)
+            && filter.workload.as_ref().is_none_or(|asked| asked == *name)
+    });
+    let mut coverage = Survey::new(&catalog, workloads, proxies).coverage(filter.policy.as_ref());
+    scope.cut_unprotected(&mut coverage.unprotected);
+    coverage
 }
 
 fn admits(filter: &ProxyFilter, proxy: &ProxyStatus) -> bool {

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use rbacd_api::{OwnProxiesQuestion, RolloutAnswer, RolloutQuestion};
 use rbacd_policy::{Catalog, Name};
 use rbacd_sources::SourceState;
-use rbacd_status::{Deletion, Pods, ProxyStatus, Rollout, Subject, enforcers};
+use rbacd_status::{Deletion, ProxyStatus, Rollout, Subject, Survey};
 use tokio::time::{Instant, sleep_until};
 
 use super::{Scope, View};
@@ -77,7 +77,7 @@ impl View {
     }
 
     fn inquiry(&self, question: &RolloutQuestion, scope: &Scope) -> Inquiry {
-        let (pods, index) = (self.pods(), self.fleet().index.read());
+        let index = self.fleet().index.read();
         let deletion = |name: &Name| match question.deleted {
             true => Deletion::Expected,
             false if index.was_deleted(name) => Deletion::Seen,
@@ -90,17 +90,16 @@ impl View {
         // A named policy counts wherever it applies, even if its laggards cannot be named.
         let counted = if subjects.is_empty() { scope.clone() } else { Scope::Everything };
         if subjects.is_empty() {
-            catalog = scope.catalog(catalog);
-            subjects.push(Subject::everything(&catalog));
+            subjects.push(Subject::everything(&scope.catalog(catalog.clone())));
+            catalog = scope.governing_catalog(catalog);
         }
-        Inquiry { catalog, subjects, pods, counted, shown: scope.clone() }
+        Inquiry { catalog, subjects, counted, shown: scope.clone() }
     }
 }
 
 struct Inquiry {
     catalog: Catalog,
     subjects: Vec<Subject>,
-    pods: Pods,
     counted: Scope,
     shown: Scope,
 }
@@ -113,19 +112,20 @@ impl Inquiry {
     }
 
     fn answer(&self, proxies: Vec<ProxyStatus>) -> Rollout {
-        let Self { catalog, subjects, pods, counted, shown } = self;
+        let Self { catalog, subjects, counted, shown } = self;
         let proxies = proxies.into_iter().filter(|proxy| counted.shows(proxy.namespace()));
         let proxies: Vec<_> = proxies.map(|proxy| shown.redact(proxy)).collect();
         let workloads: Vec<_> = match self.namespace() {
             Some(namespace) => catalog.workloads_in(&namespace).collect(),
             None => catalog.workloads().collect(),
         };
-        let enforcers = enforcers(catalog, workloads.iter().map(|workload| &workload.name), &proxies, *pods);
-        let mut rollout = Rollout::new(catalog, subjects, &enforcers);
-        let open = proxies.iter().filter(|proxy| shown.shows(proxy.namespace()) && !proxy.has_ended(catalog, *pods));
+        let survey = Survey::new(catalog, workloads.iter().map(|workload| &workload.name), &proxies);
+        let mut rollout = Rollout::new(subjects, &survey);
+        let open = proxies.iter().filter(|proxy| shown.shows(proxy.namespace()) && !proxy.has_ended(catalog));
         rollout.note_open_connections(subjects, open, Timestamp::now());
         for policy in &mut rollout.policies {
             policy.laggards.retain(|laggard| laggard.workload.as_ref().is_some_and(|it| shown.shows(&it.namespace)));
+            shown.cut_unprotected(&mut policy.unprotected);
         }
         rollout
     }

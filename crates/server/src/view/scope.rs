@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use rbacd_api::Unasked;
 use rbacd_policy::{Catalog, Kind, Name};
 use rbacd_sources::SourceHealth;
-use rbacd_status::ProxyStatus;
+use rbacd_status::{ProxyStatus, UnprotectedWorkload};
 
 const REJECTION: &str = "it rejected its configuration; Envoy's reason may quote a namespace that you may not read";
 const FAULT: &str = "a policy of a namespace that you may not read makes it refuse more than yours say";
@@ -44,6 +44,12 @@ impl Scope {
     pub fn redact(&self, mut proxy: ProxyStatus) -> ProxyStatus {
         self.namespaces().inspect(|readable| redact_proxy(&mut proxy, readable));
         proxy
+    }
+
+    /// Leaves out the workloads of other namespaces, and the names of their policies.
+    pub fn cut_unprotected(&self, workloads: &mut Vec<UnprotectedWorkload>) {
+        workloads.retain(|it| self.shows(&it.workload.namespace));
+        workloads.iter_mut().for_each(|it| it.policies.retain(|policy| self.shows(&policy.namespace)));
     }
 
     /// A reason may quote that replica's source.

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use rbacd_api::{Client, ProxyFilter, RolloutQuestion, routes};
 use rbacd_history::Step;
 use rbacd_policy::Name;
-use rbacd_status::PolicyRollout;
+use rbacd_status::{Coverage, PolicyRollout};
 use serde::Serialize;
 use tokio::time::sleep;
 
@@ -18,7 +18,7 @@ pub struct Proxies {
     pub total: usize,
 }
 
-/// Unlike `rbacd wait`, it is content with a policy that reaches no proxy.
+/// Unlike `rbacd wait`, it is content with a policy that reaches no proxy or misses a workload that has none.
 pub async fn await_enforcement(client: &Client, namespace: &str, steps: &[Step], patience: Duration) -> Result<()> {
     let policies = steps.iter().map(|step| Name::new(namespace, &step.edit.name)).collect();
     let (question, started) = (RolloutQuestion { policies, ..RolloutQuestion::default() }, Instant::now());
@@ -38,14 +38,19 @@ pub async fn await_enforcement(client: &Client, namespace: &str, steps: &[Step],
 
 fn shortfall(PolicyRollout { name, affected, enforced, laggards, .. }: &PolicyRollout) -> Option<String> {
     let name = name.as_ref().filter(|_| enforced < affected || !laggards.is_empty())?;
-    let example = laggards.first().map(|laggard| format!("; {} is {}", laggard.id, laggard.state)).unwrap_or_default();
+    let example = laggards.first().map_or_else(String::new, |laggard| {
+        let reason = laggard.message.as_ref().map(|message| format!(": {message}")).unwrap_or_default();
+        format!("; {} is {}{reason}", laggard.id, laggard.state)
+    });
     Some(format!("the change to {name} has reached {enforced} of {affected} proxies{example}"))
 }
 
 /// Of one namespace, or of all.
-pub async fn count_proxies(client: &Client, namespace: Option<&String>) -> Result<Proxies> {
+pub async fn count_proxies(client: &Client, namespace: Option<&String>) -> Result<(Proxies, Coverage)> {
     let filter = ProxyFilter { namespace: namespace.cloned(), ..ProxyFilter::default() };
     let list = client.ask(&routes::PROXIES, &filter).await?;
     let assigned = || list.proxies.iter().filter(|proxy| proxy.assigned);
-    Ok(Proxies { current: assigned().filter(|proxy| proxy.is_confirmed()).count(), total: assigned().count() })
+    let current = assigned().filter(|proxy| proxy.is_confirmed()).count();
+    let total = assigned().count() + list.coverage.missing_proxies.len();
+    Ok((Proxies { current, total }, list.coverage))
 }

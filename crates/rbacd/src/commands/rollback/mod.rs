@@ -7,6 +7,7 @@ use enforcement::{Proxies, await_enforcement, count_proxies};
 use rbacd_api::{Client, HistoryQuestion, RollbackPlan, routes};
 use rbacd_history::Edit;
 use rbacd_kube::{Cluster, RollbackWriter};
+use rbacd_status::{UnprotectedWorkload, describe_unconfirmable};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -51,6 +52,9 @@ struct Report<'a> {
     written: usize,
     warnings: Vec<String>,
     proxies: Option<Proxies>,
+    /// The workloads on which nothing enforces a restored policy.
+    unprotected: Vec<UnprotectedWorkload>,
+    unconfirmable: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -80,6 +84,8 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         written: 0,
         warnings: plan.warnings.clone(),
         proxies: None,
+        unprotected: Vec::new(),
+        unconfirmable: 0,
     };
     match roll_back(&args, &client, &plan, &mut report).await {
         Ok(outcome) => report.outcome = outcome,
@@ -89,7 +95,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     if args.output == Format::Json {
         output::print_json(&report)?;
     }
-    Ok(output::exit_code(report.reason.is_some()))
+    Ok(output::exit_code(report.reason.is_some() || !report.unprotected.is_empty()))
 }
 
 async fn roll_back(args: &Args, client: &Client, plan: &RollbackPlan, report: &mut Report<'_>) -> Result<Outcome> {
@@ -114,7 +120,10 @@ async fn roll_back(args: &Args, client: &Client, plan: &RollbackPlan, report: &m
         }
         await_enforcement(client, &args.namespace, steps, args.timeout).await?;
     }
-    report.proxies = Some(count_proxies(client, (!plan.is_root_namespace).then_some(&args.namespace)).await?);
+    let (proxies, coverage) = count_proxies(client, (!plan.is_root_namespace).then_some(&args.namespace)).await?;
+    (report.proxies, report.unprotected) = (Some(proxies), coverage.unprotected);
+    report.unprotected.retain(|it| it.policies.iter().any(|policy| *policy.namespace == *args.namespace));
+    report.unconfirmable = coverage.unconfirmable;
     let question = HistoryQuestion { namespace: args.namespace.clone(), revision: Some(plan.to) };
     let left = client.ask(&routes::ROLLBACK_PLAN, &question).await?;
     ensure!(left.steps.is_empty(), "something else has changed the namespace's policies meanwhile");
@@ -166,6 +175,8 @@ fn conclusion(report: &Report<'_>) -> Vec<String> {
         (Outcome::Stopped, _) => lines.push(format!("Once the proxies have caught up, go on with --to {to}.")),
         _ => {}
     }
+    lines.extend(report.unprotected.iter().map(|workload| format!("error: {workload}")));
+    lines.extend((report.unconfirmable > 0).then(|| describe_unconfirmable(report.unconfirmable)));
     lines.extend(report.from.filter(|_| *written > 0).map(|from| format!("To undo it, roll back with --to {from}.")));
     lines
 }

@@ -1,6 +1,6 @@
 //! The page in headless Chromium. `PAGE_SCREENSHOT=FILE` saves the picture that the manual shows.
 
-use rbacd_testkit::{Browser, Client, Envoy, Loopback, Request, Verdict};
+use rbacd_testkit::{Browser, Client, Envoy, Loopback, Request, Verdict, eventually};
 use serde_json::{Value, json};
 
 use super::{BATCH, FRONT, Meshed, dry_run};
@@ -108,12 +108,32 @@ async fn the_page_follows_the_fleet_and_keeps_what_callers_send_as_text() {
     browser.shows("#proxies tr:only-child", &["jobs/batch"]).await;
     browser.click("#namespace option").await;
 
+    workloads_without_a_proxy_are_named(site, &browser).await;
     hostile_text_stays_text(&mesh, &browser).await;
     long_lists_come_in_parts(site, &browser).await;
     assert_eq!(browser.errors().await, [""; 0]);
 
     site.rbacd.kill().await;
     browser.shows("#faults", &["rbacd does not answer"]).await;
+}
+
+async fn workloads_without_a_proxy_are_named(site: &Site, browser: &Browser) {
+    let is_hidden = "return document.getElementById('gap-card').hidden";
+    assert_eq!(browser.evaluate(is_hidden).await, true);
+    let mut objects = ["opted-out", "gateway", "stopped"].map(|name| pod("depot", name, "store")).to_vec();
+    objects[0]["metadata"]["labels"]["sidecar.istio.io/inject"] = "false".into();
+    objects[1]["metadata"]["labels"]["istio"] = "ingressgateway".into();
+    objects.push(allow("depot", "store", "store", json!({"namespaces": ["web"]}), json!({"ports": ["80"]})));
+    site.folder.write("depot.json", list(&objects));
+    browser.click("#namespace option[value=depot]").await;
+    browser.shows("#gaps tr", &["depot/opted-out", "unprotected", "opts out", "remove sidecar.istio.io/inject"]).await;
+    browser.shows("#gaps tr:last-child", &["depot/stopped", "not connected"]).await;
+    browser.shows("#policies tr:only-child", &["0 of 1", "1 unprotected", "1 not confirmable"]).await;
+    browser.shows("#graph svg", &["depot/opted-out", "no proxy, so open to all"]).await;
+
+    site.folder.remove("depot.json");
+    browser.click("#namespace option").await;
+    eventually("the list is gone", async || browser.evaluate(is_hidden).await == true).await;
 }
 
 async fn hostile_text_stays_text(mesh: &Meshed, browser: &Browser) {
@@ -163,7 +183,7 @@ async fn long_lists_come_in_parts(site: &Site, browser: &Browser) {
     browser.click("#namespace option[value=bulk]").await;
     browser.shows("#policy-pages", &["1–10 of 500"]).await;
     browser.click("#policy-pages [aria-label=Next]").await;
-    browser.shows("#policies", &["bulk/app-010", "bulk/app-019", "no proxy"]).await;
+    browser.shows("#policies", &["bulk/app-010", "bulk/app-019", "0 of 1"]).await;
     browser.shows("#graph-pages", &["1–8 of 500"]).await;
     browser.fill("#search", "app-499").await;
     browser.shows("#policies tr:only-child", &["bulk/app-499"]).await;

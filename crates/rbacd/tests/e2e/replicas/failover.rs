@@ -1,8 +1,10 @@
 use std::{cell::Cell, time::Duration};
 
-use rbacd_testkit::{Verdict, eventually};
+use rbacd_testkit::{Envoy, Verdict, eventually};
+use serde_json::json;
 
 use super::fleet::{Fleet, SYSTEM, condition};
+use crate::site::{HTTP, Host};
 
 const MAX_ROUNDS: usize = 20_000;
 
@@ -36,6 +38,49 @@ async fn killing_either_replica_gives_no_wrong_verdict() {
         fleet.replicas[victim].restart().await;
         fleet.all_are_synced().await;
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_standalone_proxies_of_a_frozen_replica_are_still_missed_once_it_is_counted_out() {
+    let fleet = Fleet::guarded().await;
+    let metadata = json!({"name": "machine", "namespace": "shop"});
+    let entry = json!({"apiVersion": "networking.istio.io/v1", "kind": "WorkloadEntry", "metadata": metadata, "spec": {"address": "192.0.2.1"}});
+    fleet.kube.apply(&entry.to_string()).await;
+    let lagging = "Enforced=False Lagging: 2 of 3 proxies enforce it; lagging: shop/machine (DISCONNECTED)";
+    condition(&fleet.kube, "ap/guard", lagging).await;
+
+    // With one on each replica, the workload never lacks a proxy.
+    let mut machines = Vec::new();
+    for replica in &fleet.replicas {
+        let host = Host::start().await;
+        let flags = format!("--workload=shop/machine --app-host={} --listen={}={HTTP}", host.ip, host.proxy(HTTP));
+        let envoy = Envoy::start(&replica.bootstrap(&flags.split(' ').collect::<Vec<_>>()).await).await;
+        machines.push((host, envoy));
+    }
+    condition(&fleet.kube, "ap/guard", "Enforced=True Enforced: 4 of 4").await;
+    let uid = fleet.kube.get(&["workloadentry/machine", "-n=shop"]).await["metadata"]["uid"].clone();
+    let leases = eventually("both Leases list the machine", async || {
+        let leases = fleet.kube.get(&["leases", "-n", SYSTEM]).await.to_string();
+        (leases.matches(uid.as_str().unwrap()).count() == 2).then_some(leases)
+    })
+    .await;
+    assert!(!leases.contains("machine") && !leases.contains("shop"), "every user may read them: {leases}");
+
+    let frozen = fleet.leader().await;
+    let survivor = &fleet.replicas[1 - frozen];
+    fleet.replicas[frozen].process().pause().await;
+    fleet.guard("/later").await;
+    eventually("it is counted out", async || survivor.get_json("/v1/proxies").await["unasked"] == json!([])).await;
+    assert_eq!(machines[frozen].0.get("/later").await, Verdict::Allow);
+    let answer = survivor.run(&["wait", "shop/guard", "--timeout=1s"]).await.expect_code(1).stdout;
+    assert!(answer.contains(&format!("shop/machine is DISCONNECTED: replica replica-{frozen} has gone")), "{answer}");
+    let object = condition(&fleet.kube, "ap/guard", "Enforced=False Lagging").await;
+    assert!(object["status"].to_string().contains("shop/machine (DISCONNECTED)"), "{object}");
+
+    fleet.replicas[frozen].process().resume();
+    assert!(survivor.run(&["wait", "shop/guard", "--timeout=100s"]).await.expect_success().stdout.contains("4 of 4"));
+    assert_eq!(machines[frozen].0.get("/later").await, Verdict::Deny);
+    condition(&fleet.kube, "ap/guard", "Enforced=True Enforced: 4 of 4").await;
 }
 
 async fn steady_traffic(fleet: &Fleet, is_over: &Cell<bool>) {

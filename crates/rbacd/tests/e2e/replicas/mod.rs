@@ -7,3 +7,4 @@ mod conditions;
 mod failover;
 mod fleet;
 mod streams;
+mod unprotected;

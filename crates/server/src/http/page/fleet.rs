@@ -2,14 +2,15 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use rbacd_api::page::{FleetPage, FleetQuestion, PolicyRow, ProxyRow, ReasonCount, Slice, StateCount};
+use rbacd_api::page::{FleetPage, FleetQuestion, GapRow, PolicyRow, ProxyRow, ReasonCount, Slice, StateCount};
 use rbacd_policy::{Catalog, Key, Kind};
 use rbacd_sources::SourceState;
-use rbacd_status::{Pods, ProxyState, ProxyStatus, enforcers, tallies};
+use rbacd_status::{Coverage, ProxyState, ProxyStatus, Tallies, Tally};
 
 use crate::{background::off_thread, error::ApiError, view::View};
 
 const ROWS: usize = 10;
+const GAP_ROWS: usize = 5;
 const MAX_REASONS: usize = 5;
 const WORST_FIRST: [ProxyState; 5] =
     [ProxyState::Error, ProxyState::Stale, ProxyState::NotSent, ProxyState::Disconnected, ProxyState::Synced];
@@ -17,6 +18,7 @@ const WORST_FIRST: [ProxyState; 5] =
 pub async fn get(view: &View, question: FleetQuestion) -> Result<FleetPage, ApiError> {
     let overview = view.overview().await?;
     off_thread(move || {
+        let (tallies, coverage) = overview.tallies_and_coverage(question.namespace.as_deref());
         let (catalog, all, source) = (&overview.catalog, &overview.proxies.answer, overview.source);
         let proxies: Vec<_> = all.iter().filter(|proxy| is_shown(&question, proxy.namespace())).collect();
         let namespaces = catalog.namespaces().chain(all.iter().map(ProxyStatus::namespace));
@@ -29,7 +31,8 @@ pub async fn get(view: &View, question: FleetQuestion) -> Result<FleetPage, ApiE
             unasked: overview.proxies.unasked.clone(),
             states: ProxyState::ALL.map(count),
             rejections: rejections(&proxies),
-            policies: policy_rows(catalog, &proxies, overview.pods, &question),
+            gaps: gap_rows(coverage, &question),
+            policies: policy_rows(catalog, &tallies, &question),
             proxies: proxy_rows(proxies, &question),
         }
     })
@@ -63,10 +66,21 @@ fn proxy_rows(mut proxies: Vec<&ProxyStatus>, question: &FleetQuestion) -> Slice
     })
 }
 
-/// Invalid policies come first, and then those that some proxy has yet to enforce.
-fn policy_rows(catalog: &Catalog, proxies: &[&ProxyStatus], pods: Pods, question: &FleetQuestion) -> Slice<PolicyRow> {
-    let workloads = catalog.workloads().map(|it| &it.name).filter(|name| is_shown(question, &name.namespace));
-    let mut tallies = tallies(catalog, &enforcers(catalog, workloads, proxies.iter().copied(), pods));
+fn gap_rows(coverage: Coverage, question: &FleetQuestion) -> Slice<GapRow> {
+    let unprotected = coverage.unprotected.into_iter().map(|it| GapRow {
+        message: format!("{}; {}", it.finding(), it.remedy),
+        workload: it.workload,
+        gap: Some(it.gap),
+    });
+    let missing = coverage.missing_proxies.into_iter();
+    let missing = missing.map(|it| GapRow { workload: it.workload, gap: None, message: it.message });
+    let rows = unprotected.chain(missing).filter(|row| row.workload.to_string().contains(&question.search));
+    Slice::of(rows.collect(), question.gap_offset, GAP_ROWS)
+}
+
+/// Invalid policies come first, and then those that are not enforced everywhere.
+fn policy_rows(catalog: &Catalog, tallies: &Tallies, question: &FleetQuestion) -> Slice<PolicyRow> {
+    let nobody = Tally::default();
     let mut rows = Vec::new();
     for (kind, meta) in catalog.security_resources() {
         let (name, namespace) = (meta.name.clone(), &*meta.name.namespace);
@@ -75,7 +89,7 @@ fn policy_rows(catalog: &Catalog, proxies: &[&ProxyStatus], pods: Pods, question
             continue;
         }
         let policy = catalog.policy(&name).filter(|_| kind == Kind::AuthorizationPolicy);
-        let tally = tallies.remove(&Key { kind, name: name.clone() }).unwrap_or_default();
+        let tally = tallies.get(&Key { kind, name: name.clone() }).unwrap_or(&nobody);
         rows.push(PolicyRow {
             kind: kind.to_string(),
             name,
@@ -84,8 +98,12 @@ fn policy_rows(catalog: &Catalog, proxies: &[&ProxyStatus], pods: Pods, question
             error: meta.diagnostics.iter().find(|found| found.is_error()).map(|found| found.message.clone()),
             affected: tally.enforcing + tally.lagging,
             enforced: tally.enforcing,
+            unprotected: tally.unprotected.len(),
+            unconfirmable: tally.unconfirmable,
         });
     }
-    rows.sort_by_cached_key(|row| (row.error.is_none(), row.enforced == row.affected, row.name.clone()));
+    rows.sort_by_cached_key(|row| {
+        (row.error.is_none(), row.unprotected == 0, row.enforced == row.affected, row.name.clone())
+    });
     Slice::of(rows, question.policy_offset, ROWS)
 }

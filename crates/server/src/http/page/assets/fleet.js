@@ -1,6 +1,6 @@
-// The states of the proxies, and each policy's rollout.
+// The states of the proxies, the workloads without one, and each policy's rollout.
 
-import { age, badge, counted, emptyRow, html, name, number, pager, show } from "./dom.js";
+import { age, badge, byId, counted, emptyRow, html, name, number, pager, show } from "./dom.js";
 
 const STATE_TONES = { SYNCED: "good", STALE: "warn", ERROR: "bad", "NOT SENT": "warn", DISCONNECTED: "plain" };
 const ACTION_TONES = { ALLOW: "good", DENY: "bad", AUDIT: "info", CUSTOM: "info" };
@@ -17,6 +17,9 @@ export function showFleet(fleet, view, change) {
   show("rejections", fleet.rejections, (rejections) => rejections.map(rejection));
   show("proxies", fleet.proxies.rows, (rows) => (rows.length ? rows.map(proxyRow) : emptyRow(4, "No proxies.")));
   show("policies", fleet.policies.rows, (rows) => (rows.length ? rows.map(policyRow) : emptyRow(4, "No policies.")));
+  byId("gap-card").hidden = !fleet.gaps.total;
+  show("gaps", fleet.gaps.rows, (rows) => rows.map(gapRow));
+  pager("gap-pages", fleet.gaps, (gapOffset) => change({ gapOffset }));
   pager("proxy-pages", fleet.proxies, (proxyOffset) => change({ proxyOffset }));
   pager("policy-pages", fleet.policies, (policyOffset) => change({ policyOffset }));
 }
@@ -35,13 +38,25 @@ function proxyRow(proxy) {
   );
 }
 
-function policyRow({ kind, name: policy, action, dryRun, error, affected, enforced }) {
+function gapRow({ workload, gap, message }) {
+  return html("tr", {},
+    html("td", {}, name(workload)),
+    html("td", {}, gap ? badge("bad", "unprotected") : badge("warn", "not connected")),
+    html("td", { class: "quiet" }, message),
+  );
+}
+
+function policyRow({ kind, name: policy, action, dryRun, error, affected, enforced, unprotected, unconfirmable }) {
   const effect = action ? badge(ACTION_TONES[action], action) : badge("plain", KIND_WORDS[kind]);
-  const tone = enforced === affected ? "good" : "warn";
+  const tone = unprotected ? "bad" : enforced === affected ? "good" : "warn";
+  const apart = [
+    unprotected > 0 && html("small", { class: "bad" }, `${number(unprotected)} unprotected`),
+    unconfirmable > 0 && html("small", { title: "Istio's sidecars, gateways or ztunnel" }, `${number(unconfirmable)} not confirmable`),
+  ];
   return html("tr", {},
     html("td", { title: kind }, name(policy), error && html("small", { class: "bad" }, `Invalid, so it fails closed: ${error}`)),
     html("td", { class: "tight" }, effect, dryRun && badge("warn", "dry run")),
     html("td", {}, affected > 0 && html("progress", { class: tone, value: enforced, max: affected })),
-    html("td", { class: "number" }, affected ? `${number(enforced)} of ${number(affected)}` : "no proxy"),
+    html("td", { class: "number" }, affected ? `${number(enforced)} of ${number(affected)}` : "no proxy", apart),
   );
 }

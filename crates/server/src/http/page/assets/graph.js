@@ -46,9 +46,9 @@ function draw(targets) {
   ];
 }
 
-function remark({ pods, callers, unknown }) {
+function remark({ pods, callers, unknown, gap }) {
   const ports = [...new Set(callers.flatMap((caller) => caller.ports))];
-  const reach = unknown ? `unknown: ${unknown}` : ports.length ? `port ${ports.join(", ")}` : "nobody may call it";
+  const reach = gap ? "no proxy, so open to all" : unknown ? `unknown: ${unknown}` : ports.length ? `port ${ports.join(", ")}` : "nobody may call it";
   return pods > 1 ? `and ${pods - 1} like it · ${reach}` : reach;
 }
 

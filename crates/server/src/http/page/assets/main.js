@@ -9,7 +9,7 @@ import { showGraph } from "./graph.js";
 const REFRESH_MS = 2_000;
 const GRAPH_REFRESH_MS = 5_000;
 const DECISION_ROWS = 12;
-const FIRST_PAGES = { proxyOffset: 0, policyOffset: 0, graphOffset: 0 };
+const FIRST_PAGES = { proxyOffset: 0, policyOffset: 0, gapOffset: 0, graphOffset: 0 };
 
 let view = { namespace: "", search: "", state: "", outcome: "", ...FIRST_PAGES };
 let graph = { question: null, revision: null, at: 0, busy: false };
@@ -21,9 +21,9 @@ function change(changes) {
 }
 
 async function refresh() {
-  const { namespace, search, state, outcome, proxyOffset, policyOffset } = view;
+  const { namespace, search, state, outcome, proxyOffset, policyOffset, gapOffset } = view;
   const [fleet, decisions] = await Promise.all([
-    get("page/fleet", { namespace, search, state, proxyOffset, policyOffset }),
+    get("page/fleet", { namespace, search, state, proxyOffset, policyOffset, gapOffset }),
     get("v1/decisions", { namespace, outcome, limit: DECISION_ROWS }),
   ]);
   show("namespace", fleet.namespaces, (names) =>
@@ -31,7 +31,8 @@ async function refresh() {
       html("option", { value, selected: value === view.namespace && "" }, value || "All namespaces")));
   showFleet(fleet, view, change);
   showDecisions(decisions);
-  refreshGraph(fleet.revision);
+  // A proxy that comes or goes can change who enforces.
+  refreshGraph(`${fleet.revision} ${fleet.states.reduce((sum, { count }) => sum + count, 0)}`);
   return [
     fleet.sourceFault && `Proxies keep the last good state: ${fleet.sourceFault}`,
     fleet.unasked.map(({ replica, reason }) => `The proxies of replica ${replica} are missing: ${reason}`),
