@@ -4,12 +4,14 @@ use std::collections::BTreeSet;
 
 use jiff::{Timestamp, civil::Date, tz::TimeZone};
 use rbacd_policy::{Attribute, Catalog, Condition, Key, Kind, MeshConfig, Meta, Name, Rule};
+use rbacd_status::{UnprotectedWorkload, unprotected_workloads};
 use serde::Serialize;
 
 use crate::{Cluster, Subject, Writer};
 
 const OWNER: &str = "rbacd.io/owner";
 const EXPIRES: &str = "rbacd.io/expires";
+const NAMED_POLICIES: usize = 3;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Finding {
@@ -57,6 +59,22 @@ pub fn check_policies(catalog: &Catalog, cluster: Option<&Cluster>, now: Timesta
         }
     }
     findings.into_iter().collect()
+}
+
+/// Those that a policy selects, and that have no proxy or an excluded port.
+pub fn check_workloads(catalog: &Catalog) -> Vec<Finding> {
+    let finding = |found: UnprotectedWorkload| {
+        let policies: Vec<String> = found.policies.iter().take(NAMED_POLICIES).map(Name::to_string).collect();
+        let more = if found.policies.len() > policies.len() { " and more" } else { "" };
+        Finding {
+            namespace: Some(found.workload.namespace.to_string()),
+            object: format!("Workload {}", found.workload),
+            code: "unprotected",
+            message: format!("it is selected by {}{more}, but {}", policies.join(", "), found.finding()),
+            remedy: found.remedy,
+        }
+    };
+    unprotected_workloads(catalog).into_iter().map(finding).collect()
 }
 
 /// A date lasts until its end in UTC.

@@ -1,4 +1,4 @@
-//! Finds who can write policies, and policies that nobody looks after. It does no I/O.
+//! Finds who can write policies, policies that nobody looks after, and workloads that escape them. It does no I/O.
 
 mod cluster;
 mod findings;
@@ -11,7 +11,7 @@ mod tests;
 mod writers;
 
 pub use cluster::Cluster;
-pub use findings::{Finding, check_policies, check_writers};
+pub use findings::{Finding, check_policies, check_workloads, check_writers};
 pub use step::{Means, Step};
 pub use subject::Subject;
 pub use writers::{Access, Writer, writers, writers_as};

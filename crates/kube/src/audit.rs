@@ -1,18 +1,28 @@
-//! The RBAC objects that `rbacd audit` reads.
+//! The RBAC objects and the Leases that `rbacd audit` reads.
 
-use std::fmt::Debug;
+use std::{collections::BTreeSet, fmt::Debug};
 
-use k8s_openapi::api::core::v1::{Namespace, ServiceAccount};
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::{
+    coordination::v1::Lease,
+    core::v1::{Namespace, ServiceAccount},
+};
 use kube::{
     Resource, ResourceExt,
     api::{ListParams, PartialObjectMeta},
 };
-use rbacd_policy::Name;
+use rbacd_policy::{Catalog, Name};
 use serde::de::DeserializeOwned;
 
-use crate::cluster::{Cluster, Error, PATIENT, within};
+use crate::{
+    Installation,
+    cluster::{Cluster, Error, PATIENT, within},
+    leases::{LEASE_LABEL, Member},
+};
 
 const PAGE_SIZE: u32 = 500;
+/// A Lease that is older speaks for a replica that is dead.
+const FRESH_FOR: SignedDuration = SignedDuration::from_secs(60);
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot list {plural} in all namespaces, and a partial audit would mislead")]
@@ -33,6 +43,19 @@ pub async fn read_access(cluster: &Cluster) -> Result<rbacd_audit::Cluster, List
     let accounts = accounts.iter().map(|it| Name::new(&it.namespace().unwrap_or_default(), &it.name_any())).collect();
     let namespaces = namespaces.iter().map(ResourceExt::name_any).collect();
     Ok(rbacd_audit::Cluster { roles, cluster_roles, role_bindings, cluster_role_bindings, accounts, namespaces })
+}
+
+/// The workloads that a running replica lists as having a standalone proxy.
+pub async fn read_streams(cluster: &Cluster, catalog: &Catalog) -> Result<Vec<Name>, Error> {
+    let api = cluster.namespaced::<Lease>(&Installation::find(cluster.clone(), None).await.namespace);
+    let leases = within(PATIENT, api.list(&ListParams::default().labels(LEASE_LABEL))).await?;
+    let is_fresh = |lease: &&Lease| {
+        let renewed = lease.spec.as_ref().and_then(|spec| spec.renew_time.as_ref());
+        renewed.is_some_and(|time| Timestamp::now().duration_since(time.0) < FRESH_FOR)
+    };
+    let members = leases.iter().filter(is_fresh).filter_map(Member::of);
+    let uids: BTreeSet<String> = members.flat_map(|member| member.standalone.into_keys()).collect();
+    Ok(catalog.workloads().filter(|it| uids.contains(&it.uid)).map(|workload| workload.name.clone()).collect())
 }
 
 async fn list<K>(cluster: &Cluster) -> Result<Vec<K>, ListError>

@@ -2,8 +2,11 @@ use std::{collections::BTreeSet, process::ExitCode};
 
 use anyhow::{Result, bail};
 use jiff::Timestamp;
-use rbacd_audit::{Access, Finding, Subject, Writer, check_policies, check_writers, writers, writers_as};
-use rbacd_kube::{Cluster, read_access};
+use rbacd_audit::{
+    Access, Finding, Subject, Writer, check_policies, check_workloads, check_writers, writers, writers_as,
+};
+use rbacd_kube::{Cluster, read_access, read_streams};
+use rbacd_policy::{Catalog, Name};
 use serde::Serialize;
 
 use crate::{
@@ -68,6 +71,8 @@ pub async fn run(mut args: Args) -> Result<ExitCode> {
     writers.iter_mut().for_each(|writers| writers.retain(|writer| is_asked(&writer.access.namespace)));
     let mut findings = check_writers(writers.as_deref().unwrap_or_default());
     findings.extend(check_policies(&catalog, cluster.as_ref(), Timestamp::now()));
+    let streams = if args.input.kube { streams(&catalog).await? } else { Vec::new() };
+    findings.extend(check_workloads(&catalog.clone().with_streams(streams)));
     findings.retain(|finding| is_asked(&finding.namespace));
     let report = Report { root_namespace: catalog.mesh().root_namespace.clone(), writers, findings };
     match args.output {
@@ -75,6 +80,15 @@ pub async fn run(mut args: Args) -> Result<ExitCode> {
         Format::Text => output::print(describe(&report, args.built_in))?,
     }
     Ok(output::exit_code(!report.findings.is_empty() || loaded.has_errors()))
+}
+
+/// Without them the audit only finds more, so it goes on.
+async fn streams(catalog: &Catalog) -> Result<Vec<Name>> {
+    Ok(read_streams(&Cluster::infer().await?, catalog).await.unwrap_or_else(|error| {
+        let reason = escape(&error.to_string());
+        output::note(format_args!("warning: cannot read rbacd's Leases, so no standalone proxy is known: {reason}\n"));
+        Vec::new()
+    }))
 }
 
 fn describe(report: &Report, with_built_in: bool) -> String {
