@@ -20,7 +20,7 @@ mod source;
 mod token;
 
 pub use aggregation::{API_GROUP, API_SERVICE, Aggregation, RegistrationError};
-pub use audit::{ListError, read_access};
+pub use audit::{ListError, read_access, read_streams};
 pub use authority::{publish_trust_bundle, start_authority};
 pub use ca_bundle::keep_ca_bundle;
 pub use cluster::{Cluster, Error};
@@ -28,7 +28,7 @@ pub use front_proxy::FrontProxy;
 pub use history::{HistoryError, HistoryStore};
 pub use installation::{Installation, Relay};
 pub use key_sets::key_store;
-pub use leases::{Address, Member, RENEWAL_INTERVAL, Replica, hold_leases};
+pub use leases::{Address, Departed, Departures, Member, RENEWAL_INTERVAL, Replica, StandaloneProxies, hold_leases};
 pub use ranges::follow_ranges;
 pub use reviews::{Reviews, User};
 pub use rollback::{RollbackError, RollbackWriter};

@@ -19,12 +19,12 @@ use std::{sync::Arc, time::Duration};
 use anyhow::Result;
 use futures::{FutureExt, TryFutureExt};
 use history::{Checkpointing, Recorder};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 pub use options::{Input, Kubernetes, Options, Tls};
 use ranges::Ranges;
 use rbacd_envoy::EnvoyPlane;
 use rbacd_index::{DataPlane, Index, SharedIndex};
-use rbacd_kube::{ClusterWatch, HistoryStore, Member, Replica, Reviews, Statuses, hold_leases, key_store};
+use rbacd_kube::{ClusterWatch, Departures, HistoryStore, Member, Replica, Reviews, Statuses, hold_leases, key_store};
 use rbacd_policy::{Diagnostic, Kind};
 pub use rbacd_server::TlsAdsOptions;
 use rbacd_server::{Access, Backend, Fleet, Grpc, Journal, Metrics, Replicas, serve_ads, serve_api};
@@ -85,7 +85,7 @@ pub fn start(options: Options, stop: &CancellationToken) -> Result<Running, Inva
         let leading = watch::Sender::new(false);
         spawn(stop, conditions::write(grpc.fleet.clone(), statuses, leading.subscribe()));
         recorder.into_iter().for_each(|recorder| spawn(stop, recorder.run(leading.subscribe())));
-        servers.spawn(join_replicas(&kube, &backend, &grpc, leading).map(Ok));
+        servers.spawn(join_replicas(&kube, &backend, &grpc, retention, leading).map(Ok));
         tls = kube.tls.take().map(|tls| (*kube, tls));
     }
     if let Some((kube, tls)) = tls {
@@ -168,6 +168,7 @@ fn join_replicas(
     kube: &Kubernetes,
     backend: &Backend,
     grpc: &Arc<Grpc>,
+    retention: SignedDuration,
     leading: watch::Sender<bool>,
 ) -> impl Future<Output = ()> + use<> {
     let (replicas, streams) = (&grpc.fleet.replicas, grpc.streams.clone());
@@ -177,6 +178,8 @@ fn join_replicas(
     }
     spawn(&grpc.stop, balance::run(grpc.clone()));
     let (ready, streams) = (until_ready(backend.ready.clone()).boxed(), Box::new(move || streams.count()));
-    let replica = Replica { own, ready, streams, others: replicas.others.clone(), leading };
+    let (fleet, departures) = (grpc.fleet.clone(), Departures { departed: replicas.departed.clone(), retention });
+    let standalone = Box::new(move || fleet.standalone_proxies());
+    let replica = Replica { own, ready, streams, standalone, departures, others: replicas.others.clone(), leading };
     hold_leases(&kube.cluster, &kube.namespace, replica, grpc.stop.clone())
 }

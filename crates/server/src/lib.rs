@@ -11,6 +11,7 @@ mod journal;
 mod metrics;
 mod refusals;
 mod replicas;
+mod standalone;
 mod view;
 mod webhooks;
 

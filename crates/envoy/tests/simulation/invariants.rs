@@ -1,7 +1,7 @@
 //! What must hold whatever happens.
 
 use rbacd_policy::Name;
-use rbacd_status::{Deletion, Pods, ProxyState, Rollout, Subject, enforcers};
+use rbacd_status::{Deletion, ProxyState, Rollout, Subject, Survey};
 use rbacd_xds::Response;
 
 use crate::{
@@ -31,11 +31,11 @@ pub fn status(schedule: &mut Schedule) -> Result<(), Violation> {
     }
     let statuses: Vec<_> = schedule.index.proxies(None).iter().map(|proxy| proxy.status()).collect();
     let catalog = schedule.index.catalog();
-    let enforcers = enforcers(catalog, std::iter::empty(), &statuses, Pods::Manifests);
+    let survey = Survey::new(catalog, [], &statuses);
     for policy in POLICIES {
         let name = Name::new(policy.0, policy.1);
         let deletion = if schedule.index.was_deleted(&name) { Deletion::Seen } else { Deletion::Unseen };
-        if Rollout::new(catalog, &[Subject::named(catalog, &name, deletion)], &enforcers).done
+        if Rollout::new(&[Subject::named(catalog, &name, deletion)], &survey).done
             && !schedule.nodes.iter().all(|node| enforces(&schedule.world, node, policy))
         {
             return Err(Violation::FalselyEnforced(policy));

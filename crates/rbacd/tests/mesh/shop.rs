@@ -74,7 +74,10 @@ impl Shop {
 
         let mut client = pod(SHOP, "client", json!({}));
         client["spec"]["serviceAccountName"] = "client".into();
-        let annotations = json!({ "traffic.sidecar.istio.io/excludeInboundPorts": EXCLUDED.to_string() });
+        let annotations = json!({
+            "traffic.sidecar.istio.io/excludeInboundPorts": EXCLUDED.to_string(),
+            "rbacd.io/ignore": "unprotected"
+        });
         let metadata = json!({ "labels": { "app": "server", "tier": "back" }, "annotations": annotations });
         let mut server = pod(SHOP, "server", metadata);
         let app = &mut server["spec"]["containers"][0];
@@ -82,7 +85,9 @@ impl Shop {
         app["livenessProbe"] = json!({ "tcpSocket": { "port": RAW }, "timeoutSeconds": 30 });
         app["startupProbe"] = json!({ "tcpSocket": { "port": 1 }, "timeoutSeconds": 30 });
         app["lifecycle"] = json!({ "preStop": { "httpGet": { "path": "/quit", "port": UNDECLARED } } });
-        let legacy = pod(SHOP, "legacy", json!({ "labels": { "tier": "back", "sidecar.istio.io/inject": "false" } }));
+        let mut legacy =
+            pod(SHOP, "legacy", json!({ "labels": { "tier": "back", "sidecar.istio.io/inject": "false" } }));
+        legacy["metadata"]["annotations"] = json!({ "rbacd.io/ignore": "unprotected" });
         let ports = [DECLARED, UNDECLARED, EXCLUDED, RAW];
         let (client, server, legacy) =
             tokio::join!(cluster.run(&client, &[]), cluster.run(&server, &ports), cluster.run(&legacy, &ports));
