@@ -2,7 +2,7 @@
 
 use crate::{
     Labels, Name, Node,
-    well_known::{DATAPLANE_MODE, DEFAULT_REVISION, NAMESPACE_INJECTION, REVISION},
+    well_known::{DATAPLANE_MODE, DEFAULT_REVISION, NAMESPACE_INJECTION, REVISION, USE_WAYPOINT},
 };
 
 /// What labels ask of the injection webhooks.
@@ -21,6 +21,7 @@ pub struct Enrolment {
     pub name: Name,
     pub injection: Injection,
     pub is_ambient: bool,
+    pub waypoint: Option<String>,
     /// It was read from a cluster, so a label that it lacks is not added elsewhere.
     pub is_live: bool,
 }
@@ -40,6 +41,7 @@ impl Enrolment {
             name: Name::new(&name, &name),
             injection,
             is_ambient: labels.get(DATAPLANE_MODE).is_some_and(|mode| mode == "ambient"),
+            waypoint: labels.get(USE_WAYPOINT).cloned(),
             is_live: !metadata.get("uid").string().is_empty(),
         }
     }

@@ -5,7 +5,10 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Code, Labels, Name, Node, Workload, WorkloadKind, diagnostic::Diagnostics, workload::read_labels};
+use crate::{
+    Code, Labels, Name, Node, Workload, WorkloadKind, diagnostic::Diagnostics, well_known::USE_WAYPOINT,
+    workload::read_labels,
+};
 
 /// The server speaks first on these, so waiting to sniff would hang.
 const SERVER_FIRST_PORTS: [u16; 4] = [25, 53, 3306, 27017];
@@ -30,6 +33,7 @@ pub struct Service {
     pub cluster_ips: Vec<IpAddr>,
     pub publishes_not_ready: bool,
     pub ports: Vec<ServicePort>,
+    pub waypoint: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -79,6 +83,7 @@ impl Service {
             cluster_ips,
             publishes_not_ready: spec.get("publishNotReadyAddresses").is_true(),
             ports: tcp_ports.filter_map(|port| ServicePort::read(port, report)).collect(),
+            waypoint: metadata.get("labels").get(USE_WAYPOINT).text().map(str::to_owned),
         }
     }
 }

@@ -23,6 +23,7 @@ pub const NAMESPACE_INJECTION: &str = "istio-injection";
 pub const REVISION: &str = "istio.io/rev";
 pub const DEFAULT_REVISION: &str = "default";
 pub const DATAPLANE_MODE: &str = "istio.io/dataplane-mode";
+pub const USE_WAYPOINT: &str = "istio.io/use-waypoint";
 pub const GATEWAY_NAME: &str = "gateway.networking.k8s.io/gateway-name";
 
 /// The annotation that lists the warnings which a policy or a Pod accepts.
