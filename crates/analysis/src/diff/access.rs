@@ -1,30 +1,33 @@
 //! Who can reach a workload.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use rbacd_policy::{
-    Catalog, Decision, DryRun, MtlsMode, Name, Profile, Protocol, Request, Verdicts, Workload, evaluate,
-    has_hidden_dot_segment, normalize_path,
+    Catalog, Decision, DryRun, Name, Profile, Protocol, Request, Verdicts, Workload, evaluate, has_hidden_dot_segment,
+    normalize_path,
 };
 use serde::Serialize;
 
 use super::{
     Example, Unknown,
-    changes::reason,
     engine::{Budget, Decided, Field, Form, Formulas, Model, Sample, Set, Term, Undecided},
+    report::reason,
 };
 
 /// What is left out may be anything.
 #[derive(Clone, Debug, Default)]
 pub struct Query {
-    /// Without one, each port that a Service declares; without those, each that a policy names and one other.
+    /// Without one, each port that a container, a Service or a Gateway declares, or that is excluded from capture.
     pub port: Option<u16>,
+    /// Also each port that a policy names, and one for all others. A workload that declares none is always asked so.
+    pub undeclared_ports: bool,
     pub method: Option<String>,
     pub path: Option<String>,
     pub host: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Access {
     #[serde(flatten)]
     pub caller: Caller,
@@ -33,9 +36,11 @@ pub struct Access {
     pub reason: String,
     /// The plainest request that passes. It has a token, a header or a certain path only if one is needed.
     pub request: Example,
+    /// The example's port stands for every port that nothing names.
+    pub other_ports: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "kebab-case", tag = "kind", content = "caller")]
 pub enum Caller {
     Workload(Name),
@@ -46,27 +51,33 @@ pub enum Caller {
 
 /// The callers for which some request that fits `query` gets through to `target`, port by port.
 pub fn who_can(catalog: &Catalog, target: &Workload, query: &Query, budget: u64) -> Result<Vec<Access>, Unknown> {
-    let profile = catalog.profile(target);
-    search(catalog, &profile, query, Budget(budget))
+    search(catalog, target, query, Budget(budget))
         .map_err(|Undecided(reason)| Unknown { workload: target.name.clone(), reason })
 }
 
-fn search(catalog: &Catalog, profile: &Profile, query: &Query, budget: Budget) -> Decided<Vec<Access>> {
+fn search(catalog: &Catalog, target: &Workload, query: &Query, budget: Budget) -> Decided<Vec<Access>> {
+    let profile = &catalog.effective_profile(target);
+    let of_containers = target.ports.iter().map(|port| &port.number);
+    let declared: BTreeSet<u16> =
+        profile.ports.keys().chain(of_containers).chain(&profile.unguarded.listed).copied().collect();
     let mut formulas = Formulas::new();
+    // A port gets a class of its own by being tested.
+    formulas.numbers(Field::Port, declared.iter().copied());
     let asked = query.formula(&mut formulas, profile);
     let model = Model::new(formulas, &[profile], budget)?;
     let ports = match query.port {
         Some(port) => vec![port],
-        None if profile.ports.is_empty() => model.ports(),
-        None => profile.ports.keys().copied().collect(),
+        None if query.undeclared_ports || declared.is_empty() => model.ports(),
+        None => declared.into_iter().filter(|port| *port != 0).collect(),
     };
-    let mut search = Search { profile, query, model, known: HashMap::new() };
+    let spare_port = model.ports().pop();
+    let mut search = Search { profile, query, model, spare_port, known: HashMap::new() };
     let mut found = Vec::new();
     for port in ports {
         let on_port = search.model.space.having(&Field::Port, &Sample::Number(port))?;
         let asked = search.model.space.set(asked);
         let requests = search.model.space.and(asked, on_port)?;
-        search.callers(catalog, requests, profile.mtls_mode(Some(port)), &mut found)?;
+        search.callers(catalog, requests, port, &mut found)?;
     }
     Ok(found)
 }
@@ -102,16 +113,18 @@ struct Search<'a> {
     profile: &'a Profile,
     query: &'a Query,
     model: Model<'a>,
+    /// The port that stands for all that nothing names.
+    spare_port: Option<u16>,
     /// Callers that the policies do not tell apart share one search.
     known: HashMap<Set, Option<Request>>,
 }
 
 impl Search<'_> {
-    fn callers(&mut self, catalog: &Catalog, requests: Set, mode: MtlsMode, found: &mut Vec<Access>) -> Decided<()> {
+    fn callers(&mut self, catalog: &Catalog, requests: Set, port: u16, found: &mut Vec<Access>) -> Decided<()> {
+        let mut known = HashSet::new();
         for workload in catalog.workloads() {
-            // A sidecar calls in plaintext where mTLS is disabled.
-            let principal =
-                Some(workload.principal(&self.profile.mesh.trust_domain)).filter(|_| mode != MtlsMode::Disable);
+            let principal = catalog.principal_of(workload, self.profile, port);
+            known.extend(principal.clone());
             let address = workload.addresses.first().copied();
             let space = &mut self.model.space;
             let identity = space.having(&Field::Identity, &principal.clone().map_or(Sample::Absent, Sample::Text))?;
@@ -123,10 +136,11 @@ impl Search<'_> {
                 found.push(self.confirm(Caller::Workload(workload.name.clone()), request)?);
             }
         }
-        let known: HashSet<String> =
-            catalog.workloads().map(|it| it.principal(&self.profile.mesh.trust_domain)).collect();
         let mut others = vec![(None, self.model.space.having(&Field::Identity, &Sample::Absent)?)];
-        for class in self.model.trusted_identities()? {
+        // Without a proxy nothing ends mTLS, so nobody has an identity.
+        let classes =
+            if self.profile.unguarded.contains(port) { Vec::new() } else { self.model.trusted_identities()? };
+        for class in classes {
             let stranger = [class.first].into_iter().chain(class.second).find(|identity| !known.contains(identity));
             others.extend(stranger.map(|identity| (Some(identity), class.requests)));
         }
@@ -164,9 +178,12 @@ impl Search<'_> {
             http.path.clone_from(path);
         }
         let evaluation = evaluate(self.profile, &request, DryRun::Ignore);
-        let (decision, reason) = (evaluation.decision, reason(&evaluation));
+        let (decision, reason) = (evaluation.decision, reason(self.profile, request.port, &evaluation));
+        let other_ports = self.spare_port == Some(request.port);
         match decision {
-            Decision::Allow | Decision::External => Ok(Access { caller, decision, reason, request: Example(request) }),
+            Decision::Allow | Decision::External => {
+                Ok(Access { caller, decision, reason, request: Example(request), other_ports })
+            }
             _ => {
                 Err(Undecided("the answer depends on the query string or on a header that the proxy writes".to_owned()))
             }

@@ -1,10 +1,8 @@
 //! Equality that overlooks where in which file something was written.
 
-use std::collections::BTreeSet;
-
 use rbacd_policy::{
-    Attachment, Attribute, AuthorizationPolicy, Catalog, Condition, JwtRule, Kind, Name, Profile,
-    RequestAuthentication, Rule, Workload,
+    Attachment, Attribute, AuthorizationPolicy, Condition, JwtRule, Object, Profile, RequestAuthentication, Rule,
+    well_known::REVISION,
 };
 
 fn pairwise<T>(a: &[T], b: &[T], same: impl Fn(&T, &T) -> bool) -> bool {
@@ -16,30 +14,34 @@ pub fn same_profile(a: &Profile, b: &Profile) -> bool {
     let is_broken = |profile: &Profile| profile.request_authentications.iter().any(|policy| policy.fails_closed);
     let ports = || a.configured_ports().into_iter().chain(b.configured_ports()).map(Some).chain([None]);
     (&a.ports, &a.authorizer, a.trusted_hops, &*a.mesh) == (&b.ports, &b.authorizer, b.trusted_hops, &*b.mesh)
+        && (a.verdicts, &a.unguarded) == (b.verdicts, &b.unguarded)
         && pairwise(&a.policies, &b.policies, |a, b| a == b || same_rules(a, b))
         && ports().all(|port| a.mtls_mode(port) == b.mtls_mode(port))
         && is_broken(a) == is_broken(b)
         && pairwise(&a.token_rules, &b.token_rules, |a, b| same_jwt_rule(a.rule(), b.rule()))
 }
 
-/// The security resources that were added, removed or changed.
-pub fn edited<'a>(old: &'a Catalog, new: &'a Catalog) -> impl Iterator<Item = (Kind, &'a Name)> {
-    let one_way = |from: &'a Catalog, to: &'a Catalog| {
-        let policies = from.policies().filter(|a| to.policy(&a.meta.name).is_none_or(|b| !same_policy(a, b)));
-        let peers = from.peer_authentications().filter(|a| {
-            !to.peer_authentications().filter(|b| a.meta.name == b.meta.name).any(|b| {
-                (&a.attachment.selector, a.mode, &a.port_modes, a.fails_closed, a.meta.created)
-                    == (&b.attachment.selector, b.mode, &b.port_modes, b.fails_closed, b.meta.created)
-            })
-        });
-        let tokens = from
-            .request_authentications()
-            .filter(|a| !to.request_authentications().any(|b| a.meta.name == b.meta.name && same_authentication(a, b)));
-        (policies.map(|policy| (Kind::AuthorizationPolicy, &policy.meta.name)))
-            .chain(peers.map(|policy| (Kind::PeerAuthentication, &policy.meta.name)))
-            .chain(tokens.map(|policy| (Kind::RequestAuthentication, &policy.meta.name)))
+/// `true` only if the one in place of the other changes no decision. Workloads are not compared.
+pub fn same_object(a: &Object, b: &Object) -> bool {
+    let revisions = [a, b].map(|object| object.meta().and_then(|meta| meta.labels.get(REVISION)));
+    let is_same = match (a, b) {
+        (Object::AuthorizationPolicy(a), Object::AuthorizationPolicy(b)) => same_policy(a, b),
+        (Object::RequestAuthentication(a), Object::RequestAuthentication(b)) => same_authentication(a, b),
+        (Object::PeerAuthentication(a), Object::PeerAuthentication(b)) => {
+            (&a.attachment.selector, a.mode, &a.port_modes, a.fails_closed, a.meta.created)
+                == (&b.attachment.selector, b.mode, &b.port_modes, b.fails_closed, b.meta.created)
+        }
+        (Object::Service(a), Object::Service(b)) => {
+            (&a.selector, &a.ports, a.created, &a.waypoint) == (&b.selector, &b.ports, b.created, &b.waypoint)
+        }
+        (Object::Namespace(a), Object::Namespace(b)) => {
+            (&a.injection, a.is_ambient, &a.waypoint) == (&b.injection, b.is_ambient, &b.waypoint)
+        }
+        (Object::ServiceEntry(a), Object::ServiceEntry(b)) => **a == **b,
+        (Object::Gateway(a), Object::Gateway(b)) => **a == **b,
+        _ => false,
     };
-    one_way(old, new).chain(one_way(new, old))
+    is_same && revisions[0] == revisions[1]
 }
 
 fn same_policy(a: &AuthorizationPolicy, b: &AuthorizationPolicy) -> bool {
@@ -72,15 +74,6 @@ fn same_rule(a: &Rule, b: &Rule) -> bool {
         && same_entry(&a.when, &b.when)
         && pairwise(&a.from, &b.from, same_entry)
         && pairwise(&a.to, &b.to, same_entry)
-}
-
-/// Ports that start or stop meeting the proxy. No request shows that, since verdicts are the proxy's.
-pub fn changes_of_capture(before: &Workload, after: &Workload) -> impl Iterator<Item = String> {
-    let [old, new] = [before, after].map(|workload| BTreeSet::from_iter(workload.uncaptured_ports.iter().copied()));
-    (&old ^ &new).into_iter().map(move |port| match new.contains(&port) {
-        true => format!("port {port} is newly excluded from capture, so no policy guards it"),
-        false => format!("port {port} is no longer excluded from capture, so policies start to apply to it"),
-    })
 }
 
 /// Why the effect of an edit depends on keys, servers or filters, and not on policies alone.

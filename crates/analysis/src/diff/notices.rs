@@ -2,14 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rbacd_policy::{Catalog, Kind, Name, Profile};
+use rbacd_policy::{Catalog, Decision, Enforcer, Key, Kind, Name, Profile};
 
 use super::{
-    Notice,
-    changes::Findings,
-    meaning::edited,
-    subjects::{Subject, Subjects},
-    summary::port_list,
+    Effect, Notice, changes::Findings, edits::Edits, subjects::Subject, summary::port_list, unguarded::Unguarded,
 };
 use crate::text::counted;
 
@@ -26,28 +22,30 @@ impl Notices {
         self.0.entry((code, message.into())).or_default().extend(workload.cloned());
     }
 
-    pub fn about_policies(old: &Catalog, new: &Catalog, subjects: &Subjects) -> Self {
+    /// `subjects` include those that are not listed.
+    pub fn about_policies(new: &Catalog, edits: &Edits, subjects: &[Subject]) -> Self {
         let mut notices = Self::default();
-        if subjects.are_derived {
+        let are_derived = !subjects.iter().any(|subject| subject.is_known);
+        if are_derived {
             let message = "no workloads were given, so one stands in for each set of selectors, and `*` for the rest";
             notices.add("derived-workloads", message, None);
         }
-        let mut reached: BTreeMap<(Kind, &Name), BTreeSet<&Name>> =
-            edited(old, new).map(|key| (key, BTreeSet::new())).collect();
-        for subject in &subjects.list {
-            for (kind, meta) in subject.profiles.iter().flat_map(Profile::resources) {
-                if let Some(workloads) = reached.get_mut(&(kind, &meta.name)) {
-                    workloads.insert(&subject.name);
+        let security = edits.keys.iter().filter(|key| key.kind.is_security());
+        let mut reached: BTreeMap<&Key, BTreeSet<&Name>> = security.map(|key| (key, BTreeSet::new())).collect();
+        for subject in subjects.iter().filter(|subject| subject.is_known || are_derived) {
+            for key in subject.causes(edits) {
+                if let Some(workloads) = reached.get_mut(key) {
+                    workloads.extend(subject.workloads.iter().flatten().map(|workload| &workload.name));
                 }
             }
         }
-        for ((kind, name), workloads) in reached {
+        for (&Key { kind, ref name }, workloads) in reached {
             let namespaces: BTreeSet<&str> = workloads.iter().map(|workload| &*workload.namespace).collect();
             if workloads.is_empty() {
                 let message = format!("{kind} {name} changes, but applies to no known workload");
                 notices.add("selects-nothing", message, None);
             } else if *name.namespace == *new.mesh().root_namespace {
-                let reach = match subjects.are_derived {
+                let reach = match are_derived {
                     true => "every namespace".to_owned(),
                     false => format!(
                         "{} in {}",
@@ -81,6 +79,22 @@ impl Notices {
         self.add(code, message, Some(&subject.name));
     }
 
+    pub fn add_stand_in(&mut self, name: &Name) {
+        self.add("stand-in", "it stands for workloads that the input may not hold", Some(name));
+    }
+
+    /// For a workload that the edit concerns.
+    pub fn add_enforcer(&mut self, subject: &Subject) {
+        let (&[old, new], [_, after]) = (&subject.enforcers[..], &subject.profiles[..]) else { return };
+        let (was, is) = (enforcer_name(old), enforcer_name(new));
+        if was != is {
+            self.add("enforcer", format!("its policies are enforced by {is} instead of {was}"), Some(&subject.name));
+        }
+        if let Some(unguarded) = Unguarded::of(new, after) {
+            self.add("unprotected", unguarded.to_string(), Some(&subject.name));
+        }
+    }
+
     pub fn add_drain(&mut self, name: &Name, ports: &BTreeSet<Option<u16>>) {
         if !ports.is_empty() {
             self.add("drain", format!("open TCP connections are drained on {}", port_list(ports)), Some(name));
@@ -109,11 +123,35 @@ impl Notices {
                 add("protocol", format!("port {port} changes from {old} to {new}"));
             }
         }
+        for (decision, what) in [(Decision::Deny, "are now refused"), (Decision::Allow, "now pass")] {
+            let dots = findings.changes.iter().filter(|change| {
+                change.effect == Effect::Syntax && change.after == decision && change.before != Decision::BadRequest
+            });
+            let ports = BTreeSet::from_iter(dots.map(|change| (!change.other_ports).then_some(change.request.0.port)));
+            if !ports.is_empty() {
+                let ports = port_list(&ports);
+                add("dot-segments", format!("paths that hide a dot segment {what} on {ports}"));
+            }
+        }
+        if findings.concerns_lookalikes {
+            let message = "identities like DOMAIN/ns/NAMESPACE/sa/ACCOUNT/MORE, which no Kubernetes CA issues, \
+                           are treated otherwise";
+            add("lookalike-identities", message.to_owned());
+        }
         if findings.widens_under_istio {
             add("wider-in-istio", "where Istio enforces, callers gain access; see --verdicts istio".to_owned());
         }
         if findings.is_cut_short {
             add("cut-short", "more callers and rules are affected than are listed".to_owned());
         }
+    }
+}
+
+fn enforcer_name(enforcer: Enforcer) -> &'static str {
+    match enforcer {
+        Enforcer::Rbacd => "rbacd",
+        Enforcer::Istio => "Istio",
+        Enforcer::Ztunnel => "ztunnel",
+        Enforcer::None(_) => "nobody",
     }
 }

@@ -2,13 +2,17 @@
 
 use std::collections::HashSet;
 
-use rbacd_policy::{Catalog, Decision, DryRun, Name, Profile, Request, evaluate};
+use rbacd_policy::{Catalog, Decision, DryRun, Enforcer, Name, PortSet, Profile, Request, evaluate};
 
 use super::{
     Example, Unknown,
-    engine::{Budget, Decided, Formulas, Model, Undecided},
+    edits::Edits,
+    engine::{Budget, Decided, Formulas, Model, Set, Undecided},
     meaning::{outside_influences, same_profile},
-    subjects::Subjects,
+    sides::completed,
+    stand_ins::stand_ins,
+    subjects::Subject,
+    unmodelled::ZTUNNEL,
 };
 
 #[derive(Clone, Debug)]
@@ -17,7 +21,8 @@ pub struct Opening {
     pub request: Example,
 }
 
-/// A request that `between` treats more kindly than both `from` and `to` do. `None` proves that there is none.
+/// A request that `between` treats more kindly than both `from` and `to` do. `None` proves that there is none to
+/// any of their workloads, even once it has a proxy that it now lacks.
 pub fn find_opening(between: &Catalog, from: &Catalog, to: &Catalog, budget: u64) -> Result<Option<Opening>, Unknown> {
     find([between, from, to], budget, |level, decision| decision.openness() >= level)
 }
@@ -33,7 +38,11 @@ pub(super) fn widens_under_istio(before: &Profile, after: &Profile, budget: Budg
         return false;
     }
     let (before, after) = (before.under_istio(), after.under_istio());
-    let gained = stray_request([&after, &before, &before], budget, |level, decision| decision.openness() >= level);
+    let profiles = [&after, &before, &before];
+    let gained = Model::new(Formulas::new(), &profiles, budget).and_then(|mut model| {
+        let lookalikes = model.lookalikes()?;
+        stray_request(model, profiles, lookalikes, |level, decision| decision.openness() >= level)
+    });
     matches!(gained, Ok(Some(_)))
 }
 
@@ -41,17 +50,29 @@ pub(super) fn widens_under_istio(before: &Profile, after: &Profile, budget: Budg
 type IsBeyond = fn(u8, Decision) -> bool;
 
 fn find(catalogs: [&Catalog; 3], budget: u64, is_beyond: IsBeyond) -> Result<Option<Opening>, Unknown> {
-    let subjects = Subjects::of(&catalogs);
-    let (mut seen, mut unknown) = (HashSet::new(), subjects.doubts.first().cloned());
-    for subject in
-        subjects.list.iter().filter(|subject| subject.workloads[0].is_some() && seen.insert(&subject.profiles))
-    {
+    let catalogs = completed(&catalogs);
+    let (mut subjects, mut doubts) = (Subject::all_known(&catalogs), Vec::new());
+    if subjects.is_empty() {
+        (subjects, doubts) = stand_ins(&catalogs, &Edits::between(&catalogs));
+    }
+    for profile in subjects.iter_mut().flat_map(|subject| &mut subject.profiles) {
+        profile.unguarded = PortSet::default();
+    }
+    let (mut seen, mut unknown) = (HashSet::new(), doubts.into_iter().next());
+    for subject in subjects.iter().filter(|subject| subject.workloads[0].is_some()) {
         let [between, from, to] = &subject.profiles[..] else { continue };
         if same_profile(between, from) || same_profile(between, to) {
             continue;
         }
-        let workload = subject.name.clone();
-        match stray_request([between, from, to], Budget(budget), is_beyond) {
+        let (workload, profiles) = (subject.name.clone(), [between, from, to]);
+        if subject.enforcers.contains(&Enforcer::Ztunnel) {
+            unknown.get_or_insert(Unknown { workload: workload.clone(), reason: ZTUNNEL.to_owned() });
+        }
+        if !seen.insert(profiles) {
+            continue;
+        }
+        let model = Model::new(Formulas::new(), &profiles, Budget(budget));
+        match model.and_then(|model| stray_request(model, profiles, Set::EMPTY, is_beyond)) {
             Ok(Some(request)) => return Ok(Some(Opening { workload, request: Example(request) })),
             Ok(None) => {}
             Err(Undecided(reason)) => unknown = unknown.or(Some(Unknown { workload, reason })),
@@ -60,8 +81,12 @@ fn find(catalogs: [&Catalog; 3], budget: u64, is_beyond: IsBeyond) -> Result<Opt
     unknown.map_or(Ok(None), Err)
 }
 
-fn stray_request(profiles: [&Profile; 3], budget: Budget, is_beyond: IsBeyond) -> Decided<Option<Request>> {
-    let mut model = Model::new(Formulas::new(), &profiles, budget)?;
+fn stray_request(
+    mut model: Model<'_>,
+    profiles: [&Profile; 3],
+    left_out: Set,
+    is_beyond: IsBeyond,
+) -> Decided<Option<Request>> {
     let levels = [Decision::External, Decision::Allow].map(Decision::openness);
     let mut strays = Vec::new();
     for level in levels {
@@ -70,6 +95,7 @@ fn stray_request(profiles: [&Profile; 3], budget: Budget, is_beyond: IsBeyond) -
         strays.push(model.space.minus(between?, either)?);
     }
     let strays = model.space.union(&strays)?;
+    let strays = model.space.minus(strays, left_out)?;
     let found = model.space.example(strays, |request| {
         let [between, from, to] = profiles.map(|profile| evaluate(profile, &request, DryRun::Ignore).decision);
         let strays_at = |level| is_beyond(level, between) && !is_beyond(level, from) && !is_beyond(level, to);

@@ -1,24 +1,21 @@
 //! A diff for a terminal, and for a comment on a pull request.
 
-use rbacd_policy::Name;
-
 use super::{
     Diff, Effect,
-    summary::{Entry, headline, sections},
+    summary::{Entry, headline, names, sections},
 };
 use crate::text::escape;
 
-const MAX_NAMES: usize = 8;
 /// GitHub refuses a comment of more than 65,536 characters.
 const MAX_COMMENT: usize = 60_000;
 
 pub fn text(diff: &Diff) -> String {
     let mut lines = Vec::new();
     for section in sections(diff) {
-        lines.push(names(section.workloads));
+        lines.push(names(&section.workloads, 0));
         for Entry { effect, callers, what, details } in section.entries {
             lines.push(format!("  {} {callers} {what}", sign(effect)));
-            lines.extend(details.map(|(label, text)| format!("      {label:8} {text}")));
+            lines.extend(details.into_iter().map(|(label, text)| format!("      {label:8} {text}")));
         }
         lines.push(String::new());
     }
@@ -39,11 +36,11 @@ pub fn markdown(diff: &Diff) -> String {
     // What widens must not be what a long comment leaves out.
     sections.sort_by_key(|section| section.entries.first().map(|entry| entry.effect));
     for section in sections {
-        lines.extend([String::new(), format!("#### {}", code(&names(section.workloads))), String::new()]);
+        lines.extend([String::new(), format!("#### {}", code(&names(&section.workloads, 0))), String::new()]);
         for Entry { effect, callers, what, details } in section.entries {
             let emphasis = if effect == Effect::Gain { "**" } else { "" };
             lines.push(format!("- {} {emphasis}{what}{emphasis}", code(&callers)));
-            lines.extend(details.map(|(label, text)| format!("  - {label} {}", code(&text))));
+            lines.extend(details.into_iter().map(|(label, text)| format!("  - {label} {}", code(&text))));
         }
     }
     let mut comment = String::new();
@@ -59,7 +56,7 @@ pub fn markdown(diff: &Diff) -> String {
 fn notices(diff: &Diff) -> impl Iterator<Item = String> {
     diff.notices.iter().map(|notice| match notice.workloads.is_empty() {
         true => notice.message.clone(),
-        false => format!("{}: {}", names(notice.workloads.iter().collect()), notice.message),
+        false => format!("{}: {}", names(&notice.workloads, 0), notice.message),
     })
 }
 
@@ -67,15 +64,7 @@ fn sign(effect: Effect) -> char {
     match effect {
         Effect::Gain => '+',
         Effect::Loss => '-',
-        Effect::Refusal => '~',
-    }
-}
-
-fn names(workloads: Vec<&Name>) -> String {
-    let shown = Vec::from_iter(workloads.iter().take(MAX_NAMES).map(ToString::to_string)).join(", ");
-    match workloads.len().saturating_sub(MAX_NAMES) {
-        0 => shown,
-        more => format!("{shown} and {more} more"),
+        Effect::Refusal | Effect::Syntax => '~',
     }
 }
 

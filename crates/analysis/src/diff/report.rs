@@ -2,17 +2,30 @@
 
 use std::collections::BTreeMap;
 
-use rbacd_policy::{Decision, Name, Request};
+use rbacd_policy::{Decision, Evaluation, Name, Profile, Request};
 use serde::{Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
+/// A change names no more known callers than this, so that the answer grows with the workloads and not their pairs.
+const MAX_KNOWN_CALLERS: usize = 50;
+
 #[derive(Clone, Debug, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Diff {
+    /// One request is decided differently.
     pub changes: Vec<Change>,
+    /// Known workloads call with another identity or address, and are treated otherwise for it.
+    pub caller_changes: Vec<Change>,
     pub unknown: Vec<Unknown>,
     pub notices: Vec<Notice>,
     /// How many workloads were compared.
     pub compared: usize,
+}
+
+impl Diff {
+    pub fn all_changes(&self) -> impl Iterator<Item = &Change> {
+        self.changes.iter().chain(&self.caller_changes)
+    }
 }
 
 /// A group of requests whose decision changes for one reason.
@@ -25,12 +38,44 @@ pub struct Change {
     pub after: Decision,
     /// Who sends such requests, for people to read.
     pub callers: String,
+    #[serde(flatten)]
+    pub known: KnownCallers,
     /// The deciding rule, or else what the deciding stage says.
     pub before_reason: String,
     pub after_reason: String,
     /// The example's port stands for every port that no Service or policy names.
     pub other_ports: bool,
     pub request: Example,
+    /// How the same caller's request arrived before, if otherwise.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request_before: Option<Example>,
+}
+
+/// The workloads of the input that gain or lose by a change.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+pub struct KnownCallers {
+    #[serde(rename = "knownCallers")]
+    pub names: Vec<Name>,
+    #[serde(rename = "moreKnownCallers")]
+    pub more: usize,
+}
+
+impl KnownCallers {
+    pub(super) fn new(mut all: Vec<&Name>) -> Self {
+        all.sort_unstable();
+        let names = Vec::from_iter(all.iter().take(MAX_KNOWN_CALLERS).copied().cloned());
+        Self { more: all.len() - names.len(), names }
+    }
+}
+
+/// The deciding rule, or else what the deciding stage says.
+pub(super) fn reason(profile: &Profile, port: u16, evaluation: &Evaluation<'_>) -> String {
+    let is_unruled = evaluation.decision == Decision::Allow && !profile.unguarded.contains(port);
+    match (evaluation.named_rule(), evaluation.stages.last()) {
+        (Some(rule), _) => rule.name.clone(),
+        (None, Some(stage)) if !is_unruled => stage.detail.clone(),
+        (None, _) => "no ALLOW policy applies".to_owned(),
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
@@ -40,6 +85,8 @@ pub enum Effect {
     Loss,
     /// Refused before and after, with different answers.
     Refusal,
+    /// Ill-formed requests start or stop being refused as such, where their form could get round no rule.
+    Syntax,
 }
 
 impl Effect {

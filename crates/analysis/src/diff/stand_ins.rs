@@ -1,105 +1,175 @@
-//! Made-up workloads for policies that come without any.
+//! Made-up workloads, for what an edit may reach beyond those of the input.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rbacd_policy::{Attachment, Catalog, Kind, Labels, Name, Service, Shared, Workload, well_known::GATEWAY_NAME};
+use rbacd_policy::{
+    Action, Attachment, Catalog, ContainerPort, Gateway, GatewayApi, Kind, Labels, Name, Object, Shared, TargetPort,
+    Workload, well_known::GATEWAY_NAME,
+};
 
-use super::{Unknown, meaning::edited};
+use super::{Unknown, edits::Edits, subjects::Subject};
 
 /// In the name of a stand-in: any other namespace, or no labels.
-const ANY: &str = "*";
+pub const ANY: &str = "*";
 /// Selectors on different labels combine in exponentially many ways.
 const MAX_COMBINATIONS: usize = 256;
 
-/// The selectors that reach one namespace, and whether the catalogs differ in what each brings.
-type Selectors = BTreeMap<Labels, bool>;
+/// What the objects that have one selector say about one namespace.
+#[derive(Clone, Copy, Default)]
+struct Selector {
+    is_edited: bool,
+    /// It matches no workload of its side, or is empty. Any other is taken to match only those that it does.
+    is_open: bool,
+    /// A security resource of this namespace has it.
+    is_own: bool,
+    /// It is listed even if it adds nothing to the answer.
+    is_listed: bool,
+}
 
-/// One for each selector, and one for each way in which a workload can match an edited selector and others.
-/// The doubts name the namespaces in which they do not stand for every possible workload.
-pub fn stand_ins(catalogs: &[&Catalog]) -> (Vec<Shared<Workload>>, Vec<Unknown>) {
-    let (mut workloads, mut doubts) = (Vec::new(), Vec::new());
-    for (namespace, selectors) in selectors(catalogs) {
+type Selectors = BTreeMap<Labels, Selector>;
+
+/// One for each selector without a workload, and for each way to match an edited selector and such others. The doubts
+/// name the namespaces in which they do not stand for every workload that may be missing.
+pub fn stand_ins(catalogs: &[Catalog], edits: &Edits) -> (Vec<Subject>, Vec<Unknown>) {
+    let (mut made_up, mut doubts) = (Vec::new(), Vec::new());
+    for (namespace, selectors) in selectors(catalogs, edits) {
         let combined = combinations(&selectors).unwrap_or_else(|| {
             let reason = format!(
                 "a workload could match its selectors in over {MAX_COMBINATIONS} ways; add the workloads' manifests"
             );
-            doubts.push(Unknown { workload: Name::new(namespace, ANY), reason });
+            doubts.push(Unknown { workload: Name::new(&namespace, ANY), reason });
             BTreeSet::new()
         });
-        let label_sets: BTreeSet<Labels> = selectors.into_keys().chain(combined).collect();
-        workloads.extend(label_sets.into_iter().map(|labels| stand_in(namespace, labels)));
+        let listed: BTreeSet<&Labels> = selectors.iter().filter(|(_, it)| it.is_listed).map(|(it, _)| it).collect();
+        for labels in listed.iter().copied().chain(combined.iter().filter(|labels| !listed.contains(labels))) {
+            made_up.push((stand_in(&namespace, labels, edits), !listed.contains(labels)));
+        }
     }
-    (workloads, doubts)
+    made_up.sort_by_key(|(workload, _)| workload.labels.len());
+    let subjects = made_up.into_iter().filter_map(|(workload, is_guess)| {
+        let subject = Subject::new(catalogs, vec![Some(Shared::new(workload)); catalogs.len()])?;
+        Some(Subject { is_known: false, is_guess, ..subject })
+    });
+    (subjects.collect(), doubts)
 }
 
-fn stand_in(namespace: &str, labels: Labels) -> Shared<Workload> {
+fn stand_in(namespace: &str, labels: &Labels, edits: &Edits) -> Workload {
     let pairs: Vec<String> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
     let name = if pairs.is_empty() { ANY.to_owned() } else { pairs.join(",") };
-    Shared::new(Workload::described(Name::new(namespace, &name), labels))
-}
-
-fn selectors<'a>(catalogs: &[&'a Catalog]) -> BTreeMap<&'a str, Selectors> {
-    let edited: BTreeSet<(Kind, &Name)> = catalogs.windows(2).flat_map(|pair| edited(pair[0], pair[1])).collect();
-    let is_mesh_edited = catalogs.windows(2).any(|pair| **pair[0].mesh() != **pair[1].mesh());
-    let everywhere: BTreeSet<&str> = catalogs.iter().flat_map(|catalog| catalog.namespaces()).chain([ANY]).collect();
-    let mut all: BTreeMap<&str, Selectors> = BTreeMap::new();
-    let mut add = |namespace, labels: &Labels, is_edited: bool| {
-        let selectors = all.entry(namespace).or_insert_with(|| [(Labels::new(), is_mesh_edited)].into());
-        *selectors.entry(labels.clone()).or_default() |= is_edited;
-    };
-    if is_mesh_edited {
-        add(ANY, &Labels::new(), true);
-    }
-    for catalog in catalogs {
-        let root = catalog.mesh().root_namespace.as_str();
-        let attached = (catalog.policies().map(|it| (Kind::AuthorizationPolicy, &it.meta, &it.attachment)))
-            .chain(catalog.peer_authentications().map(|it| (Kind::PeerAuthentication, &it.meta, &it.attachment)))
-            .chain(catalog.request_authentications().map(|it| (Kind::RequestAuthentication, &it.meta, &it.attachment)));
-        for (kind, meta, attachment) in attached {
-            let own = &*meta.name.namespace;
-            let reached = match own == root && attachment.targets.is_empty() {
-                true => everywhere.iter().copied().collect(),
-                false => vec![own],
-            };
-            for labels in label_sets(attachment) {
-                reached.iter().for_each(|namespace| add(namespace, &labels, edited.contains(&(kind, &meta.name))));
+    let mut workload = Workload::described(Name::new(namespace, &name), labels.clone());
+    // An edit of a port that is known only by its name would not show at all, so it gets the Service's number.
+    for object in &edits.objects {
+        let Object::Service(service) = object else { continue };
+        for port in service.ports.iter().filter(|_| service.selects(&workload)).collect::<Vec<_>>() {
+            if let TargetPort::Named(name) = &port.target {
+                workload.ports.push(ContainerPort { name: name.clone(), number: port.port });
             }
         }
-        for service in services(catalog) {
-            let is_edited =
-                catalogs.iter().any(|other| other.service(&service.name).is_none_or(|it| **it != **service));
-            add(&service.name.namespace, &service.selector, is_edited);
+    }
+    workload
+}
+
+fn selectors(catalogs: &[Catalog], edits: &Edits) -> BTreeMap<String, Selectors> {
+    let has_workloads = catalogs.iter().any(|catalog| catalog.workloads().next().is_some());
+    let may_move_authorizer = edits.keys.iter().any(|key| matches!(key.kind, Kind::Service | Kind::ServiceEntry));
+    let everywhere: BTreeSet<&str> = catalogs.iter().flat_map(Catalog::namespaces).chain([ANY]).collect();
+    let mut all: BTreeMap<String, Selectors> = BTreeMap::new();
+    let unselected = Selector { is_edited: edits.reach_all, is_open: true, is_own: true, is_listed: !has_workloads };
+    let mut add = |namespace: &str, labels: &Labels, more: Selector| {
+        let selectors = all.entry(namespace.to_owned()).or_insert_with(|| [(Labels::new(), unselected)].into());
+        let selector = selectors.entry(labels.clone()).or_default();
+        selector.is_edited |= more.is_edited;
+        selector.is_open |= more.is_open;
+        selector.is_own |= more.is_own;
+        selector.is_listed |= more.is_listed;
+    };
+    if edits.reach_all {
+        add(ANY, &Labels::new(), Selector::default());
+    }
+    for catalog in catalogs {
+        for object in catalog.objects() {
+            let key = object.key();
+            let (own, is_edited) = (&*key.name.namespace, edits.keys.contains(&key));
+            let is_custom = matches!(&object, Object::AuthorizationPolicy(policy) if policy.action == Action::Custom);
+            let (label_sets, is_mesh_wide) = reach(catalog, &object, is_edited);
+            for labels in label_sets {
+                let is_missing = match is_mesh_wide {
+                    true => !catalog.workloads().any(|workload| workload.has_labels(&labels)),
+                    false => !catalog.workloads_in(own).any(|workload| workload.has_labels(&labels)),
+                };
+                let is_gateway = matches!(key.kind, Kind::Gateway(_));
+                let selector = Selector {
+                    is_edited: is_edited || edits.reach_all || (is_custom && may_move_authorizer),
+                    is_open: is_missing,
+                    is_own: false,
+                    is_listed: !has_workloads && !is_gateway,
+                };
+                // The workloads of a mesh-wide Gateway are more often in another namespace than in its own.
+                let is_listed = selector.is_listed || (is_edited && is_missing && !(is_gateway && is_mesh_wide));
+                add(own, &labels, Selector { is_own: key.kind.is_security(), is_listed, ..selector });
+                for namespace in everywhere.iter().filter(|_| is_mesh_wide) {
+                    add(namespace, &labels, selector);
+                }
+            }
         }
     }
     all
 }
 
-pub fn services(catalog: &Catalog) -> impl Iterator<Item = &Shared<Service>> {
-    catalog.namespaces().flat_map(|namespace| catalog.services_in(namespace))
+/// The selectors of an object, and whether they reach beyond its namespace.
+fn reach(catalog: &Catalog, object: &Object, is_edited: bool) -> (Vec<Labels>, bool) {
+    let is_in_root = *object.key().name.namespace == *catalog.mesh().root_namespace;
+    match (object, object.attachment()) {
+        (_, Some(attachment)) => (attached_to(attachment), is_in_root && attachment.targets.is_empty()),
+        (Object::Service(service), _) if !service.selector.is_empty() => (vec![service.selector.clone()], false),
+        (Object::Namespace(_), _) if is_edited => (vec![Labels::new()], false),
+        (Object::Gateway(gateway), _) => (vec![labels_of(gateway)], gateway.api == GatewayApi::Istio),
+        _ => (Vec::new(), false),
+    }
 }
 
-fn label_sets(attachment: &Attachment) -> Vec<Labels> {
+fn attached_to(attachment: &Attachment) -> Vec<Labels> {
     if attachment.targets.is_empty() {
         return vec![attachment.selector.clone()];
     }
     let gateways = attachment.targets.iter().filter(|target| target.is_gateway());
-    gateways.map(|target| Labels::from([(GATEWAY_NAME.to_owned(), target.name.clone())])).collect()
+    gateways.map(|target| label(GATEWAY_NAME, &target.name)).collect()
 }
 
-/// The unions of an edited selector with any others that do not contradict it. `None` if they are too many.
+fn labels_of(gateway: &Gateway) -> Labels {
+    match gateway.api {
+        GatewayApi::Kubernetes => label(GATEWAY_NAME, &gateway.name.name),
+        GatewayApi::Istio if gateway.selector.is_empty() => label("istio", "ingressgateway"),
+        GatewayApi::Istio => gateway.selector.clone(),
+    }
+}
+
+fn label(key: &str, value: &str) -> Labels {
+    Labels::from([(key.to_owned(), value.to_owned())])
+}
+
+/// The unions of an edited selector with open ones that do not contradict it. `None` if they are too many.
 fn combinations(selectors: &Selectors) -> Option<BTreeSet<Labels>> {
-    let mut pending: Vec<Labels> = selectors.iter().filter(|(_, edited)| **edited).map(|(it, _)| it.clone()).collect();
-    let mut found: BTreeSet<Labels> = pending.iter().cloned().collect();
-    while let Some(labels) = pending.pop() {
-        let agrees = |other: &&Labels| other.iter().all(|(key, value)| labels.get(key).is_none_or(|own| own == value));
-        for other in selectors.keys().filter(agrees) {
-            let union: Labels = labels.clone().into_iter().chain(other.clone()).collect();
-            if found.insert(union.clone()) {
-                pending.push(union);
+    let mut found = BTreeSet::new();
+    for (seed, about) in selectors.iter().filter(|(_, selector)| selector.is_edited) {
+        // One that has workloads may have more, if the namespace's own policies show that some of its are missing.
+        let may_join = |other: &Selector| other.is_open && (about.is_open || other.is_own);
+        let others = Vec::from_iter(selectors.iter().filter(|(_, other)| may_join(other)).map(|(labels, _)| labels));
+        let (mut pending, mut seen) = (vec![seed.clone()], BTreeSet::from([seed.clone()]));
+        while let Some(labels) = pending.pop() {
+            let agrees = |other: &Labels| other.iter().all(|(key, own)| labels.get(key).is_none_or(|it| it == own));
+            for other in others.iter().copied().filter(|other| agrees(other)) {
+                let union: Labels = labels.clone().into_iter().chain(other.clone()).collect();
+                if seen.insert(union.clone()) {
+                    pending.push(union);
+                }
             }
-        }
-        if found.len() > selectors.len() + MAX_COMBINATIONS {
-            return None;
+            if about.is_open || labels != *seed {
+                found.insert(labels);
+            }
+            if found.len() > selectors.len() + MAX_COMBINATIONS {
+                return None;
+            }
         }
     }
     Some(found)

@@ -1,68 +1,69 @@
 //! The workloads on which several catalogs are compared.
 
-use std::{borrow::Cow, collections::BTreeSet};
+use std::collections::BTreeSet;
 
-use rbacd_policy::{Catalog, Change, Name, Object, Profile, Shared, Workload};
+use rbacd_policy::{Catalog, Enforcer, Key, Name, Object, PortSet, Profile, Shared, Workload};
 
-use super::{
-    Unknown,
-    stand_ins::{services, stand_ins},
-};
-
-pub struct Subjects {
-    pub list: Vec<Subject>,
-    /// No catalog has a workload, so these were made up from selectors.
-    pub are_derived: bool,
-    /// Where made-up workloads do not stand for all possible ones.
-    pub doubts: Vec<Unknown>,
-}
+use super::edits::Edits;
 
 /// The lists follow the order of the catalogs.
+#[derive(Clone)]
 pub struct Subject {
     pub name: Name,
     /// Where the workload does not exist, the profile that it would have.
     pub profiles: Vec<Profile>,
+    pub enforcers: Vec<Enforcer>,
     pub workloads: Vec<Option<Shared<Workload>>>,
+    /// The input holds the workload.
+    pub is_known: bool,
+    /// Nothing shows that it exists, so it is listed only if it tells more than the others.
+    pub is_guess: bool,
 }
 
-impl Subjects {
-    pub fn of(catalogs: &[&Catalog]) -> Self {
-        let donor = catalogs.iter().find(|catalog| catalog.workloads().next().is_some());
-        let (workloads, doubts) = match donor {
-            Some(donor) => (Vec::from_iter(donor.workloads().cloned()), Vec::new()),
-            None => stand_ins(catalogs),
+impl Subject {
+    pub fn all_known(catalogs: &[Catalog]) -> Vec<Self> {
+        let names: BTreeSet<&Name> = catalogs.iter().flat_map(Catalog::workloads).map(|it| &it.name).collect();
+        let versions = |name| catalogs.iter().map(|catalog| catalog.workload(name).cloned()).collect();
+        names.into_iter().filter_map(|name| Self::new(catalogs, versions(name))).collect()
+    }
+
+    /// `None` if it exists on no side.
+    pub fn new(catalogs: &[Catalog], workloads: Vec<Option<Shared<Workload>>>) -> Option<Self> {
+        let (holder, held) = catalogs.iter().zip(&workloads).find_map(|(catalog, it)| Some((catalog, it.as_ref()?)))?;
+        let side = |(catalog, workload): (&Catalog, &Option<Shared<Workload>>)| match workload {
+            Some(workload) => (catalog.effective_profile(workload), catalog.enforcer(workload)),
+            None => (profile_of_absent(catalog, holder, held), holder.enforcer(held)),
         };
-        let catalogs: Vec<Cow<'_, Catalog>> =
-            catalogs.iter().map(|catalog| populated(catalog, &workloads, donor.copied())).collect();
-        let names: BTreeSet<&Name> =
-            catalogs.iter().flat_map(|catalog| catalog.workloads()).map(|workload| &workload.name).collect();
-        let subject = |name: &Name| {
-            let known = catalogs.iter().find(|catalog| catalog.workload(name).is_some())?;
-            let profile = |catalog: &Cow<'_, Catalog>| match catalog.workload(name) {
-                Some(workload) => Some(catalog.profile(workload)),
-                // Its Services come and go with it.
-                None => {
-                    known.workload(name).map(|it| Profile { ports: known.profile(it).ports, ..catalog.profile(it) })
-                }
-            };
-            let workloads = catalogs.iter().map(|catalog| catalog.workload(name).cloned()).collect();
-            let profiles = catalogs.iter().map(profile).collect::<Option<_>>()?;
-            Some(Subject { name: name.clone(), profiles, workloads })
-        };
-        Self { list: names.into_iter().filter_map(subject).collect(), are_derived: donor.is_none(), doubts }
+        let (profiles, enforcers) = catalogs.iter().zip(&workloads).map(side).unzip();
+        Some(Self { name: held.name.clone(), profiles, enforcers, workloads, is_known: true, is_guess: false })
+    }
+
+    /// The edited objects that bear on it.
+    pub fn causes<'a>(&self, edits: &'a Edits) -> BTreeSet<&'a Key> {
+        let resources = self.profiles.iter().flat_map(Profile::resources);
+        let mut causes = BTreeSet::from_iter(resources.filter_map(|(kind, meta)| edits.get(kind, &meta.name)));
+        causes.extend(edits.of_namespace(&self.name.namespace));
+        causes.extend(self.edited_routes(edits).filter_map(|object| edits.keys.get(&object.key())));
+        causes
+    }
+
+    /// The edited Services and Gateways that select it.
+    pub fn edited_routes<'a>(&self, edits: &'a Edits) -> impl Iterator<Item = &'a Object> {
+        let is_gateway = self.profiles.iter().any(|profile| profile.gateway.is_some());
+        edits.objects.iter().filter(move |object| {
+            self.workloads.iter().flatten().any(|workload| match object {
+                Object::Service(service) => service.selects(workload),
+                Object::Gateway(gateway) => is_gateway && gateway.selects(workload),
+                _ => false,
+            })
+        })
     }
 }
 
-/// A catalog of policies alone says nothing about workloads, so it takes them and their Services from another.
-fn populated<'a>(catalog: &'a Catalog, workloads: &[Shared<Workload>], donor: Option<&Catalog>) -> Cow<'a, Catalog> {
-    if catalog.workloads().next().is_some() {
-        return Cow::Borrowed(catalog);
-    }
-    let borrowed = donor.into_iter().flat_map(services).filter(|service| catalog.service(&service.name).is_none());
-    let entries = donor.into_iter().flat_map(Catalog::service_entries);
-    let entries = entries.filter(|entry| catalog.service_entry(&entry.name).is_none());
-    let objects = (workloads.iter().cloned().map(Object::Workload))
-        .chain(borrowed.cloned().map(Object::Service))
-        .chain(entries.cloned().map(Object::ServiceEntry));
-    Cow::Owned(catalog.with(objects.map(Change::Put)))
+/// Its Services and Gateways come and go with it. Its gaps do too, unless they let it escape a policy.
+fn profile_of_absent(catalog: &Catalog, holder: &Catalog, workload: &Workload) -> Profile {
+    let Profile { ports, gateway, verdicts, unguarded, .. } = holder.effective_profile(workload);
+    let escapes = [catalog, holder].iter().any(|catalog| catalog.unprotected_by_any(workload).is_some());
+    let unguarded = if escapes { PortSet::default() } else { unguarded };
+    Profile { ports, gateway, verdicts, unguarded, ..catalog.effective_profile(workload) }
 }

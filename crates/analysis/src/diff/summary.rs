@@ -1,12 +1,14 @@
 //! Changes merged for people to read: like ports into one entry, and like workloads into one section.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use rbacd_policy::{Name, Request};
 use serde_json::Value;
 
 use super::{Change, Diff, Effect};
 use crate::text::counted;
+
+const MAX_NAMES: usize = 8;
 
 pub struct Section<'a> {
     pub workloads: Vec<&'a Name>,
@@ -20,26 +22,30 @@ pub struct Entry {
     /// The rest of the sentence that `callers` starts. It has no text of the user's.
     pub what: String,
     /// The lines below that sentence, each with its label.
-    pub details: [(&'static str, String); 3],
+    pub details: Vec<(&'static str, String)>,
 }
 
 pub fn sections(diff: &Diff) -> Vec<Section<'_>> {
     let (mut sections, mut places) = (Vec::new(), HashMap::new());
-    for changes in diff.changes.chunk_by(|a, b| a.workload == b.workload) {
-        let place = *places.entry(entries(changes)).or_insert_with_key(|entries: &Vec<Entry>| {
+    let mut by_workload = BTreeMap::<&Name, Vec<&Change>>::new();
+    diff.all_changes().for_each(|change| by_workload.entry(&change.workload).or_default().push(change));
+    for (workload, mut changes) in by_workload {
+        changes.sort_by_key(|change| change.effect);
+        let place = *places.entry(entries(&changes)).or_insert_with_key(|entries: &Vec<Entry>| {
             sections.push(Section { workloads: Vec::new(), entries: entries.clone() });
             sections.len() - 1
         });
-        sections[place].workloads.push(&changes[0].workload);
+        sections[place].workloads.push(workload);
     }
     sections
 }
 
-fn entries(changes: &[Change]) -> Vec<Entry> {
-    // How a request is refused matters little beside who gets in.
-    let moves_access = changes.iter().any(|change| change.effect != Effect::Refusal);
+fn entries(changes: &[&Change]) -> Vec<Entry> {
+    // How a request is refused or spelt matters little beside who gets in.
+    let moves_access = |change: &Change| matches!(change.effect, Effect::Gain | Effect::Loss);
+    let shows_all = !changes.iter().copied().any(moves_access);
     let mut merged: Vec<Vec<&Change>> = Vec::new();
-    for change in changes.iter().filter(|change| !moves_access || change.effect != Effect::Refusal) {
+    for change in changes.iter().copied().filter(|change| shows_all || moves_access(change)) {
         match merged.iter_mut().find(|like| differ_only_in_port(like[0], change)) {
             Some(like) => like.push(change),
             None => merged.push(vec![change]),
@@ -49,8 +55,8 @@ fn entries(changes: &[Change]) -> Vec<Entry> {
 }
 
 fn differ_only_in_port(a: &Change, b: &Change) -> bool {
-    (a.before, a.after, &a.callers, &a.before_reason, &a.after_reason)
-        == (b.before, b.after, &b.callers, &b.before_reason, &b.after_reason)
+    (a.effect, a.before, a.after, &a.callers, &a.known, &a.before_reason, &a.after_reason)
+        == (b.effect, b.before, b.after, &b.callers, &b.known, &b.before_reason, &b.after_reason)
         && Request { port: b.request.0.port, ..a.request.0.clone() } == b.request.0
 }
 
@@ -61,15 +67,28 @@ fn entry(like: &[&Change]) -> Entry {
         Effect::Gain => "gains",
         Effect::Loss => "loses",
         Effect::Refusal => "is refused differently for",
+        Effect::Syntax => "has the syntax checked differently in",
     };
     let transport = if first.request.0.http.is_some() { "some HTTP requests" } else { "TCP connections" };
-    let details = [
-        ("such as", explain_flags(&first.request.0)),
-        ("before", format!("{}: {}", first.before, first.before_reason)),
-        ("after", format!("{}: {}", first.after, first.after_reason)),
-    ];
+    let mut details = Vec::new();
+    if !first.known.names.is_empty() {
+        details.push(("known", names(&first.known.names, first.known.more)));
+    }
+    details.push(("such as", explain_flags(&first.request.0)));
+    details.extend(first.request_before.as_ref().map(|before| ("was", explain_flags(&before.0))));
+    details.push(("before", format!("{}: {}", first.before, first.before_reason)));
+    details.push(("after", format!("{}: {}", first.after, first.after_reason)));
     let what = format!("{verb} {transport} on {}", port_list(&ports));
     Entry { effect: first.effect, callers: first.callers.clone(), what, details }
+}
+
+/// The first few, and how many follow. `unlisted` are not among `all`.
+pub fn names(all: &[impl ToString], unlisted: usize) -> String {
+    let shown = Vec::from_iter(all.iter().take(MAX_NAMES).map(ToString::to_string)).join(", ");
+    match all.len().saturating_sub(MAX_NAMES) + unlisted {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
 }
 
 /// `None` stands for the undeclared ports.
@@ -113,12 +132,13 @@ pub fn explain_flags(request: &Request) -> String {
 pub fn headline(diff: &Diff) -> String {
     let count = |names: BTreeSet<&Name>| names.len();
     let with = |effect| {
-        count(diff.changes.iter().filter(|change| change.effect == effect).map(|change| &change.workload).collect())
+        count(diff.all_changes().filter(|change| change.effect == effect).map(|change| &change.workload).collect())
     };
     let parts = [
         ("access widens on", with(Effect::Gain)),
         ("access narrows on", with(Effect::Loss)),
         ("refusals change on", with(Effect::Refusal)),
+        ("checks of syntax change on", with(Effect::Syntax)),
         ("the answer is unknown for", count(diff.unknown.iter().map(|unknown| &unknown.workload).collect())),
     ];
     let parts: Vec<String> =

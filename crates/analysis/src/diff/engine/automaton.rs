@@ -170,6 +170,22 @@ impl Automaton {
         self.signature_at(&text.bytes().try_fold(start, |state, byte| self.step(&state, byte))?)
     }
 
+    /// The same for many texts. Each is read only from where it leaves the one before, so sorted ones are quickest.
+    pub fn signatures(&self, texts: &[&str]) -> Vec<Option<Signature>> {
+        let (mut states, mut previous) = (vec![self.enter(vec![0, self.test_root])], "");
+        let mut signatures = Vec::new();
+        for &text in texts {
+            let shared = text.bytes().zip(previous.bytes()).take_while(|(a, b)| a == b).count();
+            states.truncate(shared + 1);
+            for (index, byte) in text.bytes().enumerate().skip(shared) {
+                states.push(states[index].as_ref().and_then(|state| self.step(state, byte)));
+            }
+            signatures.push(states[text.len()].as_ref().and_then(|state| self.signature_at(state)));
+            previous = text;
+        }
+        signatures
+    }
+
     /// One byte for each way on from `state`, the plainest first.
     fn choices(&self, state: &State) -> Vec<(usize, u8)> {
         let (shaping, _) = state.split_at(state.partition_point(|node| *node < self.test_root));

@@ -136,6 +136,12 @@ impl Classes {
         self.automaton.as_ref().is_some_and(|automaton| automaton.signature(text).is_some())
     }
 
+    /// `None` for a text that the classes do not cover.
+    pub fn classes_of(&self, texts: &[&str]) -> Vec<Option<usize>> {
+        let signatures = self.automaton.iter().flat_map(|automaton| automaton.signatures(texts));
+        signatures.map(|signature| self.by_signature.get(&signature?).copied()).collect()
+    }
+
     pub fn class_of(&self, value: &Sample) -> Decided<usize> {
         let signature = match value {
             Sample::Text(text) => self.automaton.as_ref().and_then(|automaton| automaton.signature(text)),

@@ -92,6 +92,24 @@ impl Diagrams {
         self.choose(b, Set::EMPTY, a)
     }
 
+    /// What `set` asks of the other variables, once those of `cube` have its values.
+    pub fn given(&mut self, set: Set, cube: Set) -> Decided<Set> {
+        if cube == Set::ALL || set == Set::ALL || set == Set::EMPTY {
+            return Ok(set);
+        }
+        self.budget.spend(1)?;
+        let variable = self.nodes[set.0 as usize].variable.min(self.nodes[cube.0 as usize].variable);
+        let (low, high) = self.split(set, variable);
+        match self.split(cube, variable) {
+            (Set::EMPTY, rest) => self.given(high, rest),
+            (rest, Set::EMPTY) => self.given(low, rest),
+            _ => {
+                let (low, high) = (self.given(low, cube)?, self.given(high, cube)?);
+                Ok(self.node(variable, low, high))
+            }
+        }
+    }
+
     /// By halves, which keeps the intermediate diagrams small.
     pub fn union(&mut self, sets: &[Set]) -> Decided<Set> {
         match sets {

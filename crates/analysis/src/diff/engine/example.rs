@@ -61,8 +61,10 @@ impl Point {
             request.http = Some(HttpRequest { host: MALFORMED_HOST.to_owned(), ..self.http(normalization)? });
         } else if self.has(&Field::Form, Sample::Number(Form::HiddenDots as u16)) {
             let http = self.http(normalization)?;
-            let query = http.path.find('?').map_or("", |start| &http.path[start..]);
-            request.http = Some(HttpRequest { path: format!("{HIDDEN_DOTS}{query}"), ..http });
+            // Behind the path, so that a rule which admits its start is still met.
+            let (path, query) = http.path.split_at(http.path.find('?').unwrap_or(http.path.len()));
+            let path = format!("{}{HIDDEN_DOTS}{query}", path.trim_end_matches('/'));
+            request.http = Some(HttpRequest { path, ..http });
         } else if !self.has(&Field::Form, Sample::Number(Form::Tcp as u16)) {
             request.http = Some(self.http(normalization)?);
         }

@@ -61,7 +61,7 @@ pub enum Form {
     Http,
     Tcp,
     Malformed,
-    /// HTTP whose path hides a dot segment. Where that is not refused, no rule looks at the path.
+    /// HTTP whose path hides a dot segment. Only Istio lets a rule that looks at paths see it.
     HiddenDots,
 }
 

@@ -155,6 +155,19 @@ impl Space {
         self.in_classes(field, &[dimension.classes.class_of(value)?])
     }
 
+    /// `having` for many identities. `None` for one that is not of the usual form.
+    pub fn having_identities(&mut self, identities: &[&str]) -> Vec<Option<Set>> {
+        let Dimension { classes, first, bits } = &self.dimensions[&Field::Identity];
+        let mut sets = HashMap::new();
+        let mut set_of = |class| *sets.entry(class).or_insert_with(|| self.diagrams.codes(*first, *bits, &[class]));
+        classes.classes_of(identities).into_iter().map(|class| class.map(&mut set_of)).collect()
+    }
+
+    /// Whether some test is meant for identities that are not of the usual form.
+    pub(super) fn names_unusual_identities(&self) -> bool {
+        self.dimensions[&Field::Identity].classes.passing.iter().any(Vec::is_empty)
+    }
+
     /// `set` without the points that are known to be no requests.
     pub fn possible(&mut self, set: Set) -> Decided<Set> {
         self.diagrams.and(set, self.possible)

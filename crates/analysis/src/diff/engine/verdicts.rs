@@ -18,6 +18,8 @@ use super::{
 pub struct Model<'a> {
     pub space: Space,
     pub sides: Vec<Side<'a>>,
+    /// The caller's identity has `/ns/` in it.
+    has_namespace: Term,
 }
 
 pub struct Side<'a> {
@@ -58,7 +60,8 @@ impl<'a> Model<'a> {
         }
         let sides = profiles.iter().map(|profile| Side::new(&mut formulas, profile)).collect::<Decided<_>>()?;
         limit_forms(&mut formulas, profiles);
-        Ok(Self { space: Space::new(formulas, normalization, budget)?, sides })
+        let has_namespace = formulas.texts(Field::Identity, [Glob::anything().text("/ns/").any()]);
+        Ok(Self { space: Space::new(formulas, normalization, budget)?, sides, has_namespace })
     }
 
     /// The requests to which one side gives a decision that is `wanted`.
@@ -72,6 +75,28 @@ impl<'a> Model<'a> {
     pub fn ports(&self) -> Vec<u16> {
         let number = |sample: &Sample| if let Sample::Number(port) = sample { Some(*port) } else { None };
         self.space.samples(&Field::Port).iter().filter_map(number).collect()
+    }
+
+    /// The requests of identities like `DOMAIN/ns/shop/sa/cart/x`, which `namespaces` and `serviceAccounts` take for
+    /// those of Kubernetes, although no CA of its kind issues them. None if a rule shows that some other CA is in use.
+    pub fn lookalikes(&mut self) -> Decided<Set> {
+        if self.space.names_unusual_identities() {
+            return Ok(Set::EMPTY);
+        }
+        let unusual = self.space.having(&Field::Identity, &Sample::Unusual)?;
+        let has_namespace = self.space.set(self.has_namespace);
+        self.space.and(unusual, has_namespace)
+    }
+
+    /// The well-formed requests, in plaintext or from a trusted identity.
+    pub fn ordinary(&mut self) -> Decided<Set> {
+        let mut callers = Vec::from_iter(self.sides.iter().map(|side| self.space.set(side.trusted)));
+        callers.push(self.space.having(&Field::Identity, &Sample::Absent)?);
+        let callers = self.space.union(&callers)?;
+        let [http, tcp] =
+            [Form::Http, Form::Tcp].map(|form| self.space.having(&Field::Form, &Sample::Number(form as u16)));
+        let forms = self.space.or(http?, tcp?)?;
+        self.space.and(callers, forms)
     }
 
     /// The classes of usual identities that some side's handshake accepts.
@@ -121,7 +146,8 @@ fn limit_forms(formulas: &mut Formulas, profiles: &[&Profile]) {
 fn in_set(formulas: &mut Formulas, set: &PortSet) -> Term {
     let listed = formulas.numbers(Field::Port, set.listed.iter().copied());
     match (set.all_but, set.listed.is_empty()) {
-        (true, _) => formulas.not(listed),
+        (true, true) => Term::TRUE,
+        (true, false) => formulas.not(listed),
         (false, true) => Term::FALSE,
         (false, false) => listed,
     }
@@ -152,12 +178,17 @@ fn in_mode(formulas: &mut Formulas, profile: &Profile, mode: MtlsMode) -> Term {
 
 impl<'a> Side<'a> {
     fn new(formulas: &mut Formulas, profile: &'a Profile) -> Decided<Self> {
-        check_host_case(profile)?;
         // A port gets a class of its own by being tested.
         formulas.numbers(Field::Port, profile.configured_ports());
         let domains = profile.mesh.accepted_trust_domains().map(|domain| Glob::exact(domain).text("/").any());
         let domains: Vec<Term> = domains.map(|glob| formulas.texts(Field::Identity, [glob])).collect();
         let mut side = Self { branches: Vec::new(), trusted: formulas.any(domains), rules: Vec::new() };
+        let unguarded = in_set(formulas, &profile.unguarded);
+        side.branches.push(Branch { decision: Decision::Allow, requests: unguarded });
+        if unguarded == Term::TRUE {
+            return Ok(side);
+        }
+        check_host_case(profile)?;
 
         let [on_http, on_tcp] = [Protocol::Http, Protocol::Tcp].map(|protocol| ports_of(formulas, profile, protocol));
         let not_http = [formulas.form(Form::Tcp), on_tcp];
@@ -217,7 +248,7 @@ impl<'a> Side<'a> {
             refusals.push((Decision::Deny, formulas.not(allowed)));
         }
 
-        let mut left = Term::TRUE;
+        let mut left = formulas.not(unguarded);
         for (decision, taken) in refusals.into_iter().chain([(Decision::External, asks), (Decision::Allow, Term::TRUE)])
         {
             side.branches.push(Branch { decision, requests: formulas.all([left, taken]) });

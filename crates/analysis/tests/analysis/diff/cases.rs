@@ -1,12 +1,12 @@
+use std::slice::from_ref;
+
 use rbacd_analysis::diff::{Caller, DEFAULT_BUDGET, Diff, Effect, Query, find_opening, who_can};
 use rbacd_policy::{Catalog, Name};
 use serde_json::{Value, json};
 
-use super::{catalog, compare, idle_rules, pod, policy, resource, service};
-
-fn bare(documents: &[Value]) -> Catalog {
-    catalog(&json!({}), documents)
-}
+use super::{
+    allow, assert_same, bare, compare, from, idle_rules, notice, pod, policy, resource, selecting, service, to,
+};
 
 fn shop(policies: &[Value]) -> Catalog {
     bare(&[&[pod("orders"), service("http")], policies].concat())
@@ -16,40 +16,13 @@ fn diff(old: &[Value], new: &[Value]) -> Diff {
     compare(&shop(old), &shop(new))
 }
 
-fn allow(rule: Value) -> Value {
-    policy("allow", "ALLOW", json!([rule]))
-}
-
-fn from(field: &str, values: Value) -> Value {
-    json!({"from": [{"source": {field: values}}]})
-}
-
-fn to(field: &str, values: Value) -> Value {
-    json!({"to": [{"operation": {field: values}}]})
-}
-
-fn selecting(app: &str, mut policy: Value) -> Value {
-    policy["spec"]["selector"] = json!({"matchLabels": {"app": app}});
-    policy
-}
-
 fn jwt(rule: Value) -> Value {
     resource("RequestAuthentication", "jwt", json!({"jwtRules": [rule]}))
-}
-
-fn notice<'a>(diff: &'a Diff, code: &str) -> &'a str {
-    let notice = diff.notices.iter().find(|notice| notice.code == code);
-    &notice.unwrap_or_else(|| panic!("no {code} in {:?}", diff.notices)).message
 }
 
 fn callers(diff: &Diff, effect: Effect) -> Vec<&str> {
     let changes = diff.changes.iter().filter(|change| change.effect == effect && change.request.0.port == 8080);
     changes.map(|change| change.callers.as_str()).collect()
-}
-
-#[track_caller]
-fn assert_same(diff: &Diff) {
-    assert!(diff.changes.is_empty() && diff.unknown.is_empty(), "{diff:#?}");
 }
 
 #[test]
@@ -84,10 +57,37 @@ fn each_caller_that_gains_or_loses_is_named() {
 }
 
 #[test]
-fn a_service_account_is_wider_than_its_principal() {
-    let principal = allow(from("principals", json!(["cluster.local/ns/shop/sa/a"])));
-    let diff = diff(&[principal], &[allow(from("serviceAccounts", json!(["a"])))]);
-    assert_eq!(callers(&diff, Effect::Gain), ["an identity of unusual form like cluster.local/ns/shop/sa/a/"]);
+fn a_service_account_is_its_principal_unless_another_ca_is_in_use() {
+    let (principal, account) = (
+        allow(from("principals", json!(["cluster.local/ns/shop/sa/a"]))),
+        allow(from("serviceAccounts", json!(["a"]))),
+    );
+    let prefix = allow(from("principals", json!(["cluster.local/ns/shop/*"])));
+    for (old, new) in
+        [(&principal, &account), (&account, &principal), (&prefix, &allow(from("namespaces", json!(["shop"]))))]
+    {
+        let diff = diff(from_ref(old), from_ref(new));
+        assert_same(&diff);
+        assert!(notice(&diff, "lookalike-identities").contains("no Kubernetes CA"));
+    }
+    let machine = policy("machine", "ALLOW", json!([from("principals", json!(["cluster.local/vm/ns/shop/sa/b"]))]));
+    let beside = diff(&[principal.clone(), machine.clone()], &[account, machine.clone()]);
+    assert!(callers(&beside, Effect::Gain)[0].starts_with("an identity of unusual form"));
+    assert_eq!(callers(&diff(from_ref(&principal), &[principal.clone(), machine]), Effect::Gain).len(), 1);
+}
+
+#[test]
+fn revoking_a_ports_last_path_rule_is_no_gain() {
+    let mut admin = from("serviceAccounts", json!(["admin"]));
+    admin["to"] = json!([{"operation": {"paths": ["/admin"]}}]);
+    let front = from("serviceAccounts", json!(["front"]));
+    let (both, one) = ([policy("allow", "ALLOW", json!([front, admin]))], [allow(front)]);
+    let revoked = diff(&both, &one);
+    assert_eq!(callers(&revoked, Effect::Gain), [""; 0]);
+    assert_eq!(callers(&revoked, Effect::Loss), ["cluster.local/ns/shop/sa/admin"]);
+    assert_eq!(callers(&revoked, Effect::Syntax), ["cluster.local/ns/shop/sa/front"]);
+    assert!(notice(&revoked, "dot-segments").contains("now pass on port 8080"));
+    assert_eq!(callers(&diff(&one, &both), Effect::Loss), [""; 0]);
 }
 
 #[test]
@@ -173,7 +173,7 @@ fn a_workload_that_several_selectors_match_is_not_overlooked() {
     let closed = |key: &str| labelled(key, policy(key, "ALLOW", json!([])));
     // Alone, it allows what was allowed anyway.
     let open = labelled("tier", policy("open", "ALLOW", json!([{}])));
-    let opening = |old: &[Value]| compare(&bare(old), &bare(&[old, std::slice::from_ref(&open)].concat()));
+    let opening = |old: &[Value]| compare(&bare(old), &bare(&[old, from_ref(&open)].concat()));
     let diff = opening(&[closed("app")]);
     assert_eq!(callers(&diff, Effect::Gain), ["anyone"; 2]);
     assert!(diff.changes.iter().all(|change| change.workload.to_string() == "shop/app=x,tier=x"));
@@ -191,7 +191,7 @@ fn edits_that_no_request_shows_are_not_passed_over() {
         compare(&bare(&[pod("orders")]), &bare(&[new]))
     };
     let excluded = edited("/metadata", "annotations", json!({"traffic.sidecar.istio.io/excludeInboundPorts": "9000"}));
-    assert!(excluded.unknown[0].reason.contains("port 9000 is newly excluded"));
+    assert!(notice(&excluded, "unprotected").starts_with("unprotected on port 9000"));
     assert!(notice(&edited("/spec", "serviceAccountName", json!("admin")), "account").contains("runs as admin"));
 
     let rule = |audience, host| json!({"issuer": "i", "audiences": [audience], "jwksUri": format!("https://{host}/")});
@@ -202,7 +202,7 @@ fn edits_that_no_request_shows_are_not_passed_over() {
 #[test]
 fn swapping_allow_policies_opens_only_if_the_old_one_goes_first() {
     let [old, new] = ["a", "b"].map(|name| policy(name, "ALLOW", json!([from("namespaces", json!([name]))])));
-    let ends = [&old, &new].map(|policy| shop(std::slice::from_ref(policy)));
+    let ends = [&old, &new].map(|policy| shop(from_ref(policy)));
     let opening =
         |between: &[Value]| find_opening(&shop(between), &ends[0], &ends[1], DEFAULT_BUDGET).expect("an answer");
     assert!(opening(&[]).is_some());
@@ -217,8 +217,12 @@ fn who_can_names_workloads_and_other_identities() {
     let catalog = shop(&[pod("cart"), pod("web/front"), pod("ops/cron"), policy("allow", "ALLOW", rules)]);
     let target = catalog.workload(&Name::new("shop", "orders")).expect("the workload");
     let callers = |method: &str, path: &str| {
-        let query =
-            Query { port: Some(8080), method: Some(method.to_owned()), path: Some(path.to_owned()), host: None };
+        let query = Query {
+            port: Some(8080),
+            method: Some(method.to_owned()),
+            path: Some(path.to_owned()),
+            ..Query::default()
+        };
         Vec::from_iter(
             who_can(&catalog, target, &query, DEFAULT_BUDGET).expect("an answer").into_iter().map(|it| it.caller),
         )

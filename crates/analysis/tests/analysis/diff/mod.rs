@@ -1,6 +1,10 @@
 mod cases;
+mod coverage;
+mod estate;
 mod properties;
 mod universe;
+
+use std::{env, ops::Range};
 
 use rbacd_analysis::diff::{self, DEFAULT_BUDGET, Diff};
 use rbacd_policy::{Catalog, Change, Diagnostic, MeshConfig, Node, read_document};
@@ -39,7 +43,7 @@ fn service(protocol: &str) -> Value {
 }
 
 fn catalog<'a>(mesh: &Value, documents: impl IntoIterator<Item = &'a Value>) -> Catalog {
-    let mut catalog = Catalog::new("");
+    let mut catalog = Catalog::new("default");
     catalog.apply(Change::Mesh(MeshConfig::parse(&mesh.to_string(), None).0.expect("a valid mesh configuration")));
     for document in documents {
         for (object, _) in read_document(&Node::from(document.clone()), None).objects {
@@ -47,4 +51,39 @@ fn catalog<'a>(mesh: &Value, documents: impl IntoIterator<Item = &'a Value>) -> 
         }
     }
     catalog
+}
+
+fn bare(documents: &[Value]) -> Catalog {
+    catalog(&json!({}), documents)
+}
+
+fn allow(rule: Value) -> Value {
+    policy("allow", "ALLOW", json!([rule]))
+}
+
+fn from(field: &str, values: Value) -> Value {
+    json!({"from": [{"source": {field: values}}]})
+}
+
+fn to(field: &str, values: Value) -> Value {
+    json!({"to": [{"operation": {field: values}}]})
+}
+
+fn selecting(app: &str, mut policy: Value) -> Value {
+    policy["spec"]["selector"] = json!({"matchLabels": {"app": app}});
+    policy
+}
+
+fn notice<'a>(diff: &'a Diff, code: &str) -> &'a str {
+    let notice = diff.notices.iter().find(|notice| notice.code == code);
+    &notice.unwrap_or_else(|| panic!("no {code} in {:?}", diff.notices)).message
+}
+
+#[track_caller]
+fn assert_same(diff: &Diff) {
+    assert!(diff.changes.is_empty() && diff.unknown.is_empty(), "{diff:#?}");
+}
+
+fn seeds(usual: u64) -> Range<u64> {
+    0..env::var("RBACD_SEEDS").map_or(usual, |count| count.parse().expect("a number of seeds"))
 }

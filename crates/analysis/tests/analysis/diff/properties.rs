@@ -1,6 +1,6 @@
 //! The engine against the evaluator run on every request of a small universe. `RBACD_SEEDS=N` runs more cases.
 
-use std::{collections::BTreeSet, env, ops::Range};
+use std::collections::BTreeSet;
 
 use rbacd_analysis::diff::{Caller, DEFAULT_BUDGET, Query, find_opening, who_can};
 use rbacd_policy::{
@@ -9,11 +9,7 @@ use rbacd_policy::{
 };
 use serde_json::json;
 
-use super::{compare, idle_rules, universe::Universe};
-
-fn seeds(usual: u64) -> Range<u64> {
-    0..env::var("RBACD_SEEDS").map_or(usual, |count| count.parse().expect("a number of seeds"))
-}
+use super::{compare, idle_rules, seeds, universe::Universe};
 
 fn profile(catalog: &Catalog) -> Profile {
     catalog.profile(catalog.workload(&Name::new("shop", "orders")).expect("the workload"))
@@ -31,6 +27,11 @@ fn names_port(profile: &Profile, port: u16) -> bool {
         || rules.flat_map(Rule::conditions).any(|condition| condition.values.contains(&Value::Port(port)))
 }
 
+fn is_lookalike(request: &Request) -> bool {
+    let principal = request.principal.as_deref().unwrap_or_default();
+    principal.contains("/ns/") && !matches!(Vec::from_iter(principal.split('/'))[..], [_, "ns", _, "sa", _])
+}
+
 fn openness(decision: Decision) -> u8 {
     u8::from(decision == Decision::Allow) + u8::from(matches!(decision, Decision::Allow | Decision::External))
 }
@@ -44,7 +45,8 @@ fn diff_misses_no_change_and_reports_no_false_one() {
         let new = universe.edited(&old);
         let case = format!("seed {seed}:\n{}\n{}", json!(old.policies), json!(new.policies));
         let catalogs = [&old, &new].map(|side| universe.catalog(side));
-        let (diff, profiles) = (compare(&catalogs[0], &catalogs[1]), catalogs.each_ref().map(profile));
+        let (mut diff, profiles) = (compare(&catalogs[0], &catalogs[1]), catalogs.each_ref().map(profile));
+        diff.changes.retain(|change| change.workload == Name::new("shop", "orders"));
         let decisions = |request: &Request| profiles.each_ref().map(|profile| decide(profile, request));
 
         for change in &diff.changes {
@@ -60,6 +62,12 @@ fn diff_misses_no_change_and_reports_no_false_one() {
             .collect();
         for request in universe.requests() {
             let [before, after] = decisions(&request);
+            if is_lookalike(&request) {
+                let is_told =
+                    !diff.changes.is_empty() || diff.notices.iter().any(|it| it.code == "lookalike-identities");
+                assert!(before == after || is_told, "{request:?} in {case}");
+                continue;
+            }
             let port = Some(request.port).filter(|port| profiles.iter().any(|profile| names_port(profile, *port)));
             assert!(
                 before == after || reported.contains(&(port, [before, after])),
@@ -103,19 +111,19 @@ fn who_can_lists_plaintext_wherever_it_gets_through() {
         let side = universe.side();
         let catalog = universe.catalog(&side);
         let (target, profile) = (catalog.workloads().next().expect("the workload"), profile(&catalog));
-        let Ok(callers) = who_can(&catalog, target, &Query::default(), DEFAULT_BUDGET) else {
+        let Ok(callers) =
+            who_can(&catalog, target, &Query { undeclared_ports: true, ..Query::default() }, DEFAULT_BUDGET)
+        else {
             assert!(!universe.is_exact(), "seed {seed}");
             continue;
         };
         for access in &callers {
             assert_eq!(decide(&profile, &access.request.0), access.decision, "seed {seed}");
         }
-        for request in
-            universe.requests().iter().filter(|it| it.principal.is_none() && profile.ports.contains_key(&it.port))
-        {
-            let listed = callers
-                .iter()
-                .find(|access| access.caller == Caller::Plaintext && access.request.0.port == request.port);
+        for request in universe.requests().iter().filter(|it| it.principal.is_none()) {
+            let is_named = names_port(&profile, request.port);
+            let mut plaintext = callers.iter().filter(|access| access.caller == Caller::Plaintext);
+            let listed = plaintext.find(|it| if is_named { it.request.0.port == request.port } else { it.other_ports });
             let best = listed.map_or(0, |access| openness(access.decision));
             assert!(openness(decide(&profile, request)) <= best, "seed {seed}: {request:?}");
         }

@@ -1,4 +1,5 @@
 mod live;
+mod rollout;
 
 use std::{
     path::{Path, PathBuf},
@@ -21,7 +22,7 @@ pub struct Args {
     /// The policies before and after the change, each a file, a folder or `-`; with --kube, only those after
     #[arg(value_name = "PATH", num_args = 1..=2, required = true)]
     paths: Vec<PathBuf>,
-    /// Take the cluster for OLD; NEW replaces the policies of the namespaces that it names
+    /// Take the cluster for OLD; NEW replaces the policies of each namespace in which it has any object
     #[arg(long)]
     kube: bool,
     /// With --kube, NEW replaces the policies of every namespace
@@ -78,7 +79,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         Format::Text => output::print(text(&diff))?,
         Format::Markdown => output::print(markdown(&diff))?,
     }
-    let fails = diff.changes.iter().any(|change| args.fail_on == FailOn::Change || change.effect == Effect::Gain);
+    let fails = diff.all_changes().any(|change| args.fail_on == FailOn::Change || change.effect == Effect::Gain);
     Ok(output::exit_code(fails || !diff.unknown.is_empty() || has_errors))
 }
 

@@ -1,13 +1,9 @@
 use std::process::Command;
 
-use rbacd_testkit::{Folder, Kube, Output, Pod, run};
+use rbacd_testkit::{Folder, Output, run};
 use serde_json::{Value, json};
 
-use super::{policy, rbacd, shop};
-
-fn allow_namespaces(namespaces: &[&str]) -> Value {
-    policy("allow", "ALLOW", json!([{"from": [{"source": {"namespaces": namespaces}}]}]))
-}
+use super::{allow_namespaces, policy, rbacd, shop};
 
 async fn diff(old: &Folder, new: &Folder, flags: &[&str]) -> Output {
     rbacd().run(&[&["diff", old.as_str(), new.as_str()], flags].concat()).await
@@ -99,28 +95,45 @@ async fn who_can_lists_workloads_and_other_callers() {
 }
 
 #[tokio::test]
-async fn a_folder_is_compared_with_the_cluster() {
-    let (kube, folder) = (Kube::start().await, Folder::new());
-    kube.install_crds(concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/crds.yaml")).await;
-    for namespace in ["shop", "bank"] {
-        kube.create_pod(&Pod::new(namespace, "orders")).await;
-        kube.apply(
-            &policy(&format!("{namespace}/allow"), "ALLOW", json!([{"from": [{"source": {"namespaces": ["a"]}}]}]))
-                .to_string(),
-        )
-        .await;
-    }
-    let rbacd = rbacd().env("KUBECONFIG", kube.kubeconfig());
-    let changed = async |flags: &[&str]| {
-        let diff = rbacd.run(&[&["diff", "--kube", folder.as_str(), "-o", "json"], flags].concat()).await.json();
-        let mut workloads =
-            Vec::from_iter(diff["changes"].as_array().expect("changes").iter().map(|it| it["workload"].clone()));
-        workloads.dedup();
-        workloads
+async fn who_can_names_what_is_unprotected_or_unknown() {
+    let who_can = async |metadata: Value, flags: &[&str]| {
+        let folder = Folder::new();
+        let mut pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata});
+        (pod["metadata"]["namespace"], pod["metadata"]["name"]) = (json!("shop"), json!("db"));
+        folder.write("all.json", json!([pod, policy("closed", "ALLOW", json!([]))]).to_string());
+        rbacd().run(&[&["who-can", "-f", folder.as_str(), "--workload=shop/db"], flags].concat()).await
     };
-    folder.write("allow.json", allow_namespaces(&["a"]).to_string());
-    assert_eq!(changed(&[]).await, [""; 0]);
-    assert_eq!(changed(&["--all-namespaces"]).await, ["bank/orders"]);
-    folder.write("allow.json", allow_namespaces(&["a", "b"]).to_string());
-    assert_eq!(changed(&[]).await, ["shop/orders"]);
+    assert_eq!(who_can(json!({}), &[]).await.expect_success().stdout, "Nobody can.\n");
+
+    let opted_out = json!({"labels": {"sidecar.istio.io/inject": "false"}});
+    let text = who_can(opted_out.clone(), &[]).await.expect_success().stdout;
+    assert!(text.contains("plaintext callers") && text.contains("shop/db is unprotected on every port"), "{text}");
+    let gap = &who_can(opted_out, &["-o=json"]).await.json()["unprotected"];
+    assert_eq!((&gap["gap"], &gap["allBut"], gap["remedy"].is_string()), (&json!("opted-out"), &json!(true), true));
+
+    let excluded = json!({"annotations": {"traffic.sidecar.istio.io/excludeInboundPorts": "5432"}});
+    assert!(who_can(excluded.clone(), &[]).await.stdout.contains("--port 5432"));
+    let text = who_can(excluded, &["--port=80"]).await.stdout;
+    assert!(!text.contains("Nobody") && text.contains("unprotected on port 5432"), "{text}");
+
+    let text = who_can(json!({"labels": {"istio.io/dataplane-mode": "ambient"}}), &[]).await.expect_code(1).stdout;
+    assert!(!text.contains("Nobody") && text.contains("ztunnel"), "{text}");
+}
+
+#[tokio::test]
+async fn a_caller_that_takes_another_account_fails_the_gate() {
+    let with_account = |account: &str| {
+        let (metadata, spec) = (json!({"namespace": "web", "name": "front"}), json!({"serviceAccountName": account}));
+        let admins = policy("admins", "ALLOW", json!([{"from": [{"source": {"serviceAccounts": ["web/admin"]}}]}]));
+        shop(&[admins, json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})])
+    };
+    let [plain, admin] = ["front", "admin"].map(with_account);
+    for format in ["-o=text", "-o=markdown"] {
+        let text = diff(&plain, &admin, &["--fail-on=widen", format]).await.expect_code(1).stdout;
+        assert!(text.contains("web/front, calling as someone else,") && text.contains("gains"), "{text}");
+    }
+    let change = &diff(&plain, &admin, &["-o=json"]).await.json()["callerChanges"][0];
+    assert_eq!(change["knownCallers"], json!(["web/front"]));
+    assert_eq!(change["requestBefore"]["from"], "cluster.local/ns/web/sa/front");
+    diff(&admin, &plain, &["--fail-on=widen"]).await.expect_success();
 }

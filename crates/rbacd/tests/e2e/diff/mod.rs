@@ -1,6 +1,7 @@
 //! `rbacd diff` and `rbacd who-can`.
 
 mod cli;
+mod cluster;
 mod replay;
 
 use rbacd_testkit::{Folder, Rbacd};
@@ -39,4 +40,8 @@ fn shop(resources: &[Value]) -> Folder {
         folder.write(&format!("{index}.json"), resource.to_string());
     }
     folder
+}
+
+fn allow_namespaces(namespaces: &[&str]) -> Value {
+    policy("allow", "ALLOW", json!([{"from": [{"source": {"namespaces": namespaces}}]}]))
 }

@@ -1,0 +1,151 @@
+//! The known workloads as callers.
+
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    net::IpAddr,
+    rc::Rc,
+};
+
+use rbacd_policy::{Catalog, MtlsMode, Name, Profile, Verdicts, Workload};
+
+use super::{
+    KnownCallers,
+    engine::{Decided, Field, Sample, Set, Space, Undecided},
+};
+
+/// How one workload's calls arrive, before and after.
+#[derive(Clone)]
+pub struct Arrival<'a> {
+    pub name: &'a Name,
+    pub principals: [Option<String>; 2],
+    /// `None` may be any.
+    pub addresses: Option<[IpAddr; 2]>,
+}
+
+/// All that an arrival depends on at one side of a port: who enforces, and whether it takes mTLS. `None` has no proxy.
+type Reception = Option<(Verdicts, bool)>;
+
+fn reception(profile: &Profile, port: u16) -> Reception {
+    (!profile.unguarded.contains(port)).then(|| (profile.verdicts, profile.mtls_mode(Some(port)) != MtlsMode::Disable))
+}
+
+pub struct Callers<'a> {
+    catalogs: [&'a Catalog; 2],
+    /// One that is new counts as unchanged.
+    workloads: Vec<[&'a Workload; 2]>,
+    arrivals: HashMap<[Reception; 2], Vec<Arrival<'a>>>,
+}
+
+impl<'a> Callers<'a> {
+    pub fn new(old: &'a Catalog, new: &'a Catalog) -> Self {
+        let running = new.workloads().filter(|workload| !workload.marks.has_finished);
+        let running = running.filter(|workload| new.workload(&workload.name) == Some(workload));
+        let workloads = running.map(|is| [&**old.workload(&is.name).unwrap_or(is), &**is]).collect();
+        Self { catalogs: [old, new], workloads, arrivals: HashMap::new() }
+    }
+
+    /// Whether any may now arrive otherwise at a port that is itself unchanged.
+    pub fn any_changes(&self) -> bool {
+        let [old, new] = self.catalogs;
+        let mut staying = self.workloads.iter().filter(|[was, _]| old.workload(&was.name).is_some());
+        staying.any(|[was, is]| {
+            was.service_account != is.service_account
+                || std::mem::discriminant(&old.enforcer(was)) != std::mem::discriminant(&new.enforcer(is))
+                || addresses(was, is).is_some_and(|[was, is]| was != is)
+        })
+    }
+
+    /// Sorted by principal.
+    fn arrivals(&mut self, profiles: [&Profile; 2], port: u16) -> &[Arrival<'a>] {
+        let receptions = profiles.map(|profile| reception(profile, port));
+        let arrival = |&[was, is]: &[&'a Workload; 2]| {
+            let catalog_before = self.catalogs[usize::from(self.catalogs[0].workload(&is.name).is_none())];
+            let before = catalog_before.principal_of(was, profiles[0], port);
+            let after = self.catalogs[1].principal_of(is, profiles[1], port);
+            // Where no proxy looks, a caller may as well keep the identity that it has on the other side.
+            let principals = match receptions {
+                [None, _] => [after.clone(), after],
+                [_, None] => [before.clone(), before],
+                _ => [before, after],
+            };
+            Arrival { name: &is.name, principals, addresses: addresses(was, is) }
+        };
+        self.arrivals.entry(receptions).or_insert_with(|| {
+            let mut arrivals = Vec::from_iter(self.workloads.iter().map(arrival));
+            arrivals.sort_by(|a, b| a.principals.cmp(&b.principals));
+            arrivals
+        })
+    }
+}
+
+fn addresses(was: &Workload, is: &Workload) -> Option<[IpAddr; 2]> {
+    Some([*was.addresses.first()?, *is.addresses.first()?])
+}
+
+/// Callers that one workload's policies do not tell apart.
+pub struct Cohort<'a> {
+    /// Their requests, before and after.
+    pub requests: [Set; 2],
+    pub first: Arrival<'a>,
+    pub names: Vec<&'a Name>,
+}
+
+/// The callers of one workload, within one model.
+pub struct Cohorts<'s, 'a> {
+    callers: &'s mut Callers<'a>,
+    profiles: [&'s Profile; 2],
+    known: HashMap<[Reception; 2], Rc<Vec<Cohort<'a>>>>,
+}
+
+impl<'s, 'a> Cohorts<'s, 'a> {
+    pub fn new(callers: &'s mut Callers<'a>, profiles: [&'s Profile; 2]) -> Self {
+        Self { callers, profiles, known: HashMap::new() }
+    }
+
+    pub fn on(&mut self, space: &mut Space, port: u16) -> Decided<Rc<Vec<Cohort<'a>>>> {
+        match self.known.entry(self.profiles.map(|profile| reception(profile, port))) {
+            Entry::Occupied(known) => Ok(known.get().clone()),
+            Entry::Vacant(place) => {
+                let cohorts = group(space, self.callers.arrivals(self.profiles, port))?;
+                Ok(place.insert(Rc::new(cohorts)).clone())
+            }
+        }
+    }
+
+    /// Those that can send some of `requests`, both before and after.
+    pub fn sending(&mut self, space: &mut Space, port: u16, requests: Set) -> Decided<KnownCallers> {
+        let mut names = Vec::new();
+        for cohort in self.on(space, port)?.iter().filter(|cohort| cohort.requests[0] == cohort.requests[1]) {
+            if space.and(requests, cohort.requests[0])? != Set::EMPTY {
+                names.extend(&cohort.names);
+            }
+        }
+        Ok(KnownCallers::new(names))
+    }
+}
+
+fn group<'a>(space: &mut Space, arrivals: &[Arrival<'a>]) -> Decided<Vec<Cohort<'a>>> {
+    let principals = Vec::from_iter(arrivals.iter().flat_map(|it| it.principals.iter().flatten()).map(String::as_str));
+    let mut identities = space.having_identities(&principals).into_iter();
+    let plaintext = space.having(&Field::Identity, &Sample::Absent)?;
+    let (mut cohorts, mut places) = (Vec::new(), HashMap::new());
+    for arrival in arrivals {
+        let mut requests = [plaintext; 2];
+        for (side, requests) in requests.iter_mut().enumerate() {
+            if arrival.principals[side].is_some() {
+                let invalid = || Undecided(format!("the ServiceAccount of {} is not a valid name", arrival.name));
+                *requests = identities.next().flatten().ok_or_else(invalid)?;
+            }
+            if let Some(addresses) = arrival.addresses {
+                let source = space.having(&Field::SourceIp, &Sample::Address(addresses[side]))?;
+                *requests = space.and(*requests, source)?;
+            }
+        }
+        let place = *places.entry(requests).or_insert_with(|| {
+            cohorts.push(Cohort { requests, first: arrival.clone(), names: Vec::new() });
+            cohorts.len() - 1
+        });
+        cohorts[place].names.push(arrival.name);
+    }
+    Ok(cohorts)
+}

@@ -1,0 +1,77 @@
+//! `rbacd diff --kube`.
+
+use rbacd_testkit::{Folder, Kube};
+use serde_json::{Value, json};
+
+use super::{allow_namespaces, rbacd};
+
+const POD: &str = "orders-5d8f7c-x2x4z";
+
+fn namespace(name: &str, labels: Value) -> Value {
+    json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
+}
+
+fn deployment(labels: Value) -> Value {
+    let template = json!({"metadata": {"labels": labels}, "spec": {"containers": [{"name": "app", "image": "app"}]}});
+    let metadata = json!({"namespace": "shop", "name": "orders"});
+    json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": {"template": template}})
+}
+
+/// `shop` and `bank` each have an injected Pod of a Deployment, which the namespace `a` may call.
+async fn cluster() -> Kube {
+    let kube = Kube::start().await;
+    kube.install_crds(concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/crds.yaml")).await;
+    for name in ["shop", "bank"] {
+        kube.apply(&namespace(name, json!({"istio-injection": "enabled"})).to_string()).await;
+        kube.create_service_account(name, "default").await;
+        let metadata = json!({
+            "namespace": name, "name": POD, "labels": {"app": "orders", "pod-template-hash": "5d8f7c"},
+            "annotations": {"sidecar.istio.io/status": "{}"},
+        });
+        let spec = json!({"containers": [{"name": "app", "image": "app"}]});
+        let mut allow = allow_namespaces(&["a"]);
+        allow["metadata"]["namespace"] = json!(name);
+        for object in [json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}), allow] {
+            kube.apply(&object.to_string()).await;
+        }
+    }
+    kube
+}
+
+/// The effect on each workload, without repeats.
+async fn effects(kube: &Kube, new: &[Value], flags: &[&str]) -> Vec<String> {
+    let folder = Folder::new();
+    folder.write("all.json", json!(new).to_string());
+    let rbacd = rbacd().env("KUBECONFIG", kube.kubeconfig());
+    let diff = rbacd.run(&[&["diff", "--kube", folder.as_str(), "-o", "json"], flags].concat()).await.json();
+    assert_eq!(diff["unknown"], json!([]));
+    let effect = |change: &Value| format!("{} {}", change["effect"], change["workload"]).replace('"', "");
+    let mut effects = Vec::from_iter(diff["changes"].as_array().expect("changes").iter().map(effect));
+    effects.dedup();
+    effects
+}
+
+#[tokio::test]
+async fn a_folder_is_compared_with_the_cluster() {
+    let (kube, same) = (cluster().await, [allow_namespaces(&["a"])]);
+    assert_eq!(effects(&kube, &same, &[]).await, [""; 0]);
+    assert_eq!(effects(&kube, &same, &["--all-namespaces"]).await, [format!("gain bank/{POD}")]);
+    assert_eq!(effects(&kube, &[allow_namespaces(&["a", "b"])], &[]).await, [format!("gain shop/{POD}")]);
+}
+
+#[tokio::test]
+async fn a_folders_workloads_and_namespaces_count_against_the_cluster() {
+    let (kube, allow, orders) = (cluster().await, allow_namespaces(&["a"]), deployment(json!({"app": "orders"})));
+    let labelled = namespace("shop", json!({"istio-injection": "enabled"}));
+    assert_eq!(effects(&kube, &[allow.clone(), orders.clone(), labelled], &[]).await, [""; 0]);
+
+    let mut elsewhere = allow.clone();
+    elsewhere["metadata"]["namespace"] = json!("bank");
+    for new in [
+        [elsewhere, orders],
+        [allow.clone(), deployment(json!({"app": "orders", "sidecar.istio.io/inject": "false"}))],
+        [allow, namespace("shop", json!({}))],
+    ] {
+        assert_eq!(effects(&kube, &new, &[]).await, [format!("gain shop/{POD}")], "{new:?}");
+    }
+}
