@@ -47,7 +47,8 @@ impl Plan {
         let changes: Vec<Change> = steps.iter().map(|step| change(namespace, step)).collect();
         let then = now.with(changes.iter().cloned());
         let mut diff = compare(now, &then, DEFAULT_BUDGET, drained_ports);
-        let has_root_rules = now.security_resources_in(&now.mesh().root_namespace).next().is_some();
+        let is_root_rule = |key: Key| key.kind.is_security() && *key.name.namespace == *now.mesh().root_namespace;
+        let has_root_rules = now.objects().any(|object| is_root_rule(object.key()));
         let gives_examples = root_rules == RootRules::Shown || !has_root_rules;
         if !gives_examples {
             diff = redact(diff, now, &then, namespace, drained_ports);

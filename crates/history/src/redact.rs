@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rbacd_analysis::diff::{self, DEFAULT_BUDGET, Diff, DrainedPorts, Effect, Notice, Unknown, compare};
-use rbacd_policy::{Action, Attachment, Catalog, Change, DryRun, Key, Name, Object, Shared, evaluate};
+use rbacd_policy::{Action, Attachment, Catalog, Change, DryRun, Name, Object, Shared, evaluate};
 use serde_json::json;
 
 const WHY: &str = "the details depend on policies of the root namespace, which you may not read";
@@ -45,8 +45,14 @@ pub(crate) fn redact(whole: Diff, now: &Catalog, then: &Catalog, namespace: &str
         let workloads: BTreeSet<Name> = notice.workloads.iter().map(shown).collect();
         Notice { workloads: workloads.into_iter().collect(), ..notice }
     });
+    let caller_changes = whole
+        .caller_changes
+        .into_iter()
+        .filter(|real| own.caller_changes.iter().any(|own| json!(own) == json!(real)))
+        .collect();
     Diff {
         changes,
+        caller_changes,
         unknown: unknown.into_iter().map(|(workload, reason)| Unknown { workload, reason }).collect(),
         notices: notices.collect(),
         compared: own.compared,
@@ -71,7 +77,8 @@ fn without_root_rules(catalog: &Catalog) -> Catalog {
         (policy.meta.name, policy.rules) = (Name::new(root, "hidden"), Vec::new());
         Object::AuthorizationPolicy(Shared::new(policy))
     });
-    let removals = catalog.security_resources_in(root).map(|(kind, meta)| Key { kind, name: meta.name.clone() });
+    let removals =
+        catalog.objects().map(|it| it.key()).filter(|key| key.kind.is_security() && *key.name.namespace == *root);
     catalog.with(removals.map(Change::Remove).chain(modes.chain(default_deny).map(Change::Put)))
 }
 
@@ -86,7 +93,8 @@ fn by_workload(changes: &[diff::Change]) -> BTreeMap<&Name, Vec<&diff::Change>> 
 /// Whether its example is decided as it says.
 fn holds(change: &diff::Change, now: &Catalog, then: &Catalog) -> bool {
     let Some(workload) = now.workload(&change.workload) else { return false };
-    let decide = |catalog: &Catalog| evaluate(&catalog.profile(workload), &change.request.0, DryRun::Ignore).decision;
+    let decide =
+        |catalog: &Catalog| evaluate(&catalog.effective_profile(workload), &change.request.0, DryRun::Ignore).decision;
     (decide(now), decide(then)) == (change.before, change.after)
 }
 
@@ -95,5 +103,6 @@ fn effect(effect: Effect) -> &'static str {
         Effect::Gain => "some requests gain access",
         Effect::Loss => "some requests lose access",
         Effect::Refusal => "some requests are refused in another way",
+        Effect::Syntax => "some ill-formed requests are treated otherwise",
     }
 }

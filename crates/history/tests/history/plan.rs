@@ -1,7 +1,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rbacd_history::{Plan, RootRules};
-use rbacd_policy::{Change, Decision, DryRun, HttpRequest, MeshConfig, Name, Request, evaluate};
+use rbacd_policy::{Catalog, Change, Decision, DryRun, HttpRequest, MeshConfig, Name, Request, evaluate};
 use serde_json::{Value, json};
 
 use crate::{catalog, policy, resource, set};
@@ -160,6 +160,18 @@ fn a_tenants_plan_quotes_no_root_rule_and_hides_no_effect() {
         assert!(!hidden.contains("quince") && hidden.contains(said), "{hidden}");
     }
     assert!(told(&root, &lockdown, &[], RootRules::Shown).to_string().contains("quince"));
+}
+
+#[test]
+fn a_tenants_plan_quotes_no_root_rule_of_another_revision() {
+    let mut root = in_root(policy("quince", "ALLOW", &["/quince"]));
+    root["metadata"]["labels"] = json!({"istio.io/rev": "canary"});
+    let now = Catalog::new("default").with(catalog(&[root]).objects().map(Change::Put));
+    let [shown, hidden] = [RootRules::Shown, RootRules::Hidden].map(|root_rules| {
+        let target = set(&[policy("open", "ALLOW", &["/a"])]);
+        json!(Plan::new(&now, "shop", &target, root_rules, |_, _| [].into(), &|| false).diff).to_string()
+    });
+    assert!(shown.contains("canary") && !hidden.contains("canary") && !hidden.contains("quince"), "{hidden}");
 }
 
 #[test]
