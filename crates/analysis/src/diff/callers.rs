@@ -2,6 +2,7 @@
 
 use std::{
     collections::{HashMap, hash_map::Entry},
+    mem::discriminant,
     net::IpAddr,
     rc::Rc,
 };
@@ -50,12 +51,11 @@ impl<'a> Callers<'a> {
         let mut staying = self.workloads.iter().filter(|[was, _]| old.workload(&was.name).is_some());
         staying.any(|[was, is]| {
             was.service_account != is.service_account
-                || std::mem::discriminant(&old.enforcer(was)) != std::mem::discriminant(&new.enforcer(is))
+                || discriminant(&old.enforcer(was)) != discriminant(&new.enforcer(is))
                 || addresses(was, is).is_some_and(|[was, is]| was != is)
         })
     }
 
-    /// Sorted by principal.
     fn arrivals(&mut self, profiles: [&Profile; 2], port: u16) -> &[Arrival<'a>] {
         let receptions = profiles.map(|profile| reception(profile, port));
         let arrival = |&[was, is]: &[&'a Workload; 2]| {
@@ -70,11 +70,7 @@ impl<'a> Callers<'a> {
             };
             Arrival { name: &is.name, principals, addresses: addresses(was, is) }
         };
-        self.arrivals.entry(receptions).or_insert_with(|| {
-            let mut arrivals = Vec::from_iter(self.workloads.iter().map(arrival));
-            arrivals.sort_by(|a, b| a.principals.cmp(&b.principals));
-            arrivals
-        })
+        self.arrivals.entry(receptions).or_insert_with(|| self.workloads.iter().map(arrival).collect())
     }
 }
 

@@ -1,6 +1,6 @@
 //! Runs many globs at once, to find every combination of them that some text fits.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use super::{
     Budget, Decided,
@@ -48,6 +48,13 @@ enum Mark {
 
 /// The active nodes, ascending.
 type State = Vec<usize>;
+
+/// A state that some text has reached, and where each byte that has followed it leads.
+struct Visited {
+    state: Option<State>,
+    signature: Option<Signature>,
+    next: [Option<u32>; 256],
+}
 
 impl Automaton {
     /// Each test is a list of alternatives.
@@ -170,18 +177,28 @@ impl Automaton {
         self.signature_at(&text.bytes().try_fold(start, |state, byte| self.step(&state, byte))?)
     }
 
-    /// The same for many texts. Each is read only from where it leaves the one before, so sorted ones are quickest.
+    /// The same for many texts, which mostly take the same steps. Each step is worked out once.
     pub fn signatures(&self, texts: &[&str]) -> Vec<Option<Signature>> {
-        let (mut states, mut previous) = (vec![self.enter(vec![0, self.test_root])], "");
+        let visit = |state: Option<State>| {
+            let signature = state.as_ref().and_then(|state| self.signature_at(state));
+            Visited { state, signature, next: [None; 256] }
+        };
+        let (mut visited, mut places) = (vec![visit(self.enter(vec![0, self.test_root]))], HashMap::new());
         let mut signatures = Vec::new();
-        for &text in texts {
-            let shared = text.bytes().zip(previous.bytes()).take_while(|(a, b)| a == b).count();
-            states.truncate(shared + 1);
-            for (index, byte) in text.bytes().enumerate().skip(shared) {
-                states.push(states[index].as_ref().and_then(|state| self.step(state, byte)));
+        for text in texts {
+            let mut at = 0;
+            for byte in text.bytes() {
+                let next = visited[at].next[usize::from(byte)].unwrap_or_else(|| {
+                    let state = visited[at].state.as_ref().and_then(|state| self.step(state, byte));
+                    *places.entry(state).or_insert_with_key(|state| {
+                        visited.push(visit(state.clone()));
+                        visited.len() as u32 - 1
+                    })
+                });
+                visited[at].next[usize::from(byte)] = Some(next);
+                at = next as usize;
             }
-            signatures.push(states[text.len()].as_ref().and_then(|state| self.signature_at(state)));
-            previous = text;
+            signatures.push(visited[at].signature.clone());
         }
         signatures
     }
