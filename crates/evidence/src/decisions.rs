@@ -34,7 +34,7 @@ pub fn decisions(evidence: &Evidence) -> Vec<Decided> {
         outcome,
         rule: rule.cloned(),
         audit_rule: audit_rule.clone(),
-        tally,
+        tally: tally.at_least_one(),
     });
     let mut rows: Vec<Decided> = rows.collect();
     rows.sort_by_key(|row| Reverse(row.tally.last_seen));

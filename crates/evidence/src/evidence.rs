@@ -27,12 +27,17 @@ pub struct Selection {
     pub limit: Option<usize>,
     /// Only what has come since, and counted from there.
     pub after: Option<Cursor>,
+    /// Also the counts of requests that passed a dry-run DENY without a match.
+    pub with_routine: bool,
 }
 
 impl Selection {
     pub(crate) fn admits_workload(&self, name: &Name) -> bool {
-        self.workload.as_ref().is_none_or(|wanted| wanted == name)
-            && self.namespaces.as_ref().is_none_or(|wanted| wanted.contains(&*name.namespace))
+        self.workload.as_ref().is_none_or(|wanted| wanted == name) && self.admits_namespace(&name.namespace)
+    }
+
+    pub(crate) fn admits_namespace(&self, namespace: &str) -> bool {
+        self.namespaces.as_ref().is_none_or(|wanted| wanted.contains(namespace))
     }
 }
 
@@ -47,6 +52,11 @@ pub struct Tally {
 impl Tally {
     pub(crate) fn at(now: Timestamp, count: u64) -> Self {
         Self { count, first_seen: now, last_seen: now }
+    }
+
+    /// A connection or stream counts by one of its reports. Without that one, it is still there.
+    pub(crate) fn at_least_one(self) -> Self {
+        Self { count: self.count.max(1), ..self }
     }
 
     pub(crate) fn add(&mut self, other: Self) {
@@ -72,7 +82,14 @@ pub struct Evidence {
     pub(crate) files: Vec<File>,
     /// Dropped requests of which not even the workload is known any more.
     pub(crate) lost: u64,
-    pub(crate) collected_since: Timestamp,
+    pub(crate) losses: Vec<Loss>,
+    /// What was last seen before this is left out.
+    pub(crate) window_start: Timestamp,
+    /// When the oldest and the youngest of the stores began.
+    pub(crate) first_start: Timestamp,
+    pub(crate) last_start: Timestamp,
+    /// What the replicas hear outlasts them.
+    pub(crate) is_saved: bool,
     pub cursor: Cursor,
     /// The selection's limit left something out.
     pub truncated: bool,
@@ -89,22 +106,62 @@ pub(crate) struct File {
 }
 
 /// How far an answer can be trusted.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Coverage {
-    /// From this time on, every replica that answered was listening.
+    /// The answer has what was reported from this time on, but for the gaps below.
     pub collected_since: Timestamp,
     /// Requests that were reported and not kept.
     pub dropped: u64,
+    pub losses: Vec<Loss>,
+}
+
+/// A time of which reports may be missing. Nobody knows how many, or whose.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Loss {
+    pub cause: LossCause,
+    pub since: Timestamp,
+    pub until: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum LossCause {
+    /// A replica ended without saving.
+    Crashed,
+    /// A record was deleted to make room.
+    Evicted,
+    /// A record is damaged, or of a newer release.
+    Unreadable,
+    /// A replica started while records could not be kept.
+    NotStored,
 }
 
 impl Evidence {
     pub fn merge(&mut self, other: Self) {
         self.files.extend(other.files);
         self.lost = self.lost.saturating_add(other.lost);
-        self.collected_since = self.collected_since.max(other.collected_since);
+        self.losses.extend(other.losses);
+        self.window_start = self.window_start.max(other.window_start);
+        self.first_start = self.first_start.min(other.first_start);
+        self.last_start = self.last_start.max(other.last_start);
+        self.is_saved &= other.is_saved;
         self.cursor.extend(other.cursor);
         self.truncated |= other.truncated;
+    }
+
+    pub fn add_loss(&mut self, loss: Loss) {
+        self.losses.push(loss);
+    }
+
+    /// The records of replicas that have ended cannot be had.
+    pub fn mark_unsaved(&mut self) {
+        self.is_saved = false;
+    }
+
+    pub fn workloads(&self) -> impl Iterator<Item = &Name> {
+        self.files.iter().map(|file| &file.workload)
     }
 
     pub fn coverage(&self) -> Coverage {
@@ -112,8 +169,21 @@ impl Evidence {
     }
 
     pub(crate) fn coverage_of<'a>(&self, files: impl IntoIterator<Item = &'a File>) -> Coverage {
-        let dropped = files.into_iter().map(|file| file.dropped).fold(self.lost, u64::saturating_add);
-        Coverage { collected_since: self.collected_since, dropped }
+        let (mut dropped, mut predates_a_replica) = (self.lost, false);
+        for file in files {
+            dropped = dropped.saturating_add(file.dropped);
+            predates_a_replica |= file.records.iter().any(|(_, tally)| tally.first_seen < self.last_start);
+        }
+        let mut losses = self.losses.clone();
+        // The youngest replica may have replaced one that heard the other half of that time.
+        if !self.is_saved && predates_a_replica && self.first_start < self.last_start {
+            losses.push(Loss { cause: LossCause::NotStored, since: self.first_start, until: self.last_start });
+        }
+        losses.retain(|loss| loss.until >= self.window_start);
+        losses.sort_by_key(|loss| (loss.since, loss.until));
+        losses.dedup();
+        let start = if self.is_saved { self.first_start } else { self.last_start };
+        Coverage { collected_since: start.max(self.window_start), dropped, losses }
     }
 }
 

@@ -1,19 +1,25 @@
 //! What proxies report of their decisions, kept in bounded memory, and what follows from it.
 //!
 //! ```text
-//! Sighting ─ Store (one for each replica) ─ Evidence (merged) ─ decisions, impact, suggest
+//! Sighting ─ Store (one for each replica) ─┬─ Evidence (merged) ─ decisions, impact, suggest
+//!              └─ Record (outlasts it) ────┘
 //! ```
 
 mod decisions;
 mod evidence;
+mod held;
 mod impact;
+mod labels;
+mod replay;
 mod sighting;
 mod store;
 mod suggest;
 
 pub use decisions::{Decided, decisions};
-pub use evidence::{Coverage, Cursor, Evidence, Selection, Tally};
-pub use impact::{Changed, Impact, impact};
-pub use sighting::{Call, CallOutcome, DryRunAllow, PolicySet, Sighting, UnknownOutcome, Verdict};
-pub use store::Store;
-pub use suggest::{Suggestion, application_labels, suggest};
+pub use evidence::{Coverage, Cursor, Evidence, Loss, LossCause, Selection, Tally};
+pub use held::Held;
+pub use impact::{Changed, Enough, Impact, Judged, Shortfall, Traffic, Tried, impact};
+pub use labels::application_labels;
+pub use sighting::{Call, CallOutcome, DryRunAllow, Sighting, UnknownOutcome, Verdict};
+pub use store::{End, Record, RecordError, Store};
+pub use suggest::{Suggestion, suggest};

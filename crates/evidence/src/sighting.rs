@@ -1,13 +1,12 @@
 //! One request or connection, as a proxy reports it.
 
-use std::{
-    hash::{DefaultHasher, Hash, Hasher},
-    net::IpAddr,
-};
+use std::net::IpAddr;
 
-use rbacd_policy::Profile;
+use rbacd_policy::has_hidden_dot_segment;
 use serde::{Deserialize, Serialize};
 use strum::VariantNames;
+
+use crate::Held;
 
 const MAX_PATH: usize = 256;
 
@@ -42,6 +41,11 @@ impl Call {
         let text = String::from_utf8_lossy(&path[..kept]).into_owned();
         Self { method: Some(method), path: Some(text), path_is_prefix: kept < path.len(), ..self }
     }
+
+    /// Enforcing any rule about paths refuses such a request, whatever the rule matches.
+    pub(crate) fn hides_dot_segment(&self) -> bool {
+        self.path.as_deref().is_some_and(has_hidden_dot_segment)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -53,7 +57,8 @@ pub struct Sighting {
     pub dry_run_deny: Option<String>,
     pub dry_run_allow: DryRunAllow,
     pub audit_rule: Option<String>,
-    pub under: PolicySet,
+    /// `None` where the proxy held no dry-run policy for the port.
+    pub under: Option<Held>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -74,22 +79,6 @@ pub enum DryRunAllow {
     Missed,
     /// The first rule by name that matched.
     Matched(String),
-}
-
-/// Stands for the policies that selected a workload at some time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct PolicySet {
-    fingerprint: u64,
-    pub(crate) denies_by_default: bool,
-}
-
-impl PolicySet {
-    pub fn of(profile: &Profile) -> Self {
-        let mut hasher = DefaultHasher::new();
-        profile.resources().for_each(|(_, meta)| (&meta.name, &meta.digest).hash(&mut hasher));
-        Self { fingerprint: hasher.finish(), denies_by_default: profile.denies_by_default() }
-    }
 }
 
 /// The "would" outcomes suppose that all dry-run policies are enforced together.
@@ -116,7 +105,7 @@ pub enum CallOutcome {
     WouldDeny,
     WouldAllow,
     Audited,
-    /// Reported only because a dry-run ALLOW policy selects the workload.
+    /// Reported only because a dry-run policy selects the workload.
     Allowed,
 }
 
@@ -129,6 +118,15 @@ fn unknown_outcome(_: &str) -> UnknownOutcome {
 }
 
 impl Sighting {
+    /// It passed, and no rule has anything to say of it. It shows only that a dry-run DENY was tried.
+    pub(crate) fn is_routine(&self) -> bool {
+        let is_unremarked = self.dry_run_deny.is_none() && self.audit_rule.is_none();
+        self.verdict == Verdict::Passed
+            && self.dry_run_allow == DryRunAllow::NotAsked
+            && is_unremarked
+            && !self.call.hides_dot_segment()
+    }
+
     /// With the rule behind it, if there is one.
     pub(crate) fn outcome(&self) -> (CallOutcome, Option<&String>) {
         match (&self.verdict, &self.dry_run_deny, &self.dry_run_allow) {
@@ -138,7 +136,9 @@ impl Sighting {
             (Verdict::NoAllowRule, ..) => (CallOutcome::Denied, None),
             (Verdict::Passed, Some(rule), _) => (CallOutcome::WouldDeny, Some(rule)),
             // Beside an enforced ALLOW that let it pass, a dry-run ALLOW that misses changes nothing.
-            (Verdict::Passed, None, DryRunAllow::Missed) if !self.under.denies_by_default => {
+            (Verdict::Passed, None, DryRunAllow::Missed)
+                if self.under.as_ref().is_some_and(|it| !it.denies_by_default()) =>
+            {
                 (CallOutcome::WouldDeny, None)
             }
             (Verdict::Passed, ..) if self.audit_rule.is_some() => (CallOutcome::Audited, self.audit_rule.as_ref()),

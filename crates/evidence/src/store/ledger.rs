@@ -12,11 +12,12 @@ use crate::{Sighting, Tally};
 const MIN_MERGED: usize = 16;
 const MAX_MERGE_DEPTH: usize = 6;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Ledger {
     pub labels: Arc<Labels>,
     pub last_heard: Timestamp,
     pub rate: Rate,
+    pub routine_rate: Rate,
     pub dropped: Dropped,
     pub rows: HashMap<Arc<Sighting>, Tally>,
 }
@@ -26,13 +27,12 @@ impl Ledger {
         self.rows.len()
     }
 
-    /// Returns the sighting if it was counted.
+    /// Returns the sighting if it was counted. A repeat only shows that there is one, since any replica may count it.
     pub fn add(&mut self, sighting: Sighting, is_repeat: bool, now: Timestamp) -> Option<Arc<Sighting>> {
         let known = self.rows.get_key_value(&sighting).map(|(known, _)| known.clone());
-        let counts = !is_repeat || known.is_none();
         let sighting = known.unwrap_or_else(|| Arc::new(sighting));
-        self.merge(sighting.clone(), Tally::at(now, counts.into()));
-        counts.then_some(sighting)
+        self.merge(sighting.clone(), Tally::at(now, (!is_repeat).into()));
+        (!is_repeat).then_some(sighting)
     }
 
     pub fn expire(&mut self, oldest: Timestamp) {
@@ -50,7 +50,10 @@ impl Ledger {
         let mut rows: Vec<_> = self.rows.drain().collect();
         rows.sort_by_key(|(_, tally)| Reverse(tally.last_seen));
         let before = self.dropped.count;
-        rows.drain(quota.min(rows.len())..).for_each(|(_, tally)| self.dropped.add(tally.count, tally.last_seen));
+        // Without a routine row there is less evidence, but nothing that it would have warned of.
+        for (_, tally) in rows.drain(quota.min(rows.len())..).filter(|(sighting, _)| !sighting.is_routine()) {
+            self.dropped.add(tally.at_least_one().count, tally.last_seen);
+        }
         self.rows = rows.into_iter().collect();
         self.dropped.count - before
     }

@@ -2,17 +2,19 @@
 
 mod ledger;
 mod read;
+mod record;
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeMap, HashMap, VecDeque},
     sync::Arc,
 };
 
 use jiff::{SignedDuration, Timestamp};
 use ledger::Ledger;
 use rbacd_policy::{Name, Workload};
+pub use record::{End, Record, RecordError};
 
-use crate::Sighting;
+use crate::{Call, Loss, LossCause, Sighting};
 
 const RETENTION: SignedDuration = SignedDuration::from_hours(24);
 const EXPIRY_INTERVAL: SignedDuration = SignedDuration::from_mins(1);
@@ -21,6 +23,8 @@ const MAX_ROWS_OF_WORKLOAD: usize = 1_000;
 const MAX_WORKLOADS: usize = 20_000;
 const MAX_PER_SECOND: usize = 50_000;
 const MAX_PER_SECOND_OF_WORKLOAD: usize = 5_000;
+const MAX_ROUTINE_PER_SECOND: usize = 20_000;
+const MAX_ROUTINE_PER_SECOND_OF_WORKLOAD: usize = 1_000;
 const MAX_TAIL: usize = 10_000;
 
 #[derive(Default)]
@@ -31,8 +35,13 @@ pub struct Store {
     ledgers: HashMap<Name, Ledger>,
     rows: usize,
     rate: Rate,
-    /// The requests of workloads that were forgotten whole.
-    lost: Dropped,
+    routine_rate: Rate,
+    /// By namespace, the requests of workloads that were forgotten whole.
+    lost: BTreeMap<Arc<str>, Dropped>,
+    /// Spans the records of other replicas that this one has deleted early.
+    evicted: Option<Loss>,
+    is_saved: bool,
+    revision: u64,
     all_dropped: u64,
     tail: VecDeque<Event>,
     /// How many events there have ever been.
@@ -68,7 +77,7 @@ impl Dropped {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Rate {
     second: i64,
     used: usize,
@@ -100,6 +109,16 @@ impl Store {
         admitted
     }
 
+    /// The same for routine reports. They have room of their own, and the others hide nothing by being left out.
+    pub fn admit_routine(&mut self, workload: &Workload, offered: usize, now: Timestamp) -> usize {
+        let shared_room = self.routine_rate.room(MAX_ROUTINE_PER_SECOND, now);
+        let rate = &mut self.ledger(workload, now).routine_rate;
+        let admitted = offered.min(shared_room).min(rate.room(MAX_ROUTINE_PER_SECOND_OF_WORKLOAD, now));
+        rate.used += admitted;
+        self.routine_rate.used += admitted;
+        admitted
+    }
+
     pub fn count_dropped(&mut self, workload: &Workload, count: usize, now: Timestamp) {
         if count > 0 {
             self.ledger(workload, now).dropped.add(count as u64, now);
@@ -108,8 +127,14 @@ impl Store {
         }
     }
 
-    /// `is_repeat` is for a connection that has been reported before: it counts only if nothing like it is known.
-    pub fn record(&mut self, workload: &Workload, sighting: Sighting, is_repeat: bool, now: Timestamp) {
+    /// `is_repeat` is for a connection or stream that another report counts.
+    pub fn record(&mut self, workload: &Workload, mut sighting: Sighting, is_repeat: bool, now: Timestamp) {
+        let is_routine = sighting.is_routine();
+        if is_routine && sighting.under.is_none() {
+            return;
+        } else if is_routine {
+            sighting.call = Call::tcp(sighting.call.port, None, None);
+        }
         let ledger = self.ledger(workload, now);
         let before = ledger.len();
         let counted = ledger.add(sighting, is_repeat, now);
@@ -117,11 +142,11 @@ impl Store {
         let after = ledger.len();
         self.rows = self.rows + after - before;
         self.all_dropped += dropped;
-        if let Some(sighting) = counted {
+        if let Some(sighting) = counted.filter(|_| !is_routine) {
             self.append(workload, now, Happening::Seen(sighting));
         }
         if self.rows > MAX_ROWS {
-            self.shrink_largest();
+            self.shrink_largest(MAX_ROWS * 9 / 10, 0);
         }
     }
 
@@ -130,12 +155,34 @@ impl Store {
         self.all_dropped
     }
 
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// Changes whenever there is something new to save.
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    pub fn mark_saved(&mut self) {
+        self.is_saved = true;
+    }
+
+    /// Takes over the word that `record` existed, and what it knew of others.
+    pub fn note_eviction(&mut self, record: &Record) {
+        let own = Loss { cause: LossCause::Evicted, since: record.store.started, until: record.last_alive() };
+        let losses = [self.evicted, record.store.evicted, Some(own)].into_iter().flatten();
+        self.evicted = losses.reduce(|a, b| Loss { since: a.since.min(b.since), until: a.until.max(b.until), ..a });
+        self.revision += 1;
+    }
+
     fn ledger(&mut self, workload: &Workload, now: Timestamp) -> &mut Ledger {
+        self.revision += 1;
         if now.duration_since(self.last_expiry) >= EXPIRY_INTERVAL {
             self.expire(now);
         }
         if self.ledgers.len() >= MAX_WORKLOADS && !self.ledgers.contains_key(&workload.name) {
-            self.forget_quietest();
+            self.forget_quietest(MAX_WORKLOADS / 10);
         }
         let ledger = self.ledgers.entry(workload.name.clone()).or_default();
         if *ledger.labels != workload.labels {
@@ -157,15 +204,17 @@ impl Store {
         let oldest = before(now, RETENTION);
         self.ledgers.retain(|_, ledger| ledger.last_heard >= oldest);
         self.ledgers.values_mut().for_each(|ledger| ledger.expire(oldest));
+        self.lost.retain(|_, lost| lost.last >= oldest);
+        self.evicted.take_if(|loss| loss.until < oldest);
         self.rows = self.ledgers.values().map(Ledger::len).sum();
         self.last_expiry = now;
     }
 
-    /// Lowers a common quota until a tenth of the room is free.
-    fn shrink_largest(&mut self) {
+    /// Lowers a common quota until at most `rows` are left, but not below `least_quota`.
+    fn shrink_largest(&mut self, rows: usize, least_quota: usize) {
         let mut quota = self.ledgers.values().map(Ledger::len).max().unwrap_or_default();
-        while self.rows > MAX_ROWS * 9 / 10 {
-            quota = quota * 3 / 4;
+        while self.rows > rows && quota > least_quota {
+            quota = least_quota.max(quota * 3 / 4);
             for ledger in self.ledgers.values_mut().filter(|ledger| ledger.len() > quota) {
                 self.rows -= ledger.len();
                 self.all_dropped += ledger.shrink(quota);
@@ -174,13 +223,15 @@ impl Store {
         }
     }
 
-    fn forget_quietest(&mut self) {
+    fn forget_quietest(&mut self, count: usize) {
         let mut by_age: Vec<_> = self.ledgers.iter().map(|(name, ledger)| (ledger.last_heard, name.clone())).collect();
         by_age.sort_unstable();
-        for mut ledger in by_age.iter().take(MAX_WORKLOADS / 10).filter_map(|(_, name)| self.ledgers.remove(name)) {
+        for (name, mut ledger) in by_age.iter().take(count).filter_map(|(_, name)| self.ledgers.remove_entry(name)) {
             self.rows -= ledger.len();
             self.all_dropped += ledger.shrink(0);
-            self.lost.add(ledger.dropped.count, ledger.last_heard);
+            if ledger.dropped.count > 0 {
+                self.lost.entry(name.namespace).or_default().add(ledger.dropped.count, ledger.last_heard);
+            }
         }
     }
 }

@@ -30,6 +30,7 @@ impl Store {
             None => self.since(oldest, selection),
         };
         rows.retain(|(_, sighting, _)| selection.outcome.is_none_or(|wanted| sighting.has_outcome(wanted)));
+        rows.retain(|(_, sighting, _)| selection.with_routine || !sighting.is_routine());
         let truncated = selection.limit.is_some_and(|limit| keep_latest_calls(&mut rows, limit));
 
         let mut files = BTreeMap::<&Name, File>::new();
@@ -48,14 +49,20 @@ impl Store {
         Evidence {
             files: files.into_values().collect(),
             lost,
-            collected_since: self.started.max(oldest),
+            losses: Vec::from_iter(self.evicted.filter(|_| selection.after.is_none())),
+            window_start: oldest,
+            first_start: self.started,
+            last_start: self.started,
+            is_saved: self.is_saved,
             cursor: Cursor::from([(self.id.clone(), self.events)]),
             truncated,
         }
     }
 
     fn since(&self, oldest: Timestamp, selection: &Selection) -> Found<'_> {
-        let mut found = Found { lost: self.lost.since(oldest), ..Found::default() };
+        let lost = self.lost.iter().filter(|(namespace, _)| selection.admits_namespace(namespace));
+        let lost = lost.map(|(_, lost)| lost.since(oldest)).fold(0, u64::saturating_add);
+        let mut found = Found { lost, ..Found::default() };
         for (name, ledger) in self.ledgers.iter().filter(|(name, _)| selection.admits_workload(name)) {
             let recent = ledger.rows.iter().filter(|(_, tally)| tally.last_seen >= oldest);
             found.rows.extend(recent.map(|(sighting, tally)| (name, sighting, *tally)));

@@ -1,123 +1,218 @@
 //! ALLOW policies for the traffic that was seen under a dry-run ALLOW.
 
+mod guards;
 mod paths;
+mod proof;
 mod rules;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rbacd_policy::{Catalog, Labels, Name, well_known::TLS_MODE};
+use guards::{Guard, Unguardable, guards};
+use paths::Ids;
+use proof::{Prover, Unproved};
+use rbacd_policy::{Action, Catalog, Enforcer, Labels, Name, Workload};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Call, Coverage, DryRunAllow, Evidence, Verdict};
-
-/// Each of these sets names an application, the first that a workload has counting.
-const APPLICATION_LABELS: [&[&str]; 3] =
-    [&["app.kubernetes.io/name", "app.kubernetes.io/instance", "app.kubernetes.io/component"], &["app"], &["k8s-app"]];
-/// Controllers and injection add these. They differ between Pods of one application, or say nothing about it.
-const GENERATED_LABELS: [&str; 8] = [
-    "pod-template-hash",
-    "pod-template-generation",
-    "controller-revision-hash",
-    "controller-uid",
-    "job-name",
-    "statefulset.kubernetes.io/pod-name",
-    "apps.kubernetes.io/pod-index",
-    TLS_MODE,
-];
+use crate::{
+    Call, Coverage, DryRunAllow, Evidence, Selection, Verdict,
+    labels::{Peers, application_labels, written_labels},
+    replay::Replayer,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Suggestion {
     /// AuthorizationPolicy resources, one for each application.
     pub policies: Vec<Value>,
-    /// Where the policies admit more than was seen.
+    /// Where the policies admit more than was seen, or rely on others.
     pub notes: BTreeSet<String>,
     /// What was seen and is not admitted, because no policy can name it safely.
     pub omitted: BTreeSet<String>,
+    /// The workloads of which no traffic was seen.
+    pub silent: BTreeSet<Name>,
     #[serde(flatten)]
     pub coverage: Coverage,
 }
 
-/// The labels that all Pods of an application share, and go on sharing when it is upgraded.
-pub fn application_labels(labels: &Labels) -> Labels {
-    let wanted = APPLICATION_LABELS.into_iter().find(|keys| labels.contains_key(keys[0]));
-    let is_wanted = |key: &str| match wanted {
-        Some(keys) => keys.contains(&key),
-        None => !GENERATED_LABELS.contains(&key) && !key.starts_with("batch.kubernetes.io/"),
-    };
-    labels.iter().filter(|(key, _)| is_wanted(key)).map(|(key, value)| (key.clone(), value.clone())).collect()
+/// A workload that had traffic.
+struct Observed {
+    workload: Workload,
+    calls: BTreeSet<(Guard, Call)>,
 }
 
-#[derive(Default)]
-struct Application<'a> {
-    workloads: BTreeSet<&'a Name>,
-    calls: BTreeSet<&'a Call>,
+struct Suggester<'a> {
+    catalog: &'a Catalog,
+    prover: Prover,
+    /// The viewer may read the root namespace.
+    shows_reasons: bool,
+    out: Suggestion,
 }
 
-pub fn suggest(catalog: &Catalog, evidence: &Evidence) -> Suggestion {
-    let mut applications = BTreeMap::<(&str, Labels), Application<'_>>::new();
-    let (policies, notes, omitted) = Default::default();
-    let mut out = Suggestion { policies, notes, omitted, coverage: evidence.coverage() };
-    for file in &evidence.files {
-        let sightings = file.records.iter().map(|(sighting, _)| sighting);
-        let observed =
-            sightings.filter(|it| it.verdict == Verdict::Passed && it.dry_run_allow != DryRunAllow::NotAsked);
-        let calls: Vec<&Call> = observed.map(|sighting| &sighting.call).collect();
-        let selector = application_labels(&file.workload(catalog).labels);
-        if calls.is_empty() {
-            continue;
-        } else if selector.is_empty() {
-            out.omitted.insert(format!("{} has no label to select it by; give it one named app", file.workload));
-            continue;
+/// `selection` is what `evidence` was read with. Quotes only policies of the namespaces that `in_view` accepts.
+pub fn suggest(
+    catalog: &Catalog,
+    evidence: &Evidence,
+    selection: &Selection,
+    in_view: impl Fn(&str) -> bool,
+) -> Suggestion {
+    let (policies, notes, omitted, silent) = Default::default();
+    let mut out = Suggestion { policies, notes, omitted, silent, coverage: evidence.coverage() };
+    let observed = observed(catalog, evidence, &in_view, &mut out);
+    out.silent = silent_workloads(catalog, selection, &observed);
+    let (prover, shows_reasons) = (Prover::new(catalog, evidence), in_view(&catalog.mesh().root_namespace));
+    let mut suggester = Suggester { catalog, prover, shows_reasons, out };
+    for (selector, application) in grouped(observed.iter().filter(|it| !it.calls.is_empty()), application_labels) {
+        let Err(fault) = suggester.add_policy(&selector.1, &application) else { continue };
+        // The versions of an application may be under different policies.
+        for (narrower, version) in grouped(application.iter().copied(), written_labels) {
+            if narrower == selector {
+                suggester.omit(&version, &fault);
+            } else if let Err(fault) = suggester.add_policy(&narrower.1, &version) {
+                suggester.omit(&version, &fault);
+            }
         }
-        let application = applications.entry((&file.workload.namespace, selector)).or_default();
-        application.workloads.insert(&file.workload);
-        application.calls.extend(calls);
     }
-    let mut names = BTreeSet::new();
-    for ((namespace, selector), application) in applications {
-        let name = unused_name(namespace, &selector, &mut names);
-        note_bystanders(catalog, &name, &selector, &application, &mut out);
-        let rules = rules::admitting(&name, &application.calls, &mut out);
-        out.policies.extend((!rules.is_empty()).then(|| {
+    suggester.out
+}
+
+fn observed(
+    catalog: &Catalog,
+    evidence: &Evidence,
+    in_view: &impl Fn(&str) -> bool,
+    out: &mut Suggestion,
+) -> Vec<Observed> {
+    let mut passed = BTreeMap::<&Name, (Workload, BTreeSet<Call>)>::new();
+    for file in &evidence.files {
+        for (sighting, _) in &file.records {
+            if sighting.verdict == Verdict::Passed && sighting.dry_run_allow != DryRunAllow::NotAsked {
+                let seen = passed.entry(&file.workload).or_insert_with(|| (file.workload(catalog), BTreeSet::new()));
+                seen.1.insert(paths::quotable(&sighting.call));
+            }
+        }
+    }
+    let mut observed = Vec::new();
+    for (name, (workload, seen)) in passed {
+        let (profile, mut calls) = (catalog.profile(&workload), BTreeSet::new());
+        let replayer = Replayer::new(&profile);
+        for call in seen {
+            match replayer.replay(&call, |replay| guards(&profile, replay, in_view)) {
+                Ok(guards) => calls.extend(guards.into_iter().map(|guard| (guard, call.clone()))),
+                Err(Unguardable::Refused) => {
+                    out.notes.insert(format!("some requests that {name} once took are refused now, and left out"));
+                }
+                Err(Unguardable::TooManyWays) => {
+                    out.omitted.insert(format!("too many enforced rules may have admitted some requests to {name}"));
+                }
+                Err(Unguardable::Hidden) => {
+                    out.omitted.insert(format!("some requests to {name} pass only by a policy that you may not read"));
+                }
+            }
+        }
+        if profile.policies.iter().any(|it| !it.dry_run && matches!(it.action, Action::Deny | Action::Custom)) {
+            let namespace = &name.namespace;
+            out.notes.insert(format!(
+                "keep the DENY and CUSTOM policies that apply in {namespace}, which these do not replace"
+            ));
+        }
+        if application_labels(&workload.labels).is_empty() {
+            out.omitted.insert(format!("{name} has no label to select it by; give it one named app"));
+            calls.clear();
+        }
+        observed.push(Observed { workload, calls });
+    }
+    observed
+}
+
+/// Unless one namespace is asked about, those outside the mesh are of no interest.
+fn silent_workloads(catalog: &Catalog, selection: &Selection, observed: &[Observed]) -> BTreeSet<Name> {
+    let heard = BTreeSet::from_iter(observed.iter().map(|it| Peers::of(&it.workload)));
+    let is_named = selection.namespaces.as_ref().is_some_and(|namespaces| namespaces.len() == 1);
+    let asked = catalog.workloads().filter(|it| selection.admits_workload(&it.name) && !it.marks.has_finished);
+    let of_interest = asked.filter(|workload| is_named || !matches!(catalog.enforcer(workload), Enforcer::None(_)));
+    of_interest.filter(|it| !heard.contains(&Peers::of(it))).map(|workload| workload.name.clone()).collect()
+}
+
+/// By namespace and selector.
+fn grouped<'a>(
+    observed: impl Iterator<Item = &'a Observed>,
+    selector: fn(&Labels) -> Labels,
+) -> BTreeMap<(&'a str, Labels), Vec<&'a Observed>> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for one in observed {
+        groups.entry((&*one.workload.name.namespace, selector(&one.workload.labels))).or_default().push(one);
+    }
+    groups
+}
+
+impl Suggester<'_> {
+    /// `group` is not empty, and in one namespace.
+    fn add_policy(&mut self, selector: &Labels, group: &[&Observed]) -> Result<(), Unproved> {
+        let name = self.unused_name(&group[0].workload.name.namespace, selector);
+        let calls = BTreeSet::from_iter(group.iter().flat_map(|observed| &observed.calls));
+        let document = |rules: &[Value]| {
             json!({
                 "apiVersion": "security.istio.io/v1",
                 "kind": "AuthorizationPolicy",
-                "metadata": {"name": name.name, "namespace": namespace},
+                "metadata": {"name": name.name, "namespace": name.namespace},
                 "spec": {"selector": {"matchLabels": selector}, "action": "ALLOW", "rules": rules},
             })
-        }));
-    }
-    out
-}
-
-fn unused_name(namespace: &str, selector: &Labels, taken: &mut BTreeSet<Name>) -> Name {
-    let values = selector.values().map(|value| value.to_ascii_lowercase()).collect::<Vec<_>>().join("-");
-    let words = values.split(|character: char| !character.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
-    let mut stem = ["allow-observed"].into_iter().chain(words).collect::<Vec<_>>().join("-");
-    stem.truncate(200);
-    let stem = stem.trim_end_matches('-');
-    let mut name = Name::new(namespace, stem);
-    for number in 2.. {
-        if taken.insert(name.clone()) {
-            break;
+        };
+        let mut draft = rules::admitting(&name, &calls, Ids::Folded);
+        if !draft.rules.is_empty() {
+            if let Err(fault) = self.prover.take(&document(&draft.rules)) {
+                let listed = rules::admitting(&name, &calls, Ids::Listed);
+                if listed.rules == draft.rules {
+                    return Err(fault);
+                }
+                self.prover.take(&document(&listed.rules))?;
+                draft = listed;
+            }
+            self.out.policies.push(document(&draft.rules));
+            self.note_bystanders(&name, selector, group);
         }
-        name = Name::new(namespace, &format!("{stem}-{number}"));
+        self.out.notes.extend(draft.notes);
+        self.out.omitted.extend(draft.omitted);
+        Ok(())
     }
-    name
-}
 
-fn note_bystanders(catalog: &Catalog, policy: &Name, selector: &Labels, seen: &Application<'_>, out: &mut Suggestion) {
-    if *policy.namespace == *catalog.mesh().root_namespace {
-        out.notes.insert(format!("{policy} is in the root namespace, so it selects such labels in every namespace"));
+    fn omit(&mut self, group: &[&Observed], fault: &Unproved) {
+        let reason = match fault {
+            Unproved::Unknown(_) if !self.shows_reasons => {
+                Unproved::Unknown("the reason may quote the root namespace".to_owned()).to_string()
+            }
+            _ => fault.to_string(),
+        };
+        let omissions = group.iter().map(|it| format!("no policy is suggested for {}: {reason}", it.workload.name));
+        self.out.omitted.extend(omissions);
     }
-    let mut bystanders = catalog
-        .workloads_in(&policy.namespace)
-        .filter(|workload| !seen.workloads.contains(&workload.name) && workload.has_labels(selector));
-    if let Some(first) = bystanders.next() {
-        let more = Some(bystanders.count()).filter(|count| *count > 0).map(|count| format!(" and {count} more"));
-        let more = more.unwrap_or_default();
-        out.notes.insert(format!("{policy} also selects {}{more}, whose traffic it is not made from", first.name));
+
+    fn unused_name(&self, namespace: &str, selector: &Labels) -> Name {
+        let values = selector.values().map(|value| value.to_ascii_lowercase()).collect::<Vec<_>>().join("-");
+        let words = values.split(|character: char| !character.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+        let mut stem = ["allow-observed"].into_iter().chain(words).collect::<Vec<_>>().join("-");
+        stem.truncate(200);
+        let stem = stem.trim_end_matches('-');
+        let (mut name, mut number) = (Name::new(namespace, stem), 1);
+        while self.prover.is_taken(&name) {
+            number += 1;
+            name = Name::new(namespace, &format!("{stem}-{number}"));
+        }
+        name
+    }
+
+    fn note_bystanders(&mut self, policy: &Name, selector: &Labels, group: &[&Observed]) {
+        let notes = &mut self.out.notes;
+        if *policy.namespace == *self.catalog.mesh().root_namespace {
+            notes.insert(format!("{policy} is in the root namespace, so it selects such labels in every namespace"));
+        }
+        let seen = BTreeSet::from_iter(group.iter().map(|observed| &observed.workload.name));
+        let in_namespace = self.catalog.workloads_in(&policy.namespace);
+        let mut bystanders = in_namespace.filter(|it| !seen.contains(&it.name) && it.has_labels(selector));
+        if let Some(first) = bystanders.next() {
+            let more = Some(bystanders.count()).filter(|count| *count > 0).map(|count| format!(" and {count} more"));
+            let more = more.unwrap_or_default();
+            notes.insert(format!("{policy} also selects {}{more}, whose traffic it is not made from", first.name));
+        }
     }
 }

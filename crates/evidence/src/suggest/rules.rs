@@ -5,34 +5,54 @@ use std::collections::{BTreeMap, BTreeSet};
 use rbacd_policy::Name;
 use serde_json::{Value, json};
 
-use super::{Suggestion, paths};
+use super::{
+    guards::Guard,
+    paths::{self, Ids},
+};
 use crate::Call;
 
 /// The calls of one caller to one port, by method. TCP has none.
 type Calls<'a> = BTreeMap<Option<&'a str>, Vec<&'a Call>>;
 
-pub(super) fn admitting(policy: &Name, calls: &BTreeSet<&Call>, out: &mut Suggestion) -> Vec<Value> {
-    let mut by_source = BTreeMap::<(&str, String, u16), Calls<'_>>::new();
-    for call in calls {
+#[derive(Default)]
+pub(super) struct Draft {
+    pub rules: Vec<Value>,
+    pub notes: BTreeSet<String>,
+    pub omitted: BTreeSet<String>,
+}
+
+pub(super) fn admitting(policy: &Name, calls: &BTreeSet<&(Guard, Call)>, ids: Ids) -> Draft {
+    let (mut by_source, mut out) = (BTreeMap::<(&Guard, &str, String, u16), Calls<'_>>::new(), Draft::default());
+    for (guard, call) in calls.iter().copied() {
         match source(call) {
             Ok((field, value)) => {
-                let by_method = by_source.entry((field, value, call.port)).or_default();
+                let by_method = by_source.entry((guard, field, value, call.port)).or_default();
                 by_method.entry(call.method.as_deref()).or_default().push(call);
             }
             Err(what) => _ = out.omitted.insert(format!("{policy} leaves out {what}")),
         }
     }
     // Callers that do just the same share a rule. Ports never do: one HTTP field would void a rule on TCP.
-    let mut sources = BTreeMap::<(u16, &str, String), (Vec<Value>, Vec<String>)>::new();
-    for ((field, value, port), calls) in by_source {
-        let operations = operations(policy, port, &calls, out);
+    let mut sources = BTreeMap::<(u16, &Guard, &str, String), (Vec<Value>, Vec<String>)>::new();
+    for ((guard, field, value, port), calls) in by_source {
+        let operations = operations(port, &calls, ids);
         if field == "ipBlocks" {
             out.notes.insert(format!("{policy} names plaintext callers by their addresses, which may change"));
         }
-        sources.entry((port, field, json!(operations).to_string())).or_insert((operations, Vec::new())).1.push(value);
+        let key = (port, guard, field, json!(operations).to_string());
+        sources.entry(key).or_insert((operations, Vec::new())).1.push(value);
     }
-    let rules = sources.into_iter();
-    rules.map(|((_, field, _), (to, values))| json!({"from": [{"source": {field: values}}], "to": to})).collect()
+    for ((_, guard, field, _), (to, values)) in sources {
+        let mut rule = json!({"from": [{"source": {field: values}}], "to": to});
+        guard.add_to(&mut rule);
+        let operations = rule["to"].as_array().into_iter().flatten();
+        let patterns = operations.flat_map(|entry| entry["operation"]["paths"].as_array()).flatten();
+        for wide in patterns.filter_map(Value::as_str).filter(|pattern| paths::is_wide(pattern)) {
+            out.notes.insert(format!("{policy} admits {wide}, which is more than was seen"));
+        }
+        out.rules.push(rule);
+    }
+    out
 }
 
 /// The part of a call that no rule can name safely.
@@ -63,18 +83,14 @@ fn source(call: &Call) -> Result<(&'static str, String), Unnameable<'_>> {
     }
 }
 
-fn operations(policy: &Name, port: u16, calls: &Calls<'_>, out: &mut Suggestion) -> Vec<Value> {
+fn operations(port: u16, calls: &Calls<'_>, ids: Ids) -> Vec<Value> {
     let ports = [port.to_string()];
     if calls.contains_key(&None) {
         return vec![json!({"operation": {"ports": ports}})];
     }
     let mut methods_of_paths = BTreeMap::<BTreeSet<String>, Vec<&str>>::new();
     for (method, calls) in calls {
-        let patterns = paths::patterns(calls);
-        for wide in patterns.iter().filter(|pattern| paths::is_wide(pattern)) {
-            out.notes.insert(format!("{policy} admits {wide}, which is more than was seen"));
-        }
-        methods_of_paths.entry(patterns).or_default().extend(method);
+        methods_of_paths.entry(paths::patterns(calls, ids)).or_default().extend(method);
     }
     let operation = |(paths, methods)| json!({"operation": {"ports": ports, "methods": methods, "paths": paths}});
     methods_of_paths.into_iter().map(operation).collect()

@@ -1,13 +1,11 @@
 //! `impact` and `suggest` against the reference evaluator, which sees whole requests.
 
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
-use rbacd_evidence::{Call, DryRunAllow, PolicySet, Selection, Sighting, Store, Verdict, impact, suggest};
-use rbacd_policy::{
-    Action, Catalog, Change, Decision, DryRun, HttpRequest, MeshConfig, Name, PathNormalization, Request, evaluate,
-};
+use rbacd_evidence::Store;
+use rbacd_policy::{Catalog, Change, Decision, DryRun, HttpRequest, MeshConfig, PathNormalization, Request, evaluate};
 use serde_json::{Value, json};
 
-use crate::{at, catalog, observed, workload};
+use crate::{at, catalog, dry_run, everything, judged, observed, policy, sighting, suggested, workload};
 
 const CALLERS: [&str; 2] = ["cluster.local/ns/web/sa/front", "cluster.local/ns/jobs/sa/batch"];
 
@@ -57,31 +55,10 @@ fn decide(catalog: &Catalog, request: &Request) -> Decision {
     evaluate(&catalog.profile(&workload("orders")), request, DryRun::Ignore).decision
 }
 
-/// What Envoy would report of it.
-fn sighting(catalog: &Catalog, request: &Request) -> Sighting {
-    let profile = catalog.profile(&workload("orders"));
-    let evaluation = evaluate(&profile, request, DryRun::Ignore);
-    let verdict = match (evaluation.decision, evaluation.deciding_rule()) {
-        (Decision::Allow, _) => Verdict::Passed,
-        (_, Some(rule)) => Verdict::RefusedBy(rule.name.clone()),
-        (_, None) => Verdict::NoAllowRule,
-    };
-    let dry_runs = |action| profile.policies.iter().filter(move |policy| policy.dry_run && policy.action == action);
-    let first_match = |action| {
-        let rules = dry_runs(action).flat_map(|policy| policy.rules.iter().zip(0..).map(move |rule| (policy, rule)));
-        let matching = rules.filter(|(_, (rule, _))| evaluation.matcher.matches(action, rule));
-        matching.map(|(policy, (_, index))| policy.rule_name(index)).min()
-    };
-    let dry_run_allow = match dry_runs(Action::Allow).count() == 0 || matches!(verdict, Verdict::RefusedBy(_)) {
-        true => DryRunAllow::NotAsked,
-        false => first_match(Action::Allow).map_or(DryRunAllow::Missed, DryRunAllow::Matched),
-    };
-    let mut call = Call::tcp(request.port, request.principal.clone(), Some(request.source_ip));
-    if let Some(http) = &request.http {
-        call = call.with_request(http.method.clone(), http.path.as_bytes());
-    }
-    let (dry_run_deny, under) = (first_match(Action::Deny), PolicySet::of(&profile));
-    Sighting { call, verdict, dry_run_deny, dry_run_allow, audit_rule: None, under }
+fn store_of(catalog: &Catalog) -> Store {
+    let (mut store, orders) = (Store::new("a".to_owned(), at(0)), workload("orders"));
+    requests().iter().for_each(|request| store.record(&orders, sighting(catalog, &orders, request), false, at(1)));
+    store
 }
 
 #[test]
@@ -89,17 +66,17 @@ fn impact_misses_no_change_and_is_certain_of_no_false_one() {
     let (mut certain, mut doubtful) = (0, 0);
     for seed in 0..400 {
         let mut random = StdRng::seed_from_u64(seed);
-        let (with_headers, is_edited) = (seed % 2 == 0, seed % 4 >= 2);
+        let (with_headers, tries_all) = (seed % 2 == 0, seed % 4 >= 2);
         let mut documents = policies(&mut random, with_headers);
-        let earlier = catalog(&if is_edited { policies(&mut random, with_headers) } else { documents.clone() });
-        let mut store = Store::new("a".to_owned(), at(0));
-        requests().iter().for_each(|it| store.record(&workload("orders"), sighting(&earlier, it), false, at(1)));
-
-        let now = catalog(&documents);
-        let policy = now.policy(&Name::new("shop", "p2")).unwrap();
-        let found = impact(&now, policy, &store.read(&Selection::default(), at(2)), |_| true);
-        let is_alone = now.policies().filter(|other| other.dry_run && other.action == policy.action).count() == 1;
-        documents[2]["metadata"]["annotations"] = json!({});
+        let (now, mut names) = (catalog(&documents), Vec::new());
+        for (document, name) in documents.iter_mut().zip(["p0", "p1", "p2", "p3"]) {
+            if document["metadata"]["annotations"]["istio.io/dry-run"] == "true" && (tries_all || name == "p2") {
+                document["metadata"]["annotations"] = json!({});
+                names.push(name);
+            }
+        }
+        let found = judged(&now, &names, &store_of(&now).read(&everything(), at(2)), 1);
+        assert_eq!(found.outdated, 0);
         let enforced = catalog(&documents);
         for request in requests() {
             let (before, after) = (decide(&now, &request), decide(&enforced, &request));
@@ -110,13 +87,35 @@ fn impact_misses_no_change_and_is_certain_of_no_false_one() {
                     certain += 1;
                 }
                 Some(_) => {
-                    assert!(with_headers && (is_edited || !is_alone), "seed {seed} doubts {request:?} for no reason");
+                    assert!(with_headers && !tries_all, "seed {seed} doubts {request:?} for no reason");
                     doubtful += 1;
                 }
             }
         }
     }
-    assert!(certain > 500 && doubtful > 50, "{certain} {doubtful}");
+    assert!(certain > 500 && doubtful > 5, "{certain} {doubtful}");
+}
+
+#[test]
+fn suggestions_admit_what_passed_and_nothing_that_is_refused() {
+    let mut guarded = 0;
+    for seed in 0..100 {
+        let mut documents = policies(&mut StdRng::seed_from_u64(seed), true);
+        documents.push(dry_run(policy("observe", "ALLOW", json!([]))));
+        let now = catalog(&documents);
+        let suggestion = suggested(&now, &store_of(&now));
+        assert!(suggestion.omitted.is_empty(), "seed {seed}: {suggestion:?}");
+        guarded += usize::from(json!(suggestion.policies).to_string().contains("x-plan"));
+        let beside = catalog(&[&documents[..], &suggestion.policies].concat());
+        documents.retain(|document| document["spec"]["action"] == "DENY");
+        documents.push(policy("nothing", "ALLOW", json!([])));
+        let instead = catalog(&[&documents[..], &suggestion.policies].concat());
+        for request in requests() {
+            let decisions = [&beside, &instead].map(|catalog| decide(catalog, &request));
+            assert_eq!(decisions, [decide(&now, &request); 2], "seed {seed}: {request:?}\n{suggestion:?}");
+        }
+    }
+    assert!(guarded > 10, "{guarded}");
 }
 
 #[test]
@@ -135,7 +134,7 @@ fn suggestions_are_valid_and_admit_all_that_was_seen() {
             seen.push(Request { principal: sighting.call.caller.clone(), http, ..Request::to_port(8080) });
             store.record(&workload("orders"), sighting, false, at(1));
         }
-        let suggestion = suggest(&Catalog::new(""), &store.read(&Selection::default(), at(2)));
+        let suggestion = suggested(&Catalog::new(""), &store);
         assert_eq!((suggestion.omitted.len(), suggestion.coverage.dropped), (0, 0));
         let mut enforced = catalog(&suggestion.policies);
         enforced
@@ -164,6 +163,6 @@ fn what_would_become_a_wildcard_is_left_out_and_named() {
     }
     let unlabelled = rbacd_policy::Workload { labels: Default::default(), ..workload("bare") };
     store.record(&unlabelled, observed("front", "GET", b"/"), false, at(1));
-    let suggestion = suggest(&Catalog::new(""), &store.read(&Selection::default(), at(2)));
+    let suggestion = suggested(&Catalog::new(""), &store);
     assert_eq!((suggestion.policies.len(), suggestion.omitted.len()), (0, 4), "{suggestion:?}");
 }

@@ -69,6 +69,8 @@ fn too_many_workloads_push_out_those_heard_from_longest_ago() {
     let evidence = store.read(&Selection::default(), at(30));
     assert_eq!((total(&evidence), evidence.coverage().dropped), (19_000, 2_000));
     assert!(!decisions(&evidence).iter().any(|row| &*row.workload.name == "job-0"));
+    let of_others = Selection { namespaces: Some(["web".to_owned()].into()), ..Selection::default() };
+    assert_eq!(store.read(&of_others, at(30)).coverage().dropped, 0);
 }
 
 #[test]
@@ -107,4 +109,23 @@ fn a_cursor_gives_each_request_once_or_counts_it_as_missed() {
     (0..10_005).for_each(|_| first.record(&orders, sighting.clone(), false, at(3)));
     let late = first.read(&selection, at(3));
     assert_eq!((total(&late), late.coverage().dropped, total(&second.read(&selection, at(3)))), (10_000, 5, 0));
+}
+
+#[test]
+fn routine_reports_take_no_room_from_others_and_are_no_loss() {
+    let (mut store, busy) = (store(), workload("busy"));
+    assert_eq!((store.admit_routine(&busy, 100_000, at(1)), store.admit(&busy, 5_000, at(1))), (1_000, 5_000));
+    assert_eq!(store.read(&Selection::default(), at(2)).coverage().dropped, 0);
+}
+
+#[test]
+fn an_open_connection_counts_once_wherever_it_is_reported() {
+    let (mut first, mut second) = (store(), Store::new("b".to_owned(), at(0)));
+    let (orders, sighting) = (workload("orders"), observed("front", "GET", b"/"));
+    first.record(&orders, sighting.clone(), false, at(1));
+    second.record(&orders, sighting, true, at(6));
+    let mut merged = second.read(&Selection::default(), at(7));
+    assert_eq!(total(&merged), 1, "its first report is not known");
+    merged.merge(first.read(&Selection::default(), at(7)));
+    assert_eq!(total(&merged), 1);
 }

@@ -1,0 +1,280 @@
+//! A store as text that outlasts its replica. This is format 1: every later release must read it.
+
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
+
+use jiff::{SignedDuration, Timestamp};
+use rbacd_policy::{Labels, Name};
+use serde::{Deserialize, Serialize};
+
+use super::{Dropped, RETENTION, Store, before, ledger::Ledger};
+use crate::{Call, DryRunAllow, Evidence, Held, Loss, LossCause, Selection, Sighting, Tally, Verdict};
+
+const FORMAT: u64 = 1;
+/// A ConfigMap holds 1 MiB.
+const MAX_BYTES: usize = 900_000;
+/// Rather than keep fewer rows of every workload, a record leaves the quietest out.
+const LEAST_QUOTA: usize = 4;
+
+/// One replica's store at one time.
+pub struct Record {
+    pub(super) store: Store,
+    saved_at: Timestamp,
+    /// `None` while its replica runs, and until somebody notices that it does not.
+    pub end: Option<End>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum End {
+    /// The record has all that the replica heard.
+    Stopped,
+    /// Another replica found it gone at this time.
+    MissedAt(Timestamp),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum RecordError {
+    #[error("it has format {0}, which only a newer rbacd knows")]
+    Newer(u64),
+    #[error("it is damaged: {0}")]
+    Json(#[from] serde_json::Error),
+    #[error("it is damaged: a row refers to nothing")]
+    Dangling,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Stored {
+    format: u64,
+    id: String,
+    started: Timestamp,
+    saved_at: Timestamp,
+    end: Option<End>,
+    events: u64,
+    evicted: Option<(Timestamp, Timestamp)>,
+    /// By namespace, a count and when it last grew.
+    lost: BTreeMap<Arc<str>, (u64, Timestamp)>,
+    /// Rows name these by their place, counted from 1. 0 is none.
+    texts: Vec<String>,
+    /// Workloads name these by their place, counted from 0.
+    labels: Vec<Arc<Labels>>,
+    workloads: Vec<StoredWorkload>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredWorkload {
+    name: Name,
+    labels: usize,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    dropped: Option<(u64, Timestamp)>,
+    rows: Vec<Row>,
+}
+
+/// The port; the caller, address, method and path; whether that is a prefix; the verdict and its rule; the dry-run DENY
+/// rule; the dry-run ALLOW result and its rule; the AUDIT rule; the stamp; the count; and the first and last time, in
+/// milliseconds from `started`.
+#[derive(Serialize, Deserialize)]
+struct Row(u16, [usize; 4], u8, (u8, usize), usize, (u8, usize), usize, usize, u64, [i64; 2]);
+
+/// Gives each value a number, from 0.
+struct Table<T>(BTreeMap<T, usize>);
+
+impl<T: Ord> Table<T> {
+    fn place(&mut self, value: T) -> usize {
+        let next = self.0.len();
+        *self.0.entry(value).or_insert(next)
+    }
+
+    fn into_list(self) -> Vec<T> {
+        BTreeMap::from_iter(self.0.into_iter().map(|(value, place)| (place, value))).into_values().collect()
+    }
+}
+
+impl Store {
+    /// Quick, so that the encoding need not hold up reports.
+    pub fn to_record(&self, now: Timestamp) -> Record {
+        let store = Self {
+            id: self.id.clone(),
+            ledgers: self.ledgers.clone(),
+            lost: self.lost.clone(),
+            tail: Default::default(),
+            rate: Default::default(),
+            routine_rate: Default::default(),
+            ..*self
+        };
+        Record { store, saved_at: now, end: None }
+    }
+}
+
+impl Record {
+    /// What does not fit is merged or counted as dropped, as in memory.
+    pub fn encode(mut self) -> Result<String, RecordError> {
+        self.store.expire(self.saved_at);
+        loop {
+            let text = serde_json::to_string(&self.stored())?;
+            let store = &mut self.store;
+            if text.len() <= MAX_BYTES || store.ledgers.is_empty() {
+                return Ok(text);
+            }
+            let (rows, share) = (store.rows, |count: usize| count * (MAX_BYTES * 9 / 10) / text.len());
+            store.shrink_largest(share(rows), LEAST_QUOTA);
+            if store.rows == rows {
+                store.forget_quietest(store.ledgers.len() - share(store.ledgers.len()));
+            }
+        }
+    }
+
+    pub fn decode(text: &str) -> Result<Self, RecordError> {
+        #[derive(Deserialize)]
+        struct Version {
+            format: u64,
+        }
+        match serde_json::from_str::<Version>(text)?.format {
+            ..=FORMAT => Self::restored(serde_json::from_str(text)?).ok_or(RecordError::Dangling),
+            newer => Err(RecordError::Newer(newer)),
+        }
+    }
+
+    /// A copy that says how its replica ended.
+    pub fn ended(&self, end: End) -> Self {
+        Self { end: Some(end), ..self.store.to_record(self.saved_at) }
+    }
+
+    pub fn read(&self, selection: &Selection, now: Timestamp) -> Evidence {
+        self.store.read(selection, now)
+    }
+
+    /// What its replica may have heard and not saved, given that it runs no more.
+    pub fn loss(&self, now: Timestamp) -> Option<Loss> {
+        let until = match self.end {
+            Some(End::Stopped) => return None,
+            Some(End::MissedAt(time)) => time,
+            None => now,
+        };
+        Some(Loss { cause: LossCause::Crashed, since: self.saved_at, until })
+    }
+
+    pub fn last_alive(&self) -> Timestamp {
+        if let Some(End::MissedAt(time)) = self.end { time } else { self.saved_at }
+    }
+
+    pub fn has_expired(&self, now: Timestamp) -> bool {
+        self.end.is_some() && self.last_alive() < before(now, RETENTION)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        let Store { ledgers, lost, evicted, .. } = &self.store;
+        ledgers.values().all(|ledger| ledger.len() == 0 && ledger.dropped.count == 0)
+            && lost.is_empty()
+            && evicted.is_none()
+    }
+
+    fn stored(&self) -> Stored {
+        let (store, mut texts, mut labels) = (&self.store, Table(BTreeMap::new()), Table(BTreeMap::new()));
+        let mut workloads = Vec::new();
+        for (name, ledger) in BTreeMap::from_iter(&store.ledgers) {
+            let rows = ledger.rows.iter().map(|(sighting, tally)| Row::of(sighting, *tally, store.started, &mut texts));
+            workloads.push(StoredWorkload {
+                name: name.clone(),
+                rows: rows.collect(),
+                labels: labels.place(ledger.labels.clone()),
+                dropped: (ledger.dropped.count > 0).then_some((ledger.dropped.count, ledger.dropped.last)),
+            });
+        }
+        Stored {
+            format: FORMAT,
+            id: store.id.clone(),
+            started: store.started,
+            saved_at: self.saved_at,
+            end: self.end,
+            events: store.events,
+            evicted: store.evicted.map(|loss| (loss.since, loss.until)),
+            lost: store.lost.iter().map(|(namespace, lost)| (namespace.clone(), (lost.count, lost.last))).collect(),
+            texts: texts.into_list(),
+            labels: labels.into_list(),
+            workloads,
+        }
+    }
+
+    fn restored(stored: Stored) -> Option<Self> {
+        let dropped = |(count, last)| Dropped { count, last };
+        let mut store = Store::new(stored.id, stored.started);
+        store.is_saved = true;
+        store.events = stored.events;
+        store.evicted = stored.evicted.map(|(since, until)| Loss { cause: LossCause::Evicted, since, until });
+        store.lost = stored.lost.into_iter().map(|(namespace, lost)| (namespace, dropped(lost))).collect();
+        for workload in stored.workloads {
+            let rows = workload.rows.into_iter().map(|row| row.restored(stored.started, &stored.texts));
+            let mut ledger = Ledger {
+                labels: stored.labels.get(workload.labels)?.clone(),
+                dropped: workload.dropped.map(dropped).unwrap_or_default(),
+                rows: rows.collect::<Option<_>>()?,
+                ..Ledger::default()
+            };
+            ledger.last_heard = ledger.rows.values().map(|it| it.last_seen).fold(ledger.dropped.last, Ord::max);
+            store.rows += ledger.len();
+            store.ledgers.insert(workload.name, ledger);
+        }
+        Some(Self { store, saved_at: stored.saved_at, end: stored.end })
+    }
+}
+
+impl Row {
+    fn of(sighting: &Sighting, tally: Tally, started: Timestamp, texts: &mut Table<String>) -> Self {
+        let mut text = |text: Option<&str>| text.map_or(0, |text| texts.place(text.to_owned()) + 1);
+        let Sighting { call, verdict, dry_run_deny, dry_run_allow, audit_rule, under } = sighting;
+        let Call { port, caller, source_ip, method, path, path_is_prefix } = call;
+        let verdict = match verdict {
+            Verdict::Passed => (0, 0),
+            Verdict::NoAllowRule => (1, 0),
+            Verdict::RefusedBy(rule) => (2, text(Some(rule))),
+            Verdict::Unauthenticated => (3, 0),
+        };
+        let allow = match dry_run_allow {
+            DryRunAllow::NotAsked => (0, 0),
+            DryRunAllow::Missed => (1, 0),
+            DryRunAllow::Matched(rule) => (2, text(Some(rule))),
+        };
+        Self(
+            *port,
+            [caller, &source_ip.map(|ip| ip.to_string()), method, path].map(|part| text(part.as_deref())),
+            (*path_is_prefix).into(),
+            verdict,
+            text(dry_run_deny.as_deref()),
+            allow,
+            text(audit_rule.as_deref()),
+            text(under.as_ref().map(Held::as_str)),
+            tally.count,
+            [tally.first_seen, tally.last_seen].map(|time| time.duration_since(started).as_millis() as i64),
+        )
+    }
+
+    fn restored(self, started: Timestamp, texts: &[String]) -> Option<(Arc<Sighting>, Tally)> {
+        let Self(port, [caller, address, method, path], is_prefix, verdict, deny, allow, audit, under, count, times) =
+            self;
+        let text = |place: usize| place.checked_sub(1).map_or(Some(None), |index| texts.get(index).cloned().map(Some));
+        let source_ip = text(address)?.map(|address| address.parse::<IpAddr>()).transpose().ok()?;
+        let (caller, method, path) = (text(caller)?, text(method)?, text(path)?);
+        let sighting = Sighting {
+            call: Call { port, caller, source_ip, method, path, path_is_prefix: is_prefix != 0 },
+            verdict: match verdict {
+                (0, _) => Verdict::Passed,
+                (1, _) => Verdict::NoAllowRule,
+                (2, rule) => Verdict::RefusedBy(text(rule)??),
+                (3, _) => Verdict::Unauthenticated,
+                _ => return None,
+            },
+            dry_run_deny: text(deny)?,
+            dry_run_allow: match allow {
+                (0, _) => DryRunAllow::NotAsked,
+                (1, _) => DryRunAllow::Missed,
+                (2, rule) => DryRunAllow::Matched(text(rule)??),
+                _ => return None,
+            },
+            audit_rule: text(audit)?,
+            under: text(under)?.and_then(|stamp| Held::parse(stamp.as_bytes())),
+        };
+        let [first_seen, last_seen] = times.map(|millis| started.checked_add(SignedDuration::from_millis(millis)).ok());
+        Some((Arc::new(sighting), Tally { count, first_seen: first_seen?, last_seen: last_seen? }))
+    }
+}
