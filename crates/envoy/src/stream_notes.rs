@@ -1,5 +1,4 @@
-//! The last filter of an HTTP chain. It notes what a later policy needs in order to decide the request again, should
-//! it stay open. A chain that reads neither headers nor tokens has none.
+//! The HTTP filters that only leave notes for the access logs.
 
 use envoy_types::pb::envoy::{
     config::core::v3::TypedExtensionConfig,
@@ -8,9 +7,10 @@ use envoy_types::pb::envoy::{
         config::{KeyValuePair, Rule},
     },
 };
+use rbacd_evidence::Held;
 use rbacd_policy::{Condition, Profile, Value, headers_read, token_marks};
 
-use crate::{Ports, proto::extension};
+use crate::{Ports, proto::extension, rules::bearing_on};
 
 /// The metadata namespace of the notes.
 pub const NOTES: &str = "rbacd";
@@ -20,6 +20,25 @@ pub const NOTE_OF_HEADER: &str = "header:";
 pub const NOTE_OF_ABSENCE: &str = "absent:";
 pub const NOTE_OF_TOKENS: &str = "tokens";
 
+/// The metadata namespace and key of the stamp. It is apart from the notes, which hold what callers sent.
+pub const STAMP: (&str, &str) = ("rbacd.held", "policies");
+
+/// `None` unless a dry-run policy reaches `ports`.
+pub(crate) fn held(profile: &Profile, ports: &Ports) -> Option<Held> {
+    profile.policies.iter().any(|policy| policy.dry_run).then(|| Held::of(&bearing_on(profile, ports)))?
+}
+
+/// The first filter of a chain with dry-run rules. It has every request reported, with the policies that decided it.
+pub(crate) fn stamp(profile: &Profile, ports: &Ports) -> Option<TypedExtensionConfig> {
+    let (metadata_namespace, key) = (STAMP.0.to_owned(), STAMP.1.to_owned());
+    let value = held(profile, ports)?.as_str().to_owned();
+    let on_header_present = Some(KeyValuePair { metadata_namespace, key, value, ..Default::default() });
+    let request_rules = vec![Rule { header: ":method".to_owned(), on_header_present, ..Default::default() }];
+    Some(extension("rbacd.held", &Config { request_rules, ..Default::default() }))
+}
+
+/// The last filter of a chain. It notes what a later policy needs in order to decide the request again, should it stay
+/// open. A chain that reads neither headers nor tokens has none.
 pub(crate) fn filter(profile: &Profile, ports: &Ports) -> Option<TypedExtensionConfig> {
     let note = |key: String, value: String| {
         Some(KeyValuePair { metadata_namespace: NOTES.to_owned(), key, value, ..Default::default() })

@@ -1,62 +1,83 @@
 //! One access log entry to the little that is kept of it.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::LazyLock,
+};
 
 use envoy_types::pb::envoy::data::accesslog::v3::AccessLogType;
+use memchr::memmem::Finder;
 use prost::{Message, bytes::Bytes};
-use rbacd_evidence::{Call, DryRunAllow, PolicySet, Sighting, Verdict};
+use rbacd_evidence::{Call, DryRunAllow, Held, Sighting, Verdict};
 use rbacd_index::DecisionReader;
-use rbacd_policy::{DryRun, Profile, Request, StageKind, Transport, evaluate};
+use rbacd_policy::Transport;
 
 use super::pb;
 use crate::{
     Role,
     filter::gate::{REFUSE, first_rule, key},
     listener::{REPORT_INTERVAL, checkpoint},
+    stream_notes::STAMP,
 };
 
 /// More than any real identity or rule name has.
 const MAX_NAME: usize = 512;
 const MAX_METHOD: usize = 32;
 
-/// The proxy at the other end of a stream.
+const DRY_RUN_RESULTS: [&str; 2] =
+    ["istio_dry_run_deny_shadow_engine_result", "istio_dry_run_allow_shadow_engine_result"];
+
+/// An entry has one of these if its request was refused or audited, or if a dry-run rule has a view on it.
+static REMARKS: LazyLock<[Finder<'static>; 4]> = LazyLock::new(|| {
+    ["access_denied", "access_log_hint", "shadow_effective_policy_id", "istio_dry_run_allow_"].map(Finder::new)
+});
+
+/// The proxy at the other end of a stream. It knows no policy, since the proxy may hold others than rbacd does.
 pub(crate) struct Reporter {
     role: Role,
-    profile: Profile,
-    policies: PolicySet,
 }
 
 impl DecisionReader for Reporter {
+    fn is_routine(&self, transport: Transport, entry: &[u8]) -> bool {
+        transport == Transport::Http && REMARKS.iter().all(|remark| remark.find(entry).is_none())
+    }
+
     fn read(&self, transport: Transport, entry: Bytes) -> Option<(Sighting, bool)> {
         match transport {
-            Transport::Http => Some((self.request(pb::HttpEntry::decode(entry).ok()?)?, false)),
+            Transport::Http => self.request(pb::HttpEntry::decode(entry).ok()?),
             Transport::Tcp => self.connection(&pb::TcpEntry::decode(entry).ok()?.common_properties?),
         }
     }
 }
 
 impl Reporter {
-    pub fn new(role: Role, profile: Profile) -> Self {
-        Self { role, policies: PolicySet::of(&profile), profile }
+    pub fn new(role: Role) -> Self {
+        Self { role }
     }
 
-    fn request(&self, entry: pb::HttpEntry) -> Option<Sighting> {
+    fn request(&self, entry: pb::HttpEntry) -> Option<(Sighting, bool)> {
         let (common, request) = (entry.common_properties?, entry.request?);
         let details = entry.response.unwrap_or_default().response_code_details;
-        let findings = findings(&common, "envoy.filters.http.rbac");
+        let (stamp, findings) = (findings(&common, STAMP.0), findings(&common, "envoy.filters.http.rbac"));
         let seen = self.sighting(&common, &findings, &details)?;
         let method = text(request.request_headers.get(":method")?, MAX_METHOD);
         let audit_rule = finding(&findings, "audit_enforced_effective_policy_id");
-        Some(Sighting { call: seen.call.with_request(method, &request.path), audit_rule, ..seen })
+        // A caller can leave before its request gets as far as the dry-run rules.
+        let was_tried =
+            seen.verdict != Verdict::Passed || DRY_RUN_RESULTS.iter().any(|it| findings.fields.contains_key(*it));
+        let under = stamp.fields.get(STAMP.1).filter(|_| was_tried).and_then(|stamp| Held::parse(&stamp.string_value));
+        // A stream is counted when it ends.
+        let is_open = common.access_log_type == AccessLogType::DownstreamPeriodic as i32;
+        Some((Sighting { call: seen.call.with_request(method, &request.path), audit_rule, under, ..seen }, is_open))
     }
 
     fn connection(&self, common: &pb::Common) -> Option<(Sighting, bool)> {
         let rbac = findings(common, "envoy.filters.network.rbac");
         let mut seen = self.sighting(common, &rbac, &common.connection_termination_details)?;
-        if findings(common, "envoy.common").fields.get("access_log_hint").is_some_and(|hint| hint.bool_value) {
-            seen.audit_rule = Some(self.audit_rule(common, &seen.call).unwrap_or_else(|| "unknown".to_owned()));
-        }
         add_gate_findings(&mut seen, common);
+        if findings(common, "envoy.common").fields.get("access_log_hint").is_some_and(|hint| hint.bool_value) {
+            seen.audit_rule.get_or_insert_with(|| "unknown".to_owned());
+        }
         let intervals = common.duration.map_or(0, |age| age.seconds) / REPORT_INTERVAL.as_secs() as i64;
         let is_open = common.access_log_type == AccessLogType::TcpPeriodic as i32;
         // A refusal ends the connection, so it is reported only once however long the caller was silent.
@@ -84,7 +105,7 @@ impl Reporter {
         };
         let dry_run_allow = match finding(findings, "istio_dry_run_allow_shadow_effective_policy_id") {
             Some(rule) => DryRunAllow::Matched(rule),
-            None if findings.fields.contains_key("istio_dry_run_allow_shadow_engine_result") => DryRunAllow::Missed,
+            None if findings.fields.contains_key(DRY_RUN_RESULTS[1]) => DryRunAllow::Missed,
             None => DryRunAllow::NotAsked,
         };
         Some(Sighting {
@@ -93,22 +114,8 @@ impl Reporter {
             dry_run_deny: finding(findings, "istio_dry_run_deny_shadow_effective_policy_id"),
             dry_run_allow,
             audit_rule: None,
-            under: self.policies,
+            under: None,
         })
-    }
-
-    /// Envoy does not name it on TCP, but here the entry holds all that a rule can look at.
-    fn audit_rule(&self, common: &pb::Common, call: &Call) -> Option<String> {
-        let request = Request {
-            port: call.port,
-            principal: call.caller.clone(),
-            source_ip: address(&common.downstream_direct_remote_address)?.ip(),
-            destination_ip: address(&common.downstream_local_address)?.ip(),
-            sni: common.tls_properties.as_ref().map(|tls| text(&tls.tls_sni_hostname, MAX_NAME)).unwrap_or_default(),
-            http: None,
-        };
-        let stages = evaluate(&self.profile, &request, DryRun::Ignore).stages;
-        Some(stages.into_iter().find(|stage| stage.kind == StageKind::Audit)?.rule?.name)
     }
 }
 
@@ -116,6 +123,9 @@ impl Reporter {
 fn add_gate_findings(seen: &mut Sighting, common: &pb::Common) {
     let state = |key: &str| Some(text(&common.filter_state_objects.get(key)?.value.as_ref()?.value, 2 * MAX_NAME));
     let first = |key: &str| first_rule(&state(key)?);
+    // Only the gate names an AUDIT rule.
+    seen.audit_rule = first(key::AUDIT);
+    seen.under = state(key::NOTED).and_then(|stamp| Held::parse(stamp.as_bytes()));
     if seen.verdict != Verdict::Passed {
         return;
     }
@@ -125,7 +135,6 @@ fn add_gate_findings(seen: &mut Sighting, common: &pb::Common) {
     } else if state(key::VERDICT).is_some_and(|verdict| verdict == REFUSE) {
         seen.verdict = first(key::DENY).map_or(Verdict::NoAllowRule, Verdict::RefusedBy);
     }
-    seen.audit_rule = seen.audit_rule.take().or_else(|| first(key::AUDIT));
     seen.dry_run_deny = seen.dry_run_deny.take().or_else(|| first(key::DRY_RUN_DENY));
     if state(key::DRY_RUN_ALLOW).is_some() && !matches!(seen.verdict, Verdict::RefusedBy(_)) {
         seen.dry_run_allow = first(key::DRY_RUN_ALLOW).map_or(DryRunAllow::Missed, DryRunAllow::Matched);

@@ -44,6 +44,7 @@ use crate::{
         rbac::filter_name,
     },
     proto::{duration, flag, pack, text_format},
+    stream_notes::STAMP,
 };
 
 /// How often an open TCP connection or HTTP stream is reported. Otherwise one that never closes would never be seen.
@@ -97,18 +98,20 @@ fn open_streams() -> AccessLog {
 }
 
 fn decisions(transport: Transport) -> AccessLog {
-    let rbac = filter_name(transport);
     let reasons = [
-        has_metadata(rbac, "istio_dry_run_deny_shadow_effective_policy_id", MatchPattern::PresentMatch(true)),
-        // A match counts too: it may be another policy's than the one that is enforced first.
-        has_metadata(rbac, "istio_dry_run_allow_shadow_engine_result", MatchPattern::PresentMatch(true)),
         has_metadata("envoy.common", "access_log_hint", MatchPattern::BoolMatch(true)),
         When::ResponseFlagFilter(ResponseFlagFilter { flags: vec!["UAEX".to_owned()] }),
         is_refused(transport),
     ];
     let has_reason = When::OrFilter(OrFilter { filters: reasons.map(only).into() });
+    // Under a dry run every request counts, open or ended, or no match could not be told from no traffic.
     let when = match transport {
-        Transport::Http => When::AndFilter(AndFilter { filters: vec![only(has_reason), only(has_ended())] }),
+        Transport::Http => {
+            let is_tried = has_metadata(STAMP.0, STAMP.1, MatchPattern::PresentMatch(true));
+            let is_of_interest = When::AndFilter(AndFilter { filters: vec![only(has_reason), only(has_ended())] });
+            When::OrFilter(OrFilter { filters: vec![only(is_tried), only(is_of_interest)] })
+        }
+        // The gate notes a dry run.
         Transport::Tcp => has_reason,
     };
     to_rbacd("rbacd", Vec::new(), transport, when)

@@ -78,13 +78,13 @@ impl AccessLogs {
             let host = peer.address.map(|address| address.ip());
             let sender = Sender { workload: node.workload().clone(), id, host };
             let revocation = Revocation { grpc: &self.grpc, turns: &self.turns, sender, node };
-            return revocation.follow(|| Ok(self.profile(node, &peer)?.0), next, messages).await;
+            return revocation.follow(|| self.profile(node, &peer), next, messages).await;
         }
-        let (mut reader, mut workload) = self.reader(node, &peer)?;
+        let (reader, mut workload) = (node.decision_reader(), self.workload(node, &peer)?);
         while let Some(message) = next {
             if changes.has_changed().unwrap_or_default() {
                 changes.mark_unchanged();
-                (reader, workload) = self.reader(node, &peer)?;
+                workload = self.workload(node, &peer)?;
             }
             for (transport, entries) in [(Transport::Http, message.http_logs), (Transport::Tcp, message.tcp_logs)] {
                 entries.inspect(|entries| self.record(&*reader, &workload, transport, entries));
@@ -96,27 +96,30 @@ impl AccessLogs {
         Ok(())
     }
 
-    fn reader(&self, node: &dyn Description, peer: &Peer) -> Result<(Box<dyn DecisionReader>, Workload), Status> {
-        let (profile, workload) = self.profile(node, peer)?;
-        Ok((node.decision_reader(profile), workload))
-    }
-
     /// A proxy reports for the workload whose policies it would be served, and for no other.
-    fn profile(&self, node: &dyn Description, peer: &Peer) -> Result<(Profile, Workload), Status> {
+    fn workload(&self, node: &dyn Description, peer: &Peer) -> Result<Workload, Status> {
         let index = self.grpc.fleet.index.read();
         let workload =
             index.workload_of(node).ok_or_else(|| Status::permission_denied("no such workload is served"))?;
         self.admission.check_account(peer, &workload)?;
-        Ok((index.catalog().profile(&workload), workload.into_owned()))
+        Ok(workload.into_owned())
+    }
+
+    fn profile(&self, node: &dyn Description, peer: &Peer) -> Result<Profile, Status> {
+        let workload = self.workload(node, peer)?;
+        Ok(self.grpc.fleet.index.read().catalog().profile(&workload))
     }
 
     fn record(&self, reader: &dyn DecisionReader, workload: &Workload, transport: Transport, entries: &pb::Entries) {
         let (store, now) = (&self.grpc.fleet.evidence, Timestamp::now());
-        let admitted = store.lock().admit(workload, entries.log_entry.len(), now);
-        let read = entries.log_entry.iter().take(admitted).filter_map(|entry| reader.read(transport, entry.clone()));
+        let (mut routine, mut notable): (Vec<_>, Vec<_>) =
+            entries.log_entry.iter().partition(|entry| reader.is_routine(transport, entry));
+        notable.truncate(store.lock().admit(workload, notable.len(), now));
+        routine.truncate(store.lock().admit_routine(workload, routine.len(), now));
+        let read = notable.iter().chain(&routine).filter_map(|&entry| reader.read(transport, entry.clone()));
         let reports: Vec<_> = read.collect();
         let mut store = store.lock();
-        store.count_dropped(workload, admitted - reports.len(), now);
+        store.count_dropped(workload, notable.len() + routine.len() - reports.len(), now);
         for (sighting, is_repeat) in reports {
             store.record(workload, sighting, is_repeat, now);
         }
