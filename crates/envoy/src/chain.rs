@@ -86,7 +86,8 @@ impl AllowFilters {
         others.policies.retain(|policy| policy.action != Action::Allow);
         let stages = Stages::for_ports(&others, Transport::Http, ports);
         let rbac = |name: &str, rbac: Rbac<'_>| rbac.optimised(name, &profile.mesh);
-        let mut filters = Vec::from_iter(guard::filter(profile, ports));
+        let mut filters = Vec::from_iter(stream_notes::stamp(profile, ports));
+        filters.extend(guard::filter(profile, ports));
         filters.extend(in_istio_order(&stages, profile, Transport::Http, KeySets::AlwaysUsable, rbac));
         filters.extend_from_slice(&self.0);
         filters.extend(stream_notes::filter(profile, ports));

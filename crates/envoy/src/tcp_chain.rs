@@ -9,6 +9,7 @@ use crate::{
     filter::{Shape, ext_authz, gate, rbac::Rbac},
     proto::{named, resource},
     rules::{Rules, Stages},
+    stream_notes,
 };
 
 /// The filters of a TCP chain. Envoy has no way to change them as one, or to check an open connection again.
@@ -24,6 +25,7 @@ impl TcpChain {
         for rules in std::mem::take(&mut stages.refusing).into_values() {
             stages.deny.enforced.get_or_insert_default().extend(rules);
         }
+        stages.held = stream_notes::held(profile, ports);
         Self { ports: ports.clone(), stages }
     }
 

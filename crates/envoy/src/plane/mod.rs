@@ -151,8 +151,8 @@ impl Description for NodeDescription {
         self.drain_time_seconds
     }
 
-    fn decision_reader(&self, profile: Profile) -> Box<dyn DecisionReader> {
-        Box::new(Reporter::new(self.role.clone(), profile))
+    fn decision_reader(&self) -> Box<dyn DecisionReader> {
+        Box::new(Reporter::new(self.role.clone()))
     }
 
     fn stream_judge(&self, profile: Profile) -> Box<dyn StreamJudge> {

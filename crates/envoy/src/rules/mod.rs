@@ -38,6 +38,8 @@ pub struct Stages {
     /// The ALLOW rules as from the peer's own address, where they read a forwarded one that is doubted.
     pub allow_peer: Stage,
     pub allow: Stage,
+    /// On TCP, the stamp that has every connection reported.
+    pub held: Option<rbacd_evidence::Held>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

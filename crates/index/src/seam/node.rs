@@ -23,13 +23,16 @@ pub trait Description: Any + Send + Sync {
 
     fn drain_time_seconds(&self) -> Option<u32>;
 
-    fn decision_reader(&self, profile: Profile) -> Box<dyn DecisionReader>;
+    fn decision_reader(&self) -> Box<dyn DecisionReader>;
 
     fn stream_judge(&self, profile: Profile) -> Box<dyn StreamJudge>;
 }
 
 pub trait DecisionReader: Send + Sync {
-    /// Also tells whether the entry is about a connection that has been reported before.
+    /// Tells without decoding that a request passed and no rule remarked on it. Such entries may be left unread.
+    fn is_routine(&self, transport: Transport, entry: &[u8]) -> bool;
+
+    /// Also tells whether the entry is about a connection or stream that another entry counts.
     fn read(&self, transport: Transport, entry: Bytes) -> Option<(Sighting, bool)>;
 }
 

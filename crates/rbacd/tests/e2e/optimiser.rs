@@ -59,7 +59,8 @@ fn dry_run_stays_in_shadow_rules_before_the_lookup() {
     let mut policies = allowing("trial", 100, from_team);
     policies[0]["metadata"]["annotations"] = json!({"istio.io/dry-run": "true"});
     policies.extend(allowing("teams", 100, from_team));
-    let filters = served(&policies);
+    let mut filters = served(&policies);
+    assert_eq!(filters.remove(0)["name"], "rbacd.held");
     let rbac = "envoy.filters.http.rbac";
     assert_eq!(names(&filters), [&format!("{rbac}.dry_run"), &format!("{rbac}.by_caller"), rbac]);
     assert_eq!(filters[0]["typedConfig"]["shadowRules"]["policies"].as_object().unwrap().len(), 100);

@@ -25,7 +25,7 @@ pub mod key {
     pub const VERDICT: &str = "rbacd.verdict";
     /// Whom to ask: the timeout in milliseconds, whether to fail open, the host and the cluster.
     pub const AUTHORIZER: &str = "rbacd.authorizer";
-    /// Present if a dry-run or AUDIT rule has something to report.
+    /// Present if there is something to report: the stamp of the dry-run policies, or else a word for an AUDIT match.
     pub const NOTED: &str = "rbacd.noted";
     /// Set by the listener where the TLS inspector has found no ClientHello.
     pub const NO_CLIENT_HELLO: &str = "rbacd.no_client_hello";
@@ -39,7 +39,7 @@ pub mod key {
     pub const DRY_RUN_DENY: &str = "rbacd.dry_run_deny";
     pub const DRY_RUN_ALLOW: &str = "rbacd.dry_run_allow";
 
-    pub const LOGGED: [&str; 6] = [VERDICT, CUSTOM, AUDIT, DENY, DRY_RUN_DENY, DRY_RUN_ALLOW];
+    pub const LOGGED: [&str; 7] = [VERDICT, NOTED, CUSTOM, AUDIT, DENY, DRY_RUN_DENY, DRY_RUN_ALLOW];
 }
 
 pub const ADMIT: &str = "admit";
@@ -47,21 +47,20 @@ pub const ADMIT: &str = "admit";
 pub const ASK: &str = "ask";
 pub const REFUSE: &str = "refuse";
 
-pub fn filter(Stages { custom, audit, deny, allow, .. }: &Stages) -> Any {
+pub fn filter(Stages { custom, audit, deny, allow, held, .. }: &Stages) -> Any {
     let mut program = Program::default();
     let mut stage = |key, rules: Option<&Rules>, doubt| rules.map(|rules| program.match_rules(key, rules, doubt));
     let asked = stage(key::CUSTOM, custom.as_ref().map(|custom| &custom.rules), Doubt::Matches);
     let denied = stage(key::DENY, deny.enforced.as_ref(), Doubt::Matches);
     let allowed = stage(key::ALLOW, allow.enforced.as_ref(), Doubt::Misses);
     let audited = stage(key::AUDIT, audit.enforced.as_ref(), Doubt::Matches);
-    let would_deny = stage(key::DRY_RUN_DENY, deny.shadow.as_ref(), Doubt::Matches);
-    let would_allow = stage(key::DRY_RUN_ALLOW, allow.shadow.as_ref(), Doubt::Misses);
+    stage(key::DRY_RUN_DENY, deny.shadow.as_ref(), Doubt::Matches);
+    stage(key::DRY_RUN_ALLOW, allow.shadow.as_ref(), Doubt::Misses);
 
-    let noted: Vec<String> = [audited, would_deny].into_iter().flatten().map(|found| found.any()).collect();
-    if would_allow.is_some() {
-        program.set(key::NOTED, "true");
-    } else if !noted.is_empty() {
-        program.set(key::NOTED, &format!("%CEL({}?'true':'')%", noted.join("||")));
+    if let Some(held) = held {
+        program.set(key::NOTED, held.as_str());
+    } else if let Some(audited) = audited {
+        program.set(key::NOTED, &format!("%CEL({}?'true':'')%", audited.any()));
     }
     if let Some(Custom { authorizer, .. }) = custom {
         let (timeout, cluster) = (authorizer.timeout.as_millis(), authorizer_cluster_name(authorizer));
