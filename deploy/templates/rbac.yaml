@@ -82,7 +82,7 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create]
-  # MeshConfig, and the history of policies.
+  # MeshConfig, the history of policies, key sets, and what proxies have reported.
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get, list, watch, create, update, patch, delete]

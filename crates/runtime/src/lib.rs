@@ -24,10 +24,12 @@ pub use options::{Input, Kubernetes, Options, Tls};
 use ranges::Ranges;
 use rbacd_envoy::EnvoyPlane;
 use rbacd_index::{DataPlane, Index, SharedIndex};
-use rbacd_kube::{ClusterWatch, Departures, HistoryStore, Member, Replica, Reviews, Statuses, hold_leases, key_store};
+use rbacd_kube::{
+    ClusterWatch, Departures, EvidenceStore, HistoryStore, Member, Replica, Reviews, Statuses, hold_leases, key_store,
+};
 use rbacd_policy::{Diagnostic, Kind};
 pub use rbacd_server::TlsAdsOptions;
-use rbacd_server::{Access, Backend, Fleet, Grpc, Journal, Metrics, Replicas, serve_ads, serve_api};
+use rbacd_server::{Access, Backend, Fleet, Grpc, Journal, Metrics, Replicas, keep_evidence, serve_ads, serve_api};
 use rbacd_sources::{FileWatch, KeyFetcher, KeyStore, Sink, Source};
 use tokio::{sync::watch, task::JoinSet};
 use tokio_util::sync::CancellationToken;
@@ -86,6 +88,8 @@ pub fn start(options: Options, stop: &CancellationToken) -> Result<Running, Inva
         spawn(stop, conditions::write(grpc.fleet.clone(), statuses, leading.subscribe()));
         recorder.into_iter().for_each(|recorder| spawn(stop, recorder.run(leading.subscribe())));
         servers.spawn(join_replicas(&kube, &backend, &grpc, retention, leading).map(Ok));
+        let records = EvidenceStore::new(&kube.cluster, &kube.namespace, kube.address);
+        servers.spawn(keep_evidence(&grpc, records, until_ready(backend.ready.clone())).map(Ok));
         tls = kube.tls.take().map(|tls| (*kube, tls));
     }
     if let Some((kube, tls)) = tls {

@@ -16,7 +16,13 @@ use rbacd_sources::{CatchUpError, Source};
 use rbacd_status::{ProxyStatus, merge};
 use tokio::time::{Instant, timeout};
 
-use crate::{Journal, Replicas, background::off_thread, error::ApiError, replicas::ANSWER_TIMEOUT};
+use crate::{
+    Journal, Replicas,
+    archive::{Archive, store_id},
+    background::off_thread,
+    error::ApiError,
+    replicas::ANSWER_TIMEOUT,
+};
 
 /// The leader's question is held back this long while there is nothing to tell.
 const LONG_POLL: Duration = Duration::from_secs(4);
@@ -32,14 +38,15 @@ pub struct Fleet {
     pub replicas: Replicas,
     pub source: Arc<dyn Source>,
     pub(crate) evidence: Mutex<Store>,
+    pub(crate) archive: Archive,
     /// With the time until which it will do.
     snapshot: tokio::sync::Mutex<Option<(Instant, Arc<Proxies>)>>,
 }
 
 impl Fleet {
     pub fn new(index: Arc<SharedIndex>, journal: Arc<Journal>, replicas: Replicas, source: Arc<dyn Source>) -> Self {
-        let evidence = Mutex::new(Store::new(format!("{:x}", rand::random::<u64>()), Timestamp::now()));
-        Self { index, journal, replicas, source, evidence, snapshot: Default::default() }
+        let evidence = Mutex::new(Store::new(store_id(&rbacd_kube::fingerprint(&replicas.key)), Timestamp::now()));
+        Self { index, journal, replicas, source, evidence, archive: Archive::default(), snapshot: Default::default() }
     }
 
     pub(crate) async fn catch_up(&self, namespaces: &[String], patience: Duration) -> Result<(), CatchUpError> {

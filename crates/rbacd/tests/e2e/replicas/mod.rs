@@ -5,6 +5,6 @@ mod aggregated;
 mod alone;
 mod conditions;
 mod failover;
-mod fleet;
+pub mod fleet;
 mod streams;
 mod unprotected;
