@@ -23,8 +23,11 @@ pub struct DecisionFilter {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct DryRunQuestion {
-    pub policy: Name,
+    /// `NS/NAME`, or several with commas between them.
+    pub policy: String,
     pub since_seconds: Option<u32>,
+    pub min_requests: Option<u64>,
+    pub min_seconds: Option<u32>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

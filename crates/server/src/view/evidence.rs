@@ -1,16 +1,21 @@
 //! The evidence of all replicas, read in three ways.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use axum::http::StatusCode;
-use rbacd_api::{DecisionFilter, DecisionList, DryRunQuestion, Gathered, MAX_DECISIONS, SuggestQuestion};
-use rbacd_evidence::{Cursor, Evidence, Impact, Selection, Suggestion};
-use rbacd_policy::Action;
+use rbacd_api::{
+    DecisionFilter, DecisionList, DryRunQuestion, Gathered, MAX_DECISIONS, OwnProxiesQuestion, SuggestQuestion,
+};
+use rbacd_evidence::{Cursor, Enough, Evidence, Impact, Selection, Suggestion};
+use rbacd_policy::{Action, AuthorizationPolicy, Catalog, Change, Name, Object, Shared};
+use rbacd_sources::CatchUpError;
 
 use super::{Scope, View};
-use crate::{background::off_thread, error::ApiError};
+use crate::{background::off_thread, error::ApiError, replicas::ANSWER_TIMEOUT};
 
 const DEFAULT_LIMIT: usize = 100;
+const MAX_POLICIES: usize = 100;
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(20);
 const HIDDEN_RULE: &str = "a rule of another namespace";
 
 impl View {
@@ -18,10 +23,10 @@ impl View {
         let DecisionFilter { namespace, workload, outcome, since_seconds, limit, after } = filter;
         let limit = limit.unwrap_or(DEFAULT_LIMIT);
         if !(1..=MAX_DECISIONS).contains(&limit) {
-            return Err(ApiError(StatusCode::BAD_REQUEST, format!("the limit must be from 1 to {MAX_DECISIONS}")));
+            return Err(bad_request(format!("the limit must be from 1 to {MAX_DECISIONS}")));
         }
         let after = after.as_deref().map(read_cursor).transpose()?;
-        let selection = Selection {
+        let mut selection = Selection {
             workload,
             outcome,
             since_seconds,
@@ -29,7 +34,7 @@ impl View {
             after: after.clone(),
             ..Selection::default()
         };
-        let (Gathered { answer: evidence, unasked }, scope) = self.evidence(namespace, selection).await?;
+        let (Gathered { answer: evidence, unasked }, scope) = self.evidence(namespace, &mut selection).await?;
         off_thread(move || {
             let mut decisions = rbacd_evidence::decisions(&evidence);
             let truncated = evidence.truncated || decisions.len() > limit;
@@ -49,48 +54,116 @@ impl View {
     }
 
     pub async fn dry_run(&self, question: DryRunQuestion) -> Result<Gathered<Impact>, ApiError> {
-        let DryRunQuestion { policy: name, since_seconds } = question;
-        self.require(&name.namespace).await?;
-        self.require_ready()?;
-        let catalog = self.fleet().index.catalog();
-        let missing = || ApiError(StatusCode::NOT_FOUND, format!("there is no AuthorizationPolicy {name}"));
-        let policy = catalog.policy(&name).ok_or_else(missing)?.clone();
-        if !policy.dry_run || !matches!(policy.action, Action::Allow | Action::Deny) {
-            let message =
-                format!("{name} is not an ALLOW or DENY policy with the annotation istio.io/dry-run: \"true\"");
-            return Err(ApiError(StatusCode::BAD_REQUEST, message));
+        let DryRunQuestion { policy: names, since_seconds, min_requests, min_seconds } = question;
+        let names = read_names(&names)?;
+        let namespaces = BTreeSet::from_iter(names.iter().map(|name| name.namespace.to_string()));
+        for namespace in &namespaces {
+            self.require(namespace).await?;
         }
-        let namespace = Some(name.namespace.to_string()).filter(|own| *own != catalog.mesh().root_namespace);
-        let selection = Selection { since_seconds, ..Selection::default() };
-        let (Gathered { answer: evidence, unasked }, scope) = self.evidence(namespace, selection).await?;
-        let impact =
-            move || rbacd_evidence::impact(&scope.governing_catalog(catalog), &policy, &evidence, |it| scope.shows(it));
-        Ok(Gathered { answer: off_thread(impact).await?, unasked })
+        self.require_ready()?;
+        let only = namespaces.first().filter(|only| namespaces.len() == 1 && **only != self.root_namespace()).cloned();
+        let caught_up = self.catch_up_with(only.as_ref()).await;
+        let catalog = self.fleet().index.catalog();
+        let policies: Vec<_> = names.iter().map(|name| dry_run_policy(&catalog, name)).collect::<Result<_, _>>()?;
+
+        let mut selection = Selection { since_seconds, with_routine: true, ..Selection::default() };
+        let (Gathered { answer: evidence, unasked }, scope) = self.evidence(only.clone(), &mut selection).await?;
+        let catalog = self.with_proxies(catalog, only, &scope).await?;
+        let usual = Enough::default();
+        let enough = Enough {
+            min_requests: min_requests.unwrap_or(usual.min_requests),
+            min_seconds: min_seconds.unwrap_or(usual.min_seconds),
+        };
+        let lag =
+            caught_up.err().map(|reason| format!("the policies may have changed: {}", scope.source_fault(reason)));
+        let impact = move || rbacd_evidence::impact(&catalog, &policies, &evidence, enough, |it| scope.shows(it));
+        let mut answer = off_thread(impact).await?.ok_or_else(|| bad_request("name a policy".to_owned()))?;
+        answer.enough &= unasked.is_empty() && lag.is_none();
+        answer.doubts.extend(lag);
+        Ok(Gathered { answer, unasked })
     }
 
     pub async fn suggest(&self, question: SuggestQuestion) -> Result<Gathered<Suggestion>, ApiError> {
         let SuggestQuestion { namespace, workload, since_seconds } = question;
         self.require_ready()?;
-        let selection = Selection { workload, since_seconds, ..Selection::default() };
-        let (Gathered { answer: evidence, unasked }, scope) = self.evidence(namespace, selection).await?;
-        let catalog = scope.governing_catalog(self.fleet().index.catalog());
-        Ok(Gathered { answer: off_thread(move || rbacd_evidence::suggest(&catalog, &evidence)).await?, unasked })
+        let only = namespace.or(workload.as_ref().map(|workload| workload.namespace.to_string()));
+        let mut selection = Selection { workload, since_seconds, ..Selection::default() };
+        let (Gathered { answer: evidence, unasked }, scope) = self.evidence(only.clone(), &mut selection).await?;
+        let caught_up = self.catch_up_with(only.as_ref()).await;
+        caught_up.map_err(|reason| ApiError(StatusCode::SERVICE_UNAVAILABLE, scope.source_fault(reason)))?;
+        let catalog = self.with_proxies(self.fleet().index.catalog(), only, &scope).await?;
+        let suggest = move || rbacd_evidence::suggest(&catalog, &evidence, &selection, |it| scope.shows(it));
+        Ok(Gathered { answer: off_thread(suggest).await?, unasked })
     }
 
-    /// Of the namespace that was asked for, or else of all that the viewer may read.
+    /// Or an edit that was just applied would be vouched for by what is known of the version before it.
+    async fn catch_up_with(&self, only: Option<&String>) -> Result<(), CatchUpError> {
+        let namespaces = Vec::from_iter(only.into_iter().flat_map(|only| [only.clone(), self.root_namespace()]));
+        self.fleet().catch_up(&namespaces, CATCH_UP_TIMEOUT).await
+    }
+
+    /// Narrows `selection` to the namespace that was asked for, or else to all that the viewer may read.
     async fn evidence(
         &self,
         namespace: Option<String>,
-        selection: Selection,
+        selection: &mut Selection,
     ) -> Result<(Gathered<Evidence>, Scope), ApiError> {
         let only = namespace.or(selection.workload.as_ref().map(|workload| workload.namespace.to_string()));
         if let Some(namespace) = &only {
             self.require(namespace).await?;
         }
-        let scope = self.scope(only.as_deref(), &[]).await?;
-        let namespaces = only.map(|only| BTreeSet::from([only])).or(scope.namespaces().cloned());
-        let Gathered { answer, unasked } = self.fleet().evidence(Selection { namespaces, ..selection }).await?;
+        let (fleet, scope) = (self.fleet(), self.scope(only.as_deref(), &[]).await?);
+        selection.namespaces = only.map(|only| BTreeSet::from([only])).or(scope.namespaces().cloned());
+        let live = fleet.evidence(selection.clone()).await?;
+        let Gathered { answer, unasked } = fleet.archive.complete(live, selection, &fleet.replicas).await?;
         Ok((Gathered { answer, unasked: scope.unasked(unasked) }, scope))
+    }
+
+    /// Cuts `catalog` to `scope`, and tells it which workloads have a proxy and which are known only by theirs.
+    async fn with_proxies(&self, catalog: Catalog, only: Option<String>, scope: &Scope) -> Result<Catalog, ApiError> {
+        let question = OwnProxiesQuestion { namespace: only.clone(), ..OwnProxiesQuestion::default() };
+        let proxies = self.fleet().proxies(question, ANSWER_TIMEOUT).await?.answer;
+        let (fleet, scope) = (self.fleet().clone(), scope.clone());
+        off_thread(move || {
+            let own = fleet.index.read().proxies(only.as_deref());
+            let described = own.iter().filter_map(|proxy| {
+                let description = proxy.description().filter(|it| catalog.workload(it.workload()).is_none())?;
+                let workload = fleet.index.read().workload_of(description)?.into_owned();
+                Some(Change::Put(Object::Workload(Shared::new(workload))))
+            });
+            let served = proxies.into_iter().filter(|proxy| proxy.assigned).filter_map(|proxy| proxy.workload);
+            scope.governing_catalog(catalog.with(described)).with_streams(served)
+        })
+        .await
+    }
+}
+
+fn bad_request(reason: String) -> ApiError {
+    ApiError(StatusCode::BAD_REQUEST, reason)
+}
+
+/// In the order given, each once.
+fn read_names(list: &str) -> Result<Vec<Name>, ApiError> {
+    let mut names = Vec::new();
+    for text in list.split(',') {
+        let name = text.parse::<Name>().map_err(|fault| bad_request(fault.to_string()))?;
+        if !names.contains(&name) {
+            names.push(name);
+        }
+        if names.len() > MAX_POLICIES {
+            return Err(bad_request(format!("at most {MAX_POLICIES} policies can be judged together")));
+        }
+    }
+    Ok(names)
+}
+
+fn dry_run_policy(catalog: &Catalog, name: &Name) -> Result<Shared<AuthorizationPolicy>, ApiError> {
+    match catalog.policy(name) {
+        Some(policy) if policy.dry_run && matches!(policy.action, Action::Allow | Action::Deny) => Ok(policy.clone()),
+        Some(_) => Err(bad_request(format!(
+            "{name} is not an ALLOW or DENY policy with the annotation istio.io/dry-run: \"true\""
+        ))),
+        None => Err(ApiError(StatusCode::NOT_FOUND, format!("there is no AuthorizationPolicy {name}"))),
     }
 }
 
@@ -102,5 +175,5 @@ fn namespace_of(rule: &str) -> Option<&str> {
 fn read_cursor(text: &str) -> Result<Cursor, ApiError> {
     let position = |part: &str| part.split_once('-').and_then(|(store, at)| Some((store.to_owned(), at.parse().ok()?)));
     let cursor: Option<Cursor> = text.split('.').map(position).collect();
-    cursor.ok_or_else(|| ApiError(StatusCode::BAD_REQUEST, "`after` is not the cursor of an earlier answer".to_owned()))
+    cursor.ok_or_else(|| bad_request("`after` is not the cursor of an earlier answer".to_owned()))
 }

@@ -109,7 +109,7 @@ fn warn(found: &Gathered<DecisionList>) {
     if found.answer.truncated {
         output::note("Older rows are left out. Narrow the question, or raise --limit.\n");
     }
-    warn_of_gaps(found.answer.coverage, &found.unasked);
+    warn_of_gaps(&found.answer.coverage, &found.unasked);
 }
 
 fn cells(row: &Decided) -> [String; 7] {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use rbacd_api::Unasked;
-use rbacd_evidence::{Call, Coverage};
+use rbacd_evidence::{Call, Coverage, Loss, LossCause};
 
 use crate::output::{self, counted, escape};
 
@@ -45,11 +45,26 @@ fn time(at: Timestamp) -> String {
 }
 
 /// Tells whether there was anything to warn of.
-fn warn_of_gaps(coverage: Coverage, unasked: &[Unasked]) -> bool {
-    if coverage.dropped > 0 {
-        let dropped = counted(coverage.dropped as usize, "request");
-        output::note(format_args!("warning: rbacd had no room for {dropped}, so this is incomplete\n"));
-    }
-    unasked.iter().for_each(|replica| output::note(format_args!("warning: {}\n", escape(&replica.to_string()))));
-    coverage.dropped > 0 || !unasked.is_empty()
+fn warn_of_gaps(coverage: &Coverage, unasked: &[Unasked]) -> bool {
+    let dropped = counted(coverage.dropped as usize, "request");
+    let dropped = (coverage.dropped > 0).then(|| format!("rbacd had no room for {dropped}, so this is incomplete"));
+    let gaps =
+        dropped.into_iter().chain(coverage.losses.iter().map(loss)).chain(unasked.iter().map(Unasked::to_string));
+    let gaps: Vec<String> = gaps.collect();
+    gaps.iter().for_each(|gap| warn(gap));
+    !gaps.is_empty()
+}
+
+fn loss(Loss { cause, since, until }: &Loss) -> String {
+    let why = match cause {
+        LossCause::Crashed => "a replica ended without saving its last ones",
+        LossCause::Evicted => "the record of an earlier replica was deleted to make room",
+        LossCause::Unreadable => "the record of an earlier replica is damaged, or of a newer rbacd",
+        LossCause::NotStored => "a replica has started since, and rbacd cannot store evidence; its log says why",
+    };
+    format!("reports from between {} and {} may be missing: {why}", time(*since), time(*until))
+}
+
+fn warn(text: &str) {
+    output::note(format_args!("warning: {}\n", escape(text)));
 }

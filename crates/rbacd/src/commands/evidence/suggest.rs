@@ -6,14 +6,15 @@ use rbacd_evidence::Suggestion;
 use rbacd_policy::Name;
 use serde_json::json;
 
-use super::{Since, time, warn_of_gaps};
+use super::{Since, time, warn, warn_of_gaps};
 use crate::{
     client::Server,
     output::{self, Format, escape},
 };
 
 #[derive(clap::Args)]
-#[command(after_help = "Exits with 1 if nothing was seen, or if the policies may not admit all that was.")]
+#[command(after_help = "Prints only policies that are proved to admit nothing that the enforced ones refuse.\n\
+    Exits with 1 if nothing was seen, or if the policies may not admit all that was.")]
 pub struct Args {
     #[command(flatten)]
     server: Server,
@@ -37,11 +38,14 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let question =
         SuggestQuestion { namespace: args.namespace, workload: args.workload, since_seconds: args.since.seconds() };
     let found = args.server.connect().await?.ask(&routes::SUGGEST, &question).await?;
-    let Suggestion { mut policies, notes, omitted, coverage } = found.answer;
+    let Suggestion { mut policies, notes, omitted, silent, coverage } = found.answer;
     notes.iter().for_each(|note| output::note(format_args!("note: {}\n", escape(note))));
-    omitted.iter().for_each(|omission| output::note(format_args!("warning: {}\n", escape(omission))));
-    let has_gaps = warn_of_gaps(coverage, &found.unasked) || !omitted.is_empty();
-    if policies.is_empty() {
+    silent.iter().for_each(|workload| warn(&format!("{workload} had no traffic, so nothing is made from it")));
+    omitted.iter().for_each(|omission| warn(omission));
+    let has_gaps = warn_of_gaps(&coverage, &found.unasked) || !omitted.is_empty();
+    if policies.is_empty() && !omitted.is_empty() {
+        bail!("no policy can be suggested safely");
+    } else if policies.is_empty() {
         bail!(
             "no usable traffic was reported since {}; apply an ALLOW policy that has no rules and the annotation \
              istio.io/dry-run, and let traffic flow",

@@ -1,7 +1,7 @@
 use rbacd_testkit::{Authorizer, Client, JwtIssuer, Loopback, Process, Request, Verdict};
 use serde_json::{Value, json};
 
-use super::{BATCH, FRONT, Meshed, counted, dry_run, lines, reported};
+use super::{BATCH, FRONT, Meshed, counted, dry_run, judged, lines, reported};
 use crate::site::{HTTP, OTHER_TCP, SNIFFED, Site, TCP, paths, policy, resource};
 
 fn on_port(port: u16, caller: &str) -> Value {
@@ -45,7 +45,6 @@ async fn requests_are_reported_with_their_rule_and_without_their_secrets() {
     let answer = reported(rbacd, &expected).await;
     assert!(!answer.to_string().contains("secret") && !rbacd.process().log().contains("secret"), "{answer}");
     assert_eq!((&answer["dropped"], &answer["decisions"][0]["workload"]), (&json!(0), &json!("shop/orders")));
-    assert_eq!(rbacd.metric("rbacd_decision_reports_total", &[]).await, Some(8.0), "the plain request is not sent");
 
     let ask = async |flag: &str| rbacd.run(&["decisions", flag, "-o=json"]).await.expect_success().json();
     assert_eq!(lines(&ask("--outcome=audited").await["decisions"]), [expected[2], expected[3]]);
@@ -57,6 +56,21 @@ async fn requests_are_reported_with_their_rule_and_without_their_secrets() {
     assert!(text.lines().any(|line| parts.iter().all(|part| line.contains(part))), "{text}");
     rbacd.run(&["decisions", "--outcome=refused"]).await.expect_code(2);
     assert_eq!(rbacd.try_get("/v1/decisions?after=x").await.unwrap().0, 400);
+}
+
+#[tokio::test]
+async fn an_allowed_request_is_reported_only_where_a_dry_run_reaches() {
+    let elsewhere = dry_run(policy("soon", "DENY", on_port(TCP, BATCH)));
+    let mesh = Meshed::start(&[policy("admin", "DENY", paths(&["/admin"])), elsewhere]).await;
+    let mut connection = mesh.front.http1(mesh.site.host.proxy(HTTP)).await;
+    assert_eq!(mesh.connect(&mesh.front, OTHER_TCP).await, Verdict::Allow);
+    for (path, verdict) in [("/", Verdict::Allow), ("/admin", Verdict::Deny)] {
+        assert_eq!(connection.get(path).await.verdict(), verdict);
+    }
+    assert_eq!(mesh.connect(&mesh.front, TCP).await, Verdict::Allow);
+    judged(&mesh.site.rbacd, "shop/soon", 1).await;
+    reported(&mesh.site.rbacd, &["1 denied 8080 front GET /admin [admin][0]"]).await;
+    assert_eq!(mesh.site.rbacd.metric("rbacd_decision_reports_total", &[]).await, Some(2.0));
 }
 
 #[tokio::test]

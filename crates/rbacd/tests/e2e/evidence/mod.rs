@@ -2,7 +2,9 @@
 
 mod decisions;
 mod page;
+mod restarts;
 mod rollout;
+mod suggest;
 
 use rbacd_testkit::{Ca, Client, Envoy, Folder, Rbacd, Request, Verdict, eventually};
 use serde_json::{Value, json};
@@ -77,6 +79,15 @@ pub async fn reported(rbacd: &Rbacd, expected: &[&str]) -> Value {
         let answer = rbacd.get_json("/v1/decisions").await;
         let found = lines(&answer["decisions"]);
         if found == expected { Ok(answer) } else { Err(found) }
+    })
+    .await
+}
+
+/// Waits until `dry-run` has judged `total` requests for `policies`, and returns its answer.
+async fn judged(rbacd: &Rbacd, policies: &str, total: u64) -> Value {
+    eventually(&format!("{total} requests are judged"), async || {
+        let answer = rbacd.get_json(&format!("/v1/dry-run?policy={policies}")).await;
+        if answer["judged"] == total { Ok(answer) } else { Err(answer) }
     })
     .await
 }
