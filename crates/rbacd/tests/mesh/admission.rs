@@ -140,6 +140,7 @@ fn warnings_name_only_what_their_reader_may_read() {
     in_mesh(async |mesh| {
         mesh.kubectl(&["apply", "-n=default", "-f", &path("deploy/tenant-role.yaml")]).await;
         mesh.namespace("bank", json!({})).await;
+        mesh.apply(&pod("default", "web", json!({}))).await;
         mesh.apply(&pod("bank", "ledger", json!({ "labels": { "tier": "vault" } }))).await;
         let trial = policy("default", "p", json!({ "selector": { "matchLabels": { "tier": "vault" } } }));
         eventually("an administrator is told", async || mesh.cluster.admit(&trial).await.stderr.contains("ledger"))
