@@ -4,9 +4,15 @@ use rbacd_testkit::eventually;
 use serde_json::json;
 
 use crate::{
-    install::{SYSTEM, in_mesh, policy},
+    install::{Mesh, SYSTEM, in_mesh, policy},
     path,
 };
+
+/// No controller here ends the replica, which would outlive its role.
+async fn uninstall(mesh: &Mesh) {
+    mesh.replicas[0].process("rbacd").kill().await;
+    mesh.cluster.kube.helm(&["uninstall", "rbacd", "-n", SYSTEM]).await.expect_success();
+}
 
 #[test]
 #[ignore = "needs root: run `make test-mesh`"]
@@ -85,7 +91,7 @@ fn uninstalling_keeps_policies_and_the_ca() {
         mesh.helm("upgrade", &["--set=crds.install=false"]).await.expect_success();
         assert_eq!(policies().await, before);
         mesh.helm("upgrade", &[]).await.expect_success();
-        kube.helm(&["uninstall", "rbacd", "-n", SYSTEM]).await.expect_success();
+        uninstall(mesh).await;
         assert_eq!(policies().await, before);
         kube.get(&["secret", "rbacd-ca", "-n", SYSTEM]).await;
         let late = policy("default", "late", json!({}));
@@ -97,7 +103,7 @@ fn uninstalling_keeps_policies_and_the_ca() {
 #[ignore = "needs root: run `make test-mesh`"]
 fn crds_of_someone_else_are_left_alone() {
     in_mesh(async |mesh| {
-        mesh.cluster.kube.helm(&["uninstall", "rbacd", "-n", SYSTEM]).await.expect_success();
+        uninstall(mesh).await;
         let crd = "crd/authorizationpolicies.security.istio.io";
         mesh.kubectl(&["annotate", "--overwrite", crd, "meta.helm.sh/release-name=istio-base"]).await;
         let before = mesh.cluster.kube.get(&[crd]).await;
