@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Action, Attachment, Catalog, GatewayListener, Injection, Meta, MtlsMode, PortSet, Profile, Protocol, Verdicts,
-    Workload, WorkloadKind,
-    marks::{has_gateway_labels, lists},
-    well_known::{DATAPLANE_MODE, DEFAULT_REVISION, IGNORE, INJECT, REVISION, UNPROTECTED},
+    Action, Attachment, Catalog, Code, GatewayListener, Injection, Meta, MtlsMode, PortSet, Profile, Protocol,
+    Verdicts, Workload, WorkloadKind,
+    marks::has_gateway_labels,
+    well_known::{DATAPLANE_MODE, DEFAULT_REVISION, INJECT, REVISION},
 };
 
 /// The webhooks never inject there.
@@ -218,8 +218,7 @@ impl Catalog {
 
     /// For a security resource that selects `workload`. `None` also if the gap has been accepted.
     pub fn unprotected(&self, workload: &Workload, meta: &Meta, attachment: &Attachment) -> Option<Unprotected> {
-        let is_accepted = meta.annotations.get(IGNORE).is_some_and(|codes| lists(codes, UNPROTECTED));
-        if is_accepted || workload.marks.accepts_gaps || workload.marks.has_finished {
+        if meta.ignores(Code::Unprotected) || workload.marks.accepts_gaps || workload.marks.has_finished {
             return None;
         }
         let enforcer = self.enforcer(workload);

@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use crate::{
     Labels, Node,
-    well_known::{IGNORE, INJECT, PROXY_CONTAINER, SIDECAR_STATUS, UNPROTECTED, VOLUME_PREFIX},
+    well_known::{IGNORE, INJECT, PROXY_CONTAINER, SIDECAR_STATUS, UNPROTECTED, VOLUME_PREFIX, lists},
 };
 
 const INCLUDE_INBOUND_PORTS: &str = "traffic.sidecar.istio.io/includeInboundPorts";
@@ -78,9 +78,4 @@ pub(crate) fn has_gateway_labels(labels: &Labels) -> bool {
     labels.contains_key("gateway.istio.io/managed")
         || labels.get("istio").is_some_and(|role| role.contains("gateway"))
         || labels.get("operator.istio.io/component").is_some_and(|component| component.ends_with("Gateways"))
-}
-
-/// Whether an annotation's comma-separated list has `word`.
-pub(crate) fn lists(list: &str, word: &str) -> bool {
-    list.split(',').any(|listed| listed.trim() == word)
 }

@@ -9,7 +9,7 @@ use crate::{
     Code, Diagnostic, Node, Position,
     diagnostic::Diagnostics,
     document::Shape::{self, Any, Closed, Map, Text},
-    well_known::REVISION,
+    well_known::{IGNORE, REVISION, lists},
 };
 
 pub type Labels = BTreeMap<String, String>;
@@ -142,6 +142,11 @@ impl Meta {
 
     pub fn is_valid(&self) -> bool {
         !self.diagnostics.iter().any(Diagnostic::is_error)
+    }
+
+    /// Whether its author has accepted the finding with this code.
+    pub fn ignores(&self, code: Code) -> bool {
+        self.annotations.get(IGNORE).is_some_and(|codes| lists(codes, code.as_str()))
     }
 
     /// Whether a control plane of `revision` reads this resource. The empty revision reads all.

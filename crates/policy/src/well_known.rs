@@ -37,3 +37,8 @@ pub const VOLUME_PREFIX: &str = "rbacd-";
 pub const TOKEN_AUDIENCE: &str = "rbacd";
 /// Holds the trusted roots, in each namespace of the mesh.
 pub const ROOTS_CONFIG_MAP: &str = "rbacd-root-cert";
+
+/// Whether an annotation's comma-separated list has `word`.
+pub(crate) fn lists(list: &str, word: &str) -> bool {
+    list.split(',').any(|listed| listed.trim() == word)
+}

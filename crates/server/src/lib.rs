@@ -17,7 +17,7 @@ mod view;
 mod webhooks;
 
 pub use ads::{TlsAdsOptions, serve_ads, serve_tls_ads};
-pub use archive::keeper::keep_evidence;
+pub use archive::writer::keep_evidence;
 pub use fleet::Fleet;
 pub use grpc::{Grpc, Streams};
 pub use http::{serve_api, serve_tls_api};

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Survey,
-    guard::{Guard, Post, Standing},
+    guard::{Enforcement, Guard, Presence},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -54,11 +54,11 @@ impl UnprotectedWorkload {
         }
     }
 
-    /// `None` if none of `standings` is unprotected.
-    pub(crate) fn of(workload: &Name, standings: &[(&Key, &Standing)]) -> Option<Self> {
+    /// `None` if none of `enforcements` is unprotected.
+    pub(crate) fn of(workload: &Name, enforcements: &[(&Key, &Enforcement)]) -> Option<Self> {
         let mut whole = None;
-        for (policy, standing) in standings {
-            let Standing::Unprotected(part) = standing else { continue };
+        for (policy, enforcement) in enforcements {
+            let Enforcement::Unprotected(part) = enforcement else { continue };
             let whole = whole.get_or_insert_with(|| Self::new(workload, part));
             whole.ports.extend(&part.ports);
             whole.policies.insert(policy.name.clone());
@@ -114,13 +114,15 @@ impl Survey<'_> {
         let mut coverage = Coverage::default();
         let first_without_proxy = self.guards.partition_point(|guard| guard.proxy().is_some());
         for alike in self.guards[first_without_proxy..].chunk_by(Guard::is_like) {
-            let all = alike[0].standings(&self.catalog);
+            let all = alike[0].enforcements(&self.catalog);
             let asked: Vec<_> = all.iter().filter(|(key, _)| policy.is_none_or(|name| key.name == *name)).collect();
             let is_missed = if policy.is_some() { !asked.is_empty() } else { alike[0].is_awaited(&all) };
-            match alike[0].post {
-                Post::MissingProxy if is_missed => coverage.missing_proxies.extend(alike.iter().map(MissingProxy::new)),
-                Post::OtherProxy if !asked.is_empty() => coverage.unconfirmable += alike.len(),
-                Post::Nobody(_) => {
+            match alike[0].presence {
+                Presence::MissingProxy if is_missed => {
+                    coverage.missing_proxies.extend(alike.iter().map(MissingProxy::new))
+                }
+                Presence::OtherProxy if !asked.is_empty() => coverage.unconfirmable += alike.len(),
+                Presence::Nobody(_) => {
                     coverage.unprotected.extend(alike.iter().filter_map(|it| UnprotectedWorkload::of(it.name, &asked)));
                 }
                 _ => {}

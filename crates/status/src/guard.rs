@@ -2,10 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use rbacd_policy::{
-    Action, Catalog, Enforcer, Key, Kind, Meta, Name, Object, Profile, Unprotected, Workload,
-    well_known::{IGNORE, UNPROTECTED},
-};
+use rbacd_policy::{Action, Catalog, Code, Enforcer, Key, Kind, Meta, Name, Object, Profile, Unprotected, Workload};
 
 use crate::{PolicyRevision, ProxyState, ProxyStatus};
 
@@ -18,11 +15,11 @@ pub(crate) struct Guard<'a> {
     pub name: &'a Name,
     /// `None` if only its proxy describes it.
     pub workload: Option<&'a Workload>,
-    pub post: Post<'a>,
+    pub presence: Presence<'a>,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Post<'a> {
+pub(crate) enum Presence<'a> {
     Proxy(&'a ProxyStatus),
     /// It should have a proxy of ours, and no replica knows of one.
     MissingProxy,
@@ -34,14 +31,14 @@ pub(crate) enum Post<'a> {
 
 /// How one policy stands with one guard.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Standing {
+pub(crate) enum Enforcement {
     Enforced,
     Lagging,
     Unconfirmable,
     Unprotected(Unprotected),
 }
 
-pub(crate) type Standings = BTreeMap<Key, Standing>;
+pub(crate) type Enforcements = BTreeMap<Key, Enforcement>;
 
 impl ProxyStatus {
     /// It enforces the whole current configuration. What a disconnected proxy does now, nobody can confirm.
@@ -63,7 +60,7 @@ impl ProxyStatus {
 
 impl<'a> Guard<'a> {
     pub fn proxy(&self) -> Option<&'a ProxyStatus> {
-        if let Post::Proxy(proxy) = self.post { Some(proxy) } else { None }
+        if let Presence::Proxy(proxy) = self.presence { Some(proxy) } else { None }
     }
 
     pub fn state(&self) -> ProxyState {
@@ -76,28 +73,28 @@ impl<'a> Guard<'a> {
     }
 
     /// A Pod's injection shows that its sidecar exists. Any other proxy is missed only if a policy needs it.
-    pub fn is_awaited(&self, standings: &Standings) -> bool {
-        match self.post {
-            Post::Proxy(_) => true,
-            Post::MissingProxy => self.workload.is_some_and(Workload::is_live) || !standings.is_empty(),
-            Post::OtherProxy | Post::Nobody(_) => false,
+    pub fn is_awaited(&self, enforcements: &Enforcements) -> bool {
+        match self.presence {
+            Presence::Proxy(_) => true,
+            Presence::MissingProxy => self.workload.is_some_and(Workload::is_live) || !enforcements.is_empty(),
+            Presence::OtherProxy | Presence::Nobody(_) => false,
         }
     }
 
     /// Of each policy that it should or may hold.
-    pub fn standings(&self, catalog: &Catalog) -> Standings {
-        match (self.post, self.workload) {
-            (Post::Proxy(proxy), workload) => of_proxy(catalog, workload, proxy),
-            (Post::MissingProxy, Some(workload)) => of_missing_proxy(catalog, workload),
-            (Post::OtherProxy, Some(workload)) => {
-                keys(&catalog.effective_profile(workload)).map(|key| (key, Standing::Unconfirmable)).collect()
+    pub fn enforcements(&self, catalog: &Catalog) -> Enforcements {
+        match (self.presence, self.workload) {
+            (Presence::Proxy(proxy), workload) => of_proxy(catalog, workload, proxy),
+            (Presence::MissingProxy, Some(workload)) => of_missing_proxy(catalog, workload),
+            (Presence::OtherProxy, Some(workload)) => {
+                keys(&catalog.effective_profile(workload)).map(|key| (key, Enforcement::Unconfirmable)).collect()
             }
-            (Post::Nobody(_), Some(workload)) => of_nobody(catalog, workload),
-            (_, None) => Standings::new(),
+            (Presence::Nobody(_), Some(workload)) => of_nobody(catalog, workload),
+            (_, None) => Enforcements::new(),
         }
     }
 
-    /// Then both have the same `standings`. The Pods of one ReplicaSet come in a row, and mostly are.
+    /// Then both have the same `enforcements`. The Pods of one ReplicaSet come in a row, and mostly are.
     pub fn is_like(&self, other: &Self) -> bool {
         fn holding(proxy: &ProxyStatus) -> impl PartialEq {
             (proxy.disconnected_at.is_some(), &proxy.pending_policies, &proxy.policies)
@@ -106,24 +103,24 @@ impl<'a> Guard<'a> {
             (workload.is_live(), &workload.marks, &workload.uncaptured_ports)
         }
         let Some((own, others)) = self.workload.zip(other.workload) else { return false };
-        let is_posted_alike = match (self.post, other.post) {
-            (Post::Proxy(a), Post::Proxy(b)) => holding(a) == holding(b),
-            (Post::Nobody(a), Post::Nobody(b)) => a == b && enrolment(own) == enrolment(others),
-            (Post::MissingProxy, Post::MissingProxy) | (Post::OtherProxy, Post::OtherProxy) => {
+        let is_present_alike = match (self.presence, other.presence) {
+            (Presence::Proxy(a), Presence::Proxy(b)) => holding(a) == holding(b),
+            (Presence::Nobody(a), Presence::Nobody(b)) => a == b && enrolment(own) == enrolment(others),
+            (Presence::MissingProxy, Presence::MissingProxy) | (Presence::OtherProxy, Presence::OtherProxy) => {
                 enrolment(own) == enrolment(others)
             }
             _ => false,
         };
-        is_posted_alike && own.is_selected_like(others)
+        is_present_alike && own.is_selected_like(others)
     }
 }
 
 /// A proxy enforces a policy if it is connected, and has acknowledged the catalog's revision and been sent no other
 /// since. It may be behind on other policies.
-fn of_proxy(catalog: &Catalog, workload: Option<&Workload>, proxy: &ProxyStatus) -> Standings {
+fn of_proxy(catalog: &Catalog, workload: Option<&Workload>, proxy: &ProxyStatus) -> Enforcements {
     let held: HashMap<Key, &PolicyRevision> = proxy.held().iter().filter_map(|it| Some((key_of(it)?, it))).collect();
     // An edit that takes a policy off a workload is not live while its proxy holds the old revision.
-    let mut standings: Standings = held.keys().map(|key| (key.clone(), Standing::Lagging)).collect();
+    let mut enforcements: Enforcements = held.keys().map(|key| (key.clone(), Enforcement::Lagging)).collect();
 
     let selecting: Vec<Key> = match workload {
         Some(workload) => keys(&catalog.profile(workload)).collect(),
@@ -135,35 +132,33 @@ fn of_proxy(catalog: &Catalog, workload: Option<&Workload>, proxy: &ProxyStatus)
         let revisions = object.as_ref().and_then(Object::meta).zip(held.get(&key));
         let is_held =
             revisions.is_some_and(|(it, held)| (&it.digest, it.generation) == (&held.digest, held.generation));
-        standings.insert(key, if is_held && is_settled { Standing::Enforced } else { Standing::Lagging });
+        enforcements.insert(key, if is_held && is_settled { Enforcement::Enforced } else { Enforcement::Lagging });
     }
     for name in &proxy.pending_policies {
         let keys = POLICY_KINDS.map(|kind| Key { kind, name: name.clone() });
-        if !keys.iter().any(|key| standings.contains_key(key)) {
-            standings.extend(keys.map(|key| (key, Standing::Lagging)));
+        if !keys.iter().any(|key| enforcements.contains_key(key)) {
+            enforcements.extend(keys.map(|key| (key, Enforcement::Lagging)));
         }
     }
-    standings
+    enforcements
 }
 
 /// A manifest or a WorkloadEntry may never get a proxy, which can be accepted like any other gap.
-fn of_missing_proxy(catalog: &Catalog, workload: &Workload) -> Standings {
-    let accepts = |meta: &Meta| {
-        meta.annotations.get(IGNORE).is_some_and(|codes| codes.split(',').any(|code| code.trim() == UNPROTECTED))
-    };
-    let is_needed = |meta: &Meta| workload.is_live() || !(workload.marks.accepts_gaps || accepts(meta));
+fn of_missing_proxy(catalog: &Catalog, workload: &Workload) -> Enforcements {
+    let is_needed =
+        |meta: &Meta| workload.is_live() || !(workload.marks.accepts_gaps || meta.ignores(Code::Unprotected));
     let profile = catalog.profile(workload);
     let needed = profile.resources().filter(|(_, meta)| is_needed(meta));
-    needed.map(|(kind, meta)| (Key { kind, name: meta.name.clone() }, Standing::Lagging)).collect()
+    needed.map(|(kind, meta)| (Key { kind, name: meta.name.clone() }, Enforcement::Lagging)).collect()
 }
 
-fn of_nobody(catalog: &Catalog, workload: &Workload) -> Standings {
-    let standing = |key: Key| {
+fn of_nobody(catalog: &Catalog, workload: &Workload) -> Enforcements {
+    let enforcement = |key: Key| {
         let object = catalog.object(&key).filter(can_refuse)?;
         let unprotected = catalog.unprotected(workload, object.meta()?, object.attachment()?)?;
-        Some((key, Standing::Unprotected(unprotected)))
+        Some((key, Enforcement::Unprotected(unprotected)))
     };
-    keys(&catalog.effective_profile(workload)).filter_map(standing).collect()
+    keys(&catalog.effective_profile(workload)).filter_map(enforcement).collect()
 }
 
 fn can_refuse(object: &Object) -> bool {

@@ -9,7 +9,7 @@ use rbacd_policy::{Catalog, Key, Name};
 
 use crate::{
     ProxyState, ProxyStatus, Survey, Tallies, Tally,
-    guard::{Guard, Standings},
+    guard::{Enforcements, Guard},
 };
 
 #[derive(Default)]
@@ -22,7 +22,7 @@ pub struct Ledger {
 #[derive(PartialEq)]
 struct Share {
     state: ProxyState,
-    standings: Arc<Standings>,
+    enforcements: Arc<Enforcements>,
 }
 
 impl Ledger {
@@ -45,20 +45,20 @@ impl Ledger {
         let survey = Survey::new(catalog, workloads, proxies);
         let mut shares = HashMap::<&Name, Vec<Share>>::new();
         for alike in survey.guards.chunk_by(Guard::is_like) {
-            let standings = Arc::new(alike[0].standings(&survey.catalog));
-            for guard in alike.iter().filter(|_| !standings.is_empty()) {
+            let enforcements = Arc::new(alike[0].enforcements(&survey.catalog));
+            for guard in alike.iter().filter(|_| !enforcements.is_empty()) {
                 // No tally tells a synced proxy from a stale one.
                 let state = guard.state().max(ProxyState::Stale);
-                shares.entry(guard.name).or_default().push(Share { state, standings: standings.clone() });
+                shares.entry(guard.name).or_default().push(Share { state, enforcements: enforcements.clone() });
             }
         }
         for workload in workloads {
             let old = self.shares.remove(workload).unwrap_or_default();
             let new = shares.remove(workload).unwrap_or_default();
             if old != new {
-                old.iter().for_each(|share| self.tallies.subtract(workload, &share.standings));
-                new.iter().for_each(|share| self.tallies.add(&[(workload, share.state)], &share.standings));
-                changed.extend(old.iter().chain(&new).flat_map(|share| share.standings.keys()).cloned());
+                old.iter().for_each(|share| self.tallies.subtract(workload, &share.enforcements));
+                new.iter().for_each(|share| self.tallies.add(&[(workload, share.state)], &share.enforcements));
+                changed.extend(old.iter().chain(&new).flat_map(|share| share.enforcements.keys()).cloned());
             }
             if !new.is_empty() {
                 self.shares.insert(workload.clone(), new);

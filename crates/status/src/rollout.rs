@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Drain, MissingProxy, OWN_LISTENERS, ProxyState, ProxyStatus, Survey, UnprotectedWorkload,
-    guard::{Guard, POLICY_KINDS, Post, Standing, Standings},
+    guard::{Enforcement, Enforcements, Guard, POLICY_KINDS, Presence},
 };
 
 const MAX_LAGGARDS: usize = 50;
@@ -136,23 +136,23 @@ impl Subject {
         self.namespace().is_none_or(|own| own == namespace)
     }
 
-    /// Each of `alike` has these `standings`.
-    fn count(&self, alike: &[Guard<'_>], standings: &Standings, progress: &mut PolicyRollout) {
-        let own: Vec<(&Key, &Standing)> = match &self.name {
-            None => standings.iter().collect(),
+    /// Each of `alike` has these `enforcements`.
+    fn count(&self, alike: &[Guard<'_>], enforcements: &Enforcements, progress: &mut PolicyRollout) {
+        let own: Vec<(&Key, &Enforcement)> = match &self.name {
+            None => enforcements.iter().collect(),
             Some(name) => {
-                let of_kind = |kind| standings.get_key_value(&Key { kind, name: name.clone() });
+                let of_kind = |kind| enforcements.get_key_value(&Key { kind, name: name.clone() });
                 POLICY_KINDS.into_iter().filter_map(of_kind).collect()
             }
         };
-        match alike[0].post {
-            Post::Proxy(_) | Post::MissingProxy if alike[0].is_awaited(standings) => {
-                let is_enforced = (!own.is_empty()).then(|| own.iter().all(|(_, it)| **it == Standing::Enforced));
+        match alike[0].presence {
+            Presence::Proxy(_) | Presence::MissingProxy if alike[0].is_awaited(enforcements) => {
+                let is_enforced = (!own.is_empty()).then(|| own.iter().all(|(_, it)| **it == Enforcement::Enforced));
                 alike.iter().for_each(|guard| self.count_proxy(guard, is_enforced, progress));
             }
             // Any of them may still hold a deleted policy.
-            Post::OtherProxy if self.deleted || !own.is_empty() => progress.unconfirmable += alike.len(),
-            Post::Nobody(_) if !own.is_empty() => {
+            Presence::OtherProxy if self.deleted || !own.is_empty() => progress.unconfirmable += alike.len(),
+            Presence::Nobody(_) if !own.is_empty() => {
                 progress.unprotected_count += alike.len();
                 let named = alike.iter().take(MAX_LAGGARDS - progress.unprotected.len());
                 progress.unprotected.extend(named.filter_map(|guard| UnprotectedWorkload::of(guard.name, &own)));
@@ -201,10 +201,11 @@ impl Rollout {
         // Whether a proxy is current tells all that a question without names needs.
         let is_told = |guard: &Guard<'_>| !has_names && guard.proxy().is_some();
         for alike in survey.guards.chunk_by(|a, b| (is_told(a) && is_told(b)) || a.is_like(b)) {
-            let standings = if is_told(&alike[0]) { Standings::new() } else { alike[0].standings(&survey.catalog) };
+            let enforcements =
+                if is_told(&alike[0]) { Enforcements::new() } else { alike[0].enforcements(&survey.catalog) };
             for (subject, progress) in subjects.iter().zip(&mut policies) {
                 if subject.reaches(&alike[0].name.namespace) {
-                    subject.count(alike, &standings, progress);
+                    subject.count(alike, &enforcements, progress);
                 }
             }
         }

@@ -6,13 +6,13 @@ use rbacd_policy::{Catalog, Enforcer, Name, Workload};
 
 use crate::{
     ProxyStatus,
-    guard::{Guard, Post},
+    guard::{Guard, Presence},
 };
 
 pub struct Survey<'a> {
     /// It knows of the streams.
     pub(crate) catalog: Catalog,
-    /// Sorted by the kind of post, so that alike ones stay in a row.
+    /// Sorted by the kind of presence, so that alike ones stay in a row.
     pub(crate) guards: Vec<Guard<'a>>,
 }
 
@@ -26,7 +26,7 @@ impl<'a> Survey<'a> {
         let find = |name| catalog.workload(name).map(|workload| &**workload);
         let mut guards = Vec::new();
         for proxy in proxies.into_iter().filter(|proxy| !proxy.has_ended(catalog)) {
-            let guard = |name| Guard { name, workload: find(name), post: Post::Proxy(proxy) };
+            let guard = |name| Guard { name, workload: find(name), presence: Presence::Proxy(proxy) };
             guards.extend(proxy.served_workload().map(guard));
         }
         let served: BTreeSet<&Name> = guards.iter().map(|guard| guard.name).collect();
@@ -38,9 +38,9 @@ impl<'a> Survey<'a> {
             match enforcer {
                 _ if !is_running(workload) => {}
                 Enforcer::Rbacd if !served.contains(&workload.name) => {
-                    missing.push(guard(workload, Post::MissingProxy))
+                    missing.push(guard(workload, Presence::MissingProxy))
                 }
-                Enforcer::Istio | Enforcer::Ztunnel => others.push(guard(workload, Post::OtherProxy)),
+                Enforcer::Istio | Enforcer::Ztunnel => others.push(guard(workload, Presence::OtherProxy)),
                 Enforcer::Rbacd | Enforcer::None(_) => {}
             }
             gaps.extend(gap(workload, enforcer));
@@ -56,8 +56,8 @@ impl<'a> Survey<'a> {
     }
 }
 
-fn guard<'a>(workload: &'a Workload, post: Post<'a>) -> Guard<'a> {
-    Guard { name: &workload.name, workload: Some(workload), post }
+fn guard<'a>(workload: &'a Workload, presence: Presence<'a>) -> Guard<'a> {
+    Guard { name: &workload.name, workload: Some(workload), presence }
 }
 
 fn gap(workload: &Workload, enforcer: Enforcer) -> Option<Guard<'_>> {
@@ -65,7 +65,7 @@ fn gap(workload: &Workload, enforcer: Enforcer) -> Option<Guard<'_>> {
     // A Pod that is starting or being deleted can answer for as long as it has an address.
     let can_answer = is_running(workload) || !workload.addresses.is_empty();
     let has_gap = matches!(enforcer, Enforcer::None(_)) || leaves_ports_out;
-    (has_gap && can_answer).then(|| guard(workload, Post::Nobody(enforcer)))
+    (has_gap && can_answer).then(|| guard(workload, Presence::Nobody(enforcer)))
 }
 
 /// Only a cluster's Pod says whether it runs.

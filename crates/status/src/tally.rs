@@ -6,7 +6,7 @@ use rbacd_policy::{Key, Name, Unprotected};
 
 use crate::{
     ProxyState, Survey,
-    guard::{Guard, Standing, Standings},
+    guard::{Enforcement, Enforcements, Guard},
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -28,7 +28,7 @@ impl Tallies {
         let mut tallies = Self::default();
         for alike in survey.guards.chunk_by(Guard::is_like) {
             let workloads: Vec<_> = alike.iter().map(|guard| (guard.name, guard.state())).collect();
-            tallies.add(&workloads, &alike[0].standings(&survey.catalog));
+            tallies.add(&workloads, &alike[0].enforcements(&survey.catalog));
         }
         tallies
     }
@@ -37,17 +37,17 @@ impl Tallies {
         self.0.get(policy)
     }
 
-    /// `workloads` has an item for each guard that has these `standings`.
-    pub(crate) fn add(&mut self, workloads: &[(&Name, ProxyState)], standings: &Standings) {
-        for (policy, standing) in standings {
+    /// `workloads` has an item for each guard that has these `enforcements`.
+    pub(crate) fn add(&mut self, workloads: &[(&Name, ProxyState)], enforcements: &Enforcements) {
+        for (policy, enforcement) in enforcements {
             let tally = self.0.entry(policy.clone()).or_default();
-            match standing {
-                Standing::Enforced => tally.enforcing += workloads.len(),
-                Standing::Unconfirmable => tally.unconfirmable += workloads.len(),
-                Standing::Unprotected(gap) => {
+            match enforcement {
+                Enforcement::Enforced => tally.enforcing += workloads.len(),
+                Enforcement::Unconfirmable => tally.unconfirmable += workloads.len(),
+                Enforcement::Unprotected(gap) => {
                     tally.unprotected.extend(workloads.iter().map(|(name, _)| ((*name).clone(), gap.clone())));
                 }
-                Standing::Lagging => {
+                Enforcement::Lagging => {
                     tally.lagging += workloads.len();
                     for &(name, state) in workloads {
                         // Its own replica calls it synced until that replica sees the edit.
@@ -60,14 +60,14 @@ impl Tallies {
     }
 
     /// Takes one guard out. The workload's others must follow before any is added again.
-    pub(crate) fn subtract(&mut self, workload: &Name, standings: &Standings) {
-        for (policy, standing) in standings {
+    pub(crate) fn subtract(&mut self, workload: &Name, enforcements: &Enforcements) {
+        for (policy, enforcement) in enforcements {
             let Some(tally) = self.0.get_mut(policy) else { continue };
-            match standing {
-                Standing::Enforced => tally.enforcing -= 1,
-                Standing::Unconfirmable => tally.unconfirmable -= 1,
-                Standing::Unprotected(_) => _ = tally.unprotected.remove(workload),
-                Standing::Lagging => {
+            match enforcement {
+                Enforcement::Enforced => tally.enforcing -= 1,
+                Enforcement::Unconfirmable => tally.unconfirmable -= 1,
+                Enforcement::Unprotected(_) => _ = tally.unprotected.remove(workload),
+                Enforcement::Lagging => {
                     tally.lagging -= 1;
                     tally.laggards.remove(workload);
                 }

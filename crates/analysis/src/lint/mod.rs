@@ -20,9 +20,7 @@ mod world;
 use std::collections::HashMap;
 
 use findings::Findings;
-use rbacd_policy::{
-    Action, AuthorizationPolicy, Catalog, Change, Code, Diagnostic, Key, Meta, Object, well_known::IGNORE,
-};
+use rbacd_policy::{Action, AuthorizationPolicy, Catalog, Change, Code, Diagnostic, Key, Meta, Object};
 use world::World;
 
 use crate::diff::{IdleRules, idle_rules};
@@ -159,6 +157,5 @@ fn is_settled(world: &World<'_>, resource: &Key, found: &Diagnostic) -> bool {
 
 /// Errors cannot be silenced.
 fn is_heard(meta: &Meta, found: &Diagnostic) -> bool {
-    let is_listed = |codes: &String| codes.split(',').any(|code| code.trim() == found.code.as_str());
-    found.is_error() || !meta.annotations.get(IGNORE).is_some_and(is_listed)
+    found.is_error() || !meta.ignores(found.code)
 }

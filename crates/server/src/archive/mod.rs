@@ -3,7 +3,7 @@
 //! Each process saves what it heard itself, and nothing else, under its own id. An answer takes each id once: from the
 //! replica if it answers, and otherwise from its record. So nothing is counted twice.
 
-pub(crate) mod keeper;
+pub(crate) mod writer;
 
 use std::{
     collections::BTreeSet,

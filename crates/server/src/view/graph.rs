@@ -68,10 +68,8 @@ fn target(catalog: &Catalog, workload: &Workload, pods: usize, names_identities:
         true => unknown.reason.clone(),
         false => "rbacd cannot tell, and the reason may quote the root namespace".to_owned(),
     };
-    let enforcer = catalog.enforcer(workload);
-    let unmodelled = (enforcer == Enforcer::Ztunnel).then(|| "ztunnel guards it, which is not modelled".to_owned());
-    let unknown = found.as_ref().err().map(reason).or(unmodelled);
-    let gap = if let Enforcer::None(gap) = enforcer { Some(gap) } else { None };
+    let unknown = found.as_ref().err().map(reason).or_else(|| diff::blind_spots(catalog, workload).pop());
+    let gap = if let Enforcer::None(gap) = catalog.enforcer(workload) { Some(gap) } else { None };
     let mut by_port = BTreeMap::<u16, Vec<Access>>::new();
     found.into_iter().flatten().for_each(|access| by_port.entry(access.request.0.port).or_default().push(access));
 

@@ -28,7 +28,7 @@ enum Fault {
     Internal(String),
 }
 
-struct Keeper {
+struct Writer {
     fleet: Arc<Fleet>,
     store: EvidenceStore,
     id: String,
@@ -46,19 +46,19 @@ pub fn keep_evidence<Ready: Future<Output = ()>>(
     let (fleet, stop) = (grpc.fleet.clone(), grpc.stop.clone());
     fleet.archive.store.get_or_init(|| store.clone());
     let id = fleet.evidence.lock().id().to_owned();
-    let mut keeper = Keeper { fleet, store, id, version: None, has_warned: false };
+    let mut writer = Writer { fleet, store, id, version: None, has_warned: false };
     async move {
         if stop.run_until_cancelled(ready).await.is_none() {
             return;
         }
-        stop.run_until_cancelled(keeper.run()).await;
-        if let Err(fault) = keeper.leave().await {
-            keeper.warn(&fault);
+        stop.run_until_cancelled(writer.run()).await;
+        if let Err(fault) = writer.leave().await {
+            writer.warn(&fault);
         }
     }
 }
 
-impl Keeper {
+impl Writer {
     async fn run(&mut self) {
         let (mut saved, mut next_save) = (None, Instant::now());
         let (mut tidied_with, mut next_tidying) = (None, Instant::now());
