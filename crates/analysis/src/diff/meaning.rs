@@ -18,6 +18,7 @@ pub fn same_profile(a: &Profile, b: &Profile) -> bool {
         && pairwise(&a.policies, &b.policies, |a, b| a == b || same_rules(a, b))
         && ports().all(|port| a.mtls_mode(port) == b.mtls_mode(port))
         && is_broken(a) == is_broken(b)
+        && a.gateway.is_some() == b.gateway.is_some()
         && pairwise(&a.token_rules, &b.token_rules, |a, b| same_jwt_rule(a.rule(), b.rule()))
 }
 

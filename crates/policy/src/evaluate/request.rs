@@ -112,13 +112,14 @@ impl SeenRequest {
         if request.principal.is_none() || profile.verdicts == Verdicts::Rbacd {
             seen.remove("x-forwarded-client-cert");
         }
-        seen.apply_forwarding(profile.trusted_hops, request);
+        seen.apply_forwarding(profile, request);
         seen.is_remote_ip_doubted =
             profile.doubts_forwarded_addresses() && request.principal.is_none() && seen.remote_ip != request.source_ip;
         Ok(seen)
     }
 
-    fn apply_forwarding(&mut self, trusted_hops: Option<u32>, request: &Request) {
+    fn apply_forwarding(&mut self, profile: &Profile, request: &Request) {
+        let trusted_hops = profile.trusted_hops;
         let from_right = trusted_hops.unwrap_or(1).checked_sub(1);
         let forwarded =
             from_right.and_then(|n| self.first("x-forwarded-for")?.rsplit(',').nth(n as usize)?.trim().parse().ok());
@@ -130,7 +131,9 @@ impl SeenRequest {
             self.remove("x-forwarded-proto");
         }
         if self.first("x-forwarded-proto").is_none() {
-            self.add("x-forwarded-proto", if request.principal.is_some() { "https" } else { "http" });
+            // Only a gateway ends the caller's own TLS.
+            let is_secure = request.principal.is_some() && profile.gateway.is_some();
+            self.add("x-forwarded-proto", if is_secure { "https" } else { "http" });
         }
         let scheme = self.first("x-forwarded-proto").unwrap_or_default().to_owned();
         self.add(":scheme", &scheme);

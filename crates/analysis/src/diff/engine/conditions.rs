@@ -21,6 +21,8 @@ pub struct View<'a> {
     pub(super) is_http: Term,
     pub(super) verdicts: Verdicts,
     pub(super) trusted_hops: Option<u32>,
+    /// A gateway ends the caller's own TLS. Elsewhere mTLS does not show in the scheme.
+    pub(super) is_gateway: bool,
     /// `remote.ip` is the peer's address, whatever `X-Forwarded-For` says.
     pub(super) as_from_peer: bool,
     pub(super) tokens: Tokens<'a>,
@@ -31,7 +33,7 @@ impl<'a> View<'a> {
     pub fn of_any_workload(formulas: &mut Formulas, mesh: &'a MeshConfig, verdicts: Verdicts) -> Self {
         let tcp = formulas.form(Form::Tcp);
         let (is_http, tokens) = (formulas.not(tcp), Tokens::of_any_issuer());
-        Self { mesh, is_http, verdicts, trusted_hops: None, as_from_peer: false, tokens }
+        Self { mesh, is_http, verdicts, trusted_hops: None, is_gateway: false, as_from_peer: false, tokens }
     }
 
     pub fn matches(&self, formulas: &mut Formulas, action: Action, rule: &Rule) -> Term {
@@ -144,8 +146,8 @@ impl<'a> View<'a> {
         let [secure, plain] = ["https", "http"].map(|scheme| {
             if condition.texts().any(|text| Pattern::of(text).matches(scheme)) { Term::TRUE } else { Term::FALSE }
         });
-        let is_mtls = formulas.present(Field::Identity);
-        let own_fits = formulas.choose(is_mtls, secure, plain);
+        let is_secure = if self.is_gateway { formulas.present(Field::Identity) } else { Term::FALSE };
+        let own_fits = formulas.choose(is_secure, secure, plain);
         if self.trusted_hops == Some(0) {
             return own_fits;
         }

@@ -200,6 +200,7 @@ impl<'a> Side<'a> {
             is_http,
             verdicts: profile.verdicts,
             trusted_hops: profile.trusted_hops,
+            is_gateway: profile.gateway.is_some(),
             as_from_peer: false,
             tokens: Tokens::unread(),
         };
