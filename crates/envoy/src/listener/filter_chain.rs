@@ -47,7 +47,7 @@ pub fn chains(layout: &Layout, inbound: &Inbound, epochs: &Epochs) -> Vec<Filter
             OtherTls => ("tls", "tls"),
         };
         let (transport_word, filters) = match transport {
-            Http => ("http", vec![http::connection_manager(layout, inbound, epochs)]),
+            Http => ("http", vec![http::connection_manager(layout, inbound, epochs, arrival == MutualTls)]),
             Tcp => ("tcp", tcp::filters(layout, inbound, epochs, arrival != Plaintext)),
         };
         FilterChain {

@@ -25,7 +25,7 @@ use envoy_types::pb::envoy::{
 use prost::Name;
 use rbacd_policy::{PathNormalization, Transport};
 
-use super::{access_log, network_filter};
+use super::{access_log, network_filter, scheme};
 use crate::{
     Epochs, FilterName, Layout, Ports,
     filter::guard::has_lower_case_method,
@@ -33,7 +33,7 @@ use crate::{
     proto::{discovery, duration, flag, pack},
 };
 
-pub fn connection_manager(layout: &Layout, inbound: &Inbound, epochs: &Epochs) -> Filter {
+pub fn connection_manager(layout: &Layout, inbound: &Inbound, epochs: &Epochs, ends_mtls: bool) -> Filter {
     let epoch = epochs.http.get(&inbound.ports).copied().unwrap_or_default();
     let policies = FilterName::Http { ports: inbound.ports.clone(), epoch }.to_string();
     let filter =
@@ -43,7 +43,7 @@ pub fn connection_manager(layout: &Layout, inbound: &Inbound, epochs: &Epochs) -
         PathNormalization::DecodeAndMergeSlashes => PathWithEscapedSlashesAction::UnescapeAndForward,
         _ => PathWithEscapedSlashesAction::KeepUnchanged,
     };
-    let manager = HttpConnectionManager {
+    let mut manager = HttpConnectionManager {
         stat_prefix: match inbound.ports {
             Ports::One(port) => format!("inbound_0.0.0.0_{port}"),
             Ports::AllBut(_) => inbound.cluster_name(),
@@ -72,6 +72,9 @@ pub fn connection_manager(layout: &Layout, inbound: &Inbound, epochs: &Epochs) -
         access_log_options: access_log::http_options(),
         ..Default::default()
     };
+    if ends_mtls {
+        scheme::hide_mtls(&mut manager, layout.trusted_hops);
+    }
     network_filter("envoy.filters.network.http_connection_manager", &manager)
 }
 

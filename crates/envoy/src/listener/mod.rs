@@ -5,6 +5,7 @@ pub mod checkpoint;
 mod filter_chain;
 mod http;
 mod inspector;
+mod scheme;
 mod tcp;
 
 pub use access_log::{AGE_TAG, REPORT_INTERVAL};

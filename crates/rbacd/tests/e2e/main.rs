@@ -1,6 +1,7 @@
 //! Tests of the `rbacd` binary against real Envoy and a real Kubernetes API.
 
 mod agreement;
+mod applications;
 mod audit;
 mod authentication;
 mod authorizers;

@@ -97,8 +97,12 @@ pub struct Site {
 
 impl Site {
     pub async fn start(policies: &[Value]) -> Self {
+        Self::serving(&workload(), policies).await
+    }
+
+    pub async fn serving(workload: &[Value], policies: &[Value]) -> Self {
         let (folder, settings) = (Folder::new(), Folder::new());
-        folder.write("workload.json", list(&workload()));
+        folder.write("workload.json", list(workload));
         folder.write("policies.json", list(policies));
         let mesh = settings.write("mesh.yaml", "{}");
         let rbacd = Rbacd::new(RBACD).files(folder.path()).args(["--mesh-config"]).args([mesh]).start().await;
