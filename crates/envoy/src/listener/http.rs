@@ -67,6 +67,8 @@ pub fn connection_manager(layout: &Layout, inbound: &Inbound, epochs: &Epochs, e
             ..Default::default()
         }),
         upgrade_configs: vec![UpgradeConfig { upgrade_type: "websocket".to_owned(), ..Default::default() }],
+        // Otherwise Envoy invites the body itself, before any policy, and drops the application's 103.
+        proxy_100_continue: true,
         stream_idle_timeout: duration(Duration::ZERO),
         access_log: access_log::logs(layout, Transport::Http),
         access_log_options: access_log::http_options(),

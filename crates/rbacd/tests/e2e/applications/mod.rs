@@ -1,9 +1,14 @@
 //! What works without a proxy works behind one, and under policy.
 
+mod interim;
 mod scheme;
 
-use rbacd_testkit::{Ca, Client, Envoy, Folder, Loopback};
+use rbacd_testkit::{Ca, Client, Envoy, Folder, Loopback, in_time};
 use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    net::{TcpListener, TcpStream},
+};
 
 use crate::site::{Site, workload};
 
@@ -45,10 +50,44 @@ impl Shop {
         Client::mtls(&self.ca.issue(FRONT))
     }
 
+    async fn call(&self, port: u16, text: &str) -> Wire {
+        let mut wire = Wire(BufReader::new(TcpStream::connect(self.site.host.proxy(port)).await.unwrap()));
+        wire.say(text).await;
+        wire
+    }
+
+    async fn listen(&self, port: u16) -> TcpListener {
+        TcpListener::bind(self.apps.port(port)).await.unwrap()
+    }
+
     async fn explain(&self, port: u16, flags: &[&str]) -> Value {
         let port = format!("--port={port}");
         let fixed = ["explain", "-ojson", "--workload=shop/orders", "-f", self.site.folder.as_str(), &port];
         self.site.rbacd.run(&[&fixed, flags].concat()).await.expect_success().json()
+    }
+}
+
+/// One end of a connection, on which a test writes HTTP/1 itself.
+struct Wire(BufReader<TcpStream>);
+
+impl Wire {
+    async fn accept(listener: &TcpListener) -> Self {
+        Self(BufReader::new(in_time("the proxy dials", listener.accept()).await.unwrap().0))
+    }
+
+    async fn say(&mut self, text: &str) {
+        self.0.write_all(text.as_bytes()).await.unwrap();
+    }
+
+    /// Up to the next empty line, or the end.
+    async fn head(&mut self) -> String {
+        let mut head = String::new();
+        while in_time("a line", self.0.read_line(&mut head)).await.unwrap_or(0) > 2 {}
+        head
+    }
+
+    async fn status(&mut self) -> Option<u16> {
+        self.head().await.split(' ').nth(1)?.parse().ok()
     }
 }
 
