@@ -10,8 +10,8 @@ use crate::{
     tls::{self, HTTP_ALPN, TCP_ALPN},
 };
 
-/// What the HTTP inspector reports. HTTP/1.0 counts as TCP, as in Istio.
-pub const PLAINTEXT_HTTP: [&str; 2] = ["http/1.1", "h2c"];
+/// What the HTTP inspector reports.
+pub const PLAINTEXT_HTTP: [&str; 3] = ["http/1.0", "http/1.1", "h2c"];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Arrival {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use envoy_types::pb::envoy::{
     config::{
+        core::v3::Http1ProtocolOptions,
         listener::v3::Filter,
         route::v3::{
             DirectResponseAction, FilterConfig, Route, RouteAction, RouteConfiguration, RouteMatch, VirtualHost,
@@ -32,6 +33,9 @@ use crate::{
     layout::Inbound,
     proto::{discovery, duration, flag, pack},
 };
+
+/// The host of an HTTP/1.0 request that names none, for the rules and the application alike. Nobody can own this name.
+const NO_HOST: &str = "no-host.invalid";
 
 pub fn connection_manager(layout: &Layout, inbound: &Inbound, epochs: &Epochs, ends_mtls: bool) -> Filter {
     let epoch = epochs.http.get(&inbound.ports).copied().unwrap_or_default();
@@ -64,6 +68,11 @@ pub fn connection_manager(layout: &Layout, inbound: &Inbound, epochs: &Epochs, e
             subject: flag(true),
             uri: true,
             dns: true,
+            ..Default::default()
+        }),
+        http_protocol_options: Some(Http1ProtocolOptions {
+            accept_http_10: true,
+            default_host_for_http_10: NO_HOST.to_owned(),
             ..Default::default()
         }),
         upgrade_configs: vec![UpgradeConfig { upgrade_type: "websocket".to_owned(), ..Default::default() }],

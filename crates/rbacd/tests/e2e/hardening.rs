@@ -50,13 +50,13 @@ async fn a_callers_own_client_certificate_header_is_dropped() {
 }
 
 #[tokio::test]
-async fn old_http_does_not_skip_a_required_token() {
+async fn disguised_http_does_not_skip_a_required_token() {
     let issuer = JwtIssuer::new("login");
     let rules = json!({"jwtRules": [{"issuer": "login", "jwks": issuer.jwks(), "presence": "REQUIRED"}]});
     let site = Site::start(&[resource("RequestAuthentication", "login", rules)]).await;
     let _envoy = site.envoy(&[]).await;
     let mut sniffed = Client::plaintext().tcp(site.host.proxy(SNIFFED)).await;
-    assert_eq!(sniffed.answer_to(b"GET / HTTP/1.0\r\n\r\n").await, Verdict::Closed);
+    assert_eq!(sniffed.answer_to(b"\r\nGET / HTTP/1.1\r\nhost: a\r\n\r\n").await, Verdict::Closed);
     assert_eq!(Client::plaintext().tcp(site.host.proxy(TCP)).await.round_trip().await, Verdict::Allow);
 }
 

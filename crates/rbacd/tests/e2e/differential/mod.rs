@@ -217,7 +217,7 @@ async fn send(
     let client = client.source_ip(request.source_ip);
     let (manner, verdict) = match &request.http {
         None if manner == Manner::DisguisedHttp => {
-            (manner, client.tcp(address).await.answer_to(b"GET /admin HTTP/1.0\r\n\r\n").await)
+            (manner, client.tcp(address).await.answer_to(b"\r\nGET /admin HTTP/1.1\r\nhost: a\r\n\r\n").await)
         }
         None if manner == Manner::Silent => (manner, client.tcp(address).await.greeting().await),
         None => (manner, client.tcp(address).await.answer_to(b"\0ping").await),
