@@ -60,7 +60,9 @@ pub use evaluate::{
 };
 pub use excess::Excess;
 pub use gateway::{Gateway, GatewayApi, GatewayListener};
-pub use hardening::{HostSpelling, PathPart, PortSet, Verdicts, has_hidden_dot_segment, path_spellings};
+pub use hardening::{
+    GRPC_WEB_TYPES, HostSpelling, PathPart, PortSet, Verdicts, has_hidden_dot_segment, path_spellings,
+};
 pub use limits::MAX_COMPILED_BYTES;
 pub use manifest::parse_manifests;
 pub use marks::{Marks, Sidecar};

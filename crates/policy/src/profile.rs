@@ -32,6 +32,8 @@ pub struct Profile {
     pub ports: BTreeMap<u16, Protocol>,
     /// Those of them on which the application speaks HTTP/2.
     pub http2_ports: BTreeSet<u16>,
+    /// Those on which the proxy turns gRPC-Web into gRPC, once the policies have passed it.
+    pub grpc_web_ports: BTreeSet<u16>,
     /// For the CUSTOM policies, if there are any: whom to ask, or why their rules deny instead.
     pub authorizer: Option<Result<Authorizer, AuthorizerError>>,
     pub trusted_hops: Option<u32>,
@@ -130,12 +132,16 @@ impl Catalog {
             .collect();
         request_authentications.sort_by(|a, b| a.meta.age_order().cmp(&b.meta.age_order()));
         let declared = own.map(|space| declared_ports(space, workload)).unwrap_or_default();
+        let declared_as = |is_so: fn(&ServicePort) -> bool| -> BTreeSet<u16> {
+            declared.iter().filter(|(_, port)| is_so(port)).map(|(number, _)| *number).collect()
+        };
         Profile {
             mesh: self.mesh().clone(),
             peer_authentications: peer_authentications(workload, own, root, is_in_root),
             token_rules: self.token_rules(&request_authentications),
             ports: declared.iter().map(|(number, port)| (*number, port.protocol)).collect(),
-            http2_ports: declared.iter().filter(|(_, port)| port.http2).map(|(number, _)| *number).collect(),
+            http2_ports: declared_as(|port| port.http2),
+            grpc_web_ports: declared_as(|port| port.grpc_web),
             authorizer: self.authorizer(&policies),
             trusted_hops: workload.trusted_hops.or(workload.gateway().map(|_| self.mesh().gateway_trusted_hops)),
             policies,

@@ -44,6 +44,8 @@ pub struct ServicePort {
     pub protocol: Protocol,
     /// The application speaks HTTP/2 on it.
     pub http2: bool,
+    /// Its proxy turns gRPC-Web into gRPC.
+    pub grpc_web: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -116,7 +118,8 @@ impl ServicePort {
         let label = node.get("appProtocol").text().unwrap_or(&name).to_ascii_lowercase();
         let word = label.split('-').next().unwrap_or_default();
         let http2 = matches!(word, "http2" | "grpc" | "kubernetes.io/h2c");
-        Some(Self { name, port, target, protocol: protocol_of(word, port), http2 })
+        let grpc_web = label.starts_with("grpc-web");
+        Some(Self { name, port, target, protocol: protocol_of(word, port), http2, grpc_web })
     }
 }
 

@@ -75,7 +75,14 @@ impl ServiceEntry {
 fn read_port(node: &Node) -> Option<ServicePort> {
     let port = node.get("number").integer()?;
     let target = TargetPort::Number(node.get("targetPort").integer().filter(|number| *number != 0).unwrap_or(port));
-    Some(ServicePort { name: node.get("name").string(), port, target, protocol: Protocol::Sniffed, http2: false })
+    Some(ServicePort {
+        name: node.get("name").string(),
+        port,
+        target,
+        protocol: Protocol::Sniffed,
+        http2: false,
+        grpc_web: false,
+    })
 }
 
 impl EntryEndpoint {

@@ -19,6 +19,7 @@ pub fn same_profile(a: &Profile, b: &Profile) -> bool {
         && ports().all(|port| a.mtls_mode(port) == b.mtls_mode(port))
         && is_broken(a) == is_broken(b)
         && a.gateway.is_some() == b.gateway.is_some()
+        && a.takes_grpc_web_for_grpc() == b.takes_grpc_web_for_grpc()
         && pairwise(&a.token_rules, &b.token_rules, |a, b| same_jwt_rule(a.rule(), b.rule()))
 }
 

@@ -5,13 +5,16 @@ use std::net::IpAddr;
 use serde_json::Value as Json;
 
 use super::{request::SeenRequest, respelling};
-use crate::{Action, Attribute, Condition, HostSpelling, MeshConfig, Pattern, Request, Rule, Value, Verdicts};
+use crate::{
+    Action, Attribute, Condition, GRPC_WEB_TYPES, HostSpelling, MeshConfig, Pattern, Request, Rule, Value, Verdicts,
+};
 
 /// A request at one point of the filter chain.
 #[derive(Clone, Debug)]
 pub struct Matcher<'a> {
     pub(super) mesh: &'a MeshConfig,
     pub(super) verdicts: Verdicts,
+    pub(super) takes_grpc_web_for_grpc: bool,
     pub(super) request: &'a Request,
     /// `None` on TCP.
     pub(super) http: Option<SeenRequest>,
@@ -62,6 +65,9 @@ impl Matcher<'_> {
         if condition.attribute == Attribute::Path {
             let path = http.target().0;
             return !http.has_plain_path && condition.values.iter().any(|value| respelling::spells(path, value));
+        }
+        if self.takes_grpc_web_for_grpc && condition.names_grpc() {
+            return self.text_fits(&condition.attribute, GRPC_WEB_TYPES);
         }
         let host = http.first(":authority").filter(|_| condition.attribute.is_host()).unwrap_or_default();
         if !host.contains(':') && !host.ends_with('.') {

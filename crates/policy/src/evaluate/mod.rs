@@ -127,7 +127,13 @@ pub fn evaluate_signed<'a>(
         Protocol::Sniffed if request.http.is_some() => Transport::Http,
         Protocol::Tcp | Protocol::Sniffed => Transport::Tcp,
     };
-    let matcher = Matcher { mesh: &profile.mesh, verdicts: profile.verdicts, request, http: None };
+    let matcher = Matcher {
+        mesh: &profile.mesh,
+        verdicts: profile.verdicts,
+        takes_grpc_web_for_grpc: profile.takes_grpc_web_for_grpc(),
+        request,
+        http: None,
+    };
     let mut run = Run { profile, request, token, dry_run, transport, matcher, stages: Vec::new() };
     let decision = match run.all_stages() {
         Err(refusal) => refusal,

@@ -1,10 +1,12 @@
 //! Where rbacd is stricter than Istio, so that no caller gets round a valid policy.
 
+mod grpc_web;
 mod host;
 mod path;
 mod port_set;
 mod verdicts;
 
+pub use grpc_web::GRPC_WEB_TYPES;
 pub use host::HostSpelling;
 pub use path::{PathPart, has_hidden_dot_segment, path_spellings};
 pub use port_set::PortSet;
@@ -46,6 +48,7 @@ impl Profile {
         let has_loophole = |policy: &Shared<AuthorizationPolicy>| {
             policy.rules.iter().flat_map(Rule::conditions).any(|condition| match &condition.attribute {
                 Attribute::RemoteIp => self.trusted_hops.is_none(),
+                _ if condition.names_grpc() => !self.grpc_web_ports.is_empty() && policy.action.blocks(condition),
                 other => (*other == Attribute::Path || other.is_host()) && policy.action.blocks(condition),
             })
         };

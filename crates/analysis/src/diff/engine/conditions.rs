@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use ipnet::{Ipv4Net, Ipv6Net};
 use rbacd_policy::{
-    Action, Attribute, Condition, HostSpelling, MeshConfig, Pattern, Rule, Value, Verdicts, path_spellings,
+    Action, Attribute, Condition, GRPC_WEB_TYPES, HostSpelling, MeshConfig, Pattern, Rule, Value, Verdicts,
+    path_spellings,
 };
 
 use super::{
@@ -23,6 +24,7 @@ pub struct View<'a> {
     pub(super) trusted_hops: Option<u32>,
     /// A gateway ends the caller's own TLS. Elsewhere mTLS does not show in the scheme.
     pub(super) is_gateway: bool,
+    pub(super) takes_grpc_web_for_grpc: bool,
     /// `remote.ip` is the peer's address, whatever `X-Forwarded-For` says.
     pub(super) as_from_peer: bool,
     pub(super) tokens: Tokens<'a>,
@@ -33,7 +35,16 @@ impl<'a> View<'a> {
     pub fn of_any_workload(formulas: &mut Formulas, mesh: &'a MeshConfig, verdicts: Verdicts) -> Self {
         let tcp = formulas.form(Form::Tcp);
         let (is_http, tokens) = (formulas.not(tcp), Tokens::of_any_issuer());
-        Self { mesh, is_http, verdicts, trusted_hops: None, is_gateway: false, as_from_peer: false, tokens }
+        Self {
+            mesh,
+            is_http,
+            verdicts,
+            trusted_hops: None,
+            is_gateway: false,
+            takes_grpc_web_for_grpc: false,
+            as_from_peer: false,
+            tokens,
+        }
     }
 
     pub fn matches(&self, formulas: &mut Formulas, action: Action, rule: &Rule) -> Term {
@@ -55,7 +66,7 @@ impl<'a> View<'a> {
         let (mut always, mut on_http) = (Vec::new(), Vec::new());
         for condition in conditions {
             let is_respelt = self.verdicts == Verdicts::Rbacd && action.blocks(condition);
-            let respelt = if is_respelt { spellings(formulas, condition) } else { None };
+            let respelt = if is_respelt { self.spellings(formulas, condition) } else { None };
             let fits = respelt.unwrap_or_else(|| self.fits(formulas, condition));
             let holds = if condition.negated { formulas.not(fits) } else { fits };
             if condition.attribute.is_http_only() { on_http.push(holds) } else { always.push(holds) }
@@ -63,6 +74,15 @@ impl<'a> View<'a> {
         let either = [formulas.all(on_http), formulas.not(self.is_http)];
         always.push(formulas.any(either));
         formulas.all(always)
+    }
+
+    fn spellings(&self, formulas: &mut Formulas, condition: &Condition) -> Option<Term> {
+        if self.takes_grpc_web_for_grpc && condition.names_grpc() {
+            let mut widened = condition.clone();
+            widened.values.push(Value::Text(GRPC_WEB_TYPES.to_owned()));
+            return Some(self.fits(formulas, &widened));
+        }
+        spellings(formulas, condition)
     }
 
     fn fits(&self, formulas: &mut Formulas, condition: &Condition) -> Term {

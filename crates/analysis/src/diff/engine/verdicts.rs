@@ -201,6 +201,7 @@ impl<'a> Side<'a> {
             verdicts: profile.verdicts,
             trusted_hops: profile.trusted_hops,
             is_gateway: profile.gateway.is_some(),
+            takes_grpc_web_for_grpc: profile.takes_grpc_web_for_grpc(),
             as_from_peer: false,
             tokens: Tokens::unread(),
         };

@@ -39,6 +39,15 @@ fn rewritten_rules_are_proved_equal() {
 }
 
 #[test]
+fn a_rule_against_grpc_stops_grpc_web_only_where_that_is_translated() {
+    let when = json!([{"key": "request.headers[content-type]", "values": ["application/grpc"]}]);
+    let named = |port| bare(&[pod("orders"), service(port), policy("no-grpc", "DENY", json!([{"when": when}]))]);
+    let diff = compare(&named("grpc-web"), &named("grpc"));
+    assert_eq!(diff.changes[0].effect, Effect::Gain);
+    assert!(json!(diff.changes[0].request).to_string().contains("application/grpc-web"), "{diff:#?}");
+}
+
+#[test]
 fn a_template_is_narrower_than_a_prefix() {
     let diff = diff(&[allow(to("paths", json!(["/a/{**}"])))], &[allow(to("paths", json!(["/a/*"])))]);
     assert_eq!(
