@@ -2,6 +2,7 @@
 
 mod by_caller;
 mod forwarded;
+mod grpc_web;
 mod specialize;
 
 use std::collections::BTreeMap;

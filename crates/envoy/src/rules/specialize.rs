@@ -30,6 +30,9 @@ impl Stages {
             stage.enforced.take_if(|rules| rules.is_empty());
             stage.shadow.take_if(|rules| rules.is_empty());
         }
+        if profile.takes_grpc_web_for_grpc() {
+            stages.take_grpc_web_for_grpc();
+        }
         if transport == Transport::Http {
             stages.doubt_forwarded_addresses(profile);
         }
