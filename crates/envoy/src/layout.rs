@@ -46,6 +46,7 @@ pub(crate) struct Inbound {
     /// Without the checkpoint, the authorizer can only be asked at the caller's first byte.
     pub dials_at_first_byte: bool,
     pub upstream: HttpVersion,
+    pub translates_grpc_web: bool,
 }
 
 impl Inbound {
@@ -64,16 +65,24 @@ impl Layout {
         let inbound = |ports: Ports| {
             let port = if let Ports::One(port) = ports { Some(port) } else { None };
             let protocol = port.map_or(Protocol::Sniffed, |port| profile.protocol(port));
+            let is_among = |declared: &BTreeSet<u16>| port.is_some_and(|port| declared.contains(&port));
             let upstream = match protocol {
                 Protocol::Sniffed => HttpVersion::AsReceived,
-                _ if port.is_some_and(|port| profile.http2_ports.contains(&port)) => HttpVersion::Two,
+                _ if is_among(&profile.http2_ports) => HttpVersion::Two,
                 _ => HttpVersion::One,
             };
             // Without certificates a STRICT port still listens, and its filters refuse everyone.
             let mode = if node.cert_dir.is_some() { profile.mtls_mode(port) } else { MtlsMode::Disable };
             let dials_at_first_byte =
                 !has_internal_listeners && protocol != Protocol::Http && may_ask_about_tcp(profile, &ports);
-            Inbound { ports, protocol, mode, dials_at_first_byte, upstream }
+            Inbound {
+                ports,
+                protocol,
+                mode,
+                dials_at_first_byte,
+                upstream,
+                translates_grpc_web: is_among(&profile.grpc_web_ports),
+            }
         };
         let ports: BTreeSet<Ports> = match &node.role {
             Role::OwnListeners => BTreeSet::new(),

@@ -12,7 +12,7 @@ use envoy_types::pb::envoy::{
         },
     },
     extensions::filters::{
-        http::{filter_chain::v3::FilterChainConfig, router::v3::Router},
+        http::{filter_chain::v3::FilterChainConfig, grpc_web::v3::GrpcWeb, router::v3::Router},
         network::http_connection_manager::v3::{
             HttpConnectionManager, HttpFilter,
             http_connection_manager::{
@@ -42,6 +42,13 @@ pub fn connection_manager(layout: &Layout, inbound: &Inbound, epochs: &Epochs, e
     let policies = FilterName::Http { ports: inbound.ports.clone(), epoch }.to_string();
     let filter =
         |name: &str, config| HttpFilter { name: name.to_owned(), config_type: Some(config), ..Default::default() };
+    let mut http_filters =
+        vec![filter(&policies, ConfigType::ConfigDiscovery(discovery(vec![FilterChainConfig::type_url()])))];
+    // After the policies, as in Istio, so that a rule about gRPC-Web still sees it.
+    if inbound.translates_grpc_web {
+        http_filters.push(filter("envoy.filters.http.grpc_web", ConfigType::TypedConfig(pack(&GrpcWeb {}))));
+    }
+    http_filters.push(filter("envoy.filters.http.router", ConfigType::TypedConfig(pack(&Router::default()))));
     let paths = layout.mesh.path_normalization;
     let escaped_slashes = match paths {
         PathNormalization::DecodeAndMergeSlashes => PathWithEscapedSlashesAction::UnescapeAndForward,
@@ -53,10 +60,7 @@ pub fn connection_manager(layout: &Layout, inbound: &Inbound, epochs: &Epochs, e
             Ports::AllBut(_) => inbound.cluster_name(),
         },
         route_specifier: Some(RouteSpecifier::RouteConfig(routes(&inbound.cluster_name(), &policies))),
-        http_filters: vec![
-            filter(&policies, ConfigType::ConfigDiscovery(discovery(vec![FilterChainConfig::type_url()]))),
-            filter("envoy.filters.http.router", ConfigType::TypedConfig(pack(&Router::default()))),
-        ],
+        http_filters,
         normalize_path: flag(paths != PathNormalization::None),
         merge_slashes: matches!(paths, PathNormalization::MergeSlashes | PathNormalization::DecodeAndMergeSlashes),
         path_with_escaped_slashes_action: escaped_slashes.into(),

@@ -1,5 +1,6 @@
 //! What works without a proxy works behind one, and under policy.
 
+mod grpc_web;
 mod http10;
 mod interim;
 mod scheme;
