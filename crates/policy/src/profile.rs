@@ -1,6 +1,9 @@
 //! Selection: everything that bears on the requests to one workload.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -9,6 +12,9 @@ use crate::{
     MtlsMode, PeerAuthentication, PortSet, Protocol, RequestAuthentication, ServicePort, Shared, Verdicts, Workload,
     catalog::Namespace,
 };
+
+/// A caller's proxy sends its ClientHello at once. This leaves time to send it again, twice, and delays each greeting.
+const GREETING_DELAY: Duration = Duration::from_secs(1);
 
 /// How one connection is handled, once any sniffing is done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -34,6 +40,8 @@ pub struct Profile {
     pub http2_ports: BTreeSet<u16>,
     /// Those on which the proxy turns gRPC-Web into gRPC, once the policies have passed it.
     pub grpc_web_ports: BTreeSet<u16>,
+    /// Those on which the application speaks first.
+    pub server_first_ports: BTreeSet<u16>,
     /// For the CUSTOM policies, if there are any: whom to ask, or why their rules deny instead.
     pub authorizer: Option<Result<Authorizer, AuthorizerError>>,
     pub trusted_hops: Option<u32>,
@@ -74,6 +82,16 @@ impl Profile {
             false => port.and_then(|port| policy.port_modes.get(&port).copied()).or(policy.mode),
         };
         self.peer_authentications.iter().find_map(mode_of).unwrap_or(MtlsMode::Permissive)
+    }
+
+    /// How long a silent caller may take to show what it speaks, before it counts as plaintext. Zero is without end.
+    pub fn detection_timeout(&self, port: u16) -> Duration {
+        let greets_plaintext =
+            self.server_first_ports.contains(&port) && self.mtls_mode(Some(port)) == MtlsMode::Permissive;
+        match self.mesh.protocol_detection_timeout {
+            Duration::ZERO if greets_plaintext => GREETING_DELAY,
+            stated => stated,
+        }
     }
 
     /// An enforced ALLOW policy selects the workload.
@@ -142,6 +160,7 @@ impl Catalog {
             ports: declared.iter().map(|(number, port)| (*number, port.protocol)).collect(),
             http2_ports: declared_as(|port| port.http2),
             grpc_web_ports: declared_as(|port| port.grpc_web),
+            server_first_ports: declared_as(|port| port.server_first),
             authorizer: self.authorizer(&policies),
             trusted_hops: workload.trusted_hops.or(workload.gateway().map(|_| self.mesh().gateway_trusted_hops)),
             policies,

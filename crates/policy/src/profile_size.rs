@@ -51,6 +51,7 @@ impl Profile {
             self.ports.clear();
             self.http2_ports.clear();
             self.grpc_web_ports.clear();
+            self.server_first_ports.clear();
             excess.peer_authentications = std::mem::take(&mut self.peer_authentications);
             format!("its Services and PeerAuthentications name {ports} ports, and the limit is {MAX_PORTS}")
         } else if bytes > MAX_COMPILED_BYTES {

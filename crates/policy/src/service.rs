@@ -12,6 +12,8 @@ use crate::{
 
 /// The server speaks first on these, so waiting to sniff would hang.
 const SERVER_FIRST_PORTS: [u16; 4] = [25, 53, 3306, 27017];
+/// Anywhere in the name of a TCP port, as in `tcp-smtp`, these say the same.
+const SERVER_FIRST_WORDS: [&str; 8] = ["ftp", "imap", "mariadb", "mysql", "nats", "pop3", "smtp", "ssh"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
@@ -46,6 +48,8 @@ pub struct ServicePort {
     pub http2: bool,
     /// Its proxy turns gRPC-Web into gRPC.
     pub grpc_web: bool,
+    /// It is TCP, and its callers wait for a greeting.
+    pub server_first: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -119,8 +123,16 @@ impl ServicePort {
         let word = label.split('-').next().unwrap_or_default();
         let http2 = matches!(word, "http2" | "grpc" | "kubernetes.io/h2c");
         let grpc_web = label.starts_with("grpc-web");
-        Some(Self { name, port, target, protocol: protocol_of(word, port), http2, grpc_web })
+        let protocol = protocol_of(word, port);
+        let server_first = protocol == Protocol::Tcp && names_server_first(&label, &name, port, &target);
+        Some(Self { name, port, target, protocol, http2, grpc_web, server_first })
     }
+}
+
+fn names_server_first(label: &str, name: &str, port: u16, target: &TargetPort) -> bool {
+    let name = name.to_ascii_lowercase();
+    label.split('-').chain(name.split('-')).any(|word| SERVER_FIRST_WORDS.contains(&word))
+        || SERVER_FIRST_PORTS.iter().any(|known| *known == port || *target == TargetPort::Number(*known))
 }
 
 fn protocol_of(word: &str, service_port: u16) -> Protocol {

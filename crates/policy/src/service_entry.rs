@@ -82,6 +82,7 @@ fn read_port(node: &Node) -> Option<ServicePort> {
         protocol: Protocol::Sniffed,
         http2: false,
         grpc_web: false,
+        server_first: false,
     })
 }
 

@@ -119,3 +119,25 @@ fn a_service_port_gives_the_protocol_of_its_target() {
         assert_eq!([profile.protocol(7000), profile.protocol(1)], [expected, Sniffed], "{port}");
     }
 }
+
+#[test]
+fn only_a_tcp_port_that_is_named_or_numbered_so_stops_waiting_for_a_silent_caller() {
+    for (port, target, seconds) in [
+        ("name: mysql, port: 1", 7000, 1),
+        ("name: tcp-SMTP-in, port: 1", 7000, 1),
+        ("name: nats, appProtocol: tcp, port: 1", 7000, 1),
+        ("name: db, port: 3306", 7000, 1),
+        ("name: tcp, port: 1", 25, 1),
+        ("name: tcp, port: 1", 7000, 0),
+        ("name: smtp, port: 1", 7000, 0),
+        ("name: http-mysql, port: 3306", 7000, 0),
+    ] {
+        let service = format!(
+            "{{apiVersion: v1, kind: Service, metadata: {{name: more, namespace: lib}}, \
+             spec: {{selector: {{tier: back}}, ports: [{{{port}, targetPort: {target}}}]}}}}"
+        );
+        let mesh = Mesh::of(&[service]);
+        assert_eq!(mesh.profile().detection_timeout(target).as_secs(), seconds, "{port}");
+        assert_eq!(mesh.configured("protocolDetectionTimeout: 5s").profile().detection_timeout(target).as_secs(), 5);
+    }
+}
