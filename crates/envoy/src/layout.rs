@@ -4,6 +4,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
+    time::Duration,
 };
 
 use ipnet::IpNet;
@@ -47,6 +48,9 @@ pub(crate) struct Inbound {
     pub dials_at_first_byte: bool,
     pub upstream: HttpVersion,
     pub translates_grpc_web: bool,
+    pub is_server_first: bool,
+    /// How long the inspectors wait for the caller's first bytes. Zero is without end.
+    pub detection_timeout: Duration,
 }
 
 impl Inbound {
@@ -82,6 +86,9 @@ impl Layout {
                 dials_at_first_byte,
                 upstream,
                 translates_grpc_web: is_among(&profile.grpc_web_ports),
+                is_server_first: is_among(&profile.server_first_ports),
+                detection_timeout: port
+                    .map_or(profile.mesh.protocol_detection_timeout, |port| profile.detection_timeout(port)),
             }
         };
         let ports: BTreeSet<Ports> = match &node.role {

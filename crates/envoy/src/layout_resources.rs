@@ -16,10 +16,11 @@ impl Layout {
         let mut listeners = match &self.role {
             Role::OwnListeners => Vec::new(),
             Role::Standalone { listen, .. } => {
-                listen.iter().map(|exposure| listener::standalone(self, exposure, epochs)).collect()
+                listen.iter().filter_map(|exposure| listener::standalone(self, exposure, epochs)).collect()
             }
-            Role::Sidecar => [listener::captured(self, epochs)]
+            Role::Sidecar => listener::server_first(self, epochs)
                 .into_iter()
+                .chain([listener::captured(self, epochs)])
                 .chain(outbound::listeners(&self.cluster_ranges))
                 .collect(),
         };

@@ -8,13 +8,18 @@ mod inspector;
 mod scheme;
 mod tcp;
 
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    time::Duration,
+};
+
 pub use access_log::{AGE_TAG, REPORT_INTERVAL};
 use envoy_types::pb::envoy::{
     config::{
         core::v3::TrafficDirection,
         listener::v3::{
-            Filter, FilterChain, FilterChainMatch, Listener, ListenerFilter, ListenerFilterChainMatchPredicate, filter,
-            listener_filter,
+            AdditionalAddress, Filter, FilterChain, FilterChainMatch, Listener, ListenerFilter,
+            ListenerFilterChainMatchPredicate, filter, listener_filter,
             listener_filter_chain_match_predicate::{MatchSet, Rule},
         },
     },
@@ -35,26 +40,48 @@ use crate::{
     proto::{duration, flag, number, pack, socket_address},
 };
 
-pub fn standalone(layout: &Layout, exposure: &Exposure, epochs: &Epochs) -> Listener {
-    let served = || layout.inbound.iter().filter(|inbound| inbound.ports == Ports::One(exposure.workload_port));
-    let tls = served().next().and_then(|inbound| match inbound.mode {
+pub fn standalone(layout: &Layout, exposure: &Exposure, epochs: &Epochs) -> Option<Listener> {
+    let inbound = layout.inbound.iter().find(|inbound| inbound.ports == Ports::One(exposure.workload_port))?;
+    Some(for_one_port(layout, inbound, exposure.socket(), epochs))
+}
+
+/// A sidecar's listeners for the ports that stop waiting sooner than the others, since a listener has one timeout.
+/// They bind nothing: `captured` hands connections over. Every mTLS mode has one, so that a change drains no other port.
+pub fn server_first(layout: &Layout, epochs: &Epochs) -> Vec<Listener> {
+    let listener = |(port, inbound)| Listener {
+        additional_addresses: vec![AdditionalAddress { address: socket_address("::", port), ..Default::default() }],
+        bind_to_port: flag(false),
+        ..for_one_port(layout, inbound, (Ipv4Addr::UNSPECIFIED, port).into(), epochs)
+    };
+    handed_over(layout).map(listener).collect()
+}
+
+fn handed_over(layout: &Layout) -> impl Iterator<Item = (u16, &Inbound)> {
+    layout.inbound.iter().filter_map(|inbound| match inbound.ports {
+        Ports::One(port) if inbound.is_server_first => Some((port, inbound)),
+        _ => None,
+    })
+}
+
+fn for_one_port(layout: &Layout, inbound: &Inbound, socket: SocketAddr, epochs: &Epochs) -> Listener {
+    let tls = match inbound.mode {
         MtlsMode::Disable => layout.switches_inspector(inbound).then(|| inspector::discovered(&inbound.ports)),
         _ => Some(tls_inspector()),
-    });
-    let http = served().any(|inbound| inbound.protocol == Protocol::Sniffed).then(http_inspector);
-    let socket = exposure.socket();
+    };
+    let http = (inbound.protocol == Protocol::Sniffed).then(http_inspector);
     let (host, port) = (socket.ip(), socket.port());
     Listener {
         name: format!("{host}_{port}"),
         address: socket_address(host, port),
         listener_filters: tls.into_iter().chain(http).collect(),
-        filter_chains: served().flat_map(|inbound| filter_chain::chains(layout, inbound, epochs)).collect(),
-        ..inbound_base(layout)
+        filter_chains: filter_chain::chains(layout, inbound, epochs),
+        ..inbound_base(inbound.detection_timeout)
     }
 }
 
-/// A sidecar's one listener, to which capture sends every port.
+/// A sidecar's listener, to which capture sends every port.
 pub fn captured(layout: &Layout, epochs: &Epochs) -> Listener {
+    let own = || layout.inbound.iter().filter(|inbound| !inbound.is_server_first);
     let matching_port = |inbound: &Inbound| {
         let mut chains = filter_chain::chains(layout, inbound, epochs);
         if let Ports::One(port) = inbound.ports {
@@ -64,7 +91,8 @@ pub fn captured(layout: &Layout, epochs: &Epochs) -> Listener {
         }
         chains
     };
-    let closed = RESERVED_PORTS.map(|port| FilterChain {
+    // Until a port's own listener is up, its connections must not meet the rules for other ports.
+    let closed = RESERVED_PORTS.into_iter().chain(handed_over(layout).map(|(port, _)| port)).map(|port| FilterChain {
         name: format!("closed_{port}"),
         filter_chain_match: Some(FilterChainMatch { destination_port: number(port), ..Default::default() }),
         ..Default::default()
@@ -80,23 +108,26 @@ pub fn captured(layout: &Layout, epochs: &Epochs) -> Listener {
             .map(|here| ListenerFilterChainMatchPredicate { rule: Some(Rule::NotMatch(Box::new(here))) });
         ListenerFilter { filter_disabled: elsewhere, ..inspector::discovered(&inbound.ports) }
     };
-    let mut listener_filters =
-        vec![original_destination(), skipping(tls_inspector(), &|inbound| layout.switches_inspector(inbound))];
-    listener_filters.extend(layout.inbound.iter().filter(|inbound| layout.switches_inspector(inbound)).map(switched));
+    let mut listener_filters = vec![
+        original_destination(),
+        skipping(tls_inspector(), &|inbound| inbound.is_server_first || layout.switches_inspector(inbound)),
+    ];
+    listener_filters.extend(own().filter(|inbound| layout.switches_inspector(inbound)).map(switched));
     listener_filters.push(skipping(http_inspector(), &is_tcp));
     Listener {
         name: "virtualInbound".to_owned(),
         address: socket_address("0.0.0.0", INBOUND_PORT),
         listener_filters,
-        filter_chains: layout.inbound.iter().flat_map(matching_port).chain(closed).collect(),
-        ..inbound_base(layout)
+        filter_chains: own().flat_map(matching_port).chain(closed).collect(),
+        use_original_dst: handed_over(layout).next().and(flag(true)),
+        ..inbound_base(layout.mesh.protocol_detection_timeout)
     }
 }
 
-fn inbound_base(layout: &Layout) -> Listener {
+fn inbound_base(detection_timeout: Duration) -> Listener {
     Listener {
         traffic_direction: TrafficDirection::Inbound.into(),
-        listener_filters_timeout: duration(layout.mesh.protocol_detection_timeout),
+        listener_filters_timeout: duration(detection_timeout),
         continue_on_listener_filters_timeout: true,
         // With port reuse a second Envoy would share the port unnoticed, and both would be SYNCED.
         enable_reuse_port: flag(false),

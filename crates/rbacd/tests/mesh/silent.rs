@@ -14,6 +14,7 @@ use crate::{RBACD, install::policy};
 
 const DECLARED: u16 = 5432;
 const WITHOUT_MTLS: u16 = 3306;
+const SERVER_FIRST: u16 = 2525;
 const UNDECLARED: u16 = 7000;
 const FRONT: &str = "cluster.local/ns/web/sa/front";
 const CAPTURE: &str = "table ip capture { chain output { type nat hook output priority -100; \
@@ -26,7 +27,7 @@ fn pod_port(port: u16) -> SocketAddr {
 fn manifests(policies: &[Value]) -> String {
     let (labels, off) = (json!({"app": "db"}), json!({WITHOUT_MTLS.to_string(): {"mode": "DISABLE"}}));
     let metadata = json!({"name": "db", "namespace": "shop", "labels": labels});
-    let ports = json!([{"name": "tcp-a", "port": DECLARED}, {"name": "tcp-b", "port": WITHOUT_MTLS}]);
+    let ports = json!([{"name": "tcp-a", "port": DECLARED}, {"name": "tcp-b", "port": WITHOUT_MTLS}, {"name": "tcp-smtp", "port": SERVER_FIRST}]);
     let mut modes = policy("shop", "modes", json!({"selector": {"matchLabels": labels}, "portLevelMtls": off}));
     modes["kind"] = "PeerAuthentication".into();
     let workload = [
@@ -52,7 +53,7 @@ fn a_sidecar_dials_only_for_callers_that_it_admits() {
         ca.issue("cluster.local/ns/shop/sa/default").write_to(&certs);
         let rbacd = Rbacd::new(RBACD).files(files.path()).args(["--mesh-config"]).args([mesh]).start().await;
         let mut apps = Vec::new();
-        for port in [DECLARED, WITHOUT_MTLS, UNDECLARED] {
+        for port in [DECLARED, WITHOUT_MTLS, SERVER_FIRST, UNDECLARED] {
             apps.push(App::greeting(pod_port(port)).await);
         }
         let mut node = NodeDescription::new("shop/db".parse().unwrap(), Role::Sidecar);
@@ -91,5 +92,17 @@ fn a_sidecar_dials_only_for_callers_that_it_admits() {
             assert_eq!(connection.greeting().await, expected, "{name}");
         }
         assert_eq!(open.round_trip().await, Allow);
+
+        // Only the port that greets stops waiting, and its own rules decide.
+        let plain = Client::plaintext();
+        let (mut waiting, before) = (plain.tcp(pod_port(UNDECLARED)).await, dialled());
+        assert_eq!((listen(&plain, SERVER_FIRST).await, listen(&other, SERVER_FIRST).await), (Allow, Allow));
+        let strangers = json!([{"source": {"notPrincipals": [FRONT]}}]);
+        apply(json!({"action": "DENY", "rules": [{"from": strangers, "to": on(SERVER_FIRST)}]})).await;
+        for (caller, expected) in [(&plain, Closed), (&other, Closed), (&front, Allow)] {
+            assert_eq!(listen(caller, SERVER_FIRST).await, expected);
+        }
+        assert_eq!(dialled(), before + 3);
+        assert_eq!((waiting.answer_to(b"\0\0 at last").await, open.round_trip().await), (Allow, Allow));
     });
 }

@@ -4,6 +4,7 @@ mod grpc_web;
 mod http10;
 mod interim;
 mod scheme;
+mod tcp;
 
 use rbacd_testkit::{Ca, Client, Envoy, Folder, Loopback, in_time};
 use serde_json::{Value, json};
