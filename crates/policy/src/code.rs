@@ -57,6 +57,7 @@ pub enum Code {
     InvalidJwtRule,
     InvalidJwks,
     InvalidTrustedHops,
+    InvalidProxySetting,
     NotMeshConfig,
     InvalidTest,
     NoTests,

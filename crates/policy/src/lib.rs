@@ -13,6 +13,7 @@ mod authentication;
 mod authorization;
 mod catalog;
 mod code;
+mod connection_settings;
 mod diagnostic;
 mod document;
 mod enforcer;
@@ -51,6 +52,7 @@ pub use authentication::{
 pub use authorization::{Action, Attribute, AuthorizationPolicy, Condition, DryRun, Rule, Value, covers};
 pub use catalog::{Catalog, Change, MAX_KEY_SOURCES_PER_NAMESPACE, Reach};
 pub use code::Code;
+pub use connection_settings::ConnectionSettings;
 pub use diagnostic::{Diagnostic, Position, Severity, nearest};
 pub use document::{Node, parse_documents};
 pub use enforcer::{Enforcer, Gap, Unprotected};

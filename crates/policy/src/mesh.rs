@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 use heck::ToSnakeCase;
 
 use crate::{
-    Attribute, Code, Condition, Diagnostic, Name, Node, Pattern, Provider, Value,
+    Attribute, Code, Condition, ConnectionSettings, Diagnostic, Name, Node, Pattern, Provider, Value,
     diagnostic::Diagnostics,
     document::{
         Shape::{self, List, OneOf, Open, Text},
@@ -63,6 +63,7 @@ pub struct MeshConfig {
     /// Empty for no access log.
     pub access_log_file: String,
     pub gateway_trusted_hops: u32,
+    pub connections: ConnectionSettings,
     pub providers: Vec<Provider>,
 }
 
@@ -77,6 +78,7 @@ impl Default for MeshConfig {
             protocol_detection_timeout: Duration::ZERO,
             access_log_file: String::new(),
             gateway_trusted_hops: 0,
+            connections: ConnectionSettings::default(),
             providers: Vec::new(),
         }
     }
@@ -126,6 +128,7 @@ impl MeshConfig {
             protocol_detection_timeout,
             access_log_file: node.get("accessLogFile").string(),
             gateway_trusted_hops: trusted_proxies(node.get("defaultConfig"), report).unwrap_or_default(),
+            connections: ConnectionSettings::of_proxy_config(node.get("defaultConfig"), report),
             providers: Provider::read_all(node.get("extensionProviders"), report),
         })
     }

@@ -8,9 +8,9 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Action, AuthorizationPolicy, Authorizer, AuthorizerError, Catalog, Excess, JwtRule, Keys, Kind, MeshConfig, Meta,
-    MtlsMode, PeerAuthentication, PortSet, Protocol, RequestAuthentication, ServicePort, Shared, Verdicts, Workload,
-    catalog::Namespace,
+    Action, AuthorizationPolicy, Authorizer, AuthorizerError, Catalog, ConnectionSettings, Excess, JwtRule, Keys, Kind,
+    MeshConfig, Meta, MtlsMode, PeerAuthentication, PortSet, Protocol, RequestAuthentication, ServicePort, Shared,
+    Verdicts, Workload, catalog::Namespace,
 };
 
 /// A caller's proxy sends its ClientHello at once. This leaves time to send it again, twice, and delays each greeting.
@@ -45,6 +45,7 @@ pub struct Profile {
     /// For the CUSTOM policies, if there are any: whom to ask, or why their rules deny instead.
     pub authorizer: Option<Result<Authorizer, AuthorizerError>>,
     pub trusted_hops: Option<u32>,
+    pub connections: ConnectionSettings,
     pub verdicts: Verdicts,
     /// The ports on which no proxy sees the requests. Empty in a profile that is served.
     pub unguarded: PortSet,
@@ -163,6 +164,7 @@ impl Catalog {
             server_first_ports: declared_as(|port| port.server_first),
             authorizer: self.authorizer(&policies),
             trusted_hops: workload.trusted_hops.or(workload.gateway().map(|_| self.mesh().gateway_trusted_hops)),
+            connections: workload.connections.or(self.mesh().connections),
             policies,
             request_authentications,
             verdicts: self.stated_verdicts().unwrap_or_default(),

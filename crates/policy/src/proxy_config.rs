@@ -3,10 +3,15 @@
 use crate::{
     Code, Node,
     diagnostic::Diagnostics,
-    document::Shape::{self, Integer, Open},
+    document::Shape::{self, Any, Integer, Open},
 };
 
-pub(crate) const PROXY_CONFIG: Shape = Open(&[("gatewayTopology", Open(&[("numTrustedProxies", Integer)]))]);
+pub(crate) const ISTIO_PROXY_CONFIG: &str = "proxy.istio.io/config";
+pub(crate) const PROXY_CONFIG: Shape = Open(&[
+    ("gatewayTopology", Open(&[("numTrustedProxies", Integer)])),
+    ("proxyMetadata", Open(&[("ISTIO_META_IDLE_TIMEOUT", Any)])),
+    ("connectionSettings", Open(&[("httpIdleTimeout", Any)])),
+]);
 
 pub(crate) fn trusted_proxies(proxy_config: &Node, report: &mut Diagnostics) -> Option<u32> {
     let hops = proxy_config.get("gatewayTopology").get("numTrustedProxies");

@@ -5,18 +5,17 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 
 use crate::{
-    Code, Labels, Marks, Name, Node,
+    Code, ConnectionSettings, Labels, Marks, Name, Node,
     diagnostic::Diagnostics,
     document::{
         Shape::{Map, Open, Text},
         conform, only_document,
     },
-    proxy_config::{PROXY_CONFIG, trusted_proxies},
+    proxy_config::{ISTIO_PROXY_CONFIG, PROXY_CONFIG, trusted_proxies},
     well_known::{EXCLUDE_INBOUND_PORTS, GATEWAY_NAME, MESH_TLS, TLS_MODE},
 };
 
 const TRUSTED_HOPS: &str = "rbacd.io/trusted-proxy-hops";
-const ISTIO_PROXY_CONFIG: &str = "proxy.istio.io/config";
 
 /// In order of precedence, for when two workloads of a cluster share a name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, strum::Display)]
@@ -43,6 +42,7 @@ pub struct Workload {
     pub ports: Vec<ContainerPort>,
     /// How many proxies in front of it may be believed about the client's address. `None` believes any caller.
     pub trusted_hops: Option<u32>,
+    pub connections: ConnectionSettings,
     /// It has a proxy that callers may use mTLS with, whoever configures that.
     pub speaks_mtls: bool,
     pub marks: Marks,
@@ -85,6 +85,7 @@ impl Workload {
             addresses: Vec::new(),
             ports: Vec::new(),
             trusted_hops: None,
+            connections: ConnectionSettings::default(),
             speaks_mtls: false,
             marks: Marks::default(),
             uncaptured_ports: Vec::new(),
@@ -111,6 +112,7 @@ impl Workload {
     pub fn is_selected_like(&self, other: &Self) -> bool {
         (&self.name.namespace, self.kind, self.trusted_hops, &self.labels, &self.ports)
             == (&other.name.namespace, other.kind, other.trusted_hops, &other.labels, &other.ports)
+            && self.connections == other.connections
     }
 
     /// Its SPIFFE identity as policies write it.
@@ -181,6 +183,7 @@ impl Workload {
             uid: document.get("metadata").get("uid").string(),
             service_account: account.unwrap_or("default").to_owned(),
             trusted_hops: read_trusted_hops(metadata.get("annotations"), report),
+            connections: ConnectionSettings::of_annotations(metadata.get("annotations"), report),
             ..Self::described(Name::read(document.get("metadata")), labels)
         }
     }

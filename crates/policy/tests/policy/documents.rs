@@ -165,6 +165,37 @@ fn a_proxy_configuration_is_read_or_trusts_nobody() {
 }
 
 #[test]
+fn idle_timeouts_and_the_header_limit_are_read_or_reported() {
+    let meta = |value: &str| format!("proxy.istio.io/config: 'proxyMetadata: {{ISTIO_META_IDLE_TIMEOUT: {value}}}'");
+    let defaults = (Some(7), Some(7), 256);
+    for (annotation, expected, is_valid) in [
+        ("a: b".to_owned(), defaults, true),
+        (meta("1h30m"), (Some(5400), Some(5400), 256), true),
+        (meta("0s"), (Some(0), Some(0), 256), true),
+        (
+            "proxy.istio.io/config: 'connectionSettings: {httpIdleTimeout: 9s}'".to_owned(),
+            (Some(7), Some(9), 256),
+            true,
+        ),
+        ("rbacd.io/max-headers-kib: '1024'".to_owned(), (Some(7), Some(7), 1024), true),
+        (meta("soon"), defaults, false),
+        (meta("-1s"), defaults, false),
+        (meta("3600"), defaults, false),
+        ("rbacd.io/max-headers-kib: '1025'".to_owned(), defaults, false),
+        ("rbacd.io/max-headers-kib: '0'".to_owned(), defaults, false),
+        ("rbacd.io/max-headers-kib: 96Ki".to_owned(), defaults, false),
+    ] {
+        let mesh = annotated(&format!("{{{annotation}}}"))
+            .configured("defaultConfig: {proxyMetadata: {ISTIO_META_IDLE_TIMEOUT: 7s, OTHER: 1}}");
+        let read = mesh.profile().connections;
+        let [tcp, http] = [read.tcp_idle_timeout, read.http_idle_timeout].map(|it| it.map(|it| it.as_secs()));
+        assert_eq!((tcp, http, read.headers_kib()), expected, "{annotation}");
+        let errors = if is_valid { vec![] } else { vec!["invalid-proxy-setting"] };
+        assert_eq!((mesh.errors(), mesh.profile().trusted_hops), (errors, None), "{annotation}");
+    }
+}
+
+#[test]
 fn no_port_of_a_workload_is_dropped_in_silence() {
     for (value, ports, errors) in
         [("' 80, 81,'", &[80, 81][..], &[][..]), ("80", &[80], &["wrong-type"]), ("'80 81'", &[], &["invalid-port"])]

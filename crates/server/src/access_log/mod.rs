@@ -28,7 +28,8 @@ use crate::{
 };
 
 /// Envoy sends once it has 16 KiB, but its node comes on top, and one entry can hold 60 KiB of headers several times.
-const MAX_MESSAGE_BYTES: usize = 1 << 20;
+/// Room for the largest headers that a workload may accept, all in a path that normalising has tripled.
+const MAX_MESSAGE_BYTES: usize = 4 << 20;
 
 pub(crate) struct AccessLogs {
     grpc: Arc<Grpc>,
