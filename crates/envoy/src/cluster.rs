@@ -5,7 +5,7 @@ use std::{net::IpAddr, time::Duration};
 use envoy_types::pb::envoy::{
     config::{
         cluster::v3::{
-            CircuitBreakers, Cluster,
+            CircuitBreakers, Cluster, UpstreamConnectionOptions,
             circuit_breakers::Thresholds,
             cluster::{ClusterDiscoveryType, DiscoveryType, DnsLookupFamily, LbPolicy},
         },
@@ -25,7 +25,10 @@ use envoy_types::pb::envoy::{
 use prost::Name;
 use rbacd_policy::well_known::SIDECAR_SOURCE;
 
-use crate::proto::{duration, number, pack, socket_address};
+use crate::{
+    limits::{Limits, keepalive},
+    proto::{duration, number, pack, socket_address},
+};
 
 /// Where an inbound TCP connection goes unless it is admitted. No listener has this name, so each attempt fails at once.
 pub const HOLD: &str = "rbacd-hold";
@@ -71,7 +74,8 @@ pub fn to_internal_listener(name: &str, listener: &str) -> Cluster {
     let address_name_specifier = Some(AddressNameSpecifier::ServerListenerName(listener.to_owned()));
     let listener = EnvoyInternalAddress { address_name_specifier, ..Default::default() };
     let address = Address { address: Some(address::Address::EnvoyInternalAddress(listener)) };
-    to_endpoints(name, vec![endpoint(Some(address))])
+    // There is no socket to keep alive.
+    Cluster { upstream_connection_options: None, ..to_endpoints(name, vec![endpoint(Some(address))]) }
 }
 
 pub fn to_original_destination(name: &str) -> Cluster {
@@ -90,20 +94,36 @@ pub fn to_captured_application(name: &str) -> Cluster {
     }
 }
 
-pub fn speaking(version: HttpVersion, mut cluster: Cluster) -> Cluster {
+pub fn speaking(version: HttpVersion, cluster: Cluster) -> Cluster {
+    match version {
+        HttpVersion::One => cluster,
+        _ => with_options(cluster, &choosing(version, Http2ProtocolOptions::default())),
+    }
+}
+
+/// The application's responses may have headers as large as its requests.
+pub fn speaking_to_application(version: HttpVersion, limits: &Limits, cluster: Cluster) -> Cluster {
+    let common_http_protocol_options = Some(limits.toward_application());
+    with_options(cluster, &HttpProtocolOptions { common_http_protocol_options, ..choosing(version, limits.http2()) })
+}
+
+fn choosing(version: HttpVersion, http2: Http2ProtocolOptions) -> HttpProtocolOptions {
+    let always =
+        |config| UpstreamProtocolOptions::ExplicitHttpConfig(ExplicitHttpConfig { protocol_config: Some(config) });
     let options = match version {
-        HttpVersion::One => return cluster,
-        HttpVersion::Two => UpstreamProtocolOptions::ExplicitHttpConfig(ExplicitHttpConfig {
-            protocol_config: Some(ProtocolConfig::Http2ProtocolOptions(Http2ProtocolOptions::default())),
-        }),
+        HttpVersion::One => always(ProtocolConfig::HttpProtocolOptions(Default::default())),
+        HttpVersion::Two => always(ProtocolConfig::Http2ProtocolOptions(http2)),
         HttpVersion::AsReceived => UpstreamProtocolOptions::UseDownstreamProtocolConfig(UseDownstreamHttpConfig {
             http_protocol_options: Some(Default::default()),
-            http2_protocol_options: Some(Default::default()),
+            http2_protocol_options: Some(http2),
             ..Default::default()
         }),
     };
-    let options = HttpProtocolOptions { upstream_protocol_options: Some(options), ..Default::default() };
-    cluster.typed_extension_protocol_options.insert(HttpProtocolOptions::full_name(), pack(&options));
+    HttpProtocolOptions { upstream_protocol_options: Some(options), ..Default::default() }
+}
+
+fn with_options(mut cluster: Cluster, options: &HttpProtocolOptions) -> Cluster {
+    cluster.typed_extension_protocol_options.insert(HttpProtocolOptions::full_name(), pack(options));
     cluster
 }
 
@@ -119,6 +139,10 @@ pub fn base(name: &str, discovery: DiscoveryType) -> Cluster {
         name: name.to_owned(),
         cluster_discovery_type: Some(ClusterDiscoveryType::Type(discovery.into())),
         connect_timeout: duration(Duration::from_secs(10)),
+        upstream_connection_options: Some(UpstreamConnectionOptions {
+            tcp_keepalive: Some(keepalive()),
+            ..Default::default()
+        }),
         circuit_breakers: Some(CircuitBreakers { thresholds: vec![unlimited], ..Default::default() }),
         ..Default::default()
     }

@@ -14,7 +14,7 @@ use rbacd_policy::{
     well_known::{INBOUND_PORT, OUTBOUND_PORT},
 };
 
-use crate::{NodeDescription, Ports, Role, cluster::HttpVersion, rules::may_ask_about_tcp};
+use crate::{NodeDescription, Ports, Role, cluster::HttpVersion, limits::Limits, rules::may_ask_about_tcp};
 
 /// Passing a connection on to one of the sidecar's own ports would loop.
 pub const RESERVED_PORTS: [u16; 2] = [OUTBOUND_PORT, INBOUND_PORT];
@@ -31,6 +31,7 @@ pub struct Layout {
     pub(crate) role: Role,
     pub(crate) mesh: Shared<MeshConfig>,
     pub(crate) trusted_hops: Option<u32>,
+    pub(crate) limits: Limits,
     pub(crate) inbound: Vec<Inbound>,
     pub(crate) cluster_ranges: Arc<[IpNet]>,
     pub(crate) cert_dir: Option<String>,
@@ -106,6 +107,7 @@ impl Layout {
             role: node.role.clone(),
             mesh: profile.mesh.clone(),
             trusted_hops: profile.trusted_hops,
+            limits: Limits::new(profile.connections, node.listens_with_keepalive()),
             inbound: ports.into_iter().map(inbound).collect(),
             cluster_ranges: if node.role == Role::Sidecar { cluster_ranges.clone() } else { Arc::default() },
             cert_dir: node.cert_dir.clone(),

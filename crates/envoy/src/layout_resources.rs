@@ -35,7 +35,7 @@ impl Layout {
                 (Role::Standalone { app_host, .. }, Ports::One(port)) => cluster::to_host(&name, app_host, *port),
                 _ => cluster::to_captured_application(&name),
             };
-            cluster::speaking(inbound.upstream, cluster)
+            cluster::speaking_to_application(inbound.upstream, &self.limits, cluster)
         };
         let passthrough = (self.role == Role::Sidecar).then(|| cluster::to_original_destination(outbound::PASSTHROUGH));
         self.inbound

@@ -16,6 +16,7 @@ mod filter;
 mod json;
 mod layout;
 mod layout_resources;
+mod limits;
 mod listener;
 mod metadata;
 mod names;

@@ -10,14 +10,15 @@ use serde_json::{Value, json};
 
 use crate::proto::to_json;
 
-/// Bootstraps are stored by users, so every later release reads this format.
-const FORMAT: u64 = 1;
+/// Bootstraps are stored by users, so every later release reads each format up to this one.
+const FORMAT: u64 = 2;
 const SIDECAR_CERT_DIR: &str = "/var/run/rbacd/certs";
 const MAX_EXPOSURES: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NodeDescription {
+    pub format: u64,
     pub workload: Name,
     #[serde(flatten)]
     pub role: Role,
@@ -50,7 +51,7 @@ pub enum Role {
 pub enum NodeError {
     #[error("its node does not name a workload; make its bootstrap with `rbacd bootstrap`")]
     NoWorkload,
-    #[error("its bootstrap has format {0}, and this rbacd reads only {FORMAT}")]
+    #[error("its bootstrap has format {0}, and this rbacd reads only 1 to {FORMAT}")]
     Format(Value),
     #[error("its node metadata is invalid: {0}")]
     Metadata(String),
@@ -73,6 +74,7 @@ pub enum NodeError {
 impl NodeDescription {
     pub fn new(workload: Name, role: Role) -> Self {
         Self {
+            format: FORMAT,
             workload,
             role,
             cert_dir: None,
@@ -93,7 +95,7 @@ impl NodeDescription {
         if metadata.is_null() {
             return Self::of_istio_sidecar(node_id).ok_or(NodeError::NoWorkload);
         }
-        if metadata["format"].as_u64() != Some(FORMAT) {
+        if !matches!(metadata["format"].as_u64(), Some(1..=FORMAT)) {
             return Err(NodeError::Format(metadata["format"].clone()));
         }
         let description: Self =
@@ -106,7 +108,7 @@ impl NodeDescription {
         let ["sidecar", _, pod, _] = node_id.split('~').collect::<Vec<_>>()[..] else { return None };
         let (name, namespace) = pod.rsplit_once('.')?;
         let workload = format!("{namespace}/{name}").parse().ok()?;
-        Some(Self { cert_dir: Some(SIDECAR_CERT_DIR.to_owned()), ..Self::new(workload, Role::Sidecar) })
+        Some(Self { format: 1, cert_dir: Some(SIDECAR_CERT_DIR.to_owned()), ..Self::new(workload, Role::Sidecar) })
     }
 
     pub fn check(&self) -> Result<(), NodeError> {
@@ -131,16 +133,20 @@ impl NodeDescription {
         if is_host(app_host) { Ok(()) } else { Err(NodeError::Host(app_host.clone())) }
     }
 
+    /// Envoy rejects any change to a bound listener's socket options. One of format 1 may hold listeners without
+    /// keepalive, and a release that would send those does not serve format 2.
+    pub(crate) fn listens_with_keepalive(&self) -> bool {
+        self.format >= 2
+    }
+
     /// With the same profile, both get the same layout.
     pub(crate) fn is_laid_out_like(&self, other: &Self) -> bool {
-        (&self.role, &self.cert_dir, self.internal_listeners)
-            == (&other.role, &other.cert_dir, other.internal_listeners)
+        (self.format, &self.role, &self.cert_dir, self.internal_listeners)
+            == (other.format, &other.role, &other.cert_dir, other.internal_listeners)
     }
 
     pub(crate) fn to_metadata(&self) -> Value {
-        let mut metadata = json!(self);
-        metadata["format"] = FORMAT.into();
-        json!({"rbacd": metadata})
+        json!({"rbacd": self})
     }
 }
 

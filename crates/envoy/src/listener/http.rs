@@ -31,7 +31,7 @@ use crate::{
     Epochs, FilterName, Layout, Ports,
     filter::guard::has_lower_case_method,
     layout::Inbound,
-    proto::{discovery, duration, flag, pack},
+    proto::{discovery, duration, flag, number, pack},
 };
 
 /// The host of an HTTP/1.0 request that names none, for the rules and the application alike. Nobody can own this name.
@@ -79,6 +79,9 @@ pub fn connection_manager(layout: &Layout, inbound: &Inbound, epochs: &Epochs, e
             default_host_for_http_10: NO_HOST.to_owned(),
             ..Default::default()
         }),
+        http2_protocol_options: Some(layout.limits.http2()),
+        common_http_protocol_options: Some(layout.limits.toward_callers()),
+        max_request_headers_kb: number(layout.limits.headers_kib),
         upgrade_configs: vec![UpgradeConfig { upgrade_type: "websocket".to_owned(), ..Default::default() }],
         // Otherwise Envoy invites the body itself, before any policy, and drops the application's 103.
         proxy_100_continue: true,

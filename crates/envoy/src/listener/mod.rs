@@ -42,7 +42,8 @@ use crate::{
 
 pub fn standalone(layout: &Layout, exposure: &Exposure, epochs: &Epochs) -> Option<Listener> {
     let inbound = layout.inbound.iter().find(|inbound| inbound.ports == Ports::One(exposure.workload_port))?;
-    Some(for_one_port(layout, inbound, exposure.socket(), epochs))
+    let listener = for_one_port(layout, inbound, exposure.socket(), epochs);
+    Some(Listener { tcp_keepalive: layout.limits.listener_keepalive(), ..listener })
 }
 
 /// A sidecar's listeners for the ports that stop waiting sooner than the others, since a listener has one timeout.
@@ -119,6 +120,7 @@ pub fn captured(layout: &Layout, epochs: &Epochs) -> Listener {
         address: socket_address("0.0.0.0", INBOUND_PORT),
         listener_filters,
         filter_chains: own().flat_map(matching_port).chain(closed).collect(),
+        tcp_keepalive: layout.limits.listener_keepalive(),
         use_original_dst: handed_over(layout).next().and(flag(true)),
         ..inbound_base(layout.mesh.protocol_detection_timeout)
     }

@@ -89,6 +89,7 @@ fn gated_proxy(layout: &Layout, inbound: &Inbound) -> TcpProxy {
     };
     TcpProxy {
         upstream_connect_mode: connect_mode.into(),
+        idle_timeout: duration(layout.limits.tcp_idle_timeout),
         max_early_data_bytes: number(EARLY_DATA_BYTES),
         max_connect_attempts: number(CONNECT_ATTEMPTS),
         backoff_options: Some(backoff),
@@ -104,7 +105,13 @@ fn after_handshake(on_downstream_tls_handshake: Vec<FilterStateValue>) -> Filter
     network_filter("envoy.filters.network.set_filter_state", &config)
 }
 
+/// It lets a connection be silent for good. The cluster's keepalive finds a dead server.
 pub fn tcp_proxy(stat_prefix: &str, cluster: &str) -> TcpProxy {
     let cluster_specifier = Some(ClusterSpecifier::Cluster(cluster.to_owned()));
-    TcpProxy { stat_prefix: stat_prefix.to_owned(), cluster_specifier, ..Default::default() }
+    TcpProxy {
+        stat_prefix: stat_prefix.to_owned(),
+        cluster_specifier,
+        idle_timeout: duration(Duration::ZERO),
+        ..Default::default()
+    }
 }

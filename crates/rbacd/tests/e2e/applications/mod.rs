@@ -3,6 +3,7 @@
 mod grpc_web;
 mod http10;
 mod interim;
+mod limits;
 mod scheme;
 mod tcp;
 

@@ -42,6 +42,7 @@ impl Feed {
         bootstrap["node"]["metadata"]["rbacd"]["appHost"] = ip.to_string().into();
         if proxy == Proxy::OfFormat1 {
             let stored: Value = serde_json::from_str(include_str!("../stored/bootstrap-format-1.json")).unwrap();
+            bootstrap["node"]["metadata"]["rbacd"]["format"] = 1.into();
             bootstrap["layered_runtime"] = stored["layered_runtime"].clone();
             bootstrap.as_object_mut().unwrap().remove("bootstrap_extensions").unwrap();
             bootstrap["node"]["metadata"]["rbacd"].as_object_mut().unwrap().remove("internalListeners").unwrap();
