@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use rbacd_policy::{Attribute, Enforcer, Evaluation, Keys, MtlsMode, Protocol, Rule, StageKind, Transport};
+use rbacd_policy::{Attribute, Enforcer, Evaluation, Keys, MtlsMode, Protocol, Rule, StageKind, Transport, Verdicts};
 
 use super::{port::notes_on_port, scene::Scene, wire};
 
@@ -95,10 +95,25 @@ impl Scene<'_> {
         if !is_sidecar || evaluation.transport != Transport::Tcp || evaluation.decision.openness() == 0 {
             return None;
         }
+        let is_greeted = self.enforcer == Enforcer::Rbacd
+            && profile.verdicts == Verdicts::Rbacd
+            && profile.server_first_ports.contains(&port);
         // A caller's sidecar starts the handshake at once, unless it has to sniff first.
         let (purpose, remedy) = match (profile.protocol(port), profile.mtls_mode(Some(port))) {
             (Protocol::Sniffed, _) => ("to tell HTTP from TCP", "name the port tcp in its Service"),
             _ if self.request.principal.is_some() => return None,
+            (_, MtlsMode::Permissive) if is_greeted => {
+                let delay = profile.detection_timeout(port);
+                return Some(format!(
+                    "the server speaks first on port {port}, and a plaintext caller hears it after {delay:?}, once the \
+                     proxy has stopped waiting for mTLS"
+                ));
+            }
+            (_, MtlsMode::Permissive) if profile.verdicts == Verdicts::Rbacd => (
+                "to tell mTLS from plaintext",
+                "name the port after its protocol, like tcp-smtp, give the caller a sidecar, or set the port's mTLS mode \
+                 to DISABLE",
+            ),
             (_, MtlsMode::Permissive) => {
                 ("to tell mTLS from plaintext", "give the caller a sidecar, or set the port's mTLS mode to DISABLE")
             }

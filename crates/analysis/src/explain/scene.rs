@@ -36,7 +36,7 @@ impl<'a> Scene<'a> {
         let mut request = question.request(catalog, target, profile)?;
         let (mut token, mut refusal) = (None, None);
         if let Some(http) = &mut request.http {
-            refusal = wire::receive(http).err();
+            refusal = wire::check_size(http, profile).and(wire::receive(http)).err();
             token = RealToken::find(profile, http).filter(|_| question.jwt.is_none());
             if let Some(token) = token.as_ref().filter(|token| token.fault.is_none()) {
                 http.claims = Some(token.claims.clone());

@@ -1,6 +1,6 @@
 //! What Envoy does with a request before any filter sees it, on rbacd's listeners as on Istio's.
 
-use rbacd_policy::{Decision, HttpRequest};
+use rbacd_policy::{Decision, HttpRequest, Profile, Verdicts};
 
 /// Over HTTP/1.1 Envoy takes no others.
 const KNOWN_METHODS: &str = "ACL BIND CHECKOUT CONNECT COPY DELETE GET HEAD LINK LOCK MERGE MKACTIVITY MKCALENDAR \
@@ -10,6 +10,7 @@ const KNOWN_METHODS: &str = "ACL BIND CHECKOUT CONNECT COPY DELETE GET HEAD LINK
 const HOP_HEADERS: [&str; 5] = ["connection", "upgrade", "keep-alive", "proxy-connection", "transfer-encoding"];
 const ESSENTIAL_HEADERS: [&str; 4] = ["host", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto"];
 const MAX_CONNECTION_OPTIONS: usize = 9;
+const ISTIO_HEADERS_KIB: u16 = 60;
 
 /// Envoy's own answer, whatever the policies say.
 #[derive(Clone, Copy)]
@@ -24,6 +25,20 @@ fn bad_request(reason: &'static str) -> Result<(), Refusal> {
 
 pub(super) fn needs_http2(method: &str) -> bool {
     !KNOWN_METHODS.split(' ').any(|known| known == method)
+}
+
+/// Envoy also counts the separators, so it refuses a few bytes sooner.
+pub(super) fn check_size(http: &HttpRequest, profile: &Profile) -> Result<(), Refusal> {
+    let (kib, reason) = match profile.verdicts {
+        Verdicts::Istio => (ISTIO_HEADERS_KIB, "Envoy answers 431 to a path and headers of over 60 KiB"),
+        Verdicts::Rbacd => (
+            profile.connections.headers_kib(),
+            "Envoy answers 431 to a path and headers this large; the annotation rbacd.io/max-headers-kib sets the limit",
+        ),
+    };
+    let headers: usize = http.headers.iter().map(|(name, value)| name.len() + value.len()).sum();
+    let bytes = http.path.len() + "host".len() + http.host.len() + headers;
+    if bytes > usize::from(kib) << 10 { bad_request(reason) } else { Ok(()) }
 }
 
 /// Leaves in `http` the headers that policies see.

@@ -79,3 +79,16 @@ async fn a_workload_sets_its_header_limit() {
         eventually("the refusal is reported, with its tripled path", async || reports().await >= Some(1.0)).await;
     }
 }
+
+#[tokio::test]
+async fn explain_knows_the_header_limit() {
+    let shop = Shop::annotated(json!({"rbacd.io/max-headers-kib": "1"})).await;
+    let _app = App::http(shop.apps.port(HTTP)).await;
+    for (size, verdict, decision) in [(950, Verdict::Allow, "allow"), (1024, Verdict::Status(431), "bad-request")] {
+        let value = "a".repeat(size);
+        let reply =
+            Client::plaintext().send(shop.site.host.proxy(HTTP), &Request::get("/").header("x-a", &value)).await;
+        let answer = shop.explain(HTTP, &["--host=app.test", &format!("--header=x-a: {value}")]).await;
+        assert_eq!((reply.verdict(), answer["decision"].as_str()), (verdict, Some(decision)), "{size}");
+    }
+}

@@ -20,6 +20,9 @@ async fn a_silent_plaintext_caller_is_greeted_if_the_policy_admits_plaintext() {
     let (shop, app) = database().await;
     let listen = async |caller: Client| caller.tcp(shop.site.host.proxy(TCP)).await.greeting().await;
     assert_eq!((listen(Client::plaintext()).await, listen(shop.front()).await), (Allow, Allow));
+    let notes = shop.explain(TCP, &[]).await["notes"].to_string();
+    assert!(notes.contains("hears it after 1s") && !notes.contains("hangs"), "{notes}");
+    assert!(shop.explain(TCP, &["--verdicts=istio"]).await["notes"].to_string().contains("hangs"));
 
     shop.site.apply(&[policy("front", "ALLOW", json!([{"from": [{"source": {"principals": [FRONT]}}]}]))]).await;
     assert_eq!((listen(Client::plaintext()).await, app.connections()), (Closed, 2));
