@@ -11,7 +11,7 @@ use rbacd_index::{Addresses, Inventory, Owner, Proxy, Stale};
 use rbacd_policy::{Authorizer, Catalog, MtlsMode, Service, ServiceEntry, Workload};
 use rbacd_xds::Resource;
 
-use super::directory::{identities, mesh_profile};
+use super::destinations::{identities, mesh_profile};
 use crate::outbound::{Endpoint, authorizer_endpoints};
 
 /// Whom a proxy asks, and with what.

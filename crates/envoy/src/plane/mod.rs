@@ -7,6 +7,7 @@
 mod authorizers;
 mod chain;
 mod delivery;
+mod destinations;
 mod directory;
 mod draining;
 mod http_epochs;
