@@ -5,8 +5,7 @@ use jiff::Timestamp;
 use crate::{
     ContainerPort, Labels, Name, Node, Protocol, ServicePort, TargetPort, Workload, WorkloadKind,
     diagnostic::Diagnostics,
-    well_known::{MESH_TLS, TLS_MODE},
-    workload::read_labels,
+    workload::{entry_speaks_mtls, read_labels},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -98,7 +97,7 @@ impl EntryEndpoint {
             ports: ports
                 .filter_map(|port| Some(ContainerPort { name: port.key.clone(), number: port.value.integer()? }))
                 .collect(),
-            speaks_mtls: labels.get(TLS_MODE).is_some_and(|mode| mode == MESH_TLS),
+            speaks_mtls: entry_speaks_mtls(&labels, node),
             ready: true,
             ..Workload::described(entry.clone(), labels)
         };

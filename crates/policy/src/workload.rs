@@ -168,7 +168,7 @@ impl Workload {
             generation: document.get("metadata").get("generation").integer(),
             ready: true,
             marks: Marks { accepts_gaps: Marks::read(document).accepts_gaps, ..Marks::default() },
-            speaks_mtls: labels.get(TLS_MODE).is_some_and(|mode| mode == MESH_TLS),
+            speaks_mtls: entry_speaks_mtls(&labels, spec),
             labels,
             addresses: spec.get("address").parsed().into_iter().collect(),
             ports: ports.filter_map(|port| ContainerPort::read(port.key.clone(), &port.value, report)).collect(),
@@ -186,6 +186,14 @@ impl Workload {
             connections: ConnectionSettings::of_annotations(metadata.get("annotations"), report),
             ..Self::described(Name::read(document.get("metadata")), labels)
         }
+    }
+}
+
+/// Of a WorkloadEntry's spec, or an endpoint of a ServiceEntry. As in Istio, the label wins over naming an account.
+pub(crate) fn entry_speaks_mtls(labels: &Labels, spec: &Node) -> bool {
+    match labels.get(TLS_MODE) {
+        Some(mode) => mode == MESH_TLS,
+        None => spec.get("serviceAccount").text().is_some_and(|account| !account.is_empty()),
     }
 }
 

@@ -154,3 +154,17 @@ fn where_nothing_shows_who_was_first_the_owner_is_still_reached_over_mtls() {
     assert_eq!(both, cluster_after(&[&claim, &owner]));
     assert!(String::from_utf8_lossy(&both.body).contains("spiffe://cluster.local/ns/shop/sa/default"));
 }
+
+#[test]
+fn an_entry_that_names_its_account_gets_mtls_unless_its_label_says_otherwise() {
+    for (spec, how) in [
+        (json!({"serviceAccount": "db"}), "mTLS"),
+        (json!({"serviceAccount": "db", "labels": {"security.istio.io/tlsMode": "disabled"}}), "plaintext"),
+        (json!({"serviceAccount": ""}), "plaintext"),
+    ] {
+        let mut entry = entry("shop", true, 1, 1);
+        entry["spec"] = spec;
+        entry["spec"]["address"] = ADDRESS.into();
+        assert_eq!(routes(&[&entry], "10.0.0.7:80"), [format!("10.0.0.7:80 {how}")]);
+    }
+}
