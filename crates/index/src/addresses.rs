@@ -9,21 +9,29 @@ use std::{
 };
 
 use jiff::Timestamp;
-use rbacd_policy::{Change, Key, Kind, Object, Service, Shared, Workload, WorkloadKind};
+use rbacd_policy::{Catalog, Change, Key, Kind, Name, Object, Service, Shared, Workload, WorkloadKind};
+
+use crate::Slices;
 
 #[derive(Default)]
 pub struct Addresses {
     by_address: HashMap<IpAddr, BTreeMap<Box<Key>, Object>>,
     addresses: HashMap<Key, Vec<IpAddr>>,
+    pub slices: Slices,
 }
 
 /// What may lead elsewhere since a batch of changes.
 #[derive(Default)]
 pub struct Stale {
     pub everything: bool,
+    /// Every address of these.
     pub namespaces: BTreeSet<Arc<str>>,
-    /// Those whose claims changed.
+    /// Those whose claims changed, and the ClusterIPs whose endpoints did.
     pub addresses: BTreeSet<IpAddr>,
+    /// The namespaces in which a Service or ServiceEntry may have other endpoints.
+    pub memberships: BTreeSet<Arc<str>>,
+    /// Those whose EndpointSlices may say something else.
+    pub(crate) services: BTreeSet<Name>,
 }
 
 pub enum Owner<'a> {
@@ -34,23 +42,66 @@ pub enum Owner<'a> {
 }
 
 impl Addresses {
-    /// Takes a change into account, and adds what it touches to `stale`.
-    pub fn apply(&mut self, change: &Change, root_namespace: &str, stale: &mut Stale) {
+    /// Takes a change into account before `catalog` does, and adds what it touches to `stale`. End a batch with
+    /// `settle`.
+    pub fn apply(&mut self, change: &Change, catalog: &Catalog, stale: &mut Stale) {
         let (key, object) = match change {
             Change::Put(object) => (object.key(), Some(object)),
             Change::Remove(key) => (key.clone(), None),
             Change::Mesh(_) => return stale.everything = true,
             Change::Keys(..) => return,
         };
+        let namespace = key.name.namespace.clone();
         match key.kind {
             Kind::AuthorizationPolicy | Kind::RequestAuthentication | Kind::Namespace | Kind::Gateway(_) => {}
-            Kind::PeerAuthentication if *key.name.namespace == *root_namespace => stale.everything = true,
-            Kind::PeerAuthentication => _ = stale.namespaces.insert(key.name.namespace),
-            Kind::Workload(_) | Kind::Service | Kind::ServiceEntry => {
-                stale.namespaces.insert(key.name.namespace.clone());
+            Kind::PeerAuthentication if *namespace == *catalog.mesh().root_namespace => stale.everything = true,
+            Kind::PeerAuthentication => _ = stale.namespaces.insert(namespace),
+            Kind::ServiceEntry => _ = stale.memberships.insert(namespace),
+            Kind::EndpointSlice => {
+                let slice = if let Some(Object::EndpointSlice(slice)) = object { Some(slice) } else { None };
+                stale.services.extend(self.slices.set(&key.name, slice));
+            }
+            // Its ports tell the protocol of its members' own addresses, and so of their other Services too.
+            Kind::Service => {
+                stale.namespaces.insert(namespace);
+                stale.services.insert(key.name.clone());
+                stale.addresses.extend(self.set(key, object));
+            }
+            Kind::Workload(_) => {
+                let before = catalog.object(&key);
+                let [before, after] = [before.as_ref(), object].map(workload);
+                if before == after {
+                    return;
+                }
+                if !stale.everything {
+                    stale.addresses.extend(before.into_iter().chain(after).flat_map(|it| cluster_ips_of(catalog, it)));
+                }
+                stale.memberships.insert(namespace);
                 stale.addresses.extend(self.set(key, object));
             }
         }
+    }
+
+    /// Adds to `stale` each Service that leads to what it holds by an address that a tenant wrote.
+    pub fn settle(&mut self, catalog: &Catalog, stale: &mut Stale) {
+        stale.services.retain(|service| self.slices.relist(catalog, service));
+        stale.memberships.extend(stale.services.iter().map(|service| service.namespace.clone()));
+        if stale.everything {
+            return;
+        }
+        let workloads = stale.namespaces.iter().flat_map(|namespace| catalog.workloads_in(namespace));
+        let (mut services, mut cluster_ips) = (stale.services.clone(), Vec::<IpAddr>::new());
+        for address in workloads.flat_map(|workload| &workload.addresses).chain(&stale.addresses) {
+            services.extend(self.slices.services_listing(*address).cloned());
+            let entries = self.claimants(*address).filter_map(|claim| workload(Some(claim)));
+            let entries = entries.filter(|claimant| claimant.kind == WorkloadKind::Entry);
+            cluster_ips.extend(entries.flat_map(|entry| cluster_ips_of(catalog, entry)));
+        }
+        for service in services.iter().filter_map(|name| catalog.service(name)) {
+            cluster_ips.extend(&service.cluster_ips);
+            stale.memberships.insert(service.name.namespace.clone());
+        }
+        stale.addresses.extend(cluster_ips);
     }
 
     /// Replaces what `key` claims, and returns the addresses that it had and has.
@@ -80,11 +131,15 @@ impl Addresses {
         self.by_address.get(&address).into_iter().flat_map(BTreeMap::keys).map(|key| &**key)
     }
 
+    fn claimants(&self, address: IpAddr) -> impl Iterator<Item = &Object> {
+        self.by_address.get(&address).into_iter().flat_map(BTreeMap::values)
+    }
+
     /// Kubernetes gives out the addresses of Pods and Services. Tenants write a WorkloadEntry's themselves, so it
     /// comes last, and counts only if `is_believed` of its namespace.
     pub fn owner(&self, address: IpAddr, is_believed: impl Fn(&str) -> bool) -> Owner<'_> {
         let (mut services, mut pods, mut entries) = (Vec::<&Shared<Service>>::new(), Vec::new(), Vec::new());
-        for claim in self.by_address.get(&address).into_iter().flat_map(BTreeMap::values) {
+        for claim in self.claimants(address) {
             match claim {
                 Object::Service(service) => services.push(service),
                 Object::Workload(pod) if pod.kind == WorkloadKind::Pod => pods.push(&**pod),
@@ -104,6 +159,16 @@ impl Addresses {
             None => Owner::Nobody,
         }
     }
+}
+
+fn workload(object: Option<&Object>) -> Option<&Workload> {
+    if let Some(Object::Workload(workload)) = object { Some(workload) } else { None }
+}
+
+/// Those of the Services that select `workload`.
+fn cluster_ips_of<'a>(catalog: &'a Catalog, workload: &'a Workload) -> impl Iterator<Item = IpAddr> + 'a {
+    let services = catalog.services_in(&workload.name.namespace).filter(|service| service.selects(workload));
+    services.flat_map(|service| service.cluster_ips.iter().copied())
 }
 
 /// The entries of each namespace that may have been the first to claim their address. Age alone proves nothing, since

@@ -78,9 +78,9 @@ impl Index {
     pub fn apply(&mut self, changes: Vec<Change>, now: Timestamp) {
         let mut everything = !std::mem::replace(&mut self.loaded, true);
         let (mut namespaces, mut workloads) = (BTreeSet::new(), BTreeSet::new());
-        let mut stale = Stale::default();
+        let mut stale = Stale { everything, ..Stale::default() };
         for change in changes {
-            self.inventory.addresses.apply(&change, &self.inventory.catalog.mesh().root_namespace, &mut stale);
+            self.inventory.addresses.apply(&change, &self.inventory.catalog, &mut stale);
             self.remember_deletion(&change);
             match self.inventory.catalog.apply(change) {
                 Reach::Nothing => {}
@@ -90,6 +90,7 @@ impl Index {
                 Reach::Everything => everything = true,
             }
         }
+        self.inventory.addresses.settle(&self.inventory.catalog, &mut stale);
         let rerouted = self.plane.refresh(&self.inventory, &stale);
         let reached: Vec<Arc<Proxy>> = if everything {
             self.proxies(None)

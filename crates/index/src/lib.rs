@@ -12,6 +12,7 @@ mod index;
 mod proxy;
 mod seam;
 mod shared;
+mod slices;
 mod status;
 
 pub use addresses::{Addresses, Owner, Stale};
@@ -23,3 +24,4 @@ pub use seam::{
     plane::{DataPlane, Inventory, Revocations},
 };
 pub use shared::{Applied, Edit, SharedIndex};
+pub use slices::Slices;

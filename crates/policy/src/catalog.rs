@@ -117,6 +117,8 @@ impl Catalog {
         let Key { kind, name } = key.clone();
         let own = name.name.clone();
         let changed = match (kind, object) {
+            // No verdict depends on them, so the index keeps them apart.
+            (_, Some(Object::EndpointSlice(_))) | (Kind::EndpointSlice, None) => false,
             (_, Some(Object::AuthorizationPolicy(new))) => put(&mut space.policies, own, new),
             (_, Some(Object::PeerAuthentication(new))) => put(&mut space.peer_authentications, own, new),
             (_, Some(Object::RequestAuthentication(new))) => put(&mut space.request_authentications, own, new),
@@ -290,6 +292,7 @@ impl Catalog {
             Kind::Workload(kind) => space.workloads.get(&(name.clone(), *kind)).cloned().map(Object::Workload),
             Kind::Service => space.services.get(name).cloned().map(Object::Service),
             Kind::ServiceEntry => space.service_entries.get(name).cloned().map(Object::ServiceEntry),
+            Kind::EndpointSlice => None,
             Kind::Namespace => space.enrolment.get(name).cloned().map(Object::Namespace),
             Kind::Gateway(_) => self.gateways.get(key).cloned().map(Object::Gateway),
         }

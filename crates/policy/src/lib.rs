@@ -16,6 +16,7 @@ mod code;
 mod connection_settings;
 mod diagnostic;
 mod document;
+mod endpoint_slice;
 mod enforcer;
 mod evaluate;
 mod excess;
@@ -55,6 +56,7 @@ pub use code::Code;
 pub use connection_settings::ConnectionSettings;
 pub use diagnostic::{Diagnostic, Position, Severity, nearest};
 pub use document::{Node, parse_documents};
+pub use endpoint_slice::{EndpointSlice, SliceEndpoint};
 pub use enforcer::{Enforcer, Gap, Unprotected};
 pub use evaluate::{
     Decision, Evaluation, HttpRequest, Matcher, Request, RuleRef, Stage, StageKind, StageOutcome, evaluate,
@@ -81,4 +83,4 @@ pub use service::{Protocol, Service, ServicePort, TargetPort};
 pub use service_entry::{EntryEndpoint, ServiceEntry};
 pub use shared::Shared;
 pub use stream::{OpenStream, StreamCheck, headers_read, token_marks};
-pub use workload::{ContainerPort, Workload, WorkloadKind};
+pub use workload::{ContainerPort, Readiness, Workload, WorkloadKind};

@@ -3,7 +3,7 @@
 use std::{borrow::Cow, sync::Arc};
 
 use crate::{
-    Attachment, AuthorizationPolicy, Code, Diagnostic, Enrolment, Gateway, GatewayApi, Meta, Name, Node,
+    Attachment, AuthorizationPolicy, Code, Diagnostic, EndpointSlice, Enrolment, Gateway, GatewayApi, Meta, Name, Node,
     PeerAuthentication, Position, RequestAuthentication, Service, ServiceEntry, Shared, Workload, WorkloadKind,
     attachment::GATEWAY_API,
     authentication, authorization,
@@ -43,6 +43,7 @@ pub enum Kind {
     Workload(WorkloadKind),
     Service,
     ServiceEntry,
+    EndpointSlice,
     Namespace,
     #[strum(to_string = "Gateway")]
     Gateway(GatewayApi),
@@ -69,6 +70,7 @@ pub enum Object {
     Workload(Shared<Workload>),
     Service(Shared<Service>),
     ServiceEntry(Shared<ServiceEntry>),
+    EndpointSlice(Shared<EndpointSlice>),
     Namespace(Shared<Enrolment>),
     Gateway(Shared<Gateway>),
 }
@@ -82,6 +84,7 @@ impl Object {
             Self::Workload(workload) => (Kind::Workload(workload.kind), &workload.name),
             Self::Service(service) => (Kind::Service, &service.name),
             Self::ServiceEntry(entry) => (Kind::ServiceEntry, &entry.name),
+            Self::EndpointSlice(slice) => (Kind::EndpointSlice, &slice.name),
             Self::Namespace(namespace) => (Kind::Namespace, &namespace.name),
             Self::Gateway(gateway) => (Kind::Gateway(gateway.api), &gateway.name),
         };
@@ -193,6 +196,7 @@ fn read_into(document: &Node, file: &Option<Arc<str>>, namespace: Option<&str>, 
         Kind::RequestAuthentication => security_resource!(RequestAuthentication, REQUEST_AUTHENTICATION),
         Kind::Service => Object::Service(Shared::new(Service::read(document, &mut report))),
         Kind::ServiceEntry => Object::ServiceEntry(Shared::new(ServiceEntry::read(document))),
+        Kind::EndpointSlice => Object::EndpointSlice(Shared::new(EndpointSlice::read(document))),
         Kind::Namespace => Object::Namespace(Shared::new(Enrolment::read(document))),
         Kind::Gateway(api) => Object::Gateway(Shared::new(Gateway::read(document, api))),
         Kind::Workload(WorkloadKind::Entry) => {
@@ -231,6 +235,7 @@ fn classify(document: &Node, report: &mut Diagnostics) -> Option<Kind> {
         }
         ("v1", "Pod") => return Some(Kind::Workload(WorkloadKind::Pod)),
         ("v1", "Service") => return Some(Kind::Service),
+        ("discovery.k8s.io/v1", "EndpointSlice") => return Some(Kind::EndpointSlice),
         ("v1", "Namespace") => return Some(Kind::Namespace),
         (_, "Gateway") if group == "networking.istio.io" => return Some(Kind::Gateway(GatewayApi::Istio)),
         (_, "Gateway") if group == GATEWAY_API => return Some(Kind::Gateway(GatewayApi::Kubernetes)),

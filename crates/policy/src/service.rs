@@ -34,6 +34,10 @@ pub struct Service {
     /// Empty for a headless Service.
     pub cluster_ips: Vec<IpAddr>,
     pub publishes_not_ready: bool,
+    /// Each caller keeps to one endpoint.
+    pub is_sticky: bool,
+    /// Each caller keeps to the endpoints on its own Node.
+    pub is_node_local: bool,
     pub ports: Vec<ServicePort>,
     pub waypoint: Option<String>,
 }
@@ -88,6 +92,8 @@ impl Service {
             selector: read_labels(spec.get("selector"), "spec.selector", report),
             cluster_ips,
             publishes_not_ready: spec.get("publishNotReadyAddresses").is_true(),
+            is_sticky: spec.get("sessionAffinity").text() == Some("ClientIP"),
+            is_node_local: spec.get("internalTrafficPolicy").text() == Some("Local"),
             ports: tcp_ports.filter_map(|port| ServicePort::read(port, report)).collect(),
             waypoint: metadata.get("labels").get(USE_WAYPOINT).text().map(str::to_owned),
         }

@@ -52,6 +52,21 @@ pub struct Workload {
     pub running: bool,
     /// Services may send it traffic.
     pub ready: bool,
+    /// It is being deleted.
+    pub terminating: bool,
+    /// It passes its readiness checks, even if it is being deleted.
+    pub serving: bool,
+    /// The Node that it is bound to.
+    pub node: Option<Box<str>>,
+}
+
+/// Whether a Service sends traffic to an endpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Readiness {
+    Ready,
+    /// It still serves, and is used while none is ready.
+    Terminating,
+    Unready,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -91,6 +106,19 @@ impl Workload {
             uncaptured_ports: Vec::new(),
             running: false,
             ready: false,
+            terminating: false,
+            serving: false,
+            node: None,
+        }
+    }
+
+    pub fn readiness(&self) -> Readiness {
+        if self.ready {
+            Readiness::Ready
+        } else if self.terminating && self.serving {
+            Readiness::Terminating
+        } else {
+            Readiness::Unready
         }
     }
 
@@ -137,10 +165,12 @@ impl Workload {
         if marks.has_finished || marks.host_network {
             addresses.clear();
         }
-        let running = status.get("phase").text() == Some("Running") && metadata.get("deletionTimestamp").is_null();
+        let terminating = !metadata.get("deletionTimestamp").is_null();
+        let running = status.get("phase").text() == Some("Running") && !terminating;
         let is_ready = |condition: &Node| {
             condition.get("type").text() == Some("Ready") && condition.get("status").text() == Some("True")
         };
+        let serving = status.get("conditions").items().iter().any(is_ready);
         let account = [spec.get("serviceAccountName"), spec.get("serviceAccount")];
         Self {
             kind,
@@ -150,7 +180,10 @@ impl Workload {
             marks,
             uncaptured_ports: read_excluded_ports(metadata.get("annotations"), report),
             running,
-            ready: running && status.get("conditions").items().iter().any(is_ready),
+            ready: running && serving,
+            terminating,
+            serving,
+            node: spec.get("nodeName").text().filter(|node| !node.is_empty()).map(Box::from),
             ..Self::read_common(document, metadata, &account, report)
         }
     }

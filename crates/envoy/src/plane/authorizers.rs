@@ -7,11 +7,11 @@ use std::{
     sync::Arc,
 };
 
-use rbacd_index::{Addresses, Inventory, Owner, Proxy, Stale};
-use rbacd_policy::{Authorizer, Catalog, MtlsMode, Service, ServiceEntry, Workload};
+use rbacd_index::{Inventory, Owner, Proxy, Stale};
+use rbacd_policy::{Authorizer, Catalog, MtlsMode, Readiness, Service, ServiceEntry, Workload};
 use rbacd_xds::Resource;
 
-use super::destinations::{identities, mesh_profile};
+use super::destinations::{identities, listed, mesh_profile};
 use crate::outbound::{Endpoint, authorizer_endpoints};
 
 /// Whom a proxy asks, and with what.
@@ -82,7 +82,8 @@ impl Authorizers {
         let mut turned = Vec::new();
         for (call, Watched { route, callers }) in &mut self.watched {
             let is_stale = stale.everything
-                || route.namespaces.iter().any(|namespace| stale.namespaces.contains(namespace))
+                || !route.namespaces.is_disjoint(&stale.namespaces)
+                || !route.namespaces.is_disjoint(&stale.memberships)
                 || route.addresses.iter().any(|address| stale.addresses.contains(address));
             if !is_stale {
                 continue;
@@ -101,9 +102,9 @@ impl Authorizers {
 
 impl Route {
     fn new(inventory: &Inventory, Call { authorizer, has_certificates }: &Call) -> Self {
-        let (catalog, owners) = (&inventory.catalog, &inventory.addresses);
+        let catalog = &inventory.catalog;
         let mut search =
-            Search { catalog, owners, authorizer, namespaces: BTreeSet::new(), addresses: BTreeSet::new() };
+            Search { catalog, inventory, authorizer, namespaces: BTreeSet::new(), addresses: BTreeSet::new() };
         let mut found = search.endpoints();
         let mut is_refused = false;
         if !has_certificates {
@@ -128,7 +129,7 @@ struct Found {
 
 struct Search<'a> {
     catalog: &'a Catalog,
-    owners: &'a Addresses,
+    inventory: &'a Inventory,
     authorizer: &'a Authorizer,
     namespaces: BTreeSet<Arc<str>>,
     addresses: BTreeSet<IpAddr>,
@@ -150,11 +151,17 @@ impl Search<'_> {
             // A headless Service leads to every port.
             None => service.cluster_ips.is_empty().then_some(port),
         };
-        let members: Vec<(&Workload, u16)> = members.filter_map(|member| Some((&**member, target(member)?))).collect();
+        let mut members: Vec<(&Workload, u16)> = members.filter_map(|it| Some((&**it, target(it)?))).collect();
         let cluster_ip = service.cluster_ips.first().map(IpAddr::to_string);
-        let is_meshed = members.iter().any(|(member, _)| member.speaks_mtls);
         let ready = members.iter().filter(|(member, _)| member.ready || service.publishes_not_ready);
-        let found: Vec<Found> = ready.filter_map(|(member, port)| self.of_member(member, *port)).collect();
+        let mut found: Vec<Found> = ready.filter_map(|(member, port)| self.of_member(member, *port)).collect();
+        for backend in declared.into_iter().flat_map(|port| listed(self.inventory, service, port)) {
+            let (host, port) = (backend.address.ip().to_string(), backend.address.port());
+            let meshed: Vec<_> = backend.owners.iter().filter(|it| it.speaks_mtls).map(|it| (*it, port)).collect();
+            found.extend((backend.readiness == Readiness::Ready).then(|| self.any_of(&meshed, &host, port)));
+            members.extend(backend.owners.iter().map(|owner| (*owner, port)));
+        }
+        let is_meshed = members.iter().any(|(member, _)| member.speaks_mtls);
         if !found.is_empty() && (is_meshed || cluster_ip.is_none()) {
             return found;
         }
@@ -195,14 +202,14 @@ impl Search<'_> {
         }
         let Ok(address) = host.parse() else { return vec![self.any_of(&[], host, port)] };
         self.addresses.insert(address);
-        self.namespaces.extend(self.owners.claims(address).map(|key| key.name.namespace.clone()));
+        self.namespaces.extend(self.inventory.addresses.claims(address).map(|key| key.name.namespace.clone()));
         let Authorizer { namespace, entry, .. } = self.authorizer;
         let is_believed = |other: &str| {
             other == self.catalog.mesh().root_namespace
                 || namespace.as_deref() == Some(other)
                 || entry.as_ref().is_some_and(|entry| *entry.namespace == *other)
         };
-        match self.owners.owner(address, is_believed) {
+        match self.inventory.addresses.owner(address, is_believed) {
             Owner::Nobody => vec![self.any_of(&[], host, port)],
             Owner::Service(service) => self.of_service(service, port),
             Owner::Workloads(owners) => {

@@ -1,75 +1,182 @@
 //! What an address that an application dials leads to.
 
-use std::net::SocketAddr;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+};
 
 use rbacd_index::{Inventory, Owner};
-use rbacd_policy::{Catalog, MtlsMode, Profile, Protocol, Service, Workload, WorkloadKind, well_known::STATUS_PORT};
-use rbacd_xds::Resource;
+use rbacd_policy::{
+    Catalog, MtlsMode, Profile, Protocol, Readiness, Service, ServicePort, Workload, WorkloadKind,
+    well_known::STATUS_PORT,
+};
 
-use crate::outbound::{Destination, DestinationName, Endpoint};
+use crate::outbound::{Destination, Endpoint};
 
-pub(super) fn cluster(inventory: &Inventory, name: DestinationName) -> Resource {
-    destination(inventory, name.address).cluster(name)
+/// Where an address leads, for any caller.
+#[derive(Default, PartialEq)]
+pub(super) struct Routes {
+    /// With every endpoint that some caller may be sent to.
+    all: Destination,
+    /// Places in `all.endpoints`.
+    cluster_wide: Vec<usize>,
+    /// The same for each Node, if callers are kept to their own.
+    by_node: Option<BTreeMap<Box<str>, Vec<usize>>>,
+    /// Each caller is kept to one endpoint.
+    pub is_sticky: bool,
 }
 
-/// An address that nobody owns yet may be a new meshed Pod's, so it leads nowhere rather than to plaintext.
-fn destination(Inventory { catalog, addresses, .. }: &Inventory, dialled: SocketAddr) -> Destination {
-    match addresses.owner(dialled.ip(), |_| true) {
-        Owner::Nobody => Destination::default(),
-        Owner::Service(service) => to_service(catalog, service, dialled),
-        Owner::Workloads(owners) => to_any_owner(catalog, &owners, dialled),
+/// One place that a Service's port leads to.
+pub(super) struct Backend<'a> {
+    pub address: SocketAddr,
+    /// Whoever may answer there. Nobody, for a host outside the cluster.
+    pub owners: Vec<&'a Workload>,
+    pub readiness: Readiness,
+    node: Option<&'a str>,
+}
+
+impl Routes {
+    pub fn to(inventory: &Inventory, dialled: SocketAddr) -> Self {
+        let Inventory { catalog, addresses, .. } = inventory;
+        match addresses.owner(dialled.ip(), |_| true) {
+            // It may be a new meshed Pod's, so it leads nowhere rather than to plaintext.
+            Owner::Nobody => Self::default(),
+            Owner::Service(service) => Self::to_service(inventory, service, dialled),
+            Owner::Workloads(owners) => Self::straight_to(catalog, dialled, &owners),
+        }
     }
-}
 
-/// It is one endpoint, with mTLS if any of them takes it, so that no claim can turn another's into plaintext.
-fn to_any_owner(catalog: &Catalog, owners: &[&Workload], address: SocketAddr) -> Destination {
-    let each = to_workloads(catalog, owners.iter().map(|owner| (*owner, address)), String::new());
-    let identities = each.endpoints.iter().flat_map(|endpoint| endpoint.identities.iter().cloned()).collect();
-    Destination { endpoints: vec![endpoint(address, identities)], ..each }
-}
+    /// The endpoints for a caller on `node`, as places for `through`.
+    pub fn places_for(&self, node: Option<&str>) -> &[usize] {
+        match self.by_node.as_ref().zip(node) {
+            Some((by_node, node)) => by_node.get(node).map_or(&[], Vec::as_slice),
+            None => &self.cluster_wide,
+        }
+    }
 
-fn to_service(catalog: &Catalog, service: &Service, dialled: SocketAddr) -> Destination {
-    let members: Vec<&Workload> = catalog
-        .workloads_in(&service.name.namespace)
-        .filter(|workload| service.selects(workload))
-        .map(|workload| &**workload)
-        .collect();
-    let port = service.ports.iter().find(|port| port.port == dialled.port());
-    // With no selector, or no sidecar behind it, the cluster's own service proxy does the work.
-    let is_unmeshed =
-        service.selector.is_empty() || (!members.is_empty() && !members.iter().any(|member| member.speaks_mtls));
-    match port {
-        _ if is_unmeshed => Destination { endpoints: vec![endpoint(dialled, Vec::new())], ..Default::default() },
-        None => Destination::default(),
-        Some(port) => {
-            let available = members.into_iter().filter(|member| member.ready || service.publishes_not_ready);
-            let endpoints = available.filter_map(|member| {
-                let ip = member.addresses.iter().find(|ip| ip.is_ipv4() == dialled.is_ipv4())?;
-                Some((member, SocketAddr::new(*ip, port.target_on(member)?)))
-            });
-            to_workloads(catalog, endpoints, format!("outbound_.{}_._.{}", port.port, service.host()))
+    pub fn endpoint(&self, place: usize) -> &Endpoint {
+        &self.all.endpoints[place]
+    }
+
+    pub fn through(&self, places: &[usize]) -> Destination {
+        let endpoints = places.iter().map(|place| self.endpoint(*place).clone()).collect();
+        Destination { endpoints, sni: self.all.sni.clone(), ..self.all }
+    }
+
+    fn straight_to(catalog: &Catalog, address: SocketAddr, owners: &[&Workload]) -> Self {
+        let all = to_workloads(catalog, [(address, owners)], String::new());
+        Self { all, cluster_wide: vec![0], ..Self::default() }
+    }
+
+    fn to_service(inventory: &Inventory, service: &Service, dialled: SocketAddr) -> Self {
+        let catalog = &inventory.catalog;
+        let members = catalog.workloads_in(&service.name.namespace).filter(|workload| service.selects(workload));
+        let members: Vec<&Workload> = members.map(|workload| &**workload).collect();
+        if is_unmeshed(inventory, service, &members) {
+            return Self::straight_to(catalog, dialled, &[]);
+        }
+        let Some(port) = service.ports.iter().find(|port| port.port == dialled.port()) else { return Self::default() };
+        let mut backends: Vec<Backend> =
+            members.iter().filter_map(|member| selected(inventory, service, port, member, dialled)).collect();
+        let mut taken: BTreeSet<SocketAddr> = backends.iter().map(|backend| backend.address).collect();
+        let is_new = |it: &Backend| it.address.is_ipv4() == dialled.is_ipv4() && taken.insert(it.address);
+        let usable = listed(inventory, service, port).into_iter().filter(|it| it.readiness != Readiness::Unready);
+        backends.extend(usable.filter(is_new));
+
+        let sni = format!("outbound_.{}_._.{}", port.port, service.host());
+        Self {
+            all: to_workloads(catalog, backends.iter().map(|it| (it.address, it.owners.as_slice())), sni),
+            cluster_wide: preferred(&backends, (0..backends.len()).collect()),
+            by_node: service.is_node_local.then(|| by_node(&backends)),
+            is_sticky: service.is_sticky,
         }
     }
 }
 
+/// Whether no sidecar can be behind it, so that the cluster's own service proxy may do the work.
+fn is_unmeshed(inventory: &Inventory, service: &Service, members: &[&Workload]) -> bool {
+    let slices = &inventory.addresses.slices;
+    if service.selector.is_empty() && slices.of(service).next().is_none() {
+        return !slices.are_all_known();
+    }
+    let mut listed = slices.of(service).flat_map(|slice| &slice.endpoints).peekable();
+    let is_plain = |owners: Vec<&Workload>| owners.iter().all(|owner| !owner.speaks_mtls);
+    // The first endpoint to come may be meshed, and the service proxy may hear of it first.
+    (!members.is_empty() || listed.peek().is_some())
+        && members.iter().all(|member| !member.speaks_mtls)
+        && listed.all(|endpoint| inventory.behind(service, endpoint.address).is_some_and(is_plain))
+}
+
+fn selected<'a>(
+    inventory: &'a Inventory,
+    service: &Service,
+    port: &ServicePort,
+    member: &'a Workload,
+    dialled: SocketAddr,
+) -> Option<Backend<'a>> {
+    let readiness = if service.publishes_not_ready { Readiness::Ready } else { member.readiness() };
+    let ip = *member.addresses.iter().find(|ip| ip.is_ipv4() == dialled.is_ipv4())?;
+    // A tenant writes an entry's address, which may be that of a meshed Pod or of its Service.
+    let owners = match (member.kind == WorkloadKind::Entry).then(|| inventory.addresses.owner(ip, |_| false)) {
+        None | Some(Owner::Nobody) => vec![member],
+        Some(Owner::Workloads(pods)) => pods,
+        Some(Owner::Service(_)) => return None,
+    };
+    let address = SocketAddr::new(ip, port.target_on(member)?);
+    (readiness != Readiness::Unready).then_some(Backend { address, owners, readiness, node: member.node.as_deref() })
+}
+
+/// What the Service's EndpointSlices add to its selector.
+pub(super) fn listed<'a>(inventory: &'a Inventory, service: &Service, port: &ServicePort) -> Vec<Backend<'a>> {
+    let mut backends = Vec::new();
+    for slice in inventory.addresses.slices.of(service) {
+        let Some(target) = slice.target(&port.name) else { continue };
+        for endpoint in &slice.endpoints {
+            let Some(owners) = inventory.behind(service, endpoint.address) else { continue };
+            let node = endpoint.node.as_deref().or(owners.first().copied().and_then(|owner| owner.node.as_deref()));
+            let address = SocketAddr::new(endpoint.address, target);
+            backends.push(Backend { address, owners, readiness: endpoint.readiness, node });
+        }
+    }
+    backends
+}
+
+/// The ready ones among `places`, or else those that still serve while they terminate.
+fn preferred(backends: &[Backend], mut places: Vec<usize>) -> Vec<usize> {
+    let is_ready = |place: &usize| backends[*place].readiness == Readiness::Ready;
+    if places.iter().any(is_ready) {
+        places.retain(is_ready);
+    }
+    places
+}
+
+fn by_node(backends: &[Backend]) -> BTreeMap<Box<str>, Vec<usize>> {
+    let mut by_node = BTreeMap::<&str, Vec<usize>>::new();
+    for (place, backend) in backends.iter().enumerate() {
+        if let Some(node) = backend.node {
+            by_node.entry(node).or_default().push(place);
+        }
+    }
+    by_node.into_iter().map(|(node, places)| (node.into(), preferred(backends, places))).collect()
+}
+
+/// An endpoint gets mTLS if any of its owners takes it, so that no claim can turn another's into plaintext.
 fn to_workloads<'a>(
     catalog: &Catalog,
-    members: impl IntoIterator<Item = (&'a Workload, SocketAddr)>,
+    endpoints: impl IntoIterator<Item = (SocketAddr, &'a [&'a Workload])>,
     sni: String,
 ) -> Destination {
     let mut destination = Destination { sni, ..Default::default() };
-    for (workload, address) in members {
-        let profile = mesh_profile(catalog, workload, address.port());
-        destination.needs_sniffing |=
-            profile.as_ref().is_some_and(|it| it.protocol(address.port()) == Protocol::Sniffed);
-        let identities = if profile.is_some() { identities(catalog, workload) } else { Vec::new() };
-        destination.endpoints.push(endpoint(address, identities));
+    for (address, owners) in endpoints {
+        let mut endpoint = Endpoint { host: address.ip().to_string(), port: address.port(), identities: Vec::new() };
+        for owner in owners {
+            let Some(profile) = mesh_profile(catalog, owner, address.port()) else { continue };
+            destination.needs_sniffing |= profile.protocol(address.port()) == Protocol::Sniffed;
+            endpoint.identities.extend(identities(catalog, owner));
+        }
+        destination.endpoints.push(endpoint);
     }
     destination
-}
-
-fn endpoint(address: SocketAddr, identities: Vec<String>) -> Endpoint {
-    Endpoint { host: address.ip().to_string(), port: address.port(), identities }
 }
 
 /// The profile of `workload`, if `port` of it takes mTLS.

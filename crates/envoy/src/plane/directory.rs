@@ -7,9 +7,8 @@ use std::{
 };
 
 use rbacd_index::{Inventory, Proxy, Stale};
-use rbacd_xds::Resource;
 
-use super::destinations::cluster;
+use super::choices::Choices;
 use crate::outbound::DestinationName;
 
 #[derive(Default)]
@@ -20,7 +19,7 @@ pub(crate) struct Directory {
 }
 
 struct Watched {
-    cluster: Resource,
+    choices: Choices,
     watchers: HashMap<u64, Arc<Proxy>>,
 }
 
@@ -38,12 +37,8 @@ impl Directory {
             }
         }
         for address in addresses {
-            for (name, watched) in self.watched.get_mut(&address).into_iter().flatten() {
-                let cluster = cluster(inventory, *name);
-                if cluster.version != watched.cluster.version {
-                    watched.watchers.values().for_each(|proxy| proxy.supply(cluster.clone()));
-                    watched.cluster = cluster;
-                }
+            for watched in self.watched.get_mut(&address).into_iter().flat_map(BTreeMap::values_mut) {
+                watched.choices.refresh(inventory, watched.watchers.values());
             }
         }
     }
@@ -51,10 +46,10 @@ impl Directory {
     pub fn watch(&mut self, inventory: &Inventory, proxy: &Arc<Proxy>, names: &[Arc<str>]) {
         for name in names.iter().filter_map(|name| DestinationName::parse(name)) {
             self.addresses.entry(proxy.serial()).or_default().insert(name.address.ip());
-            let unwatched = || Watched { cluster: cluster(inventory, name), watchers: HashMap::new() };
+            let unwatched = || Watched { choices: Choices::new(inventory, name), watchers: HashMap::new() };
             let watched = self.watched.entry(name.address.ip()).or_default().entry(name).or_insert_with(unwatched);
             watched.watchers.insert(proxy.serial(), proxy.clone());
-            proxy.supply(watched.cluster.clone());
+            proxy.supply(watched.choices.cluster_for(&inventory.catalog, proxy));
         }
     }
 
@@ -63,6 +58,7 @@ impl Directory {
             let names = self.watched.entry(address).or_default();
             names.retain(|_, watched| {
                 watched.watchers.remove(&proxy.serial());
+                watched.choices.forget(proxy);
                 !watched.watchers.is_empty()
             });
             if names.is_empty() {

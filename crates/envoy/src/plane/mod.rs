@@ -6,6 +6,7 @@
 
 mod authorizers;
 mod chain;
+mod choices;
 mod delivery;
 mod destinations;
 mod directory;

@@ -1,19 +1,41 @@
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 
 use bytes::Bytes;
 use ipnet::IpNet;
-use rbacd_policy::{Catalog, Profile, Workload};
+use rbacd_policy::{Catalog, Profile, Service, Workload};
 use rbacd_xds::ResourceType;
 
-use crate::{Addresses, Delivery, Description, PlaneError, Proxy, Stale, Target};
+use crate::{Addresses, Delivery, Description, Owner, PlaneError, Proxy, Stale, Target};
 
 /// All that a proxy's configuration follows from.
 pub struct Inventory {
     pub catalog: Catalog,
     pub addresses: Addresses,
-    /// The Pod and Service addresses, once they are known.
+    /// The Pod and Service addresses, once they are known. Sorted and disjoint.
     pub cluster_ranges: Option<Arc<[IpNet]>>,
     pub revocations: Revocations,
+}
+
+impl Inventory {
+    /// Whether sidecars ask before they connect to it.
+    pub fn is_in_cluster(&self, address: IpAddr) -> bool {
+        self.cluster_ranges.as_ref().is_none_or(|ranges| {
+            let next = ranges.partition_point(|range| range.broadcast() < address);
+            ranges.get(next).is_some_and(|range| range.contains(&address))
+        })
+    }
+
+    /// The workloads at an address that an EndpointSlice of `service` lists. `None` if calling it could reach a meshed
+    /// Pod that they leave out.
+    pub fn behind(&self, service: &Service, address: IpAddr) -> Option<Vec<&Workload>> {
+        let root = &self.catalog.mesh().root_namespace;
+        // Another tenant's entry could cut the Service off, by calling its endpoint meshed.
+        match self.addresses.owner(address, |other| *other == *service.name.namespace || other == root) {
+            Owner::Workloads(owners) => Some(owners),
+            Owner::Service(_) => None,
+            Owner::Nobody => (!self.is_in_cluster(address)).then(Vec::new),
+        }
+    }
 }
 
 /// The CA's revocation lists. They are sent rather than named as a file, so they reach every proxy at once.

@@ -92,6 +92,11 @@ fn read_object(
     if !is_security {
         document["status"] = parse(members, "status").unwrap_or_default();
     }
+    if resource.is_endpoint_slices() {
+        for member in ["ports", "endpoints"] {
+            document[member] = parse(members, member).unwrap_or_default();
+        }
+    }
     let mut diagnostics = Vec::new();
     // A CRD that keeps unknown fields also stores nesting that is too deep to parse.
     document["spec"] = match parse(members, "spec") {

@@ -50,7 +50,8 @@ pub struct ReadError {
 pub async fn read_cluster(cluster: &Cluster, options: &KubeOptions) -> Result<Loaded, ReadError> {
     let api = Api::new(cluster);
     let mut loaded = read_files(&[], options.mesh_config.as_deref());
-    let resources = Resource::all(options);
+    let mut resources = Resource::all(options);
+    resources.retain(|resource| !resource.is_endpoint_slices());
     let lists = join_all(resources.iter().map(|resource| api.list(resource))).await;
     for (resource, list) in resources.iter().zip(lists) {
         let items = match list {

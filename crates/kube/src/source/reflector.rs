@@ -48,7 +48,9 @@ impl Reflector {
             }
             let pause = pauses.next().unwrap_or(LONGEST_PAUSE);
             missing_since = missing_since.or(Some(Instant::now())).filter(|_| fault.is_absence_of(&self.resource));
-            let is_gone = missing_since.is_some_and(|since| !was_served || since.elapsed() > CRD_GRACE);
+            // Forgetting the slices for a lost permission would turn their mTLS into plaintext.
+            let may_go = !self.resource.is_endpoint_slices();
+            let is_gone = missing_since.is_some_and(|since| !was_served || (may_go && since.elapsed() > CRD_GRACE));
             match fault {
                 _ if is_gone => {
                     was_served = false;

@@ -38,6 +38,7 @@ impl Resource {
             of(Kind::RequestAuthentication, "requestauthentications", "security.istio.io"),
             of(Kind::Workload(WorkloadKind::Pod), "pods", ""),
             of(Kind::Service, "services", ""),
+            of(Kind::EndpointSlice, "endpointslices", "discovery.k8s.io"),
             of(Kind::Workload(WorkloadKind::Entry), "workloadentries", "networking.istio.io"),
             of(Kind::ServiceEntry, "serviceentries", "networking.istio.io"),
             of(Kind::Namespace, "namespaces", ""),
@@ -58,9 +59,14 @@ impl Resource {
         !self.group.is_empty() && !self.is_required
     }
 
-    /// Few meshes need ServiceEntries, so rbacd's role may lack them too.
+    /// Few meshes need ServiceEntries or EndpointSlices, so rbacd's role may lack them too.
     pub fn may_be_withheld(&self) -> bool {
-        self.content == Content::Objects(Kind::ServiceEntry) || self.is_advisory()
+        self.content == Content::Objects(Kind::ServiceEntry) || self.is_endpoint_slices() || self.is_advisory()
+    }
+
+    /// They say where sidecars send calls, and no verdict depends on them.
+    pub fn is_endpoint_slices(&self) -> bool {
+        self.content == Content::Objects(Kind::EndpointSlice)
     }
 
     /// No proxy is served anything of it. It only makes answers more exact.
@@ -105,6 +111,10 @@ impl Resource {
     }
 
     pub fn missing_warning(&self) -> Diagnostic {
+        if self.is_endpoint_slices() {
+            let message = format!("{self} may not be listed, so Services without a selector are called in plaintext");
+            return Diagnostic::warning(Code::MissingCrd, message, "let rbacd's account list and watch them");
+        }
         let or_withheld = if self.may_be_withheld() { " or may not be listed" } else { "" };
         let message = format!("the CRD {self} is not installed{or_withheld}, so there are none");
         Diagnostic::warning(Code::MissingCrd, message, "to use the kind, apply deploy/crds.yaml or Istio's CRDs")

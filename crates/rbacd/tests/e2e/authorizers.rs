@@ -87,9 +87,15 @@ async fn a_meshed_authorizer_is_asked_over_mtls_and_must_prove_its_identity() {
     let gate = MeshedGate::start(&site, &ca).await;
     let grpc = json!({"name": "grpc", "envoyExtAuthzGrpc": {"service": GATE, "port": 82, "failOpen": true}});
     let by_address = http_provider("by-address", &gate.ip.to_string(), 7001, true);
+    let by_slice = http_provider("by-slice", "listed.login.svc.cluster.local", 81, true);
+    let listed = object("v1", "Service", "login/listed", json!({"ports": [{"port": 81}]}));
+    let mut slice = object("discovery.k8s.io/v1", "EndpointSlice", "login/listed-1", Value::Null);
+    slice["metadata"]["labels"] = json!({"kubernetes.io/service-name": "listed"});
+    (slice["ports"], slice["endpoints"]) = (json!([{"port": 7001}]), json!([{"addresses": [gate.ip]}]));
+    site.folder.write("listed.json", list(&[listed, slice]));
     configure(
         &site,
-        &[http_provider("http", GATE, 81, true), grpc, by_address, http_provider("firm", GATE, 83, false)],
+        &[http_provider("http", GATE, 81, true), grpc, by_address, by_slice, http_provider("firm", GATE, 83, false)],
     );
     ca.issue("cluster.local/ns/shop/sa/orders").write_to(&certs);
     let _envoy = site.envoy(&["--cert-dir", certs.as_str()]).await;
@@ -97,7 +103,7 @@ async fn a_meshed_authorizer_is_asked_over_mtls_and_must_prove_its_identity() {
     let rules = json!([{"from": from, "to": [{"operation": {"methods": ["GET", "POST"]}}]}]);
     let callers = object("security.istio.io/v1", "AuthorizationPolicy", "login/callers", json!({"rules": rules}));
 
-    for provider in ["http", "by-address", "grpc"] {
+    for provider in ["http", "by-address", "by-slice", "grpc"] {
         site.apply(&[mode("STRICT"), callers.clone(), ask(provider)]).await;
         assert_eq!(verdicts(&site).await, [Verdict::Allow, Verdict::Deny], "{provider}");
     }

@@ -1,7 +1,12 @@
+mod services;
+
+use rbacd_index::Stale;
 use rbacd_policy::{Change, read_document};
+use rbacd_xds::Resource;
 use serde_json::{Value, json};
 
 use super::*;
+use crate::outbound::DestinationName;
 
 const ADDRESS: &str = "10.0.0.7";
 
@@ -27,25 +32,45 @@ fn service(namespace: &str) -> Value {
     json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"clusterIP": ADDRESS}})
 }
 
-fn inventory_after(writes: &[&Value]) -> Inventory {
-    let (addresses, cluster_ranges, revocations) = Default::default();
-    let mut inventory = Inventory { catalog: Catalog::new(""), addresses, cluster_ranges, revocations };
-    for (object, _) in read_document(&json!(writes).into(), None).objects {
-        let change = Change::Put(object);
-        inventory.addresses.apply(&change, "istio-system", &mut Stale::default());
+fn changes(writes: &[&Value]) -> Vec<Change> {
+    read_document(&json!(writes).into(), None).objects.into_iter().map(|(object, _)| Change::Put(object)).collect()
+}
+
+fn write(inventory: &mut Inventory, writes: &[&Value]) -> Stale {
+    let mut stale = Stale::default();
+    for change in changes(writes) {
+        inventory.addresses.apply(&change, &inventory.catalog, &mut stale);
         inventory.catalog.apply(change);
     }
+    inventory.addresses.settle(&inventory.catalog, &mut stale);
+    stale
+}
+
+fn inventory_after(writes: &[&Value]) -> Inventory {
+    let (addresses, revocations) = Default::default();
+    let cluster_ranges = Some(["10.0.0.0/16".parse().unwrap()].into());
+    let mut inventory = Inventory { catalog: Catalog::new(""), addresses, cluster_ranges, revocations };
+    write(&mut inventory, writes);
     inventory
 }
 
+fn destination(inventory: &Inventory, dialled: &str, node: Option<&str>) -> Destination {
+    let routes = Routes::to(inventory, dialled.parse().unwrap());
+    routes.through(routes.places_for(node))
+}
+
 fn cluster_after(writes: &[&Value]) -> Resource {
-    cluster(&inventory_after(writes), DestinationName::parse(&format!("outbound|{ADDRESS}:80|sniffed")).unwrap())
+    let name = DestinationName::parse(&format!("outbound|{ADDRESS}:80|sniffed")).unwrap();
+    destination(&inventory_after(writes), &name.address.to_string(), None).cluster(name)
 }
 
 /// Each endpoint that a call to `dialled` may reach, and how.
 fn routes(writes: &[&Value], dialled: &str) -> Vec<String> {
+    described(destination(&inventory_after(writes), dialled, None))
+}
+
+fn described(Destination { endpoints, .. }: Destination) -> Vec<String> {
     let how = |endpoint: &Endpoint| if endpoint.identities.is_empty() { "plaintext" } else { "mTLS" };
-    let endpoints = destination(&inventory_after(writes), dialled.parse().unwrap()).endpoints;
     endpoints.iter().map(|endpoint| format!("{}:{} {}", endpoint.host, endpoint.port, how(endpoint))).collect()
 }
 
@@ -106,7 +131,7 @@ fn a_service_leads_to_its_ready_pods_each_in_its_own_way() {
 }
 
 #[test]
-fn a_service_without_a_selector_or_a_sidecar_is_left_to_the_cluster() {
+fn a_service_without_known_endpoints_or_a_sidecar_is_left_to_the_cluster() {
     for writes in [[&service("shop"), &member(1, true, true)], [&selecting_service(), &member(1, false, true)]] {
         assert_eq!(routes(&writes, "10.0.0.7:80"), ["10.0.0.7:80 plaintext"]);
     }

@@ -117,8 +117,9 @@ impl Watched {
         let mut mesh = rule("", "configmaps");
         mesh["resourceNames"] = json!([if without == "istio" { "another" } else { "istio" }]);
         let security = rule("security.istio.io", "authorizationpolicies peerauthentications requestauthentications");
-        let rules =
-            [security, rule("networking.istio.io", "workloadentries serviceentries"), rule("", "pods services"), mesh];
+        let networking = rule("networking.istio.io", "workloadentries serviceentries");
+        let mut rules = vec![security, networking, rule("", "pods services"), mesh];
+        rules.extend((without != "endpointslices").then(|| rule("discovery.k8s.io", "endpointslices")));
         let (api_version, metadata) = ("rbac.authorization.k8s.io/v1", json!({"name": "rbacd"}));
         let role = json!({"apiVersion": api_version, "kind": "ClusterRole", "metadata": metadata, "rules": rules});
         let binding = json!({
@@ -329,6 +330,22 @@ async fn outages_and_lost_permissions_keep_the_last_state() {
     health_becomes(&watched.source, Healthy, "").await;
     assert_eq!(&*watched.caught_up().await.peer_authentications().next().unwrap().meta.name.name, "second");
     assert!(watched.seen.states()[calls..].iter().all(|state| state.peer_authentications().count() == 1));
+}
+
+#[tokio::test]
+async fn a_role_without_endpoint_slices_loads_with_a_warning() {
+    let watched = Watched::start().await;
+    install(&watched.kube, &shipped()).await;
+    watched.grant(&["list", "watch"], "endpointslices").await;
+    health_becomes(&watched.source, Healthy, "").await;
+    watched.caught_up().await;
+    let warnings = || Vec::from_iter(watched.source.health().diagnostics.into_iter().map(|found| found.message));
+    eventually("only that warning is left", async || {
+        matches!(&warnings()[..], [only] if only.starts_with("endpointslices.discovery.k8s.io may not be listed"))
+    })
+    .await;
+    watched.grant(&["list", "watch"], "").await;
+    eventually("they are read", async || warnings().is_empty()).await;
 }
 
 #[tokio::test]

@@ -1,0 +1,70 @@
+//! Which of a destination's endpoints each caller gets. Most get all, and then share one cluster.
+
+use std::{
+    collections::HashMap,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::Arc,
+};
+
+use rbacd_index::{Inventory, Proxy};
+use rbacd_policy::Catalog;
+use rbacd_xds::Resource;
+
+use super::destinations::Routes;
+use crate::outbound::DestinationName;
+
+pub(super) struct Choices {
+    name: DestinationName,
+    routes: Routes,
+    /// By the places of their endpoints.
+    clusters: HashMap<Vec<usize>, Resource>,
+    /// The host that each caller is kept to, by its serial number.
+    hosts: HashMap<u64, String>,
+}
+
+impl Choices {
+    pub fn new(inventory: &Inventory, name: DestinationName) -> Self {
+        Self { name, routes: Routes::to(inventory, name.address), clusters: HashMap::new(), hosts: HashMap::new() }
+    }
+
+    pub fn cluster_for(&mut self, catalog: &Catalog, caller: &Proxy) -> Resource {
+        let workload = caller.workload().and_then(|name| catalog.workload(name));
+        let mut places = self.routes.places_for(workload.and_then(|workload| workload.node.as_deref()));
+        if self.routes.is_sticky {
+            let host = |place: &usize| &self.routes.endpoint(*place).host;
+            let last = self.hosts.remove(&caller.serial());
+            // The same in every replica, and for every port of the Service.
+            let rank = |place| BuildHasherDefault::<DefaultHasher>::new().hash_one((caller.workload(), host(place)));
+            let kept = places.iter().find(|place| Some(host(place)) == last.as_ref());
+            let chosen = kept.or_else(|| places.iter().max_by_key(|place| rank(*place)));
+            self.hosts.extend(chosen.map(|place| (caller.serial(), host(place).clone())));
+            places = chosen.map_or(&[], std::slice::from_ref);
+        }
+        if let Some(cluster) = self.clusters.get(places) {
+            return cluster.clone();
+        }
+        let cluster = self.routes.through(places).cluster(self.name);
+        self.clusters.insert(places.to_vec(), cluster.clone());
+        cluster
+    }
+
+    /// Supplies each of `callers` whose cluster has changed.
+    pub fn refresh<'a>(&mut self, inventory: &Inventory, callers: impl Iterator<Item = &'a Arc<Proxy>>) {
+        let new = Self::new(inventory, self.name);
+        if new.routes == self.routes {
+            return;
+        }
+        let hosts = self.hosts.clone();
+        let mut old = std::mem::replace(self, Self { hosts, ..new });
+        for caller in callers {
+            let cluster = self.cluster_for(&inventory.catalog, caller);
+            if cluster.version != old.cluster_for(&inventory.catalog, caller).version {
+                caller.supply(cluster);
+            }
+        }
+    }
+
+    pub fn forget(&mut self, caller: &Proxy) {
+        self.hosts.remove(&caller.serial());
+    }
+}
