@@ -16,6 +16,10 @@ rules:
   - apiGroups: [""]
     resources: [pods, services, namespaces]
     verbs: [list, watch]
+  # Where a Service without a selector leads.
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
   # What the ports of Istio's gateways speak, for `explain`.
   - apiGroups: [networking.istio.io, gateway.networking.k8s.io]
     resources: [gateways]
