@@ -8,16 +8,18 @@ use std::{
     sync::Arc,
 };
 
+use ipnet::IpNet;
 use jiff::Timestamp;
 use rbacd_policy::{Catalog, Change, Key, Kind, Name, Object, Service, Shared, Workload, WorkloadKind};
 
-use crate::Slices;
+use crate::{Slices, vacancies::Vacancies};
 
 #[derive(Default)]
 pub struct Addresses {
-    by_address: HashMap<IpAddr, BTreeMap<Box<Key>, Object>>,
+    by_address: BTreeMap<IpAddr, BTreeMap<Box<Key>, Object>>,
     addresses: HashMap<Key, Vec<IpAddr>>,
     pub slices: Slices,
+    vacancies: Vacancies,
 }
 
 /// What may lead elsewhere since a batch of changes.
@@ -122,6 +124,9 @@ impl Addresses {
         for address in addresses {
             self.by_address.entry(*address).or_default().insert(key.clone().into(), object.clone());
         }
+        if is_given_out(&key) {
+            addresses.iter().for_each(|address| self.vacancies.remove(*address));
+        }
         touched.extend(addresses);
         self.addresses.insert(key, addresses.clone());
         touched
@@ -129,6 +134,28 @@ impl Addresses {
 
     pub fn claims(&self, address: IpAddr) -> impl Iterator<Item = &Key> {
         self.by_address.get(&address).into_iter().flat_map(BTreeMap::keys).map(|key| &**key)
+    }
+
+    pub fn workloads_within(&self, range: IpNet) -> impl Iterator<Item = &Workload> {
+        let claims = self.by_address.range(range.network()..=range.broadcast()).flat_map(|(_, it)| it.values());
+        claims.filter_map(|claim| workload(Some(claim)))
+    }
+
+    /// Kubernetes has said that no Pod or Service has it, and none has taken it since.
+    pub fn is_vacant(&self, address: IpAddr) -> bool {
+        self.vacancies.contains(address)
+    }
+
+    /// No known Pod or Service has it, but one that is not known yet may.
+    pub(crate) fn is_in_doubt(&self, address: IpAddr) -> bool {
+        !self.is_vacant(address) && !self.claims(address).any(is_given_out)
+    }
+
+    /// For an address that is not in doubt, or whose every claim has just been caught up on.
+    pub fn note_if_vacant(&mut self, namespace: &Arc<str>, address: IpAddr) {
+        if !self.claims(address).any(is_given_out) {
+            self.vacancies.insert(namespace, address, |it| self.slices.services_listing(it).next().is_some());
+        }
     }
 
     fn claimants(&self, address: IpAddr) -> impl Iterator<Item = &Object> {
@@ -159,6 +186,16 @@ impl Addresses {
             None => Owner::Nobody,
         }
     }
+}
+
+/// The addresses that are taken to be given out together with `address`.
+pub fn block_of(address: IpAddr) -> IpNet {
+    IpNet::new_assert(address, if address.is_ipv4() { 24 } else { 80 }).trunc()
+}
+
+/// Whether Kubernetes chose the object's address.
+fn is_given_out(key: &Key) -> bool {
+    matches!(key.kind, Kind::Service | Kind::Workload(WorkloadKind::Pod))
 }
 
 fn workload(object: Option<&Object>) -> Option<&Workload> {

@@ -10,10 +10,12 @@ use std::{
 
 use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
-use rbacd_policy::{Catalog, Change, Kind, Name, Reach, Workload, WorkloadKind};
+use rbacd_policy::{Catalog, Change, Kind, Name, Reach, Service, Workload, WorkloadKind};
+use tokio::sync::Notify;
 
 use crate::{
-    Addresses, Connection, DataPlane, Description, Inventory, Proxy, Revocations, Stale, Target, proxy::Assignment,
+    Addresses, Connection, DataPlane, Description, Inventory, Lookup, Owner, Proxy, Revocations, Stale, Target,
+    lookups::Lookups, proxy::Assignment,
 };
 
 const MAX_DISCONNECTED: usize = 20_000;
@@ -35,6 +37,7 @@ pub struct Index {
     options: Options,
     plane: Arc<dyn DataPlane>,
     inventory: Inventory,
+    lookups: Lookups,
     loaded: bool,
     /// Proxies that name no workload are under the empty namespace.
     proxies: HashMap<Arc<str>, ByWorkload>,
@@ -54,6 +57,7 @@ impl Index {
             },
             options,
             plane,
+            lookups: Lookups::default(),
             loaded: false,
             proxies: HashMap::new(),
             disconnected: VecDeque::new(),
@@ -64,6 +68,10 @@ impl Index {
 
     pub fn catalog(&self) -> &Catalog {
         &self.inventory.catalog
+    }
+
+    pub fn addresses(&self) -> &Addresses {
+        &self.inventory.addresses
     }
 
     pub fn plane(&self) -> &Arc<dyn DataPlane> {
@@ -91,6 +99,9 @@ impl Index {
             }
         }
         self.inventory.addresses.settle(&self.inventory.catalog, &mut stale);
+        let slices = &self.inventory.addresses.slices;
+        let relisted = stale.services.iter().flat_map(|service| slices.addresses_of(service));
+        self.look_up_endpoints(relisted.chain(stale.addresses.iter().copied()).collect());
         let rerouted = self.plane.refresh(&self.inventory, &stale);
         let reached: Vec<Arc<Proxy>> = if everything {
             self.proxies(None)
@@ -111,6 +122,7 @@ impl Index {
         let ranges: Option<Arc<[IpNet]>> = Some(IpNet::aggregate(&ranges.to_vec()).into());
         if ranges != self.inventory.cluster_ranges {
             self.inventory.cluster_ranges = ranges;
+            self.look_up_endpoints(self.inventory.addresses.slices.addresses().collect());
             self.assign(&self.proxies(None), now);
         }
     }
@@ -167,9 +179,73 @@ impl Index {
         workloads
     }
 
-    /// Starts supplying the resources that a proxy has asked for on demand.
+    /// Starts supplying the resources that a proxy has asked for on demand, each once its addresses are not in doubt.
     pub fn watch(&mut self, proxy: &Arc<Proxy>, names: &[Arc<str>]) {
-        self.plane.watch(&self.inventory, proxy, names);
+        let settled: Vec<Arc<str>> = names.iter().filter(|name| !self.defer(proxy, name)).cloned().collect();
+        self.plane.watch(&self.inventory, proxy, &settled);
+    }
+
+    /// Until this is called, an address in doubt leads nowhere. The result is notified of each new lookup.
+    pub fn start_lookups(&mut self) -> Arc<Notify> {
+        self.lookups.queued.get_or_insert_default().clone()
+    }
+
+    /// The next that is due in a namespace which `may_ask`. It comes up again until it is finished.
+    pub fn next_lookup(&mut self, may_ask: impl Fn(&str) -> bool) -> Option<Lookup> {
+        loop {
+            let lookup = self.lookups.next(&may_ask)?;
+            if self.addresses().is_in_doubt(lookup.address) {
+                return Some(lookup);
+            }
+            self.finish_lookup(&lookup);
+        }
+    }
+
+    /// Call it once every Pod and Service that has the address has been applied.
+    pub fn finish_lookup(&mut self, lookup: &Lookup) {
+        self.inventory.addresses.note_if_vacant(&lookup.namespace, lookup.address);
+        let mut stale = Stale { addresses: [lookup.address].into(), ..Stale::default() };
+        self.inventory.addresses.settle(&self.inventory.catalog, &mut stale);
+        self.assign(&self.plane.refresh(&self.inventory, &stale), Timestamp::now());
+        for (proxy, name) in self.lookups.finish(lookup) {
+            self.watch(&proxy, &[name]);
+        }
+    }
+
+    /// Whether the request now waits for a lookup.
+    fn defer(&mut self, proxy: &Arc<Proxy>, name: &Arc<str>) -> bool {
+        let (Some(address), Some(caller)) = (self.plane.address_of(name), proxy.workload()) else { return false };
+        let addresses = self.addresses();
+        if addresses.is_vacant(address) && proxy.refusal().is_none() {
+            self.inventory.addresses.note_if_vacant(&caller.namespace, address);
+            return false;
+        }
+        let lookup = match addresses.owner(address, |_| false) {
+            // It may have made its namespace up, to get more turns.
+            _ if proxy.refusal().is_some() => None,
+            Owner::Nobody => Some(Lookup { namespace: caller.namespace.clone(), address }),
+            Owner::Workloads(_) => None,
+            Owner::Service(Service { name, .. }) => {
+                let doubtful = addresses.slices.addresses_of(name).find(|it| self.is_doubtful_endpoint(*it));
+                doubtful.map(|address| Lookup { namespace: name.namespace.clone(), address })
+            }
+        };
+        lookup.is_some_and(|lookup| self.lookups.defer(lookup, proxy, name))
+    }
+
+    /// Those of `addresses` that an EndpointSlice lists.
+    fn look_up_endpoints(&mut self, addresses: BTreeSet<IpAddr>) {
+        for address in addresses {
+            if self.inventory.cluster_ranges.is_some() && self.is_doubtful_endpoint(address) {
+                for service in self.inventory.addresses.slices.services_listing(address) {
+                    self.lookups.ask(Lookup { namespace: service.namespace.clone(), address });
+                }
+            }
+        }
+    }
+
+    fn is_doubtful_endpoint(&self, address: IpAddr) -> bool {
+        self.inventory.is_in_cluster(address) && self.addresses().is_in_doubt(address)
     }
 
     /// Those that claim a workload of `namespace`, or all. Read them after releasing the index.

@@ -9,14 +9,17 @@
 
 mod addresses;
 mod index;
+mod lookups;
 mod proxy;
 mod seam;
 mod shared;
 mod slices;
 mod status;
+mod vacancies;
 
-pub use addresses::{Addresses, Owner, Stale};
+pub use addresses::{Addresses, Owner, Stale, block_of};
 pub use index::{Index, Options};
+pub use lookups::Lookup;
 pub use proxy::{Connection, Peer, PeerIdentity, Proxy, Received};
 pub use seam::{
     delivery::{Delivery, Target},

@@ -35,6 +35,10 @@ impl Slices {
         self.addresses.get(service).into_iter().flatten().copied()
     }
 
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.listers.keys().copied()
+    }
+
     pub(crate) fn services_listing(&self, address: IpAddr) -> impl Iterator<Item = &Name> {
         self.listers.get(&address).into_iter().flatten()
     }

@@ -34,7 +34,7 @@ pub use leases::{Address, Departed, Departures, Member, RENEWAL_INTERVAL, Replic
 pub use ranges::follow_ranges;
 pub use reviews::{Reviews, User};
 pub use rollback::{RollbackError, RollbackWriter};
-pub use source::{ClusterWatch, KubeOptions, ReadError, Statuses, StoredStatus, WriteFault, read_cluster};
+pub use source::{ClusterWatch, KubeOptions, ReadError, Search, Statuses, StoredStatus, WriteFault, read_cluster};
 
 /// SHA-256, in hex.
 pub fn fingerprint(secret: &str) -> String {

@@ -9,6 +9,7 @@
 mod balance;
 mod conditions;
 mod history;
+mod lookups;
 mod options;
 mod ranges;
 mod secure;
@@ -66,7 +67,7 @@ pub fn start(options: Options, stop: &CancellationToken) -> Result<Running, Inva
     let keys = start_keys(&input, &index, &sink, stop);
     let history = kube.filter(|kube| kube.keeps_history).map(|kube| HistoryStore::new(&kube.cluster, &kube.namespace));
     let recorder = history.clone().map(|store| Recorder::new(&index, store));
-    let (mut source, statuses) = start_source(&input, sink.clone(), stop.clone()).map_err(InvalidInput)?;
+    let (mut source, statuses) = start_source(&input, &index, sink.clone(), stop.clone()).map_err(InvalidInput)?;
     if let Some(recorder) = &recorder {
         source = Arc::new(Checkpointing(source, recorder.clone()));
     }
@@ -157,11 +158,18 @@ fn start_keys(input: &Input, index: &SharedIndex, sink: &Sink, stop: &Cancellati
 
 type Started = (Arc<dyn Source>, Option<Arc<Statuses>>);
 
-fn start_source(input: &Input, sink: Sink, stop: CancellationToken) -> Result<Started, Vec<Diagnostic>> {
+fn start_source(
+    input: &Input,
+    index: &Arc<SharedIndex>,
+    sink: Sink,
+    stop: CancellationToken,
+) -> Result<Started, Vec<Diagnostic>> {
     match input {
         Input::Files { files, .. } => Ok((Arc::new(FileWatch::start(files.clone(), sink, stop)?), None)),
         Input::Kubernetes(kube) => {
-            let watch = Arc::new(ClusterWatch::start(&kube.cluster, kube.source.clone(), sink, stop)?);
+            let queued = index.write().start_lookups();
+            let watch = Arc::new(ClusterWatch::start(&kube.cluster, kube.source.clone(), sink, stop.clone())?);
+            spawn(&stop, lookups::run(index.clone(), watch.clone(), queued));
             Ok((watch.clone(), Some(watch.statuses.clone())))
         }
     }

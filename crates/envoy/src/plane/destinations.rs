@@ -39,6 +39,7 @@ impl Routes {
     pub fn to(inventory: &Inventory, dialled: SocketAddr) -> Self {
         let Inventory { catalog, addresses, .. } = inventory;
         match addresses.owner(dialled.ip(), |_| true) {
+            Owner::Nobody if addresses.is_vacant(dialled.ip()) => Self::straight_to(catalog, dialled, &[]),
             // It may be a new meshed Pod's, so it leads nowhere rather than to plaintext.
             Owner::Nobody => Self::default(),
             Owner::Service(service) => Self::to_service(inventory, service, dialled),

@@ -16,7 +16,7 @@ mod target;
 #[cfg(test)]
 mod tests;
 
-use std::{any::Any, collections::BTreeSet, sync::Arc};
+use std::{any::Any, collections::BTreeSet, net::IpAddr, sync::Arc};
 
 use authorizers::{Authorizers, Call};
 use delivery::EnvoyDelivery;
@@ -33,6 +33,7 @@ use target::Targets;
 use crate::{
     Layout, NodeDescription, RESOURCE_TYPES, Role, SECRET,
     access_log::{Judge, Reporter},
+    outbound::DestinationName,
     salt::{salted_filter, salted_secret},
 };
 
@@ -107,6 +108,10 @@ impl DataPlane for EnvoyPlane {
         let mut layout = Layout::new(own, &profile, &inventory.cluster_ranges.clone().unwrap_or_default());
         layout.revocations = inventory.revocations.clone();
         Some(self.targets.lock().get(profile, layout))
+    }
+
+    fn address_of(&self, name: &str) -> Option<IpAddr> {
+        DestinationName::parse(name).map(|name| name.address.ip())
     }
 
     fn watch(&self, inventory: &Inventory, proxy: &Arc<Proxy>, names: &[Arc<str>]) {

@@ -33,7 +33,7 @@ impl Inventory {
         match self.addresses.owner(address, |other| *other == *service.name.namespace || other == root) {
             Owner::Workloads(owners) => Some(owners),
             Owner::Service(_) => None,
-            Owner::Nobody => (!self.is_in_cluster(address)).then(Vec::new),
+            Owner::Nobody => (!self.is_in_cluster(address) || self.addresses.is_vacant(address)).then(Vec::new),
         }
     }
 }
@@ -76,6 +76,9 @@ pub trait DataPlane: Send + Sync {
         workloads: &[&Workload],
         alike: Option<(&Proxy, &Arc<dyn Target>)>,
     ) -> Option<Arc<dyn Target>>;
+
+    /// The address that a resource which is asked for on demand is about.
+    fn address_of(&self, name: &str) -> Option<IpAddr>;
 
     /// Keeps the proxy supplied with resources that it has asked for on demand, until it disconnects.
     fn watch(&self, inventory: &Inventory, proxy: &Arc<Proxy>, names: &[Arc<str>]);

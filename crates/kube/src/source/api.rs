@@ -156,30 +156,35 @@ impl Api {
     }
 
     pub async fn list(&self, resource: &Resource) -> Result<List<Item>, Fault> {
-        self.list_pages(resource, None, JSON, Item::read).await
+        self.list_pages(resource, None, None, JSON, Item::read).await
     }
 
     pub async fn inventory(&self, resource: &Resource, namespace: Option<&str>) -> Result<Inventory, Fault> {
-        let read: Reader<_> = |_, json| {
-            let Head { metadata } = serde_json::from_str(json.get())?;
-            Ok((metadata.name(), metadata.version()?))
-        };
-        let List { version, items } = self.list_pages(resource, namespace, METADATA_ONLY, read).await?;
+        let List { version, items } = self.list_pages(resource, namespace, None, METADATA_ONLY, read_head).await?;
         let newest = items.iter().map(|(_, version)| *version).max().unwrap_or_default();
         Ok(Inventory { version, newest, names: items.into_iter().map(|(name, _)| name).collect() })
+    }
+
+    /// The version of the last write to any object that a field selector matches, or 0.
+    pub async fn newest(&self, resource: &Resource, selector: Option<&str>) -> Result<Version, Fault> {
+        let list = self.list_pages(resource, None, selector, METADATA_ONLY, read_head).await?;
+        Ok(list.items.into_iter().map(|(_, version)| version).max().unwrap_or_default())
     }
 
     async fn list_pages<T: Send + 'static>(
         &self,
         resource: &Resource,
         namespace: Option<&str>,
+        selector: Option<&str>,
         accept: &str,
         read: Reader<T>,
     ) -> Result<List<T>, Fault> {
         let (mut items, mut next) = (Vec::new(), String::new());
         loop {
             // Naming no resourceVersion asks for the latest state, never a cache's older one.
-            let url = resource.url(VERSION, namespace, &[("limit", PAGE_SIZE), ("continue", &next)]);
+            let mut query = vec![("limit", PAGE_SIZE), ("continue", &next)];
+            query.extend(selector.map(|selector| ("fieldSelector", selector)));
+            let url = resource.url(VERSION, namespace, &query);
             let text = match in_time(self.0.request_text(get(&url, accept)?), "list").await {
                 Err(Fault::NotServed) => {
                     let older = resource.url("v1beta1", None, &[("limit", "1")]);
@@ -222,6 +227,11 @@ impl Api {
             .lines()
             .map(|line| Event::read(resource, &line.map_err(|error| Fault::Unreachable(root_cause(&error)))?)))
     }
+}
+
+fn read_head(_: &Resource, json: &RawValue) -> serde_json::Result<(Name, Version)> {
+    let Head { metadata } = serde_json::from_str(json.get())?;
+    Ok((metadata.name(), metadata.version()?))
 }
 
 /// Off the runtime's workers, which have pushes to make.

@@ -194,6 +194,11 @@ impl Mirror {
         !self.delivering && self.probe.is_ok() && self.collections.iter().all(|collection| collection.fault.is_none())
     }
 
+    /// Whether the sink has had every write to one resource up to `version`.
+    pub fn has_seen(&self, index: usize, version: Version) -> bool {
+        !self.delivering && self.collections[index].position >= Some(version)
+    }
+
     /// Whether every write and deletion that led to `inventory` has been seen.
     ///
     /// A quiet watch never reaches the list's own version, which counts the writes to all resources.
@@ -204,8 +209,6 @@ impl Mirror {
                 && *version <= inventory.version
                 && !inventory.names.contains(name)
         };
-        !self.delivering
-            && collection.position >= Some(inventory.newest)
-            && !collection.versions.iter().any(awaits_deletion)
+        self.has_seen(index, inventory.newest) && !collection.versions.iter().any(awaits_deletion)
     }
 }

@@ -7,6 +7,7 @@
 
 mod api;
 mod catch_up;
+mod claims;
 mod item;
 mod mirror;
 mod reflector;
@@ -18,6 +19,7 @@ mod watch;
 
 use std::path::PathBuf;
 
+pub use claims::Search;
 use futures::future::join_all;
 use rbacd_policy::Name;
 use rbacd_sources::{Loaded, read_files};

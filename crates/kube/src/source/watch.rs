@@ -12,9 +12,10 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    KubeOptions, Statuses,
+    KubeOptions, Search, Statuses,
     api::Api,
     catch_up::catch_up,
+    claims::catch_up_on,
     mirror::{Mirror, Update},
     reflector::Reflector,
     resource::Resource,
@@ -63,6 +64,11 @@ impl ClusterWatch {
         let statuses = Arc::new(Statuses::new(api.clone(), resources.clone()));
         tokio::spawn(stop.run_until_cancelled_owned(forward(received, shared, gate, statuses.clone())));
         Ok(Self { api, resources, mirror, mesh_file, statuses })
+    }
+
+    /// Returns once the sink has had whichever Pod or Service has the address.
+    pub async fn catch_up_on(&self, search: Search) -> Result<(), CatchUpError> {
+        catch_up_on(&self.api, &self.resources, self.mirror.clone(), search).await
     }
 }
 

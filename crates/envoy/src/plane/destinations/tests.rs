@@ -193,3 +193,16 @@ fn an_entry_that_names_its_account_gets_mtls_unless_its_label_says_otherwise() {
         assert_eq!(routes(&[&entry], "10.0.0.7:80"), [format!("10.0.0.7:80 {how}")]);
     }
 }
+
+#[test]
+fn a_vacant_address_gets_plaintext_until_a_pod_takes_it_and_not_after() {
+    let mut inventory = inventory_after(&[]);
+    inventory.addresses.note_if_vacant(&"shop".into(), ADDRESS.parse().unwrap());
+    let mut after = |writes: &[&Value]| {
+        write(&mut inventory, writes);
+        described(destination(&inventory, "10.0.0.7:80", None))
+    };
+    assert_eq!(after(&[]), ["10.0.0.7:80 plaintext"]);
+    assert_eq!(after(&[&pod("shop", true, "Pending")]), ["10.0.0.7:80 mTLS"]);
+    assert_eq!(after(&[&pod("shop", true, "Succeeded")]), [""; 0]);
+}

@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::crds::shipped;
 use crate::{
-    Cluster, ClusterWatch, KubeOptions, read_cluster,
+    Cluster, ClusterWatch, KubeOptions, Search, read_cluster,
     recorder::{Recorder, health_becomes, policy, summary},
 };
 
@@ -330,6 +330,30 @@ async fn outages_and_lost_permissions_keep_the_last_state() {
     health_becomes(&watched.source, Healthy, "").await;
     assert_eq!(&*watched.caught_up().await.peer_authentications().next().unwrap().meta.name.name, "second");
     assert!(watched.seen.states()[calls..].iter().all(|state| state.peer_authentications().count() == 1));
+}
+
+#[tokio::test]
+async fn catching_up_on_an_address_brings_its_owner() {
+    let watched = Watched::loaded(&shipped()).await;
+    for number in 1..=9 {
+        let (name, pods) = (format!("new-{number}"), "/api/v1/namespaces/shop/pods");
+        let addresses = [format!("10.1.0.{number}"), format!("fd00::{number}"), format!("10.96.1.{number}")];
+        let mut object = json!({"metadata": {"name": name}, "spec": {"containers": [{"name": "app", "image": "app"}]}});
+        if number % 3 == 2 {
+            object["spec"] = json!({"clusterIP": addresses[2], "ports": [{"port": 80}]});
+            watched.send("POST", "/api/v1/namespaces/shop/services", object).await;
+        } else {
+            watched.send("POST", pods, object.clone()).await;
+            object["status"] = json!({"podIP": addresses[0], "podIPs": [{"ip": addresses[0]}, {"ip": addresses[1]}]});
+            watched.send("PUT", &format!("{pods}/{name}/status"), object).await;
+        }
+        let address = addresses[number % 3].parse().unwrap();
+        let search = Search { address, is_second_family: number % 3 == 1, may_be_a_service: number % 3 == 2 };
+        watched.source.catch_up_on(search).await.unwrap();
+        let (catalog, name) = (watched.seen.catalog(), Name::new("shop", &name));
+        let of_pod = catalog.workload(&name).map(|pod| &pod.addresses);
+        assert!(of_pod.or(catalog.service(&name).map(|it| &it.cluster_ips)).unwrap().contains(&address));
+    }
 }
 
 #[tokio::test]
