@@ -289,6 +289,7 @@ impl EnvoyDelivery {
             && self.stream.of(FILTER).is_open()
             && is_synced(FILTER)
             && is_synced(LISTENER)
+            && self.unsupplied(CLUSTER).is_empty()
             && self.draining.iter().all(|drain| drain.transport == Transport::Http)
         {
             self.inherits_filters = false;
