@@ -15,6 +15,7 @@ const GATEWAY_V6: &str = "fe80::1";
 /// The network namespace in which [`isolated`](super::isolated) runs the test. It has no way out.
 pub struct Node {
     hosts: Cell<u8>,
+    pod_subnet: Cell<[u8; 3]>,
 }
 
 pub struct Host {
@@ -36,12 +37,17 @@ impl Node {
         let commands =
             format!("link set lo up\naddress add {GATEWAY}/32 dev lo\nroute add 10.96.0.0/16 dev lo src {GATEWAY}");
         ip(Command::new("ip"), &commands).await;
-        Self { hosts: Cell::new(1) }
+        Self { hosts: Cell::new(1), pod_subnet: Cell::new([10, 244, 0]) }
     }
 
     /// A host with a Pod's address.
     pub async fn host(&self) -> Host {
-        self.attach([10, 244, 0]).await
+        self.attach(self.pod_subnet.get()).await
+    }
+
+    /// Later Pods and hosts take their addresses from this /24.
+    pub fn give_pods(&self, subnet: [u8; 3]) {
+        self.pod_subnet.set(subnet);
     }
 
     /// A host that stands for the world outside the cluster.
