@@ -14,7 +14,7 @@ pub use history::{HistoryAnswer, HistoryQuestion, RollbackPlan};
 pub use proxies::{
     ProxyFilter, ProxyList, RolloutAnswer, RolloutQuestion, SyncFilter, SyncResource, SyncStatus, Unasked,
 };
-pub use replicas::{ADDRESSEE_HEADER, KEY_HEADER, OwnProxies, OwnProxiesQuestion, Refusals, Sender};
+pub use replicas::{ADDRESSEE_HEADER, KEY_HEADER, OwnProxies, OwnProxiesQuestion, OwnRanges, Refusals, Sender};
 use serde::{Deserialize, Serialize};
 
 /// Carries a token through the API server's proxy, which removes `Authorization`.

@@ -1,6 +1,10 @@
 //! What replicas ask of each other. Each answers for itself alone, and hides nothing.
 
-use std::{collections::HashMap, net::IpAddr, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::IpAddr,
+    sync::Arc,
+};
 
 use rbacd_index::RefusedStream;
 use rbacd_policy::Name;
@@ -54,6 +58,18 @@ impl OwnProxies {
         let set = |place: Option<usize>| self.sets.get(place?).cloned();
         self.proxies.into_iter().map(|(proxy, place)| ProxyStatus { policies: set(place), ..proxy }).collect()
     }
+}
+
+/// Whether a replica's sidecars have address ranges that cover some addresses.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum OwnRanges {
+    /// Its own do not yet.
+    Uncovered,
+    /// This Pod's sidecar has yet to acknowledge them.
+    Awaited(Name),
+    /// These running Pods have no sidecar that is connected to it.
+    HeldByAllBut(BTreeSet<Name>),
 }
 
 /// The proxy that sent a report.

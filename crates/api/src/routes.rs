@@ -1,6 +1,6 @@
 //! Every route, with what it is asked and what it answers.
 
-use std::marker::PhantomData;
+use std::{marker::PhantomData, net::IpAddr};
 
 use rbacd_analysis::{Explanation, Question};
 use rbacd_evidence::{Evidence, Impact, Selection, Suggestion};
@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::{
     DecisionFilter, DecisionList, DryRunQuestion, Gathered, HistoryAnswer, HistoryQuestion, OwnProxies,
-    OwnProxiesQuestion, ProxyFilter, ProxyList, Refusals, RollbackPlan, RolloutAnswer, RolloutQuestion,
+    OwnProxiesQuestion, OwnRanges, ProxyFilter, ProxyList, Refusals, RollbackPlan, RolloutAnswer, RolloutQuestion,
     SuggestQuestion, SyncFilter, SyncStatus,
     page::{FleetPage, FleetQuestion, GraphQuestion, Slice, Target},
 };
@@ -27,6 +27,7 @@ pub const PAGE_FLEET: Route<FleetQuestion, FleetPage> = route(Method::GET, "/pag
 pub const PAGE_GRAPH: Route<GraphQuestion, Slice<Target>> = route(Method::GET, "/page/graph");
 pub const OWN_PROXIES: Route<OwnProxiesQuestion, OwnProxies> = route(Method::POST, "/internal/v1/proxies");
 pub const OWN_EVIDENCE: Route<Selection, Evidence> = route(Method::POST, "/internal/v1/evidence");
+pub const OWN_RANGES: Route<Vec<IpAddr>, OwnRanges> = route(Method::POST, "/internal/v1/ranges");
 /// Answers whether the replica has their sender.
 pub const REFUSED_STREAMS: Route<Refusals, bool> = route(Method::POST, "/internal/v1/refused-streams");
 

@@ -10,7 +10,7 @@ use std::{
 
 use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
-use rbacd_policy::{Catalog, Change, Kind, Name, Reach, Service, Workload, WorkloadKind};
+use rbacd_policy::{Catalog, Change, Enforcer, Kind, Name, Reach, Service, Workload, WorkloadKind};
 use tokio::sync::Notify;
 
 use crate::{
@@ -37,7 +37,10 @@ pub struct Index {
     options: Options,
     plane: Arc<dyn DataPlane>,
     inventory: Inventory,
+    ranges_changed_at: Timestamp,
     lookups: Lookups,
+    /// The Pods whose proxies are not served yet.
+    held: BTreeSet<Name>,
     loaded: bool,
     /// Proxies that name no workload are under the empty namespace.
     proxies: HashMap<Arc<str>, ByWorkload>,
@@ -57,7 +60,9 @@ impl Index {
             },
             options,
             plane,
+            ranges_changed_at: Timestamp::MIN,
             lookups: Lookups::default(),
+            held: BTreeSet::new(),
             loaded: false,
             proxies: HashMap::new(),
             disconnected: VecDeque::new(),
@@ -121,9 +126,32 @@ impl Index {
     pub fn set_cluster_ranges(&mut self, ranges: &[IpNet], now: Timestamp) {
         let ranges: Option<Arc<[IpNet]>> = Some(IpNet::aggregate(&ranges.to_vec()).into());
         if ranges != self.inventory.cluster_ranges {
-            self.inventory.cluster_ranges = ranges;
+            (self.inventory.cluster_ranges, self.ranges_changed_at) = (ranges, now);
             self.look_up_endpoints(self.inventory.addresses.slices.addresses().collect());
             self.assign(&self.proxies(None), now);
+        }
+    }
+
+    /// When the ranges last changed, if they now cover `addresses`.
+    pub fn ranges_cover_since(&self, addresses: &[IpAddr]) -> Option<Timestamp> {
+        let are_known = self.loaded && self.inventory.cluster_ranges.is_some();
+        (are_known && addresses.iter().all(|it| self.inventory.is_in_cluster(*it))).then_some(self.ranges_changed_at)
+    }
+
+    /// Whether it was injected with a sidecar of this control plane.
+    pub fn serves_sidecar_of(&self, workload: &Workload) -> bool {
+        workload.marks.sidecar.is_some() && self.catalog().enforcer(workload) == Enforcer::Rbacd
+    }
+
+    /// From the next change to the Pod on, its proxies are sent nothing until `release`.
+    pub fn hold(&mut self, pod: Name) {
+        self.held.insert(pod);
+    }
+
+    pub fn release(&mut self, pods: &[Name], now: Timestamp) {
+        for pod in pods {
+            self.held.remove(pod);
+            self.assign(&self.proxies_of(pod), now);
         }
     }
 
@@ -337,6 +365,9 @@ impl Index {
             };
             return Assignment::Unknown(format!("there is no workload {name}{hint}"));
         };
+        if self.held.contains(name) {
+            return Assignment::Held;
+        }
         let alike = last.as_ref().filter(|last| last.workload.is_selected_like(&workload));
         let alike = alike.map(|last| (last.proxy, &last.target));
         let Some(target) = self.plane.target(&self.inventory, proxy, &[&workload], alike) else {

@@ -63,6 +63,8 @@ pub(crate) enum Assignment {
     /// The first load is not complete.
     #[default]
     Waiting,
+    /// Other sidecars may not know its Pod's address yet.
+    Held,
     Unknown(String),
     Refused(String),
     Serve(Arc<dyn Target>),
@@ -71,7 +73,7 @@ pub(crate) enum Assignment {
 impl PartialEq for Assignment {
     fn eq(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Waiting, Self::Waiting) => true,
+            (Self::Waiting, Self::Waiting) | (Self::Held, Self::Held) => true,
             (Self::Unknown(a), Self::Unknown(b)) | (Self::Refused(a), Self::Refused(b)) => a == b,
             (Self::Serve(a), Self::Serve(b)) => Arc::ptr_eq(a, b),
             _ => false,
@@ -164,7 +166,7 @@ impl Proxy {
     pub fn refusal(&self) -> Option<String> {
         match &self.inbox.lock().assignment {
             Assignment::Unknown(reason) | Assignment::Refused(reason) => Some(reason.clone()),
-            Assignment::Waiting | Assignment::Serve(_) => self.unsupported.clone(),
+            Assignment::Waiting | Assignment::Held | Assignment::Serve(_) => self.unsupported.clone(),
         }
     }
 
@@ -175,6 +177,14 @@ impl Proxy {
 
     pub fn target(&self) -> Option<Arc<dyn Target>> {
         if let Assignment::Serve(target) = &self.inbox.lock().assignment { Some(target.clone()) } else { None }
+    }
+
+    /// Whether it has acknowledged every change up to `time`. `None` unless it is connected and served.
+    pub fn has_caught_up_with(&self, time: Timestamp) -> Option<bool> {
+        let progress = self.progress();
+        let is_served = matches!(progress.assignment, Assignment::Serve(_)) && self.unsupported.is_none();
+        let has_caught_up = progress.enforced.is_some() && progress.changed_at.is_none_or(|oldest| oldest > time);
+        (is_served && progress.disconnected_at.is_none()).then_some(has_caught_up)
     }
 
     /// Its configuration is so large that `receive` and `poll_response` may take long.
@@ -287,7 +297,7 @@ impl Proxy {
     fn advance(&self, progress: &mut Progress) -> Option<Timestamp> {
         if std::mem::take(&mut progress.needs_offer) && self.unsupported.is_none() {
             match &progress.assignment {
-                Assignment::Waiting => {}
+                Assignment::Waiting | Assignment::Held => {}
                 Assignment::Unknown(_) | Assignment::Refused(_) => progress.delivery.lock_down(),
                 Assignment::Serve(target) => progress.delivery.offer(&**target),
             }

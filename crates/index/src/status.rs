@@ -79,6 +79,9 @@ impl Proxy {
             (Assignment::Refused(reason), _) => (ProxyState::Error, Some(reason.clone())),
             (Assignment::Unknown(reason), _) => (ProxyState::NotSent, Some(reason.clone())),
             (Assignment::Waiting, _) => (ProxyState::NotSent, Some("rbacd has not loaded its source yet".to_owned())),
+            (Assignment::Held, _) => {
+                (ProxyState::NotSent, Some("it waits until other sidecars know its Pod's address".to_owned()))
+            }
             (Assignment::Serve(target), _) => match delivery.state() {
                 SyncState::Nacked(reason) => (ProxyState::Error, Some(reason.to_string())),
                 SyncState::Synced => match target.excess() {

@@ -6,6 +6,7 @@
 //!                          └─ history
 //! ```
 
+mod arrivals;
 mod balance;
 mod conditions;
 mod history;
@@ -62,6 +63,7 @@ pub fn start(options: Options, stop: &CancellationToken) -> Result<Running, Inva
     let index =
         SharedIndex::new(Index::new(rbacd_index::Options { revision, accept_described_workloads, retention }, plane));
     let ranges = Ranges::start(&index, kube.map(|kube| &kube.cluster), &cluster_ranges, stop);
+    let arrivals = ranges.arrivals.clone();
     let sink: Sink = Arc::new(move |changes| ranges.apply(changes));
     let journal = start_journal(&index, stop);
     let keys = start_keys(&input, &index, &sink, stop);
@@ -78,6 +80,7 @@ pub fn start(options: Options, stop: &CancellationToken) -> Result<Running, Inva
         None => Access::LoopbackOnly,
     };
     let fleet = Arc::new(Fleet::new(index, journal, Replicas::new(kube.map(|it| it.replica_name.clone())), source));
+    arrivals.into_iter().for_each(|arrivals| spawn(stop, arrivals.run(fleet.clone())));
     let (is_ready, ready) = watch::channel(false);
     let backend = Arc::new(Backend { fleet: fleet.clone(), keys, history, access, metrics, ready, stop: stop.clone() });
     let grpc = Arc::new(Grpc { fleet, metrics: backend.metrics.clone(), streams: Arc::default(), stop: stop.clone() });

@@ -4,6 +4,7 @@ mod admission;
 mod capture;
 mod certificates;
 mod chart;
+mod destinations;
 mod install;
 mod lab2;
 mod limits;

@@ -79,6 +79,7 @@ fn views() -> Router {
         .route(PAGE_GRAPH.path, get(async |view: View, Query(it)| json(view.graph(it).await?).await))
         .route(OWN_PROXIES.path, post(async |view: View, Json(it)| json(view.uncut()?.answer(it).await?).await))
         .route(OWN_EVIDENCE.path, post(async |view: View, Json(it)| json(view.uncut()?.own_evidence(it).await?).await))
+        .route(OWN_RANGES.path, post(async |view: View, Json(it)| json(view.uncut()?.own_ranges(it).await?).await))
         .route(
             REFUSED_STREAMS.path,
             post(async |view: View, Json(it)| json(view.uncut()?.end_own_streams(it).await?).await),

@@ -41,6 +41,7 @@ async fn a_tenant_sees_only_its_namespace() {
     for route in ["/internal/v1/proxies", "/internal/v1/evidence"] {
         assert_eq!(ask(api.post(route, json!({})).header("x-rbacd-replica", "replica-0")).await.0, 403, "{route}");
     }
+    assert_eq!(ask(api.post("/internal/v1/ranges", json!([])).header("x-rbacd-replica", "replica-0")).await.0, 403);
     for request in
         [api.post("/v1/rollout", json!({})), api.post("/v1/explain", json!({"workload": "other/orders-0", "port": 80}))]
     {
