@@ -56,6 +56,7 @@ impl Index {
                 catalog: Catalog::new(&options.revision),
                 addresses: Addresses::default(),
                 cluster_ranges: None,
+                are_ranges_discovered: false,
                 revocations: Revocations::default(),
             },
             options,
@@ -130,6 +131,11 @@ impl Index {
             self.look_up_endpoints(self.inventory.addresses.slices.addresses().collect());
             self.assign(&self.proxies(None), now);
         }
+    }
+
+    /// Call it before the first load.
+    pub fn expect_discovered_ranges(&mut self) {
+        self.inventory.are_ranges_discovered = true;
     }
 
     /// When the ranges last changed, if they now cover `addresses`.

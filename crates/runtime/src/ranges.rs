@@ -46,6 +46,7 @@ impl Ranges {
         let ranges = Arc::new(Self { index: index.clone(), are_stated, arrivals, discovered: Mutex::default() });
         match (cluster.filter(|_| !are_stated), ranges.clone()) {
             (Some(cluster), ranges) => {
+                index.write().expect_discovered_ranges();
                 spawn(stop, follow_ranges(cluster.clone(), move |declared| ranges.declare(declared)))
             }
             (None, ranges) => ranges.set(stated),

@@ -1,7 +1,7 @@
 //! Which of a destination's endpoints each caller gets. Most get all, and then share one cluster.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     sync::Arc,
 };
@@ -10,13 +10,15 @@ use rbacd_index::{Inventory, Proxy};
 use rbacd_policy::Catalog;
 use rbacd_xds::Resource;
 
-use super::destinations::Routes;
+use super::destinations::{Routes, claimants};
 use crate::outbound::DestinationName;
 
 pub(super) struct Choices {
     name: DestinationName,
     routes: Routes,
-    /// By the places of their endpoints.
+    /// In place of `routes`, for the callers in these namespaces.
+    of_claimants: BTreeMap<Arc<str>, Routes>,
+    /// Those of `routes`, by the places of their endpoints.
     clusters: HashMap<Vec<usize>, Resource>,
     /// The host that each caller is kept to, by its serial number.
     hosts: HashMap<u64, String>,
@@ -24,10 +26,20 @@ pub(super) struct Choices {
 
 impl Choices {
     pub fn new(inventory: &Inventory, name: DestinationName) -> Self {
-        Self { name, routes: Routes::to(inventory, name.address), clusters: HashMap::new(), hosts: HashMap::new() }
+        let own = |namespace: Arc<str>| (namespace.clone(), Routes::to(inventory, name.address, Some(&namespace)));
+        Self {
+            name,
+            routes: Routes::to(inventory, name.address, None),
+            of_claimants: claimants(inventory, name.address.ip()).into_iter().map(own).collect(),
+            clusters: HashMap::new(),
+            hosts: HashMap::new(),
+        }
     }
 
     pub fn cluster_for(&mut self, catalog: &Catalog, caller: &Proxy) -> Resource {
+        if let Some(routes) = caller.workload().and_then(|name| self.of_claimants.get(&name.namespace)) {
+            return routes.through(routes.places_for(None)).cluster(self.name);
+        }
         let workload = caller.workload().and_then(|name| catalog.workload(name));
         let mut places = self.routes.places_for(workload.and_then(|workload| workload.node.as_deref()));
         if self.routes.is_sticky {
@@ -51,7 +63,7 @@ impl Choices {
     /// Supplies each of `callers` whose cluster has changed.
     pub fn refresh<'a>(&mut self, inventory: &Inventory, callers: impl Iterator<Item = &'a Arc<Proxy>>) {
         let new = Self::new(inventory, self.name);
-        if new.routes == self.routes {
+        if new.routes == self.routes && new.of_claimants == self.of_claimants {
             return;
         }
         let hosts = self.hosts.clone();

@@ -2,7 +2,8 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
 };
 
 use rbacd_index::{Inventory, Owner};
@@ -13,7 +14,7 @@ use rbacd_policy::{
 
 use crate::outbound::{Destination, Endpoint};
 
-/// Where an address leads, for any caller.
+/// Where an address leads, for a caller on any Node.
 #[derive(Default, PartialEq)]
 pub(super) struct Routes {
     /// With every endpoint that some caller may be sent to.
@@ -36,9 +37,13 @@ pub(super) struct Backend<'a> {
 }
 
 impl Routes {
-    pub fn to(inventory: &Inventory, dialled: SocketAddr) -> Self {
-        let Inventory { catalog, addresses, .. } = inventory;
-        match addresses.owner(dialled.ip(), |_| true) {
+    /// For the callers in `namespace`, or with `None` for those in none of the `claimants`.
+    pub fn to(inventory: &Inventory, dialled: SocketAddr, namespace: Option<&str>) -> Self {
+        let Inventory { catalog, addresses, are_ranges_discovered, .. } = inventory;
+        // A tenant could cut another's database off, by calling its address meshed.
+        let is_believed =
+            |other: &str| !*are_ranges_discovered || Some(other) == namespace || other == catalog.mesh().root_namespace;
+        match addresses.owner(dialled.ip(), is_believed) {
             Owner::Nobody if addresses.is_vacant(dialled.ip()) => Self::straight_to(catalog, dialled, &[]),
             // It may be a new meshed Pod's, so it leads nowhere rather than to plaintext.
             Owner::Nobody => Self::default(),
@@ -92,6 +97,15 @@ impl Routes {
             is_sticky: service.is_sticky,
         }
     }
+}
+
+/// The namespaces whose WorkloadEntries make `address` lead elsewhere for their own callers.
+pub(super) fn claimants(inventory: &Inventory, address: IpAddr) -> BTreeSet<Arc<str>> {
+    let addresses = &inventory.addresses;
+    if !inventory.are_ranges_discovered || !matches!(addresses.owner(address, |_| false), Owner::Nobody) {
+        return BTreeSet::new();
+    }
+    addresses.claims(address).map(|key| key.name.namespace.clone()).collect()
 }
 
 /// Whether no sidecar can be behind it, so that the cluster's own service proxy may do the work.

@@ -13,6 +13,8 @@ pub struct Inventory {
     pub addresses: Addresses,
     /// The Pod and Service addresses, once they are known. Sorted and disjoint.
     pub cluster_ranges: Option<Arc<[IpNet]>>,
+    /// No operator stated them, so they may hold any host.
+    pub are_ranges_discovered: bool,
     pub revocations: Revocations,
 }
 

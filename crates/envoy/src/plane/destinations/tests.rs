@@ -47,15 +47,16 @@ fn write(inventory: &mut Inventory, writes: &[&Value]) -> Stale {
 }
 
 fn inventory_after(writes: &[&Value]) -> Inventory {
-    let (addresses, revocations) = Default::default();
+    let (addresses, are_ranges_discovered, revocations) = Default::default();
     let cluster_ranges = Some(["10.0.0.0/16".parse().unwrap()].into());
-    let mut inventory = Inventory { catalog: Catalog::new(""), addresses, cluster_ranges, revocations };
+    let mut inventory =
+        Inventory { catalog: Catalog::new(""), addresses, cluster_ranges, are_ranges_discovered, revocations };
     write(&mut inventory, writes);
     inventory
 }
 
 fn destination(inventory: &Inventory, dialled: &str, node: Option<&str>) -> Destination {
-    let routes = Routes::to(inventory, dialled.parse().unwrap());
+    let routes = Routes::to(inventory, dialled.parse().unwrap(), None);
     routes.through(routes.places_for(node))
 }
 

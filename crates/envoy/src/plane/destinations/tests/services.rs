@@ -1,7 +1,5 @@
 //! The endpoints of a Service, as kube-proxy would choose them.
 
-use std::sync::Arc;
-
 use jiff::{SignedDuration, Timestamp};
 use rbacd_index::{Connection, Index, Options, Peer, Proxy};
 
@@ -168,6 +166,19 @@ fn a_sticky_service_spreads_callers_and_keeps_each_until_its_endpoint_goes() {
         first_choices.insert(first);
     }
     assert_eq!(first_choices.len(), 2);
+}
+
+#[test]
+fn within_discovered_ranges_an_entry_speaks_for_its_address_only_to_its_own_namespace() {
+    let name = DestinationName::parse("outbound|10.0.0.7:80|sniffed").unwrap();
+    let plain = cluster_after(&[&entry("shop", false, 1, 1)]);
+    for (namespace, is_believed) in [("shop", true), ("istio-system", true), ("thief", false)] {
+        let mut inventory = inventory_after(&[&entry(namespace, true, 1, 1)]);
+        inventory.are_ranges_discovered = true;
+        inventory.addresses.note_if_vacant(&"shop".into(), name.address.ip());
+        let expected = if is_believed { cluster_after(&[&entry(namespace, true, 1, 1)]) } else { plain.clone() };
+        assert_eq!(Choices::new(&inventory, name).cluster_for(&inventory.catalog, &caller(0)), expected, "{namespace}");
+    }
 }
 
 #[test]
