@@ -24,8 +24,7 @@ extraArgs: []
 # Only "default" also answers to istio-injection=enabled and sidecar.istio.io/inject=true.
 revision: default
 
-# The Pod and Service ranges, within which sidecars use mTLS. If empty, they are read from Nodes and ServiceCIDRs.
-# Set both if your network plugin does not take Pod addresses from the Nodes' podCIDRs.
+# All Pod and Service ranges, within which sidecars use mTLS. If empty, rbacd finds them.
 clusterRanges: []
 
 # The life of a workload's certificate.
