@@ -61,6 +61,11 @@ struct IpRangeMatcher {
 impl Name for IpMatcher {
     const NAME: &str = "IPMatcher";
     const PACKAGE: &str = "xds.type.matcher.v3";
+
+    /// prost's default has no host. Envoy takes that, but then fails to print its configuration.
+    fn type_url() -> String {
+        format!("type.googleapis.com/{}", Self::full_name())
+    }
 }
 
 pub fn listeners(cluster_ranges: &[IpNet]) -> [Listener; 2] {
