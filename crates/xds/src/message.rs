@@ -5,6 +5,8 @@ use std::{fmt, sync::Arc};
 use crate::{Resource, ResourceType, Version};
 
 pub(crate) const MAX_NAMES: usize = 20_000;
+/// What a proxy may bring from an earlier stream. It is not subscribed to, and goes unless it is offered.
+pub(crate) const MAX_HELD: usize = 100_000;
 pub(crate) const MAX_NAME_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Debug)]

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use crate::{
     Interest, Receipt, Request, Resource, ResourceType, Response, Scope, SyncState, TooManyNames, Version,
-    message::{MAX_NAME_BYTES, MAX_NAMES},
+    message::{MAX_HELD, MAX_NAME_BYTES, MAX_NAMES},
     slot::{Holding, Slot, Transmission},
 };
 
@@ -157,6 +157,14 @@ impl Subscription {
         self.slots.get(name).filter(|slot| slot.offered.is_some()).map_or(SyncState::Pending, |slot| slot.state())
     }
 
+    /// What is offered under this name has yet to be sent.
+    pub fn is_due(&self, name: &str) -> bool {
+        let Some(slot) = self.slots.get(name).filter(|slot| slot.offered.is_some()) else { return false };
+        let mut in_flight = self.unanswered.iter().flat_map(|response| &response.contents);
+        slot.state() == SyncState::Pending
+            && !in_flight.any(|(sent, version)| **sent == *name && *version == slot.target())
+    }
+
     /// Replaces what the proxy should hold. A wildcard resource that is left out is removed. A named one is left
     /// as it is, because a draining listener may still use it.
     pub fn offer(&mut self, resources: impl IntoIterator<Item = Resource>) {
@@ -227,11 +235,11 @@ impl Subscription {
     }
 
     pub(crate) fn receive(&mut self, request: Request, now: Timestamp) -> Result<Receipt, TooManyNames> {
-        let listed = match &request.interest {
-            Interest::StateOfTheWorld { names, .. } => names.len(),
-            Interest::Delta { subscribe, unsubscribe, held } => subscribe.len().max(unsubscribe.len()).max(held.len()),
+        let (listed, held) = match &request.interest {
+            Interest::StateOfTheWorld { names, .. } => (names.len(), 0),
+            Interest::Delta { subscribe, unsubscribe, held } => (subscribe.len().max(unsubscribe.len()), held.len()),
         };
-        if listed > MAX_NAMES {
+        if listed > MAX_NAMES || held > if self.is_wildcard_type() { MAX_HELD } else { MAX_NAMES } {
             return Err(TooManyNames);
         }
         self.unsettle();
@@ -253,7 +261,7 @@ impl Subscription {
                 !subscribe.is_empty() || !unsubscribe.is_empty()
             }
         };
-        if self.slots.len() > MAX_NAMES || self.slots.keys().map(|name| name.len()).sum::<usize>() > MAX_NAME_BYTES {
+        if self.names().count() > MAX_NAMES || self.names().map(|name| name.len()).sum::<usize>() > MAX_NAME_BYTES {
             return Err(TooManyNames);
         }
         self.forget_idle_slots();
