@@ -14,7 +14,7 @@ use rbacd_policy::{Catalog, Change, Enforcer, Kind, Name, Reach, Service, Worklo
 use tokio::sync::Notify;
 
 use crate::{
-    Addresses, Connection, DataPlane, Description, Inventory, Lookup, Owner, Proxy, Revocations, Stale, Target,
+    Addresses, Connection, DataPlane, Demand, Description, Inventory, Lookup, Origin, Owner, Proxy, Revocations, Stale, Target,
     lookups::Lookups, proxy::Assignment,
 };
 
@@ -200,8 +200,10 @@ impl Index {
         }
     }
 
-    /// Forgets the proxies that disconnected too long ago, or too many, and returns their workloads.
+    /// Forgets the proxies that disconnected too long ago, or too many, and returns their workloads. The data plane
+    /// expires what it has supplied.
     pub fn expire(&mut self, now: Timestamp) -> Vec<Name> {
+        self.plane.expire(&self.inventory, now);
         let mut workloads = Vec::new();
         while let Some((since, name, serial)) = self.disconnected.front().cloned()
             && (now.duration_since(since) >= self.options.retention || self.disconnected.len() > MAX_DISCONNECTED)
@@ -214,8 +216,8 @@ impl Index {
     }
 
     /// Starts supplying the resources that a proxy has asked for on demand, each once its addresses are not in doubt.
-    pub fn watch(&mut self, proxy: &Arc<Proxy>, names: &[Arc<str>]) {
-        let settled: Vec<Arc<str>> = names.iter().filter(|name| !self.defer(proxy, name)).cloned().collect();
+    pub fn watch(&mut self, proxy: &Arc<Proxy>, demands: &[Demand]) {
+        let settled: Vec<Demand> = demands.iter().filter(|demand| !self.defer(proxy, demand)).cloned().collect();
         self.plane.watch(&self.inventory, proxy, &settled);
     }
 
@@ -241,14 +243,15 @@ impl Index {
         let mut stale = Stale { addresses: [lookup.address].into(), ..Stale::default() };
         self.inventory.addresses.settle(&self.inventory.catalog, &mut stale);
         self.assign(&self.plane.refresh(&self.inventory, &stale), Timestamp::now());
-        for (proxy, name) in self.lookups.finish(lookup) {
-            self.watch(&proxy, &[name]);
+        for (proxy, demand) in self.lookups.finish(lookup) {
+            self.watch(&proxy, &[demand]);
         }
     }
 
     /// Whether the request now waits for a lookup.
-    fn defer(&mut self, proxy: &Arc<Proxy>, name: &Arc<str>) -> bool {
-        let (Some(address), Some(caller)) = (self.plane.address_of(name), proxy.workload()) else { return false };
+    fn defer(&mut self, proxy: &Arc<Proxy>, demand: &Demand) -> bool {
+        let address = self.plane.address_of(&demand.name).filter(|_| demand.origin != Origin::EarlierRequest);
+        let (Some(address), Some(caller)) = (address, proxy.workload()) else { return false };
         let addresses = self.addresses();
         if addresses.is_vacant(address) && proxy.refusal().is_none() {
             self.inventory.addresses.note_if_vacant(&caller.namespace, address);
@@ -264,7 +267,7 @@ impl Index {
                 doubtful.map(|address| Lookup { namespace: name.namespace.clone(), address })
             }
         };
-        lookup.is_some_and(|lookup| self.lookups.defer(lookup, proxy, name))
+        lookup.is_some_and(|lookup| self.lookups.defer(lookup, proxy, demand))
     }
 
     /// Those of `addresses` that an EndpointSlice lists.

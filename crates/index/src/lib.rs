@@ -22,7 +22,7 @@ pub use index::{Index, Options};
 pub use lookups::Lookup;
 pub use proxy::{Connection, Peer, PeerIdentity, Proxy, Received};
 pub use seam::{
-    delivery::{Delivery, Target},
+    delivery::{Delivery, Demand, Origin, Target},
     node::{DecisionReader, Description, PlaneError, RefusedStream, STREAM_LOG, StreamJudge},
     plane::{DataPlane, Inventory, Revocations},
 };

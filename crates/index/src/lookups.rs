@@ -8,7 +8,7 @@ use std::{
 
 use tokio::sync::Notify;
 
-use crate::Proxy;
+use crate::{Demand, Proxy};
 
 const MAX_QUEUED_PER_NAMESPACE: usize = 1024;
 
@@ -21,7 +21,7 @@ pub struct Lookup {
 }
 
 /// The resources that each proxy has asked for, with its serial number.
-type Waiters = BTreeMap<(u64, Arc<str>), Weak<Proxy>>;
+type Waiters = BTreeMap<(u64, Demand), Weak<Proxy>>;
 
 /// Namespaces take turns, so a long queue delays only its own.
 #[derive(Default)]
@@ -53,8 +53,8 @@ impl Lookups {
     }
 
     /// Keeps a request until `finish`. False if it is to be answered now.
-    pub fn defer(&mut self, lookup: Lookup, proxy: &Arc<Proxy>, name: &Arc<str>) -> bool {
-        let (address, request) = (lookup.address, (proxy.serial(), name.clone()));
+    pub fn defer(&mut self, lookup: Lookup, proxy: &Arc<Proxy>, demand: &Demand) -> bool {
+        let (address, request) = (lookup.address, (proxy.serial(), demand.clone()));
         let is_waiting = self.waiters.get(&address).is_some_and(|waiters| waiters.contains_key(&request));
         let is_deferred = is_waiting || self.ask(lookup);
         if is_deferred {
@@ -75,7 +75,7 @@ impl Lookups {
     }
 
     /// Returns the requests that waited for it.
-    pub fn finish(&mut self, Lookup { namespace, address }: &Lookup) -> Vec<(Arc<Proxy>, Arc<str>)> {
+    pub fn finish(&mut self, Lookup { namespace, address }: &Lookup) -> Vec<(Arc<Proxy>, Demand)> {
         let queue = self.queues.entry(namespace.clone()).or_default();
         queue.retain(|queued| queued != address);
         if queue.is_empty() {
@@ -83,7 +83,7 @@ impl Lookups {
             self.turns.retain(|turn| turn != namespace);
         }
         let waiters = self.waiters.remove(address).into_iter().flatten();
-        let live = waiters.filter_map(|((_, name), proxy)| Some((proxy.upgrade()?, name)));
+        let live = waiters.filter_map(|((_, demand), proxy)| Some((proxy.upgrade()?, demand)));
         live.filter(|(proxy, _)| proxy.presence().1.is_none()).collect()
     }
 }

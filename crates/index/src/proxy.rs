@@ -13,7 +13,7 @@ use rbacd_policy::Name;
 use rbacd_status::PolicyRevision;
 use rbacd_xds::{Request, Resource, Response, SyncState, TooManyNames};
 
-use crate::{Delivery, Description, PlaneError, RefusedStream, Target};
+use crate::{Delivery, Demand, Description, PlaneError, RefusedStream, Target};
 
 const MAX_ID_CHARACTERS: usize = 1024;
 
@@ -55,7 +55,7 @@ pub struct Received {
     /// The proxy has caught up with a change that came this long ago.
     pub caught_up_after: Option<SignedDuration>,
     /// If there are any, pass them to `Index::watch` before the next response is pulled.
-    pub unsupplied: Vec<Arc<str>>,
+    pub unsupplied: Vec<Demand>,
 }
 
 #[derive(Clone, Default)]
@@ -198,12 +198,11 @@ impl Proxy {
     }
 
     pub fn receive(&self, request: Request, now: Timestamp) -> Result<Received, TooManyNames> {
-        let kind = request.kind;
         self.inbox.lock().last_heard = now;
         let mut progress = self.read_inbox();
         let receipt = progress.delivery.receive(request, now)?;
         progress.needs_offer |= receipt.interest_changed;
-        let unsupplied = if receipt.interest_changed { progress.delivery.unsupplied(kind) } else { Vec::new() };
+        let unsupplied = progress.delivery.take_demands();
         // An offer without them would not match what a returning proxy holds.
         let changed_at = if unsupplied.is_empty() { self.advance(&mut progress) } else { None };
         progress.delivery.settle(now);

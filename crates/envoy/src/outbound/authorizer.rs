@@ -14,7 +14,7 @@ use envoy_types::pb::envoy::{
 use rbacd_policy::{Authorizer, AuthorizerProtocol};
 use rbacd_xds::Resource;
 
-use super::destination::{Endpoint, to_members};
+use super::members::{Endpoint, to_members};
 use crate::{
     cluster::{HttpVersion, base, looked_up, speaking},
     proto::{pack, resource},

@@ -1,153 +1,190 @@
-use std::time::Duration;
+//! The listener to which capture sends every call.
+
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
 use envoy_types::pb::{
     envoy::{
         config::{
-            core::v3::{CidrRange, TrafficDirection},
-            listener::v3::{
-                Filter, FilterChain, FilterChainMatch, Listener,
-                listener::{InternalListenerConfig, ListenerSpecifier},
-            },
+            core::v3::TrafficDirection,
+            listener::v3::{FilterChain, Listener},
         },
-        extensions::{
-            filters::{
-                common::set_filter_state::v3::{FilterStateValue, filter_state_value::SharedWithUpstream},
-                network::{
-                    set_filter_state::v3::Config,
-                    tcp_proxy::v3::{TcpProxy, tcp_proxy::OnDemand},
-                },
-            },
-            matching::common_inputs::network::v3::DestinationIpInput,
+        extensions::matching::{
+            common_inputs::network::v3::{DestinationIpInput, DestinationPortInput},
+            input_matchers::ip::v3::Ip,
         },
     },
     google::protobuf::StringValue,
     xds::r#type::matcher::v3::{
-        Matcher,
-        matcher::{MatcherTree, MatcherType, OnMatch, matcher_tree::TreeType, on_match},
+        Matcher, StringMatcher,
+        matcher::{
+            MatcherList, MatcherType, OnMatch,
+            matcher_list::{
+                FieldMatcher, Predicate,
+                predicate::{MatchType, SinglePredicate, single_predicate},
+            },
+            on_match,
+        },
+        string_matcher::MatchPattern,
     },
 };
 use ipnet::IpNet;
-use prost::{Message, Name};
 use rbacd_policy::well_known::OUTBOUND_PORT;
 
-use super::{NAME_PREFIX, PASSTHROUGH, SNIFFED_SUFFIX, SNIFFER};
+use super::{
+    PASSTHROUGH, http,
+    name::Stage,
+    relay::{DIALLED, chain, on_demand, remember_destination, text_state, to_cluster},
+    sniffer,
+};
 use crate::{
-    listener::{PLAINTEXT_HTTP, http_inspector, network_filter, original_destination, tcp_proxy},
-    proto::{cidr, duration, filter_state as state, flag, from_ads, matcher_extension, socket_address},
-    tls::HTTP_ALPN,
+    listener::original_destination,
+    proto::{cidr, flag, matcher_extension, socket_address},
 };
 
-const CLUSTER_KEY: &str = "envoy.tcp_proxy.cluster";
-const DESTINATION_KEY: &str = "rbacd.destination";
-const IN_CLUSTER: &str = "in_cluster";
-/// How long a connection to a new destination waits for rbacd before it is closed.
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
+const PASSTHROUGH_CHAIN: &str = "passthrough";
+const CLOSED_CHAIN: &str = "closed";
 
-/// envoy-types lacks this message.
-#[derive(Clone, PartialEq, Message)]
-struct IpMatcher {
-    #[prost(message, repeated, tag = "1")]
-    range_matchers: Vec<IpRangeMatcher>,
+/// The filter chain that takes a connection within the cluster.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Route {
+    /// To the cluster of [`Stage::Dialled`].
+    #[default]
+    Dialled,
+    /// Straight to an HTTP connection manager.
+    Http,
+    /// To a cluster of [`Stage::Lookup`].
+    Lookup,
 }
 
-#[derive(Clone, PartialEq, Message)]
-struct IpRangeMatcher {
-    #[prost(message, repeated, tag = "1")]
-    ranges: Vec<CidrRange>,
-    #[prost(message, optional, tag = "2")]
-    on_match: Option<OnMatch>,
+/// What one sidecar's listener knows of its destinations.
+#[derive(Debug, Default)]
+pub struct Routes {
+    pub known: BTreeMap<SocketAddr, Route>,
+    pub otherwise: Route,
 }
 
-impl Name for IpMatcher {
-    const NAME: &str = "IPMatcher";
-    const PACKAGE: &str = "xds.type.matcher.v3";
-
-    /// prost's default has no host. Envoy takes that, but then fails to print its configuration.
-    fn type_url() -> String {
-        format!("type.googleapis.com/{}", Self::full_name())
-    }
+/// Those of a sidecar that has called nothing in the cluster.
+pub fn listeners(cluster_ranges: &[IpNet]) -> [Listener; 1] {
+    [captured(cluster_ranges, &Routes::default())]
 }
 
-pub fn listeners(cluster_ranges: &[IpNet]) -> [Listener; 2] {
-    [captured(cluster_ranges), sniffer()]
+/// They take the place of [`listeners`]. No change of `routes` drains a connection.
+pub fn caller_listeners(cluster_ranges: &[IpNet], routes: &Routes, detection_timeout: Duration) -> [Listener; 4] {
+    let mut captured = captured(cluster_ranges, routes);
+    captured.filter_chains.extend([Route::Http, Route::Lookup].map(Route::chain));
+    let [pacer, sniffer] = sniffer::listeners(detection_timeout);
+    [captured, http::listener(), pacer, sniffer]
 }
 
-fn captured(cluster_ranges: &[IpNet]) -> Listener {
-    let destination = FilterStateValue {
-        factory_key: "envoy.string".to_owned(),
-        shared_with_upstream: SharedWithUpstream::Once.into(),
-        ..state(DESTINATION_KEY, "%DOWNSTREAM_LOCAL_ADDRESS%")
-    };
-    let cluster = state(CLUSTER_KEY, &format!("{NAME_PREFIX}%DOWNSTREAM_LOCAL_ADDRESS%"));
-    let passthrough = network_filter("envoy.filters.network.tcp_proxy", &tcp_proxy(PASSTHROUGH, PASSTHROUGH));
+fn captured(cluster_ranges: &[IpNet], routes: &Routes) -> Listener {
     Listener {
         name: "virtualOutbound".to_owned(),
         address: socket_address("127.0.0.1", OUTBOUND_PORT),
         traffic_direction: TrafficDirection::Outbound.into(),
         enable_reuse_port: flag(false),
         listener_filters: vec![original_destination()],
-        filter_chain_matcher: Some(by_destination(cluster_ranges)),
+        filter_chain_matcher: Some(by_destination(cluster_ranges, routes)),
         filter_chains: vec![
-            chain(IN_CLUSTER, on_demand(vec![cluster, destination])),
-            chain("passthrough", vec![passthrough]),
-            chain("closed", Vec::new()),
+            Route::Dialled.chain(),
+            chain(PASSTHROUGH_CHAIN, to_cluster(PASSTHROUGH)),
+            chain(CLOSED_CHAIN, Vec::new()),
         ],
         ..Default::default()
+    }
+}
+
+impl Route {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Dialled => "in_cluster",
+            Self::Http => "http",
+            Self::Lookup => "lookup",
+        }
+    }
+
+    fn chain(self) -> FilterChain {
+        let cluster = Stage::Dialled.name(DIALLED);
+        let filters = match self {
+            Self::Dialled => on_demand(vec![remember_destination()], &cluster),
+            Self::Http => vec![http::connection_manager(DIALLED)],
+            Self::Lookup => {
+                // Nine of its ten digits. Envoy can cut the text of a filter state, but not that of a time.
+                let state = vec![remember_destination(), text_state("rbacd.time", "%START_TIME(%s)%")];
+                on_demand(state, &format!("{cluster}|%FILTER_STATE(rbacd.time:PLAIN):9%"))
+            }
+        };
+        chain(self.name(), filters)
     }
 }
 
 /// Unlike a chain's own match, this can change without draining the chain.
-fn by_destination(cluster_ranges: &[IpNet]) -> Matcher {
-    let choose = |chain: &str| OnMatch {
-        on_match: Some(on_match::OnMatch::Action(matcher_extension(chain, &StringValue { value: chain.to_owned() }))),
-        ..Default::default()
+fn by_destination(cluster_ranges: &[IpNet], routes: &Routes) -> Matcher {
+    let otherwise = routes.otherwise.name();
+    let by_port = |ports: Vec<(u16, Route)>| {
+        let cases = ports.into_iter().map(|(port, route)| when(is_port(port), choose(route.name())));
+        nested(cases.collect(), otherwise)
     };
-    let route = |ranges: &[IpNet], chain| IpRangeMatcher {
-        ranges: ranges.iter().map(cidr).collect(),
-        on_match: Some(choose(chain)),
-    };
+    let known = exceptions(routes).into_iter().map(|(ports, addresses)| when(is_in(&addresses), by_port(ports)));
+    let in_cluster = when(is_in(cluster_ranges), nested(known.collect(), otherwise));
     // Capture leaves 127.0.0.1 alone, so such a connection was made to this listener itself, and would loop.
-    let own_address = route(&[IpNet::from(std::net::IpAddr::from([127, 0, 0, 1]))], "closed");
-    let mut range_matchers = vec![own_address];
-    range_matchers.extend((!cluster_ranges.is_empty()).then(|| route(cluster_ranges, IN_CLUSTER)));
-    let tree = MatcherTree {
-        input: Some(matcher_extension("destination", &DestinationIpInput {})),
-        tree_type: Some(TreeType::CustomMatch(matcher_extension("ranges", &IpMatcher { range_matchers }))),
-    };
-    Matcher { matcher_type: Some(MatcherType::MatcherTree(tree)), on_no_match: Some(Box::new(choose("passthrough"))) }
+    let mut cases = vec![when(is_in(&[IpAddr::from([127, 0, 0, 1]).into()]), choose(CLOSED_CHAIN))];
+    cases.extend((!cluster_ranges.is_empty()).then_some(in_cluster));
+    first_of(cases, PASSTHROUGH_CHAIN)
 }
 
-fn sniffer() -> Listener {
-    let cluster =
-        || state(CLUSTER_KEY, &format!("{NAME_PREFIX}%FILTER_STATE({DESTINATION_KEY}:PLAIN)%{SNIFFED_SUFFIX}"));
-    // The far side's codec tells the HTTP versions apart by itself.
-    let as_http = state("envoy.network.application_protocols", HTTP_ALPN[0]);
-    let is_http =
-        FilterChainMatch { application_protocols: PLAINTEXT_HTTP.map(str::to_owned).into(), ..Default::default() };
-    Listener {
-        name: SNIFFER.to_owned(),
-        listener_specifier: Some(ListenerSpecifier::InternalListener(InternalListenerConfig::default())),
-        listener_filters: vec![http_inspector()],
-        listener_filters_timeout: duration(Duration::ZERO),
-        filter_chains: vec![
-            FilterChain { filter_chain_match: Some(is_http), ..chain("http", on_demand(vec![cluster(), as_http])) },
-            chain("tcp", on_demand(vec![cluster()])),
-        ],
-        ..Default::default()
+/// The addresses with ports that have a route of their own, grouped by those.
+fn exceptions(routes: &Routes) -> BTreeMap<Vec<(u16, Route)>, Vec<IpNet>> {
+    let mut ports: BTreeMap<IpAddr, Vec<(u16, Route)>> = BTreeMap::new();
+    for (address, route) in routes.known.iter().filter(|(_, route)| **route != routes.otherwise) {
+        ports.entry(address.ip()).or_default().push((address.port(), *route));
+    }
+    let mut groups: BTreeMap<_, Vec<IpNet>> = BTreeMap::new();
+    for (ip, ports) in ports {
+        groups.entry(ports).or_default().push(ip.into());
+    }
+    groups
+}
+
+/// Envoy's tree of ranges would do too, but logs a warning for each range at each update.
+fn is_in(ranges: &[IpNet]) -> SinglePredicate {
+    let ranges = Ip { cidr_ranges: ranges.iter().map(cidr).collect(), stat_prefix: "outbound".to_owned() };
+    SinglePredicate {
+        input: Some(matcher_extension("address", &DestinationIpInput {})),
+        matcher: Some(single_predicate::Matcher::CustomMatch(matcher_extension("ranges", &ranges))),
     }
 }
 
-fn chain(name: &str, filters: Vec<Filter>) -> FilterChain {
-    FilterChain { name: name.to_owned(), filters, ..Default::default() }
+fn is_port(port: u16) -> SinglePredicate {
+    let number = StringMatcher { match_pattern: Some(MatchPattern::Exact(port.to_string())), ignore_case: false };
+    SinglePredicate {
+        input: Some(matcher_extension("port", &DestinationPortInput {})),
+        matcher: Some(single_predicate::Matcher::ValueMatch(number)),
+    }
 }
 
-/// There is no fallback: it would send meshed traffic in plaintext.
-fn on_demand(on_new_connection: Vec<FilterStateValue>) -> Vec<Filter> {
-    let on_demand =
-        Some(OnDemand { odcds_config: from_ads(), timeout: duration(LOOKUP_TIMEOUT), ..Default::default() });
-    let proxy = TcpProxy { on_demand, ..tcp_proxy("outbound", "BlackHoleCluster") };
-    vec![
-        network_filter("envoy.filters.network.set_filter_state", &Config { on_new_connection, ..Default::default() }),
-        network_filter("envoy.filters.network.tcp_proxy", &proxy),
-    ]
+fn when(test: SinglePredicate, then: OnMatch) -> FieldMatcher {
+    let predicate = Predicate { match_type: Some(MatchType::SinglePredicate(test)) };
+    FieldMatcher { predicate: Some(predicate), on_match: Some(then) }
+}
+
+/// A list, because a map would be encoded in no fixed order.
+fn first_of(matchers: Vec<FieldMatcher>, otherwise: &str) -> Matcher {
+    let list = MatcherType::MatcherList(MatcherList { matchers });
+    Matcher { matcher_type: Some(list), on_no_match: Some(Box::new(choose(otherwise))) }
+}
+
+fn nested(cases: Vec<FieldMatcher>, otherwise: &str) -> OnMatch {
+    if cases.is_empty() {
+        return choose(otherwise);
+    }
+    OnMatch { on_match: Some(on_match::OnMatch::Matcher(Box::new(first_of(cases, otherwise)))), ..Default::default() }
+}
+
+fn choose(chain: &str) -> OnMatch {
+    let action = matcher_extension(chain, &StringValue { value: chain.to_owned() });
+    OnMatch { on_match: Some(on_match::OnMatch::Action(action)), ..Default::default() }
 }

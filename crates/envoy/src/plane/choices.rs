@@ -60,20 +60,26 @@ impl Choices {
         cluster
     }
 
-    /// Supplies each of `callers` whose cluster has changed.
-    pub fn refresh<'a>(&mut self, inventory: &Inventory, callers: impl Iterator<Item = &'a Arc<Proxy>>) {
+    /// Returns each of `callers` whose cluster has changed, with the new one.
+    pub fn refresh<'a>(&mut self, inventory: &Inventory, callers: impl Iterator<Item = &'a Arc<Proxy>>) -> Vec<(&'a Proxy, Resource)> {
         let new = Self::new(inventory, self.name);
         if new.routes == self.routes && new.of_claimants == self.of_claimants {
-            return;
+            return Vec::new();
         }
         let hosts = self.hosts.clone();
         let mut old = std::mem::replace(self, Self { hosts, ..new });
+        let mut changed = Vec::new();
         for caller in callers {
             let cluster = self.cluster_for(&inventory.catalog, caller);
             if cluster.version != old.cluster_for(&inventory.catalog, caller).version {
-                caller.supply(cluster);
+                changed.push((&**caller, cluster));
             }
         }
+        changed
+    }
+
+    pub fn has_endpoints(&self) -> bool {
+        self.routes.has_endpoints()
     }
 
     pub fn forget(&mut self, caller: &Proxy) {

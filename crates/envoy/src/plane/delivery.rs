@@ -8,12 +8,13 @@ use std::{
 };
 
 use jiff::Timestamp;
-use rbacd_index::{Delivery, RefusedStream, Target};
+use rbacd_index::{Delivery, Demand, RefusedStream, Target};
 use rbacd_policy::Transport;
 use rbacd_status::Drain;
 use rbacd_xds::{Receipt, Request, Resource, ResourceType, Response, Stream, SyncState, TooManyNames};
 
 use super::{
+    calls::{Calls, take_demands},
     draining::drains,
     http_epochs::HttpEpochs,
     target::{CompiledLayout, EnvoyTarget, Plan},
@@ -37,8 +38,10 @@ type HttpFilter = (Ports, u32);
 pub(crate) struct EnvoyDelivery {
     is_sidecar: bool,
     stream: Stream,
-    /// On-demand clusters by name, which the directory keeps current.
-    destinations: BTreeMap<Arc<str>, Resource>,
+    /// The endpoints of authorizers, by the name of their cluster.
+    authorizers: BTreeMap<Arc<str>, Resource>,
+    /// `None` until a sidecar calls something in the cluster.
+    calls: Option<Box<Calls>>,
     /// Why the offers fall short of the target.
     shortfall: Option<String>,
     has_offered: bool,
@@ -90,8 +93,16 @@ impl Delivery for EnvoyDelivery {
         &self.stream
     }
 
-    fn receive(&mut self, request: Request, now: Timestamp) -> Result<Receipt, TooManyNames> {
-        let receipt = self.stream.receive(request, now)?;
+    fn receive(&mut self, mut request: Request, now: Timestamp) -> Result<Receipt, TooManyNames> {
+        let mut demands = Vec::new();
+        if self.is_sidecar && request.kind == CLUSTER {
+            demands = take_demands(&mut request.interest, !self.stream.of(CLUSTER).is_open(), now);
+        }
+        let mut receipt = self.stream.receive(request, now)?;
+        if !demands.is_empty() {
+            receipt.interest_changed = true;
+            self.calls.get_or_insert_default().demands = demands;
+        }
         if receipt.interest_changed {
             self.last_offer = None;
         } else {
@@ -100,16 +111,15 @@ impl Delivery for EnvoyDelivery {
         Ok(receipt)
     }
 
-    fn unsupplied(&self, kind: &ResourceType) -> Vec<Arc<str>> {
-        if !self.is_sidecar || kind != CLUSTER {
-            return Vec::new();
-        }
-        let unsupplied = self.stream.of(CLUSTER).names().filter(|name| !self.destinations.contains_key(*name));
-        unsupplied.filter(|name| DestinationName::parse(name).is_some()).cloned().collect()
+    fn take_demands(&mut self) -> Vec<Demand> {
+        self.calls.as_mut().map(|calls| std::mem::take(&mut calls.demands)).unwrap_or_default()
     }
 
     fn supply(&mut self, cluster: Resource) {
-        self.destinations.insert(cluster.name.clone(), cluster);
+        match DestinationName::parse(&cluster.name) {
+            Some(name) => self.calls.get_or_insert_default().supply(name, cluster),
+            None => _ = self.authorizers.insert(cluster.name.clone(), cluster),
+        }
         self.last_offer = None;
     }
 
@@ -289,7 +299,6 @@ impl EnvoyDelivery {
             && self.stream.of(FILTER).is_open()
             && is_synced(FILTER)
             && is_synced(LISTENER)
-            && self.unsupplied(CLUSTER).is_empty()
             && self.draining.iter().all(|drain| drain.transport == Transport::Http)
         {
             self.inherits_filters = false;
@@ -313,11 +322,24 @@ impl EnvoyDelivery {
         filters.names().filter(is_http).any(|name| filters.state_of(name) != SyncState::Synced)
     }
 
+    /// A destination's cluster may lead to one of them, and is removed only once they no longer lead to it.
+    fn owes_caller_listeners(&self) -> bool {
+        let (Some(calls), false) = (&self.calls, self.is_locked_down) else { return false };
+        let listeners = self.stream.of(LISTENER);
+        if !listeners.is_open() {
+            return self.stream.of(CLUSTER).is_resumed();
+        }
+        calls.listeners().iter().any(|listener| listeners.is_due(&listener.name))
+    }
+
     fn must_wait(&self, kind: &'static ResourceType) -> bool {
         let clusters = self.stream.of(CLUSTER);
         match kind {
             // A listener may need its cluster.
             CLUSTER | LISTENER if self.would_drop_an_authorizer() => true,
+            CLUSTER => self.owes_caller_listeners(),
+            // Only its clusters tell which listeners it needs for its calls.
+            LISTENER if self.is_sidecar && self.stream.of(kind).is_resumed() && !clusters.is_open() => true,
             // Without listeners it would pass for a new proxy on its next stream, and be given the first epoch. A
             // draining chain may still hold filters of those names, so they must all refuse by then.
             LISTENER if self.is_locked_down && self.stream.of(FILTER).state() == SyncState::Pending => true,
@@ -337,7 +359,8 @@ impl EnvoyDelivery {
             self.clusters.insert(cluster.name.clone(), cluster.clone());
         }
         self.authorizer_cluster = plan.authorizer_cluster.as_ref().map(|cluster| cluster.name.clone());
-        self.stream.of_mut(CLUSTER).offer(self.clusters.values().chain(self.destinations.values()).cloned());
+        let supplied = self.authorizers.values().chain(self.calls.iter().flat_map(|calls| calls.clusters()));
+        self.stream.of_mut(CLUSTER).offer(self.clusters.values().chain(supplied).cloned());
     }
 
     fn wanted_filters(&self) -> Wanted {
@@ -419,7 +442,13 @@ impl EnvoyDelivery {
         }
         let tcp = self.epochs(target).map(|(ports, epoch)| (ports.clone(), epoch)).collect();
         self.listeners = target.layout.listeners(Epochs { http: self.http.all(), tcp });
-        self.stream.of_mut(LISTENER).offer(self.listeners.iter().cloned());
+        let mut listeners = self.listeners.to_vec();
+        if let Some(calls) = &mut self.calls {
+            calls.lay_out(&target.layout);
+            // Of two with one name, the later counts.
+            listeners.extend_from_slice(calls.listeners());
+        }
+        self.stream.of_mut(LISTENER).offer(listeners);
     }
 
     fn choose_inspectors(&mut self, EnvoyTarget { plan, layout }: &EnvoyTarget) {

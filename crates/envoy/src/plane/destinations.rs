@@ -60,6 +60,10 @@ impl Routes {
         }
     }
 
+    pub fn has_endpoints(&self) -> bool {
+        !self.all.endpoints.is_empty()
+    }
+
     pub fn endpoint(&self, place: usize) -> &Endpoint {
         &self.all.endpoints[place]
     }
@@ -90,8 +94,9 @@ impl Routes {
         backends.extend(usable.filter(is_new));
 
         let sni = format!("outbound_.{}_._.{}", port.port, service.host());
+        let all = to_workloads(catalog, backends.iter().map(|it| (it.address, it.owners.as_slice())), sni);
         Self {
-            all: to_workloads(catalog, backends.iter().map(|it| (it.address, it.owners.as_slice())), sni),
+            all: Destination { is_http: port.protocol == Protocol::Http, ..all },
             cluster_wide: preferred(&backends, (0..backends.len()).collect()),
             by_node: service.is_node_local.then(|| by_node(&backends)),
             is_sticky: service.is_sticky,

@@ -5,6 +5,8 @@
 //! ```
 
 mod authorizers;
+mod callers;
+mod calls;
 mod chain;
 mod choices;
 mod delivery;
@@ -19,12 +21,13 @@ mod tests;
 use std::{any::Any, collections::BTreeSet, net::IpAddr, sync::Arc};
 
 use authorizers::{Authorizers, Call};
+use callers::Callers;
 use delivery::EnvoyDelivery;
-use directory::Directory;
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use prost::bytes::Bytes;
 use rbacd_index::{
-    DataPlane, DecisionReader, Delivery, Description, Inventory, PlaneError, Proxy, Stale, StreamJudge, Target,
+    DataPlane, DecisionReader, Delivery, Demand, Description, Inventory, PlaneError, Proxy, Stale, StreamJudge, Target,
 };
 use rbacd_policy::{Name, Profile, Workload};
 use rbacd_xds::ResourceType;
@@ -42,7 +45,7 @@ const MINIMUM_VERSION: (u32, u32) = (1, 39);
 
 #[derive(Default)]
 pub struct EnvoyPlane {
-    directory: Mutex<Directory>,
+    callers: Mutex<Callers>,
     authorizers: Mutex<Authorizers>,
     targets: Mutex<Targets>,
 }
@@ -114,17 +117,21 @@ impl DataPlane for EnvoyPlane {
         DestinationName::parse(name).map(|name| name.address.ip())
     }
 
-    fn watch(&self, inventory: &Inventory, proxy: &Arc<Proxy>, names: &[Arc<str>]) {
-        self.directory.lock().watch(inventory, proxy, names);
+    fn watch(&self, inventory: &Inventory, proxy: &Arc<Proxy>, demands: &[Demand]) {
+        self.callers.lock().watch(inventory, proxy, demands);
+    }
+
+    fn expire(&self, inventory: &Inventory, now: Timestamp) {
+        self.callers.lock().expire(inventory, now);
     }
 
     fn refresh(&self, inventory: &Inventory, stale: &Stale) -> Vec<Arc<Proxy>> {
-        self.directory.lock().refresh(inventory, stale);
+        self.callers.lock().refresh(inventory, stale);
         self.authorizers.lock().refresh(inventory, stale)
     }
 
     fn disconnect(&self, proxy: &Proxy) {
-        self.directory.lock().unwatch(proxy);
+        self.callers.lock().unwatch(proxy);
     }
 
     fn forget(&self, proxy: &Proxy) {

@@ -3,7 +3,7 @@ use std::{any::Any, collections::BTreeSet, sync::Arc};
 use jiff::Timestamp;
 use rbacd_policy::Excess;
 use rbacd_status::{Drain, PolicyRevision};
-use rbacd_xds::{Receipt, Request, Resource, ResourceType, Response, Stream, SyncState, TooManyNames};
+use rbacd_xds::{Receipt, Request, Resource, Response, Stream, SyncState, TooManyNames};
 
 use crate::RefusedStream;
 
@@ -21,16 +21,33 @@ pub trait Target: Any + Send + Sync {
     fn is_heavy(&self) -> bool;
 }
 
+/// A resource that a proxy asks for on demand.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Demand {
+    pub name: Arc<str>,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Origin {
+    /// A call waits for it.
+    Call,
+    /// It holds it from an earlier stream.
+    Held,
+    /// It asked on an earlier stream, and may have no use for it now.
+    EarlierRequest,
+}
+
 /// Takes one stream from target to target, in an order that is safe.
 pub trait Delivery: Send {
     fn stream(&self) -> &Stream;
 
     fn receive(&mut self, request: Request, now: Timestamp) -> Result<Receipt, TooManyNames>;
 
-    /// The resources of this type that the proxy asks for on demand, and has yet to be supplied with.
-    fn unsupplied(&self, kind: &ResourceType) -> Vec<Arc<str>>;
+    /// What the last request asked for on demand.
+    fn take_demands(&mut self) -> Vec<Demand>;
 
-    /// A resource that is no part of a target. It goes out with the next offer.
+    /// A resource that is no part of a target. It goes out with the next offer. An empty one withdraws its namesake.
     fn supply(&mut self, resource: Resource);
 
     fn offer(&mut self, target: &dyn Target);

@@ -2,10 +2,11 @@ use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 
 use bytes::Bytes;
 use ipnet::IpNet;
+use jiff::Timestamp;
 use rbacd_policy::{Catalog, Profile, Service, Workload};
 use rbacd_xds::ResourceType;
 
-use crate::{Addresses, Delivery, Description, Owner, PlaneError, Proxy, Stale, Target};
+use crate::{Addresses, Delivery, Demand, Description, Owner, PlaneError, Proxy, Stale, Target};
 
 /// All that a proxy's configuration follows from.
 pub struct Inventory {
@@ -83,7 +84,10 @@ pub trait DataPlane: Send + Sync {
     fn address_of(&self, name: &str) -> Option<IpAddr>;
 
     /// Keeps the proxy supplied with resources that it has asked for on demand, until it disconnects.
-    fn watch(&self, inventory: &Inventory, proxy: &Arc<Proxy>, names: &[Arc<str>]);
+    fn watch(&self, inventory: &Inventory, proxy: &Arc<Proxy>, demands: &[Demand]);
+
+    /// Withdraws those of them that are of no more use. It is called every second.
+    fn expire(&self, inventory: &Inventory, now: Timestamp);
 
     /// Supplies proxies with the endpoints that changed, and returns those that need another target for it.
     fn refresh(&self, inventory: &Inventory, stale: &Stale) -> Vec<Arc<Proxy>>;

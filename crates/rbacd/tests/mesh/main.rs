@@ -1,6 +1,7 @@
 //! Tests that make network namespaces, and so need root. `make test-mesh` runs them.
 
 mod admission;
+mod calls;
 mod capture;
 mod certificates;
 mod chart;

@@ -111,7 +111,7 @@ fn a_server_must_prove_the_expected_identity() {
         mesh.apply(&service("former", json!({ "app": "former" }), "")).await;
         let (url, before) = (shop.service("former", 80).await, server.requests(DECLARED).await);
         eventually("the client refuses the server's certificate", async || {
-            assert_eq!(client.get(&url).await, Closed);
+            assert_eq!(client.get(&url).await, Status(503));
             let (_, stats) = client.send("GET", "http://127.0.0.1:15000/stats?filter=fail_verify_san").await;
             let refused = stats.lines().any(|line| line.contains("fail_verify_san") && !line.ends_with(": 0"));
             if refused { Ok(()) } else { Err(stats) }
