@@ -15,7 +15,7 @@ use std::path::PathBuf;
 
 pub use app::HostApp;
 pub use connection::HostConnection;
-pub use isolate::isolated;
+pub use isolate::{isolate_program, isolated};
 pub use network::{Host, Node};
 pub use pod::RunningPod;
 use serde_json::{Value, json};
