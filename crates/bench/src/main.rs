@@ -44,6 +44,8 @@ enum Benchmark {
     Capacity(proxy::capacity::Args),
     /// Envoy's CPU for HTTP and TCP on rbacd's listeners, against hand-written ones
     Overhead(proxy::overhead::Args),
+    /// A call through two sidecars, against a hand-written pair of Envoys. Needs root
+    Sidecars(proxy::sidecars::Args),
 }
 
 fn main() -> Result<()> {
@@ -58,6 +60,7 @@ fn main() -> Result<()> {
         Benchmark::Filters(args) => Report::of(async |report| proxy::filters::run(&rbacd, &args, report).await)?,
         Benchmark::Capacity(args) => Report::of(async |report| proxy::capacity::run(&rbacd, &args, report).await)?,
         Benchmark::Overhead(args) => Report::of(async |report| proxy::overhead::run(&rbacd, &args, report).await)?,
+        Benchmark::Sidecars(args) => Report::of(async |report| proxy::sidecars::run(&rbacd, &args, report).await)?,
     };
     println!("{}", results::table(&rows));
     Ok(())

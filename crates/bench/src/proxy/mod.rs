@@ -4,6 +4,7 @@ pub mod capacity;
 pub mod filters;
 mod load;
 pub mod overhead;
+pub mod sidecars;
 mod statics;
 mod tcp_load;
 

@@ -117,7 +117,7 @@ async fn compare(work: Work, by_hand: Side<'_>, served: Side<'_>, rounds: usize)
     Ok(format!("{ratio:.2} of the CPU (quartiles {low:.2}, {high:.2}): {after:.1?} against {before:.1?} {rates}"))
 }
 
-fn quartiles(mut values: Vec<f64>) -> [f64; 3] {
+pub fn quartiles(mut values: Vec<f64>) -> [f64; 3] {
     values.sort_by(f64::total_cmp);
     [1, 2, 3].map(|quarter| values[values.len() * quarter / 4])
 }
