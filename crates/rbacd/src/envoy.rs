@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use rbacd_envoy::Bootstrap;
+use rbacd_envoy::{Bootstrap, Role};
 use rbacd_sidecar::agent::{Launch, drain_seconds};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use tokio::signal::unix::{SignalKind, signal};
@@ -44,6 +44,7 @@ impl Options {
             extra_args: self.envoy_args,
             bootstrap: format!("{:#}\n", bootstrap.to_json()),
             admin_addr: bootstrap.admin_addr,
+            outlives_application: bootstrap.node.role == Role::Sidecar,
         })
     }
 }

@@ -54,6 +54,8 @@ enum Command {
     Agent(Box<commands::agent::Args>),
     #[command(name = envoy::TETHER, hide = true)]
     Tether(envoy::TetherArgs),
+    #[command(name = rbacd_sidecar::agent::DRAIN_COMMAND, hide = true)]
+    Drain,
     /// Issue a certificate for a lab without Kubernetes, from a root kept in a folder
     Cert(commands::cert::Args),
     /// Show who gains and who loses access between two sets of policies, over all requests
@@ -92,6 +94,7 @@ impl Command {
             Self::Test(args) => block_on(commands::test::run(args)),
             Self::Agent(args) => block_on(commands::agent::run(*args)),
             Self::Tether(args) => envoy::tether(args),
+            Self::Drain => block_on(commands::agent::drain()),
             Self::Cert(args) => commands::cert::run(args),
             Self::Diff(args) => block_on(commands::diff::run(args)),
             Self::WhoCan(args) => block_on(commands::who_can::run(args)),

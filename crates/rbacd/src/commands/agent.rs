@@ -10,7 +10,7 @@ use rbacd_envoy::{Bootstrap, Exposure, HostPort, NodeDescription, Role, XdsTls};
 use rbacd_identity::Enrolment;
 use rbacd_policy::{Name, well_known::STATUS_PORT};
 use rbacd_sidecar::{
-    agent::{Agent, WorkDir},
+    agent::{Agent, WorkDir, drain_inbound},
     probes::Probes,
 };
 use rbacd_sources::install_crypto_provider;
@@ -18,6 +18,7 @@ use rustls::pki_types::ServerName;
 
 use crate::{envoy, logging::Logging, output::usage};
 
+const ADMIN_ADDR: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 15000);
 const SIDECAR_STATUS_ADDR: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), STATUS_PORT);
 
 #[derive(clap::Args)]
@@ -60,7 +61,7 @@ pub struct Args {
     #[arg(long, value_name = "ADDR")]
     status_addr: Option<SocketAddr>,
     /// Where Envoy serves its admin interface
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:15000")]
+    #[arg(long, value_name = "ADDR", default_value_t = ADMIN_ADDR)]
     admin_addr: SocketAddr,
     #[command(flatten)]
     logging: Logging,
@@ -78,6 +79,11 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     install_crypto_provider();
     let stop = envoy::stop_on_signal()?;
     args.into_agent()?.run(stop).await.map(|()| ExitCode::SUCCESS)
+}
+
+/// A sidecar's preStop hook.
+pub async fn drain() -> Result<ExitCode> {
+    drain_inbound(ADMIN_ADDR).await.map(|()| ExitCode::SUCCESS)
 }
 
 impl Args {

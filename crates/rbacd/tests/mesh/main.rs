@@ -6,6 +6,7 @@ mod capture;
 mod certificates;
 mod chart;
 mod destinations;
+mod draining;
 mod install;
 mod lab2;
 mod limits;

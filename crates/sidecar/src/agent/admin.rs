@@ -9,6 +9,25 @@ use rustls::{ClientConfig, RootCertStore};
 use tokio::net::TcpListener;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
+const ACTIVITY: &str = r"^(listener|http)\..*\.downstream_((pre_)?cx_active|rq_active|cx_tx_bytes_buffered)$";
+
+/// What Envoy has in hand.
+pub struct Activity {
+    connections: u64,
+    http_connections: u64,
+    is_answering: bool,
+}
+
+impl Activity {
+    pub fn has_connections(&self) -> bool {
+        self.connections > 0
+    }
+
+    /// Whether there is more than HTTP connections that wait for their next request.
+    pub fn is_busy(&self) -> bool {
+        self.is_answering || self.connections > self.http_connections
+    }
+}
 
 #[derive(Clone)]
 pub struct Admin {
@@ -52,9 +71,25 @@ impl Admin {
         send(self.http.post(self.url("drain_listeners?graceful"))).await.map(drop)
     }
 
-    pub async fn open_connections(&self) -> reqwest::Result<u64> {
-        let stats = self.stats(r"^listener\..*\.downstream_(pre_)?cx_active$").await?;
-        Ok(stats.iter().filter(|(name, _)| !name.starts_with("listener.admin.")).map(|(_, count)| count).sum())
+    /// The same for callers only. Every listener stays open, however long that lasts.
+    pub async fn start_draining_inbound(&self) -> reqwest::Result<()> {
+        send(self.http.post(self.url("drain_listeners?inboundonly&graceful&skip_exit"))).await.map(drop)
+    }
+
+    pub async fn activity(&self) -> reqwest::Result<Activity> {
+        let stats = self.stats(ACTIVITY).await?;
+        let total = |scope: &str, ending: &str| -> u64 {
+            // A listener counts each connection once more under its worker.
+            let is_counted = |name: &str| {
+                name.strip_prefix(scope).is_some_and(|rest| !rest.starts_with("admin.") && !rest.contains(".worker_"))
+            };
+            stats.iter().filter(|(name, _)| is_counted(name) && name.ends_with(ending)).map(|(_, count)| count).sum()
+        };
+        Ok(Activity {
+            connections: total("listener.", "cx_active"),
+            http_connections: total("http.", "cx_active"),
+            is_answering: total("http.", "rq_active") + total("http.", "bytes_buffered") > 0,
+        })
     }
 
     fn url(&self, route: &str) -> String {

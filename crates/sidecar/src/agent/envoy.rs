@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 
-use super::admin::Admin;
+use super::admin::{Activity, Admin};
 
 /// Also how long a revoked caller keeps an open connection or stream. Envoy's default is ten minutes.
 const DRAIN_SECONDS: u32 = 10;
@@ -28,6 +28,8 @@ pub struct Launch {
     pub bootstrap: String,
     /// Where the bootstrap puts Envoy's admin interface.
     pub admin_addr: SocketAddr,
+    /// Envoy is stopped only after its application, as a sidecar is.
+    pub outlives_application: bool,
 }
 
 /// The drain time of an Envoy that is started with these further arguments.
@@ -67,12 +69,12 @@ impl Envoy {
         self.child.wait().await.context("cannot wait for Envoy")
     }
 
-    /// Stops Envoy once its last connection has closed, or after the drain time.
-    pub async fn drain_and_stop(mut self, admin: &Admin) -> Result<()> {
+    /// Stops Envoy once it is no longer needed, or after the drain time.
+    pub async fn drain_and_stop(mut self, admin: &Admin, is_needed: fn(&Activity) -> bool) -> Result<()> {
         tracing::info!("draining Envoy for up to {:?}", self.drain_time);
         let drained = async {
             admin.start_draining().await?;
-            while admin.open_connections().await? > 0 {
+            while is_needed(&admin.activity().await?) {
                 sleep(DRAIN_POLL).await;
             }
             reqwest::Result::Ok(())

@@ -18,12 +18,14 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use self::admin::Admin;
+use self::admin::{Activity, Admin};
 use self::envoy::Envoy;
 pub use self::envoy::{Launch, drain_seconds};
 use self::rejection::RejectionWatch;
 use self::status::{Phase, Readiness};
 
+/// The hidden command that calls [`drain_inbound`].
+pub const DRAIN_COMMAND: &str = "agent-drain";
 const BOOTSTRAP_FILE: &str = "bootstrap.json";
 /// Looking at the clock, rather than sleeping until renewal, is right after a VM was suspended too.
 const TICK: Duration = Duration::from_secs(1);
@@ -93,7 +95,16 @@ async fn supervise(
         bail!("Envoy ended by itself ({})", status?);
     }
     readiness.advance(Phase::Stopping);
-    envoy.drain_and_stop(admin).await
+    // With the application gone, the next request on an idle connection could only get a 503.
+    let is_needed = if launch.outlives_application { Activity::is_busy } else { Activity::has_connections };
+    envoy.drain_and_stop(admin, is_needed).await
+}
+
+/// Has a running Envoy end each caller's HTTP connection after its next response, so that callers move to other Pods
+/// while the application still answers. The application's own calls are not affected.
+pub async fn drain_inbound(admin_addr: SocketAddr) -> Result<()> {
+    let drained = Admin::new(admin_addr)?.start_draining_inbound().await;
+    drained.with_context(|| format!("cannot drain the Envoy whose admin interface is on {admin_addr}"))
 }
 
 /// The folder for Envoy's files, which one agent has to itself.

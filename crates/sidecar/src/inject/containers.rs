@@ -4,7 +4,7 @@ use rbacd_policy::well_known::{PROXY_UID, ROOTS_CONFIG_MAP, STATUS_PORT, TOKEN_A
 use serde_json::{Value, json};
 
 use super::{Injector, annotations::PodSettings, is_named, items};
-use crate::probes::Probes;
+use crate::{agent::DRAIN_COMMAND, probes::Probes};
 
 /// Istio's names, which people and their tools already know.
 pub(super) const CAPTURE: &str = "istio-init";
@@ -66,6 +66,9 @@ impl Injector {
         // Holds back every later container until policy is enforced.
         container["startupProbe"] = ready(1, 600);
         container["readinessProbe"] = ready(10, 3);
+        // SIGTERM comes only once the application has exited, which is too late to send its callers elsewhere. A route
+        // on the status port would let any caller do this.
+        container["lifecycle"] = json!({ "preStop": { "exec": { "command": ["rbacd", DRAIN_COMMAND] } } });
         container["volumeMounts"] = json!([
             { "name": TOKEN_VOLUME, "mountPath": TOKEN_DIR, "readOnly": true },
             { "name": ROOT_VOLUME, "mountPath": ROOT_DIR, "readOnly": true },

@@ -32,7 +32,12 @@ impl Host {
 impl HostConnection {
     /// Whether a line comes back from the application. False once the connection is closed.
     pub async fn echoes(&mut self) -> bool {
-        self.input.write_all(format!("{LINE}\n").as_bytes()).await.ok();
-        in_time("an echo", self.output.next_line()).await.is_ok_and(|line| line.as_deref() == Some(LINE))
+        self.exchange(&format!("{LINE}\n")).await.as_deref() == Some(LINE)
+    }
+
+    /// Sends `text` and reads one line. `None` once the connection is closed.
+    pub async fn exchange(&mut self, text: &str) -> Option<String> {
+        self.input.write_all(text.as_bytes()).await.ok();
+        in_time("a line", self.output.next_line()).await.ok().flatten()
     }
 }
