@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rbacd_policy::well_known::EXCLUDE_INBOUND_PORTS;
 use serde_json::Value;
 
-use super::Resources;
+use super::resources::Resources;
 use crate::capture::{Exclusions, parse_range};
 
 const TRAFFIC: &str = "traffic.sidecar.istio.io/";
@@ -27,16 +27,7 @@ pub(super) fn read(annotations: &Value, defaults: &Resources) -> Result<(PodSett
         outbound_ports: read_list(annotations, &outbound_ports, parse_port)?,
         outbound_ranges: read_list(annotations, &outbound_ranges, parse_range)?,
     };
-    // The API server checks the quantities.
-    let quantity = |name: &str, default: &str| {
-        annotations[format!("sidecar.istio.io/{name}")].as_str().unwrap_or(default).trim().to_owned()
-    };
-    let resources = Resources {
-        cpu_request: quantity("proxyCPU", &defaults.cpu_request),
-        memory_request: quantity("proxyMemory", &defaults.memory_request),
-        cpu_limit: quantity("proxyCPULimit", &defaults.cpu_limit),
-        memory_limit: quantity("proxyMemoryLimit", &defaults.memory_limit),
-    };
+    let resources = defaults.adjusted(annotations)?;
     let rewrite_probes = annotations["sidecar.istio.io/rewriteAppHTTPProbers"] != "false";
     Ok((PodSettings { exclusions, resources, rewrite_probes }, ignored(annotations)))
 }

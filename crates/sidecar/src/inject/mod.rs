@@ -5,12 +5,14 @@
 mod annotations;
 mod containers;
 mod probes;
+mod resources;
 
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 
 use containers::{CAPTURE, PROXY, VOLUMES};
 use rbacd_policy::well_known::{INJECT, MESH_TLS, PROXY_UID, SIDECAR_STATUS, TLS_MODE};
+pub use resources::Resources;
 
 /// The same for every Pod of a cluster.
 #[derive(Clone, Debug)]
@@ -23,15 +25,6 @@ pub struct Injector {
     pub xds_port: u16,
     pub revision: String,
     pub resources: Resources,
-}
-
-/// Kubernetes quantities.
-#[derive(Clone, Debug)]
-pub struct Resources {
-    pub cpu_request: String,
-    pub memory_request: String,
-    pub cpu_limit: String,
-    pub memory_limit: String,
 }
 
 #[derive(Debug)]

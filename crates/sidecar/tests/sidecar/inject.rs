@@ -125,6 +125,53 @@ fn annotations_override_single_resources() {
 }
 
 #[test]
+fn a_default_gives_way_to_an_annotation_that_passes_it() {
+    for (name, value, resource, request, limit) in [
+        ("proxyMemory", "2Gi", "memory", "2Gi", "2Gi"),
+        ("proxyMemory", " 0.6G ", "memory", "0.6G", "0.6G"),
+        ("proxyMemory", "536870913", "memory", "536870913", "536870913"),
+        ("proxyMemory", "536870911", "memory", "536870911", "512Mi"),
+        ("proxyMemory", "513M", "memory", "513M", "512Mi"),
+        ("proxyMemory", "1e9", "memory", "1e9", "1e9"),
+        ("proxyMemory", "1E8", "memory", "1E8", "512Mi"),
+        ("proxyMemory", "1E", "memory", "1E", "1E"),
+        ("proxyMemory", "", "memory", "64Mi", "512Mi"),
+        ("proxyMemoryLimit", "65M", "memory", "65M", "65M"),
+        ("proxyMemoryLimit", "65537Ki", "memory", "64Mi", "65537Ki"),
+        ("proxyCPU", "+4.", "cpu", "+4.", "+4."),
+        ("proxyCPU", "1001m", "cpu", "1001m", "1001m"),
+        ("proxyCPU", "999000u", "cpu", "999000u", "1"),
+        ("proxyCPULimit", ".02", "cpu", ".02", ".02"),
+        ("proxyCPULimit", "2e-2", "cpu", "2e-2", "2e-2"),
+    ] {
+        let pod = injected(&annotated(&format!("sidecar.istio.io/{name}"), value));
+        for container in pod["spec"]["initContainers"].as_array().unwrap() {
+            let found = ["requests", "limits"].map(|side| container["resources"][side][resource].as_str().unwrap());
+            assert_eq!(found, [request, limit], "{name}: {value}");
+        }
+    }
+}
+
+#[test]
+fn a_default_request_above_the_default_limit_raises_it() {
+    let mut injector = injector();
+    injector.resources.memory_request = "2Gi".to_owned();
+    let pod = injector.inject(&pod(json!({}))).unwrap().pod;
+    assert_eq!(pod["spec"]["initContainers"][1]["resources"]["limits"]["memory"], "2Gi");
+}
+
+#[test]
+fn a_bad_quantity_refuses_the_pod_and_is_named() {
+    let refusal = |pod: &Value| injector().inject(pod).unwrap_err().to_string();
+    for value in ["2GB", "2gi", "2K", "2 Gi", "-1", "1e3Mi", "Gi", "inf", "NaN", "1e999", "1,5"] {
+        assert!(refusal(&annotated("sidecar.istio.io/proxyMemory", value)).contains("proxyMemory: "), "{value}");
+    }
+    let mut pod = annotated("sidecar.istio.io/proxyCPU", "2");
+    pod["metadata"]["annotations"]["sidecar.istio.io/proxyCPULimit"] = "1500m".into();
+    assert!(refusal(&pod).contains("proxyCPU is above sidecar.istio.io/proxyCPULimit"));
+}
+
+#[test]
 fn network_probes_are_rerouted_and_keep_their_timing() {
     let pod = injected(&busy_pod());
     let app = &pod["spec"]["containers"][0];
