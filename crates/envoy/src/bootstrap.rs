@@ -84,8 +84,6 @@ impl Bootstrap {
         let options = "envoy.extensions.upstreams.http.v3.HttpProtocolOptions";
         let mut cluster = json!({
             "name": XDS_CLUSTER,
-            "type": if host.parse::<IpAddr>().is_ok() { "STATIC" } else { "STRICT_DNS" },
-            "dns_lookup_family": "V4_PREFERRED",
             "connect_timeout": "5s",
             "load_assignment": {
                 "cluster_name": XDS_CLUSTER,
@@ -100,6 +98,14 @@ impl Bootstrap {
                 },
             }},
         });
+        if host.parse::<IpAddr>().is_err() {
+            cluster["cluster_type"] = json!({"name": "envoy.cluster.dns", "typed_config": {
+                "@type": "type.googleapis.com/envoy.extensions.clusters.dns.v3.DnsCluster",
+                "dns_lookup_family": "V4_PREFERRED",
+                // Otherwise every proxy asks every five seconds.
+                "respect_dns_ttl": true,
+            }});
+        }
         if let Some(tls) = &self.tls {
             cluster["transport_socket"] = tls.transport_socket();
         }
@@ -109,4 +115,20 @@ impl Bootstrap {
 
 fn address(host: &str, port: u16) -> Value {
     json!({"socket_address": {"address": host, "port_value": port}})
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_name_is_looked_up_and_as_often_as_its_ttl_says() {
+        for (xds_addr, expected) in
+            [("rbacd.test:1", json!(true)), ("10.0.0.1:1", Value::Null), ("[fd00::1]:1", Value::Null)]
+        {
+            let node = NodeDescription::new("shop/orders".parse().unwrap(), Role::Sidecar);
+            let cluster = Bootstrap::new(node, xds_addr.parse().unwrap(), ([127, 0, 0, 1], 2).into()).xds_cluster();
+            assert_eq!(cluster["cluster_type"]["typed_config"]["respect_dns_ttl"], expected, "{xds_addr}");
+        }
+    }
 }
