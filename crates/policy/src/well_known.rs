@@ -2,9 +2,11 @@
 
 use std::net::Ipv4Addr;
 
+/// Envoy's admin interface, on loopback.
+pub const ADMIN_PORT: u16 = 15000;
 pub const OUTBOUND_PORT: u16 = 15001;
 pub const INBOUND_PORT: u16 = 15006;
-/// The agent's readiness and the forwarded probes. Never captured.
+/// The agent's readiness, and the forwarded probes and scrapes. Never captured.
 pub const STATUS_PORT: u16 = 15021;
 /// Runs the agent and Envoy. Its connections are not captured again.
 pub const PROXY_UID: u32 = 1337;

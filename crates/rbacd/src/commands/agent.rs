@@ -8,17 +8,21 @@ use anyhow::{Context, Result};
 use clap::ArgGroup;
 use rbacd_envoy::{Bootstrap, Exposure, HostPort, NodeDescription, Role, XdsTls};
 use rbacd_identity::Enrolment;
-use rbacd_policy::{Name, well_known::STATUS_PORT};
+use rbacd_policy::{
+    Name,
+    well_known::{ADMIN_PORT, STATUS_PORT},
+};
 use rbacd_sidecar::{
     agent::{Agent, WorkDir, drain_inbound},
     probes::Probes,
+    scrape::Scrape,
 };
 use rbacd_sources::install_crypto_provider;
 use rustls::pki_types::ServerName;
 
 use crate::{envoy, logging::Logging, output::usage};
 
-const ADMIN_ADDR: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 15000);
+const ADMIN_ADDR: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), ADMIN_PORT);
 const SIDECAR_STATUS_ADDR: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), STATUS_PORT);
 
 #[derive(clap::Args)]
@@ -51,6 +55,9 @@ pub struct Args {
     /// The application's probes, as injection writes them
     #[arg(long, value_name = "JSON", conflicts_with = "listen")]
     probes: Option<Probes>,
+    /// Where the application has its metrics, as injection writes it
+    #[arg(long, value_name = "JSON", conflicts_with = "listen")]
+    scrape: Option<Scrape>,
     /// Listen on ADDR:PORT for a port of the workload; may be repeated
     #[arg(long, value_name = "ADDR:PORT=WORKLOAD_PORT", group = "role")]
     listen: Vec<Exposure>,
@@ -112,12 +119,13 @@ impl Args {
         };
         let bootstrap = Bootstrap { tls: Some(tls), ..Bootstrap::new(node, self.xds_addr, self.admin_addr) };
         let probes = self.probes.zip(self.pod_ip).map(|(probes, pod_ip)| probes.router(pod_ip));
+        let scrape = self.scrape.zip(self.pod_ip).map(|(scrape, pod_ip)| scrape.router(pod_ip));
         Ok(Agent {
             enrolment,
             work_dir,
             envoy: self.envoy.launch(bootstrap)?,
             status_addr: self.status_addr.or(self.sidecar.then_some(SIDECAR_STATUS_ADDR)),
-            status_routes: probes.transpose()?.unwrap_or_default(),
+            status_routes: probes.transpose()?.unwrap_or_default().merge(scrape.transpose()?.unwrap_or_default()),
         })
     }
 }

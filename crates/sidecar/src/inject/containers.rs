@@ -1,10 +1,12 @@
 //! The containers and volumes that injection adds.
 
+use std::str::FromStr;
+
 use rbacd_policy::well_known::{PROXY_UID, ROOTS_CONFIG_MAP, STATUS_PORT, TOKEN_AUDIENCE};
 use serde_json::{Value, json};
 
 use super::{Injector, annotations::PodSettings, is_named, items};
-use crate::{agent::DRAIN_COMMAND, probes::Probes};
+use crate::{agent::DRAIN_COMMAND, probes::Probes, scrape::Scrape};
 
 /// Istio's names, which people and their tools already know.
 pub(super) const CAPTURE: &str = "istio-init";
@@ -18,7 +20,8 @@ pub(super) const VOLUMES: [&str; 3] = [TOKEN_VOLUME, ROOT_VOLUME, WORK_VOLUME];
 const TOKEN_DIR: &str = "/var/run/secrets/rbacd/token";
 const ROOT_DIR: &str = "/var/run/secrets/rbacd/root";
 const WORK_DIR: &str = "/var/run/rbacd";
-const PROBES_FLAG: &str = "--probes=";
+pub(super) const PROBES_FLAG: &str = "--probes=";
+pub(super) const SCRAPE_FLAG: &str = "--scrape=";
 
 impl Injector {
     pub(super) fn capture(&self, settings: &PodSettings) -> Value {
@@ -32,7 +35,7 @@ impl Injector {
         container
     }
 
-    pub(super) fn proxy(&self, settings: &PodSettings, probes: &Probes) -> Value {
+    pub(super) fn proxy(&self, settings: &PodSettings, probes: &Probes, scrape: Option<&Scrape>) -> Value {
         let mut args = vec![
             "agent".to_owned(),
             "--sidecar".to_owned(),
@@ -46,9 +49,9 @@ impl Injector {
             format!("--status-addr=0.0.0.0:{STATUS_PORT}"),
         ];
         if !probes.routes.is_empty() {
-            // The kubelet would expand `$(NAME)` and `$$` in an argument.
-            args.push(format!("{PROBES_FLAG}{}", json!(probes).to_string().replace('$', "\\u0024")));
+            args.push(json_argument(PROBES_FLAG, &json!(probes)));
         }
+        args.extend(scrape.map(|scrape| json_argument(SCRAPE_FLAG, &json!(scrape))));
         // Envoy would start a worker for each of the node's processors, whatever the container's limits.
         args.extend(["--", "--concurrency", "2"].map(str::to_owned));
         let field = |name, path| json!({ "name": name, "valueFrom": { "fieldRef": { "fieldPath": path } } });
@@ -115,8 +118,13 @@ pub(super) fn volumes() -> [Value; 3] {
     ]
 }
 
-/// The probes that an earlier injection took over.
-pub(super) fn probes_of_sidecar(spec: &Value) -> Option<Probes> {
+/// The kubelet would expand `$(NAME)` and `$$` in an argument.
+fn json_argument(flag: &str, value: &Value) -> String {
+    format!("{flag}{}", value.to_string().replace('$', "\\u0024"))
+}
+
+/// What an earlier injection took over and handed to the agent.
+pub(super) fn earlier_argument<T: FromStr>(spec: &Value, flag: &str) -> Option<T> {
     let sidecar = items(&spec["initContainers"]).iter().find(|container| is_named(container, &[PROXY]))?;
-    items(&sidecar["args"]).iter().find_map(|arg| arg.as_str()?.strip_prefix(PROBES_FLAG)?.parse().ok())
+    items(&sidecar["args"]).iter().find_map(|arg| arg.as_str()?.strip_prefix(flag)?.parse().ok())
 }

@@ -6,11 +6,12 @@ mod annotations;
 mod containers;
 mod probes;
 mod resources;
+mod scrape;
 
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 
-use containers::{CAPTURE, PROXY, VOLUMES};
+use containers::{CAPTURE, PROBES_FLAG, PROXY, SCRAPE_FLAG, VOLUMES};
 use rbacd_policy::well_known::{INJECT, MESH_TLS, PROXY_UID, SIDECAR_STATUS, TLS_MODE};
 pub use resources::Resources;
 
@@ -59,13 +60,20 @@ impl Injector {
         let (settings, mut warnings) = annotations::read(&metadata["annotations"], &self.resources)?;
 
         let spec = &mut pod["spec"];
-        let earlier = containers::probes_of_sidecar(spec);
+        let earlier = containers::earlier_argument(spec, PROBES_FLAG);
+        let earlier_scrape = containers::earlier_argument(spec, SCRAPE_FLAG);
         remove_named(&mut spec["initContainers"], &[PROXY, CAPTURE]);
         remove_named(&mut spec["volumes"], &VOLUMES);
         warnings.extend(uncaptured_containers(spec));
         let probes = probes::reroute(spec, earlier, settings.rewrite_probes);
+        let scrape =
+            scrape::reroute(&mut pod, earlier_scrape, &settings.exclusions.inbound_ports).unwrap_or_else(|cause| {
+                warnings.push(format!("scrapes of this Pod meet policy like any other call, because {cause}"));
+                None
+            });
+        let (spec, proxy) = (&mut pod["spec"], self.proxy(&settings, &probes, scrape.as_ref()));
         // First, so that the Pod's own init containers are protected and can reach the mesh.
-        list(&mut spec["initContainers"]).splice(0..0, [self.capture(&settings), self.proxy(&settings, &probes)]);
+        list(&mut spec["initContainers"]).splice(0..0, [self.capture(&settings), proxy]);
         list(&mut spec["volumes"]).extend(containers::volumes());
         for name in &self.image_pull_secrets {
             if !items(&spec["imagePullSecrets"]).iter().any(|secret| is_named(secret, &[name])) {

@@ -17,6 +17,7 @@ use axum::{
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
 
+use crate::application::Application;
 use run::Prober;
 
 pub(crate) const KEY_HEADER: &str = "X-Rbacd-Probe-Key";
@@ -88,7 +89,7 @@ impl Probes {
         Ok(Router::new()
             .route("/app-health/{container}/{probe}", get(answer))
             .route("/app-lifecycle/{container}/{hook}", get(answer))
-            .with_state(Arc::new((self, Prober::new(pod_ip)?))))
+            .with_state(Arc::new((self, Prober::new(Application { pod_ip })?))))
     }
 }
 

@@ -1,10 +1,15 @@
-//! Injection and probes. The capture rules need privileges, and are tested in `crates/rbacd/tests/mesh`.
+//! Injection, probes and scrapes. The capture rules need privileges, and are tested in `crates/rbacd/tests/mesh`.
 
 mod inject;
 mod probes;
+mod scrape;
 
+use std::net::SocketAddr;
+
+use axum::Router;
 use rbacd_sidecar::inject::{Injector, Resources};
 use serde_json::{Value, json};
+use tokio::net::TcpListener;
 
 fn injector() -> Injector {
     let [cpu_request, memory_request, cpu_limit, memory_limit] = ["50m", "64Mi", "1", "512Mi"].map(str::to_owned);
@@ -30,6 +35,17 @@ fn injected(pod: &Value) -> Value {
 }
 
 fn probes_argument(pod: &Value) -> Option<&str> {
+    argument(pod, "--probes=")
+}
+
+fn argument<'a>(pod: &'a Value, flag: &str) -> Option<&'a str> {
     let args = pod["spec"]["initContainers"][1]["args"].as_array().unwrap();
-    args.iter().find_map(|arg| arg.as_str().unwrap().strip_prefix("--probes="))
+    args.iter().find_map(|arg| arg.as_str().unwrap().strip_prefix(flag))
+}
+
+async fn serve(addr: SocketAddr, router: Router) -> SocketAddr {
+    let listener = TcpListener::bind(addr).await.unwrap();
+    let addr = listener.local_addr().unwrap();
+    tokio::spawn(axum::serve(listener, router.into_make_service_with_connect_info::<SocketAddr>()).into_future());
+    addr
 }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::Mutex};
 use tonic_health::ServingStatus;
 
-use crate::{injected, pod, probes_argument};
+use crate::{injected, pod, probes_argument, serve};
 
 /// The agent of an injected Pod, and a kubelet that follows the Pod's spec.
 struct Sidecar {
@@ -41,13 +41,6 @@ impl Sidecar {
     async fn probe(&self, place: &str) -> u16 {
         self.send(&self.request(place)).await.status().unwrap()
     }
-}
-
-async fn serve(addr: SocketAddr, router: Router) -> SocketAddr {
-    let listener = TcpListener::bind(addr).await.unwrap();
-    let addr = listener.local_addr().unwrap();
-    tokio::spawn(axum::serve(listener, router.into_make_service_with_connect_info::<SocketAddr>()).into_future());
-    addr
 }
 
 #[tokio::test]
