@@ -36,6 +36,7 @@ pub struct Layout {
     pub(crate) cluster_ranges: Arc<[IpNet]>,
     pub(crate) cert_dir: Option<String>,
     pub(crate) revocations: Revocations,
+    pub(crate) ipv6: bool,
     has_internal_listeners: bool,
 }
 
@@ -112,6 +113,7 @@ impl Layout {
             cluster_ranges: if node.role == Role::Sidecar { cluster_ranges.clone() } else { Arc::default() },
             cert_dir: node.cert_dir.clone(),
             revocations: Revocations::default(),
+            ipv6: node.role == Role::Sidecar && node.ipv6,
             has_internal_listeners,
         }
     }

@@ -6,9 +6,7 @@ use crate::{
     Epochs, Layout, Ports, Role, cluster,
     layout::Inbound,
     listener::{self, checkpoint},
-    outbound,
-    proto::resource,
-    tls,
+    outbound, tls,
 };
 
 impl Layout {
@@ -25,7 +23,7 @@ impl Layout {
                 .collect(),
         };
         listeners.extend(self.has_checkpoint().then(checkpoint::listener));
-        listeners.iter().map(|listener| resource(&listener.name, listener)).collect()
+        listeners.into_iter().map(|listener| self.listener_resource(listener)).collect()
     }
 
     /// For a sidecar that has called something, in place of their namesakes among `listeners`.
@@ -50,7 +48,7 @@ impl Layout {
             .chain(passthrough)
             .chain(self.tcp_ports().next().map(|_| cluster::to_internal_listener(cluster::HOLD, cluster::HOLD)))
             .chain(self.has_checkpoint().then(checkpoint::cluster))
-            .map(|cluster| resource(&cluster.name, &cluster))
+            .map(|cluster| self.cluster_resource(cluster))
             .collect()
     }
 

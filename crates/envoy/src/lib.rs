@@ -12,6 +12,7 @@ mod cache;
 mod chain;
 mod cluster;
 mod drain;
+mod dual_stack;
 mod filter;
 mod json;
 mod layout;

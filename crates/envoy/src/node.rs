@@ -34,6 +34,9 @@ pub struct NodeDescription {
     /// A standalone proxy's bootstrap allows internal listeners, as a sidecar's always does.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub internal_listeners: bool,
+    /// A sidecar's Pod has IPv6, and capture leads that through it too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ipv6: bool,
     /// Envoy's `--drain-time-s`. Known only of an Envoy that rbacd started.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub drain_time_seconds: Option<u32>,
@@ -81,6 +84,7 @@ impl NodeDescription {
             labels: None,
             trusted_hops: None,
             internal_listeners: false,
+            ipv6: false,
             drain_time_seconds: None,
         }
     }
@@ -141,8 +145,8 @@ impl NodeDescription {
 
     /// With the same profile, both get the same layout.
     pub(crate) fn is_laid_out_like(&self, other: &Self) -> bool {
-        (self.format, &self.role, &self.cert_dir, self.internal_listeners)
-            == (other.format, &other.role, &other.cert_dir, other.internal_listeners)
+        (self.format, &self.role, &self.cert_dir, self.internal_listeners, self.ipv6)
+            == (other.format, &other.role, &other.cert_dir, other.internal_listeners, other.ipv6)
     }
 
     pub(crate) fn to_metadata(&self) -> Value {

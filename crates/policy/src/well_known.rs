@@ -1,6 +1,6 @@
 //! The ports, labels and annotations that injection, capture, the proxies and the readers must agree on.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 
 /// Envoy's admin interface, on loopback.
 pub const ADMIN_PORT: u16 = 15000;
@@ -12,6 +12,8 @@ pub const STATUS_PORT: u16 = 15021;
 pub const PROXY_UID: u32 = 1337;
 /// The source address with which a sidecar reaches its own application. Capture lets it pass.
 pub const SIDECAR_SOURCE: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 6);
+/// The same over IPv6, where capture has to add it to the Pod. Applications trust `::1`, the only loopback address.
+pub const SIDECAR_SOURCE_V6: Ipv6Addr = Ipv6Addr::new(0, 0, 0, 0, 0, 0, 0, 6);
 
 /// A label or annotation with which a Pod opts out.
 pub const INJECT: &str = "sidecar.istio.io/inject";
