@@ -54,10 +54,10 @@ spec:
             - --revision={{ .Values.revision }}
             - --replica-name=$(POD_NAME)
             - --advertise-ip=$(POD_IP)
-            - --tls-xds-addr=0.0.0.0:15012
-            - --http-addr=0.0.0.0:15014
-            - --tls-http-addr=0.0.0.0:15015
-            - --webhook-addr=0.0.0.0:15017
+            - --tls-xds-addr=[::]:15012
+            - --http-addr=[::]:15014
+            - --tls-http-addr=[::]:15015
+            - --webhook-addr=[::]:15017
             - --workload-cert-ttl={{ .Values.workloadCertTTL }}
             - --sidecar-image={{ include "rbacd.image" . }}
             - --sidecar-image-pull-policy={{ .Values.image.pullPolicy }}

@@ -6,6 +6,7 @@ mod diagnostics;
 mod envoy;
 mod explanation;
 mod input;
+mod listen;
 mod logging;
 mod output;
 mod sarif;

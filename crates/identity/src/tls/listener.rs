@@ -80,6 +80,8 @@ impl Listener for TlsListener {
         loop {
             tokio::select! {
                 (stream, address) = Listener::accept(&mut self.tcp), if self.handshakes.len() < MAX_HANDSHAKES => {
+                    // A socket for both families shows an IPv4 caller under a mapped address.
+                    let address = SocketAddr::new(address.ip().to_canonical(), address.port());
                     self.handshakes.spawn(self.handshaker.clone().shake_hands(stream, address));
                 }
                 Some(finished) = self.handshakes.join_next() => {

@@ -4,24 +4,19 @@ mod webhooks;
 
 use std::{env, net::SocketAddr, path::PathBuf, process::ExitCode, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use ipnet::IpNet;
 use rbacd_kube::Cluster;
 use rbacd_runtime::{InvalidInput, Kubernetes, Options};
 use rbacd_sources::install_crypto_provider;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::{
-    net::{TcpListener, TcpSocket},
-    signal::unix::{SignalKind, signal},
-};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use crate::{input::Input, logging::Logging, output};
+use crate::{input::Input, listen::listen, logging::Logging, output};
 
 /// A proxy that does not read must not hold up the exit.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
-/// A whole fleet reconnects at once. The kernel caps this at `net.core.somaxconn`.
-const BACKLOG: u32 = 65_535;
 /// For 10,000 proxies, with room for their agents and for callers of the status API.
 const ENOUGH_OPEN_FILES: u64 = 16_384;
 
@@ -142,14 +137,4 @@ fn default_state_dir() -> Option<PathBuf> {
     let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let base = absolute("XDG_STATE_HOME").or_else(|| Some(env::home_dir()?.join(".local/state")))?;
     Some(base.join("rbacd"))
-}
-
-fn listen(address: SocketAddr, flag: &str) -> Result<TcpListener> {
-    let bind = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.listen(BACKLOG)
-    };
-    bind().with_context(|| format!("cannot listen on {address} (set another with {flag})"))
 }

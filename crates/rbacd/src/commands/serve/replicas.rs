@@ -6,7 +6,7 @@ use anyhow::Result;
 use rbacd_kube::Address;
 use tokio::net::TcpListener;
 
-use super::listen;
+use crate::listen::listen;
 
 #[derive(clap::Args)]
 #[group(id = "replicas")]

@@ -7,8 +7,11 @@ use rbacd_kube::Address;
 use rbacd_runtime::{Tls, TlsAdsOptions};
 use tokio::net::TcpListener;
 
-use super::{listen, webhooks};
-use crate::commands::{agent::server_name, cert::ttl};
+use super::webhooks;
+use crate::{
+    commands::{agent::server_name, cert::ttl},
+    listen::listen,
+};
 
 #[derive(clap::Args)]
 #[group(id = "tls")]
