@@ -29,7 +29,7 @@ impl Layout {
     /// For a sidecar that has called something, in place of their namesakes among `listeners`.
     pub(crate) fn caller_listeners(&self, routes: &outbound::Routes) -> Vec<Resource> {
         let listeners = outbound::caller_listeners(&self.cluster_ranges, routes, self.mesh.protocol_detection_timeout);
-        listeners.iter().map(|listener| resource(&listener.name, listener)).collect()
+        listeners.into_iter().map(|listener| self.listener_resource(listener)).collect()
     }
 
     pub fn clusters(&self) -> Vec<Resource> {

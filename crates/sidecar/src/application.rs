@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use rbacd_policy::well_known::SIDECAR_SOURCE;
+use rbacd_policy::well_known::{SIDECAR_SOURCE, SIDECAR_SOURCE_V6};
 use reqwest::ClientBuilder;
 
 #[derive(Clone, Copy)]
@@ -13,7 +13,7 @@ pub(crate) struct Application {
 impl Application {
     /// Capture lets the agent's connections from this address pass.
     pub fn source(self) -> IpAddr {
-        SIDECAR_SOURCE.into()
+        if self.pod_ip.is_ipv4() { SIDECAR_SOURCE.into() } else { SIDECAR_SOURCE_V6.into() }
     }
 
     /// Needs the process's default rustls provider.

@@ -1,5 +1,5 @@
 use std::{
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     path::PathBuf,
     process::ExitCode,
 };
@@ -14,16 +14,17 @@ use rbacd_policy::{
 };
 use rbacd_sidecar::{
     agent::{Agent, WorkDir, drain_inbound},
+    capture::has_ipv6,
     probes::Probes,
     scrape::Scrape,
 };
 use rbacd_sources::install_crypto_provider;
 use rustls::pki_types::ServerName;
 
-use crate::{envoy, logging::Logging, output::usage};
+use crate::{envoy, listen::listen, logging::Logging, output::usage};
 
 const ADMIN_ADDR: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), ADMIN_PORT);
-const SIDECAR_STATUS_ADDR: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), STATUS_PORT);
+const SIDECAR_STATUS_ADDR: SocketAddr = SocketAddr::new(IpAddr::V6(Ipv6Addr::UNSPECIFIED), STATUS_PORT);
 
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("role").required(true))]
@@ -64,7 +65,7 @@ pub struct Args {
     /// With --listen, where the application runs
     #[arg(long, value_name = "HOST", default_value = "127.0.0.1", conflicts_with = "sidecar")]
     app_host: String,
-    /// Where to serve GET /ready [default for a sidecar: 0.0.0.0:15021]
+    /// Where to serve GET /ready [default for a sidecar: [::]:15021, which includes IPv4]
     #[arg(long, value_name = "ADDR")]
     status_addr: Option<SocketAddr>,
     /// Where Envoy serves its admin interface
@@ -105,8 +106,11 @@ impl Args {
             cert_dir: work_dir.cert_dir().display().to_string(),
             secrets_dir: work_dir.path().display().to_string(),
         };
-        let node =
-            NodeDescription { cert_dir: Some(tls.cert_dir.clone()), ..NodeDescription::new(self.workload, role) };
+        let node = NodeDescription {
+            cert_dir: Some(tls.cert_dir.clone()),
+            ipv6: self.sidecar && has_ipv6(),
+            ..NodeDescription::new(self.workload, role)
+        };
         node.check().map_err(usage)?;
         for (name, secret) in tls.secret_files() {
             work_dir.write(&name, &format!("{secret:#}\n"))?;
@@ -120,11 +124,12 @@ impl Args {
         let bootstrap = Bootstrap { tls: Some(tls), ..Bootstrap::new(node, self.xds_addr, self.admin_addr) };
         let probes = self.probes.zip(self.pod_ip).map(|(probes, pod_ip)| probes.router(pod_ip));
         let scrape = self.scrape.zip(self.pod_ip).map(|(scrape, pod_ip)| scrape.router(pod_ip));
+        let status_addr = self.status_addr.or(self.sidecar.then_some(SIDECAR_STATUS_ADDR));
         Ok(Agent {
             enrolment,
             work_dir,
             envoy: self.envoy.launch(bootstrap)?,
-            status_addr: self.status_addr.or(self.sidecar.then_some(SIDECAR_STATUS_ADDR)),
+            status_listener: status_addr.map(|address| listen(address, "--status-addr")).transpose()?,
             status_routes: probes.transpose()?.unwrap_or_default().merge(scrape.transpose()?.unwrap_or_default()),
         })
     }

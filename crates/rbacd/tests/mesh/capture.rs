@@ -1,6 +1,8 @@
 //! The capture rules alone. Counting applications stand in for the sidecar's two listeners.
 
-use rbacd_testkit::{Host, HostApp, Verdict, isolated, run};
+use std::process::Command;
+
+use rbacd_testkit::{Host, HostApp, isolated, run};
 
 use crate::RBACD;
 
@@ -53,9 +55,6 @@ fn every_connection_meets_the_sidecar_or_is_excluded_or_refused() {
         let (pod, peer, database) = (node.host().await, node.host().await, node.outside_host().await);
         let (app, _peer_app, _database) =
             (pod.app(&PORTS).await, peer.app(&[APP, 5432]).await, database.app(&[APP]).await);
-        // Without this, the refusals below would prove nothing.
-        assert_eq!(peer.get(&pod.url_v6(APP)).await, Verdict::Allow);
-        assert_eq!(pod.get(&peer.url_v6(APP)).await, Verdict::Allow);
 
         // The second run must replace the first, not add to it.
         capture(&pod, &["--exclude-inbound-port=8080"]).await;
@@ -73,31 +72,51 @@ fn every_connection_meets_the_sidecar_or_is_excluded_or_refused() {
             (&peer, user, pod.url(INBOUND), Nowhere),
             (&peer, user, pod.url(OPEN), InPod(OPEN)),
             (&peer, user, pod.url(STATUS), InPod(STATUS)),
-            (&peer, user, pod.url_v6(APP), Nowhere),
+            (&peer, user, pod.url_v6(APP), InPod(INBOUND)),
+            (&peer, user, pod.url_v6(OUTBOUND), InPod(INBOUND)),
+            (&peer, user, pod.url_v6(STATUS), InPod(STATUS)),
             (&peer, user, pod.url_v6(INBOUND), Nowhere),
             (&peer, user, pod.url_v6(OPEN), InPod(OPEN)),
             (&pod, user, peer.url(APP), InPod(OUTBOUND)),
             (&pod, user, peer.url(5432), Elsewhere),
             (&pod, user, database.url(APP), Elsewhere),
-            (&pod, user, peer.url_v6(APP), Nowhere),
+            (&pod, user, peer.url_v6(APP), InPod(OUTBOUND)),
             (&pod, user, peer.url_v6(5432), Elsewhere),
             (&pod, user, database.url_v6(APP), Elsewhere),
             (&pod, user, pod.url(APP), InPod(OUTBOUND)),
             (&pod, user, pod.url(5432), InPod(OUTBOUND)),
             (&pod, user, pod.url(OPEN), InPod(OPEN)),
-            (&pod, user, pod.url_v6(APP), Nowhere),
+            (&pod, user, pod.url_v6(APP), InPod(OUTBOUND)),
+            (&pod, user, local(&format!("[::ffff:{}]", peer.ip), APP), InPod(OUTBOUND)),
             (&pod, user, local("127.0.0.1", APP), InPod(APP)),
             (&pod, user, local("[::1]", APP), InPod(APP)),
             (&pod, user, local("127.0.0.1", OUTBOUND), Nowhere),
             (&pod, user, local("[::1]", OUTBOUND), Nowhere),
             (&pod, proxy, peer.url(APP), Elsewhere),
             (&pod, proxy, pod.url(APP), InPod(INBOUND)),
+            (&pod, proxy, peer.url_v6(APP), Elsewhere),
+            (&pod, proxy, pod.url_v6(APP), InPod(INBOUND)),
         ] {
             assert_eq!(lands(&app, caller, user, &[&url]).await, expected, "user {user} at {} calls {url}", caller.ip);
         }
         for (user, expected) in [(proxy, InPod(APP)), (user, InPod(OUTBOUND))] {
             assert_eq!(lands(&app, &pod, user, &["--interface", "127.0.0.6", &pod.url(APP)]).await, expected);
+            assert_eq!(lands(&app, &pod, user, &["--interface", "::6", &pod.url_v6(APP)]).await, expected);
         }
+
+        // A neighbour has more names for the Pod than Kubernetes knows.
+        let mut ip = pod.command("ip");
+        ip.args(["address", "add", "fe80::2/64", "dev", "eth0", "nodad"]);
+        run(ip, "").await.expect_success();
+        let mut ip = Command::new("ip");
+        ip.args(["route", "add", "::6", "via", "fe80::2", "dev", "host2"]);
+        run(ip, "").await.expect_success();
+        assert_eq!(lands(&app, &peer, user, &[&local("[::6]", APP)]).await, Nowhere);
+        let mut curl = Command::new("curl");
+        curl.args(["-qsSg", "--noproxy", "*", "--max-time", "30", &local("[fe80::2%25host2]", APP)]);
+        let before = (app.requests(APP).await, app.requests(INBOUND).await);
+        run(curl, "").await.expect_success();
+        assert_eq!((app.requests(APP).await, app.requests(INBOUND).await), (before.0, before.1 + 1));
     });
 }
 

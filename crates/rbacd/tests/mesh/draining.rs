@@ -1,6 +1,6 @@
 //! A Pod's end, in the kubelet's order: the preStop hooks, the application's exit, and then SIGTERM for the sidecar.
 
-use rbacd_testkit::{Host, Signal, Verdict::Allow, isolated, run};
+use rbacd_testkit::{Families, Host, Signal, Verdict::Allow, isolated, run};
 use serde_json::json;
 
 use crate::{
@@ -20,7 +20,8 @@ async fn is_kept_alive(caller: &Host, url: &str) -> bool {
 #[ignore = "needs root: run `make test-mesh`"]
 fn a_leaving_pod_sends_its_callers_away_and_can_still_call() {
     isolated(async |node| {
-        let mesh = Mesh::install(node, 1, &[]).await;
+        // No other test has Pods without IPv6.
+        let mesh = Mesh::install(node.with(Families::Ipv4), 1, &[]).await;
         mesh.namespace("shop", json!({ "istio-injection": "enabled" })).await;
         let [leaving, staying] = ["leaving", "staying"].map(|name| pod("shop", name, json!({})));
         let (leaving, staying) = tokio::join!(mesh.cluster.run(&leaving, &[PORT]), mesh.cluster.run(&staying, &[PORT]));

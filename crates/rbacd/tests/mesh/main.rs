@@ -7,6 +7,7 @@ mod certificates;
 mod chart;
 mod destinations;
 mod draining;
+mod families;
 mod install;
 mod lab2;
 mod limits;

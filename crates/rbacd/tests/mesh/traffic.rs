@@ -2,7 +2,7 @@
 
 use rbacd_testkit::{
     Pod,
-    Verdict::{Allow, Closed, Deny, Status, Unreachable},
+    Verdict::{Allow, Closed, Deny, Status},
     eventually,
 };
 use serde_json::json;
@@ -30,9 +30,6 @@ fn destinations_get_mtls_exactly_if_meshed() {
             (server, server.url(DECLARED), OverMtls),
             (server, shop.service("server", 80).await, OverMtls),
             (legacy, server.url(DECLARED), InPlaintext),
-            (legacy, server.url_v6(DECLARED), Not(Unreachable)),
-            (server, server.url_v6(DECLARED), Not(Unreachable)),
-            (client, legacy.url_v6(DECLARED), Not(Unreachable)),
         ] {
             assert_eq!(arrives(from, &url).await, expected, "{} calls {url}", from.name());
         }

@@ -34,8 +34,8 @@ pub struct Agent {
     pub enrolment: Enrolment,
     pub work_dir: WorkDir,
     pub envoy: Launch,
-    pub status_addr: Option<SocketAddr>,
-    /// Served on the status address beside `/ready`.
+    pub status_listener: Option<TcpListener>,
+    /// Served there beside `/ready`.
     pub status_routes: Router,
 }
 
@@ -45,15 +45,10 @@ impl Agent {
     pub async fn run(self, stop: CancellationToken) -> Result<()> {
         let admin = Admin::new(self.envoy.admin_addr)?;
         let readiness = Arc::new(Readiness::new(admin.clone()));
-        let _status_server = match self.status_addr {
-            Some(address) => {
-                let listener =
-                    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
-                let routes = status::routes(readiness.clone()).merge(self.status_routes);
-                Some(AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, routes).into_future())))
-            }
-            None => None,
-        };
+        let _status_server = self.status_listener.map(|listener| {
+            let routes = status::routes(readiness.clone()).merge(self.status_routes);
+            AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, routes).into_future()))
+        });
         let first = Credentials::obtain(self.enrolment, self.work_dir.cert_dir());
         let Some(credentials) = stop.run_until_cancelled(first).await.transpose()? else { return Ok(()) };
         let _renewal = AbortOnDropHandle::new(tokio::spawn(keep_fresh(credentials, admin.clone())));

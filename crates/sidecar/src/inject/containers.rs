@@ -46,7 +46,6 @@ impl Injector {
             format!("--token-file={TOKEN_DIR}/token"),
             format!("--root-cert={ROOT_DIR}/root-cert.pem"),
             format!("--work-dir={WORK_DIR}"),
-            format!("--status-addr=0.0.0.0:{STATUS_PORT}"),
         ];
         if !probes.routes.is_empty() {
             args.push(json_argument(PROBES_FLAG, &json!(probes)));

@@ -70,7 +70,7 @@ impl Prober {
 }
 
 async fn connect(source: IpAddr, app: SocketAddr) -> Result<()> {
-    let socket = TcpSocket::new_v4()?;
+    let socket = if source.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.bind((source, 0).into())?;
     socket.connect(app).await?;
     Ok(())

@@ -7,7 +7,6 @@ use std::process::Command;
 use serde_json::Value;
 
 use super::{Cluster, Host, items, text};
-use crate::kube::API_SERVICE_IP;
 use crate::{Folder, Tool, eventually};
 
 /// Everything that a container has of its own is below `/run`, so that no mount point is made on the host.
@@ -76,7 +75,7 @@ impl Container<'_> {
             let value = variable["value"].as_str().unwrap_or_else(|| self.field(&variable["valueFrom"]));
             (text(&variable["name"]), value)
         });
-        let api = [("KUBERNETES_SERVICE_HOST", API_SERVICE_IP), ("KUBERNETES_SERVICE_PORT", "443")];
+        let api = [("KUBERNETES_SERVICE_HOST", self.cluster.api_service_ip()), ("KUBERNETES_SERVICE_PORT", "443")];
         api.into_iter().chain(declared).map(|(name, value)| (name, value.to_owned())).collect()
     }
 

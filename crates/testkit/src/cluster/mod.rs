@@ -11,16 +11,18 @@ mod network;
 mod pod;
 mod this_process;
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 pub use app::HostApp;
 pub use connection::HostConnection;
 pub use isolate::{isolate_program, isolated};
-pub use network::{Host, Node};
+use network::NODE_V6;
+pub use network::{Families, Host, Node};
 pub use pod::RunningPod;
 use serde_json::{Value, json};
 
-use crate::kube::API_SERVICE_IP;
+use crate::kube::{API_SERVICE_IP, API_SERVICE_IPV6};
 use crate::{Kube, Output};
 
 pub struct Cluster {
@@ -31,8 +33,15 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn start(node: Node, rbacd: impl Into<PathBuf>) -> Self {
-        let cluster = Self { kube: Kube::start().await, node, rbacd: rbacd.into() };
-        let spec = json!({ "podCIDR": Node::POD_RANGE });
+        let ranges =
+            format!("--service-cluster-ip-range={}", node.families.pick("10.96.0.0/16", "fd00:96::/108").join(","));
+        let advertised = format!("--advertise-address={NODE_V6}");
+        let kube = match node.families {
+            Families::Ipv6 => Kube::start_with(&[&ranges, "--bind-address=::", &advertised]).await,
+            _ => Kube::start_with(&[&ranges]).await,
+        };
+        let cluster = Self { kube, node, rbacd: rbacd.into() };
+        let spec = json!({ "podCIDRs": cluster.node.pod_ranges() });
         let object = json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": "node" }, "spec": spec });
         cluster.kube.apply(&object.to_string()).await;
         cluster.route_services().await;
@@ -68,29 +77,42 @@ impl Cluster {
     pub async fn route_services(&self) {
         let (services, pods) = (self.services().await, self.kube.get(&["pods", "-A"]).await);
         let mut rules = format!("ip daddr {API_SERVICE_IP} tcp dport 443 dnat to {}\n", self.kube.addr());
-        for service in &services {
+        rules +=
+            &format!("ip6 daddr {API_SERVICE_IPV6} tcp dport 443 dnat to [{NODE_V6}]:{}\n", self.kube.addr().port());
+        for (service, from) in
+            services.iter().flat_map(|it| addresses(&it["spec"]["clusterIPs"]).map(move |ip| (it, ip)))
+        {
             let backends: Vec<_> = items(&pods["items"]).iter().filter(|pod| backs(pod, service)).collect();
             for port in items(&service["spec"]["ports"]) {
                 for (earlier, pod) in backends.iter().enumerate() {
-                    let (from, to) = (text(&service["spec"]["clusterIP"]), text(&pod["status"]["podIP"]));
+                    let to = addresses(&pod["status"]["podIPs"]).find(|ip| ip.is_ipv4() == from.is_ipv4());
+                    let (family, to) = match to.expect("the Pod has an address of its Service's family") {
+                        IpAddr::V4(ip) => ("ip", ip.to_string()),
+                        IpAddr::V6(ip) => ("ip6", format!("[{ip}]")),
+                    };
                     let (turns, target) = (backends.len() - earlier, target_port(pod, &port["targetPort"]));
                     let port = &port["port"];
-                    rules +=
-                        &format!("ip daddr {from} tcp dport {port} numgen inc mod {turns} 0 dnat to {to}:{target}\n");
+                    rules += &format!(
+                        "{family} daddr {from} tcp dport {port} numgen inc mod {turns} 0 dnat to {to}:{target}\n"
+                    );
                 }
             }
         }
         let table = format!(
-            "add table ip services
-             delete table ip services
-             table ip services {{
+            "add table inet services
+             delete table inet services
+             table inet services {{
                chain spread {{\n{rules}}}
                chain from_pods {{ type nat hook prerouting priority -100; jump spread; }}
                chain from_node {{ type nat hook output priority -100; jump spread; }}
-               chain nobody {{ type filter hook forward priority 0; ip daddr 10.96.0.0/16 reject; }}
+               chain nobody {{ type filter hook forward priority 0; ip daddr 10.96.0.0/16 reject; ip6 daddr fd00:96::/108 reject; }}
              }}\n"
         );
         self.node.nft(&table).await;
+    }
+
+    fn api_service_ip(&self) -> &'static str {
+        self.node.families.pick(API_SERVICE_IP, API_SERVICE_IPV6)[0]
     }
 
     async fn hosts_file(&self) -> String {
@@ -119,6 +141,11 @@ fn backs(pod: &Value, service: &Value) -> bool {
 fn target_port<'a>(pod: &'a Value, target: &'a Value) -> &'a Value {
     let mut ports = items(&pod["spec"]["containers"]).iter().flat_map(|container| items(&container["ports"]));
     ports.find(|port| port["name"] == *target).map_or(target, |port| &port["containerPort"])
+}
+
+/// Of a Service's `clusterIPs` or a Pod's `podIPs`.
+fn addresses(list: &Value) -> impl Iterator<Item = IpAddr> {
+    items(list).iter().map(|item| text(item.get("ip").unwrap_or(item)).parse().expect("an IP address"))
 }
 
 fn items(list: &Value) -> &[Value] {

@@ -22,8 +22,8 @@ pub struct RunningPod {
 impl RunningPod {
     pub(super) async fn start(cluster: &Cluster, object: Value, app_ports: &[u16]) -> Self {
         let mut pod = Self { object, app: None, processes: Vec::new(), host: cluster.node.host().await };
-        let addresses = json!([{ "ip": pod.ip }, { "ip": pod.ipv6 }]);
-        pod.report(cluster, json!({ "phase": "Pending", "podIP": pod.ip, "podIPs": addresses })).await;
+        let addresses: Vec<_> = pod.addresses().iter().map(|ip| json!({ "ip": ip })).collect();
+        pod.report(cluster, json!({ "phase": "Pending", "podIP": addresses[0]["ip"], "podIPs": addresses })).await;
         let spec = pod.object["spec"].clone();
         for container in items(&spec["initContainers"]) {
             pod.run(cluster, container, container["restartPolicy"] == "Always").await;
@@ -60,7 +60,8 @@ impl RunningPod {
         let get = &container.pointer(place).expect("a probe")["httpGet"];
         let named = items(&container["ports"]).iter().find(|port| port["name"] == get["port"]);
         let port = named.map_or(&get["port"], |port| &port["containerPort"]);
-        let url = format!("http://{}:{port}{}", self.ip, text(&get["path"]));
+        let root = self.url(serde_json::from_value(port.clone()).expect("a port number"));
+        let url = format!("{}{}", root.trim_end_matches('/'), text(&get["path"]));
         let mut command = Command::new("curl");
         for header in items(&get["httpHeaders"]) {
             command.args(["--header", &format!("{}: {}", text(&header["name"]), text(&header["value"]))]);

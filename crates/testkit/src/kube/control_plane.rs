@@ -10,6 +10,7 @@ use crate::{Ca, Folder, Identity, Loopback, Process, Tool, web};
 
 /// Where Pods look for the API.
 pub(crate) const API_SERVICE_IP: &str = "10.96.0.1";
+pub(crate) const API_SERVICE_IPV6: &str = "fd00:96::1";
 const API_PORT: u16 = 6443;
 const ETCD_CLIENT_PORT: u16 = 2379;
 const ETCD_PEER_PORT: u16 = 2380;
@@ -30,7 +31,7 @@ impl ControlPlane {
     pub async fn start(extra_flags: &[&str]) -> Self {
         let (host, files) = (Loopback::unique(), Folder::new());
         let etcd = start_etcd(host, &files).await;
-        let identity = Ca::new().issue_for(&[&host.to_string(), API_SERVICE_IP]);
+        let identity = Ca::new().issue_for(&[&host.to_string(), API_SERVICE_IP, API_SERVICE_IPV6]);
         let admin_token = format!("{:032x}", rand::random::<u128>());
         let mut apiserver_command = apiserver_command(host, &files, &identity, &admin_token);
         let front_proxy_ca = Ca::new();

@@ -8,8 +8,8 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-pub(crate) use control_plane::API_SERVICE_IP;
 use control_plane::ControlPlane;
+pub(crate) use control_plane::{API_SERVICE_IP, API_SERVICE_IPV6};
 pub use pod::Pod;
 pub use relay::{ApiFault, ApiRelay};
 use serde_json::{Value, json};

@@ -1,5 +1,7 @@
 //! The nftables rules that lead a Pod's TCP traffic through its sidecar.
 
+mod ipv6;
+
 use std::{
     collections::BTreeSet,
     io::{self, Write},
@@ -10,7 +12,11 @@ use std::{
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
-use rbacd_policy::well_known::{INBOUND_PORT, OUTBOUND_PORT, PROXY_UID, SIDECAR_SOURCE, STATUS_PORT};
+use rbacd_policy::well_known::{
+    INBOUND_PORT, OUTBOUND_PORT, PROXY_UID, SIDECAR_SOURCE, SIDECAR_SOURCE_V6, STATUS_PORT,
+};
+
+pub use ipv6::has_ipv6;
 
 /// What goes around the sidecar. Rules are printed from these numbers, never from text that a user wrote.
 #[derive(Clone, Debug, Default)]
@@ -26,6 +32,8 @@ pub enum Error {
     Run(#[from] io::Error),
     #[error("nft refused the rules; it needs NET_ADMIN and a kernel with nf_tables NAT for IPv4 and IPv6: {0}")]
     Refused(String),
+    #[error("cannot add {SIDECAR_SOURCE_V6} to interface lo; a Pod with an IPv6 address needs IPv6 there too")]
+    Ipv6(#[source] io::Error),
 }
 
 /// Reads a CIDR range, or one address.
@@ -42,7 +50,8 @@ pub fn install(exclusions: &Exclusions) -> Result<(), Error> {
     if !output.status.success() {
         return Err(Error::Refused(String::from_utf8_lossy(&output.stderr).trim().to_owned()));
     }
-    Ok(written.unwrap_or(Ok(()))?)
+    written.transpose()?;
+    ipv6::prepare().map_err(Error::Ipv6)
 }
 
 /// The input for `nft -f`. One `inet` table covers both address families, so IPv6 cannot stay open on its own.
@@ -65,28 +74,31 @@ table inet rbacd {{
 
   chain capture_inbound {{
     type nat hook prerouting priority -100;
-    meta nfproto != ipv4 accept
-    # Left for the kernel to drop. Redirected, it would reach what listens on the Pod's loopback only.
+    # Left for the kernel or the guard to drop. Redirected, it would reach what listens on the Pod's loopback only.
     ip daddr 127.0.0.0/8 accept
+    ip6 daddr {{ ::/96, ::ffff:0:0/96 }} accept
     tcp dport {open_ports} accept
     meta l4proto tcp redirect to :{INBOUND_PORT}
   }}
 
   chain capture_outbound {{
     type nat hook output priority -100;
-    meta nfproto != ipv4 accept
     meta l4proto != tcp accept
     ip daddr 127.0.0.0/8 accept
+    ip6 daddr {{ ::1, {SIDECAR_SOURCE_V6} }} accept
+    # The sidecar would not learn which link is meant.
+    oif != lo ip6 daddr fe80::/10 accept
     # What leaves by lo from here on is for the Pod's own address, and meets policy like any other caller.
     oif lo tcp dport {open_ports} accept
     oif lo meta skuid {PROXY_UID} ip saddr {SIDECAR_SOURCE} accept
+    oif lo meta skuid {PROXY_UID} ip6 saddr {SIDECAR_SOURCE_V6} accept
     oif lo meta skuid {PROXY_UID} meta l4proto tcp redirect to :{INBOUND_PORT}
     meta skuid {PROXY_UID} accept
     oif != lo jump excluded_outbound
     meta l4proto tcp redirect to :{OUTBOUND_PORT}
   }}
 
-  # Refuses every new connection that capture has not seen to: IPv6, and packets that are not tracked.
+  # Refuses every new connection that capture has not seen to, such as packets that are not tracked.
   chain guard_inbound {{
     type filter hook input priority 0;
     meta l4proto != tcp accept
@@ -95,18 +107,7 @@ table inet rbacd {{
     # Called directly, a listener would forward to itself without end.
     tcp dport {{ {OUTBOUND_PORT}, {INBOUND_PORT} }} reject with tcp reset
     tcp dport {open_ports} accept
-    iif lo meta nfproto ipv4 accept
-    iif lo ip6 daddr ::1 accept
-    meta l4proto tcp reject with tcp reset
-  }}
-
-  chain guard_outbound {{
-    type filter hook output priority 0;
-    meta nfproto ipv4 accept
-    meta l4proto != tcp accept
-    tcp flags & (syn | ack) != syn accept
-    oif lo accept
-    jump excluded_outbound
+    iif lo accept
     meta l4proto tcp reject with tcp reset
   }}
 }}
