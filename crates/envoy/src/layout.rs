@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv6Net};
 use rbacd_index::Revocations;
 use rbacd_policy::{
     AuthorizerProtocol, MeshConfig, MtlsMode, Profile, Protocol, Shared,
@@ -110,7 +110,7 @@ impl Layout {
             trusted_hops: profile.trusted_hops,
             limits: Limits::new(profile.connections, node.listens_with_keepalive()),
             inbound: ports.into_iter().map(inbound).collect(),
-            cluster_ranges: if node.role == Role::Sidecar { cluster_ranges.clone() } else { Arc::default() },
+            cluster_ranges: if node.role == Role::Sidecar { ranges_for(node, cluster_ranges) } else { Arc::default() },
             cert_dir: node.cert_dir.clone(),
             revocations: Revocations::default(),
             ipv6: node.role == Role::Sidecar && node.ipv6,
@@ -150,4 +150,13 @@ impl Layout {
             && self.tcp_ports().next().is_some()
             && authorizers.any(|authorizer| authorizer.protocol == AuthorizerProtocol::Grpc)
     }
+}
+
+/// Ranges that were stated for IPv4 alone say nothing of where the Pods' IPv6 addresses are. The sidecar then asks about
+/// each one, or it would call meshed Pods in plaintext.
+fn ranges_for(node: &NodeDescription, ranges: &Arc<[IpNet]>) -> Arc<[IpNet]> {
+    if node.ipv6 && !ranges.is_empty() && ranges.iter().all(|range| range.addr().is_ipv4()) {
+        return ranges.iter().copied().chain([Ipv6Net::default().into()]).collect();
+    }
+    ranges.clone()
 }

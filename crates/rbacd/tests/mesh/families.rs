@@ -29,6 +29,19 @@ fn both_families_of_a_pod_meet_one_policy() {
     isolated(async |node| policy_holds_at_every_address(node, 1).await);
 }
 
+#[test]
+#[ignore = "needs root: run `make test-mesh`"]
+fn ranges_stated_for_ipv4_alone_bring_no_plaintext_over_ipv6() {
+    isolated(async |node| {
+        let mesh = Mesh::install(node, 1, &["--set=clusterRanges={10.244.0.0/16,10.96.0.0/16}"]).await;
+        mesh.namespace(SHOP, json!({ "istio-injection": "enabled" })).await;
+        let pod = mesh.cluster.run(&pod(SHOP, "server", json!({})), &[HTTP]).await;
+        mesh.wait().await;
+        let (verdict, seen) = pod.send("GET", &pod.url_v6(HTTP)).await;
+        assert!(verdict == Allow && seen.contains("x-forwarded-client-cert"), "{verdict:?} {seen}");
+    });
+}
+
 fn url(ip: IpAddr, port: u16) -> String {
     format!("http://{}/", SocketAddr::new(ip, port))
 }
