@@ -49,3 +49,8 @@ async fn serve(addr: SocketAddr, router: Router) -> SocketAddr {
     tokio::spawn(axum::serve(listener, router.into_make_service_with_connect_info::<SocketAddr>()).into_future());
     addr
 }
+
+fn install_crypto_provider() {
+    #[allow(deprecated, reason = "ring is the one provider that is built")]
+    rustls::crypto::ring::default_provider().install_default().ok();
+}

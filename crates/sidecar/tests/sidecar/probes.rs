@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::Mutex};
 use tonic_health::ServingStatus;
 
-use crate::{injected, pod, probes_argument, serve};
+use crate::{injected, install_crypto_provider, pod, probes_argument, serve};
 
 /// The agent of an injected Pod, and a kubelet that follows the Pod's spec.
 struct Sidecar {
@@ -20,8 +20,7 @@ struct Sidecar {
 
 impl Sidecar {
     async fn start(host: Loopback, container: Value) -> Self {
-        #[allow(deprecated, reason = "ring is the one provider that is built")]
-        rustls::crypto::ring::default_provider().install_default().ok();
+        install_crypto_provider();
         let pod = injected(&pod(container));
         let probes: Probes = probes_argument(&pod).unwrap().parse().unwrap();
         let addr = serve(host.port(0), probes.router(host.ip()).unwrap()).await;
@@ -158,6 +157,19 @@ async fn an_https_probe_accepts_any_certificate() {
         stream
     };
     assert_eq!(tokio::join!(sidecar.probe("/readinessProbe"), app).0, 200);
+}
+
+/// As Pods that are already injected have them. This sample is never regenerated.
+#[tokio::test]
+async fn probes_of_format_1_are_run() {
+    install_crypto_provider();
+    let stored = r#"{"key":"k","routes":{"/app-health/app/readyz":{"httpGet":{"path":"/a","port":8080,"scheme":"HTTP"},
+        "timeoutSeconds":60}},"version":1}"#;
+    let host = Loopback::unique();
+    let app = App::http(host.port(8080)).await;
+    let agent = serve(host.port(0), stored.parse::<Probes>().unwrap().router(host.ip()).unwrap()).await;
+    let request = Request::get("/app-health/app/readyz").header("X-Rbacd-Probe-Key", "k");
+    assert_eq!((Client::plaintext().send(agent, &request).await.status(), app.requests()), (Some(200), 1));
 }
 
 #[test]

@@ -4,7 +4,7 @@ use rbacd_sidecar::scrape::Scrape;
 use rbacd_testkit::{App, Client, Loopback, MockReply, MockServer, Request};
 use serde_json::{Value, json};
 
-use crate::{argument, injected, injector, pod, serve};
+use crate::{argument, injected, injector, install_crypto_provider, pod, serve};
 
 /// A Pod that asks to be scraped, with these further `prometheus.io` annotations and container ports.
 fn scraped(annotations: &[(&str, &str)], ports: &[u16]) -> Value {
@@ -21,8 +21,7 @@ fn target(pod: &Value) -> [&Value; 2] {
 }
 
 async fn agent(host: Loopback, annotations: &[(&str, &str)]) -> SocketAddr {
-    #[allow(deprecated, reason = "ring is the one provider that is built")]
-    rustls::crypto::ring::default_provider().install_default().ok();
+    install_crypto_provider();
     let scrape: Scrape = argument(&injected(&scraped(annotations, &[8080])), "--scrape=").unwrap().parse().unwrap();
     serve(host.port(0), scrape.router(host.ip()).unwrap()).await
 }
