@@ -1,23 +1,21 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use anyhow::{Context, Result};
-use rustls::client::WebPkiServerVerifier;
+use anyhow::Result;
+use rustls::ClientConfig;
 use rustls::client::danger::ServerCertVerifier;
 use rustls::pki_types::UnixTime;
-use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
-use rustls::{ClientConfig, RootCertStore};
 
+use crate::paths::Paths;
 use crate::revocation::RevocationLists;
-use crate::server_verifier::ServerVerifier;
+use crate::verifiers::{ClientVerifier, ServerVerifier};
 use crate::x509::{self, Certificate};
 
 /// The roots that a mesh trusts, and what has been revoked under them.
 #[derive(Clone)]
 pub struct TrustBundle {
-    roots: Vec<Certificate>,
-    store: Arc<RootCertStore>,
+    pub(crate) paths: Arc<Paths>,
     verifier: Arc<dyn ClientCertVerifier>,
     lists: Option<Arc<RevocationLists>>,
 }
@@ -28,13 +26,8 @@ impl TrustBundle {
     }
 
     fn new(roots: Vec<Certificate>) -> Result<Self> {
-        let mut store = RootCertStore::empty();
-        for root in &roots {
-            store.add(root.clone()).context("a certificate cannot serve as a root")?;
-        }
-        let store = Arc::new(store);
-        let builder = WebPkiClientVerifier::builder_with_provider(store.clone(), x509::crypto());
-        Ok(Self { roots, store, verifier: builder.allow_unauthenticated().build()?, lists: None })
+        let paths = Arc::new(Paths::to(roots)?);
+        Ok(Self { verifier: Arc::new(ClientVerifier::new(paths.clone())), paths, lists: None })
     }
 
     pub fn with_lists_pem(self, pem: &[u8]) -> Result<Self> {
@@ -47,7 +40,7 @@ impl TrustBundle {
 
     /// The roots, written anew, so that a key that was pasted among them is never published.
     pub fn to_pem(&self) -> String {
-        x509::to_pem(&self.roots)
+        x509::to_pem(self.roots())
     }
 
     /// The revocation lists.
@@ -88,28 +81,26 @@ impl TrustBundle {
     /// The root that a chain leads to. A root that was reissued for the same key counts with its latest expiry.
     pub(crate) fn root_of(&self, chain: &[Certificate]) -> Option<&Certificate> {
         let vouches = |root: &&Certificate| Self::new(vec![(*root).clone()]).is_ok_and(|one| one.verify(chain).is_ok());
-        self.roots.iter().filter(vouches).max_by_key(|root| x509::expiry(std::slice::from_ref(root)).ok())
+        self.roots().iter().filter(vouches).max_by_key(|root| x509::expiry(std::slice::from_ref(root)).ok())
     }
 
     pub(crate) fn roots(&self) -> &[Certificate] {
-        &self.roots
+        &self.paths.roots
     }
 
-    /// Lets a client show no certificate, but not one of another root. It does not look at the revocation lists.
     pub(crate) fn client_verifier(&self) -> Arc<dyn ClientCertVerifier> {
         self.verifier.clone()
     }
 
-    pub(crate) fn server_verifier(&self) -> Result<Arc<dyn ServerCertVerifier>> {
-        let paths = WebPkiServerVerifier::builder_with_provider(self.store.clone(), x509::crypto()).build()?;
-        Ok(Arc::new(ServerVerifier { paths, lists: self.lists.clone() }))
+    pub(crate) fn server_verifier(&self) -> Arc<dyn ServerCertVerifier> {
+        Arc::new(ServerVerifier { paths: self.paths.clone(), lists: self.lists.clone() })
     }
 
     /// For calling rbacd.
     pub fn client_config(&self) -> Result<ClientConfig> {
         let builder = ClientConfig::builder_with_provider(x509::crypto()).with_safe_default_protocol_versions()?;
         let mut config =
-            builder.dangerous().with_custom_certificate_verifier(self.server_verifier()?).with_no_client_auth();
+            builder.dangerous().with_custom_certificate_verifier(self.server_verifier()).with_no_client_auth();
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         Ok(config)
     }
@@ -117,6 +108,6 @@ impl TrustBundle {
 
 impl PartialEq for TrustBundle {
     fn eq(&self, other: &Self) -> bool {
-        (&self.roots, &self.lists) == (&other.roots, &other.lists)
+        (self.roots(), &self.lists) == (other.roots(), &other.lists)
     }
 }

@@ -72,7 +72,7 @@ impl Enrolment {
     async fn call(&self, request: Request<SignRequest>, bundle: &TrustBundle) -> Result<String> {
         let tls = ClientTlsConfig::new().domain_name(&self.server_name);
         let endpoint = Endpoint::from_shared(format!("https://{}", self.address))?;
-        let endpoint = endpoint.tls_config_with_verifier(tls, bundle.server_verifier()?)?;
+        let endpoint = endpoint.tls_config_with_verifier(tls, bundle.server_verifier())?;
         // tonic's chain of causes repeats itself, and only the last one says anything.
         let channel = endpoint.connect().await.map_err(|error| anyhow!("{}", anyhow!(error).root_cause()))?;
         let answer = CertificateServiceClient::new(channel).sign(request).await;

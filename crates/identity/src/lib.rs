@@ -15,11 +15,13 @@ mod cert_dir;
 mod credentials;
 mod enrolment;
 mod lab;
+mod paths;
 mod refusal;
 mod revocation;
-mod server_verifier;
 mod spiffe;
 mod tls;
+mod uri_constraints;
+mod verifiers;
 mod x509;
 
 mod proto {

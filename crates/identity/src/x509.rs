@@ -81,13 +81,16 @@ pub fn expiry(chain: &[Certificate]) -> Result<SystemTime> {
     ends.collect::<Result<Vec<SystemTime>>>()?.into_iter().min().context("there is no certificate")
 }
 
-/// Several URIs are refused: SPIFFE forbids them, and policies would match any one of them.
-pub fn spiffe_id(der: &Certificate) -> Result<SpiffeId> {
-    let certificate = parse(der)?;
+/// Among its alternative names.
+pub fn uris<'a>(certificate: &X509Certificate<'a>) -> Vec<&'a str> {
     let extension = certificate.subject_alternative_name().ok().flatten();
     let names = extension.iter().flat_map(|extension| &extension.value.general_names);
-    let uris: Vec<_> =
-        names.filter_map(|name| if let GeneralName::URI(uri) = name { Some(uri) } else { None }).collect();
+    names.filter_map(|name| if let GeneralName::URI(uri) = name { Some(*uri) } else { None }).collect()
+}
+
+/// Several URIs are refused: SPIFFE forbids them, and policies would match any one of them.
+pub fn spiffe_id(der: &Certificate) -> Result<SpiffeId> {
+    let uris = uris(&parse(der)?);
     match uris[..] {
         [uri] => uri.parse(),
         _ => bail!("the certificate has {} URI names instead of one SPIFFE identity", uris.len()),

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{Folder, Identity};
 
-const NEW_KEY: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
+const NEW_KEY: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-256";
 const CA_EXTENSIONS: &str = "-addext basicConstraints=critical,CA:true -addext keyUsage=keyCertSign,cRLSign";
 const CONFIG: &str = "[req]\ndistinguished_name=req\n[ca]\ndefault_ca=own\n[own]\ndatabase=index\ndefault_md=sha256\n";
 
@@ -17,8 +17,13 @@ pub struct OpensslCa {
 
 impl OpensslCa {
     pub fn root(name: &str) -> Self {
+        Self::root_with(&format!("{NEW_KEY} -subj /CN={name}"))
+    }
+
+    /// `arguments` are those of `openssl req`, and give the key and the subject.
+    pub fn root_with(arguments: &str) -> Self {
         let ca = Self::empty();
-        ca.certify(&format!("-subj /CN={name} {CA_EXTENSIONS} -keyout ca-key.pem -out ca-cert.pem"));
+        ca.certify(&format!("{arguments} {CA_EXTENSIONS} -keyout ca-key.pem -out ca-cert.pem"));
         for name in ["cert-chain.pem", "root-cert.pem"] {
             ca.folder.write(name, ca.certificate());
         }
@@ -26,7 +31,11 @@ impl OpensslCa {
     }
 
     pub fn intermediate(&self, name: &str) -> Self {
-        let (ca, issued) = (Self::empty(), self.sign(&format!("-subj /CN={name} {CA_EXTENSIONS}")));
+        self.intermediate_with(&format!("{NEW_KEY} -subj /CN={name}"))
+    }
+
+    pub fn intermediate_with(&self, arguments: &str) -> Self {
+        let (ca, issued) = (Self::empty(), self.sign(&format!("{arguments} {CA_EXTENSIONS}")));
         ca.folder.write("ca-key.pem", issued.key);
         ca.folder.write("ca-cert.pem", self.read("issued.pem"));
         ca.folder.write("cert-chain.pem", issued.cert_chain);
@@ -36,7 +45,7 @@ impl OpensslCa {
 
     /// An identity for a principal as policies spell it.
     pub fn issue(&self, principal: &str) -> Identity {
-        self.sign(&format!("-subj /O=test -addext subjectAltName=URI:spiffe://{principal}"))
+        self.sign(&format!("{NEW_KEY} -subj /O=test -addext subjectAltName=URI:spiffe://{principal}"))
     }
 
     pub fn certificate(&self) -> String {
@@ -74,14 +83,14 @@ impl OpensslCa {
         Self { folder }
     }
 
-    fn sign(&self, subject: &str) -> Identity {
-        self.certify(&format!("{subject} -CA ca-cert.pem -CAkey ca-key.pem -keyout issued-key.pem -out issued.pem"));
+    fn sign(&self, arguments: &str) -> Identity {
+        self.certify(&format!("{arguments} -CA ca-cert.pem -CAkey ca-key.pem -keyout issued-key.pem -out issued.pem"));
         let cert_chain = self.read("issued.pem") + &self.read("cert-chain.pem");
         Identity { cert_chain, key: self.read("issued-key.pem"), root_cert: self.read("root-cert.pem") }
     }
 
     fn certify(&self, arguments: &str) {
-        self.openssl(&format!("req -config config -x509 {NEW_KEY} -days 9 {arguments}"));
+        self.openssl(&format!("req -config config -x509 -nodes -days 9 {arguments}"));
     }
 
     fn read(&self, name: &str) -> String {

@@ -7,18 +7,22 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, bail, ensure};
 use rcgen::ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyUsagePurpose, PublicKeyData,
-    SanType, SerialNumber, SignatureAlgorithm,
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyUsagePurpose, PublicKeyData, SanType,
+    SerialNumber,
 };
-use rustls::SignatureScheme;
-use rustls::pki_types::{PrivateKeyDer, ServerName};
-use rustls::sign::Signer;
+use rustls::pki_types::{ServerName, UnixTime};
+use webpki::KeyUsage;
 
+use self::issuer::Issuer;
 use crate::SpiffeId;
 use crate::bundle::TrustBundle;
 use crate::revocation::{self, RevocationLists};
 use crate::x509::{self, Certificate};
 
+mod algorithms;
+#[cfg(test)]
+mod constraint_tests;
+mod issuer;
 #[cfg(test)]
 mod revocation_tests;
 #[cfg(test)]
@@ -46,7 +50,7 @@ const ROOT_LIFETIME: Duration = Duration::from_hours(10 * 365 * 24);
 const CLOCK_SKEW: Duration = Duration::from_mins(5);
 
 pub struct Ca {
-    issuer: Issuer<'static, CaKey>,
+    issuer: Issuer,
     /// What a peer needs between a leaf and a root.
     intermediates: Vec<Certificate>,
     pub bundle: TrustBundle,
@@ -109,8 +113,7 @@ impl Ca {
         let parsed = x509::parse(&signing)?;
         let may_sign = parsed.key_usage().is_ok_and(|usage| usage.is_none_or(|usage| usage.value.key_cert_sign()));
         ensure!(parsed.is_ca() && may_sign, "{} is not a CA certificate that may sign others", layout.certificate);
-        let key = read(files, layout.key, |text| CaKey::new(x509::read_key(text)?, &signing))?;
-        let issuer = Issuer::from_ca_cert_der(&signing, key).context(layout.certificate)?;
+        let issuer = read(files, layout.key, |text| Issuer::new(x509::read_key(text)?, &signing))?;
         let chain_expiry = x509::expiry(&chain)?;
         chain.retain(|certificate| !bundle.roots().contains(certificate));
         let (root_expiry, expiry) = (chain_expiry, chain_expiry);
@@ -132,18 +135,32 @@ impl Ca {
         Ok(Self { bundle: self.bundle.with_lists(lists), is_revoked, ..self })
     }
 
+    /// It has no name, so that it suits any name constraint.
     fn trial(&self) -> Result<Vec<Certificate>> {
-        self.sign_workload(&SpiffeId::new("trial", "trial", "trial")?, &x509::new_key()?, CLOCK_SKEW)
+        let mut params = self.leaf(CLOCK_SKEW)?;
+        params.extended_key_usages = vec![ClientAuth];
+        self.sign(&params, &x509::new_key()?)
+    }
+
+    /// Fails if the CA's name constraints keep it from signing for that mesh.
+    pub fn check_trust_domain(&self, trust_domain: &str) -> Result<()> {
+        let id = SpiffeId::new(trust_domain, "default", "default")?;
+        self.sign_identity(&id, &x509::new_key()?, CLOCK_SKEW).map(drop)
     }
 
     pub fn is_trusted_by(&self, bundle: &TrustBundle) -> bool {
-        self.trial().is_ok_and(|chain| bundle.verify(&chain).is_ok())
+        !self.is_revoked && self.trial().is_ok_and(|chain| bundle.verify(&chain).is_ok())
     }
 
     fn tried_out(self, layout: &Layout) -> Result<Self> {
         let trial = self.trial()?;
-        if let Err(error) = self.bundle.verify(&trial) {
+        if let Err(error) = self.verify(&trial, KeyUsage::client_auth()) {
             let Layout { certificate, chain, roots, .. } = layout;
+            ensure!(
+                error != webpki::Error::NameConstraintViolation,
+                "a CA in {chain} breaks a name constraint above it, or one is on directory names, which is not supported"
+            );
+            algorithms::check(&self.intermediates, self.bundle.roots())?;
             bail!("{certificate} does not lead through {chain} to a root in {roots} ({error})");
         }
         let root = self.bundle.root_of(&trial).context("no single root vouches for the CA")?;
@@ -155,10 +172,19 @@ impl Ca {
     /// A chain whose only name is `id`. With neither subject nor DNS name, it cannot pass as rbacd's.
     pub fn sign_workload(&self, id: &SpiffeId, key: &impl PublicKeyData, ttl: Duration) -> Result<Vec<Certificate>> {
         ensure!(!self.is_revoked, "the CA's certificate is revoked by {}", revocation::FILE);
+        self.sign_identity(id, key, ttl)
+    }
+
+    fn sign_identity(&self, id: &SpiffeId, key: &impl PublicKeyData, ttl: Duration) -> Result<Vec<Certificate>> {
         let mut params = self.leaf(ttl)?;
         params.subject_alt_names = vec![SanType::URI(id.to_string().try_into()?)];
         params.extended_key_usages = vec![ServerAuth, ClientAuth];
-        self.sign(&params, key)
+        let chain = self.sign(&params, key)?;
+        ensure!(
+            self.is_within_constraints(&chain),
+            "the CA's name constraints do not permit {id}; a URI constraint must name the trust domain, without spiffe://"
+        );
+        Ok(chain)
     }
 
     /// A chain for rbacd itself. With no SPIFFE identity, it cannot pass as a workload's.
@@ -173,7 +199,18 @@ impl Ca {
             });
         }
         params.extended_key_usages = vec![ServerAuth];
-        self.sign(&params, key)
+        let chain = self.sign(&params, key)?;
+        ensure!(self.is_within_constraints(&chain), "the CA's name constraints do not permit {}", names.join(" with "));
+        Ok(chain)
+    }
+
+    fn is_within_constraints(&self, chain: &[Certificate]) -> bool {
+        self.verify(chain, KeyUsage::server_auth()) != Err(webpki::Error::NameConstraintViolation)
+    }
+
+    /// `chain` is one that this CA has signed.
+    fn verify(&self, chain: &[Certificate], usage: KeyUsage) -> Result<(), webpki::Error> {
+        self.bundle.paths.verify(&chain[0], &chain[1..], usage, UnixTime::now())
     }
 
     fn leaf(&self, ttl: Duration) -> Result<CertificateParams> {
@@ -187,8 +224,8 @@ impl Ca {
     }
 
     fn sign(&self, params: &CertificateParams, key: &impl PublicKeyData) -> Result<Vec<Certificate>> {
-        let leaf = params.signed_by(key, &self.issuer).context("cannot sign")?;
-        Ok([leaf.into()].into_iter().chain(self.intermediates.iter().cloned()).collect())
+        let leaf = self.issuer.sign(params, key).context("cannot sign")?;
+        Ok([leaf].into_iter().chain(self.intermediates.iter().cloned()).collect())
     }
 }
 
@@ -203,46 +240,4 @@ fn params_until(end: SystemTime) -> CertificateParams {
     params.not_before = (SystemTime::now() - CLOCK_SKEW).into();
     params.not_after = end.into();
     params
-}
-
-/// Signs through rustls, which unlike rcgen also reads the PKCS #1 and SEC 1 keys that OpenSSL writes.
-struct CaKey {
-    signer: Box<dyn Signer>,
-    algorithm: &'static SignatureAlgorithm,
-    public_key: Vec<u8>,
-}
-
-impl CaKey {
-    fn new(key: PrivateKeyDer<'static>, certificate: &Certificate) -> Result<Self> {
-        const UNSUPPORTED: &str = "the key must be P-256, P-384, or RSA of 2048 to 4096 bits";
-        let key = x509::crypto().key_provider.load_private_key(key).ok().context(UNSUPPORTED)?;
-        let schemes = [
-            (SignatureScheme::ECDSA_NISTP256_SHA256, &rcgen::PKCS_ECDSA_P256_SHA256),
-            (SignatureScheme::ECDSA_NISTP384_SHA384, &rcgen::PKCS_ECDSA_P384_SHA384),
-            (SignatureScheme::RSA_PKCS1_SHA256, &rcgen::PKCS_RSA_SHA256),
-        ];
-        let usable =
-            schemes.into_iter().find_map(|(scheme, algorithm)| Some((key.choose_scheme(&[scheme])?, algorithm)));
-        let (signer, algorithm) = usable.context(UNSUPPORTED)?;
-        let parsed = x509::parse(certificate)?;
-        let matches = key.public_key().is_some_and(|public| public.as_ref() == parsed.public_key().raw);
-        ensure!(matches, "the key does not belong to the CA's certificate");
-        Ok(Self { signer, algorithm, public_key: parsed.public_key().subject_public_key.data.to_vec() })
-    }
-}
-
-impl PublicKeyData for CaKey {
-    fn der_bytes(&self) -> &[u8] {
-        &self.public_key
-    }
-
-    fn algorithm(&self) -> &'static SignatureAlgorithm {
-        self.algorithm
-    }
-}
-
-impl rcgen::SigningKey for CaKey {
-    fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rcgen::Error> {
-        self.signer.sign(message).map_err(|_| rcgen::Error::RemoteKeyError)
-    }
 }

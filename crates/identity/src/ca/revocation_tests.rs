@@ -31,7 +31,10 @@ fn a_list_revokes_a_leaf_or_all_under_an_intermediate() {
     assert!(ca.is_trusted_by(&ca.bundle));
 
     let fallen = load(&revoked, &untidy).unwrap();
-    assert_eq!(fallen.trial().unwrap_err().to_string(), "the CA's certificate is revoked by ca-crl.pem");
+    let (id, key) = (SpiffeId::new("a", "b", "c").unwrap(), x509::new_key().unwrap());
+    let refusal = fallen.sign_workload(&id, &key, CLOCK_SKEW).unwrap_err();
+    assert!(!fallen.is_trusted_by(&fallen.bundle));
+    assert_eq!(refusal.to_string(), "the CA's certificate is revoked by ca-crl.pem");
 }
 
 #[test]

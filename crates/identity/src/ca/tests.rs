@@ -5,7 +5,6 @@ use rcgen::{KeyPair, PKCS_ECDSA_P384_SHA384};
 use rustls::RootCertStore;
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::ServerCertVerifier;
-use rustls::pki_types::UnixTime;
 
 use super::*;
 

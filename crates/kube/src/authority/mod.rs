@@ -30,7 +30,7 @@ pub async fn start_authority(
 ) -> Result<Authority> {
     let trust_domain = trust_domains.borrow().own.clone();
     SpiffeId::new(&trust_domain, namespace, "default")?;
-    let mut secrets = Secrets::watch(cluster, namespace, &trust_domain);
+    let mut secrets = Secrets::watch(cluster, namespace, trust_domains.clone());
     let first = loop {
         match stop.run_until_cancelled(secrets.next()).await.context("stopped before the CA was loaded")? {
             Err(error) if error.is::<Missing>() => tracing::error!("{error}. This replica waits"),

@@ -13,7 +13,8 @@ use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::ResourceExt;
 use kube::api::{ListParams, ObjectMeta, PostParams};
 use kube::runtime::{WatchStreamExt, watcher};
-use rbacd_identity::{Ca, CaFiles, Published};
+use rbacd_identity::{Ca, CaFiles, Published, TrustDomains};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
 use super::published::{CONFIG_MAP, read_published};
@@ -55,7 +56,7 @@ pub struct Missing {
 pub struct Secrets {
     cluster: Cluster,
     namespace: String,
-    trust_domain: String,
+    trust_domains: watch::Receiver<TrustDomains>,
     events: BoxStream<'static, (usize, watcher::Result<Option<Secret>>)>,
     slots: [Slot; 2],
     /// What `next` last reported on.
@@ -67,7 +68,7 @@ pub struct Secrets {
 }
 
 impl Secrets {
-    pub fn watch(cluster: &Cluster, namespace: &str, trust_domain: &str) -> Self {
+    pub fn watch(cluster: &Cluster, namespace: &str, trust_domains: watch::Receiver<TrustDomains>) -> Self {
         let api = cluster.namespaced(namespace);
         let watch = |(slot, name)| {
             watcher::watch_object(api.clone(), name).default_backoff().map(move |event| (slot, event)).boxed()
@@ -76,7 +77,7 @@ impl Secrets {
             events: stream::select_all(NAMES.into_iter().enumerate().map(watch)).boxed(),
             cluster: cluster.clone(),
             namespace: namespace.to_owned(),
-            trust_domain: trust_domain.to_owned(),
+            trust_domains,
             slots: [Slot::Unknown, Slot::Unknown],
             reported: None,
             in_force: None,
@@ -141,7 +142,8 @@ impl Secrets {
             Finding::Missing(missing) => return Err(missing.into()),
         };
         let secret = self.name(slot);
-        let ca = Ca::load(&files).with_context(|| format!("cannot use the CA in Secret {secret}"))?;
+        let usable = |ca: Ca| ca.check_trust_domain(&self.trust_domains.borrow().own).map(|()| ca);
+        let ca = Ca::load(&files).and_then(usable).with_context(|| format!("cannot use the CA in Secret {secret}"))?;
         if ca.is_revoked {
             tracing::error!(
                 "the CA in Secret {secret} is revoked by its own ca-crl.pem, and signs nothing; replace it"
@@ -177,7 +179,7 @@ impl Secrets {
 
     /// Every replica offers a root and the API server keeps the first. All learn which from the watch.
     async fn create_root(&mut self) -> Result<()> {
-        let files = Ca::generate(&self.trust_domain)?;
+        let files = Ca::generate(&self.trust_domains.borrow().own)?;
         let secret = Secret {
             metadata: ObjectMeta { name: Some(NAMES[OWN].to_owned()), ..ObjectMeta::default() },
             data: Some(files.into_iter().map(|(name, content)| (name, ByteString(content))).collect()),
