@@ -207,7 +207,6 @@ spec:
             type: object
             x-kubernetes-preserve-unknown-fields: true
           status:
-            properties: {}
             type: object
             x-kubernetes-preserve-unknown-fields: true
         type: object
@@ -408,7 +407,6 @@ spec:
             type: object
             x-kubernetes-preserve-unknown-fields: true
           status:
-            properties: {}
             type: object
             x-kubernetes-preserve-unknown-fields: true
         type: object
@@ -476,7 +474,6 @@ spec:
             type: object
             x-kubernetes-preserve-unknown-fields: true
           status:
-            properties: {}
             type: object
             x-kubernetes-preserve-unknown-fields: true
         type: object
@@ -529,7 +526,6 @@ spec:
             type: object
             x-kubernetes-preserve-unknown-fields: true
           status:
-            properties: {}
             type: object
             x-kubernetes-preserve-unknown-fields: true
         type: object
@@ -658,7 +654,6 @@ spec:
             type: object
             x-kubernetes-preserve-unknown-fields: true
           status:
-            properties: {}
             type: object
             x-kubernetes-preserve-unknown-fields: true
         type: object
@@ -772,7 +767,6 @@ spec:
             type: object
             x-kubernetes-preserve-unknown-fields: true
           status:
-            properties: {}
             type: object
             x-kubernetes-preserve-unknown-fields: true
         type: object
@@ -820,7 +814,6 @@ spec:
             type: object
             x-kubernetes-preserve-unknown-fields: true
           status:
-            properties: {}
             type: object
             x-kubernetes-preserve-unknown-fields: true
         type: object
@@ -853,7 +846,6 @@ spec:
             type: object
             x-kubernetes-preserve-unknown-fields: true
           status:
-            properties: {}
             type: object
             x-kubernetes-preserve-unknown-fields: true
         type: object
@@ -886,7 +878,6 @@ spec:
             type: object
             x-kubernetes-preserve-unknown-fields: true
           status:
-            properties: {}
             type: object
             x-kubernetes-preserve-unknown-fields: true
         type: object
@@ -970,7 +961,6 @@ spec:
             type: object
             x-kubernetes-preserve-unknown-fields: true
           status:
-            properties: {}
             type: object
             x-kubernetes-preserve-unknown-fields: true
         type: object
@@ -1039,7 +1029,6 @@ spec:
             type: object
             x-kubernetes-preserve-unknown-fields: true
           status:
-            properties: {}
             type: object
             x-kubernetes-preserve-unknown-fields: true
         type: object
@@ -1108,7 +1097,6 @@ spec:
             type: object
             x-kubernetes-preserve-unknown-fields: true
           status:
-            properties: {}
             type: object
             x-kubernetes-preserve-unknown-fields: true
         type: object

@@ -84,6 +84,8 @@ fn schema(shape: &Shape) -> Value {
         Shape::OneOf(names) => json!({"type": "string", "enum": names}),
         Shape::List(item) => json!({"type": "array", "items": schema(item)}),
         Shape::Map(member) => json!({"type": "object", "additionalProperties": schema(member)}),
+        // Kubernetes drops an empty `properties`, which a GitOps tool would take for drift.
+        Shape::Open([]) => json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true}),
         // The API server would prune a misspelt `from`, leaving a rule that allows everyone. Kept, it fails closed.
         Shape::Closed(fields) | Shape::Open(fields) => json!({
             "type": "object",
