@@ -32,6 +32,8 @@ class CondaPackage:
     programs: tuple[str, ...]
     override: str
     """The environment variable that names another binary, and so spares the download."""
+    suffix: str = ""
+    """Ends the names of its folder and programs, to tell it from another version."""
 
 
 CONDA_PACKAGES = (
@@ -42,6 +44,7 @@ CONDA_PACKAGES = (
     CondaPackage("etcd", "3.4.16", ("etcd",), "ETCD"),
     CondaPackage("kubernetes-helm", "4.2.0", ("helm",), "HELM"),
     CondaPackage("cargo-machete", "0.9.1", ("cargo-machete",), "CARGO_MACHETE"),
+    CondaPackage("kubernetes-helm", "3.19.0", ("helm",), "HELM3", suffix="3"),
 )
 
 
@@ -58,10 +61,10 @@ def ensure(folder: Path, pins: Sequence[str], install: Callable[[], None]) -> No
     stamp.write_text(wanted)
 
 
-def link(tools: Path, program: Path) -> None:
+def link(tools: Path, program: Path, suffix: str = "") -> None:
     if not program.is_file():
         sys.exit(f"{program} is missing: remove {tools} and try again")
-    name = tools / "bin" / program.name
+    name = tools / "bin" / (program.name + suffix)
     target = Path("..") / program.relative_to(tools)
     if not (name.is_symlink() and name.readlink() == target):
         name.unlink(missing_ok=True)
@@ -105,10 +108,10 @@ def install_python_packages(tools: Path) -> None:
 
 
 def install_conda_package(tools: Path, package: CondaPackage) -> None:
-    folder, spec = tools / package.name, f"{package.name}=={package.version}"
+    folder, spec = tools / (package.name + package.suffix), f"{package.name}=={package.version}"
     ensure(folder, [spec], lambda: asyncio.run(conda_install(tools, folder, spec)))
     for program in package.programs:
-        link(tools, folder / "bin" / program)
+        link(tools, folder / "bin" / program, package.suffix)
 
 
 def install_all(tools: Path) -> None:

@@ -16,6 +16,13 @@ metadata:
   labels: {{- include "rbacd.labels" . | nindent 4 }}
 {{- end }}
 
+{{- define "rbacd.webhookMetadata" -}}
+{{ include "rbacd.clusterMetadata" . }}
+  annotations:
+    # AKS would edit the selectors, and Helm 4 then refuses to upgrade them.
+    admissions.enforcer/disabled: "true"
+{{- end }}
+
 {{- define "rbacd.metadata" -}}
 {{ include "rbacd.clusterMetadata" . }}
   namespace: {{ .Release.Namespace | quote }}

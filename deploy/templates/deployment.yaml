@@ -20,9 +20,12 @@ spec:
         {{- mergeOverwrite $scrape .Values.podAnnotations | toYaml | nindent 8 }}
     spec:
       serviceAccountName: rbacd
-      priorityClassName: {{ .Values.priorityClassName | quote }}
-      nodeSelector: {{ toJson .Values.nodeSelector }}
-      tolerations: {{ toJson .Values.tolerations }}
+      {{- /* Kubernetes drops what is empty, which a GitOps tool could take for drift. */}}
+      {{- range $key := list "priorityClassName" "nodeSelector" "tolerations" }}
+      {{- with get $.Values $key }}
+      {{ $key }}: {{ toJson . }}
+      {{- end }}
+      {{- end }}
       {{- with .Values.image.pullSecrets }}
       imagePullSecrets:
         {{- range . }}

@@ -18,7 +18,7 @@
 {{- end }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
-{{ include "rbacd.clusterMetadata" . }}
+{{ include "rbacd.webhookMetadata" . }}
 webhooks:
   {{- range $name, $way := $ways }}
   - name: {{ $name }}.inject.rbacd.io

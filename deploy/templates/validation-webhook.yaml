@@ -1,6 +1,6 @@
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
-{{ include "rbacd.clusterMetadata" . }}
+{{ include "rbacd.webhookMetadata" . }}
 webhooks:
   - name: validate.rbacd.io
     # rbacd fills in the caBundle.

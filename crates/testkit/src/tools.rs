@@ -10,6 +10,7 @@ pub enum Tool {
     Envoy,
     Etcd,
     Helm,
+    Helm3,
     KubeApiserver,
     Kubectl,
 }
@@ -44,6 +45,7 @@ impl Tool {
             Self::Envoy => ("envoy", "ENVOY"),
             Self::Etcd => ("etcd", "ETCD"),
             Self::Helm => ("helm", "HELM"),
+            Self::Helm3 => ("helm3", "HELM3"),
             Self::KubeApiserver => ("kube-apiserver", "KUBE_APISERVER"),
             Self::Kubectl => ("kubectl", "KUBECTL"),
         }

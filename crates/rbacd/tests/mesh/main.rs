@@ -11,6 +11,7 @@ mod families;
 mod install;
 mod lab2;
 mod limits;
+mod platforms;
 mod shop;
 mod silent;
 mod traffic;

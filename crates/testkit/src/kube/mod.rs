@@ -83,7 +83,11 @@ impl Kube {
     }
 
     pub async fn helm(&self, args: &[&str]) -> Output {
-        let mut command = Tool::Helm.command();
+        self.helm_of(Tool::Helm, args).await
+    }
+
+    pub async fn helm_of(&self, version: Tool, args: &[&str]) -> Output {
+        let mut command = version.command();
         command.env("KUBECONFIG", &self.kubeconfig).env("HOME", self.files.path()).args(args);
         run(command, "").await
     }
