@@ -31,7 +31,9 @@ use rbacd_kube::{
 };
 use rbacd_policy::{Diagnostic, Kind};
 pub use rbacd_server::TlsAdsOptions;
-use rbacd_server::{Access, Backend, Fleet, Grpc, Journal, Metrics, Replicas, keep_evidence, serve_ads, serve_api};
+use rbacd_server::{
+    Access, Backend, Fleet, Grpc, Journal, Metrics, Replicas, keep_evidence, serve_ads, serve_api, serve_health,
+};
 use rbacd_sources::{FileWatch, KeyFetcher, KeyStore, Sink, Source};
 use tokio::{sync::watch, task::JoinSet};
 use tokio_util::sync::CancellationToken;
@@ -86,6 +88,10 @@ pub fn start(options: Options, stop: &CancellationToken) -> Result<Running, Inva
     let grpc = Arc::new(Grpc { fleet, metrics: backend.metrics.clone(), streams: Arc::default(), stop: stop.clone() });
 
     let mut servers = JoinSet::new();
+    match ads {
+        Some(_) => servers.spawn(serve_api(backend.clone(), api).err_into()),
+        None => servers.spawn(serve_health(backend.clone(), api).err_into()),
+    };
     let mut tls = None;
     if let (Input::Kubernetes(mut kube), Some(statuses)) = (input, statuses) {
         let leading = watch::Sender::new(false);
@@ -100,13 +106,16 @@ pub fn start(options: Options, stop: &CancellationToken) -> Result<Running, Inva
         servers.spawn(secure::serve(kube, tls, backend.clone(), grpc.clone(), is_ready));
         // Served before the CA is loaded, a proxy would be told to drop its revocation lists.
         let ready = stop.clone().run_until_cancelled_owned(until_ready(backend.ready.clone()));
-        servers.spawn(ready.then(|_| serve_ads(grpc, ads)).err_into());
+        if let Some(ads) = ads {
+            servers.spawn(ready.then(|_| serve_ads(grpc, ads)).err_into());
+        }
     } else {
         let index = grpc.fleet.index.clone();
         spawn(stop, async move { index.until_loaded().map(|()| is_ready.send_replace(true)).await });
-        servers.spawn(serve_ads(grpc, ads).err_into());
+        if let Some(ads) = ads {
+            servers.spawn(serve_ads(grpc, ads).err_into());
+        }
     }
-    servers.spawn(serve_api(backend, api).err_into());
     Ok(Running { sink, servers })
 }
 

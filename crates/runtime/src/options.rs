@@ -19,7 +19,8 @@ pub struct Options {
     pub insecure: bool,
     /// In a cluster, none has them discovered.
     pub cluster_ranges: Vec<IpNet>,
-    pub ads: TcpListener,
+    /// `None` where strangers share loopback. `api` then serves only readiness and metrics.
+    pub ads: Option<TcpListener>,
     pub api: TcpListener,
 }
 

@@ -21,7 +21,7 @@ pub use ads::{TlsAdsOptions, serve_ads, serve_tls_ads};
 pub use archive::writer::keep_evidence;
 pub use fleet::Fleet;
 pub use grpc::{Grpc, Streams};
-pub use http::{serve_api, serve_tls_api};
+pub use http::{serve_api, serve_health, serve_tls_api};
 pub use journal::Journal;
 pub use metrics::Metrics;
 pub use ranges::Laggard;

@@ -37,6 +37,9 @@ pub struct Args {
     /// Open plaintext ADS and status beyond loopback, where anyone can read any workload's policies and pose as its proxy
     #[arg(long)]
     insecure: bool,
+    /// Trust nobody on loopback, as on a node's network: no plaintext ADS, and only /ready and /metrics on --http-addr
+    #[arg(long, requires = "advertise_ip", conflicts_with_all = ["insecure", "xds_addr"])]
+    shared_loopback: bool,
     /// With --kube, do not record the revisions that `rbacd rollback` restores
     #[arg(long)]
     no_history: bool,
@@ -107,9 +110,11 @@ async fn serve(args: Args) -> Result<()> {
 impl Args {
     async fn options(self) -> Result<Options> {
         let Self { input: flags, insecure, cluster_ranges, .. } = self;
-        let (ads, api) = (listen(self.xds_addr, "--xds-addr")?, listen(self.http_addr, "--http-addr")?);
+        let ads = if self.shared_loopback { None } else { Some(listen(self.xds_addr, "--xds-addr")?) };
+        let api = listen(self.http_addr, "--http-addr")?;
         let (revision, http_addr) = (flags.revision.clone(), api.local_addr()?);
-        tracing::info!(xds = %ads.local_addr()?, http = %http_addr, "listening");
+        let xds_addr = ads.as_ref().map(|ads| ads.local_addr()).transpose()?;
+        tracing::info!(xds = xds_addr.map(tracing::field::display), http = %http_addr, "listening");
         let input = if flags.kube {
             let (address, tls_api) = self.replicas.bind(http_addr)?;
             rbacd_runtime::Input::Kubernetes(Box::new(Kubernetes {

@@ -36,7 +36,13 @@ pub async fn serve_api(backend: Arc<Backend>, listener: TcpListener) -> io::Resu
     axum::serve(listener, routes).with_graceful_shutdown(stopped).await
 }
 
-/// The same routes for callers who show a token, also on loopback, and for those whom the API server relays.
+/// Only the routes that are open to everyone.
+pub async fn serve_health(backend: Arc<Backend>, listener: TcpListener) -> io::Result<()> {
+    let stopped = backend.stop.clone().cancelled_owned();
+    axum::serve(listener, health(backend)).with_graceful_shutdown(stopped).await
+}
+
+/// The routes of [`serve_api`] for callers who show a token, also on loopback, and for those whom the API server relays.
 pub async fn serve_tls_api(backend: Arc<Backend>, listener: TlsListener, aggregation: Aggregation) -> io::Result<()> {
     let (stop, aggregation) = (backend.stop.clone(), Arc::new(aggregation));
     let front_proxy = aggregation.front_proxy.clone();
@@ -57,11 +63,14 @@ fn routes(backend: Arc<Backend>, port: Port) -> Router {
         Port::Tls => (Router::new(), page::assets()),
         Port::Aggregated(_) => (Router::new(), Router::new()),
     };
-    let open = Router::new().route(READY, get(ready)).route(METRICS, get(metrics)).with_state(backend.clone());
     (views().merge(guarded_page).route_layer(from_fn_with_state((backend.clone(), port), admission::admit)))
-        .merge(open.merge(open_page))
+        .merge(health(backend.clone()).merge(open_page))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(map_response_with_state(backend, count_too_large))
+}
+
+fn health(backend: Arc<Backend>) -> Router {
+    Router::new().route(READY, get(ready)).route(METRICS, get(metrics)).with_state(backend)
 }
 
 fn views() -> Router {

@@ -82,7 +82,7 @@ async fn compare(sets: u64, with_invalid: bool) {
         retention: Default::default(),
         insecure: false,
         cluster_ranges: Vec::new(),
-        ads: TcpListener::bind(rbacd.xds_addr()).await.unwrap(),
+        ads: Some(TcpListener::bind(rbacd.xds_addr()).await.unwrap()),
         api: TcpListener::bind(rbacd.http_addr()).await.unwrap(),
     };
     let server = rbacd_runtime::start(options, &CancellationToken::new()).unwrap();
