@@ -17,6 +17,9 @@ nodeSelector: { kubernetes.io/os: linux }
 tolerations: []
 priorityClassName: ""
 podAnnotations: {}
+# For clusters whose API server cannot reach Pod addresses, such as EKS with an overlay network.
+# Each replica then needs a node of its own, on which it takes ports 15012, 15014, 15015 and 15017.
+hostNetwork: false
 # More flags for `rbacd serve`.
 extraArgs: []
 

@@ -6,7 +6,12 @@ kind: Deployment
 spec:
   replicas: {{ .Values.replicas }}
   strategy:
+    {{- if .Values.hostNetwork }}
+    # A node has ports for one replica, and there may be no node to spare.
+    rollingUpdate: { maxUnavailable: 1, maxSurge: 0 }
+    {{- else }}
     rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
+    {{- end }}
   selector:
     matchLabels: {{- include "rbacd.selector" . | nindent 6 }}
   template:
@@ -20,6 +25,11 @@ spec:
         {{- mergeOverwrite $scrape .Values.podAnnotations | toYaml | nindent 8 }}
     spec:
       serviceAccountName: rbacd
+      {{- if .Values.hostNetwork }}
+      hostNetwork: true
+      # A JWT key set may be behind a Service.
+      dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
       {{- /* Kubernetes drops what is empty, which a GitOps tool could take for drift. */}}
       {{- range $key := list "priorityClassName" "nodeSelector" "tolerations" }}
       {{- with get $.Values $key }}
@@ -51,6 +61,9 @@ spec:
           args:
             - serve
             - --kube
+            {{- if .Values.hostNetwork }}
+            - --shared-loopback
+            {{- end }}
             - --namespace={{ $namespace }}
             - --server-name=rbacd.{{ $namespace }}.svc
             - --mesh-config-map={{ $namespace }}/istio

@@ -2,7 +2,7 @@
 
 use rbacd_testkit::{
     Cluster, Tool,
-    Verdict::{Allow, Deny},
+    Verdict::{Allow, Deny, Status, Unreachable},
     isolated,
 };
 use serde_json::{Value, json};
@@ -144,5 +144,34 @@ fn helm_4_upgrades_where_webhook_selectors_are_enforced() {
         mesh.helm("upgrade", &["--force-conflicts"]).await.expect_success();
         enforce_as_aks(&mesh).await;
         mesh.helm("upgrade", &[]).await.expect_success();
+    });
+}
+
+/// Each replica's network namespace stands for its node.
+#[test]
+#[ignore = "needs root: run `make test-mesh`"]
+fn on_the_hosts_network_a_replica_trusts_nothing_else_on_its_node() {
+    isolated(async |node| {
+        let mut mesh = Mesh::install(node, 0, &["--set=hostNetwork=true"]).await;
+        mesh.namespace(SYSTEM, json!({ "pod-security.kubernetes.io/enforce": "privileged" })).await;
+        mesh.add_replica().await;
+        mesh.add_replica().await;
+        a_sidecar_enforces_policy(&mesh).await;
+
+        let (replica, spec) = (&mesh.replicas[0], &mesh.replicas[0].object["spec"]);
+        assert_eq!((&spec["hostNetwork"], &spec["dnsPolicy"]), (&json!(true), &json!("ClusterFirstWithHostNet")));
+        // By these the scheduler gives each replica a node of its own.
+        let ports = spec["containers"][0]["ports"].as_array().unwrap();
+        assert_eq!(ports.iter().map(|port| &port["hostPort"]).collect::<Vec<_>>(), [15012, 15014, 15015, 15017]);
+        let strategy = mesh.cluster.kube.get(&["deployment/rbacd", "-n", SYSTEM]).await["spec"]["strategy"].take();
+        assert_eq!(strategy["rollingUpdate"], json!({ "maxSurge": 0, "maxUnavailable": 1 }));
+
+        assert_eq!(replica.get("http://127.0.0.1:15010/").await, Unreachable);
+        for (route, status) in [("ready", 200), ("metrics", 200), ("v1/proxies", 404), ("debug/syncz", 404), ("", 404)]
+        {
+            assert_eq!(replica.get(&format!("http://127.0.0.1:15014/{route}")).await, Status(status), "/{route}");
+        }
+        assert_eq!(replica.curl(&["--insecure", "https://127.0.0.1:15015/v1/proxies"]).await.0, Status(401));
+        mesh.assert_nothing_was_forbidden();
     });
 }
