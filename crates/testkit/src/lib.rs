@@ -32,7 +32,7 @@ pub use client::{
     client_hello,
 };
 pub use client::{OpenStream, StreamKind};
-pub use cluster::{Cluster, Families, Host, HostApp, HostConnection, Node, RunningPod, isolate_program, isolated};
+pub use cluster::{Cluster, Families, Host, HostApp, HostConnection, MACHINE_IMAGE, Node, RunningPod, Session, isolate_program, isolated};
 pub use command::{Output, run};
 pub use envoy::{Envoy, EnvoyOptions};
 pub use folder::Folder;

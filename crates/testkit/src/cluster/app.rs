@@ -42,6 +42,10 @@ impl HostApp {
         self.counts(port).await.1
     }
 
+    pub(super) async fn stop(&self) {
+        self.process.terminate().await;
+    }
+
     async fn counts(&self, port: u16) -> (u64, u64) {
         let read = async || {
             let mut text = String::new();

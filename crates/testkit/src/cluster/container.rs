@@ -1,13 +1,14 @@
 //! A container of the rbacd image, run from its spec: the command, variables, volumes, user and capabilities.
 
 use std::collections::BTreeMap;
-use std::env;
+use std::os::unix::fs::MetadataExt;
 use std::process::Command;
+use std::{env, fs};
 
 use serde_json::Value;
 
 use super::{Cluster, Host, items, text};
-use crate::{Folder, Tool, eventually};
+use crate::{Folder, Process, Tool, eventually};
 
 /// Everything that a container has of its own is below `/run`, so that no mount point is made on the host.
 const ENTER: &str = r#"set -e
@@ -84,7 +85,7 @@ impl Container<'_> {
     }
 
     async fn fill_volume(&self, volume: &Value, folder: &str, files: &Folder) {
-        std::fs::create_dir_all(files.path().join(folder)).expect("a volume's folder");
+        fs::create_dir_all(files.path().join(folder)).expect("a volume's folder");
         let write = |name: &str, content: &str| files.write(&format!("{folder}/{name}"), content);
         for source in items(&volume["projected"]["sources"]).iter().chain([volume]) {
             if let Some(wish) = source.get("serviceAccountToken") {
@@ -120,4 +121,17 @@ impl Container<'_> {
         let read = async || serde_json::from_str(&kube.kubectl(&args, "").await.stdout);
         eventually(&format!("ConfigMap {name} is published"), read).await
     }
+}
+
+/// A command that runs the words after it in a container, with its user, network, files and variables.
+pub(super) fn enter(container: &Process) -> Command {
+    let pid = container.pid();
+    let owner = fs::metadata(format!("/proc/{pid}")).expect("a running container");
+    let variables = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+    let variables = String::from_utf8_lossy(&variables);
+    let mut command = Command::new("nsenter");
+    command.args([format!("--target={pid}"), format!("--setuid={}", owner.uid()), format!("--setgid={}", owner.gid())]);
+    command.args(["--mount", "--net", "env", "--ignore-environment"]);
+    command.args(variables.split('\0').filter(|variable| variable.contains('=')));
+    command
 }

@@ -9,6 +9,8 @@ mod container;
 mod isolate;
 mod network;
 mod pod;
+mod session;
+mod termination;
 mod this_process;
 
 use std::net::IpAddr;
@@ -19,8 +21,9 @@ pub use connection::HostConnection;
 pub use isolate::{isolate_program, isolated};
 use network::NODE_V6;
 pub use network::{Families, Host, Node};
-pub use pod::RunningPod;
+pub use pod::{MACHINE_IMAGE, RunningPod};
 use serde_json::{Value, json};
+pub use session::Session;
 
 use crate::kube::{API_SERVICE_IP, API_SERVICE_IPV6};
 use crate::{Kube, Output};
@@ -73,7 +76,7 @@ impl Cluster {
         text(&self.kube.get(&["service", service, "-n", namespace]).await["spec"]["clusterIP"]).to_owned()
     }
 
-    /// Spreads each ClusterIP over the Pods that are running now.
+    /// Spreads each ClusterIP over the Pods that are running now, and not being deleted.
     pub async fn route_services(&self) {
         let (services, pods) = (self.services().await, self.kube.get(&["pods", "-A"]).await);
         let mut rules = format!("ip daddr {API_SERVICE_IP} tcp dport 443 dnat to {}\n", self.kube.addr());
@@ -135,6 +138,7 @@ fn backs(pod: &Value, service: &Value) -> bool {
         |selector: &serde_json::Map<_, _>| selector.iter().all(|(key, value)| pod["metadata"]["labels"][key] == *value);
     pod["metadata"]["namespace"] == service["metadata"]["namespace"]
         && pod["status"]["phase"] == "Running"
+        && pod["metadata"]["deletionTimestamp"].is_null()
         && service["spec"]["selector"].as_object().is_some_and(selects)
 }
 
