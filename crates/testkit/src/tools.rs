@@ -2,7 +2,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-/// A program that `make tools` installs, or the browser.
+/// A program that `make tools` installs, or Python, or the browser.
 #[derive(Clone, Copy, Debug)]
 pub enum Tool {
     Chromedriver,
@@ -11,8 +11,18 @@ pub enum Tool {
     Etcd,
     Helm,
     Helm3,
+    Initdb,
     KubeApiserver,
     Kubectl,
+    Mysql,
+    Mysqld,
+    Nginx,
+    Postgres,
+    Prometheus,
+    Psql,
+    Python,
+    RedisCli,
+    RedisServer,
 }
 
 impl Tool {
@@ -46,8 +56,18 @@ impl Tool {
             Self::Etcd => ("etcd", "ETCD"),
             Self::Helm => ("helm", "HELM"),
             Self::Helm3 => ("helm3", "HELM3"),
+            Self::Initdb => ("initdb", "INITDB"),
             Self::KubeApiserver => ("kube-apiserver", "KUBE_APISERVER"),
             Self::Kubectl => ("kubectl", "KUBECTL"),
+            Self::Mysql => ("mysql", "MYSQL"),
+            Self::Mysqld => ("mysqld", "MYSQLD"),
+            Self::Nginx => ("nginx", "NGINX"),
+            Self::Postgres => ("postgres", "POSTGRES"),
+            Self::Prometheus => ("prometheus", "PROMETHEUS"),
+            Self::Psql => ("psql", "PSQL"),
+            Self::Python => ("python3", "PYTHON"),
+            Self::RedisCli => ("redis-cli", "REDIS_CLI"),
+            Self::RedisServer => ("redis-server", "REDIS_SERVER"),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod admission;
 mod calls;
+mod applications;
 mod capture;
 mod certificates;
 mod chart;
