@@ -2,3 +2,4 @@
 
 mod databases;
 mod shop;
+mod streams;
