@@ -1,5 +1,7 @@
 //! Real programs behind sidecars, under STRICT and default deny, while their server is replaced.
 
 mod databases;
+mod ingress;
+mod nginx;
 mod shop;
 mod streams;
