@@ -3,5 +3,6 @@
 mod databases;
 mod ingress;
 mod nginx;
+mod prometheus;
 mod shop;
 mod streams;
