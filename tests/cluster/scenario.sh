@@ -3,8 +3,8 @@
 # The lab's own manifests, with busybox for both applications. Its sleep and httpd ignore SIGTERM as process 1.
 lab_workloads() {
   sed -e 's|image: .*|image: localhost/busybox:test|' \
-    -e 's|args: .*|command: [httpd, -f, -p, "8080", -h, /www]|' \
-    -e 's|^\( *\)serviceAccountName: .*|&\n\1terminationGracePeriodSeconds: 5|' "$root/examples/lab-2/workloads.yaml"
+    -e 's|^\( *\)args: .*|\1command: [httpd, -f, -p, "8080", -h, /www]\n\1lifecycle: {preStop: {sleep: {seconds: 3}}}|' \
+    -e 's|^\( *\)serviceAccountName: .*|&\n\1terminationGracePeriodSeconds: 8|' "$root/examples/lab-2/workloads.yaml"
 }
 
 # expect DEPLOYMENT PATH TEXT: a call of the orders Service gives TEXT.
@@ -17,6 +17,27 @@ expect() {
 enforce() {
   kubectl apply -f "$root/examples/lab-2/$1"
   "$rbacd" wait --kube --timeout=120s
+}
+
+# The client's sidecar keeps its connections to the servers' sidecars open from one call to the next.
+roll_under_traffic() {
+  local calls=$state/calls
+  # shellcheck disable=SC2016
+  kubectl exec -n mesh-lab deploy/client -- sh -c 'left=5000
+    while [ $((left -= 1)) -gt 0 ] && [ ! -e /www/enough ]; do wget -q -O - http://orders-v1/ 2>&1; sleep 0.05; done
+    echo done' >"$calls" &
+  local traffic=$!
+  await grep -q orders "$calls"
+  local old
+  mapfile -t old < <(kubectl get pods -n mesh-lab -l app=orders-v1 -o name)
+  kubectl rollout restart -n mesh-lab deploy/orders-v1 deploy/orders-v2
+  kubectl wait -n mesh-lab --for=delete "${old[@]}" --timeout=240s
+  kill -0 "$traffic"
+  kubectl exec -n mesh-lab deploy/client -- sh -c ': >/www/enough'
+  wait "$traffic"
+  sort "$calls" | uniq -c
+  [ "$(sort -u "$calls")" = $'done\norders' ] || { echo "calls failed during the update" >&2; return 1; }
+  [ -z "$(kubectl get events -n mesh-lab --field-selector reason=FailedPreStopHook -o name)" ]
 }
 
 scenario() {
@@ -42,15 +63,24 @@ scenario() {
   expect client /health 403
   expect wrong-client / 403
 
-  step "passing the kubelet's probes under default deny"
-  kubectl rollout restart -n mesh-lab deploy/orders-v1
-  kubectl rollout status -n mesh-lab deploy/orders-v1 --timeout=180s
+  step "replacing the servers under traffic, with the kubelet's probes under default deny"
+  roll_under_traffic
 
   step "replacing every replica of rbacd"
   helm upgrade "${chart[@]}" --set-string podAnnotations.upgraded=true
   kubectl delete -n mesh-lab authorizationpolicy/allow-client
   await "$rbacd" wait --kube --timeout=120s
   expect client / 403
+
+  step "moving rbacd to the node's network, and upgrading it there"
+  helm upgrade "${chart[@]}" --set hostNetwork=true,replicas=1
+  helm upgrade "${chart[@]}" --set hostNetwork=true,replicas=1 --set-string podAnnotations.upgraded=again
+  kubectl rollout status -n istio-system deploy/rbacd --timeout=180s
+  await kubectl apply -f "$root/examples/lab-2/allow-client.yaml"
+  await "$rbacd" wait --kube --timeout=120s
+  expect client / orders
+  kubectl delete -n mesh-lab authorizationpolicy/allow-client
+  "$rbacd" wait --kube --timeout=120s
 
   step "uninstalling"
   helm uninstall rbacd -n istio-system --wait
