@@ -14,8 +14,8 @@ use rbacd_policy::{Catalog, Change, Enforcer, Kind, Name, Reach, Service, Worklo
 use tokio::sync::Notify;
 
 use crate::{
-    Addresses, Connection, DataPlane, Demand, Description, Inventory, Lookup, Origin, Owner, Proxy, Revocations, Stale, Target,
-    lookups::Lookups, proxy::Assignment,
+    Addresses, Connection, DataPlane, Demand, Description, Inventory, Lookup, Origin, Owner, Proxy, Revocations, Stale,
+    Target, lookups::Lookups, proxy::Assignment,
 };
 
 const MAX_DISCONNECTED: usize = 20_000;

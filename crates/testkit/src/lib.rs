@@ -32,7 +32,10 @@ pub use client::{
     client_hello,
 };
 pub use client::{OpenStream, StreamKind};
-pub use cluster::{Cluster, Families, Host, HostApp, HostConnection, MACHINE_IMAGE, Node, RunningPod, Session, isolate_program, isolated};
+pub use cluster::{
+    Cluster, Families, Host, HostApp, HostConnection, MACHINE_IMAGE, Node, RunningPod, Session, isolate_program,
+    isolated,
+};
 pub use command::{Output, run};
 pub use envoy::{Envoy, EnvoyOptions};
 pub use folder::Folder;

@@ -61,7 +61,11 @@ impl Choices {
     }
 
     /// Returns each of `callers` whose cluster has changed, with the new one.
-    pub fn refresh<'a>(&mut self, inventory: &Inventory, callers: impl Iterator<Item = &'a Arc<Proxy>>) -> Vec<(&'a Proxy, Resource)> {
+    pub fn refresh<'a>(
+        &mut self,
+        inventory: &Inventory,
+        callers: impl Iterator<Item = &'a Arc<Proxy>>,
+    ) -> Vec<(&'a Proxy, Resource)> {
         let new = Self::new(inventory, self.name);
         if new.routes == self.routes && new.of_claimants == self.of_claimants {
             return Vec::new();

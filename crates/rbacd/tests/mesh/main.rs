@@ -1,8 +1,8 @@
 //! Tests that make network namespaces, and so need root. `make test-mesh` runs them.
 
 mod admission;
-mod calls;
 mod applications;
+mod calls;
 mod capture;
 mod certificates;
 mod chart;
