@@ -15,7 +15,7 @@ use crate::{Layout, proto::resource};
 
 impl Layout {
     pub(crate) fn listener_resource(&self, mut listener: Listener) -> Resource {
-        if self.ipv6 && listener.additional_addresses.is_empty() {
+        if self.ipv6 {
             listener.additional_addresses.extend(ipv6_twin(&listener));
         }
         resource(&listener.name, &listener)

@@ -18,7 +18,7 @@ use envoy_types::pb::envoy::{
     config::{
         core::v3::TrafficDirection,
         listener::v3::{
-            AdditionalAddress, Filter, FilterChain, FilterChainMatch, Listener, ListenerFilter,
+            Filter, FilterChain, FilterChainMatch, Listener, ListenerFilter,
             ListenerFilterChainMatchPredicate, filter, listener_filter,
             listener_filter_chain_match_predicate::{MatchSet, Rule},
         },
@@ -50,7 +50,6 @@ pub fn standalone(layout: &Layout, exposure: &Exposure, epochs: &Epochs) -> Opti
 /// They bind nothing: `captured` hands connections over. Every mTLS mode has one, so that a change drains no other port.
 pub fn server_first(layout: &Layout, epochs: &Epochs) -> Vec<Listener> {
     let listener = |(port, inbound)| Listener {
-        additional_addresses: vec![AdditionalAddress { address: socket_address("::", port), ..Default::default() }],
         bind_to_port: flag(false),
         ..for_one_port(layout, inbound, (Ipv4Addr::UNSPECIFIED, port).into(), epochs)
     };

@@ -219,7 +219,6 @@ impl Search<'_> {
         }
     }
 
-    /// Sidecars take IPv4 only.
     fn of_member(&self, member: &Workload, port: u16) -> Option<Found> {
         let address = member.addresses.iter().min_by_key(|address| address.is_ipv6())?;
         Some(self.any_of(&[(member, port)], &address.to_string(), port))

@@ -97,7 +97,8 @@ async fn run_lab(store: &Store, rbacd: &Rbacd) -> Lab {
     store.put("deny-admin", &dry_run).await;
     wait_for("default/deny-admin").await;
     assert_eq!(lab.answers().await, [Allow, Allow, Deny, Deny]);
-    let deny = &lab.http_filters().await[1]["typed_config"];
+    // The stamp of the dry run and the guard come first.
+    let deny = &lab.http_filters().await[2]["typed_config"];
     assert!(deny["rules"].is_null() && deny["shadow_rules"]["policies"][DENY_RULE].is_object(), "{deny}");
     assert_eq!(lab.envoy.stat("http.inbound_0.0.0.0_8110.rbac.istio_dry_run_deny_.shadow_denied").await, Some(2));
     assert_eq!(lab.envoy.stat("listener_manager.listener_modified").await, Some(0));
