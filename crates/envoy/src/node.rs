@@ -143,6 +143,11 @@ impl NodeDescription {
         self.format >= 2
     }
 
+    /// An older bootstrap lacks the flag that lets a first HTTP call end without a reset.
+    pub(crate) fn balances_requests(&self) -> bool {
+        self.format >= 2
+    }
+
     /// With the same profile, both get the same layout.
     pub(crate) fn is_laid_out_like(&self, other: &Self) -> bool {
         (self.format, &self.role, &self.cert_dir, self.internal_listeners, self.ipv6)

@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use rbacd_testkit::{
-    Ca, Client, Envoy, Folder, Host, Identity, Node, Process, Rbacd, Tool, eventually, isolate_program,
+    Ca, Client, Envoy, Folder, Host, Identity, Process, Rbacd, Tool, eventually, isolate_program,
     static_config::{cluster, credentials, extension, socket},
 };
 use serde_json::{Value, json};
@@ -49,7 +49,7 @@ pub async fn run(binary: &Path, args: &Args, report: &mut Report) -> Result<()> 
     capture(pod.command("nft"), "prerouting", &format!("tcp dport {PORT} redirect to :15006")).await;
     let (ca, files, configs) = (Ca::new(), Folder::new(), Folder::new());
     files.write("all.json", manifests(&pod));
-    let ranges = [Node::POD_RANGE, "10.96.0.0/16"].map(|range| format!("--cluster-range={range}"));
+    let ranges = ["10.244.0.0/16", "10.96.0.0/16"].map(|range| format!("--cluster-range={range}"));
     let rbacd = Rbacd::new(binary).files(files.path()).args(ranges).start().await;
     capture(Command::new("nft"), "prerouting", &format!("tcp dport {} dnat to {}", GATEWAY.1, rbacd.xds_addr())).await;
     let in_pod = |name: &str, bootstrap: Value| {
@@ -126,7 +126,7 @@ async fn sidecar(rbacd: &Rbacd, xds: SocketAddr, workload: &str, certs: &Folder)
     let xds = format!("--xds-addr={xds}");
     let mut bootstrap = rbacd.bootstrap(&["--workload", workload, "--listen=127.0.0.1:1=2", &xds]).await;
     bootstrap["node"]["metadata"]["rbacd"] =
-        json!({"format": 1, "kind": "sidecar", "workload": workload, "certDir": certs.as_str()});
+        json!({"format": 2, "kind": "sidecar", "workload": workload, "certDir": certs.as_str()});
     bootstrap
 }
 

@@ -1,6 +1,7 @@
 //! Which of a destination's endpoints each caller gets. Most get all, and then share one cluster.
 
 use std::{
+    any::Any,
     collections::{BTreeMap, HashMap},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     sync::Arc,
@@ -11,15 +12,18 @@ use rbacd_policy::Catalog;
 use rbacd_xds::Resource;
 
 use super::destinations::{Routes, claimants};
-use crate::outbound::DestinationName;
+use crate::{
+    NodeDescription,
+    outbound::{Destination, DestinationName},
+};
 
 pub(super) struct Choices {
     name: DestinationName,
     routes: Routes,
     /// In place of `routes`, for the callers in these namespaces.
     of_claimants: BTreeMap<Arc<str>, Routes>,
-    /// Those of `routes`, by the places of their endpoints.
-    clusters: HashMap<Vec<usize>, Resource>,
+    /// Those of `routes`, by the places of their endpoints and by whether their callers balance requests.
+    clusters: HashMap<(Vec<usize>, bool), Resource>,
     /// The host that each caller is kept to, by its serial number.
     hosts: HashMap<u64, String>,
 }
@@ -52,12 +56,13 @@ impl Choices {
             self.hosts.extend(chosen.map(|place| (caller.serial(), host(place).clone())));
             places = chosen.map_or(&[], std::slice::from_ref);
         }
-        if let Some(cluster) = self.clusters.get(places) {
-            return cluster.clone();
-        }
-        let cluster = self.routes.through(places).cluster(self.name);
-        self.clusters.insert(places.to_vec(), cluster.clone());
-        cluster
+        let node = caller.description().and_then(|it| (it as &dyn Any).downcast_ref::<NodeDescription>());
+        let balances_requests = node.is_some_and(NodeDescription::balances_requests);
+        let cluster = || {
+            let destination = self.routes.through(places);
+            Destination { is_http: destination.is_http && balances_requests, ..destination }.cluster(self.name)
+        };
+        self.clusters.entry((places.to_vec(), balances_requests)).or_insert_with(cluster).clone()
     }
 
     /// Returns each of `callers` whose cluster has changed, with the new one.

@@ -172,6 +172,18 @@ fn both_ends_get_what_the_other_sent() {
     });
 }
 
+#[test]
+#[ignore = "needs root: run `make test-mesh`"]
+fn a_first_call_that_the_server_ends_is_not_reset() {
+    isolated(async |_| {
+        let (_caller, _apps) = (Caller::start(&[1], json!({})).await, apps([1]).await);
+        let (mut client, mut answer) = (dial(service(HTTP)).await, String::new());
+        client.write_all(b"GET / HTTP/1.1\r\nhost: web\r\nconnection: close\r\n\r\n").await.unwrap();
+        in_time("the answer's end", client.read_to_string(&mut answer)).await.unwrap();
+        assert!(answer.starts_with("HTTP/1.1 200 "), "{answer}");
+    });
+}
+
 async fn accept(server: &TcpListener) -> TcpStream {
     in_time("a connection from the sidecar", server.accept()).await.unwrap().0
 }

@@ -212,3 +212,14 @@ fn a_change_makes_stale_only_what_can_lead_to_it() {
     });
     assert!(write(inventory, &[&modes]).addresses.contains(&ADDRESS.parse().unwrap()));
 }
+
+#[test]
+fn a_sidecar_with_an_older_bootstrap_keeps_balancing_connections() {
+    let mut service = selecting_service();
+    service["spec"]["ports"][0]["appProtocol"] = "http".into();
+    let inventory = inventory_after(&[&service, &member(1, true, true)]);
+    let name = crate::outbound::Stage::Dialled.of(SERVICE.parse().unwrap());
+    assert!(Routes::to(&inventory, name.address, None).through(&[0]).is_http);
+    let cluster = Choices::new(&inventory, name).cluster_for(&inventory.catalog, &caller(0));
+    assert_eq!(crate::outbound::next_stage(&cluster), None);
+}
