@@ -1,5 +1,7 @@
 //! The catalog and the proxies, and which target each proxy has.
 
+mod doubts;
+
 use std::{
     borrow::Cow,
     collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
@@ -10,12 +12,11 @@ use std::{
 
 use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
-use rbacd_policy::{Catalog, Change, Enforcer, Kind, Name, Reach, Service, Workload, WorkloadKind};
-use tokio::sync::Notify;
+use rbacd_policy::{Catalog, Change, Enforcer, Kind, Name, Reach, Workload, WorkloadKind};
 
 use crate::{
-    Addresses, Connection, DataPlane, Demand, Description, Inventory, Lookup, Origin, Owner, Proxy, Revocations, Stale,
-    Target, lookups::Lookups, proxy::Assignment,
+    Addresses, Connection, DataPlane, Demand, Description, Inventory, Proxy, Revocations, Stale, Target,
+    lookups::Lookups, proxy::Assignment,
 };
 
 const MAX_DISCONNECTED: usize = 20_000;
@@ -219,70 +220,6 @@ impl Index {
     pub fn watch(&mut self, proxy: &Arc<Proxy>, demands: &[Demand]) {
         let settled: Vec<Demand> = demands.iter().filter(|demand| !self.defer(proxy, demand)).cloned().collect();
         self.plane.watch(&self.inventory, proxy, &settled);
-    }
-
-    /// Until this is called, an address in doubt leads nowhere. The result is notified of each new lookup.
-    pub fn start_lookups(&mut self) -> Arc<Notify> {
-        self.lookups.queued.get_or_insert_default().clone()
-    }
-
-    /// The next that is due in a namespace which `may_ask`. It comes up again until it is finished.
-    pub fn next_lookup(&mut self, may_ask: impl Fn(&str) -> bool) -> Option<Lookup> {
-        loop {
-            let lookup = self.lookups.next(&may_ask)?;
-            if self.addresses().is_in_doubt(lookup.address) {
-                return Some(lookup);
-            }
-            self.finish_lookup(&lookup);
-        }
-    }
-
-    /// Call it once every Pod and Service that has the address has been applied.
-    pub fn finish_lookup(&mut self, lookup: &Lookup) {
-        self.inventory.addresses.note_if_vacant(&lookup.namespace, lookup.address);
-        let mut stale = Stale { addresses: [lookup.address].into(), ..Stale::default() };
-        self.inventory.addresses.settle(&self.inventory.catalog, &mut stale);
-        self.assign(&self.plane.refresh(&self.inventory, &stale), Timestamp::now());
-        for (proxy, demand) in self.lookups.finish(lookup) {
-            self.watch(&proxy, &[demand]);
-        }
-    }
-
-    /// Whether the request now waits for a lookup.
-    fn defer(&mut self, proxy: &Arc<Proxy>, demand: &Demand) -> bool {
-        let address = self.plane.address_of(&demand.name).filter(|_| demand.origin != Origin::EarlierRequest);
-        let (Some(address), Some(caller)) = (address, proxy.workload()) else { return false };
-        let addresses = self.addresses();
-        if addresses.is_vacant(address) && proxy.refusal().is_none() {
-            self.inventory.addresses.note_if_vacant(&caller.namespace, address);
-            return false;
-        }
-        let lookup = match addresses.owner(address, |_| false) {
-            // It may have made its namespace up, to get more turns.
-            _ if proxy.refusal().is_some() => None,
-            Owner::Nobody => Some(Lookup { namespace: caller.namespace.clone(), address }),
-            Owner::Workloads(_) => None,
-            Owner::Service(Service { name, .. }) => {
-                let doubtful = addresses.slices.addresses_of(name).find(|it| self.is_doubtful_endpoint(*it));
-                doubtful.map(|address| Lookup { namespace: name.namespace.clone(), address })
-            }
-        };
-        lookup.is_some_and(|lookup| self.lookups.defer(lookup, proxy, demand))
-    }
-
-    /// Those of `addresses` that an EndpointSlice lists.
-    fn look_up_endpoints(&mut self, addresses: BTreeSet<IpAddr>) {
-        for address in addresses {
-            if self.inventory.cluster_ranges.is_some() && self.is_doubtful_endpoint(address) {
-                for service in self.inventory.addresses.slices.services_listing(address) {
-                    self.lookups.ask(Lookup { namespace: service.namespace.clone(), address });
-                }
-            }
-        }
-    }
-
-    fn is_doubtful_endpoint(&self, address: IpAddr) -> bool {
-        self.inventory.is_in_cluster(address) && self.addresses().is_in_doubt(address)
     }
 
     /// Those that claim a workload of `namespace`, or all. Read them after releasing the index.
