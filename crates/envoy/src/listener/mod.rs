@@ -18,8 +18,8 @@ use envoy_types::pb::envoy::{
     config::{
         core::v3::TrafficDirection,
         listener::v3::{
-            Filter, FilterChain, FilterChainMatch, Listener, ListenerFilter,
-            ListenerFilterChainMatchPredicate, filter, listener_filter,
+            Filter, FilterChain, FilterChainMatch, Listener, ListenerFilter, ListenerFilterChainMatchPredicate, filter,
+            listener_filter,
             listener_filter_chain_match_predicate::{MatchSet, Rule},
         },
     },

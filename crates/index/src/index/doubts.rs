@@ -42,7 +42,9 @@ impl Index {
 
     /// Whether the request now waits for a lookup.
     pub(super) fn defer(&mut self, proxy: &Arc<Proxy>, demand: &Demand) -> bool {
-        let (Some(address), Some(caller)) = (self.plane.address_of(&demand.name), proxy.workload()) else { return false };
+        let (Some(address), Some(caller)) = (self.plane.address_of(&demand.name), proxy.workload()) else {
+            return false;
+        };
         let addresses = self.addresses();
         if addresses.is_vacant(address) && proxy.refusal().is_none() {
             self.inventory.addresses.note_if_vacant(&caller.namespace, address);
@@ -52,7 +54,9 @@ impl Index {
             // It may have made its namespace up, to get more turns.
             _ if proxy.refusal().is_some() => None,
             // Most of those were Pods that are long gone. It asks again for one that it still calls.
-            Owner::Nobody if demand.origin == Origin::EarlierRequest && addresses.claims(address).next().is_none() => None,
+            Owner::Nobody if demand.origin == Origin::EarlierRequest && addresses.claims(address).next().is_none() => {
+                None
+            }
             Owner::Nobody => Some(Lookup { namespace: caller.namespace.clone(), address }),
             Owner::Workloads(_) => None,
             Owner::Service(Service { name, .. }) => {

@@ -62,7 +62,8 @@ async fn a_path_keeps_the_token_that_guarded_it() {
     let enforced =
         [tokens, policy("access", "ALLOW", json!([admins, front])), policy("login", "DENY", json!([anonymous]))];
     let mesh = Meshed::start(&[&enforced[..], &[dry_run(policy("observe", "ALLOW", json!([])))]].concat()).await;
-    let idle = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "idle", "namespace": "shop"}});
+    let metadata = json!({"name": "idle", "namespace": "shop", "annotations": {"rbacd.io/ignore": "unprotected"}});
+    let idle = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata});
     mesh.site.folder.write("idle.json", idle.to_string());
 
     let [admin, guest] = ["admin", "guest"].map(|role| issuer.token(&json!({"sub": "a", "role": role})));
