@@ -27,7 +27,9 @@ impl Stream {
     }
 
     fn position(&self, kind: &ResourceType) -> usize {
-        let position = self.subscriptions.iter().position(|it| it.resource_type().service == kind.service);
+        // A push asks dozens of times, and a call of memcmp costs more than these few bytes.
+        let is_kind = |it: &Subscription| it.resource_type().service.bytes().eq(kind.service.bytes());
+        let position = self.subscriptions.iter().position(is_kind);
         position.expect("a data plane names only its own types")
     }
 
