@@ -223,6 +223,11 @@ impl Catalog {
         self.namespace(&name.namespace)?.workloads.range(kinds).map(|(_, workload)| workload).next()
     }
 
+    /// The workload of this name, and those whose owner has it.
+    pub fn workloads_named<'a>(&'a self, name: &'a Name) -> impl Iterator<Item = &'a Shared<Workload>> {
+        self.workloads_in(&name.namespace).filter(move |it| it.name == *name || it.owner_name() == *name)
+    }
+
     pub fn workloads(&self) -> impl Iterator<Item = &Shared<Workload>> {
         self.namespaces.values().flat_map(|space| space.workloads.values())
     }

@@ -30,6 +30,7 @@ mod mesh;
 mod meta;
 mod namespace;
 mod object;
+mod owner;
 mod pattern;
 mod profile;
 mod profile_size;
@@ -74,6 +75,7 @@ pub use mesh::{MeshConfig, PathNormalization};
 pub use meta::{DRY_RUN, Labels, Meta, Name, NameError};
 pub use namespace::{Enrolment, Injection};
 pub use object::{Key, Kind, Object, Reading, is_of_use, is_security_resource, read_document, read_document_in};
+pub use owner::Owner;
 pub use pattern::{Pattern, Template};
 pub use profile::{Profile, TokenRule, Transport};
 pub use provider::{

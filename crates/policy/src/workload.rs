@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 
 use crate::{
-    Code, ConnectionSettings, Labels, Marks, Name, Node,
+    Code, ConnectionSettings, Labels, Marks, Name, Node, Owner,
     diagnostic::Diagnostics,
     document::{
         Shape::{Map, Open, Text},
@@ -31,6 +31,8 @@ pub enum WorkloadKind {
 pub struct Workload {
     pub name: Name,
     pub kind: WorkloadKind,
+    /// `None` for a Pod that was named by hand, and a WorkloadEntry.
+    pub owner: Option<Owner>,
     /// Tells a Pod from an earlier one of the same name. Empty in files.
     pub uid: String,
     /// Of a WorkloadEntry only: together they show since when it can have had its address.
@@ -92,6 +94,7 @@ impl Workload {
         Self {
             name,
             kind: WorkloadKind::Template,
+            owner: None,
             uid: String::new(),
             created: None,
             generation: None,
@@ -110,6 +113,12 @@ impl Workload {
             serving: false,
             node: None,
         }
+    }
+
+    /// What people call it and its replicas: its owner's name, or else its own.
+    pub fn owner_name(&self) -> Name {
+        let name = self.owner.as_ref().map_or(&self.name.name, |owner| &owner.name);
+        Name { namespace: self.name.namespace.clone(), name: name.clone() }
     }
 
     pub fn readiness(&self) -> Readiness {
@@ -172,8 +181,11 @@ impl Workload {
         };
         let serving = status.get("conditions").items().iter().any(is_ready);
         let account = [spec.get("serviceAccountName"), spec.get("serviceAccount")];
+        let owner =
+            if kind == WorkloadKind::Pod { Owner::of_pod(metadata) } else { Some(Owner::of_template(document)) };
         Self {
             kind,
+            owner,
             addresses,
             ports: ports.collect(),
             speaks_mtls: marks.sidecar.is_some(),

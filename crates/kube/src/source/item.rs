@@ -9,8 +9,18 @@ use serde_json::{Map, Value, json, value::RawValue};
 use super::resource::{Content, Resource};
 
 /// Leaves out `managedFields`, the bulk of most objects, and whatever a later Kubernetes adds.
-const METADATA: [&str; 8] =
-    ["name", "namespace", "uid", "labels", "annotations", "generation", "creationTimestamp", "deletionTimestamp"];
+const METADATA: [&str; 10] = [
+    "name",
+    "namespace",
+    "uid",
+    "labels",
+    "annotations",
+    "generateName",
+    "ownerReferences",
+    "generation",
+    "creationTimestamp",
+    "deletionTimestamp",
+];
 
 /// A `resourceVersion` as a number. Those of one resource are ordered.
 pub(super) type Version = u64;
