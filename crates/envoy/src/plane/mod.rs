@@ -40,8 +40,8 @@ use crate::{
     salt::{salted_filter, salted_secret},
 };
 
-/// The oldest Envoy with the `filter_chain` HTTP filter.
-const MINIMUM_VERSION: (u32, u32) = (1, 39);
+/// The oldest Envoy whose format strings have the CEL functions that the gate needs.
+const MINIMUM_VERSION: (u32, u32) = (1, 40);
 
 #[derive(Default)]
 pub struct EnvoyPlane {

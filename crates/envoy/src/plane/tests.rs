@@ -56,7 +56,7 @@ fn is_sent_something(proxy: &Proxy) -> bool {
 #[test]
 fn nothing_is_sent_before_the_first_load() {
     let mut index = index(false);
-    let proxy = connect(&mut index, standalone("shop/orders"), (1, 39, 0));
+    let proxy = connect(&mut index, standalone("shop/orders"), (1, 40, 0));
     assert_eq!((is_sent_something(&proxy), proxy.state()), (false, ProxyState::NotSent));
     index.apply(pod(), NOW);
     assert_eq!((is_sent_something(&proxy), proxy.state()), (true, ProxyState::Stale));
@@ -66,9 +66,9 @@ fn nothing_is_sent_before_the_first_load() {
 fn an_old_envoy_is_refused_with_the_reason() {
     let mut index = index(false);
     index.apply(pod(), NOW);
-    let proxy = connect(&mut index, standalone("shop/orders"), (1, 38, 3));
+    let proxy = connect(&mut index, standalone("shop/orders"), (1, 39, 3));
     assert_eq!((is_sent_something(&proxy), proxy.state()), (false, ProxyState::Error));
-    assert_eq!(proxy.status().message.unwrap(), "Envoy 1.38.3 is too old; rbacd needs 1.39 or later");
+    assert_eq!(proxy.status().message.unwrap(), "Envoy 1.39.3 is too old; rbacd needs 1.40 or later");
 }
 
 #[test]
