@@ -16,12 +16,23 @@ pub struct ProxyFilter {
     pub state: Option<ProxyState>,
     /// Proxies that enforce this policy, or are about to.
     pub policy: Option<Name>,
+    /// Lists only the first few proxies that need a look, which may lack their `types`.
+    #[serde(default)]
+    pub summary: bool,
+    /// A page ends with the namespace in which its workloads reach this number.
+    pub limit: Option<usize>,
+    /// The `next` of the page before.
+    pub after: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ProxyList {
     pub proxies: Vec<ProxyStatus>,
+    /// Also of the proxies that a summary leaves out.
+    pub states: BTreeMap<ProxyState, usize>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next: Option<String>,
     #[serde(flatten)]
     pub coverage: Coverage,
     /// The replicas whose proxies are missing.
@@ -31,6 +42,28 @@ pub struct ProxyList {
     pub key_sets: Vec<KeyHealth>,
     /// The errors of stored policies, which fail closed.
     pub diagnostics: Vec<Diagnostic>,
+}
+
+impl ProxyList {
+    pub const MAX_DIAGNOSTICS: usize = 200;
+
+    pub fn append(&mut self, page: Self) {
+        self.proxies.extend(page.proxies);
+        for (state, count) in page.states {
+            *self.states.entry(state).or_default() += count;
+        }
+        self.next = page.next;
+        self.coverage.unprotected.extend(page.coverage.unprotected);
+        self.coverage.missing_proxies.extend(page.coverage.missing_proxies);
+        self.coverage.unconfirmable += page.coverage.unconfirmable;
+        for unasked in page.unasked {
+            if self.unasked.iter().all(|known| known.replica != unasked.replica) {
+                self.unasked.push(unasked);
+            }
+        }
+        self.diagnostics.extend(page.diagnostics);
+        self.diagnostics.truncate(Self::MAX_DIAGNOSTICS);
+    }
 }
 
 /// A replica whose part is missing from an answer.

@@ -22,10 +22,21 @@ pub struct OwnProxiesQuestion {
     /// The namespaces in which to catch up with the source first. None listed means all.
     pub catch_up: Option<Vec<String>>,
     pub namespace: Option<String>,
+    /// Only the namespaces that sort after the first of these, and not after the second.
+    pub between: (Option<String>, Option<String>),
     /// Otherwise only a proxy with a message has its `types`, which are most of a status.
     pub with_types: bool,
     /// The leader's: waits for a change after this page of the journal, and asks for only what changed.
     pub since_page: Option<u64>,
+}
+
+impl OwnProxiesQuestion {
+    pub fn covers(&self, namespace: &str) -> bool {
+        let (after, last) = &self.between;
+        self.namespace.as_deref().is_none_or(|asked| asked == namespace)
+            && after.as_deref().is_none_or(|after| namespace > after)
+            && last.as_deref().is_none_or(|last| namespace <= last)
+    }
 }
 
 /// Each set of policies is written once.

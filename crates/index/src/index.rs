@@ -4,7 +4,7 @@ mod doubts;
 
 use std::{
     borrow::Cow,
-    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     net::IpAddr,
     slice,
     sync::Arc,
@@ -44,7 +44,7 @@ pub struct Index {
     held: BTreeSet<Name>,
     loaded: bool,
     /// Proxies that name no workload are under the empty namespace.
-    proxies: HashMap<Arc<str>, ByWorkload>,
+    proxies: BTreeMap<Arc<str>, ByWorkload>,
     disconnected: VecDeque<(Timestamp, Name, u64)>,
     deletions: VecDeque<Name>,
     last_serial: u64,
@@ -66,7 +66,7 @@ impl Index {
             lookups: Lookups::default(),
             held: BTreeSet::new(),
             loaded: false,
-            proxies: HashMap::new(),
+            proxies: BTreeMap::new(),
             disconnected: VecDeque::new(),
             deletions: VecDeque::new(),
             last_serial: 0,
@@ -226,8 +226,14 @@ impl Index {
     pub fn proxies(&self, namespace: Option<&str>) -> Vec<Arc<Proxy>> {
         match namespace {
             Some(namespace) => self.proxies.get(namespace).into_iter().flat_map(BTreeMap::values).cloned().collect(),
-            None => self.proxies.values().flat_map(BTreeMap::values).cloned().collect(),
+            None => self.proxies_in(|_| true),
         }
+    }
+
+    /// Those of some namespaces, sorted by workload. Read them after releasing the index.
+    pub fn proxies_in(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<Arc<Proxy>> {
+        let wanted = self.proxies.iter().filter(|(namespace, _)| is_wanted(namespace));
+        wanted.flat_map(|(_, proxies)| proxies.values()).cloned().collect()
     }
 
     /// Those that claim `workload`. Read them after releasing the index.

@@ -66,7 +66,7 @@ impl Fleet {
             let mut proxies = merge(fleet.own_proxies(&question), others.into_iter().map(OwnProxies::unpack));
             let catalog = fleet.index.catalog();
             let mut orphaned = fleet.replicas.orphaned_workloads(&catalog);
-            orphaned.retain(|name| question.namespace.as_ref().is_none_or(|asked| **asked == *name.namespace));
+            orphaned.retain(|name| question.covers(&name.namespace));
             fleet.replicas.add_orphans(&catalog, &orphaned, &mut proxies);
             proxies
         };
@@ -109,7 +109,7 @@ impl Fleet {
 
     /// Takes a while for a large fleet, but holds up no push.
     fn own_proxies(&self, question: &OwnProxiesQuestion) -> Vec<ProxyStatus> {
-        let proxies = self.index.read().proxies(question.namespace.as_deref());
+        let proxies = self.index.read().proxies_in(|namespace| question.covers(namespace));
         // Only its `types` tell whether a message is Envoy's.
         let status = |proxy: &Arc<Proxy>| {
             let brief = (!question.with_types).then(|| proxy.brief_status());

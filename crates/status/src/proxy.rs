@@ -32,6 +32,7 @@ pub enum ProxyState {
 
 impl ProxyState {
     pub const ALL: [Self; 5] = [Self::Synced, Self::Stale, Self::Error, Self::NotSent, Self::Disconnected];
+    pub const WORST_FIRST: [Self; 5] = [Self::Error, Self::Stale, Self::NotSent, Self::Disconnected, Self::Synced];
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -2,7 +2,7 @@ use std::{fmt::Write, process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use jiff::Timestamp;
-use rbacd_api::{ProxyFilter, ProxyList, routes};
+use rbacd_api::{Client, ProxyFilter, ProxyList, routes};
 use rbacd_policy::Name;
 use rbacd_sources::{KeyState, SourceState};
 use rbacd_status::{Coverage, DrainingProxy, ProxyState, ProxyStatus, describe_unconfirmable};
@@ -13,6 +13,7 @@ use crate::{
 };
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
+const WORKLOADS_IN_PAGE: usize = 500;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,6 +31,9 @@ pub struct Args {
     /// Only the proxies in this state: synced, stale, error, not-sent or disconnected
     #[arg(long, value_parser = parse_state)]
     state: Option<ProxyState>,
+    /// Count the proxies by state, and name only the first few that need a look
+    #[arg(long)]
+    summary: bool,
     /// Print again whenever something changes
     #[arg(short, long)]
     watch: bool,
@@ -40,21 +44,22 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let client = args.server.connect().await?;
-    let filter =
-        ProxyFilter { namespace: args.namespace, workload: args.workload, state: args.state, policy: args.policy };
+    let Args { namespace, workload, state, policy, summary, .. } = args;
+    let limit = (!summary).then_some(WORKLOADS_IN_PAGE);
+    let filter = ProxyFilter { namespace, workload, state, policy, summary, limit, after: None };
     let show = |list: &ProxyList| match args.output {
-        Format::Text => output::print(describe(list)?),
+        Format::Text => output::print(describe(list, summary)?),
         Format::Json if args.watch => output::print(serde_json::to_string(list)? + "\n"),
         Format::Json => output::print_json(list),
     };
-    let mut last = Ok(client.ask(&routes::PROXIES, &filter).await?);
+    let mut last = Ok(all_pages(&client, filter.clone()).await?);
     last.iter().try_for_each(show)?;
     if !args.watch {
         return Ok(ExitCode::SUCCESS);
     }
     loop {
         tokio::time::sleep(WATCH_INTERVAL).await;
-        let next = client.ask(&routes::PROXIES, &filter).await.map_err(|error| format!("{error:#}"));
+        let next = all_pages(&client, filter.clone()).await.map_err(|error| format!("{error:#}"));
         match &next {
             _ if next == last => {}
             Ok(body) if args.output == Format::Text => output::print("\n").and_then(|()| show(body))?,
@@ -65,6 +70,15 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     }
 }
 
+async fn all_pages(client: &Client, mut filter: ProxyFilter) -> Result<ProxyList> {
+    let mut list = client.ask(&routes::PROXIES, &filter).await?;
+    while let Some(after) = list.next.take() {
+        filter.after = Some(after);
+        list.append(client.ask(&routes::PROXIES, &filter).await?);
+    }
+    Ok(list)
+}
+
 fn parse_state(text: &str) -> Result<ProxyState, &'static str> {
     let found = ProxyState::ALL
         .into_iter()
@@ -72,10 +86,13 @@ fn parse_state(text: &str) -> Result<ProxyState, &'static str> {
     found.ok_or("write synced, stale, error, not-sent or disconnected")
 }
 
-fn describe(list: &ProxyList) -> Result<String> {
+fn describe(list: &ProxyList, is_summary: bool) -> Result<String> {
     let header = ["PROXY", "WORKLOAD", "STATE", "CDS", "LDS", "ECDS", "POLICIES", "ENVOY", "AGE"];
-    let mut text =
-        if list.proxies.is_empty() { "No proxies.\n".to_owned() } else { table(header, list.proxies.iter().map(row)) };
+    let mut text = match list.states.values().sum::<usize>() {
+        0 => "No proxies.\n".to_owned(),
+        _ if is_summary => summary(list),
+        _ => table(header, list.proxies.iter().map(row)),
+    };
     let about_proxies =
         list.proxies.iter().filter_map(|proxy| Some(format!("{}: {}", proxy.id, proxy.message.as_ref()?)));
     let about_drains = list.proxies.iter().filter_map(DrainingProxy::new).map(|proxy| proxy.to_string());
@@ -101,6 +118,18 @@ fn describe(list: &ProxyList) -> Result<String> {
         writeln!(text, "{}{}", if index == 0 { "\n" } else { "" }, escape(&remark))?;
     }
     Ok(text)
+}
+
+fn summary(list: &ProxyList) -> String {
+    let counts = list.states.iter().filter(|(_, count)| **count > 0).map(|(state, count)| format!("{count} {state}"));
+    let mut text = counts.collect::<Vec<_>>().join(", ") + "\n";
+    let behind = list.proxies.iter().filter(|proxy| proxy.state != ProxyState::Synced);
+    let rows: Vec<_> = behind.map(|proxy| [proxy.id.clone(), proxy.state.to_string()]).collect();
+    if !rows.is_empty() {
+        text += "\n";
+        text += &table(["PROXY", "STATE"], rows);
+    }
+    text
 }
 
 fn about_workloads(Coverage { unprotected, missing_proxies, unconfirmable }: &Coverage) -> Vec<String> {

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use rbacd_testkit::{Envoy, Rbacd, Signal, Verdict, eventually};
 use serde_json::{Value, json};
 
-use crate::site::{HTTP, RBACD, Site, TCP, XDS_PROTOCOLS, paths, policy, proxy_in_state, pushes};
+use crate::site::{HTTP, Host, RBACD, Site, TCP, XDS_PROTOCOLS, paths, policy, proxy_in_state, pushes, workload};
 
 const LOW_REGEX_LIMIT: &str = "/runtime_modify?re2.max_program_size.error_level=100";
 
@@ -183,4 +183,43 @@ async fn sigterm_ends_rbacd_cleanly_and_changes_no_verdict() {
 async fn plaintext_ads_outside_loopback_needs_insecure() {
     let output = Rbacd::new(RBACD).run(&["serve", "-f", "-", "--xds-addr", "0.0.0.0:15010"]).await.expect_code(2);
     assert!(output.stderr.contains("--insecure"), "{}", output.stderr);
+}
+
+#[tokio::test]
+async fn pages_add_up_to_the_whole_list() {
+    let pod = |(namespace, number): (&str, usize)| {
+        let metadata = json!({"namespace": namespace, "name": format!("idle-{number}")});
+        json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [{"name": "app"}]}})
+    };
+    let pods = ["a", "b", "z"].into_iter().flat_map(|namespace| (0..300).map(move |number| (namespace, number)));
+    let mut everywhere = policy("guard", "DENY", paths(&["/admin"]));
+    everywhere["metadata"]["namespace"] = "istio-system".into();
+    let site = Site::serving(&workload(), &pods.map(pod).chain([everywhere]).collect::<Vec<_>>()).await;
+    let _envoy = Envoy::start(&site.host.bootstrap(&site.rbacd, &[]).await).await;
+    proxy_in_state(&site.rbacd, "SYNCED").await;
+
+    let page = async |query: &str| {
+        let page = site.rbacd.get_json(&format!("/v1/proxies?limit=301{query}")).await;
+        json!([page["next"], page["missingProxies"].as_array().unwrap().len(), page["states"]["SYNCED"]])
+    };
+    assert_eq!([page("").await, page("&after=b").await], [json!(["b", 600, 0]), json!([null, 300, 1])]);
+    let printed = site.rbacd.run(&["status", "-o=json"]).await.expect_success().json();
+    assert_eq!(printed, site.rbacd.get_json("/v1/proxies").await);
+}
+
+#[tokio::test]
+async fn a_summary_counts_all_proxies_and_names_those_that_need_a_look() {
+    let site = Site::start(&[]).await;
+    let (_synced, other_host) = (site.envoy(&[]).await, Host::start().await);
+    let paused = Envoy::start(&other_host.bootstrap(&site.rbacd, &[]).await).await;
+    let summary = async || site.rbacd.run(&["status", "--summary"]).await.expect_success().stdout;
+    eventually("both are synced", async || summary().await == "2 SYNCED\n").await;
+
+    paused.process().pause().await;
+    site.write(&[policy("guard", "DENY", paths(&["/admin"]))]);
+    let text =
+        eventually("one lags", async || Some(summary().await).filter(|it| it.starts_with("1 SYNCED, 1 STALE\n"))).await;
+    let named = site.rbacd.get_json("/v1/proxies?summary=true").await["proxies"].take();
+    assert_eq!((named.as_array().unwrap().len(), &named[0]["state"]), (1, &json!("STALE")));
+    assert!(text.contains(named[0]["id"].as_str().unwrap()), "{text}");
 }

@@ -1,16 +1,16 @@
 //! The proxies of all replicas.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use rbacd_api::{Gathered, OwnProxiesQuestion, ProxyFilter, ProxyList};
-use rbacd_policy::{Catalog, Name};
+use rbacd_policy::{Catalog, Diagnostic, Name};
 use rbacd_sources::SourceHealth;
-use rbacd_status::{Coverage, ProxyStatus, Survey, Tallies};
+use rbacd_status::{Coverage, ProxyState, ProxyStatus, Survey, Tallies};
 
 use super::{Scope, View};
 use crate::{background::off_thread, error::ApiError, fleet::Proxies, replicas::ANSWER_TIMEOUT};
 
-const MAX_DIAGNOSTICS: usize = 200;
+const MAX_IN_SUMMARY: usize = 50;
 
 /// The fleet as it was a moment ago.
 pub struct Overview {
@@ -45,26 +45,48 @@ impl View {
         }
         // The other filters come after merging, or they could hide that a proxy has moved.
         let namespace = filter.namespace.as_deref().or(of_workload);
-        let question =
-            OwnProxiesQuestion { namespace: namespace.map(str::to_owned), with_types: true, ..Default::default() };
-        let Gathered { answer: proxies, unasked } = self.fleet().proxies(question, ANSWER_TIMEOUT).await?;
-        let scope = self.scope(namespace, &proxies).await?;
-        let (asked, cut, whole) = (filter.clone(), scope.clone(), self.fleet().index.catalog());
-        let (coverage, proxies) = off_thread(move || (coverage(whole, &cut, &asked, &proxies), proxies)).await?;
-        let shown = proxies.into_iter().filter(|proxy| scope.shows(proxy.namespace()) && admits(&filter, proxy));
-
-        let catalog = scope.catalog(self.fleet().index.catalog());
-        let resources =
-            catalog.security_resources().filter(|(_, it)| namespace.is_none_or(|own| *it.name.namespace == *own));
-        let errors = resources.flat_map(|(_, meta)| &meta.diagnostics).filter(|found| found.is_error());
-        Ok(ProxyList {
-            proxies: shown.map(|proxy| scope.redact(proxy)).collect(),
-            coverage,
-            unasked: scope.unasked(unasked),
-            source: Some(scope.source(self.fleet().source.health())),
-            key_sets: if self.sees_all() { self.backend.keys.health() } else { Vec::new() },
-            diagnostics: errors.take(MAX_DIAGNOSTICS).cloned().collect(),
+        let next = match filter.limit.filter(|_| namespace.is_none()) {
+            Some(limit) => self.end_of_page(filter.after.as_deref(), limit).await?,
+            None => None,
+        };
+        let question = OwnProxiesQuestion {
+            namespace: namespace.map(str::to_owned),
+            between: (filter.after.clone(), next.clone()),
+            with_types: !filter.summary,
+            ..Default::default()
+        };
+        let Gathered { answer: proxies, unasked } = self.fleet().proxies(question.clone(), ANSWER_TIMEOUT).await?;
+        let (scope, whole) = (self.scope(namespace, &proxies).await?, self.fleet().index.catalog());
+        let source = Some(scope.source(self.fleet().source.health()));
+        let key_sets = if self.sees_all() { self.backend.keys.health() } else { Vec::new() };
+        off_thread(move || {
+            let coverage = coverage(whole.clone(), &scope, &filter, &question, &proxies);
+            let diagnostics = errors(&scope.catalog(whole), &question);
+            let (proxies, states) = listed(proxies, &scope, &filter);
+            ProxyList {
+                proxies,
+                states,
+                next,
+                coverage,
+                unasked: scope.unasked(unasked),
+                source,
+                key_sets,
+                diagnostics,
+            }
         })
+        .await
+    }
+
+    /// The last namespace of a page, unless no other follows. The viewer may read it, so it can be the cursor.
+    async fn end_of_page(&self, after: Option<&str>, limit: usize) -> Result<Option<String>, ApiError> {
+        let (scope, catalog) = (self.scope(None, &[]).await?, self.fleet().index.catalog());
+        let mut rest = catalog.namespaces().filter(|it| after.is_none_or(|after| *it > after) && scope.shows(it));
+        let mut workloads = 0;
+        let last = rest.find(|namespace| {
+            workloads += catalog.workloads_in(namespace).count();
+            workloads >= limit
+        });
+        Ok(last.filter(|_| rest.next().is_some()).map(str::to_owned))
     }
 
     pub async fn overview(&self) -> Result<Overview, ApiError> {
@@ -86,12 +108,38 @@ impl View {
     }
 }
 
-fn coverage(whole: Catalog, scope: &Scope, filter: &ProxyFilter, proxies: &[ProxyStatus]) -> Coverage {
+fn listed(
+    mut proxies: Vec<ProxyStatus>,
+    scope: &Scope,
+    filter: &ProxyFilter,
+) -> (Vec<ProxyStatus>, BTreeMap<ProxyState, usize>) {
+    proxies.retain(|proxy| scope.shows(proxy.namespace()) && admits(filter, proxy));
+    let count = |state| (state, proxies.iter().filter(|proxy| proxy.state == state).count());
+    let states = ProxyState::ALL.map(count).into();
+    if filter.summary {
+        proxies.retain(|it| it.state != ProxyState::Synced || it.message.is_some() || !it.draining.is_empty());
+        proxies.sort_by_key(|proxy| ProxyState::WORST_FIRST.iter().position(|state| *state == proxy.state));
+        proxies.truncate(MAX_IN_SUMMARY);
+    }
+    (proxies.into_iter().map(|proxy| scope.redact(proxy)).collect(), states)
+}
+
+fn errors(catalog: &Catalog, part: &OwnProxiesQuestion) -> Vec<Diagnostic> {
+    let resources = catalog.security_resources().filter(|(_, meta)| part.covers(&meta.name.namespace));
+    let errors = resources.flat_map(|(_, meta)| &meta.diagnostics).filter(|found| found.is_error());
+    errors.take(ProxyList::MAX_DIAGNOSTICS).cloned().collect()
+}
+
+fn coverage(
+    whole: Catalog,
+    scope: &Scope,
+    filter: &ProxyFilter,
+    part: &OwnProxiesQuestion,
+    proxies: &[ProxyStatus],
+) -> Coverage {
     let catalog = scope.governing_catalog(whole);
-    let workloads = catalog.workloads().map(|workload| &workload.name).filter(|name| {
-        filter.namespace.as_ref().is_none_or(|asked| **asked == *name.namespace)
-            && filter.workload.as_ref().is_none_or(|asked| asked == *name)
-    });
+    let workloads = catalog.namespaces().filter(|it| part.covers(it)).flat_map(|it| catalog.workloads_in(it));
+    let workloads = workloads.map(|it| &it.name).filter(|name| filter.workload.as_ref().is_none_or(|it| it == *name));
     let mut coverage = Survey::new(&catalog, workloads, proxies).coverage(filter.policy.as_ref());
     scope.cut_unprotected(&mut coverage.unprotected);
     coverage

@@ -12,8 +12,6 @@ use crate::{background::off_thread, error::ApiError, view::View};
 const ROWS: usize = 10;
 const GAP_ROWS: usize = 5;
 const MAX_REASONS: usize = 5;
-const WORST_FIRST: [ProxyState; 5] =
-    [ProxyState::Error, ProxyState::Stale, ProxyState::NotSent, ProxyState::Disconnected, ProxyState::Synced];
 
 pub async fn get(view: &View, question: FleetQuestion) -> Result<FleetPage, ApiError> {
     let overview = view.overview().await?;
@@ -59,7 +57,7 @@ fn proxy_rows(mut proxies: Vec<&ProxyStatus>, question: &FleetQuestion) -> Slice
         question.state.is_none_or(|state| proxy.state == state)
             && (proxy.id.contains(&question.search) || workload_fits())
     });
-    proxies.sort_by_key(|proxy| WORST_FIRST.iter().position(|state| *state == proxy.state));
+    proxies.sort_by_key(|proxy| ProxyState::WORST_FIRST.iter().position(|state| *state == proxy.state));
     Slice::of(proxies, question.proxy_offset, ROWS).map(|proxy| {
         let ProxyStatus { id, workload, state, message, envoy_version, connected_since, .. } = proxy.clone();
         ProxyRow { id, workload, state, message, envoy_version, connected_since }
