@@ -1,5 +1,6 @@
 //! Benchmarks that time the `rbacd` binary. Progress goes to standard error, and the results to standard output.
 
+mod agent;
 mod fleet;
 mod offline;
 mod proxy;
@@ -34,6 +35,8 @@ enum Benchmark {
     /// That server, which `compare` starts
     #[command(hide = true)]
     Floor(fleet::floor::Args),
+    /// The resident memory of a sidecar's agent; needs the sidecar's ports and 15012
+    Agent,
     /// Ten times the policies, rules, Pods and namespaces, one at a time
     Growth(fleet::GrowthArgs),
     /// Edits, churn and reconnections for a long time, with rbacd's memory
@@ -54,6 +57,7 @@ fn main() -> Result<()> {
         Benchmark::Offline(args) => offline::run(&rbacd, &args)?,
         Benchmark::Fleet(args) => fleet::run(&rbacd, &args)?,
         Benchmark::Compare(size) => fleet::run_compare(&rbacd, &size)?,
+        Benchmark::Agent => Report::of(async |report| agent::run(&rbacd, report).await)?,
         Benchmark::Floor(args) => return fleet::floor::serve(&args),
         Benchmark::Growth(args) => fleet::run_growth(&rbacd, &args)?,
         Benchmark::Soak(args) => fleet::run_soak(&rbacd, &args)?,

@@ -36,6 +36,10 @@ impl Report {
     }
 }
 
+pub fn ratio(own: Duration, other: Duration) -> String {
+    format!("{own:.1?} against {other:.1?}: {:.2}", own.div_duration_f64(other))
+}
+
 /// In ascending order.
 #[derive(Default)]
 pub struct Times(Vec<Duration>);

@@ -21,13 +21,18 @@ use super::{
     sidecar::{Commons, Sidecar},
     world::{CLUSTER_RANGE, Shape},
 };
-use crate::{report::Report, usage::Usage};
+use crate::{
+    report::{Report, ratio},
+    usage::Usage,
+};
 
 const ROUNDS: usize = 5;
+const ROOT_EDITS_FOR: Duration = Duration::from_secs(8);
 
 struct Figures {
     start: Duration,
     edits: Edits,
+    root_cpu: Duration,
     peak_mb: f64,
 }
 
@@ -47,14 +52,17 @@ pub async fn run(binary: &Path, shape: Shape, report: &mut Report) -> Result<()>
     let rbacd = measure(&cluster, shape, server.process(), server.xds_addr(), started).await?;
 
     report.begin(&format!("Against a server that does no work, at {} proxies", shape.pod_count()));
-    let times =
-        |own: Duration, floor: Duration| format!("{own:.1?} against {floor:.1?}: {:.2}", own.div_duration_f64(floor));
     for edit in [Edit::App, Edit::Namespace, Edit::Root] {
-        report.add_with_goal(edit.label(), times(rbacd.edits.median(edit), floor.edits.median(edit)), "at most 1.5");
+        report.add_with_goal(edit.label(), ratio(rbacd.edits.median(edit), floor.edits.median(edit)), "at most 1.5");
     }
-    report.add("from start until all are configured", times(rbacd.start, floor.start));
+    report.add_with_goal("CPU for a root-namespace edit", ratio(rbacd.root_cpu, floor.root_cpu), "at most 1.2");
+    report.add("from start until all are configured", ratio(rbacd.start, floor.start));
     let (own, floor) = (rbacd.peak_mb, floor.peak_mb);
-    report.add("peak memory", format!("{own:.0} MB against {floor:.0} MB: {:.2}", own / floor));
+    report.add_with_goal(
+        "peak memory",
+        format!("{own:.0} MB against {floor:.0} MB: {:.2}", own / floor),
+        "at most 0.6",
+    );
     Ok(())
 }
 
@@ -74,5 +82,8 @@ async fn measure(
     let start = started.elapsed();
     let fleet = Fleet { shape, cluster, commons: &commons, sidecars: &sidecars };
     let edits = commons.guard(Edits::make_until(fleet, |rounds| rounds == ROUNDS, |_| true)).await?;
-    Ok(Figures { start, edits, peak_mb: Usage::of(server)?.peak_mb })
+    let before = Usage::of(server)?;
+    let root_edits = commons.guard(Edit::Root.repeat(fleet, ROOT_EDITS_FOR)).await?;
+    let usage = Usage::of(server)?.since(before);
+    Ok(Figures { start, edits, root_cpu: usage.cpu / u32::try_from(root_edits.count())?, peak_mb: usage.peak_mb })
 }

@@ -62,6 +62,25 @@ impl Edit {
         }
     }
 
+    pub async fn repeat(self, fleet: Fleet<'_>, duration: Duration) -> Result<Times> {
+        let (start, mut times) = (Instant::now(), Times::default());
+        while start.elapsed() < duration {
+            times.push(self.make(fleet, |_| true).await?.0);
+        }
+        Ok(times)
+    }
+
+    async fn make(self, fleet: Fleet<'_>, is_awaited: impl Fn(Pod) -> bool) -> Result<(Duration, Marker)> {
+        let policy = self.policy(fleet);
+        let arrived = fleet.commons.arrivals.expect(policy.marker, fleet.pod_ids(policy.marker.scope, is_awaited));
+        let written = Instant::now();
+        fleet.cluster.update_policy(&policy).await?;
+        let time = arrived.await? - written;
+        // The acknowledgements of this edit are not to be charged to the next.
+        sleep(SHORTEST_PAUSE.max(time / 2)).await;
+        Ok((time, policy.marker))
+    }
+
     fn policy(self, fleet: Fleet<'_>) -> Policy {
         let app = fleet.shape.app(rand::random_range(0..fleet.shape.app_count()));
         match self {
@@ -95,16 +114,9 @@ impl Edits {
         let mut rounds = 0;
         loop {
             for edit in Edit::ALL.into_iter().flat_map(|edit| std::iter::repeat_n(edit, edit.per_round())) {
-                let policy = edit.policy(fleet);
-                let arrived =
-                    fleet.commons.arrivals.expect(policy.marker, fleet.pod_ids(policy.marker.scope, &is_awaited));
-                let written = Instant::now();
-                fleet.cluster.update_policy(&policy).await?;
-                let time = arrived.await? - written;
+                let (time, marker) = edit.make(fleet, &is_awaited).await?;
                 edits.times[edit as usize].push(time);
-                edits.last_marker = policy.marker;
-                // The acknowledgements of this edit are not to be charged to the next.
-                sleep(SHORTEST_PAUSE.max(time / 2)).await;
+                edits.last_marker = marker;
             }
             rounds += 1;
             if is_over(rounds) {

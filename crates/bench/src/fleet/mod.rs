@@ -59,7 +59,7 @@ pub struct SoakArgs {
     #[command(flatten)]
     size: Size,
     /// How long it lasts
-    #[arg(long, default_value = "20")]
+    #[arg(long, default_value = "60")]
     minutes: NonZeroU16,
     /// Each proxy reconnects once in this many seconds
     #[arg(long, default_value = "300")]

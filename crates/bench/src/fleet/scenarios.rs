@@ -14,17 +14,18 @@ use tokio::{sync::SetOnce, time::sleep, try_join};
 use super::{
     churn::Churn,
     concurrently,
-    edits::Edits,
+    edits::{Edit, Edits},
     marker::Scope,
     mesh::{Mesh, is_freezable},
     replica::Replica,
     world::{Pod, Policy},
 };
-use crate::report::{Report, Times};
+use crate::report::{Report, Times, ratio};
 
 const PODS_PER_SECOND: u32 = 100;
 const BULK_POLICIES: usize = 1000;
 const POLL_PAUSE: Duration = Duration::from_secs(1);
+const QUICK: &str = "at most 0.2 s";
 const PAGE_ROUTES: [&str; 3] = ["/", "/page/fleet", "/page/graph"];
 
 /// In the order in which they run.
@@ -32,7 +33,7 @@ const PAGE_ROUTES: [&str; 3] = ["/", "/page/fleet", "/page/graph"];
 pub enum Scenario {
     /// Edits alone
     Quiet,
-    /// Edits while `status`, `wait` and the page are polled
+    /// An app's edits while `status`, `wait` and the page are polled
     Polling,
     /// Edits while one proxy in ten does not read
     Frozen,
@@ -88,16 +89,18 @@ async fn polling(mesh: &Mesh, duration: Duration, report: &mut Report) -> Result
         }
         Ok(())
     };
-    let (edits, status, wait, page) = try_join!(
-        Edits::make(mesh.fleet(), duration, |_| true),
-        poll(duration, async || command(&["status"]).await),
+    let idle = Edit::App.repeat(mesh.fleet(), duration).await?;
+    let (polled, summary, wait, page) = try_join!(
+        Edit::App.repeat(mesh.fleet(), duration),
+        poll(duration, async || command(&["status", "--summary"]).await),
         poll(duration, async || command(&["wait", "--timeout=100s"]).await),
         poll(duration, page),
     )?;
-    edits.report(report);
-    report.add("`rbacd status`", status);
-    report.add("`rbacd wait`", wait);
-    report.add("the page and its data", page);
+    report.add_with_goal("an app's edit", ratio(polled.median(), idle.median()), "at most 1.2 times idle");
+    report.add_with_goal("`rbacd status --summary`", summary, QUICK);
+    report.add_with_goal("`rbacd wait`", wait, QUICK);
+    report.add_with_goal("the page and its data", page, QUICK);
+    report.add("`rbacd status`, all its pages", poll(duration / 2, async || command(&["status"]).await).await?);
     Ok(())
 }
 
