@@ -27,6 +27,7 @@ KNOWS_NOTHING_OF = {
     "rbacd-api": ENVOY | {"rbacd-server", "rbacd-runtime"},
     "rbacd-sources": XDS | {"kube"},
     "rbacd-kube": XDS,
+    "rbacd-ports": CLIENTS | XDS | {"rbacd-policy", "rbacd-identity"},
     "rbacd-identity": {"rbacd-policy", "kube"},
     "rbacd-sidecar": XDS | {"kube"},
     "rbacd-server": ENVOY,
