@@ -3,7 +3,7 @@
 //! ```text
 //! agent ── token + CSR ──► certificate service ──► TokenVerifier
 //!   │ files                        │ signs with
-//! Envoy ── mTLS ──► TlsListener ── Authority ──► trust bundle
+//! Envoy ── mTLS ──► TlsHandshake ─ Authority ──► trust bundle
 //! ```
 //!
 //! No type here that holds a key or a token implements `Debug`, and no error quotes one.
@@ -20,6 +20,7 @@ mod refusal;
 mod revocation;
 mod spiffe;
 mod tls;
+mod token_turns;
 mod uri_constraints;
 mod verifiers;
 mod x509;
@@ -36,5 +37,6 @@ pub use enrolment::Enrolment;
 pub use lab::LabCa;
 pub use refusal::{Reason, Refusal};
 pub use spiffe::{SpiffeId, TrustDomains};
-pub use tls::{ClientRoots, ServingCertificate, TlsConnection, TlsListener, TlsPeer};
+pub use tls::{ClientRoots, ServingCertificate, TlsConnection, TlsHandshake, TlsPeer};
+pub use token_turns::TokenTurns;
 pub use x509::{Certificate, common_name, crypto};

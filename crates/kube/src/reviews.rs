@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     hash::Hash,
+    net::IpAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -13,7 +14,7 @@ use k8s_openapi::api::{
 };
 use kube::api::PostParams;
 use parking_lot::Mutex;
-use rbacd_identity::{Reason, Refusal};
+use rbacd_identity::{Reason, Refusal, TokenTurns};
 use tokio::sync::Semaphore;
 
 use crate::{
@@ -28,7 +29,7 @@ const MEMORY: Duration = Duration::from_secs(10);
 const MAX_REMEMBERED: usize = 20_000;
 const MAX_TOKEN_BYTES: usize = 16 * 1024;
 const MAX_NAMESPACE_BYTES: usize = 63;
-/// Of each kind, so that callers without a good token cannot crowd out those with one.
+/// Of each kind, so that the webhook's callers, who show no credentials, cannot crowd out those of the API.
 const MAX_OPEN_REVIEWS: usize = 32;
 
 #[derive(Clone)]
@@ -38,8 +39,9 @@ struct Inner {
     cluster: Cluster,
     users: Memory<String, Arc<User>>,
     verdicts: Memory<(String, String), bool>,
-    token_reviews: Semaphore,
+    token_reviews: TokenTurns,
     access_reviews: Semaphore,
+    author_reviews: Semaphore,
 }
 
 pub struct User {
@@ -64,12 +66,13 @@ impl Reviews {
             cluster: cluster.clone(),
             users: Memory(Mutex::default()),
             verdicts: Memory(Mutex::default()),
-            token_reviews: Semaphore::new(MAX_OPEN_REVIEWS),
+            token_reviews: TokenTurns::default(),
+            author_reviews: Semaphore::new(MAX_OPEN_REVIEWS),
             access_reviews: Semaphore::new(MAX_OPEN_REVIEWS),
         }))
     }
 
-    pub async fn identify(&self, token: &str) -> Result<Arc<User>, Refusal> {
+    pub async fn identify(&self, token: &str, source: IpAddr) -> Result<Arc<User>, Refusal> {
         if token.len() > MAX_TOKEN_BYTES {
             return Err(Refusal::new(Reason::InvalidToken, format!("the token is over {MAX_TOKEN_BYTES} bytes")));
         }
@@ -77,26 +80,31 @@ impl Reviews {
         if let Some(user) = self.0.users.get(&token_fingerprint) {
             return Ok(user);
         }
-        let busy = |_| Refusal::new(Reason::Overloaded, "too many tokens await review; try again");
-        let _permit = self.0.token_reviews.try_acquire().map_err(busy)?;
-        let reviewed = match review_token(&self.0.cluster, token, Some(STATUS_AUDIENCE)).await {
-            Err(refusal) if matches!(refusal.reason, Reason::WrongAudience | Reason::InvalidToken) => {
-                review_token(&self.0.cluster, token, None).await
+        let (cluster, shown) = (self.0.cluster.clone(), token.to_owned());
+        let review = async move {
+            match review_token(&cluster, &shown, Some(STATUS_AUDIENCE)).await {
+                Err(refusal) if matches!(refusal.reason, Reason::WrongAudience | Reason::InvalidToken) => {
+                    review_token(&cluster, &shown, None).await
+                }
+                reviewed => reviewed,
             }
-            reviewed => reviewed,
         };
-        let user = User::new(reviewed?);
+        let user = User::new(self.0.token_reviews.review(token, source, review).await?);
         self.0.users.put(token_fingerprint, user.clone());
         Ok(user)
     }
 
     /// Whether someone whom the API server has identified may read every namespace.
     pub async fn sees_all(&self, info: UserInfo) -> Result<bool, Refusal> {
-        self.may_read(&User::new(info), "").await
+        self.review_access(&User::new(info), "", &self.0.author_reviews).await
     }
 
     /// The empty namespace asks about all.
     pub async fn may_read(&self, user: &User, namespace: &str) -> Result<bool, Refusal> {
+        self.review_access(user, namespace, &self.0.access_reviews).await
+    }
+
+    async fn review_access(&self, user: &User, namespace: &str, permits: &Semaphore) -> Result<bool, Refusal> {
         if namespace.len() > MAX_NAMESPACE_BYTES {
             return Ok(false);
         }
@@ -116,7 +124,7 @@ impl Reviews {
             SubjectAccessReviewSpec { user: username, uid, groups, extra, resource_attributes, ..Default::default() };
         let review = SubjectAccessReview { spec, ..Default::default() };
         let ask = async {
-            let _permit = self.0.access_reviews.acquire().await;
+            let _permit = permits.acquire().await;
             self.0.cluster.all().create(&PostParams::default(), &review).await
         };
         let Ok(answer) = within(PROMPT, ask).await else {

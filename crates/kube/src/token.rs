@@ -14,9 +14,6 @@ const POD_UID: &str = "authentication.kubernetes.io/pod-uid";
 
 /// The user that a bearer token stands for. Without `audience`, it must be a token for the API server itself.
 pub async fn review_token(cluster: &Cluster, token: &str, audience: Option<&str>) -> Result<UserInfo, Refusal> {
-    if token.is_empty() {
-        return Err(Refusal::new(Reason::NoToken, "the request has no bearer token"));
-    }
     let spec = TokenReviewSpec { token: Some(token.to_owned()), audiences: audience.map(|one| vec![one.to_owned()]) };
     let (api, review) = (cluster.all(), TokenReview { spec, ..TokenReview::default() });
     let answer: TokenReview = ask("review the token", api.create(&PostParams::default(), &review)).await?;

@@ -19,7 +19,7 @@ mod trust;
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
-use futures::{FutureExt, TryFutureExt};
+use futures::FutureExt;
 use history::{Checkpointing, Recorder};
 use jiff::{SignedDuration, Timestamp};
 pub use options::{Input, Kubernetes, Options, Tls};
@@ -89,8 +89,8 @@ pub fn start(options: Options, stop: &CancellationToken) -> Result<Running, Inva
 
     let mut servers = JoinSet::new();
     match ads {
-        Some(_) => servers.spawn(serve_api(backend.clone(), api).err_into()),
-        None => servers.spawn(serve_health(backend.clone(), api).err_into()),
+        Some(_) => servers.spawn(serve_api(backend.clone(), api).map(Ok)),
+        None => servers.spawn(serve_health(backend.clone(), api).map(Ok)),
     };
     let mut tls = None;
     if let (Input::Kubernetes(mut kube), Some(statuses)) = (input, statuses) {
@@ -107,13 +107,13 @@ pub fn start(options: Options, stop: &CancellationToken) -> Result<Running, Inva
         // Served before the CA is loaded, a proxy would be told to drop its revocation lists.
         let ready = stop.clone().run_until_cancelled_owned(until_ready(backend.ready.clone()));
         if let Some(ads) = ads {
-            servers.spawn(ready.then(|_| serve_ads(grpc, ads)).err_into());
+            servers.spawn(ready.then(|_| serve_ads(grpc, ads)).map(Ok));
         }
     } else {
         let index = grpc.fleet.index.clone();
         spawn(stop, async move { index.until_loaded().map(|()| is_ready.send_replace(true)).await });
         if let Some(ads) = ads {
-            servers.spawn(serve_ads(grpc, ads).err_into());
+            servers.spawn(serve_ads(grpc, ads).map(Ok));
         }
     }
     Ok(Running { sink, servers })

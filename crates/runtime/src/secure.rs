@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use futures::TryFutureExt;
-use rbacd_identity::{CaMetrics, TlsListener};
+use futures::FutureExt;
+use rbacd_identity::{CaMetrics, TlsHandshake};
 use rbacd_kube::{Aggregation, FrontProxy, keep_ca_bundle, publish_trust_bundle, start_authority};
 use rbacd_server::{Backend, Grpc, serve_tls_ads, serve_tls_api, serve_webhooks};
 use tokio::{sync::watch, task::JoinSet};
@@ -34,18 +34,17 @@ pub async fn serve(
     tracing::info!(xds = %tls.ads.local_addr()?, "listening with TLS");
     is_ready.send_replace(true);
 
-    let with_tls = |listener| TlsListener::new(listener, certificate.clone());
+    let handshake = TlsHandshake::new(certificate);
     let mut servers: JoinSet<Result<()>> = JoinSet::new();
     if let Some((listener, injector)) = tls.webhooks {
         spawn(stop, keep_ca_bundle(cluster.clone(), authority.trust_bundle()));
-        servers.spawn(serve_webhooks(backend.clone(), with_tls(listener), injector).err_into());
+        servers.spawn(serve_webhooks(backend.clone(), listener, handshake.clone(), injector).map(Ok));
     }
     if let Some((listener, front_proxy)) = api {
         let aggregation = Aggregation::new(&cluster, &namespace, authority.trust_bundle(), front_proxy);
-        servers.spawn(serve_tls_api(backend.clone(), with_tls(listener), aggregation).err_into());
+        servers.spawn(serve_tls_api(backend.clone(), listener, handshake.clone(), aggregation).map(Ok));
     }
-    let ads = with_tls(tls.ads).identifying_workloads();
-    servers.spawn(serve_tls_ads(grpc, ads, authority, tls.ads_options).err_into());
+    servers.spawn(serve_tls_ads(grpc, tls.ads, handshake, authority, tls.ads_options).map(Ok));
     while let Some(ended) = servers.join_next().await {
         ended??;
     }

@@ -10,6 +10,7 @@ mod grpc;
 mod http;
 mod journal;
 mod metrics;
+mod ports;
 mod ranges;
 mod refusals;
 mod replicas;

@@ -29,6 +29,11 @@ pub(crate) enum Limit {
     HttpRequestSize,
     Subscriptions,
     StreamsPerIdentity,
+    Connections,
+    BytesInFlight,
+    Deadline,
+    OpenFiles,
+    TokenReviews,
 }
 
 pub struct Metrics {

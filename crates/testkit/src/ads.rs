@@ -28,3 +28,11 @@ pub async fn refusal_of_clusters(server: SocketAddr, node_id: &str, batches: Vec
     };
     in_time("the end of the stream", read_to_the_end).await.expect_err("a refusal").message().to_owned()
 }
+
+/// Opens a stream on a connection of its own and sends nothing. It stays open until the value is dropped.
+pub async fn silent_stream(server: SocketAddr) -> Result<impl Sized, String> {
+    let mut client =
+        AggregatedDiscoveryServiceClient::connect(format!("http://{server}")).await.expect("an ADS server");
+    let opened = in_time("a stream", client.delta_aggregated_resources(stream::pending())).await;
+    opened.map(|responses| (client, responses)).map_err(|status| status.message().to_owned())
+}

@@ -23,7 +23,7 @@ mod tools;
 mod wait;
 mod web;
 
-pub use ads::refusal_of_clusters;
+pub use ads::{refusal_of_clusters, silent_stream};
 pub use apps::{APP_HEADER, APPROVAL_HEADER, App, Authorizer, MockReply, MockServer, Relay};
 pub use browser::Browser;
 pub use ca::{Ca, Identity};
@@ -31,7 +31,7 @@ pub use client::{
     Client, Http1Connection, Http2Connection, Reply, Request, Response, ServerCertificate, TcpConnection, Verdict,
     client_hello,
 };
-pub use client::{OpenStream, StreamKind};
+pub use client::{Flood, OpenStream, StreamKind};
 pub use cluster::{
     Cluster, Families, Host, HostApp, HostConnection, MACHINE_IMAGE, Node, RunningPod, Session, isolate_program,
     isolated,

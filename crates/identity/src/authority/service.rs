@@ -1,34 +1,33 @@
 //! The certificate service.
 
+use std::net::{Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use axum::extract::State;
+use axum::extract::{ConnectInfo, State};
 use axum::middleware::{self, Next};
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use rbacd_ports::Call;
 use tonic::service::Routes;
 use tonic::{Code, Request, Response, Status};
 
 use super::quota::Quota;
 use crate::proto::certificate_service_server::{CertificateService, CertificateServiceServer};
 use crate::proto::{SignRequest, SignResponse};
-use crate::{Authority, Reason, Refusal, TlsPeer, x509};
+use crate::{Authority, Reason, Refusal, TlsPeer, TokenTurns, x509};
 
 const MAX_REQUEST_BYTES: usize = 16 * 1024;
-/// Anyone who reaches the port can cause a TokenReview, so the load on the API server is bounded.
-const MAX_CONCURRENT_REVIEWS: usize = 64;
 
 struct Signer {
     authority: Authority,
     ttl: Duration,
-    reviews: Semaphore,
+    reviews: TokenTurns,
     quota: Mutex<Quota>,
 }
 
 impl Authority {
     /// The gRPC service that signs workloads' keys. It must be served over TLS.
     pub fn certificate_service(&self, ttl: Duration) -> Routes {
-        let (reviews, quota) = (Semaphore::new(MAX_CONCURRENT_REVIEWS), Mutex::new(Quota::new(Instant::now())));
+        let (reviews, quota) = (TokenTurns::default(), Mutex::new(Quota::new(Instant::now())));
         let signer = Signer { authority: self.clone(), ttl, reviews, quota };
         let routes = Routes::new(CertificateServiceServer::new(signer).max_decoding_message_size(MAX_REQUEST_BYTES));
         routes.into_axum_router().route_layer(middleware::from_fn_with_state(self.clone(), count_oversized)).into()
@@ -41,7 +40,7 @@ async fn count_oversized(
     request: axum::extract::Request,
     next: Next,
 ) -> axum::response::Response {
-    let caller = request.extensions().get::<TlsPeer>().map(|peer| peer.address);
+    let caller = request.extensions().get::<ConnectInfo<TlsPeer>>().map(|peer| peer.address);
     let response = next.run(request).await;
     if Status::from_header_map(response.headers()).is_none_or(|status| status.code() != Code::OutOfRange) {
         return response;
@@ -51,15 +50,18 @@ async fn count_oversized(
 }
 
 impl Signer {
-    async fn chain_for(&self, request: &Request<SignRequest>) -> Result<String, Refusal> {
+    async fn chain_for(&self, request: &Request<SignRequest>, caller: Option<SocketAddr>) -> Result<String, Refusal> {
         let Authority { tokens, trust_domains, ca, metrics, .. } = &self.authority;
-        let permit = self.reviews.try_acquire();
-        let _permit = permit.map_err(|_| Refusal::new(Reason::Overloaded, "too many requests at once; try again"))?;
         let header = request.metadata().get("authorization").and_then(|value| value.to_str().ok());
         let token = header.and_then(|value| value.strip_prefix("Bearer ")).unwrap_or_default();
-        let trust_domain = trust_domains.borrow().own.clone();
-        let holder = tokens.identify(token, &trust_domain).await?;
+        let (tokens, shown, trust_domain) = (tokens.clone(), token.to_owned(), trust_domains.borrow().own.clone());
+        let review = async move { tokens.identify(&shown, &trust_domain).await };
+        let source = caller.map_or(Ipv6Addr::UNSPECIFIED.into(), |caller| caller.ip());
+        let holder = self.reviews.review(token, source, review).await?;
         self.quota.lock().charge(&holder, Instant::now())?;
+        if let Some(call) = request.extensions().get::<Call>() {
+            call.vouch();
+        }
         let id = holder.id;
         let key = x509::requested_key(&request.get_ref().csr)
             .map_err(|error| Refusal::new(Reason::BadRequest, format!("the signing request is unusable: {error}")))?;
@@ -75,8 +77,8 @@ impl Signer {
 #[tonic::async_trait]
 impl CertificateService for Signer {
     async fn sign(&self, request: Request<SignRequest>) -> Result<Response<SignResponse>, Status> {
-        let caller = request.extensions().get::<TlsPeer>().map(|peer| peer.address);
-        let chain = self.chain_for(&request).await.map_err(|refusal| self.authority.refuse(caller, refusal))?;
+        let caller = request.extensions().get::<ConnectInfo<TlsPeer>>().map(|peer| peer.address);
+        let chain = self.chain_for(&request, caller).await.map_err(|refusal| self.authority.refuse(caller, refusal))?;
         Ok(Response::new(SignResponse { certificate_chain: chain }))
     }
 }

@@ -12,7 +12,6 @@ use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_rustls::server::TlsStream;
-use tonic::transport::server::Connected;
 
 use crate::x509::{self, Certificate};
 use crate::{Authority, SpiffeId};
@@ -35,25 +34,21 @@ pub struct TlsPeer {
 /// Ending only the gRPC stream would not do: Envoy opens the next one on the same connection, under the old certificate.
 pub struct TlsConnection {
     stream: TlsStream<TcpStream>,
-    pub(super) peer: TlsPeer,
     trust_ends: Fuse<BoxFuture<'static, ()>>,
 }
 
 impl TlsConnection {
-    pub(super) fn anonymous(stream: TlsStream<TcpStream>, address: SocketAddr, chain: Vec<Certificate>) -> Self {
-        let peer = TlsPeer { address, identity: None, certificates: chain.into() };
-        Self { stream, peer, trust_ends: std::future::pending().boxed().fuse() }
+    pub(super) fn anonymous(stream: TlsStream<TcpStream>) -> Self {
+        Self { stream, trust_ends: std::future::pending().boxed().fuse() }
     }
 
     pub(super) fn identified(
         stream: TlsStream<TcpStream>,
-        address: SocketAddr,
         id: SpiffeId,
         chain: Vec<Certificate>,
         authority: Authority,
     ) -> Self {
-        let peer = TlsPeer { address, identity: Some(id.clone()), certificates: Arc::default() };
-        Self { stream, peer, trust_ends: trust_ends(id, chain, authority).boxed().fuse() }
+        Self { stream, trust_ends: trust_ends(id, chain, authority).boxed().fuse() }
     }
 
     /// An HTTP/2 server is always reading, so it notices the end of trust even on an idle connection.
@@ -111,13 +106,5 @@ impl AsyncWrite for TlsConnection {
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.stream).poll_shutdown(context)
-    }
-}
-
-impl Connected for TlsConnection {
-    type ConnectInfo = TlsPeer;
-
-    fn connect_info(&self) -> TlsPeer {
-        self.peer.clone()
     }
 }

@@ -1,9 +1,9 @@
 //! rbacd's side of TLS.
 
 mod connection;
-mod listener;
+mod handshake;
 mod serving;
 
 pub use connection::{TlsConnection, TlsPeer};
-pub use listener::{ClientRoots, TlsListener};
+pub use handshake::{ClientRoots, TlsHandshake};
 pub use serving::ServingCertificate;

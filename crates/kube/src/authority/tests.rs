@@ -8,7 +8,8 @@ use std::time::Duration;
 use axum::extract::ConnectInfo;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use prometheus_client::registry::Registry;
-use rbacd_identity::{Authority, CaMetrics, LabCa, SpiffeId, TlsListener, TlsPeer, TrustDomains};
+use rbacd_identity::{Authority, CaMetrics, LabCa, SpiffeId, TlsHandshake, TlsPeer, TrustDomains};
+use rbacd_ports::{Limits, Port};
 use rbacd_testkit::{Ca, Client, Folder, Identity, Kube, Loopback, Request, eventually, in_time};
 use serde_json::json;
 use tokio::net::{TcpListener, TcpStream};
@@ -130,11 +131,11 @@ async fn wait_metric(cluster: &Cluster, line: &str) {
 async fn serve(authority: &Authority) -> SocketAddr {
     let address = Loopback::unique().port(15012);
     let certificate = authority.serving_certificate(&[address.ip().to_string()]).unwrap();
-    let listener = TlsListener::new(TcpListener::bind(address).await.unwrap(), certificate);
+    let port = Port::new(TcpListener::bind(address).await.unwrap(), Limits::HTTP, drop);
     let who =
         async |ConnectInfo(peer): ConnectInfo<TlsPeer>| peer.identity.map(|id| id.to_string()).unwrap_or_default();
-    let routes = axum::Router::new().fallback(who).into_make_service_with_connect_info::<TlsPeer>();
-    tokio::spawn(axum::serve(listener.identifying_workloads(), routes).into_future());
+    let tls = TlsHandshake::new(certificate).identifying_workloads();
+    tokio::spawn(port.serve(tls, axum::Router::new().fallback(who), Default::default()));
     address
 }
 

@@ -19,7 +19,7 @@ fn under_ulimit(limits: &str, args: &[&str]) -> Command {
     command
 }
 
-fn cap(rbacd: &Rbacd) {
+pub fn cap(rbacd: &Rbacd) {
     for (resource, most) in [(Resource::Data, (RESERVED_MIB + 256) << 20), (Resource::Cpu, CPU_SECONDS)] {
         let limit = Rlimit { current: Some(most), maximum: Some(most) };
         prlimit(Pid::from_raw(rbacd.process().pid() as i32), resource, limit).unwrap();

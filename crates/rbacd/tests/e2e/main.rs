@@ -24,5 +24,6 @@ mod replicas;
 mod site;
 mod status;
 mod stored;
+mod strangers;
 mod streams;
 mod updates;

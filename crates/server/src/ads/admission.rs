@@ -2,9 +2,11 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
+use axum::extract::ConnectInfo;
 use rbacd_identity::{Authority, Reason, Refusal, TlsPeer};
 use rbacd_index::{Connection, Peer, PeerIdentity, Proxy};
 use rbacd_policy::Workload;
+use rbacd_ports::Call;
 use tonic::{Request, Status};
 
 use super::quota::{Permit, StreamQuota};
@@ -18,11 +20,21 @@ pub enum Admission {
 }
 
 impl Admission {
+    /// Who opens a stream. Its connection is no stranger's for as long as the stream is open.
     pub fn peer<T>(&self, request: &Request<T>) -> Result<Peer, Refusal> {
+        let peer = self.identify(request)?;
+        if let Some(call) = request.extensions().get::<Call>() {
+            call.admit_stream().map_err(|error| Refusal::new(Reason::Overloaded, error.to_string()))?;
+        }
+        Ok(peer)
+    }
+
+    fn identify<T>(&self, request: &Request<T>) -> Result<Peer, Refusal> {
         let Self::Certified(authority, _) = self else {
-            return Ok(Peer { address: request.remote_addr(), identity: None });
+            let address = request.extensions().get::<ConnectInfo<SocketAddr>>().map(|peer| peer.0);
+            return Ok(Peer { address, identity: None });
         };
-        let tls = request.extensions().get::<TlsPeer>();
+        let tls = request.extensions().get::<ConnectInfo<TlsPeer>>();
         let address = tls.map(|peer| peer.address);
         let Some(id) = tls.and_then(|peer| peer.identity.as_ref()) else {
             let advice = "ADS needs a workload certificate here; run Envoy with `rbacd agent`";

@@ -2,25 +2,32 @@
 
 use std::{sync::Arc, time::Duration};
 
-use rbacd_identity::{Authority, TlsListener};
+use rbacd_identity::{Authority, TlsHandshake};
+use rbacd_ports::{Limits, Plaintext, Protocol};
 use tokio::net::TcpListener;
-use tonic::transport::{Server, server::TcpIncoming};
+use tonic::service::Routes;
 
 use super::{Admission, Ads, quota};
-use crate::{Grpc, access_log};
+use crate::{Grpc, access_log, ports};
 
-/// Pings are nearly all that an idle fleet costs.
-const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(45);
-const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A larger fleet waits in the kernel's queue, and its handshakes end no later for that.
+const TLS_LIMITS: Limits = Limits {
+    protocol: Protocol::Grpc,
+    connections: 2048,
+    // Envoy itself gives up on a handshake after that long.
+    grace: Duration::from_secs(5),
+    head: Duration::from_secs(30),
+    ..Limits::HTTP
+};
+/// Room for a whole fleet, which may share one busy machine and be slow to speak.
+const PLAINTEXT_LIMITS: Limits = Limits { connections: 10_240, head: Duration::from_secs(60), ..TLS_LIMITS };
 
 /// Serves plaintext ADS and the access log service until the control plane stops.
-pub async fn serve_ads(grpc: Arc<Grpc>, listener: TcpListener) -> Result<(), tonic::transport::Error> {
-    let stopped = grpc.stop.clone().cancelled_owned();
-    grpc_server()
-        .add_service(access_log::service(grpc.clone(), Admission::Open))
-        .add_service(Ads { grpc, admission: Admission::Open })
-        .serve_with_incoming_shutdown(TcpIncoming::from(listener).with_nodelay(Some(true)), stopped)
-        .await
+pub async fn serve_ads(grpc: Arc<Grpc>, listener: TcpListener) {
+    let (port, stop) = (ports::open(listener, PLAINTEXT_LIMITS, &grpc.metrics), grpc.stop.clone());
+    let routes = Routes::new(access_log::service(grpc.clone(), Admission::Open))
+        .add_service(Ads { grpc, admission: Admission::Open });
+    port.serve(Plaintext, routes.into_axum_router(), stop).await;
 }
 
 #[derive(Clone, Debug)]
@@ -34,25 +41,17 @@ pub struct TlsAdsOptions {
 /// until the control plane stops.
 pub async fn serve_tls_ads(
     grpc: Arc<Grpc>,
-    listener: TlsListener,
+    listener: TcpListener,
+    tls: TlsHandshake,
     authority: Authority,
     options: TlsAdsOptions,
-) -> Result<(), tonic::transport::Error> {
-    let stopped = grpc.stop.clone().cancelled_owned();
+) {
+    let (port, stop) = (ports::open(listener, TLS_LIMITS, &grpc.metrics), grpc.stop.clone());
     let (certificates, authority) = (authority.certificate_service(options.certificate_ttl), Arc::new(authority));
     let admission =
         || Admission::Certified(authority.clone(), quota::StreamQuota::new(options.max_streams_per_identity));
-    grpc_server()
-        .add_routes(certificates)
+    let routes = certificates
         .add_service(access_log::service(grpc.clone(), admission()))
-        .add_service(Ads { grpc, admission: admission() })
-        .serve_with_incoming_shutdown(listener.into_stream(), stopped)
-        .await
-}
-
-fn grpc_server() -> Server {
-    Server::builder()
-        .http2_keepalive_interval(Some(KEEPALIVE_INTERVAL))
-        .http2_keepalive_timeout(Some(KEEPALIVE_TIMEOUT))
-        .max_concurrent_streams(64)
+        .add_service(Ads { grpc, admission: admission() });
+    port.serve(tls.identifying_workloads(), routes.into_axum_router(), stop).await;
 }

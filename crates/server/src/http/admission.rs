@@ -1,7 +1,7 @@
 //! Finds out who is asking, and gives the request their view.
 
 use std::{
-    net::{IpAddr, SocketAddr},
+    net::{IpAddr, Ipv6Addr, SocketAddr},
     sync::Arc,
 };
 
@@ -17,12 +17,14 @@ use axum::{
     response::Response,
 };
 use rbacd_api::{ADDRESSEE_HEADER, KEY_HEADER, TOKEN_HEADER};
-use rbacd_identity::TlsPeer;
+use rbacd_identity::{Reason, TlsPeer};
 use rbacd_kube::{FrontProxy, Reviews, User};
+use rbacd_ports::Call;
 
 use crate::{
     Access, Backend,
     error::ApiError,
+    metrics::Limit,
     view::{View, Viewer},
 };
 
@@ -58,7 +60,11 @@ pub(super) async fn admit(
     let user = match (port, &backend.access) {
         (Port::Tls, _) if text(&parts.headers, KEY_HEADER).is_some_and(|key| replicas.knows_key(key)) => None,
         (Port::Tls, Access::Kubernetes(reviews)) => {
-            Some(viewer_of(reviews, reviews.identify(token(&parts.headers)).await?).await?)
+            let user = reviews.identify(token(&parts.headers), source(&parts)).await;
+            if user.as_ref().is_err_and(|refusal| refusal.reason == Reason::Overloaded) {
+                backend.metrics.refusals(Limit::TokenReviews).inc();
+            }
+            Some(viewer_of(reviews, user?).await?)
         }
         (Port::Aggregated(front_proxy), Access::Kubernetes(reviews)) => {
             Some(viewer_of(reviews, relayed_user(&front_proxy, &parts)?).await?)
@@ -80,6 +86,9 @@ pub(super) async fn admit(
         return Err(ApiError(StatusCode::MISDIRECTED_REQUEST, "another replica has its address".to_owned()));
     }
     let viewer = user.unwrap_or(if addressee.is_some() { Viewer::Replica } else { Viewer::Administrator });
+    if let Some(call) = parts.extensions.get::<Call>() {
+        call.vouch();
+    }
     parts.extensions.insert(View::new(backend, viewer));
     Ok(next.run(Request::from_parts(parts, body)).await)
 }
@@ -97,6 +106,12 @@ fn relayed_user(front_proxy: &FrontProxy, request: &Parts) -> Result<Arc<User>, 
     user.map(User::new).ok_or_else(refusal)
 }
 
+pub(super) fn source(request: &Parts) -> IpAddr {
+    let plaintext = request.extensions.get::<ConnectInfo<SocketAddr>>().map(|peer| peer.ip());
+    let tls = request.extensions.get::<ConnectInfo<TlsPeer>>().map(|peer| peer.address.ip());
+    plaintext.or(tls).unwrap_or(Ipv6Addr::UNSPECIFIED.into())
+}
+
 fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
 }
@@ -110,7 +125,7 @@ fn token(headers: &HeaderMap) -> &str {
 }
 
 /// A browser that a web page sent here by DNS rebinding comes from loopback too, but names that page's host.
-fn is_local(request: &Parts) -> bool {
+pub(super) fn is_local(request: &Parts) -> bool {
     let is_loopback = |ip: IpAddr| ip.to_canonical().is_loopback();
     let names_loopback = |authority: Authority| {
         let host = authority.host().trim_matches(['[', ']']);

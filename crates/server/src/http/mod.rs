@@ -5,55 +5,56 @@ mod aggregation;
 mod page;
 mod syncz;
 
-use std::{io, net::SocketAddr, sync::Arc};
+use std::sync::{Arc, LazyLock};
 
 use admission::Port;
 use axum::{
     Json, Router,
     extract::{DefaultBodyLimit, Query, State, rejection::JsonRejection},
-    http::{StatusCode, header::CONTENT_TYPE},
+    http::{StatusCode, header::CONTENT_TYPE, request::Parts},
     middleware::{from_fn_with_state, map_response_with_state},
     response::{IntoResponse, Response},
     routing::{get, post},
 };
 use rbacd_analysis::Question;
 use rbacd_api::routes::*;
-use rbacd_identity::{TlsListener, TlsPeer};
+use rbacd_identity::TlsHandshake;
 use rbacd_kube::Aggregation;
+use rbacd_ports::{Limits, Plaintext, Shares};
 use serde::Serialize;
 use tokio::net::TcpListener;
 
-use crate::{Backend, background::off_thread, error::ApiError, metrics::Limit, view::View};
+use crate::{Backend, background::off_thread, error::ApiError, metrics::Limit, ports, view::View};
 
 const MAX_BODY_BYTES: usize = 2 << 20;
 /// Envoy itself refuses a request with more than 60 KiB of headers.
 const MAX_EXPLAIN_BYTES: usize = 64 * 1024;
 
+/// Anyone may ask for the metrics, and making them reads the whole fleet.
+static SCRAPES: LazyLock<Shares> = LazyLock::new(|| Shares::new(1, 2));
+
 /// Serves until the backend stops.
-pub async fn serve_api(backend: Arc<Backend>, listener: TcpListener) -> io::Result<()> {
-    let stopped = backend.stop.clone().cancelled_owned();
-    let routes = routes(backend, Port::Plaintext).into_make_service_with_connect_info::<SocketAddr>();
-    axum::serve(listener, routes).with_graceful_shutdown(stopped).await
+pub async fn serve_api(backend: Arc<Backend>, listener: TcpListener) {
+    let (port, stop) = (ports::open(listener, Limits::HTTP, &backend.metrics), backend.stop.clone());
+    port.serve(Plaintext, routes(backend, Port::Plaintext), stop).await;
 }
 
 /// Only the routes that are open to everyone.
-pub async fn serve_health(backend: Arc<Backend>, listener: TcpListener) -> io::Result<()> {
-    let stopped = backend.stop.clone().cancelled_owned();
-    axum::serve(listener, health(backend)).with_graceful_shutdown(stopped).await
+pub async fn serve_health(backend: Arc<Backend>, listener: TcpListener) {
+    let (port, stop) = (ports::open(listener, Limits::HTTP, &backend.metrics), backend.stop.clone());
+    port.serve(Plaintext, health(backend, false), stop).await;
 }
 
 /// The routes of [`serve_api`] for callers who show a token, also on loopback, and for those whom the API server relays.
-pub async fn serve_tls_api(backend: Arc<Backend>, listener: TlsListener, aggregation: Aggregation) -> io::Result<()> {
+pub async fn serve_tls_api(backend: Arc<Backend>, listener: TcpListener, tls: TlsHandshake, aggregation: Aggregation) {
+    let port = ports::open(listener, Limits::HTTP, &backend.metrics);
     let (stop, aggregation) = (backend.stop.clone(), Arc::new(aggregation));
     let front_proxy = aggregation.front_proxy.clone();
     let routes = routes(backend.clone(), Port::Tls)
         .nest(AGGREGATED_PREFIX, routes(backend, Port::Aggregated(front_proxy.clone())))
         .route(DISCOVERY, get(aggregation::get_discovery))
         .route(REGISTRATION, post(aggregation::post_registration).with_state(aggregation.clone()));
-    let serving =
-        axum::serve(listener.recognising(front_proxy), routes.into_make_service_with_connect_info::<TlsPeer>());
-    let serving = serving.with_graceful_shutdown(stop.clone().cancelled_owned());
-    tokio::join!(serving, aggregation.run(&stop)).0
+    tokio::join!(port.serve(tls.recognising(front_proxy), routes, stop.clone()), aggregation.run(&stop));
 }
 
 fn routes(backend: Arc<Backend>, port: Port) -> Router {
@@ -63,13 +64,17 @@ fn routes(backend: Arc<Backend>, port: Port) -> Router {
         Port::Tls => (Router::new(), page::assets()),
         Port::Aggregated(_) => (Router::new(), Router::new()),
     };
+    let health = health(backend.clone(), matches!(port, Port::Plaintext));
     (views().merge(guarded_page).route_layer(from_fn_with_state((backend.clone(), port), admission::admit)))
-        .merge(health(backend.clone()).merge(open_page))
+        .merge(health.merge(open_page))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(map_response_with_state(backend, count_too_large))
 }
 
-fn health(backend: Arc<Backend>) -> Router {
+fn health(backend: Arc<Backend>, trusts_loopback: bool) -> Router {
+    let ready = move |State(backend): State<Arc<Backend>>, request: Parts| async move {
+        ready(&backend, trusts_loopback && admission::is_local(&request))
+    };
     Router::new().route(READY, get(ready)).route(METRICS, get(metrics)).with_state(backend)
 }
 
@@ -115,16 +120,22 @@ async fn count_too_large(State(backend): State<Arc<Backend>>, response: Response
     ApiError(response.status(), reason).into_response()
 }
 
-async fn ready(State(backend): State<Arc<Backend>>) -> (StatusCode, String) {
+/// The source's fault can name files, objects and addresses, so only an operator is told it.
+fn ready(backend: &Backend, is_operator: bool) -> (StatusCode, String) {
     if backend.is_ready() {
         return (StatusCode::OK, "ready\n".to_owned());
     }
-    let reason = backend.fleet.source.health().message;
-    (StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {}\n", reason.as_deref().unwrap_or("starting or stopping")))
+    let reason = backend.fleet.source.health().message.filter(|_| is_operator);
+    let reason = reason.as_deref().unwrap_or("starting or stopping; rbacd's log says more");
+    (StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {reason}\n"))
 }
 
-async fn metrics(State(backend): State<Arc<Backend>>) -> Result<Response, ApiError> {
-    let text =
-        off_thread(move || backend.metrics.text(&backend.fleet, &backend.keys)).await?.map_err(ApiError::internal)?;
+async fn metrics(State(backend): State<Arc<Backend>>, request: Parts) -> Result<Response, ApiError> {
+    let share = SCRAPES.take(admission::source(&request), 1).await;
+    let write = move || {
+        let _share = share;
+        backend.metrics.text(&backend.fleet, &backend.keys)
+    };
+    let text = off_thread(write).await?.map_err(ApiError::internal)?;
     Ok(([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text).into_response())
 }

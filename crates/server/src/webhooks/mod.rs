@@ -1,34 +1,37 @@
 //! The admission webhooks: `/inject` for Pods and `/validate` for policies.
 
+mod intake;
 mod validate;
 
-use std::{io, sync::Arc};
+use std::{net::IpAddr, sync::Arc};
 
 use axum::{
     Json, Router,
-    extract::{ConnectInfo, DefaultBodyLimit, rejection::JsonRejection},
+    extract::{ConnectInfo, DefaultBodyLimit, rejection::BytesRejection},
     http::StatusCode,
     routing::post,
 };
+use bytes::Bytes;
+use intake::{Fault, Intake, LARGEST_REVIEW};
 use kube::{
     api::DynamicObject,
     core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview},
 };
 use prometheus_client::metrics::{counter::Counter, family::Family};
-use rbacd_identity::{TlsListener, TlsPeer};
+use rbacd_identity::{TlsHandshake, TlsPeer};
+use rbacd_ports::Limits;
 use rbacd_sidecar::inject::Injector;
 use serde_json::json;
+use tokio::net::TcpListener;
 
-use crate::Backend;
-
-/// An update carries two objects, and the API server accepts 3 MiB for one.
-const LARGEST_REVIEW: usize = 8 << 20;
+use crate::{Backend, ports};
 
 type Request = AdmissionRequest<DynamicObject>;
 type Calls = Family<[(&'static str, &'static str); 2], Counter>;
 type Review = Json<AdmissionReview<DynamicObject>>;
 
-pub async fn serve_webhooks(backend: Arc<Backend>, listener: TlsListener, injector: Injector) -> io::Result<()> {
+pub async fn serve_webhooks(backend: Arc<Backend>, listener: TcpListener, tls: TlsHandshake, injector: Injector) {
+    let port = ports::open(listener, Limits::HTTP, &backend.metrics);
     let (stop, calls) = (backend.stop.clone(), Calls::default());
     backend.metrics.registry().register("webhook_requests", "Calls of the admission webhooks", calls.clone());
     for outcome in ["allowed", "denied", "too_large", "malformed"] {
@@ -36,14 +39,18 @@ pub async fn serve_webhooks(backend: Arc<Backend>, listener: TlsListener, inject
         count(&calls, "validate", outcome, 0);
     }
     let (injector, injections) = (Arc::new(injector), calls.clone());
-    let inject =
-        move |review| async move { answer(&injections, "inject", review, async |it| inject(&injector, &it)).await };
-    let validate = move |ConnectInfo(peer): ConnectInfo<TlsPeer>, review| async move {
-        answer(&calls, "validate", review, async |it| validate::review(&backend, &it, peer.address.ip()).await).await
+    // One for each webhook, so that no Pod waits for the lints of a policy.
+    let (pods, policies) = (Arc::new(Intake::new()), Arc::new(Intake::new()));
+    let inject = move |ConnectInfo(peer): ConnectInfo<TlsPeer>, body| async move {
+        answer(&injections, "inject", &pods, peer.address.ip(), body, async |it| inject(&injector, &it)).await
+    };
+    let validate = move |ConnectInfo(peer): ConnectInfo<TlsPeer>, body| async move {
+        let caller = peer.address.ip();
+        answer(&calls, "validate", &policies, caller, body, async |it| validate::review(&backend, &it, caller).await)
+            .await
     };
     let routes = Router::new().route("/inject", post(inject)).route("/validate", post(validate));
-    let routes = routes.layer(DefaultBodyLimit::max(LARGEST_REVIEW)).into_make_service_with_connect_info::<TlsPeer>();
-    axum::serve(listener, routes).with_graceful_shutdown(stop.cancelled_owned()).await
+    port.serve(tls, routes.layer(DefaultBodyLimit::max(LARGEST_REVIEW)), stop).await;
 }
 
 fn count(calls: &Calls, webhook: &'static str, outcome: &'static str, more: u64) {
@@ -53,20 +60,18 @@ fn count(calls: &Calls, webhook: &'static str, outcome: &'static str, more: u64)
 async fn answer(
     calls: &Calls,
     webhook: &'static str,
-    review: Result<Review, JsonRejection>,
+    intake: &Intake,
+    caller: IpAddr,
+    body: Result<Bytes, BytesRejection>,
     decide: impl AsyncFnOnce(Request) -> AdmissionResponse,
 ) -> Result<Review, (StatusCode, String)> {
-    let request = match review.map(|Json(review)| review.try_into()) {
-        Ok(request) => request.map_err(|error| format!("{error}")),
-        Err(rejection) if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE => {
-            count(calls, webhook, "too_large", 1);
-            return Err((rejection.status(), format!("an AdmissionReview has at most {LARGEST_REVIEW} bytes\n")));
-        }
-        Err(rejection) => Err(rejection.body_text()),
-    };
-    let request = request.map_err(|cause| {
-        count(calls, webhook, "malformed", 1);
-        (StatusCode::BAD_REQUEST, format!("this is no AdmissionReview: {cause}\n"))
+    let (request, _turn) = intake.read(body, caller).await.map_err(|fault| {
+        let (outcome, status) = match fault {
+            Fault::TooLarge => ("too_large", StatusCode::PAYLOAD_TOO_LARGE),
+            Fault::Malformed(_) => ("malformed", StatusCode::BAD_REQUEST),
+        };
+        count(calls, webhook, outcome, 1);
+        (status, format!("{fault}\n"))
     })?;
     let response = decide(request).await;
     count(calls, webhook, if response.allowed { "allowed" } else { "denied" }, 1);

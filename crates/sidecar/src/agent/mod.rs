@@ -14,6 +14,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use axum::Router;
 use rbacd_identity::{Credentials, Enrolment};
+use rbacd_ports::{Limits, Plaintext, Port};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -29,6 +30,8 @@ pub const DRAIN_COMMAND: &str = "agent-drain";
 const BOOTSTRAP_FILE: &str = "bootstrap.json";
 /// Looking at the clock, rather than sleeping until renewal, is right after a VM was suspended too.
 const TICK: Duration = Duration::from_secs(1);
+/// A sidecar has little memory, and few callers here: the kubelet and Prometheus.
+const STATUS_LIMITS: Limits = Limits { connections: 128, bytes: 4 << 20, ..Limits::HTTP };
 
 pub struct Agent {
     pub enrolment: Enrolment,
@@ -47,7 +50,9 @@ impl Agent {
         let readiness = Arc::new(Readiness::new(admin.clone()));
         let _status_server = self.status_listener.map(|listener| {
             let routes = status::routes(readiness.clone()).merge(self.status_routes);
-            AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, routes).into_future()))
+            let port = Port::new(listener, STATUS_LIMITS, |excess| tracing::debug!(?excess, "closed a connection"));
+            // It answers for as long as Envoy drains.
+            AbortOnDropHandle::new(tokio::spawn(port.serve(Plaintext, routes, CancellationToken::new())))
         });
         let first = Credentials::obtain(self.enrolment, self.work_dir.cert_dir());
         let Some(credentials) = stop.run_until_cancelled(first).await.transpose()? else { return Ok(()) };

@@ -9,11 +9,12 @@ use std::{collections::BTreeMap, net::IpAddr, num::NonZeroU16, str::FromStr, syn
 
 use anyhow::{Result, anyhow, ensure};
 use axum::{
-    Router,
+    Extension, Router,
     extract::State,
     http::{HeaderMap, StatusCode, Uri},
     routing::get,
 };
+use rbacd_ports::Call;
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
 
@@ -111,10 +112,19 @@ impl std::fmt::Debug for Probes {
     }
 }
 
-async fn answer(State(state): State<Arc<(Probes, Prober)>>, uri: Uri, headers: HeaderMap) -> StatusCode {
+async fn answer(
+    State(state): State<Arc<(Probes, Prober)>>,
+    call: Option<Extension<Call>>,
+    uri: Uri,
+    headers: HeaderMap,
+) -> StatusCode {
     let (probes, prober) = &*state;
     if !headers.get(KEY_HEADER).is_some_and(|shown| shown.as_bytes().ct_eq(probes.key.as_bytes()).into()) {
         return StatusCode::FORBIDDEN;
+    }
+    // A hook may run for longer than a stranger is given.
+    if let Some(call) = call {
+        call.vouch();
     }
     let Some((route, probe)) = probes.routes.get_key_value(uri.path()) else { return StatusCode::NOT_FOUND };
     match prober.run(probe).await {

@@ -1,5 +1,6 @@
 //! Callers of a proxy. A connection is never reopened, so a test sees whether it survived a change.
 
+mod flood;
 mod hello;
 mod http1;
 mod http2;
@@ -12,6 +13,7 @@ mod tls;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
+pub use flood::Flood;
 pub use hello::client_hello;
 pub use http1::Http1Connection;
 pub use http2::Http2Connection;

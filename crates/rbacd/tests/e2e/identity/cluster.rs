@@ -15,7 +15,7 @@ const APP_PORT: u16 = 8080;
 pub struct Cluster {
     pub rbacd: Rbacd,
     pub kube: Kube,
-    tls_addr: SocketAddr,
+    pub tls_addr: SocketAddr,
 }
 
 impl Cluster {
@@ -117,6 +117,10 @@ impl Agent {
         self.host.port(8443)
     }
 
+    pub fn status_addr(&self) -> SocketAddr {
+        self.host.port(15021)
+    }
+
     pub fn work_dir(&self) -> PathBuf {
         self.files.path().join("work")
     }
@@ -127,7 +131,7 @@ impl Agent {
 
     /// The body of `/ready`, as an error unless the status is 200.
     pub async fn readiness(&self) -> Result<(), String> {
-        let reply = Client::plaintext().get(self.host.port(15021), "/ready").await;
+        let reply = Client::plaintext().get(self.status_addr(), "/ready").await;
         if reply.status() == Some(200) { Ok(()) } else { Err(reply.body().to_owned()) }
     }
 

@@ -3,6 +3,7 @@
 mod agent;
 mod cluster;
 mod deletion;
+mod floods;
 mod lab;
 mod refusals;
 mod revocation;
