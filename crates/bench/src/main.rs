@@ -2,6 +2,7 @@
 
 mod agent;
 mod fleet;
+mod flood;
 mod offline;
 mod proxy;
 mod report;
@@ -41,6 +42,8 @@ enum Benchmark {
     Growth(fleet::GrowthArgs),
     /// Edits, churn and reconnections for a long time, with rbacd's memory
     Soak(fleet::SoakArgs),
+    /// rbacd's memory, readiness and edits while strangers flood its ports
+    Flood(flood::Args),
     /// Envoy's CPU per request under many rules, in Istio's shape and as served
     Filters(proxy::filters::Args),
     /// Envoy's throughput, latency, CPU and memory under each kind of policy
@@ -61,6 +64,7 @@ fn main() -> Result<()> {
         Benchmark::Floor(args) => return fleet::floor::serve(&args),
         Benchmark::Growth(args) => fleet::run_growth(&rbacd, &args)?,
         Benchmark::Soak(args) => fleet::run_soak(&rbacd, &args)?,
+        Benchmark::Flood(args) => Report::of(async |report| flood::run(&rbacd, &args, report).await)?,
         Benchmark::Filters(args) => Report::of(async |report| proxy::filters::run(&rbacd, &args, report).await)?,
         Benchmark::Capacity(args) => Report::of(async |report| proxy::capacity::run(&rbacd, &args, report).await)?,
         Benchmark::Overhead(args) => Report::of(async |report| proxy::overhead::run(&rbacd, &args, report).await)?,
