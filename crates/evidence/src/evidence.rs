@@ -82,6 +82,8 @@ pub struct Evidence {
     pub(crate) files: Vec<File>,
     /// Dropped requests of which not even the workload is known any more.
     pub(crate) lost: u64,
+    #[serde(default)]
+    pub(crate) lost_beside: u64,
     pub(crate) losses: Vec<Loss>,
     /// What was last seen before this is left out.
     pub(crate) window_start: Timestamp,
@@ -101,8 +103,29 @@ pub struct Evidence {
 pub(crate) struct File {
     pub workload: Name,
     pub labels: Arc<Labels>,
-    pub dropped: u64,
+    #[serde(flatten)]
+    pub missing: Missing,
     pub records: Vec<(Arc<Sighting>, Tally)>,
+}
+
+/// Requests that were reported and not kept.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Missing {
+    pub dropped: u64,
+    /// Further ones, which could have changed the answer of no dry run.
+    pub dropped_beside: u64,
+}
+
+impl Missing {
+    pub fn add(&mut self, other: Self) {
+        self.dropped = self.dropped.saturating_add(other.dropped);
+        self.dropped_beside = self.dropped_beside.saturating_add(other.dropped_beside);
+    }
+
+    pub fn all(self) -> u64 {
+        self.dropped.saturating_add(self.dropped_beside)
+    }
 }
 
 /// How far an answer can be trusted.
@@ -142,6 +165,7 @@ impl Evidence {
     pub fn merge(&mut self, other: Self) {
         self.files.extend(other.files);
         self.lost = self.lost.saturating_add(other.lost);
+        self.lost_beside = self.lost_beside.saturating_add(other.lost_beside);
         self.losses.extend(other.losses);
         self.window_start = self.window_start.max(other.window_start);
         self.first_start = self.first_start.min(other.first_start);
@@ -165,13 +189,16 @@ impl Evidence {
     }
 
     pub fn coverage(&self) -> Coverage {
-        self.coverage_of(&self.files)
+        let mut missing = Missing { dropped: self.lost, dropped_beside: self.lost_beside };
+        self.files.iter().for_each(|file| missing.add(file.missing));
+        Coverage { dropped: missing.all(), ..self.dry_run_coverage(&self.files) }
     }
 
-    pub(crate) fn coverage_of<'a>(&self, files: impl IntoIterator<Item = &'a File>) -> Coverage {
+    /// Counts only the dropped requests that a dry run might have judged otherwise.
+    pub(crate) fn dry_run_coverage<'a>(&self, files: impl IntoIterator<Item = &'a File>) -> Coverage {
         let (mut dropped, mut predates_a_replica) = (self.lost, false);
         for file in files {
-            dropped = dropped.saturating_add(file.dropped);
+            dropped = dropped.saturating_add(file.missing.dropped);
             predates_a_replica |= file.records.iter().any(|(_, tally)| tally.first_seen < self.last_start);
         }
         let mut losses = self.losses.clone();

@@ -20,6 +20,6 @@ pub use evidence::{Coverage, Cursor, Evidence, Loss, LossCause, Selection, Tally
 pub use held::Held;
 pub use impact::{Changed, Enough, Impact, Judged, Shortfall, Traffic, Tried, impact};
 pub use labels::application_labels;
-pub use sighting::{Call, CallOutcome, DryRunAllow, Sighting, UnknownOutcome, Verdict};
+pub use sighting::{Call, CallOutcome, DryRunAllow, Kind, Sighting, UnknownOutcome, Verdict};
 pub use store::{End, Record, RecordError, Store};
 pub use suggest::{Suggestion, suggest};

@@ -117,7 +117,37 @@ fn unknown_outcome(_: &str) -> UnknownOutcome {
     UnknownOutcome
 }
 
+/// Each kind of report has room of its own. Where there is little, later ones get more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, strum::EnumCount, strum::VariantArray)]
+pub enum Kind {
+    /// Refused or audited, whatever a dry run says.
+    Other,
+    /// It only missed a dry-run DENY.
+    Routine,
+    /// Refused, and a dry-run ALLOW matches.
+    WouldAllow,
+    /// It passed, and a dry-run rule has a view on it.
+    Tried,
+}
+
+impl Kind {
+    pub(crate) fn bears_on_dry_runs(self) -> bool {
+        self != Self::Other
+    }
+}
+
 impl Sighting {
+    pub fn kind(&self) -> Kind {
+        let is_tried =
+            self.under.is_some() || self.dry_run_deny.is_some() || self.dry_run_allow != DryRunAllow::NotAsked;
+        match (&self.verdict, &self.dry_run_allow) {
+            _ if self.is_routine() => Kind::Routine,
+            (Verdict::Passed, _) if is_tried => Kind::Tried,
+            (Verdict::NoAllowRule, DryRunAllow::Matched(_)) => Kind::WouldAllow,
+            _ => Kind::Other,
+        }
+    }
+
     /// It passed, and no rule has anything to say of it. It shows only that a dry-run DENY was tried.
     pub(crate) fn is_routine(&self) -> bool {
         let is_unremarked = self.dry_run_deny.is_none() && self.audit_rule.is_none();

@@ -8,7 +8,7 @@ use std::{
 use envoy_types::pb::envoy::data::accesslog::v3::AccessLogType;
 use memchr::memmem::Finder;
 use prost::{Message, bytes::Bytes};
-use rbacd_evidence::{Call, DryRunAllow, Held, Sighting, Verdict};
+use rbacd_evidence::{Call, DryRunAllow, Held, Kind, Sighting, Verdict};
 use rbacd_index::DecisionReader;
 use rbacd_policy::Transport;
 
@@ -24,6 +24,9 @@ use crate::{
 const MAX_NAME: usize = 512;
 const MAX_METHOD: usize = 32;
 
+/// How the details of a response start if one of our filters gave it.
+const REFUSALS: [&str; 3] = ["rbac_access_denied", "jwt_authn_access_denied", "ext_authz_"];
+const DRY_RUN_ALLOW_RULE: &str = "istio_dry_run_allow_shadow_effective_policy_id";
 const DRY_RUN_RESULTS: [&str; 2] =
     ["istio_dry_run_deny_shadow_engine_result", "istio_dry_run_allow_shadow_engine_result"];
 
@@ -31,6 +34,8 @@ const DRY_RUN_RESULTS: [&str; 2] =
 static REMARKS: LazyLock<[Finder<'static>; 4]> = LazyLock::new(|| {
     ["access_denied", "access_log_hint", "shadow_effective_policy_id", "istio_dry_run_allow_"].map(Finder::new)
 });
+static STAMPED: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(STAMP.0));
+static WOULD_ALLOW: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(DRY_RUN_ALLOW_RULE));
 
 /// The proxy at the other end of a stream. It knows no policy, since the proxy may hold others than rbacd does.
 pub(crate) struct Reporter {
@@ -38,8 +43,21 @@ pub(crate) struct Reporter {
 }
 
 impl DecisionReader for Reporter {
-    fn is_routine(&self, transport: Transport, entry: &[u8]) -> bool {
-        transport == Transport::Http && REMARKS.iter().all(|remark| remark.find(entry).is_none())
+    fn kind(&self, transport: Transport, entry: &Bytes) -> Kind {
+        if transport == Transport::Tcp {
+            return self.read(transport, entry.clone()).map_or(Kind::Tried, |(seen, _)| seen.kind());
+        }
+        if REMARKS.iter().all(|remark| remark.find(entry).is_none()) {
+            return Kind::Routine;
+        }
+        // Not by a search, or a path could pass a request off as refused.
+        let response = pb::HttpEnd::decode(entry.clone()).ok().and_then(|end| end.response).unwrap_or_default();
+        let is_refused = REFUSALS.iter().any(|start| response.response_code_details.starts_with(start.as_bytes()));
+        match is_refused {
+            true if WOULD_ALLOW.find(entry).is_some() => Kind::WouldAllow,
+            false if STAMPED.find(entry).is_some() => Kind::Tried,
+            _ => Kind::Other,
+        }
     }
 
     fn read(&self, transport: Transport, entry: Bytes) -> Option<(Sighting, bool)> {
@@ -103,7 +121,7 @@ impl Reporter {
             }
             None => Verdict::Passed,
         };
-        let dry_run_allow = match finding(findings, "istio_dry_run_allow_shadow_effective_policy_id") {
+        let dry_run_allow = match finding(findings, DRY_RUN_ALLOW_RULE) {
             Some(rule) => DryRunAllow::Matched(rule),
             None if findings.fields.contains_key(DRY_RUN_RESULTS[1]) => DryRunAllow::Missed,
             None => DryRunAllow::NotAsked,

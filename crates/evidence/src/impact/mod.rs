@@ -128,7 +128,7 @@ pub fn impact(
     if found.total.count == 0 {
         doubts.push("no request was judged".to_owned());
     }
-    let coverage = evidence.coverage_of(subjects.iter().flat_map(|subject| subject.files.iter().copied()));
+    let coverage = evidence.dry_run_coverage(subjects.iter().flat_map(|subject| subject.files.iter().copied()));
     if coverage.dropped > 0
         || coverage.losses.iter().any(|loss| found.total.first_seen.is_some_and(|it| it <= loss.until))
     {

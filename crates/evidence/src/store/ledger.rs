@@ -4,9 +4,10 @@ use std::{cmp::Reverse, collections::HashMap, sync::Arc};
 
 use jiff::Timestamp;
 use rbacd_policy::Labels;
+use strum::EnumCount;
 
-use super::{Dropped, Rate};
-use crate::{Sighting, Tally};
+use super::dropped::Dropped;
+use crate::{Kind, Sighting, Tally};
 
 /// Fewer paths than this are not merged, since their common start would say too little about them.
 const MIN_MERGED: usize = 16;
@@ -16,51 +17,77 @@ const MAX_MERGE_DEPTH: usize = 6;
 pub(super) struct Ledger {
     pub labels: Arc<Labels>,
     pub last_heard: Timestamp,
-    pub rate: Rate,
-    pub routine_rate: Rate,
     pub dropped: Dropped,
-    pub rows: HashMap<Arc<Sighting>, Tally>,
+    /// By kind.
+    pools: [Pool; Kind::COUNT],
 }
+
+#[derive(Clone, Default)]
+struct Pool(HashMap<Arc<Sighting>, Tally>);
 
 impl Ledger {
     pub fn len(&self) -> usize {
-        self.rows.len()
+        self.pools.iter().map(|pool| pool.0.len()).sum()
+    }
+
+    pub fn len_of(&self, kind: Kind) -> usize {
+        self.pools[kind as usize].0.len()
+    }
+
+    pub fn bears_on_dry_runs(&self) -> bool {
+        self.len_of(Kind::Tried) + self.len_of(Kind::WouldAllow) > 0
+    }
+
+    pub fn rows(&self) -> impl Iterator<Item = (&Arc<Sighting>, &Tally)> {
+        self.pools.iter().flat_map(|pool| &pool.0)
     }
 
     /// Returns the sighting if it was counted. A repeat only shows that there is one, since any replica may count it.
     pub fn add(&mut self, sighting: Sighting, is_repeat: bool, now: Timestamp) -> Option<Arc<Sighting>> {
-        let known = self.rows.get_key_value(&sighting).map(|(known, _)| known.clone());
+        let known = self.pools[sighting.kind() as usize].0.get_key_value(&sighting).map(|(known, _)| known.clone());
         let sighting = known.unwrap_or_else(|| Arc::new(sighting));
         self.merge(sighting.clone(), Tally::at(now, (!is_repeat).into()));
         (!is_repeat).then_some(sighting)
     }
 
+    pub fn merge(&mut self, sighting: Arc<Sighting>, tally: Tally) {
+        self.pools[sighting.kind() as usize].merge(sighting, tally);
+    }
+
     pub fn expire(&mut self, oldest: Timestamp) {
-        self.rows.retain(|_, tally| tally.last_seen >= oldest);
-        self.dropped.count = self.dropped.since(oldest);
+        self.pools.iter_mut().for_each(|pool| pool.0.retain(|_, tally| tally.last_seen >= oldest));
+        self.dropped.expire(oldest);
     }
 
     /// Merges paths that start alike, and then drops the oldest rows. Returns how many requests those stood for.
-    pub fn shrink(&mut self, quota: usize) -> u64 {
+    pub fn shrink(&mut self, kind: Kind, quota: usize) -> u64 {
+        let pool = &mut self.pools[kind as usize];
+        if pool.0.len() <= quota {
+            return 0;
+        }
         for depth in (0..=MAX_MERGE_DEPTH).rev() {
-            if self.len() > quota.max(MIN_MERGED - 1) {
-                self.merge_paths(depth, quota);
+            if pool.0.len() > quota.max(MIN_MERGED - 1) {
+                pool.merge_paths(depth, quota);
             }
         }
-        let mut rows: Vec<_> = self.rows.drain().collect();
+        let mut rows: Vec<_> = pool.0.drain().collect();
         rows.sort_by_key(|(_, tally)| Reverse(tally.last_seen));
-        let before = self.dropped.count;
+        let mut dropped = 0;
         // Without a routine row there is less evidence, but nothing that it would have warned of.
-        for (_, tally) in rows.drain(quota.min(rows.len())..).filter(|(sighting, _)| !sighting.is_routine()) {
-            self.dropped.add(tally.at_least_one().count, tally.last_seen);
+        for (_, tally) in rows.drain(quota.min(rows.len())..).filter(|_| kind != Kind::Routine) {
+            let count = tally.at_least_one().count;
+            self.dropped.merge(Dropped::of(kind, count, tally.last_seen));
+            dropped += count;
         }
-        self.rows = rows.into_iter().collect();
-        self.dropped.count - before
+        pool.0 = rows.into_iter().collect();
+        dropped
     }
+}
 
+impl Pool {
     fn merge_paths(&mut self, depth: usize, quota: usize) {
         let mut families = HashMap::<Sighting, Vec<Arc<Sighting>>>::new();
-        for row in self.rows.keys() {
+        for row in self.0.keys() {
             if let Some(parent) = cut_to(depth, row) {
                 families.entry(parent).or_default().push(row.clone());
             }
@@ -68,17 +95,17 @@ impl Ledger {
         let mut families: Vec<_> = families.into_iter().filter(|(_, members)| members.len() >= MIN_MERGED).collect();
         families.sort_by_key(|(_, members)| Reverse(members.len()));
         for (parent, members) in families {
-            if self.len() <= quota {
+            if self.0.len() <= quota {
                 return;
             }
-            let tallies: Vec<Tally> = members.iter().filter_map(|member| self.rows.remove(member)).collect();
+            let tallies: Vec<Tally> = members.iter().filter_map(|member| self.0.remove(member)).collect();
             let parent = Arc::new(parent);
             tallies.into_iter().for_each(|tally| self.merge(parent.clone(), tally));
         }
     }
 
     fn merge(&mut self, sighting: Arc<Sighting>, tally: Tally) {
-        self.rows.entry(sighting).and_modify(|sum| sum.add(tally)).or_insert(tally);
+        self.0.entry(sighting).and_modify(|sum| sum.add(tally)).or_insert(tally);
     }
 }
 

@@ -1,31 +1,34 @@
-//! One replica's evidence. Every limit here costs the noisiest workload first.
+//! One replica's evidence. Every limit here costs the noisiest namespace first, and a flood only rows of its own kind.
 
+mod dropped;
 mod ledger;
+mod rates;
 mod read;
 mod record;
+mod shares;
+mod tail;
 
 use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
+    collections::{BTreeMap, HashMap},
     sync::Arc,
 };
 
+use dropped::Dropped;
 use jiff::{SignedDuration, Timestamp};
 use ledger::Ledger;
+use rates::Rates;
 use rbacd_policy::{Name, Workload};
 pub use record::{End, Record, RecordError};
+use tail::{Happening, Tail};
 
-use crate::{Call, Loss, LossCause, Sighting};
+use crate::{Call, Kind, Loss, LossCause, Sighting};
 
 const RETENTION: SignedDuration = SignedDuration::from_hours(24);
 const EXPIRY_INTERVAL: SignedDuration = SignedDuration::from_mins(1);
 const MAX_ROWS: usize = 50_000;
+/// Of each kind.
 const MAX_ROWS_OF_WORKLOAD: usize = 1_000;
 const MAX_WORKLOADS: usize = 20_000;
-const MAX_PER_SECOND: usize = 50_000;
-const MAX_PER_SECOND_OF_WORKLOAD: usize = 5_000;
-const MAX_ROUTINE_PER_SECOND: usize = 20_000;
-const MAX_ROUTINE_PER_SECOND_OF_WORKLOAD: usize = 1_000;
-const MAX_TAIL: usize = 10_000;
 
 #[derive(Default)]
 pub struct Store {
@@ -34,8 +37,7 @@ pub struct Store {
     last_expiry: Timestamp,
     ledgers: HashMap<Name, Ledger>,
     rows: usize,
-    rate: Rate,
-    routine_rate: Rate,
+    rates: Rates,
     /// By namespace, the requests of workloads that were forgotten whole.
     lost: BTreeMap<Arc<str>, Dropped>,
     /// Spans the records of other replicas that this one has deleted early.
@@ -43,53 +45,7 @@ pub struct Store {
     is_saved: bool,
     revision: u64,
     all_dropped: u64,
-    tail: VecDeque<Event>,
-    /// How many events there have ever been.
-    events: u64,
-}
-
-struct Event {
-    workload: Name,
-    at: Timestamp,
-    what: Happening,
-}
-
-enum Happening {
-    Seen(Arc<Sighting>),
-    Dropped(u64),
-}
-
-#[derive(Clone, Copy, Default)]
-struct Dropped {
-    count: u64,
-    last: Timestamp,
-}
-
-impl Dropped {
-    fn add(&mut self, count: u64, at: Timestamp) {
-        if count > 0 {
-            *self = Self { count: self.count.saturating_add(count), last: self.last.max(at) };
-        }
-    }
-
-    fn since(self, start: Timestamp) -> u64 {
-        if self.last >= start { self.count } else { 0 }
-    }
-}
-
-#[derive(Clone, Default)]
-struct Rate {
-    second: i64,
-    used: usize,
-}
-
-impl Rate {
-    fn room(&mut self, limit: usize, now: Timestamp) -> usize {
-        if self.second != now.as_second() {
-            *self = Self { second: now.as_second(), used: 0 };
-        }
-        limit - self.used
-    }
+    tail: Tail,
 }
 
 impl Store {
@@ -99,54 +55,44 @@ impl Store {
     }
 
     /// How many of `offered` reports are worth decoding now. The others count as dropped.
-    pub fn admit(&mut self, workload: &Workload, offered: usize, now: Timestamp) -> usize {
-        let shared_room = self.rate.room(MAX_PER_SECOND, now);
-        let ledger = self.ledger(workload, now);
-        let admitted = offered.min(shared_room).min(ledger.rate.room(MAX_PER_SECOND_OF_WORKLOAD, now));
-        ledger.rate.used += admitted;
-        self.rate.used += admitted;
-        self.count_dropped(workload, offered - admitted, now);
+    pub fn admit(&mut self, workload: &Workload, kind: Kind, offered: usize, now: Timestamp) -> usize {
+        let admitted = self.rates.take(&workload.name, kind, offered, now);
+        // Routine reports hide nothing by being left out.
+        if kind != Kind::Routine {
+            self.count_dropped(workload, kind, offered - admitted, now);
+        }
         admitted
     }
 
-    /// The same for routine reports. They have room of their own, and the others hide nothing by being left out.
-    pub fn admit_routine(&mut self, workload: &Workload, offered: usize, now: Timestamp) -> usize {
-        let shared_room = self.routine_rate.room(MAX_ROUTINE_PER_SECOND, now);
-        let rate = &mut self.ledger(workload, now).routine_rate;
-        let admitted = offered.min(shared_room).min(rate.room(MAX_ROUTINE_PER_SECOND_OF_WORKLOAD, now));
-        rate.used += admitted;
-        self.routine_rate.used += admitted;
-        admitted
-    }
-
-    pub fn count_dropped(&mut self, workload: &Workload, count: usize, now: Timestamp) {
+    pub fn count_dropped(&mut self, workload: &Workload, kind: Kind, count: usize, now: Timestamp) {
         if count > 0 {
-            self.ledger(workload, now).dropped.add(count as u64, now);
+            self.ledger(workload, now).dropped.merge(Dropped::of(kind, count as u64, now));
             self.all_dropped += count as u64;
-            self.append(workload, now, Happening::Dropped(count as u64));
+            self.tail.push(&workload.name, kind, now, Happening::Dropped(count as u64));
         }
     }
 
     /// `is_repeat` is for a connection or stream that another report counts.
     pub fn record(&mut self, workload: &Workload, mut sighting: Sighting, is_repeat: bool, now: Timestamp) {
-        let is_routine = sighting.is_routine();
-        if is_routine && sighting.under.is_none() {
+        let kind = sighting.kind();
+        if kind == Kind::Routine && sighting.under.is_none() {
             return;
-        } else if is_routine {
+        } else if kind == Kind::Routine {
             sighting.call = Call::tcp(sighting.call.port, None, None);
         }
         let ledger = self.ledger(workload, now);
         let before = ledger.len();
         let counted = ledger.add(sighting, is_repeat, now);
-        let dropped = if ledger.len() > MAX_ROWS_OF_WORKLOAD { ledger.shrink(MAX_ROWS_OF_WORKLOAD * 3 / 4) } else { 0 };
+        let is_full = ledger.len_of(kind) > MAX_ROWS_OF_WORKLOAD;
+        let dropped = if is_full { ledger.shrink(kind, MAX_ROWS_OF_WORKLOAD * 3 / 4) } else { 0 };
         let after = ledger.len();
         self.rows = self.rows + after - before;
         self.all_dropped += dropped;
-        if let Some(sighting) = counted.filter(|_| !is_routine) {
-            self.append(workload, now, Happening::Seen(sighting));
+        if let Some(sighting) = counted.filter(|_| kind != Kind::Routine) {
+            self.tail.push(&workload.name, kind, now, Happening::Seen(sighting));
         }
         if self.rows > MAX_ROWS {
-            self.shrink_largest(MAX_ROWS * 9 / 10, 0);
+            self.keep_rows(MAX_ROWS * 9 / 10);
         }
     }
 
@@ -182,7 +128,7 @@ impl Store {
             self.expire(now);
         }
         if self.ledgers.len() >= MAX_WORKLOADS && !self.ledgers.contains_key(&workload.name) {
-            self.forget_quietest(MAX_WORKLOADS / 10);
+            self.keep_workloads(MAX_WORKLOADS * 9 / 10);
         }
         let ledger = self.ledgers.entry(workload.name.clone()).or_default();
         if *ledger.labels != workload.labels {
@@ -192,47 +138,15 @@ impl Store {
         ledger
     }
 
-    fn append(&mut self, workload: &Workload, at: Timestamp, what: Happening) {
-        if self.tail.len() == MAX_TAIL {
-            self.tail.pop_front();
-        }
-        self.tail.push_back(Event { workload: workload.name.clone(), at, what });
-        self.events += 1;
-    }
-
     fn expire(&mut self, now: Timestamp) {
         let oldest = before(now, RETENTION);
         self.ledgers.retain(|_, ledger| ledger.last_heard >= oldest);
         self.ledgers.values_mut().for_each(|ledger| ledger.expire(oldest));
-        self.lost.retain(|_, lost| lost.last >= oldest);
+        self.lost.retain(|_, lost| lost.last() >= oldest);
+        self.tail.expire(oldest);
         self.evicted.take_if(|loss| loss.until < oldest);
         self.rows = self.ledgers.values().map(Ledger::len).sum();
         self.last_expiry = now;
-    }
-
-    /// Lowers a common quota until at most `rows` are left, but not below `least_quota`.
-    fn shrink_largest(&mut self, rows: usize, least_quota: usize) {
-        let mut quota = self.ledgers.values().map(Ledger::len).max().unwrap_or_default();
-        while self.rows > rows && quota > least_quota {
-            quota = least_quota.max(quota * 3 / 4);
-            for ledger in self.ledgers.values_mut().filter(|ledger| ledger.len() > quota) {
-                self.rows -= ledger.len();
-                self.all_dropped += ledger.shrink(quota);
-                self.rows += ledger.len();
-            }
-        }
-    }
-
-    fn forget_quietest(&mut self, count: usize) {
-        let mut by_age: Vec<_> = self.ledgers.iter().map(|(name, ledger)| (ledger.last_heard, name.clone())).collect();
-        by_age.sort_unstable();
-        for (name, mut ledger) in by_age.iter().take(count).filter_map(|(_, name)| self.ledgers.remove_entry(name)) {
-            self.rows -= ledger.len();
-            self.all_dropped += ledger.shrink(0);
-            if ledger.dropped.count > 0 {
-                self.lost.entry(name.namespace).or_default().add(ledger.dropped.count, ledger.last_heard);
-            }
-        }
     }
 }
 

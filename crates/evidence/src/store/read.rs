@@ -9,16 +9,19 @@ use std::{
 use jiff::{SignedDuration, Timestamp};
 use rbacd_policy::Name;
 
-use super::{Happening, RETENTION, Store, before};
-use crate::{Cursor, Evidence, Selection, Sighting, Tally, evidence::File};
+use super::{RETENTION, Store, before, dropped::Dropped, tail::Happening};
+use crate::{
+    Cursor, Evidence, Selection, Sighting, Tally,
+    evidence::{File, Missing},
+};
 
 type Row<'a> = (&'a Name, &'a Arc<Sighting>, Tally);
 
 #[derive(Default)]
 struct Found<'a> {
     rows: Vec<Row<'a>>,
-    dropped: Vec<(&'a Name, u64)>,
-    lost: u64,
+    dropped: Vec<(&'a Name, Missing)>,
+    lost: Missing,
 }
 
 impl Store {
@@ -37,34 +40,35 @@ impl Store {
         let empty = |name: &Name| File {
             workload: name.clone(),
             labels: self.ledgers.get(name).map(|ledger| ledger.labels.clone()).unwrap_or_default(),
-            dropped: 0,
+            missing: Missing::default(),
             records: Vec::new(),
         };
         for (name, sighting, tally) in rows {
             files.entry(name).or_insert_with(|| empty(name)).records.push((sighting.clone(), tally));
         }
-        for (name, count) in dropped.into_iter().filter(|(_, count)| *count > 0) {
-            files.entry(name).or_insert_with(|| empty(name)).dropped += count;
+        for (name, missing) in dropped.into_iter().filter(|(_, missing)| missing.all() > 0) {
+            files.entry(name).or_insert_with(|| empty(name)).missing.add(missing);
         }
         Evidence {
             files: files.into_values().collect(),
-            lost,
+            lost: lost.dropped,
+            lost_beside: lost.dropped_beside,
             losses: Vec::from_iter(self.evicted.filter(|_| selection.after.is_none())),
             window_start: oldest,
             first_start: self.started,
             last_start: self.started,
             is_saved: self.is_saved,
-            cursor: Cursor::from([(self.id.clone(), self.events)]),
+            cursor: Cursor::from([(self.id.clone(), self.tail.position)]),
             truncated,
         }
     }
 
     fn since(&self, oldest: Timestamp, selection: &Selection) -> Found<'_> {
         let lost = self.lost.iter().filter(|(namespace, _)| selection.admits_namespace(namespace));
-        let lost = lost.map(|(_, lost)| lost.since(oldest)).fold(0, u64::saturating_add);
-        let mut found = Found { lost, ..Found::default() };
+        let mut found = Found::default();
+        lost.for_each(|(_, lost)| found.lost.add(lost.since(oldest)));
         for (name, ledger) in self.ledgers.iter().filter(|(name, _)| selection.admits_workload(name)) {
-            let recent = ledger.rows.iter().filter(|(_, tally)| tally.last_seen >= oldest);
+            let recent = ledger.rows().filter(|(_, tally)| tally.last_seen >= oldest);
             found.rows.extend(recent.map(|(sighting, tally)| (name, sighting, *tally)));
             found.dropped.push((name, ledger.dropped.since(oldest)));
         }
@@ -73,17 +77,19 @@ impl Store {
 
     /// A store that the cursor does not name has started since, so all of it is new.
     fn after(&self, cursor: &Cursor, selection: &Selection) -> Found<'_> {
-        let unread = self.events.saturating_sub(cursor.get(&self.id).copied().unwrap_or_default());
-        let mut found = Found { lost: unread.saturating_sub(self.tail.len() as u64), ..Found::default() };
+        let (position, mut found) = (cursor.get(&self.id).copied().unwrap_or_default(), Found::default());
         let mut sums = HashMap::<(&Name, &Arc<Sighting>), Tally>::new();
-        let events = self.tail.iter().rev().take(unread.try_into().unwrap_or(usize::MAX));
-        for event in events.filter(|event| selection.admits_workload(&event.workload)) {
-            let once = Tally::at(event.at, 1);
-            match &event.what {
-                Happening::Seen(seen) => {
-                    sums.entry((&event.workload, seen)).and_modify(|sum| sum.add(once)).or_insert(once);
+        for (_, kind, queue) in self.tail.queues().filter(|(namespace, ..)| selection.admits_namespace(namespace)) {
+            let missing = |count| Dropped::of(kind, count, Timestamp::MAX).since(Timestamp::MIN);
+            found.lost.add(missing(queue.missed_after(position)));
+            for event in queue.after(position).filter(|event| selection.admits_workload(&event.workload)) {
+                let once = Tally::at(event.at, 1);
+                match &event.what {
+                    Happening::Seen(seen) => {
+                        sums.entry((&event.workload, seen)).and_modify(|sum| sum.add(once)).or_insert(once);
+                    }
+                    Happening::Dropped(count) => found.dropped.push((&event.workload, missing(*count))),
                 }
-                Happening::Dropped(count) => found.dropped.push((&event.workload, *count)),
             }
         }
         found.rows = sums.into_iter().map(|((name, sighting), tally)| (name, sighting, tally)).collect();

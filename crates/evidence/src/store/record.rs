@@ -6,7 +6,13 @@ use jiff::{SignedDuration, Timestamp};
 use rbacd_policy::{Labels, Name};
 use serde::{Deserialize, Serialize};
 
-use super::{Dropped, RETENTION, Store, before, ledger::Ledger};
+use super::{
+    RETENTION, Store, before,
+    dropped::{Count, Dropped},
+    ledger::Ledger,
+    shares::{fair_shares, rows_of, shrink},
+    tail::Tail,
+};
 use crate::{Call, DryRunAllow, Evidence, Held, Loss, LossCause, Selection, Sighting, Tally, Verdict};
 
 const FORMAT: u64 = 1;
@@ -52,8 +58,10 @@ struct Stored {
     end: Option<End>,
     events: u64,
     evicted: Option<(Timestamp, Timestamp)>,
-    /// By namespace, a count and when it last grew.
-    lost: BTreeMap<Arc<str>, (u64, Timestamp)>,
+    /// By namespace.
+    lost: BTreeMap<Arc<str>, Count>,
+    #[serde(default)]
+    lost_beside: BTreeMap<Arc<str>, Count>,
     /// Rows name these by their place, counted from 1. 0 is none.
     texts: Vec<String>,
     /// Workloads name these by their place, counted from 0.
@@ -65,8 +73,10 @@ struct Stored {
 struct StoredWorkload {
     name: Name,
     labels: usize,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    dropped: Option<(u64, Timestamp)>,
+    #[serde(default, skip_serializing_if = "Count::is_zero")]
+    dropped: Count,
+    #[serde(default, skip_serializing_if = "Count::is_zero")]
+    beside: Count,
     rows: Vec<Row>,
 }
 
@@ -97,9 +107,8 @@ impl Store {
             id: self.id.clone(),
             ledgers: self.ledgers.clone(),
             lost: self.lost.clone(),
-            tail: Default::default(),
-            rate: Default::default(),
-            routine_rate: Default::default(),
+            tail: Tail::starting_at(self.tail.position),
+            rates: Default::default(),
             ..*self
         };
         Record { store, saved_at: now, end: None }
@@ -112,16 +121,31 @@ impl Record {
         self.store.expire(self.saved_at);
         loop {
             let text = serde_json::to_string(&self.stored())?;
-            let store = &mut self.store;
-            if text.len() <= MAX_BYTES || store.ledgers.is_empty() {
+            if text.len() <= MAX_BYTES || self.store.ledgers.is_empty() {
                 return Ok(text);
             }
-            let (rows, share) = (store.rows, |count: usize| count * (MAX_BYTES * 9 / 10) / text.len());
-            store.shrink_largest(share(rows), LEAST_QUOTA);
-            if store.rows == rows {
-                store.forget_quietest(store.ledgers.len() - share(store.ledgers.len()));
+            self.cut_down(text.len())?;
+        }
+    }
+
+    /// Takes from the namespaces that have more than their share of the `bytes`.
+    fn cut_down(&mut self, bytes: usize) -> Result<(), RecordError> {
+        let started = self.store.started;
+        let (mut namespaces, mut sizes, mut surplus) = (self.store.by_namespace(), Vec::new(), Vec::new());
+        for ledgers in &namespaces {
+            let alone = stored_workloads(ledgers.iter().map(|(name, ledger)| (*name, &**ledger)), started);
+            sizes.push(serde_json::to_vec(&alone)?.len());
+        }
+        let shares = fair_shares(&sizes, sizes.iter().sum::<usize>() * (MAX_BYTES * 9 / 10) / bytes);
+        for ((ledgers, size), share) in namespaces.iter_mut().zip(sizes).zip(shares) {
+            let (rows, workloads) = (rows_of(ledgers), ledgers.len());
+            shrink(ledgers, rows * share / size, LEAST_QUOTA);
+            if rows_of(ledgers) == rows {
+                surplus.extend(ledgers[..workloads - workloads * share / size].iter().map(|(name, _)| (*name).clone()));
             }
         }
+        self.store.forget(&surplus);
+        Ok(())
     }
 
     pub fn decode(text: &str) -> Result<Self, RecordError> {
@@ -164,59 +188,74 @@ impl Record {
 
     pub fn is_empty(&self) -> bool {
         let Store { ledgers, lost, evicted, .. } = &self.store;
-        ledgers.values().all(|ledger| ledger.len() == 0 && ledger.dropped.count == 0)
+        ledgers.values().all(|ledger| ledger.len() == 0 && ledger.dropped.is_empty())
             && lost.is_empty()
             && evicted.is_none()
     }
 
     fn stored(&self) -> Stored {
-        let (store, mut texts, mut labels) = (&self.store, Table(BTreeMap::new()), Table(BTreeMap::new()));
-        let mut workloads = Vec::new();
-        for (name, ledger) in BTreeMap::from_iter(&store.ledgers) {
-            let rows = ledger.rows.iter().map(|(sighting, tally)| Row::of(sighting, *tally, store.started, &mut texts));
-            workloads.push(StoredWorkload {
-                name: name.clone(),
-                rows: rows.collect(),
-                labels: labels.place(ledger.labels.clone()),
-                dropped: (ledger.dropped.count > 0).then_some((ledger.dropped.count, ledger.dropped.last)),
-            });
-        }
+        let store = &self.store;
+        let (workloads, texts, labels) = stored_workloads(BTreeMap::from_iter(&store.ledgers), store.started);
         Stored {
             format: FORMAT,
             id: store.id.clone(),
             started: store.started,
             saved_at: self.saved_at,
             end: self.end,
-            events: store.events,
+            events: store.tail.position,
             evicted: store.evicted.map(|loss| (loss.since, loss.until)),
-            lost: store.lost.iter().map(|(namespace, lost)| (namespace.clone(), (lost.count, lost.last))).collect(),
-            texts: texts.into_list(),
-            labels: labels.into_list(),
+            lost: store.lost.iter().map(|(namespace, lost)| (namespace.clone(), lost.tried)).collect(),
+            lost_beside: store.lost.iter().map(|(namespace, lost)| (namespace.clone(), lost.beside)).collect(),
+            texts,
+            labels,
             workloads,
         }
     }
 
     fn restored(stored: Stored) -> Option<Self> {
-        let dropped = |(count, last)| Dropped { count, last };
         let mut store = Store::new(stored.id, stored.started);
         store.is_saved = true;
-        store.events = stored.events;
+        store.tail = Tail::starting_at(stored.events);
         store.evicted = stored.evicted.map(|(since, until)| Loss { cause: LossCause::Evicted, since, until });
-        store.lost = stored.lost.into_iter().map(|(namespace, lost)| (namespace, dropped(lost))).collect();
+        let lost =
+            stored.lost.into_iter().map(|(namespace, tried)| (namespace, Dropped { tried, ..Dropped::default() }));
+        store.lost = lost.collect();
+        for (namespace, beside) in stored.lost_beside {
+            store.lost.entry(namespace).or_default().beside = beside;
+        }
         for workload in stored.workloads {
-            let rows = workload.rows.into_iter().map(|row| row.restored(stored.started, &stored.texts));
-            let mut ledger = Ledger {
-                labels: stored.labels.get(workload.labels)?.clone(),
-                dropped: workload.dropped.map(dropped).unwrap_or_default(),
-                rows: rows.collect::<Option<_>>()?,
-                ..Ledger::default()
-            };
-            ledger.last_heard = ledger.rows.values().map(|it| it.last_seen).fold(ledger.dropped.last, Ord::max);
+            let mut ledger = Ledger::default();
+            ledger.labels = stored.labels.get(workload.labels)?.clone();
+            ledger.dropped = Dropped { tried: workload.dropped, beside: workload.beside };
+            for row in workload.rows {
+                let (sighting, tally) = row.restored(stored.started, &stored.texts)?;
+                ledger.merge(sighting, tally);
+            }
+            ledger.last_heard = ledger.rows().map(|(_, it)| it.last_seen).fold(ledger.dropped.last(), Ord::max);
             store.rows += ledger.len();
             store.ledgers.insert(workload.name, ledger);
         }
         Some(Self { store, saved_at: stored.saved_at, end: stored.end })
     }
+}
+
+/// With the texts and the labels that they name.
+fn stored_workloads<'a>(
+    ledgers: impl IntoIterator<Item = (&'a Name, &'a Ledger)>,
+    started: Timestamp,
+) -> (Vec<StoredWorkload>, Vec<String>, Vec<Arc<Labels>>) {
+    let (mut workloads, mut texts, mut labels) = (Vec::new(), Table(BTreeMap::new()), Table(BTreeMap::new()));
+    for (name, ledger) in ledgers {
+        let rows = ledger.rows().map(|(sighting, tally)| Row::of(sighting, *tally, started, &mut texts));
+        workloads.push(StoredWorkload {
+            name: name.clone(),
+            rows: rows.collect(),
+            labels: labels.place(ledger.labels.clone()),
+            dropped: ledger.dropped.tried,
+            beside: ledger.dropped.beside,
+        });
+    }
+    (workloads, texts.into_list(), labels.into_list())
 }
 
 impl Row {

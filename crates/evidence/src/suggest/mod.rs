@@ -57,7 +57,7 @@ pub fn suggest(
     in_view: impl Fn(&str) -> bool,
 ) -> Suggestion {
     let (policies, notes, omitted, silent) = Default::default();
-    let mut out = Suggestion { policies, notes, omitted, silent, coverage: evidence.coverage() };
+    let mut out = Suggestion { policies, notes, omitted, silent, coverage: evidence.dry_run_coverage(&evidence.files) };
     let observed = observed(catalog, evidence, &in_view, &mut out);
     out.silent = silent_workloads(catalog, selection, &observed);
     let (prover, shows_reasons) = (Prover::new(catalog, evidence), in_view(&catalog.mesh().root_namespace));

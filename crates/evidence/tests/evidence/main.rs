@@ -1,3 +1,4 @@
+mod floods;
 mod impact;
 mod properties;
 mod record;

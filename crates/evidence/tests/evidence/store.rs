@@ -1,4 +1,4 @@
-use rbacd_evidence::{Decided, Evidence, Selection, Store, decisions};
+use rbacd_evidence::{Decided, Evidence, Kind, Selection, Store, decisions};
 
 use crate::{at, observed, workload};
 
@@ -77,7 +77,7 @@ fn too_many_workloads_push_out_those_heard_from_longest_ago() {
 fn a_flood_is_cut_off_for_its_own_workload_and_second() {
     let (mut store, noisy) = (store(), workload("noisy"));
     let admitted = [(&noisy, 1), (&noisy, 1), (&workload("quiet"), 1), (&noisy, 2)]
-        .map(|(workload, second)| store.admit(workload, 3_000, at(second)));
+        .map(|(workload, second)| store.admit(workload, Kind::Other, 3_000, at(second)));
     assert_eq!(admitted, [3_000, 2_000, 3_000, 3_000]);
     assert_eq!(store.read(&Selection::default(), at(2)).coverage().dropped, 1_000);
 }
@@ -106,15 +106,18 @@ fn a_cursor_gives_each_request_once_or_counts_it_as_missed() {
     assert_eq!((decisions(&merged).len(), total(&merged)), (1, 2));
 
     let selection = Selection { after: Some(merged.cursor), ..Selection::default() };
-    (0..10_005).for_each(|_| first.record(&orders, sighting.clone(), false, at(3)));
+    (0..10_999).for_each(|_| first.record(&orders, sighting.clone(), false, at(3)));
     let late = first.read(&selection, at(3));
-    assert_eq!((total(&late), late.coverage().dropped, total(&second.read(&selection, at(3)))), (10_000, 5, 0));
+    assert_eq!((total(&late), late.coverage().dropped, total(&second.read(&selection, at(3)))), (10_000, 999, 0));
 }
 
 #[test]
 fn routine_reports_take_no_room_from_others_and_are_no_loss() {
     let (mut store, busy) = (store(), workload("busy"));
-    assert_eq!((store.admit_routine(&busy, 100_000, at(1)), store.admit(&busy, 5_000, at(1))), (1_000, 5_000));
+    assert_eq!(
+        (store.admit(&busy, Kind::Routine, 100_000, at(1)), store.admit(&busy, Kind::Tried, 5_000, at(1))),
+        (1_000, 5_000)
+    );
     assert_eq!(store.read(&Selection::default(), at(2)).coverage().dropped, 0);
 }
 

@@ -29,8 +29,8 @@ pub trait Description: Any + Send + Sync {
 }
 
 pub trait DecisionReader: Send + Sync {
-    /// Tells without decoding that a request passed and no rule remarked on it. Such entries may be left unread.
-    fn is_routine(&self, transport: Transport, entry: &[u8]) -> bool;
+    /// Tells at little cost whose room an entry takes.
+    fn kind(&self, transport: Transport, entry: &Bytes) -> rbacd_evidence::Kind;
 
     /// Also tells whether the entry is about a connection or stream that another entry counts.
     fn read(&self, transport: Transport, entry: Bytes) -> Option<(Sighting, bool)>;

@@ -8,7 +8,7 @@ mod pb {
     tonic::include_proto!("envoy.service.accesslog.v3");
 }
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 use pb::access_log_service_server::{AccessLogService, AccessLogServiceServer};
@@ -113,16 +113,18 @@ impl AccessLogs {
 
     fn record(&self, reader: &dyn DecisionReader, workload: &Workload, transport: Transport, entries: &pb::Entries) {
         let (store, now) = (&self.grpc.fleet.evidence, Timestamp::now());
-        let (mut routine, mut notable): (Vec<_>, Vec<_>) =
-            entries.log_entry.iter().partition(|entry| reader.is_routine(transport, entry));
-        notable.truncate(store.lock().admit(workload, notable.len(), now));
-        routine.truncate(store.lock().admit_routine(workload, routine.len(), now));
-        let read = notable.iter().chain(&routine).filter_map(|&entry| reader.read(transport, entry.clone()));
-        let reports: Vec<_> = read.collect();
-        let mut store = store.lock();
-        store.count_dropped(workload, notable.len() + routine.len() - reports.len(), now);
-        for (sighting, is_repeat) in reports {
-            store.record(workload, sighting, is_repeat, now);
+        let mut by_kind = BTreeMap::<_, Vec<_>>::new();
+        for entry in &entries.log_entry {
+            by_kind.entry(reader.kind(transport, entry)).or_default().push(entry);
+        }
+        for (kind, mut offered) in by_kind {
+            offered.truncate(store.lock().admit(workload, kind, offered.len(), now));
+            let reports = Vec::from_iter(offered.iter().filter_map(|&entry| reader.read(transport, entry.clone())));
+            let mut store = store.lock();
+            store.count_dropped(workload, kind, offered.len() - reports.len(), now);
+            for (sighting, is_repeat) in reports {
+                store.record(workload, sighting, is_repeat, now);
+            }
         }
         self.grpc.metrics.reports.inc_by(entries.log_entry.len() as u64);
     }
