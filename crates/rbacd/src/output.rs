@@ -3,6 +3,8 @@
 use std::{
     env,
     fmt::Display,
+    fs::File,
+    os::fd::AsFd,
     io::{self, ErrorKind, IsTerminal, Write},
     process::ExitCode,
 };
@@ -22,10 +24,20 @@ pub enum Format {
 
 /// Adds no line feed. A reader that has left, such as `head`, is no fault and leaves the exit status alone.
 pub fn print(text: impl Display) -> Result<()> {
-    let mut stdout = io::stdout().lock();
-    match stdout.write_all(text.to_string().as_bytes()).and_then(|()| stdout.flush()) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot write to standard output"),
+    print_if_read(text).map(drop)
+}
+
+/// Tells whether the reader is still there.
+pub fn print_if_read(text: impl Display) -> Result<bool> {
+    // `Stdout` itself takes a descriptor that is not open for writing for a success.
+    let stdout = io::stdout().as_fd().try_clone_to_owned().map(File::from);
+    was_read(stdout.and_then(|mut stdout| stdout.write_all(text.to_string().as_bytes())))
+}
+
+pub fn was_read(written: io::Result<()>) -> Result<bool> {
+    match written {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+        written => written.map(|()| true).context("cannot write to standard output"),
     }
 }
 

@@ -1,5 +1,4 @@
 use std::{
-    io::{self, Write},
     process::ExitCode,
     time::Duration,
 };
@@ -85,7 +84,7 @@ async fn follow(
                 Format::Json => serde_json::to_string(row)?,
                 Format::Text => escape(&cells(row).join("  ")),
             };
-            if writeln!(io::stdout(), "{line}").is_err() {
+            if !output::print_if_read(line + "\n")? {
                 return Ok(ExitCode::SUCCESS);
             }
         }
