@@ -125,7 +125,12 @@ fn block_on(command: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode>
 }
 
 fn main() -> ExitCode {
-    Cli::parse().command.run().unwrap_or_else(|error| match error.downcast::<clap::Error>() {
+    let ended = match Cli::try_parse() {
+        Ok(cli) => cli.command.run(),
+        Err(usage) if usage.use_stderr() => usage.exit(),
+        Err(help) => output::was_read(help.print()).map(|_| ExitCode::SUCCESS),
+    };
+    ended.unwrap_or_else(|error| match error.downcast::<clap::Error>() {
         Ok(usage) => usage.exit(),
         Err(error) if error.is::<diagnostics::Reported>() => ExitCode::FAILURE,
         Err(error) => {
