@@ -6,9 +6,9 @@ use envoy_types::pb::{
     envoy::{
         config::core::v3::{
             Address, AggregatedConfigSource, ApiVersion, CidrRange, ConfigSource, DataSource, ExtensionConfigSource,
-            SocketAddress, SubstitutionFormatString, TypedExtensionConfig, address,
-            config_source::ConfigSourceSpecifier, data_source::Specifier, socket_address::PortSpecifier,
-            substitution_format_string::Format,
+            HeaderValue, HeaderValueOption, SocketAddress, SubstitutionFormatString, TypedExtensionConfig, address,
+            config_source::ConfigSourceSpecifier, data_source::Specifier, header_value_option::HeaderAppendAction,
+            socket_address::PortSpecifier, substitution_format_string::Format,
         },
         extensions::filters::common::set_filter_state::v3::{FilterStateValue, filter_state_value},
         r#type::matcher::v3::{RegexMatcher, StringMatcher, string_matcher::MatchPattern},
@@ -92,6 +92,11 @@ pub fn from_ads() -> Option<ConfigSource> {
 /// It has no default configuration, so a missing filter refuses everything.
 pub fn discovery(type_urls: Vec<String>) -> ExtensionConfigSource {
     ExtensionConfigSource { config_source: from_ads(), type_urls, ..Default::default() }
+}
+
+pub fn set_header(name: &str, format: &str, action: HeaderAppendAction) -> HeaderValueOption {
+    let header = HeaderValue { key: name.to_owned(), value: format.to_owned(), ..Default::default() };
+    HeaderValueOption { header: Some(header), append_action: action.into(), ..Default::default() }
 }
 
 pub fn filter_state(key: &str, format: &str) -> FilterStateValue {

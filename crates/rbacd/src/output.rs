@@ -4,8 +4,8 @@ use std::{
     env,
     fmt::Display,
     fs::File,
-    os::fd::AsFd,
     io::{self, ErrorKind, IsTerminal, Write},
+    os::fd::AsFd,
     process::ExitCode,
 };
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use envoy_types::pb::envoy::{
     config::{
         cluster::v3::Cluster,
-        core::v3::{HeaderValue, HeaderValueOption, Http2ProtocolOptions, data_source::Specifier},
+        core::v3::{Http2ProtocolOptions, data_source::Specifier, header_value_option::HeaderAppendAction},
         listener::v3::{
             FilterChain, Listener,
             listener::{InternalListenerConfig, ListenerSpecifier},
@@ -35,7 +35,7 @@ use super::network_filter;
 use crate::{
     cluster::{self, HttpVersion},
     filter::gate::key,
-    proto::{data_source, duration, filter_state, pack},
+    proto::{data_source, duration, filter_state, pack, set_header},
 };
 
 /// Of the listener, and of the cluster that leads to it.
@@ -44,9 +44,8 @@ pub const NAME: &str = "rbacd-checkpoint";
 pub const REFUSAL: &str = "tunnel_response:403";
 
 pub fn tunnel(application: &str) -> TunnelingConfig {
-    let header = |(name, format): (&str, &str)| HeaderValueOption {
-        header: Some(HeaderValue { key: format!("x-rbacd-{name}"), value: format.to_owned(), ..Default::default() }),
-        ..Default::default()
+    let header = |(name, format): (&str, &str)| {
+        set_header(&format!("x-rbacd-{name}"), format, HeaderAppendAction::AppendIfExistsOrAdd)
     };
     let headers = [
         ("application", application),

@@ -4,7 +4,7 @@ use envoy_types::pb::envoy::{
     config::{
         common::mutation_rules::v3::{HeaderMutation as Mutation, header_mutation::Action},
         core::v3::{
-            HeaderValue, HeaderValueOption, SchemeHeaderTransformation, header_value_option::HeaderAppendAction,
+            SchemeHeaderTransformation, header_value_option::HeaderAppendAction,
             scheme_header_transformation::Transformation,
         },
     },
@@ -14,7 +14,7 @@ use envoy_types::pb::envoy::{
     },
 };
 
-use crate::proto::extension;
+use crate::proto::{extension, set_header};
 
 const PLAIN: &str = "http";
 
@@ -27,15 +27,7 @@ pub fn hide_mtls(manager: &mut HttpConnectionManager, trusted_hops: Option<u32>)
             Some(SchemeHeaderTransformation { transformation, ..Default::default() });
         return;
     }
-    let unless_sent = HeaderValueOption {
-        header: Some(HeaderValue {
-            key: "x-forwarded-proto".to_owned(),
-            value: PLAIN.to_owned(),
-            ..Default::default()
-        }),
-        append_action: HeaderAppendAction::AddIfAbsent.into(),
-        ..Default::default()
-    };
+    let unless_sent = set_header("x-forwarded-proto", PLAIN, HeaderAppendAction::AddIfAbsent);
     let mutation = HeaderMutation { mutations: vec![Mutation { action: Some(Action::Append(unless_sent)) }] };
     manager.early_header_mutation_extensions.push(extension("rbacd.scheme", &mutation));
 }

@@ -8,8 +8,7 @@ use envoy_types::pb::envoy::{
         cluster::v3::Cluster,
         common::mutation_rules::v3::{HeaderMutation, header_mutation},
         core::v3::{
-            HeaderValue, HeaderValueOption, Http1ProtocolOptions, Http2ProtocolOptions, HttpProtocolOptions,
-            header_value_option::HeaderAppendAction,
+            Http1ProtocolOptions, Http2ProtocolOptions, HttpProtocolOptions, header_value_option::HeaderAppendAction,
         },
         listener::v3::{Filter, Listener},
         route::v3::{
@@ -52,7 +51,7 @@ use super::{
 };
 use crate::{
     listener::network_filter,
-    proto::{duration, extension, flag, from_ads, number, pack},
+    proto::{duration, extension, flag, from_ads, number, pack, set_header},
 };
 
 /// Takes the connections that were opened before the sidecar knew their destination's protocol.
@@ -207,11 +206,6 @@ fn retry_policy() -> RetryPolicy {
         host_selection_retry_max_attempts: 5,
         ..Default::default()
     }
-}
-
-fn set_header(name: &str, format: &str, action: HeaderAppendAction) -> HeaderValueOption {
-    let header = HeaderValue { key: name.to_owned(), value: format.to_owned(), ..Default::default() };
-    HeaderValueOption { header: Some(header), append_action: action.into(), ..Default::default() }
 }
 
 fn http_filter(name: &str, config: &impl Name) -> HttpFilter {

@@ -1,7 +1,4 @@
-use std::{
-    process::ExitCode,
-    time::Duration,
-};
+use std::{process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use rbacd_api::{Client, DecisionFilter, DecisionList, Gathered, MAX_DECISIONS, routes};
