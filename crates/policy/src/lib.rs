@@ -71,7 +71,7 @@ pub use hardening::{
 pub use limits::MAX_COMPILED_BYTES;
 pub use manifest::parse_manifests;
 pub use marks::{Marks, Sidecar};
-pub use mesh::{MeshConfig, PathNormalization};
+pub use mesh::{LogEncoding, MeshConfig, PathNormalization};
 pub use meta::{DRY_RUN, Labels, Meta, Name, NameError};
 pub use namespace::{Enrolment, Injection};
 pub use object::{Key, Kind, Object, Reading, is_of_use, is_security_resource, read_document, read_document_in};

@@ -32,6 +32,7 @@ const FIELDS: &[(&str, Shape)] = &[
     ),
     ("protocolDetectionTimeout", Text),
     ("accessLogFile", Text),
+    ("accessLogEncoding", OneOf(&["TEXT", "JSON"])),
     ("defaultConfig", PROXY_CONFIG),
     ("extensionProviders", List(&PROVIDER)),
 ];
@@ -50,6 +51,14 @@ pub enum PathNormalization {
     DecodeAndMergeSlashes,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, strum::EnumString)]
+#[strum(serialize_all = "UPPERCASE")]
+pub enum LogEncoding {
+    #[default]
+    Text,
+    Json,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct MeshConfig {
     pub root_namespace: String,
@@ -62,6 +71,7 @@ pub struct MeshConfig {
     pub protocol_detection_timeout: Duration,
     /// Empty for no access log.
     pub access_log_file: String,
+    pub access_log_encoding: LogEncoding,
     pub gateway_trusted_hops: u32,
     pub connections: ConnectionSettings,
     pub providers: Vec<Provider>,
@@ -77,6 +87,7 @@ impl Default for MeshConfig {
             path_normalization: PathNormalization::default(),
             protocol_detection_timeout: Duration::ZERO,
             access_log_file: String::new(),
+            access_log_encoding: LogEncoding::default(),
             gateway_trusted_hops: 0,
             connections: ConnectionSettings::default(),
             providers: Vec::new(),
@@ -109,6 +120,12 @@ impl MeshConfig {
                 }
             }
         }
+        // Envoy would reject every listener for one operator that only Istio's build knows.
+        let format = raw.get("accessLogFormat");
+        if [format, node.get("accessLogFile")].iter().all(|it| it.text().is_some_and(|text| !text.is_empty())) {
+            let remedy = "rbacd's proxies log their own fields, as accessLogEncoding says";
+            report.warn(format.position, Code::IgnoredMeshField, "`accessLogFormat` is ignored", remedy);
+        }
         check_names(&node, report);
         let defaults = Self::default();
         let text_or = |key, default: String| node.get(key).text().map_or(default, str::to_owned);
@@ -127,6 +144,7 @@ impl MeshConfig {
             path_normalization: node.get("pathNormalization").get("normalization").parsed().unwrap_or_default(),
             protocol_detection_timeout,
             access_log_file: node.get("accessLogFile").string(),
+            access_log_encoding: node.get("accessLogEncoding").parsed().unwrap_or_default(),
             gateway_trusted_hops: trusted_proxies(node.get("defaultConfig"), report).unwrap_or_default(),
             connections: ConnectionSettings::of_proxy_config(node.get("defaultConfig"), report),
             providers: Provider::read_all(node.get("extensionProviders"), report),

@@ -14,6 +14,7 @@ pub fn render(explanation: &Explanation, max_policies: usize) -> String {
     let Explanation { verdict, workload, request, policies, .. } = explanation;
     let what = match (&request.method, &request.path, &request.host) {
         (Some(method), Some(path), Some(host)) => format!("{method} {path} (host {host})"),
+        (Some(method), Some(path), None) => format!("{method} {path}"),
         _ => "a TCP connection".to_owned(),
     };
     let mut lines = summary("", verdict);
