@@ -1,6 +1,6 @@
 //! What proxies have reported.
 
-use rbacd_evidence::{CallOutcome, Coverage, Decided};
+use rbacd_evidence::{Cause, Coverage, Decided, Grouping};
 use rbacd_policy::Name;
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +13,16 @@ pub const MAX_DECISIONS: usize = 10_000;
 pub struct DecisionFilter {
     pub namespace: Option<String>,
     pub workload: Option<Name>,
-    pub outcome: Option<CallOutcome>,
+    /// One, or several with commas between them.
+    pub outcome: Option<String>,
+    pub cause: Option<Cause>,
+    pub caller: Option<String>,
+    pub port: Option<u16>,
+    pub path: Option<String>,
+    pub rule: Option<String>,
+    pub policy: Option<Name>,
+    pub search: Option<String>,
+    pub group: Option<Grouping>,
     pub since_seconds: Option<u32>,
     pub limit: Option<usize>,
     /// The `cursor` of an earlier answer.

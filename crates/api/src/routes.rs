@@ -3,7 +3,7 @@
 use std::{marker::PhantomData, net::IpAddr};
 
 use rbacd_analysis::{Explanation, Question};
-use rbacd_evidence::{Evidence, Impact, Selection, Suggestion};
+use rbacd_evidence::{Decided, Evidence, Impact, Retraced, Selection, Suggestion};
 use reqwest::{Method, RequestBuilder};
 use serde::Serialize;
 
@@ -19,6 +19,7 @@ pub const SYNCZ: Route<SyncFilter, Vec<SyncStatus>> = route(Method::GET, "/debug
 pub const ROLLOUT: Route<RolloutQuestion, RolloutAnswer> = route(Method::POST, "/v1/rollout");
 pub const EXPLAIN: Route<Question, Explanation> = route(Method::POST, "/v1/explain");
 pub const DECISIONS: Route<DecisionFilter, Gathered<DecisionList>> = route(Method::GET, "/v1/decisions");
+pub const EXPLAIN_DECISION: Route<Decided, Retraced> = route(Method::POST, "/v1/explain-decision");
 pub const DRY_RUN: Route<DryRunQuestion, Gathered<Impact>> = route(Method::GET, "/v1/dry-run");
 pub const SUGGEST: Route<SuggestQuestion, Gathered<Suggestion>> = route(Method::GET, "/v1/suggest");
 pub const HISTORY: Route<HistoryQuestion, HistoryAnswer> = route(Method::GET, "/v1/history");

@@ -9,6 +9,7 @@
 mod access_log;
 mod bootstrap;
 mod cache;
+mod causes;
 mod chain;
 mod cluster;
 mod drain;

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use rbacd_policy::{Catalog, Labels, Name, Workload};
 use serde::{Deserialize, Serialize};
 
-use crate::{CallOutcome, Sighting};
+use crate::{Filter, Grouping, Origin, Sighting};
 
 /// How far a reader has come in each store, by the store's id.
 pub type Cursor = BTreeMap<String, u64>;
@@ -19,8 +19,13 @@ pub type Cursor = BTreeMap<String, u64>;
 pub struct Selection {
     /// `None` is all of them.
     pub namespaces: Option<BTreeSet<String>>,
+    /// A workload, or the owner of some.
     pub workload: Option<Name>,
-    pub outcome: Option<CallOutcome>,
+    /// The present workloads of that name. Records of earlier releases name no owner.
+    pub members: BTreeSet<Name>,
+    pub filter: Filter,
+    /// What the limit counts.
+    pub grouping: Grouping,
     /// Only what was last seen this recently.
     pub since_seconds: Option<u32>,
     /// Only the calls that were seen last.
@@ -32,8 +37,9 @@ pub struct Selection {
 }
 
 impl Selection {
-    pub(crate) fn admits_workload(&self, name: &Name) -> bool {
-        self.workload.as_ref().is_none_or(|wanted| wanted == name) && self.admits_namespace(&name.namespace)
+    pub(crate) fn admits_workload(&self, name: &Name, owner: Option<&Name>) -> bool {
+        let is_named = |wanted| wanted == name || Some(wanted) == owner || self.members.contains(name);
+        self.workload.as_ref().is_none_or(is_named) && self.admits_namespace(&name.namespace)
     }
 
     pub(crate) fn admits_namespace(&self, namespace: &str) -> bool {
@@ -50,10 +56,6 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub(crate) fn at(now: Timestamp, count: u64) -> Self {
-        Self { count, first_seen: now, last_seen: now }
-    }
-
     /// A connection or stream counts by one of its reports. Without that one, it is still there.
     pub(crate) fn at_least_one(self) -> Self {
         Self { count: self.count.max(1), ..self }
@@ -63,6 +65,32 @@ impl Tally {
         self.count = self.count.saturating_add(other.count);
         self.first_seen = self.first_seen.min(other.first_seen);
         self.last_seen = self.last_seen.max(other.last_seen);
+    }
+}
+
+/// The requests of one row.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Counted {
+    #[serde(flatten)]
+    pub tally: Tally,
+    #[serde(default)]
+    pub latest: Origin,
+    /// Others had another origin.
+    #[serde(default)]
+    pub varies: bool,
+}
+
+impl Counted {
+    pub fn at(now: Timestamp, count: u64, latest: Origin) -> Self {
+        Self { tally: Tally { count, first_seen: now, last_seen: now }, latest, varies: false }
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.varies |= other.varies || self.latest != other.latest;
+        if other.tally.last_seen >= self.tally.last_seen {
+            self.latest = other.latest.clone();
+        }
+        self.tally.add(other.tally);
     }
 }
 
@@ -95,6 +123,9 @@ pub struct Evidence {
     pub cursor: Cursor,
     /// The selection's limit left something out.
     pub truncated: bool,
+    /// Some workload of the selection has reported, if only what the filter leaves out.
+    #[serde(default)]
+    pub has_reporter: bool,
 }
 
 /// About one workload.
@@ -102,10 +133,11 @@ pub struct Evidence {
 #[serde(rename_all = "camelCase")]
 pub(crate) struct File {
     pub workload: Name,
+    pub owner: Option<Name>,
     pub labels: Arc<Labels>,
     #[serde(flatten)]
     pub missing: Missing,
-    pub records: Vec<(Arc<Sighting>, Tally)>,
+    pub records: Vec<(Arc<Sighting>, Counted)>,
 }
 
 /// Requests that were reported and not kept.
@@ -173,6 +205,7 @@ impl Evidence {
         self.is_saved &= other.is_saved;
         self.cursor.extend(other.cursor);
         self.truncated |= other.truncated;
+        self.has_reporter |= other.has_reporter;
     }
 
     pub fn add_loss(&mut self, loss: Loss) {
@@ -188,6 +221,19 @@ impl Evidence {
         self.files.iter().map(|file| &file.workload)
     }
 
+    /// For the rows of earlier releases.
+    pub fn add_owners(&mut self, catalog: &Catalog) {
+        for file in self.files.iter_mut().filter(|file| file.owner.is_none()) {
+            file.owner = catalog.workload(&file.workload).map(|workload| workload.owner_name());
+        }
+    }
+
+    /// As it was when it reported.
+    pub fn reporter(&self, name: &Name) -> Option<Workload> {
+        let file = self.files.iter().find(|file| file.workload == *name)?;
+        Some(Workload::described(name.clone(), Labels::clone(&file.labels)))
+    }
+
     pub fn coverage(&self) -> Coverage {
         let mut missing = Missing { dropped: self.lost, dropped_beside: self.lost_beside };
         self.files.iter().for_each(|file| missing.add(file.missing));
@@ -199,7 +245,7 @@ impl Evidence {
         let (mut dropped, mut predates_a_replica) = (self.lost, false);
         for file in files {
             dropped = dropped.saturating_add(file.missing.dropped);
-            predates_a_replica |= file.records.iter().any(|(_, tally)| tally.first_seen < self.last_start);
+            predates_a_replica |= file.records.iter().any(|(_, counted)| counted.tally.first_seen < self.last_start);
         }
         let mut losses = self.losses.clone();
         // The youngest replica may have replaced one that heard the other half of that time.

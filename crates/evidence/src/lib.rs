@@ -5,21 +5,27 @@
 //!              └─ Record (outlasts it) ────┘
 //! ```
 
+mod cause;
 mod decisions;
 mod evidence;
+mod filter;
 mod held;
 mod impact;
 mod labels;
 mod replay;
+mod retrace;
 mod sighting;
 mod store;
 mod suggest;
 
-pub use decisions::{Decided, decisions};
+pub use cause::{Cause, UnknownCause};
+pub use decisions::{Decided, decisions, decisions_by};
 pub use evidence::{Coverage, Cursor, Evidence, Loss, LossCause, Selection, Tally};
+pub use filter::{Filter, Grouping};
 pub use held::Held;
 pub use impact::{Changed, Enough, Impact, Judged, Shortfall, Traffic, Tried, impact};
 pub use labels::application_labels;
-pub use sighting::{Call, CallOutcome, DryRunAllow, Kind, Sighting, UnknownOutcome, Verdict};
+pub use retrace::{Hanging, Retraced, retrace};
+pub use sighting::{Call, CallOutcome, DryRunAllow, Kind, Origin, Report, Sighting, UnknownOutcome, Verdict};
 pub use store::{End, Record, RecordError, Store};
 pub use suggest::{Suggestion, suggest};

@@ -43,22 +43,29 @@ impl Replayer {
     }
 
     pub fn replay<T>(&self, call: &Call, ask: impl FnOnce(&Replay<'_>) -> T) -> T {
+        self.replay_with_host(call, None, ask)
+    }
+
+    pub fn replay_with_host<T>(&self, call: &Call, host: Option<&str>, ask: impl FnOnce(&Replay<'_>) -> T) -> T {
+        let mut usual = HttpRequest::default();
+        usual.host = host.map_or(usual.host, str::to_owned);
         let (http, plain) = (call.method.clone().zip(call.path.clone()), Request::to_port(call.port));
         let request = Request {
             principal: call.caller.clone(),
             source_ip: call.source_ip.unwrap_or(plain.source_ip),
-            http: http.map(|(method, path)| HttpRequest { method, path, ..HttpRequest::default() }),
+            http: http.map(|(method, path)| HttpRequest { method, path, ..usual }),
             ..plain
         };
         let evaluation = evaluate(&self.open, &request, DryRun::Ignore);
         let is_readable = evaluation.stages.iter().all(|stage| stage.outcome == StageOutcome::Pass);
-        ask(&Replay { matcher: &evaluation.matcher, call, is_readable })
+        ask(&Replay { matcher: &evaluation.matcher, call, has_host: host.is_some(), is_readable })
     }
 }
 
 pub(crate) struct Replay<'a> {
-    matcher: &'a Matcher<'a>,
+    pub matcher: &'a Matcher<'a>,
     pub call: &'a Call,
+    has_host: bool,
     /// False if the evaluator stops before the rules, as at a trust domain that the mesh has dropped since.
     is_readable: bool,
 }
@@ -87,6 +94,7 @@ impl Replay<'_> {
             Attribute::Port | Attribute::Method => true,
             Attribute::Path => !self.call.path_is_prefix || condition.texts().any(|text| self.covers_any_rest(text)),
             Attribute::SourceIp => self.call.source_ip.is_some(),
+            other if other.is_host() => self.has_host,
             other => other.is_peer_identity(),
         };
         match self.matcher.holds(action, condition) {

@@ -1,16 +1,47 @@
 //! One request or connection, as a proxy reports it.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, str, sync::Arc};
 
 use rbacd_policy::has_hidden_dot_segment;
 use serde::{Deserialize, Serialize};
 use strum::VariantNames;
 
-use crate::Held;
+use crate::{Cause, Held};
 
 const MAX_PATH: usize = 256;
+/// A name, its last dot and a port.
+const MAX_HOST: usize = 260;
 
-/// All that is kept of a request itself.
+pub struct Report {
+    pub sighting: Sighting,
+    pub origin: Origin,
+    /// It is about a connection or stream that another report counts.
+    pub is_repeat: bool,
+}
+
+impl From<Sighting> for Report {
+    fn from(sighting: Sighting) -> Self {
+        Self { sighting, origin: Origin::default(), is_repeat: false }
+    }
+}
+
+/// What differs too freely to make a row of its own. A row has that of its latest request.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    pub host: Option<Arc<str>>,
+    pub address: Option<IpAddr>,
+}
+
+impl Origin {
+    /// A host is kept whole or not at all. One with an `@` may hold a password.
+    pub fn new(host: &[u8], address: Option<IpAddr>) -> Self {
+        let is_plain =
+            (1..=MAX_HOST).contains(&host.len()) && host.iter().all(|it| it.is_ascii_graphic() && *it != b'@');
+        Self { host: str::from_utf8(host).ok().filter(|_| is_plain).map(Arc::from), address }
+    }
+}
+
+/// What tells the requests of one row from those of another.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Call {
@@ -18,7 +49,7 @@ pub struct Call {
     pub port: u16,
     /// The identity in its certificate, without `spiffe://`. `None` is plaintext.
     pub caller: Option<String>,
-    /// Kept only for a caller without an identity.
+    /// In a sighting, only for a caller without an identity.
     pub source_ip: Option<IpAddr>,
     /// `None` on TCP, as is `path`.
     pub method: Option<String>,
@@ -53,6 +84,8 @@ impl Call {
 pub struct Sighting {
     pub call: Call,
     pub verdict: Verdict,
+    /// Of a refusal. Records of earlier releases lack it.
+    pub cause: Option<Cause>,
     /// The first rule by name that matched, of all dry-run DENY policies.
     pub dry_run_deny: Option<String>,
     pub dry_run_allow: DryRunAllow,
@@ -130,13 +163,20 @@ pub enum Kind {
     Tried,
 }
 
-impl Kind {
-    pub(crate) fn bears_on_dry_runs(self) -> bool {
-        self != Self::Other
-    }
-}
-
 impl Sighting {
+    /// One that no dry-run or AUDIT rule has seen.
+    pub fn bare(call: Call, verdict: Verdict, cause: Option<Cause>) -> Self {
+        Self {
+            call,
+            verdict,
+            cause,
+            dry_run_deny: None,
+            dry_run_allow: DryRunAllow::NotAsked,
+            audit_rule: None,
+            under: None,
+        }
+    }
+
     pub fn kind(&self) -> Kind {
         let is_tried =
             self.under.is_some() || self.dry_run_deny.is_some() || self.dry_run_allow != DryRunAllow::NotAsked;

@@ -136,7 +136,7 @@ pub struct Mismatch {
 }
 
 impl RulePlace {
-    pub(crate) fn new(policy: &AuthorizationPolicy, index: usize) -> Self {
+    pub fn new(policy: &AuthorizationPolicy, index: usize) -> Self {
         Self {
             policy: policy.meta.name.to_string(),
             action: policy.action,

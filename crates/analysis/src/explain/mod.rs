@@ -19,6 +19,7 @@ pub use answer::{
 };
 use authorizer::Supply;
 pub(crate) use credentials::without_tokens;
+pub use near_miss::nearest_known_rule;
 pub(crate) use notes::ZTUNNEL;
 pub use port::notes_on_port;
 pub(crate) use port::service_port_mixup;

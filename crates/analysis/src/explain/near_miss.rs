@@ -27,9 +27,19 @@ pub(super) fn nearest_rule<'a>(
     policies: impl Iterator<Item = &'a AuthorizationPolicy>,
     matcher: &Matcher<'_>,
 ) -> Option<NearMiss> {
+    nearest_known_rule(profile, policies, matcher, &|_| true)
+}
+
+/// For a request of which only a part is known. The other conditions neither hold nor fail.
+pub fn nearest_known_rule<'a>(
+    profile: &Profile,
+    policies: impl Iterator<Item = &'a AuthorizationPolicy>,
+    matcher: &Matcher<'_>,
+    is_known: &dyn Fn(&Condition) -> bool,
+) -> Option<NearMiss> {
     let rules = policies.flat_map(|policy| (0..policy.rules.len()).map(move |index| (policy, index)));
     let attempts: Vec<_> =
-        rules.map(|(policy, index)| (policy, index, attempt(&policy.rules[index], matcher))).collect();
+        rules.map(|(policy, index)| (policy, index, attempt(&policy.rules[index], matcher, is_known))).collect();
     let distance = |(policy, index, attempt): &(&AuthorizationPolicy, usize, Attempt<'_>)| {
         let failed = attempt.failed.len() + usize::from(policy.rules[*index].incomplete);
         (!attempt.names_path, failed, Reverse(attempt.held))
@@ -44,9 +54,14 @@ pub(super) fn nearest_rule<'a>(
     })
 }
 
-fn attempt<'a>(rule: &'a Rule, matcher: &Matcher<'_>) -> Attempt<'a> {
+fn attempt<'a>(rule: &'a Rule, matcher: &Matcher<'_>, is_known: &dyn Fn(&Condition) -> bool) -> Attempt<'a> {
     let try_all = |conditions: &'a Vec<Condition>| {
-        let outcomes = || conditions.iter().map(|condition| (condition, matcher.holds(Action::Allow, condition)));
+        let outcomes = || {
+            conditions
+                .iter()
+                .filter(|it| is_known(it))
+                .map(|condition| (condition, matcher.holds(Action::Allow, condition)))
+        };
         let failed: Vec<_> = outcomes().filter(|(_, holds)| *holds == Some(false)).map(|(failed, _)| failed).collect();
         let held: Vec<_> = outcomes().filter(|(_, holds)| *holds == Some(true)).map(|(held, _)| held).collect();
         Attempt { names_path: held.iter().any(|condition| lists_paths(condition)), held: held.len(), failed }

@@ -8,15 +8,16 @@ use std::{
 use envoy_types::pb::envoy::data::accesslog::v3::AccessLogType;
 use memchr::memmem::Finder;
 use prost::{Message, bytes::Bytes};
-use rbacd_evidence::{Call, DryRunAllow, Held, Kind, Sighting, Verdict};
+use rbacd_evidence::{Call, Cause, DryRunAllow, Held, Kind, Origin, Report, Sighting, Verdict};
 use rbacd_index::DecisionReader;
 use rbacd_policy::Transport;
 
 use super::pb;
 use crate::{
     Role,
+    causes::{self, BY_AUTHORIZER, BY_RULE, BY_TOKEN, cause},
     filter::gate::{REFUSE, first_rule, key},
-    listener::{REPORT_INTERVAL, checkpoint},
+    listener::{DETAILS_TAG, REPORT_INTERVAL, checkpoint},
     stream_notes::STAMP,
 };
 
@@ -25,7 +26,10 @@ const MAX_NAME: usize = 512;
 const MAX_METHOD: usize = 32;
 
 /// How the details of a response start if one of our filters gave it.
-const REFUSALS: [&str; 3] = ["rbac_access_denied", "jwt_authn_access_denied", "ext_authz_"];
+const REFUSALS: [&str; 3] = [BY_RULE, BY_TOKEN, BY_AUTHORIZER];
+/// In place of a rule, for what the listener refuses. The filters have the first for the same purpose.
+const STRICT_RULE: &str = "rbacd-strict-mtls";
+const HANDSHAKE_RULE: &str = "rbacd-handshake";
 const DRY_RUN_ALLOW_RULE: &str = "istio_dry_run_allow_shadow_effective_policy_id";
 const DRY_RUN_RESULTS: [&str; 2] =
     ["istio_dry_run_deny_shadow_engine_result", "istio_dry_run_allow_shadow_engine_result"];
@@ -45,7 +49,7 @@ pub(crate) struct Reporter {
 impl DecisionReader for Reporter {
     fn kind(&self, transport: Transport, entry: &Bytes) -> Kind {
         if transport == Transport::Tcp {
-            return self.read(transport, entry.clone()).map_or(Kind::Tried, |(seen, _)| seen.kind());
+            return self.read(transport, entry.clone()).map_or(Kind::Tried, |report| report.sighting.kind());
         }
         if REMARKS.iter().all(|remark| remark.find(entry).is_none()) {
             return Kind::Routine;
@@ -60,7 +64,7 @@ impl DecisionReader for Reporter {
         }
     }
 
-    fn read(&self, transport: Transport, entry: Bytes) -> Option<(Sighting, bool)> {
+    fn read(&self, transport: Transport, entry: Bytes) -> Option<Report> {
         match transport {
             Transport::Http => self.request(pb::HttpEntry::decode(entry).ok()?),
             Transport::Tcp => self.connection(&pb::TcpEntry::decode(entry).ok()?.common_properties?),
@@ -73,7 +77,7 @@ impl Reporter {
         Self { role }
     }
 
-    fn request(&self, entry: pb::HttpEntry) -> Option<(Sighting, bool)> {
+    fn request(&self, entry: pb::HttpEntry) -> Option<Report> {
         let (common, request) = (entry.common_properties?, entry.request?);
         let details = entry.response.unwrap_or_default().response_code_details;
         let (stamp, findings) = (findings(&common, STAMP.0), findings(&common, "envoy.filters.http.rbac"));
@@ -86,40 +90,61 @@ impl Reporter {
         let under = stamp.fields.get(STAMP.1).filter(|_| was_tried).and_then(|stamp| Held::parse(&stamp.string_value));
         // A stream is counted when it ends.
         let is_open = common.access_log_type == AccessLogType::DownstreamPeriodic as i32;
-        Some((Sighting { call: seen.call.with_request(method, &request.path), audit_rule, under, ..seen }, is_open))
+        let sighting = Sighting { call: seen.call.with_request(method, &request.path), audit_rule, under, ..seen };
+        Some(Report { sighting, origin: Origin::new(&request.authority, source(&common)), is_repeat: is_open })
     }
 
-    fn connection(&self, common: &pb::Common) -> Option<(Sighting, bool)> {
+    fn connection(&self, common: &pb::Common) -> Option<Report> {
+        let origin = Origin { host: None, address: source(common) };
+        if let Some(sighting) = self.of_listener(common) {
+            return Some(Report { origin, ..sighting.into() });
+        }
         let rbac = findings(common, "envoy.filters.network.rbac");
         let mut seen = self.sighting(common, &rbac, &common.connection_termination_details)?;
         add_gate_findings(&mut seen, common);
         if findings(common, "envoy.common").fields.get("access_log_hint").is_some_and(|hint| hint.bool_value) {
             seen.audit_rule.get_or_insert_with(|| "unknown".to_owned());
         }
-        let intervals = common.duration.map_or(0, |age| age.seconds) / REPORT_INTERVAL.as_secs() as i64;
         let is_open = common.access_log_type == AccessLogType::TcpPeriodic as i32;
+        // Envoy's timer may fire a little early.
+        let seconds = common.duration.map_or(0, |age| age.seconds).saturating_add(is_open.into());
+        let intervals = seconds / REPORT_INTERVAL.as_secs() as i64;
         // A refusal ends the connection, so it is reported only once however long the caller was silent.
         let is_repeat = seen.verdict == Verdict::Passed && intervals > i64::from(is_open);
-        Some((seen, is_repeat))
+        Some(Report { sighting: seen, origin, is_repeat })
     }
 
-    fn sighting(&self, common: &pb::Common, findings: &pb::Findings, details: &[u8]) -> Option<Sighting> {
+    /// A listener's own entries have no type. They tell how a connection came, and nothing of the filters.
+    fn of_listener(&self, common: &pb::Common) -> Option<Sighting> {
+        let call = (common.access_log_type == AccessLogType::NotSet as i32).then(|| self.call(common))??;
+        let (rule, cause) = if common.response_flags.as_ref().is_some_and(|flags| flags.no_route_found) {
+            (STRICT_RULE, Cause::PlaintextRefused)
+        } else {
+            let failure = String::from_utf8_lossy(&common.downstream_transport_failure_reason);
+            (HANDSHAKE_RULE, cause(causes::OF_HANDSHAKES, &failure)?)
+        };
+        Some(Sighting::bare(call, Verdict::RefusedBy(rule.to_owned()), Some(cause)))
+    }
+
+    fn call(&self, common: &pb::Common) -> Option<Call> {
         let names = common.tls_properties.iter().flat_map(|tls| &tls.peer_certificate_properties);
         let uri = names.flat_map(|peer| &peer.subject_alt_name).map(|name| &name.uri).find(|uri| !uri.is_empty());
         let caller = uri.map(|uri| text(uri.strip_prefix(b"spiffe://").unwrap_or(uri), MAX_NAME));
-        let source = address(&common.downstream_direct_remote_address).map(|source| source.ip());
-        let port = workload_port(&self.role, address(&common.downstream_local_address)?)?;
+        Some(Call::tcp(workload_port(&self.role, address(&common.downstream_local_address)?)?, caller, source(common)))
+    }
 
+    fn sighting(&self, common: &pb::Common, findings: &pb::Findings, details: &[u8]) -> Option<Sighting> {
         let authorizer_refused = common.response_flags.as_ref().is_some_and(|it| it.unauthorized_details.is_some());
-        let matched = details.strip_prefix(b"rbac_access_denied_matched_policy[").and_then(|it| it.strip_suffix(b"]"));
-        let verdict = match matched {
-            Some(b"none") => Verdict::NoAllowRule,
-            Some(rule) => Verdict::RefusedBy(text(rule, MAX_NAME)),
-            None if details.starts_with(b"jwt_authn_access_denied") => Verdict::Unauthenticated,
+        let details = String::from_utf8_lossy(details);
+        let (verdict, cause) = match details.strip_prefix(BY_RULE).and_then(|it| it.strip_suffix(']')) {
+            Some(rule) => refused_by(rule),
+            None if details.starts_with(BY_TOKEN) => (Verdict::Unauthenticated, cause(causes::OF_TOKENS, &details)),
             None if authorizer_refused => {
-                Verdict::RefusedBy(finding(findings, "istio_ext_authz_shadow_effective_policy_id")?)
+                let details = common.custom_tags.get(DETAILS_TAG).map_or(details, |tag| String::from_utf8_lossy(tag));
+                let rule = finding(findings, "istio_ext_authz_shadow_effective_policy_id")?;
+                (Verdict::RefusedBy(rule), cause(causes::OF_RULES, &details))
             }
-            None => Verdict::Passed,
+            None => (Verdict::Passed, None),
         };
         let dry_run_allow = match finding(findings, DRY_RUN_ALLOW_RULE) {
             Some(rule) => DryRunAllow::Matched(rule),
@@ -127,14 +152,25 @@ impl Reporter {
             None => DryRunAllow::NotAsked,
         };
         Some(Sighting {
-            call: Call::tcp(port, caller, source),
+            call: self.call(common)?,
             verdict,
+            cause,
             dry_run_deny: finding(findings, "istio_dry_run_deny_shadow_effective_policy_id"),
             dry_run_allow,
             audit_rule: None,
             under: None,
         })
     }
+}
+
+fn refused_by(rule: &str) -> (Verdict, Option<Cause>) {
+    let verdict =
+        if rule == "none" { Verdict::NoAllowRule } else { Verdict::RefusedBy(text(rule.as_bytes(), MAX_NAME)) };
+    (verdict, cause(causes::OF_RULES, &format!("{BY_RULE}{rule}]")))
+}
+
+fn source(common: &pb::Common) -> Option<IpAddr> {
+    address(&common.downstream_direct_remote_address).map(|source| source.ip())
 }
 
 /// The RBAC filters have seen nothing of a caller that has not sent.
@@ -147,11 +183,13 @@ fn add_gate_findings(seen: &mut Sighting, common: &pb::Common) {
     if seen.verdict != Verdict::Passed {
         return;
     }
-    let authorizer_refused = common.upstream_transport_failure_reason == checkpoint::REFUSAL.as_bytes();
-    if let Some(rule) = first(key::CUSTOM).filter(|_| authorizer_refused) {
-        seen.verdict = Verdict::RefusedBy(rule);
+    let answers =
+        [(checkpoint::REFUSAL, Cause::AuthorizerRefused), (checkpoint::FAILURE, Cause::AuthorizerUnavailable)];
+    let answer = cause(&answers, &String::from_utf8_lossy(&common.upstream_transport_failure_reason));
+    if let Some(rule) = first(key::CUSTOM).filter(|_| answer.is_some()) {
+        (seen.verdict, seen.cause) = (Verdict::RefusedBy(rule), answer);
     } else if state(key::VERDICT).is_some_and(|verdict| verdict == REFUSE) {
-        seen.verdict = first(key::DENY).map_or(Verdict::NoAllowRule, Verdict::RefusedBy);
+        (seen.verdict, seen.cause) = refused_by(first(key::DENY).as_deref().unwrap_or("none"));
     }
     seen.dry_run_deny = seen.dry_run_deny.take().or_else(|| first(key::DRY_RUN_DENY));
     if state(key::DRY_RUN_ALLOW).is_some() && !matches!(seen.verdict, Verdict::RefusedBy(_)) {

@@ -17,7 +17,6 @@ use envoy_types::pb::envoy::{
     data::accesslog::v3::AccessLogType,
     extensions::{
         access_loggers::{
-            file::v3::{FileAccessLog, file_access_log::AccessLogFormat},
             filters::cel::v3::ExpressionFilter,
             grpc::v3::{CommonGrpcAccessLogConfig, HttpGrpcAccessLogConfig, TcpGrpcAccessLogConfig},
         },
@@ -32,18 +31,21 @@ use envoy_types::pb::envoy::{
     },
 };
 use rbacd_index::STREAM_LOG;
-use rbacd_policy::Transport;
+use rbacd_policy::{AuthorizerProtocol, Transport};
 
-use super::checkpoint::REFUSAL;
+use super::{
+    checkpoint::{FAILURE, REFUSAL},
+    file_log::{self, Subject},
+};
 use crate::{
     Layout,
     bootstrap::XDS_CLUSTER,
+    causes,
     filter::{
         gate::{REFUSE, key},
         matcher::metadata,
-        rbac::filter_name,
     },
-    proto::{duration, flag, pack, text_format},
+    proto::{duration, flag, pack},
     stream_notes::STAMP,
 };
 
@@ -51,10 +53,31 @@ use crate::{
 pub const REPORT_INTERVAL: Duration = Duration::from_secs(5);
 /// The tag in that log with a stream's age in milliseconds. The entry's own times are by the proxy's clock.
 pub const AGE_TAG: &str = "age";
+const DECISION_LOG: &str = "rbacd";
+/// The tag of a TCP entry that tells an authorizer's refusal from its failure.
+pub const DETAILS_TAG: &str = "details";
 
 pub fn logs(layout: &Layout, transport: Transport) -> Vec<AccessLog> {
     let streams = (transport == Transport::Http).then(open_streams);
-    [decisions(transport)].into_iter().chain(streams).chain(file(layout, transport)).collect()
+    let subject = if transport == Transport::Http { Subject::Request } else { Subject::Connection };
+    let file = file_log::log(&layout.mesh, subject, only(has_ended()));
+    [decisions(layout, transport)].into_iter().chain(streams).chain(file).collect()
+}
+
+/// For connections that are refused before any filter. They are the same for every port and mode, since a change would
+/// drain the whole listener.
+pub fn of_listener(layout: &Layout) -> Vec<AccessLog> {
+    if layout.cert_dir.is_none() {
+        return Vec::new();
+    }
+    let failure = "connection.transport_failure_reason";
+    let failures =
+        Vec::from_iter(causes::OF_HANDSHAKES.iter().map(|(part, _)| format!("{failure}.contains('{part}')")));
+    let has_failed = expression(&format!("has({failure})&&({})", failures.join("||")));
+    let has_no_chain = When::ResponseFlagFilter(ResponseFlagFilter { flags: vec!["NR".to_owned()] });
+    let is_refused = When::OrFilter(OrFilter { filters: vec![only(has_no_chain), only(has_failed)] });
+    let file = file_log::log(&layout.mesh, Subject::Handshake, only(is_refused.clone()));
+    [to_rbacd(DECISION_LOG, Vec::new(), Transport::Tcp, is_refused)].into_iter().chain(file).collect()
 }
 
 pub fn http_options() -> Option<HcmAccessLogOptions> {
@@ -93,15 +116,20 @@ fn to_rbacd(log_name: &str, custom_tags: Vec<CustomTag>, transport: Transport, w
 /// A log of its own has its own buffer and gRPC stream, so no flood of decisions can hide an open stream.
 fn open_streams() -> AccessLog {
     let periodic = LogTypeFilter { types: vec![AccessLogType::DownstreamPeriodic.into()], exclude: false };
-    let age = CustomTag { tag: AGE_TAG.to_owned(), r#type: Some(custom_tag::Type::Value("%DURATION%".to_owned())) };
-    to_rbacd(STREAM_LOG, vec![age], Transport::Http, When::LogTypeFilter(periodic))
+    to_rbacd(STREAM_LOG, vec![tag(AGE_TAG, "%DURATION%")], Transport::Http, When::LogTypeFilter(periodic))
 }
 
-fn decisions(transport: Transport) -> AccessLog {
+fn tag(name: &str, format: &str) -> CustomTag {
+    CustomTag { tag: name.to_owned(), r#type: Some(custom_tag::Type::Value(format.to_owned())) }
+}
+
+fn decisions(layout: &Layout, transport: Transport) -> AccessLog {
+    let may_ask = transport == Transport::Tcp
+        && layout.mesh.providers.iter().flat_map(|it| &it.authorizer).any(|it| it.protocol == AuthorizerProtocol::Grpc);
     let reasons = [
         has_metadata("envoy.common", "access_log_hint", MatchPattern::BoolMatch(true)),
         When::ResponseFlagFilter(ResponseFlagFilter { flags: vec!["UAEX".to_owned()] }),
-        is_refused(transport),
+        is_refused(transport, may_ask),
     ];
     let has_reason = When::OrFilter(OrFilter { filters: reasons.map(only).into() });
     // Under a dry run every request counts, open or ended, or no match could not be told from no traffic.
@@ -114,7 +142,12 @@ fn decisions(transport: Transport) -> AccessLog {
         // The gate notes a dry run.
         Transport::Tcp => has_reason,
     };
-    to_rbacd("rbacd", Vec::new(), transport, when)
+    to_rbacd(
+        DECISION_LOG,
+        Vec::from_iter(may_ask.then(|| tag(DETAILS_TAG, "%RESPONSE_CODE_DETAILS%"))),
+        transport,
+        when,
+    )
 }
 
 fn has_ended() -> When {
@@ -122,12 +155,14 @@ fn has_ended() -> When {
     When::LogTypeFilter(LogTypeFilter { types, exclude: true })
 }
 
-fn is_refused(transport: Transport) -> When {
+fn is_refused(transport: Transport, may_ask: bool) -> When {
     if transport == Transport::Tcp {
+        let or_failed =
+            if may_ask { format!("||upstream.transport_failure_reason=='{FAILURE}'") } else { String::new() };
         // The gate speaks for a caller that never sends.
         return expression(&format!(
             "connection.termination_details.startsWith('rbac_')||filter_state['{}']==b'{REFUSE}'||\
-             '{}' in filter_state||upstream.transport_failure_reason=='{REFUSAL}'",
+             '{}' in filter_state||upstream.transport_failure_reason=='{REFUSAL}'{or_failed}",
             key::VERDICT,
             key::NOTED,
         ));
@@ -155,29 +190,4 @@ fn expression(text: &str) -> When {
 
 fn only(when: When) -> AccessLogFilter {
     AccessLogFilter { filter_specifier: Some(when) }
-}
-
-fn file(layout: &Layout, transport: Transport) -> Option<AccessLog> {
-    let path = Some(layout.mesh.access_log_file.clone()).filter(|path| !path.is_empty())?;
-    let request = match transport {
-        Transport::Http => {
-            "method=%REQ(:METHOD)% path=%PATH(NQ:PATH)% status=%RESPONSE_CODE% details=%RESPONSE_CODE_DETAILS%"
-        }
-        Transport::Tcp => "details=%CONNECTION_TERMINATION_DETAILS%",
-    };
-    let dry_run = |action: &str, key: &str| {
-        format!("%DYNAMIC_METADATA({}:istio_dry_run_{action}_shadow_{key})%", filter_name(transport))
-    };
-    let line = format!(
-        "%START_TIME% caller=%DOWNSTREAM_PEER_URI_SAN% source=%DOWNSTREAM_DIRECT_REMOTE_ADDRESS% \
-         destination=%DOWNSTREAM_LOCAL_ADDRESS% {request} dry_run_deny={} dry_run_allow={}\n",
-        dry_run("deny", "effective_policy_id"),
-        dry_run("allow", "engine_result"),
-    );
-    let log = FileAccessLog { path, access_log_format: Some(AccessLogFormat::LogFormat(text_format(&line))) };
-    Some(AccessLog {
-        name: "envoy.access_loggers.file".to_owned(),
-        config_type: Some(ConfigType::TypedConfig(pack(&log))),
-        filter: Some(only(has_ended())),
-    })
 }

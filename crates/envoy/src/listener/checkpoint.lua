@@ -37,6 +37,7 @@ local function first_field(message)
   return found
 end
 
+-- Returns the status of a refusal, or "yes".
 local function ask(handle, headers)
   local timeout, fail_open, host, cluster = headers:get("x-rbacd-authorizer"):match("^(%S+) (%S+) (%S+) (.+)$")
   local source = peer(headers:get("x-rbacd-source"), nil, headers:get("x-rbacd-caller"))
@@ -51,8 +52,10 @@ local function ask(handle, headers)
     ["content-type"] = "application/grpc",
     ["te"] = "trailers",
   }, frame, tonumber(timeout))
-  if answer[":status"] ~= "200" or not body or #body < 5 or body:byte(1) ~= 0 then return fail_open == "true" end
-  return (first_field(first_field(body:sub(6)) or "") or 0) == 0
+  if answer[":status"] ~= "200" or not body or #body < 5 or body:byte(1) ~= 0 then
+    return fail_open == "true" and "yes" or "424"
+  end
+  return (first_field(first_field(body:sub(6)) or "") or 0) == 0 and "yes" or "403"
 end
 
 -- A tunnel that fails is tried again, which must not ask again. Each worker remembers its latest answers.
@@ -63,11 +66,11 @@ function envoy_on_request(handle)
   local connection = headers:get("x-rbacd-connection")
   local answer = recent[connection] or older[connection]
   if not answer then
-    answer = ask(handle, headers) and "yes" or "no"
+    answer = ask(handle, headers)
     if count == 4096 then recent, older, count = {}, recent, 0 end
     recent[connection], count = answer, count + 1
   end
-  if answer == "no" then return handle:respond({[":status"] = "403"}, "") end
+  if answer ~= "yes" then return handle:respond({[":status"] = answer}, "") end
   headers = handle:headers()
   headers:add("x-rbacd-approved", headers:get("x-rbacd-application"))
 end

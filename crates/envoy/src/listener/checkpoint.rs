@@ -42,6 +42,8 @@ use crate::{
 pub const NAME: &str = "rbacd-checkpoint";
 /// Envoy's reason for the failure of a connection that the authorizer refused.
 pub const REFUSAL: &str = "tunnel_response:403";
+/// The same where it gave no answer. A 503 would be that of an application which is down.
+pub const FAILURE: &str = "tunnel_response:424";
 
 pub fn tunnel(application: &str) -> TunnelingConfig {
     let header = |(name, format): (&str, &str)| {

@@ -63,5 +63,13 @@ pub fn chains(layout: &Layout, inbound: &Inbound, epochs: &Epochs) -> Vec<Filter
             ..Default::default()
         }
     };
-    secured.into_iter().chain(unsecured).map(chain).collect()
+    // With this, only plaintext on a STRICT port finds no chain, which is all that the listener's log can tell of it.
+    let leaves_out_tls =
+        layout.cert_dir.is_some() && inbound.mode != MtlsMode::Strict && inbound.protocol == Protocol::Http;
+    let closed = leaves_out_tls.then(|| FilterChain {
+        name: format!("closed_{}_tls", inbound.ports),
+        filter_chain_match: Some(FilterChainMatch { transport_protocol: "tls".to_owned(), ..Default::default() }),
+        ..Default::default()
+    });
+    secured.into_iter().chain(unsecured).map(chain).chain(closed).collect()
 }

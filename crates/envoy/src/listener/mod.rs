@@ -2,6 +2,7 @@
 
 mod access_log;
 pub mod checkpoint;
+mod file_log;
 mod filter_chain;
 mod http;
 mod inspector;
@@ -13,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-pub use access_log::{AGE_TAG, REPORT_INTERVAL};
+pub use access_log::{AGE_TAG, DETAILS_TAG, REPORT_INTERVAL};
 use envoy_types::pb::envoy::{
     config::{
         core::v3::TrafficDirection,
@@ -75,7 +76,7 @@ fn for_one_port(layout: &Layout, inbound: &Inbound, socket: SocketAddr, epochs: 
         address: socket_address(host, port),
         listener_filters: tls.into_iter().chain(http).collect(),
         filter_chains: filter_chain::chains(layout, inbound, epochs),
-        ..inbound_base(inbound.detection_timeout)
+        ..inbound_base(layout, inbound.detection_timeout)
     }
 }
 
@@ -121,12 +122,13 @@ pub fn captured(layout: &Layout, epochs: &Epochs) -> Listener {
         filter_chains: own().flat_map(matching_port).chain(closed).collect(),
         tcp_keepalive: layout.limits.listener_keepalive(),
         use_original_dst: handed_over(layout).next().and(flag(true)),
-        ..inbound_base(layout.mesh.protocol_detection_timeout)
+        ..inbound_base(layout, layout.mesh.protocol_detection_timeout)
     }
 }
 
-fn inbound_base(detection_timeout: Duration) -> Listener {
+fn inbound_base(layout: &Layout, detection_timeout: Duration) -> Listener {
     Listener {
+        access_log: access_log::of_listener(layout),
         traffic_direction: TrafficDirection::Inbound.into(),
         listener_filters_timeout: duration(detection_timeout),
         continue_on_listener_filters_timeout: true,

@@ -17,7 +17,7 @@ use trial::{Change, Finding, Trial};
 
 use crate::{
     Call, Coverage, Evidence, Sighting, Tally,
-    evidence::{File, summed},
+    evidence::{Counted, File, summed},
     labels::Peers,
 };
 
@@ -194,7 +194,7 @@ impl<'a> Findings<'a> {
         let (name, peers) = (&subject.workload.name, Peers::of(&subject.workload));
         let trial = Trial::new(&catalog.profile(&subject.workload), &subject.policies);
         let mut tallies = HashMap::<&'a Sighting, Tally>::new();
-        for (sighting, tally) in subject.files.iter().flat_map(|file| &file.records) {
+        for (sighting, Counted { tally, .. }) in subject.files.iter().flat_map(|file| &file.records) {
             tallies.entry(&**sighting).and_modify(|sum| sum.add(*tally)).or_insert(*tally);
         }
         for (sighting, tally) in tallies.into_iter().map(|(sighting, tally)| (sighting, tally.at_least_one())) {

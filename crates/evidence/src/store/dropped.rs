@@ -34,9 +34,9 @@ impl Count {
 
 impl Dropped {
     pub fn of(kind: Kind, count: u64, at: Timestamp) -> Self {
-        match kind.bears_on_dry_runs() {
-            true => Self { tried: Count(count, at), ..Self::default() },
-            false => Self { beside: Count(count, at), ..Self::default() },
+        match kind {
+            Kind::Tried | Kind::WouldAllow | Kind::Routine => Self { tried: Count(count, at), ..Self::default() },
+            Kind::Other => Self { beside: Count(count, at), ..Self::default() },
         }
     }
 

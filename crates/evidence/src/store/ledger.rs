@@ -3,11 +3,11 @@
 use std::{cmp::Reverse, collections::HashMap, sync::Arc};
 
 use jiff::Timestamp;
-use rbacd_policy::Labels;
+use rbacd_policy::{Labels, Name};
 use strum::EnumCount;
 
 use super::dropped::Dropped;
-use crate::{Kind, Sighting, Tally};
+use crate::{Kind, Sighting, evidence::Counted};
 
 /// Fewer paths than this are not merged, since their common start would say too little about them.
 const MIN_MERGED: usize = 16;
@@ -15,6 +15,7 @@ const MAX_MERGE_DEPTH: usize = 6;
 
 #[derive(Clone, Default)]
 pub(super) struct Ledger {
+    pub owner: Option<Name>,
     pub labels: Arc<Labels>,
     pub last_heard: Timestamp,
     pub dropped: Dropped,
@@ -23,7 +24,7 @@ pub(super) struct Ledger {
 }
 
 #[derive(Clone, Default)]
-struct Pool(HashMap<Arc<Sighting>, Tally>);
+struct Pool(HashMap<Arc<Sighting>, Counted>);
 
 impl Ledger {
     pub fn len(&self) -> usize {
@@ -38,28 +39,25 @@ impl Ledger {
         self.len_of(Kind::Tried) + self.len_of(Kind::WouldAllow) > 0
     }
 
-    pub fn rows(&self) -> impl Iterator<Item = (&Arc<Sighting>, &Tally)> {
+    pub fn rows(&self) -> impl Iterator<Item = (&Arc<Sighting>, &Counted)> {
         self.pools.iter().flat_map(|pool| &pool.0)
     }
 
-    /// Returns the sighting if it was counted. A repeat only shows that there is one, since any replica may count it.
-    pub fn add(&mut self, sighting: Sighting, is_repeat: bool, now: Timestamp) -> Option<Arc<Sighting>> {
-        let known = self.pools[sighting.kind() as usize].0.get_key_value(&sighting).map(|(known, _)| known.clone());
+    /// Returns the row's own copy of the sighting.
+    pub fn add(&mut self, sighting: Sighting, counted: Counted) -> Arc<Sighting> {
+        let pool = &mut self.pools[sighting.kind() as usize];
+        let known = pool.0.get_key_value(&sighting).map(|(known, _)| known.clone());
         let sighting = known.unwrap_or_else(|| Arc::new(sighting));
-        self.merge(sighting.clone(), Tally::at(now, (!is_repeat).into()));
-        (!is_repeat).then_some(sighting)
-    }
-
-    pub fn merge(&mut self, sighting: Arc<Sighting>, tally: Tally) {
-        self.pools[sighting.kind() as usize].merge(sighting, tally);
+        pool.merge(sighting.clone(), counted);
+        sighting
     }
 
     pub fn expire(&mut self, oldest: Timestamp) {
-        self.pools.iter_mut().for_each(|pool| pool.0.retain(|_, tally| tally.last_seen >= oldest));
+        self.pools.iter_mut().for_each(|pool| pool.0.retain(|_, counted| counted.tally.last_seen >= oldest));
         self.dropped.expire(oldest);
     }
 
-    /// Merges paths that start alike, and then drops the oldest rows. Returns how many requests those stood for.
+    /// Merges paths that start alike, and then drops the oldest rows. Returns how many decisions those stood for.
     pub fn shrink(&mut self, kind: Kind, quota: usize) -> u64 {
         let pool = &mut self.pools[kind as usize];
         if pool.0.len() <= quota {
@@ -71,10 +69,10 @@ impl Ledger {
             }
         }
         let mut rows: Vec<_> = pool.0.drain().collect();
-        rows.sort_by_key(|(_, tally)| Reverse(tally.last_seen));
+        rows.sort_by_key(|(_, counted)| Reverse(counted.tally.last_seen));
         let mut dropped = 0;
         // Without a routine row there is less evidence, but nothing that it would have warned of.
-        for (_, tally) in rows.drain(quota.min(rows.len())..).filter(|_| kind != Kind::Routine) {
+        for (_, Counted { tally, .. }) in rows.drain(quota.min(rows.len())..).filter(|_| kind != Kind::Routine) {
             let count = tally.at_least_one().count;
             self.dropped.merge(Dropped::of(kind, count, tally.last_seen));
             dropped += count;
@@ -98,14 +96,14 @@ impl Pool {
             if self.0.len() <= quota {
                 return;
             }
-            let tallies: Vec<Tally> = members.iter().filter_map(|member| self.0.remove(member)).collect();
+            let tallies: Vec<Counted> = members.iter().filter_map(|member| self.0.remove(member)).collect();
             let parent = Arc::new(parent);
             tallies.into_iter().for_each(|tally| self.merge(parent.clone(), tally));
         }
     }
 
-    fn merge(&mut self, sighting: Arc<Sighting>, tally: Tally) {
-        self.0.entry(sighting).and_modify(|sum| sum.add(tally)).or_insert(tally);
+    fn merge(&mut self, sighting: Arc<Sighting>, counted: Counted) {
+        self.0.entry(sighting).and_modify(|sum| sum.add(&counted)).or_insert(counted);
     }
 }
 

@@ -21,7 +21,7 @@ use rbacd_policy::{Name, Workload};
 pub use record::{End, Record, RecordError};
 use tail::{Happening, Tail};
 
-use crate::{Call, Kind, Loss, LossCause, Sighting};
+use crate::{Call, Kind, Loss, LossCause, Report, evidence::Counted};
 
 const RETENTION: SignedDuration = SignedDuration::from_hours(24);
 const EXPIRY_INTERVAL: SignedDuration = SignedDuration::from_mins(1);
@@ -72,24 +72,27 @@ impl Store {
         }
     }
 
-    /// `is_repeat` is for a connection or stream that another report counts.
-    pub fn record(&mut self, workload: &Workload, mut sighting: Sighting, is_repeat: bool, now: Timestamp) {
+    pub fn record(&mut self, workload: &Workload, report: impl Into<Report>, now: Timestamp) {
+        let Report { mut sighting, mut origin, is_repeat } = report.into();
+        origin.address.take_if(|_| sighting.call.caller.is_none());
         let kind = sighting.kind();
         if kind == Kind::Routine && sighting.under.is_none() {
             return;
         } else if kind == Kind::Routine {
             sighting.call = Call::tcp(sighting.call.port, None, None);
+            origin = Default::default();
         }
         let ledger = self.ledger(workload, now);
         let before = ledger.len();
-        let counted = ledger.add(sighting, is_repeat, now);
+        // A repeat only shows that there is one, since any replica may count it.
+        let sighting = ledger.add(sighting, Counted::at(now, (!is_repeat).into(), origin.clone()));
         let is_full = ledger.len_of(kind) > MAX_ROWS_OF_WORKLOAD;
         let dropped = if is_full { ledger.shrink(kind, MAX_ROWS_OF_WORKLOAD * 3 / 4) } else { 0 };
         let after = ledger.len();
         self.rows = self.rows + after - before;
         self.all_dropped += dropped;
-        if let Some(sighting) = counted.filter(|_| kind != Kind::Routine) {
-            self.tail.push(&workload.name, kind, now, Happening::Seen(sighting));
+        if !is_repeat && kind != Kind::Routine {
+            self.tail.push(&workload.name, kind, now, Happening::Seen(sighting, origin));
         }
         if self.rows > MAX_ROWS {
             self.keep_rows(MAX_ROWS * 9 / 10);
@@ -134,6 +137,7 @@ impl Store {
         if *ledger.labels != workload.labels {
             ledger.labels = Arc::new(workload.labels.clone());
         }
+        ledger.owner = workload.owner.is_some().then(|| workload.owner_name());
         ledger.last_heard = now;
         ledger
     }

@@ -13,7 +13,9 @@ use super::{
     shares::{fair_shares, rows_of, shrink},
     tail::Tail,
 };
-use crate::{Call, DryRunAllow, Evidence, Held, Loss, LossCause, Selection, Sighting, Tally, Verdict};
+use crate::{
+    Call, DryRunAllow, Evidence, Held, Loss, LossCause, Origin, Selection, Sighting, Tally, Verdict, evidence::Counted,
+};
 
 const FORMAT: u64 = 1;
 /// A ConfigMap holds 1 MiB.
@@ -77,8 +79,17 @@ struct StoredWorkload {
     dropped: Count,
     #[serde(default, skip_serializing_if = "Count::is_zero")]
     beside: Count,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    owner: Option<Name>,
     rows: Vec<Row>,
+    /// One for each row. They stand apart so that a replica of the first release, which wrote none, still reads the rows.
+    #[serde(default)]
+    details: Vec<Detail>,
 }
+
+/// The cause, the host and the address; and whether the last two vary.
+#[derive(Default, Serialize, Deserialize)]
+struct Detail([usize; 3], u8);
 
 /// The port; the caller, address, method and path; whether that is a prefix; the verdict and its rule; the dry-run DENY
 /// rule; the dry-run ALLOW result and its rule; the AUDIT rule; the stamp; the count; and the first and last time, in
@@ -227,11 +238,14 @@ impl Record {
             let mut ledger = Ledger::default();
             ledger.labels = stored.labels.get(workload.labels)?.clone();
             ledger.dropped = Dropped { tried: workload.dropped, beside: workload.beside };
+            ledger.owner = workload.owner;
+            let mut details = workload.details.into_iter();
             for row in workload.rows {
-                let (sighting, tally) = row.restored(stored.started, &stored.texts)?;
-                ledger.merge(sighting, tally);
+                let (sighting, counted) =
+                    row.restored(details.next().unwrap_or_default(), stored.started, &stored.texts)?;
+                ledger.add(sighting, counted);
             }
-            ledger.last_heard = ledger.rows().map(|(_, it)| it.last_seen).fold(ledger.dropped.last(), Ord::max);
+            ledger.last_heard = ledger.rows().map(|(_, it)| it.tally.last_seen).fold(ledger.dropped.last(), Ord::max);
             store.rows += ledger.len();
             store.ledgers.insert(workload.name, ledger);
         }
@@ -246,10 +260,13 @@ fn stored_workloads<'a>(
 ) -> (Vec<StoredWorkload>, Vec<String>, Vec<Arc<Labels>>) {
     let (mut workloads, mut texts, mut labels) = (Vec::new(), Table(BTreeMap::new()), Table(BTreeMap::new()));
     for (name, ledger) in ledgers {
-        let rows = ledger.rows().map(|(sighting, tally)| Row::of(sighting, *tally, started, &mut texts));
+        let (rows, details) =
+            ledger.rows().map(|(sighting, counted)| Row::of(sighting, counted, started, &mut texts)).unzip();
         workloads.push(StoredWorkload {
             name: name.clone(),
-            rows: rows.collect(),
+            rows,
+            details,
+            owner: ledger.owner.clone(),
             labels: labels.place(ledger.labels.clone()),
             dropped: ledger.dropped.tried,
             beside: ledger.dropped.beside,
@@ -259,9 +276,10 @@ fn stored_workloads<'a>(
 }
 
 impl Row {
-    fn of(sighting: &Sighting, tally: Tally, started: Timestamp, texts: &mut Table<String>) -> Self {
+    fn of(sighting: &Sighting, counted: &Counted, started: Timestamp, texts: &mut Table<String>) -> (Self, Detail) {
+        let Counted { tally, latest, varies } = counted;
         let mut text = |text: Option<&str>| text.map_or(0, |text| texts.place(text.to_owned()) + 1);
-        let Sighting { call, verdict, dry_run_deny, dry_run_allow, audit_rule, under } = sighting;
+        let Sighting { call, verdict, cause, dry_run_deny, dry_run_allow, audit_rule, under } = sighting;
         let Call { port, caller, source_ip, method, path, path_is_prefix } = call;
         let verdict = match verdict {
             Verdict::Passed => (0, 0),
@@ -274,7 +292,10 @@ impl Row {
             DryRunAllow::Missed => (1, 0),
             DryRunAllow::Matched(rule) => (2, text(Some(rule))),
         };
-        Self(
+        let (cause, address) = (cause.map(|cause| cause.to_string()), latest.address.map(|ip| ip.to_string()));
+        let detail =
+            Detail([cause.as_deref(), latest.host.as_deref(), address.as_deref()].map(&mut text), (*varies).into());
+        let row = Self(
             *port,
             [caller, &source_ip.map(|ip| ip.to_string()), method, path].map(|part| text(part.as_deref())),
             (*path_is_prefix).into(),
@@ -285,14 +306,16 @@ impl Row {
             text(under.as_ref().map(Held::as_str)),
             tally.count,
             [tally.first_seen, tally.last_seen].map(|time| time.duration_since(started).as_millis() as i64),
-        )
+        );
+        (row, detail)
     }
 
-    fn restored(self, started: Timestamp, texts: &[String]) -> Option<(Arc<Sighting>, Tally)> {
+    fn restored(self, detail: Detail, started: Timestamp, texts: &[String]) -> Option<(Sighting, Counted)> {
         let Self(port, [caller, address, method, path], is_prefix, verdict, deny, allow, audit, under, count, times) =
             self;
         let text = |place: usize| place.checked_sub(1).map_or(Some(None), |index| texts.get(index).cloned().map(Some));
-        let source_ip = text(address)?.map(|address| address.parse::<IpAddr>()).transpose().ok()?;
+        let ip = |place| text(place)?.map(|address| address.parse::<IpAddr>()).transpose().ok();
+        let (source_ip, Detail([cause, host, latest_address], varies)) = (ip(address)?, detail);
         let (caller, method, path) = (text(caller)?, text(method)?, text(path)?);
         let sighting = Sighting {
             call: Call { port, caller, source_ip, method, path, path_is_prefix: is_prefix != 0 },
@@ -303,6 +326,8 @@ impl Row {
                 (3, _) => Verdict::Unauthenticated,
                 _ => return None,
             },
+            // A later release may know more causes.
+            cause: text(cause)?.and_then(|name| name.parse().ok()),
             dry_run_deny: text(deny)?,
             dry_run_allow: match allow {
                 (0, _) => DryRunAllow::NotAsked,
@@ -314,6 +339,8 @@ impl Row {
             under: text(under)?.and_then(|stamp| Held::parse(stamp.as_bytes())),
         };
         let [first_seen, last_seen] = times.map(|millis| started.checked_add(SignedDuration::from_millis(millis)).ok());
-        Some((Arc::new(sighting), Tally { count, first_seen: first_seen?, last_seen: last_seen? }))
+        let tally = Tally { count, first_seen: first_seen?, last_seen: last_seen? };
+        let latest = Origin { host: text(host)?.map(Arc::from), address: ip(latest_address)? };
+        Some((sighting, Counted { tally, latest, varies: varies != 0 }))
     }
 }

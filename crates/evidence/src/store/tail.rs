@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use rbacd_policy::Name;
 
 use super::shares::fair_shares;
-use crate::{Kind, Sighting};
+use crate::{Kind, Origin, Sighting};
 
 const MAX_EVENTS: usize = 10_000;
 const MAX_GAPS: usize = 16;
@@ -36,7 +36,7 @@ pub(super) struct Event {
 }
 
 pub(super) enum Happening {
-    Seen(Arc<Sighting>),
+    Seen(Arc<Sighting>, Origin),
     Dropped(u64),
 }
 

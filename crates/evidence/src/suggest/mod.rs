@@ -128,7 +128,9 @@ fn observed(
 fn silent_workloads(catalog: &Catalog, selection: &Selection, observed: &[Observed]) -> BTreeSet<Name> {
     let heard = BTreeSet::from_iter(observed.iter().map(|it| Peers::of(&it.workload)));
     let is_named = selection.namespaces.as_ref().is_some_and(|namespaces| namespaces.len() == 1);
-    let asked = catalog.workloads().filter(|it| selection.admits_workload(&it.name) && !it.marks.has_finished);
+    let asked = catalog
+        .workloads()
+        .filter(|it| selection.admits_workload(&it.name, Some(&it.owner_name())) && !it.marks.has_finished);
     let of_interest = asked.filter(|workload| is_named || !matches!(catalog.enforcer(workload), Enforcer::None(_)));
     of_interest.filter(|it| !heard.contains(&Peers::of(it))).map(|workload| workload.name.clone()).collect()
 }

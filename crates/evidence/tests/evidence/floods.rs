@@ -39,7 +39,7 @@ fn denials_cost_a_dry_run_neither_its_row_nor_its_verdict() {
         let (now, mut store) = tried();
         for number in 0..workloads {
             let flooded = workload(&if number == 0 { "orders".to_owned() } else { format!("job-{number}") });
-            (0..callers).for_each(|caller| store.record(&flooded, denial(caller), false, at(2)));
+            (0..callers).for_each(|caller| store.record(&flooded, denial(caller), at(2)));
         }
         for evidence in read(&store) {
             let impact = judged(&now, &["legacy"], &evidence, 1);
@@ -54,11 +54,11 @@ fn another_namespace_loses_only_its_own_rows() {
     for (workloads, callers, labels) in [(600, 90, 0), (21_000, 1, 0), (20, 1, 1_000)] {
         let (_, mut store) = tried();
         for caller in 0..200 {
-            store.record(&workload(&format!("web-{}", caller / 2)), denial(caller), false, at(1));
-            store.record(&workload("cart"), denial(caller), false, at(1));
+            store.record(&workload(&format!("web-{}", caller / 2)), denial(caller), at(1));
+            store.record(&workload("cart"), denial(caller), at(1));
         }
         for noisy in (0..workloads).map(|number| foreign(number, labels)) {
-            (0..callers).for_each(|it| store.record(&noisy, observed(&it.to_string(), "GET", b"/"), false, at(2)));
+            (0..callers).for_each(|it| store.record(&noisy, observed(&it.to_string(), "GET", b"/"), at(2)));
         }
         for evidence in read(&store) {
             let rows = decisions(&evidence).into_iter().filter(|row| row.outcome != CallOutcome::Allowed);
@@ -81,7 +81,7 @@ fn a_follower_misses_nothing_for_the_flood_of_another_namespace() {
     let (now, mut store) = tried();
     let after = Some(store.read(&shop(), at(1)).cursor);
     send(&mut store, &now, "orders", &get("/v1/b"), 2);
-    (0..30_000).for_each(|_| store.record(&foreign(0, 0), denial(0), false, at(3)));
+    (0..30_000).for_each(|_| store.record(&foreign(0, 0), denial(0), at(3)));
     let news = store.read(&Selection { after, ..shop() }, at(3));
     assert_eq!((decisions(&news).len(), news.coverage().dropped), (1, 0));
 }

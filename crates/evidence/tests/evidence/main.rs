@@ -2,6 +2,7 @@ mod floods;
 mod impact;
 mod properties;
 mod record;
+mod rows;
 mod store;
 mod suggest;
 
@@ -45,6 +46,7 @@ fn observed(caller: &str, method: &str, target: &[u8]) -> Sighting {
     Sighting {
         call: Call::tcp(8080, caller, None).with_request(method.to_owned(), target),
         verdict: Verdict::Passed,
+        cause: None,
         dry_run_deny: None,
         dry_run_allow: DryRunAllow::Missed,
         audit_rule: None,
@@ -99,13 +101,13 @@ fn sighting(catalog: &Catalog, workload: &Workload, request: &Request) -> Sighti
         call = call.with_request(http.method.clone(), http.path.as_bytes());
     }
     let (dry_run_deny, under) = (first_match(Action::Deny), Held::of(&profile));
-    Sighting { call, verdict, dry_run_deny, dry_run_allow, audit_rule: None, under }
+    Sighting { call, verdict, cause: None, dry_run_deny, dry_run_allow, audit_rule: None, under }
 }
 
 /// `name` is a workload of the catalog.
 fn send(store: &mut Store, catalog: &Catalog, name: &str, request: &Request, second: i64) {
     let workload = catalog.workload(&Name::new("shop", name)).unwrap();
-    store.record(workload, sighting(catalog, workload, request), false, at(second));
+    store.record(workload, sighting(catalog, workload, request), at(second));
 }
 
 fn everything() -> Selection {

@@ -57,7 +57,7 @@ fn decide(catalog: &Catalog, request: &Request) -> Decision {
 
 fn store_of(catalog: &Catalog) -> Store {
     let (mut store, orders) = (Store::new("a".to_owned(), at(0)), workload("orders"));
-    requests().iter().for_each(|request| store.record(&orders, sighting(catalog, &orders, request), false, at(1)));
+    requests().iter().for_each(|request| store.record(&orders, sighting(catalog, &orders, request), at(1)));
     store
 }
 
@@ -132,7 +132,7 @@ fn suggestions_are_valid_and_admit_all_that_was_seen() {
             let sighting = observed(caller, method, path.as_bytes());
             let http = Some(HttpRequest { method: method.to_owned(), path, ..HttpRequest::default() });
             seen.push(Request { principal: sighting.call.caller.clone(), http, ..Request::to_port(8080) });
-            store.record(&workload("orders"), sighting, false, at(1));
+            store.record(&workload("orders"), sighting, at(1));
         }
         let suggestion = suggested(&Catalog::new(""), &store);
         assert_eq!((suggestion.omitted.len(), suggestion.coverage.dropped), (0, 0));
@@ -159,10 +159,10 @@ fn suggestions_are_valid_and_admit_all_that_was_seen() {
 fn what_would_become_a_wildcard_is_left_out_and_named() {
     let mut store = Store::new("a".to_owned(), at(0));
     for sighting in [observed("*", "GET", b"/"), observed("front", "*", b"/"), observed("front", "OPTIONS", b"*")] {
-        store.record(&workload("orders"), sighting, false, at(1));
+        store.record(&workload("orders"), sighting, at(1));
     }
     let unlabelled = rbacd_policy::Workload { labels: Default::default(), ..workload("bare") };
-    store.record(&unlabelled, observed("front", "GET", b"/"), false, at(1));
+    store.record(&unlabelled, observed("front", "GET", b"/"), at(1));
     let suggestion = suggested(&Catalog::new(""), &store);
     assert_eq!((suggestion.policies.len(), suggestion.omitted.len()), (0, 4), "{suggestion:?}");
 }

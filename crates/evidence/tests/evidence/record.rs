@@ -62,10 +62,10 @@ fn a_full_store_fits_a_config_map_and_counts_what_it_leaves_out() {
         for number in 0..workloads {
             let noisy = workload(&format!("noisy-{number}"));
             for caller in 0..callers {
-                store.record(&noisy, observed(&format!("{number}-{caller}"), "GET", b"/"), false, at(1));
+                store.record(&noisy, observed(&format!("{number}-{caller}"), "GET", b"/"), at(1));
             }
         }
-        store.record(&workload("quiet"), observed("front", "GET", b"/"), false, at(2));
+        store.record(&workload("quiet"), observed("front", "GET", b"/"), at(2));
         let text = store.to_record(at(3)).ended(End::Stopped).encode().unwrap();
         assert!((500_000..=900_000).contains(&text.len()), "{}", text.len());
         let record = Record::decode(&text).unwrap();

@@ -1,4 +1,4 @@
-use rbacd_evidence::{Decided, Evidence, Kind, Selection, Store, decisions};
+use rbacd_evidence::{Decided, Evidence, Kind, Report, Selection, Store, decisions};
 
 use crate::{at, observed, workload};
 
@@ -30,9 +30,9 @@ fn only_the_plain_start_of_a_path_is_kept() {
 #[test]
 fn many_paths_merge_into_their_start_and_a_rare_one_stays() {
     let (mut store, orders) = (store(), workload("orders"));
-    store.record(&orders, observed("front", "GET", b"/health"), false, at(1));
+    store.record(&orders, observed("front", "GET", b"/health"), at(1));
     for id in 0..5_000 {
-        store.record(&orders, observed("front", "GET", format!("/orders/{id}/card").as_bytes()), false, at(2));
+        store.record(&orders, observed("front", "GET", format!("/orders/{id}/card").as_bytes()), at(2));
     }
     let evidence = store.read(&Selection::default(), at(3));
     let rows = decisions(&evidence);
@@ -46,10 +46,10 @@ fn many_paths_merge_into_their_start_and_a_rare_one_stays() {
 #[test]
 fn noisy_workloads_lose_rows_and_every_lost_request_is_counted() {
     let (mut store, quiet) = (store(), workload("quiet"));
-    store.record(&quiet, observed("front", "GET", b"/"), false, at(1));
+    store.record(&quiet, observed("front", "GET", b"/"), at(1));
     for noisy in (0..70).map(|number| workload(&format!("noisy-{number}"))) {
         for caller in 0..1_100 {
-            store.record(&noisy, observed(&caller.to_string(), "GET", b"/"), false, at(2));
+            store.record(&noisy, observed(&caller.to_string(), "GET", b"/"), at(2));
         }
     }
     let evidence = store.read(&Selection::default(), at(3));
@@ -64,7 +64,7 @@ fn noisy_workloads_lose_rows_and_every_lost_request_is_counted() {
 fn too_many_workloads_push_out_those_heard_from_longest_ago() {
     let (mut store, sighting) = (store(), observed("front", "GET", b"/"));
     for number in 0..21_000 {
-        store.record(&workload(&format!("job-{number}")), sighting.clone(), false, at(number / 1_000));
+        store.record(&workload(&format!("job-{number}")), sighting.clone(), at(number / 1_000));
     }
     let evidence = store.read(&Selection::default(), at(30));
     assert_eq!((total(&evidence), evidence.coverage().dropped), (19_000, 2_000));
@@ -85,8 +85,8 @@ fn a_flood_is_cut_off_for_its_own_workload_and_second() {
 #[test]
 fn rows_age_out() {
     let mut store = store();
-    store.record(&workload("orders"), observed("front", "GET", b"/old"), false, at(0));
-    store.record(&workload("orders"), observed("front", "GET", b"/new"), false, at(600));
+    store.record(&workload("orders"), observed("front", "GET", b"/old"), at(0));
+    store.record(&workload("orders"), observed("front", "GET", b"/new"), at(600));
     let count = |since_seconds, now| total(&store.read(&Selection { since_seconds, ..Selection::default() }, at(now)));
     assert_eq!([count(None, 610), count(Some(60), 610), count(None, 86_500), count(None, 90_000)], [2, 1, 1, 0]);
 }
@@ -95,18 +95,18 @@ fn rows_age_out() {
 fn a_cursor_gives_each_request_once_or_counts_it_as_missed() {
     let (mut first, mut second) = (store(), Store::new("b".to_owned(), at(0)));
     let (orders, sighting) = (workload("orders"), observed("front", "GET", b"/"));
-    first.record(&orders, sighting.clone(), false, at(1));
+    first.record(&orders, sighting.clone(), at(1));
     let selection = Selection { after: Some(first.read(&Selection::default(), at(1)).cursor), ..Selection::default() };
     for store in [&mut first, &mut second] {
-        store.record(&orders, sighting.clone(), false, at(2));
-        store.record(&orders, sighting.clone(), true, at(2));
+        store.record(&orders, sighting.clone(), at(2));
+        store.record(&orders, Report { is_repeat: true, ..sighting.clone().into() }, at(2));
     }
     let mut merged = first.read(&selection, at(2));
     merged.merge(second.read(&selection, at(2)));
     assert_eq!((decisions(&merged).len(), total(&merged)), (1, 2));
 
     let selection = Selection { after: Some(merged.cursor), ..Selection::default() };
-    (0..10_999).for_each(|_| first.record(&orders, sighting.clone(), false, at(3)));
+    (0..10_999).for_each(|_| first.record(&orders, sighting.clone(), at(3)));
     let late = first.read(&selection, at(3));
     assert_eq!((total(&late), late.coverage().dropped, total(&second.read(&selection, at(3)))), (10_000, 999, 0));
 }
@@ -125,8 +125,8 @@ fn routine_reports_take_no_room_from_others_and_are_no_loss() {
 fn an_open_connection_counts_once_wherever_it_is_reported() {
     let (mut first, mut second) = (store(), Store::new("b".to_owned(), at(0)));
     let (orders, sighting) = (workload("orders"), observed("front", "GET", b"/"));
-    first.record(&orders, sighting.clone(), false, at(1));
-    second.record(&orders, sighting, true, at(6));
+    first.record(&orders, sighting.clone(), at(1));
+    second.record(&orders, Report { is_repeat: true, ..sighting.into() }, at(6));
     let mut merged = second.read(&Selection::default(), at(7));
     assert_eq!(total(&merged), 1, "its first report is not known");
     merged.merge(first.read(&Selection::default(), at(7)));

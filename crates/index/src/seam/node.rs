@@ -1,7 +1,7 @@
 use std::{any::Any, error::Error, time::Duration};
 
 use bytes::Bytes;
-use rbacd_evidence::Sighting;
+use rbacd_evidence::{Kind, Report};
 use rbacd_policy::{Name, Profile, Transport, Workload};
 use serde::{Deserialize, Serialize};
 
@@ -30,10 +30,9 @@ pub trait Description: Any + Send + Sync {
 
 pub trait DecisionReader: Send + Sync {
     /// Tells at little cost whose room an entry takes.
-    fn kind(&self, transport: Transport, entry: &Bytes) -> rbacd_evidence::Kind;
+    fn kind(&self, transport: Transport, entry: &Bytes) -> Kind;
 
-    /// Also tells whether the entry is about a connection or stream that another entry counts.
-    fn read(&self, transport: Transport, entry: Bytes) -> Option<(Sighting, bool)>;
+    fn read(&self, transport: Transport, entry: Bytes) -> Option<Report>;
 }
 
 /// Decides the entries of [`STREAM_LOG`] again.

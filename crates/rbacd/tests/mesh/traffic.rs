@@ -200,6 +200,14 @@ fn probes_pass_default_deny_and_strict() {
             assert_eq!(caller.get(&format!("{}app-lifecycle/app/prestopz", server.url(15021))).await, Deny);
         }
         assert_eq!(count().await, (before.0 + 1, before.1 + 1));
+
+        let refused = eventually("the caller without a sidecar has a row", async || {
+            let found = shop.mesh.rbacd(&["decisions", "--cause=plaintext-refused", "-o=json"]).await;
+            found.expect_success().json()["decisions"].as_array().filter(|rows| !rows.is_empty()).cloned()
+        })
+        .await;
+        let rows = Vec::from_iter(refused.iter().map(|row| json!([row["workload"], row["port"], row["sourceIp"]])));
+        assert_eq!(rows, [json!(["shop/server", DECLARED, legacy.object["status"]["podIP"]])]);
     });
 }
 

@@ -122,9 +122,7 @@ impl AccessLogs {
             let reports = Vec::from_iter(offered.iter().filter_map(|&entry| reader.read(transport, entry.clone())));
             let mut store = store.lock();
             store.count_dropped(workload, kind, offered.len() - reports.len(), now);
-            for (sighting, is_repeat) in reports {
-                store.record(workload, sighting, is_repeat, now);
-            }
+            reports.into_iter().for_each(|report| store.record(workload, report, now));
         }
         self.grpc.metrics.reports.inc_by(entries.log_entry.len() as u64);
     }

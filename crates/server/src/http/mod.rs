@@ -85,6 +85,7 @@ fn views() -> Router {
         .route(ROLLOUT.path, post(async |view: View, Json(it)| json(view.rollout(it).await?).await))
         .route(EXPLAIN.path, post(explain).layer(DefaultBodyLimit::max(MAX_EXPLAIN_BYTES)))
         .route(DECISIONS.path, get(async |view: View, Query(it)| json(view.decisions(it).await?).await))
+        .route(EXPLAIN_DECISION.path, post(async |view: View, Json(it)| json(view.explain_decision(it).await?).await))
         .route(DRY_RUN.path, get(async |view: View, Query(it)| json(view.dry_run(it).await?).await))
         .route(SUGGEST.path, get(async |view: View, Query(it)| json(view.suggest(it).await?).await))
         .route(HISTORY.path, get(async |view: View, Query(it)| json(view.history(it).await?).await))

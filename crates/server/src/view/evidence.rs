@@ -1,4 +1,4 @@
-//! The evidence of all replicas, read in three ways.
+//! The evidence of all replicas, and what follows from it.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -6,8 +6,10 @@ use axum::http::StatusCode;
 use rbacd_api::{
     DecisionFilter, DecisionList, DryRunQuestion, Gathered, MAX_DECISIONS, OwnProxiesQuestion, SuggestQuestion,
 };
-use rbacd_evidence::{Cursor, Enough, Evidence, Impact, Selection, Suggestion};
-use rbacd_policy::{Action, AuthorizationPolicy, Catalog, Change, Name, Object, Shared};
+use rbacd_evidence::{
+    Cursor, Decided, Enough, Evidence, Filter, Impact, Retraced, Selection, Suggestion, UnknownOutcome,
+};
+use rbacd_policy::{Action, AuthorizationPolicy, Catalog, Change, Name, Object, Shared, Workload};
 use rbacd_sources::CatchUpError;
 
 use super::{Scope, View};
@@ -16,34 +18,54 @@ use crate::{background::off_thread, error::ApiError, replicas::ANSWER_TIMEOUT};
 const DEFAULT_LIMIT: usize = 100;
 const MAX_POLICIES: usize = 100;
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(20);
-const HIDDEN_RULE: &str = "a rule of another namespace";
 
 impl View {
-    pub async fn decisions(&self, filter: DecisionFilter) -> Result<Gathered<DecisionList>, ApiError> {
-        let DecisionFilter { namespace, workload, outcome, since_seconds, limit, after } = filter;
+    pub async fn decisions(&self, question: DecisionFilter) -> Result<Gathered<DecisionList>, ApiError> {
+        let DecisionFilter {
+            namespace,
+            workload,
+            outcome,
+            cause,
+            caller,
+            port,
+            path,
+            rule,
+            policy,
+            search,
+            group,
+            since_seconds,
+            limit,
+            after,
+        } = question;
         let limit = limit.unwrap_or(DEFAULT_LIMIT);
         if !(1..=MAX_DECISIONS).contains(&limit) {
             return Err(bad_request(format!("the limit must be from 1 to {MAX_DECISIONS}")));
         }
         let after = after.as_deref().map(read_cursor).transpose()?;
+        let outcomes =
+            outcome.iter().flat_map(|list| list.split(',')).map(str::parse).collect::<Result<BTreeSet<_>, _>>();
+        let outcomes =
+            outcomes.map_err(|fault: UnknownOutcome| bad_request(format!("`outcome` is unknown; {fault}")))?;
+        let search = search.map(|text| text.to_lowercase());
         let mut selection = Selection {
             workload,
-            outcome,
+            filter: Filter { outcomes, cause, caller, port, path, rule, policy, search, rules_of: None },
+            grouping: group.unwrap_or_default(),
             since_seconds,
             limit: Some(limit),
             after: after.clone(),
             ..Selection::default()
         };
-        let (Gathered { answer: evidence, unasked }, scope) = self.evidence(namespace, &mut selection).await?;
+        let (found, _) = self.evidence(namespace.clone(), &mut selection).await?;
+        if after.is_none() {
+            self.require_subject(namespace.as_deref(), selection.workload.as_ref(), &found).await?;
+        }
+        let (Gathered { answer: mut evidence, unasked }, catalog) = (found, self.fleet().index.catalog());
         off_thread(move || {
-            let mut decisions = rbacd_evidence::decisions(&evidence);
+            evidence.add_owners(&catalog);
+            let mut decisions = rbacd_evidence::decisions_by(&evidence, selection.grouping, &selection.filter);
             let truncated = evidence.truncated || decisions.len() > limit;
             decisions.truncate(limit);
-            for rule in decisions.iter_mut().flat_map(|row| [&mut row.rule, &mut row.audit_rule]).flatten() {
-                if namespace_of(rule).is_some_and(|namespace| !scope.shows(namespace)) {
-                    *rule = HIDDEN_RULE.into();
-                }
-            }
             // A replica that did not answer is asked from the same place next time.
             let mut cursor = after.filter(|_| !unasked.is_empty()).unwrap_or_default();
             cursor.extend(evidence.cursor.clone());
@@ -51,6 +73,36 @@ impl View {
             Gathered { answer: DecisionList { decisions, truncated, cursor, coverage: evidence.coverage() }, unasked }
         })
         .await
+    }
+
+    pub async fn explain_decision(&self, row: Decided) -> Result<Retraced, ApiError> {
+        self.require_ready()?;
+        let namespace = &*row.workload.namespace;
+        self.require(namespace).await?;
+        let scope = self.scope(Some(namespace), &[]).await?;
+        let catalog = scope.governing_catalog(self.fleet().index.catalog());
+        let workload = match catalog.workload(&row.workload) {
+            Some(known) => Workload::clone(known),
+            None => self.stand_in(&catalog, &row).await?,
+        };
+        let answer =
+            off_thread(move || rbacd_evidence::retrace(&catalog, &workload, &row, &|it| scope.shows(it))).await?;
+        answer.map_err(|refusal| bad_request(refusal.to_string()))
+    }
+
+    /// For a Pod that is gone, or a workload that only its proxy describes.
+    async fn stand_in(&self, catalog: &Catalog, row: &Decided) -> Result<Workload, ApiError> {
+        let filter = Filter { outcomes: [row.outcome].into(), ..Filter::default() };
+        let mut selection =
+            Selection { workload: Some(row.workload.clone()), filter, limit: Some(1), ..Selection::default() };
+        let reporter = self.evidence(None, &mut selection).await?.0.answer.reporter(&row.workload);
+        let sibling = catalog.workloads_named(&row.owner).find(|it| it.name.namespace == row.workload.namespace);
+        match (sibling.map(|sibling| Workload::clone(sibling)), reporter) {
+            // The sibling has the ports, but may be of another version.
+            (Some(sibling), Some(Workload { labels, .. })) => Ok(Workload { labels, ..sibling }),
+            (sibling, reporter) => (sibling.or(reporter))
+                .ok_or_else(|| ApiError(StatusCode::NOT_FOUND, format!("there is no workload {}", row.workload))),
+        }
     }
 
     pub async fn dry_run(&self, question: DryRunQuestion) -> Result<Gathered<Impact>, ApiError> {
@@ -88,12 +140,35 @@ impl View {
         self.require_ready()?;
         let only = namespace.or(workload.as_ref().map(|workload| workload.namespace.to_string()));
         let mut selection = Selection { workload, since_seconds, ..Selection::default() };
-        let (Gathered { answer: evidence, unasked }, scope) = self.evidence(only.clone(), &mut selection).await?;
+        let (found, scope) = self.evidence(only.clone(), &mut selection).await?;
         let caught_up = self.catch_up_with(only.as_ref()).await;
         caught_up.map_err(|reason| ApiError(StatusCode::SERVICE_UNAVAILABLE, scope.source_fault(reason)))?;
+        self.require_subject(only.as_deref(), selection.workload.as_ref(), &found).await?;
+        let Gathered { answer: evidence, unasked } = found;
         let catalog = self.with_proxies(self.fleet().index.catalog(), only, &scope).await?;
         let suggest = move || rbacd_evidence::suggest(&catalog, &evidence, &selection, |it| scope.shows(it));
         Ok(Gathered { answer: off_thread(suggest).await?, unasked })
+    }
+
+    /// Refuses a name that neither the catalog, the evidence nor a proxy knows, which would read as an all-clear.
+    async fn require_subject(
+        &self,
+        namespace: Option<&str>,
+        workload: Option<&Name>,
+        found: &Gathered<Evidence>,
+    ) -> Result<(), ApiError> {
+        let Some(within) = workload.map(|workload| &*workload.namespace).or(namespace) else { return Ok(()) };
+        if namespace.is_some_and(|namespace| namespace != within) {
+            return Err(bad_request(format!("the workload is in {within}, and not in the namespace asked for")));
+        }
+        if found.answer.has_reporter {
+            return Ok(());
+        }
+        let Err(unknown) = self.require_known(Some(within), workload).await else { return Ok(()) };
+        let question = OwnProxiesQuestion { namespace: Some(within.to_owned()), ..OwnProxiesQuestion::default() };
+        let proxies = self.fleet().proxies(question, ANSWER_TIMEOUT).await?.answer;
+        let mut served = proxies.iter().filter_map(|proxy| proxy.served_workload());
+        if served.any(|name| workload.is_none_or(|wanted| wanted == name)) { Ok(()) } else { Err(unknown) }
     }
 
     /// Or an edit that was just applied would be vouched for by what is known of the version before it.
@@ -114,6 +189,10 @@ impl View {
         }
         let (fleet, scope) = (self.fleet(), self.scope(only.as_deref(), &[]).await?);
         selection.namespaces = only.map(|only| BTreeSet::from([only])).or(scope.namespaces().cloned());
+        selection.filter.rules_of = scope.namespaces().cloned();
+        if let Some(name) = &selection.workload {
+            selection.members = fleet.index.catalog().workloads_named(name).map(|it| it.name.clone()).collect();
+        }
         let live = fleet.evidence(selection.clone()).await?;
         let Gathered { answer, unasked } = fleet.archive.complete(live, selection, &fleet.replicas).await?;
         Ok((Gathered { answer, unasked: scope.unasked(unasked) }, scope))
@@ -165,11 +244,6 @@ fn dry_run_policy(catalog: &Catalog, name: &Name) -> Result<Shared<Authorization
         ))),
         None => Err(ApiError(StatusCode::NOT_FOUND, format!("there is no AuthorizationPolicy {name}"))),
     }
-}
-
-/// Of a rule, as Envoy names it.
-fn namespace_of(rule: &str) -> Option<&str> {
-    Some(rule.split_once("ns[")?.1.split_once(']')?.0)
 }
 
 fn read_cursor(text: &str) -> Result<Cursor, ApiError> {

@@ -4,6 +4,7 @@ mod evidence;
 mod explain;
 mod graph;
 mod history;
+mod names;
 mod proxies;
 mod rollout;
 mod scope;

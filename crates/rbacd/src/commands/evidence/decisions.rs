@@ -1,13 +1,14 @@
 use std::{process::ExitCode, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rbacd_api::{Client, DecisionFilter, DecisionList, Gathered, MAX_DECISIONS, routes};
-use rbacd_evidence::{CallOutcome, Decided};
+use rbacd_evidence::{CallOutcome, Cause, Decided, Grouping};
 use rbacd_policy::Name;
 
 use super::{Since, caller, request, time, warn_of_gaps};
 use crate::{
     client::Server,
+    explanation,
     output::{self, Format, escape, table},
 };
 
@@ -23,9 +24,30 @@ pub struct Args {
     /// Only requests to this workload
     #[arg(long, value_name = "NS/NAME")]
     workload: Option<Name>,
-    /// Only this outcome: denied, unauthenticated, would-deny, would-allow, audited or allowed
+    /// Only these outcomes: denied, unauthenticated, would-deny, would-allow, audited or allowed
+    #[arg(long, value_delimiter = ',')]
+    outcome: Vec<CallOutcome>,
+    /// Only refusals with this cause, such as expired-token or no-allow-rule
     #[arg(long)]
-    outcome: Option<CallOutcome>,
+    cause: Option<Cause>,
+    /// Only this caller: a principal, which may start or end with *, NS/ACCOUNT, an address, or `plaintext`
+    #[arg(long)]
+    caller: Option<String>,
+    /// Only this port of the workload
+    #[arg(long)]
+    port: Option<u16>,
+    /// Only this path, which may start or end with *
+    #[arg(long)]
+    path: Option<String>,
+    /// Only this rule, as the table names it; it may start or end with *
+    #[arg(long)]
+    rule: Option<String>,
+    /// Only the rules of this policy
+    #[arg(long, value_name = "NS/NAME")]
+    policy: Option<Name>,
+    /// Only rows with this text in their workload, caller, path or rule, in any case
+    #[arg(long, value_name = "TEXT")]
+    search: Option<String>,
     #[command(flatten)]
     since: Since,
     /// How many of the latest rows to show
@@ -34,6 +56,9 @@ pub struct Args {
     /// Go on printing, with each line counting what is new
     #[arg(long)]
     follow: bool,
+    /// Explain the latest row
+    #[arg(long, conflicts_with_all = ["follow", "limit"])]
+    explain: bool,
     /// The format of the result; with --follow, JSON is one line for each row
     #[arg(short, long, value_enum, default_value_t)]
     output: Format,
@@ -44,7 +69,15 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let filter = DecisionFilter {
         namespace: args.namespace,
         workload: args.workload,
-        outcome: args.outcome,
+        outcome: args.outcome.iter().map(ToString::to_string).reduce(|list, next| format!("{list},{next}")),
+        cause: args.cause,
+        caller: args.caller,
+        port: args.port,
+        path: args.path,
+        rule: args.rule,
+        policy: args.policy,
+        search: args.search,
+        group: (args.output == Format::Text).then_some(Grouping::Owner),
         since_seconds: args.since.seconds(),
         limit: Some(args.limit.into()),
         after: None,
@@ -53,16 +86,51 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let list = &found.answer;
     match args.output {
         _ if args.follow => return follow(&client, filter, found, args.output).await,
+        _ if args.explain => return explain(&client, &found, args.output).await,
         Format::Json => output::print_json(&found)?,
         Format::Text if list.decisions.is_empty() => {
-            output::print(format_args!("Nothing was reported since {}.\n", time(list.coverage.collected_since)))?;
+            let what = if is_narrowed(&filter) { "Nothing that fits" } else { "Nothing" };
+            output::print(format_args!("{what} was reported since {}.\n", time(list.coverage.collected_since)))?;
         }
         Format::Text => {
-            let header = ["LAST SEEN", "COUNT", "OUTCOME", "WORKLOAD", "CALLER", "REQUEST", "RULE"];
+            let header = ["LAST SEEN", "COUNT", "OUTCOME", "WORKLOAD", "CALLER", "REQUEST", "CAUSE", "RULE"];
             output::print(table(header, list.decisions.iter().rev().map(cells)))?;
         }
     }
     warn(&found);
+    if filter.caller.as_deref() == Some("plaintext") {
+        output::note(
+            "note: an allowed request is reported only under a dry run; to see all that STRICT would refuse, \
+             apply a dry-run DENY policy with notPrincipals [\"*\"]\n",
+        );
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn is_narrowed(filter: &DecisionFilter) -> bool {
+    let DecisionFilter { outcome, cause, caller, port, path, rule, policy, search, .. } = filter;
+    let has_text = [outcome, caller, path, rule, search].into_iter().any(Option::is_some);
+    has_text || cause.is_some() || port.is_some() || policy.is_some()
+}
+
+async fn explain(client: &Client, found: &Gathered<DecisionList>, format: Format) -> Result<ExitCode> {
+    warn_of_gaps(&found.answer.coverage, &found.unasked);
+    let row = found.answer.decisions.first().context("no reported request fits, so there is none to explain")?;
+    let answer = client.ask(&routes::EXPLAIN_DECISION, row).await?;
+    if format == Format::Json {
+        output::print_json(&answer)?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let cause = row.cause.map(|cause| format!(" ({cause})")).unwrap_or_default();
+    let mut text = format!("Last seen {}: {}{cause}\n\n", time(row.tally.last_seen), row.outcome);
+    text += &explanation::render(&answer.explanation, usize::MAX);
+    if !answer.hangs_on.is_empty() {
+        text += "\nThese rules read what was not kept\n";
+    }
+    for hanging in &answer.hangs_on {
+        text += &(escape(&format!("  {}: {}", explanation::rule(&hanging.rule), hanging.unknown.join(", "))) + "\n");
+    }
+    output::print(text)?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -108,9 +176,10 @@ fn warn(found: &Gathered<DecisionList>) {
     warn_of_gaps(&found.answer.coverage, &found.unasked);
 }
 
-fn cells(row: &Decided) -> [String; 7] {
+fn cells(row: &Decided) -> [String; 8] {
     let mut rule = row.rule.clone().unwrap_or_else(|| {
         let without_rule = match row.outcome {
+            _ if row.cause.is_some() => "-",
             CallOutcome::Denied => "no ALLOW rule matches",
             CallOutcome::WouldDeny => "no dry-run ALLOW rule matches",
             CallOutcome::Unauthenticated => "its token is refused or missing",
@@ -125,9 +194,15 @@ fn cells(row: &Decided) -> [String; 7] {
         time(row.tally.last_seen),
         row.tally.count.to_string(),
         row.outcome.to_string(),
-        format!("{}:{}", row.workload, row.call.port),
-        caller(&row.call),
+        format!("{}:{}", row.owner, row.call.port),
+        match (row.cause, row.call.source_ip) {
+            (Some(Cause::CertificateRefused | Cause::HandshakeFailed), Some(address)) => {
+                row.call.caller.as_ref().map_or(address.to_string(), |claim| format!("{address} (claims {claim})"))
+            }
+            _ => caller(&row.call),
+        },
         request(&row.call),
+        row.cause.map_or("-".to_owned(), |cause| cause.to_string()),
         rule,
     ]
 }

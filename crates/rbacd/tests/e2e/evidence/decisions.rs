@@ -1,4 +1,6 @@
-use rbacd_testkit::{Authorizer, Client, JwtIssuer, Loopback, Process, Request, Verdict};
+use std::process::Stdio;
+
+use rbacd_testkit::{Authorizer, Client, JwtIssuer, Loopback, Process, Request, Verdict, in_time};
 use serde_json::{Value, json};
 
 use super::{BATCH, FRONT, Meshed, counted, dry_run, judged, lines, reported};
@@ -27,7 +29,7 @@ async fn requests_are_reported_with_their_rule_and_without_their_secrets() {
         assert_eq!(mesh.send(&mesh.front, line).await, Verdict::Allow, "{line}");
     }
     let token = issuer.token(&json!({"sub": "secret"}));
-    let revealing = Request::get("/x/../admin/pay").bearer(&token).header("referer", "http://secret/").host("secret");
+    let revealing = Request::get("/x/../admin/pay").bearer(&token).header("referer", "http://secret/").host("shop");
     assert_eq!(mesh.front.send(address, &revealing).await.verdict(), Verdict::Deny);
     assert_eq!(mesh.front.send(address, &Request::get("/").bearer("secret")).await.status(), Some(401));
     assert_eq!(mesh.send(&mesh.batch, "GET /").await, Verdict::Deny);
@@ -48,7 +50,7 @@ async fn requests_are_reported_with_their_rule_and_without_their_secrets() {
 
     let ask = async |flag: &str| rbacd.run(&["decisions", flag, "-o=json"]).await.expect_success().json();
     assert_eq!(lines(&ask("--outcome=audited").await["decisions"]), [expected[2], expected[3]]);
-    assert_eq!(ask("--namespace=web").await["decisions"], json!([]));
+    assert!(rbacd.run(&["decisions", "--namespace=shap"]).await.expect_code(1).stderr.contains("did you mean shop"));
     let latest = ask("--limit=2").await;
     assert_eq!((latest["decisions"].as_array().unwrap().len(), &latest["truncated"]), (2, &json!(true)));
     let text = rbacd.run(&["decisions"]).await.expect_success().stdout;
@@ -160,4 +162,51 @@ async fn traffic_outlasts_rbacd_and_follow_resumes_after_it() {
     follower.eventually("goes on", resumed).await;
     assert_eq!((printed("/admin/before"), printed("/admin/again")), (1, 2));
     assert!(mesh.envoy.is_ready().await);
+}
+
+#[tokio::test]
+async fn rows_are_filtered_by_caller_port_path_and_rule() {
+    let policies = [policy("admin", "DENY", paths(&["/admin*", "/debug"])), policy("db", "DENY", on_port(TCP, BATCH))];
+    let mesh = Meshed::start(&policies).await;
+    mesh.send(&mesh.front, "GET /admin/users").await;
+    mesh.send(&mesh.batch, "GET /debug").await;
+    mesh.send(&Client::plaintext().source_ip([127, 0, 0, 9].into()), "GET /admin").await;
+    mesh.connect(&mesh.batch, TCP).await;
+    let rows @ [front, batch, plaintext, tcp] = [
+        "1 denied 8080 front GET /admin/users [admin][0]",
+        "1 denied 8080 batch GET /debug [admin][0]",
+        "1 denied 8080 plaintext GET /admin [admin][0]",
+        "1 denied 9000 batch [db][0]",
+    ];
+    let rbacd = &mesh.site.rbacd;
+    reported(rbacd, &rows).await;
+    for (flags, expected) in [
+        ("--caller=jobs/batch", vec![batch, tcp]),
+        ("--caller=*/sa/front", vec![front]),
+        ("--caller=127.0.0.9", vec![plaintext]),
+        ("--caller=plaintext", vec![plaintext]),
+        ("--port=9000", vec![tcp]),
+        ("--path=/admin*", vec![front, plaintext]),
+        ("--path=/admin", vec![plaintext]),
+        ("--rule=ns[shop]-policy[db]-rule[0]", vec![tcp]),
+        ("--policy=shop/admin --caller=jobs/batch", vec![batch]),
+        ("--search=USERS", vec![front]),
+        ("--cause=expired-token", vec![]),
+    ] {
+        let args = Vec::from_iter(["decisions", "-o=json"].into_iter().chain(flags.split(' ')));
+        assert_eq!(lines(&rbacd.run(&args).await.expect_success().json()["decisions"]), expected, "{flags}");
+    }
+    assert!(rbacd.run(&["decisions", "--port=1"]).await.expect_success().stdout.starts_with("Nothing that fits"));
+}
+
+#[tokio::test]
+async fn follow_fails_when_its_output_cannot_be_written() {
+    let mesh = Meshed::start(&[policy("admin", "DENY", paths(&["/admin"]))]).await;
+    mesh.send(&mesh.front, "GET /admin").await;
+    counted(&mesh.site.rbacd, 1).await;
+    let mut command = tokio::process::Command::from(mesh.site.rbacd.command(&["decisions", "--follow"]));
+    command.stdout(std::fs::File::create("/dev/full").unwrap()).stderr(Stdio::piped()).kill_on_drop(true);
+    let output = in_time("it ends", command.spawn().unwrap().wait_with_output()).await.unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("No space left"), "{output:?}");
 }

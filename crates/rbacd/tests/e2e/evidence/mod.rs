@@ -1,6 +1,9 @@
 //! What real Envoys report, the commands that read it, and the page.
 
+mod causes;
 mod decisions;
+mod explain;
+mod file_log;
 mod page;
 mod restarts;
 mod rollout;
@@ -9,7 +12,7 @@ mod suggest;
 use rbacd_testkit::{Ca, Client, Envoy, Folder, Rbacd, Request, Verdict, eventually};
 use serde_json::{Value, json};
 
-use crate::site::{HTTP, Site};
+use crate::site::{HTTP, Site, resource};
 
 const FRONT: &str = "cluster.local/ns/web/sa/front";
 const BATCH: &str = "cluster.local/ns/jobs/sa/batch";
@@ -19,18 +22,28 @@ pub fn dry_run(mut policy: Value) -> Value {
     policy
 }
 
+fn strict() -> Value {
+    resource("PeerAuthentication", "mode", json!({"mtls": {"mode": "STRICT"}}))
+}
+
 /// A site whose Envoy has a certificate, and callers for it.
 struct Meshed {
     site: Site,
     envoy: Envoy,
     front: Client,
     batch: Client,
+    ca: Ca,
     _certs: Folder,
 }
 
 impl Meshed {
     async fn start(policies: &[Value]) -> Self {
+        Self::configured(&json!({}), policies).await
+    }
+
+    async fn configured(mesh_config: &Value, policies: &[Value]) -> Self {
         let (site, ca, certs) = (Site::start(policies).await, Ca::new(), Folder::new());
+        site.settings.write("mesh.yaml", mesh_config.to_string());
         ca.issue("cluster.local/ns/shop/sa/orders").write_to(&certs);
         let envoy = site.envoy(&["--cert-dir", certs.as_str()]).await;
         Self {
@@ -38,8 +51,13 @@ impl Meshed {
             envoy,
             front: Client::mtls(&ca.issue(FRONT)),
             batch: Client::mtls(&ca.issue(BATCH)),
+            ca,
             _certs: certs,
         }
+    }
+
+    async fn request(&self, request: Request) -> Verdict {
+        self.front.send(self.site.host.proxy(HTTP), &request).await.verdict()
     }
 
     /// `line` is a method and a path.
@@ -58,6 +76,7 @@ fn lines(rows: &Value) -> Vec<String> {
     let line = |row: &Value| {
         let fields = ["count", "outcome", "after", "port", "caller", "sourceIp", "method", "path", "rule"];
         let given = fields.into_iter().map(|field| (field, &row[field])).filter(|(_, value)| !value.is_null());
+        let given = given.filter(|(field, _)| *field != "sourceIp" || row["caller"].is_null());
         let words = given.map(|(field, value)| match (field, value.as_str()) {
             ("caller", Some(caller)) => caller.rsplit('/').next().unwrap().to_owned(),
             ("sourceIp", _) => "plaintext".to_owned(),
