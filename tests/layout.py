@@ -22,6 +22,7 @@ KNOWS_NOTHING_OF = {
     "rbacd-audit": IO | XDS,
     "rbacd-status": IO | XDS,
     "rbacd-xds": IO | ENVOY | {"rbacd-policy"},
+    "rbacd-turns": CLIENTS | XDS | {"rbacd-policy"},
     "rbacd-index": CLIENTS | ENVOY,
     "rbacd-envoy": CLIENTS,
     "rbacd-api": ENVOY | {"rbacd-server", "rbacd-runtime"},
