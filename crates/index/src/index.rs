@@ -5,6 +5,7 @@ mod doubts;
 use std::{
     borrow::Cow,
     collections::{BTreeMap, BTreeSet, VecDeque},
+    iter::from_fn,
     net::IpAddr,
     slice,
     sync::Arc,
@@ -13,6 +14,7 @@ use std::{
 use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
 use rbacd_policy::{Catalog, Change, Enforcer, Kind, Name, Reach, Workload, WorkloadKind};
+use rbacd_turns::FairQueue;
 
 use crate::{
     Addresses, Connection, DataPlane, Demand, Description, Inventory, Proxy, Revocations, Stale, Target,
@@ -45,8 +47,8 @@ pub struct Index {
     loaded: bool,
     /// Proxies that name no workload are under the empty namespace.
     proxies: BTreeMap<Arc<str>, ByWorkload>,
-    disconnected: VecDeque<(Timestamp, Name, u64)>,
-    deletions: VecDeque<Name>,
+    disconnected: FairQueue<VecDeque<(Timestamp, Name, u64)>>,
+    deletions: FairQueue<VecDeque<Name>>,
     last_serial: u64,
 }
 
@@ -67,8 +69,8 @@ impl Index {
             held: BTreeSet::new(),
             loaded: false,
             proxies: BTreeMap::new(),
-            disconnected: VecDeque::new(),
-            deletions: VecDeque::new(),
+            disconnected: FairQueue::default(),
+            deletions: FairQueue::default(),
             last_serial: 0,
         }
     }
@@ -197,7 +199,7 @@ impl Index {
         if self.claiming(&name).any(is_successor) {
             self.forget(&name, proxy.serial);
         } else {
-            self.disconnected.push_back((now, name, proxy.serial));
+            self.disconnected.push(&name.namespace.clone(), (now, name, proxy.serial));
         }
     }
 
@@ -205,11 +207,13 @@ impl Index {
     /// expires what it has supplied.
     pub fn expire(&mut self, now: Timestamp) -> Vec<Name> {
         self.plane.expire(&self.inventory, now);
-        let mut workloads = Vec::new();
-        while let Some((since, name, serial)) = self.disconnected.front().cloned()
-            && (now.duration_since(since) >= self.options.retention || self.disconnected.len() > MAX_DISCONNECTED)
-        {
-            self.disconnected.pop_front();
+        let is_old = |(since, ..): &(Timestamp, Name, u64)| now.duration_since(*since) >= self.options.retention;
+        let (mut expired, mut workloads) = (Vec::new(), Vec::new());
+        while let Some(namespace) = self.disconnected.next_turn(|_, line| line.front().is_some_and(is_old)) {
+            self.disconnected.edit(&namespace, |line| expired.extend(from_fn(|| line.pop_front_if(|it| is_old(it)))));
+        }
+        expired.extend(from_fn(|| self.disconnected.evict(MAX_DISCONNECTED)));
+        for (_, name, serial) in expired {
             self.forget(&name, serial);
             workloads.push(name);
         }
@@ -256,15 +260,15 @@ impl Index {
     }
 
     pub fn was_deleted(&self, name: &Name) -> bool {
-        self.deletions.contains(name)
+        self.deletions.line(&name.namespace).is_some_and(|names| names.contains(name))
     }
 
     fn remember_deletion(&mut self, change: &Change) {
         if let Change::Remove(key) = change
             && key.kind.is_security()
         {
-            self.deletions.truncate(MAX_REMEMBERED_DELETIONS);
-            self.deletions.push_front(key.name.clone());
+            self.deletions.push(&key.name.namespace, key.name.clone());
+            self.deletions.evict(MAX_REMEMBERED_DELETIONS);
         }
     }
 

@@ -6,6 +6,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
+use rbacd_turns::FairQueue;
 use tokio::sync::Notify;
 
 use crate::{Demand, Proxy};
@@ -28,8 +29,7 @@ type Waiters = BTreeMap<(u64, Demand), Weak<Proxy>>;
 pub(crate) struct Lookups {
     /// `None` if there is nobody to ask.
     pub queued: Option<Arc<Notify>>,
-    turns: VecDeque<Arc<str>>,
-    queues: HashMap<Arc<str>, VecDeque<IpAddr>>,
+    queue: FairQueue<VecDeque<IpAddr>>,
     waiters: HashMap<IpAddr, Waiters>,
 }
 
@@ -37,17 +37,11 @@ impl Lookups {
     /// False if it will not be looked up.
     pub fn ask(&mut self, Lookup { namespace, address }: Lookup) -> bool {
         let Some(queued) = &self.queued else { return false };
-        let queue = self.queues.entry(namespace.clone()).or_default();
-        if queue.contains(&address) {
-            return true;
+        match self.queue.line(&namespace) {
+            Some(line) if line.contains(&address) => return true,
+            Some(line) if line.len() >= MAX_QUEUED_PER_NAMESPACE => return false,
+            _ => self.queue.push(&namespace, address),
         }
-        if queue.len() >= MAX_QUEUED_PER_NAMESPACE {
-            return false;
-        }
-        if queue.is_empty() {
-            self.turns.push_back(namespace);
-        }
-        queue.push_back(address);
         queued.notify_one();
         true
     }
@@ -65,23 +59,18 @@ impl Lookups {
 
     /// It stays in its queue, so one that fails comes up again after all others.
     pub fn next(&mut self, may_ask: impl Fn(&str) -> bool) -> Option<Lookup> {
-        let namespace = self.turns.remove(self.turns.iter().position(|namespace| may_ask(namespace))?)?;
-        self.turns.push_back(namespace.clone());
-        let queue = self.queues.get_mut(&namespace)?;
-        let address = *queue.front()?;
-        queue.rotate_left(1);
+        let namespace = self.queue.next_turn(|namespace, _| may_ask(namespace))?;
+        let address = self.queue.edit(&namespace, |line| {
+            line.rotate_left(1);
+            line.back().copied()
+        })?;
         self.waiters.entry(address).and_modify(|waiters| waiters.retain(|_, proxy| proxy.strong_count() > 0));
         Some(Lookup { namespace, address })
     }
 
     /// Returns the requests that waited for it.
     pub fn finish(&mut self, Lookup { namespace, address }: &Lookup) -> Vec<(Arc<Proxy>, Demand)> {
-        let queue = self.queues.entry(namespace.clone()).or_default();
-        queue.retain(|queued| queued != address);
-        if queue.is_empty() {
-            self.queues.remove(namespace);
-            self.turns.retain(|turn| turn != namespace);
-        }
+        self.queue.edit(namespace, |line| line.retain(|queued| queued != address));
         let waiters = self.waiters.remove(address).into_iter().flatten();
         let live = waiters.filter_map(|((_, demand), proxy)| Some((proxy.upgrade()?, demand)));
         live.filter(|(proxy, _)| proxy.presence().1.is_none()).collect()
