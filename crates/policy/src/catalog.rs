@@ -6,12 +6,15 @@ use std::{
 };
 
 use crate::{
-    AuthorizationPolicy, Authorizer, Enrolment, Gateway, Key, KeySource, Keys, Kind, MeshConfig, Meta, Name, Object,
-    PeerAuthentication, RequestAuthentication, Service, ServiceEntry, Shared, Verdicts, Workload, WorkloadKind,
+    AuthorizationPolicy, Authorizer, Enrolment, Gateway, Key, KeyDemand, KeySource, Keys, Kind, MeshConfig, Meta, Name,
+    Object, PeerAuthentication, RequestAuthentication, Service, ServiceEntry, Shared, Verdicts, Workload, WorkloadKind,
 };
 
-/// Keeps one tenant from taking every turn at fetching.
 pub const MAX_KEY_SOURCES_PER_NAMESPACE: usize = 256;
+/// Only a namespace's oldest key sets may be large. That bounds its memory in a way on which all replicas agree.
+const LARGE_KEY_SETS_PER_NAMESPACE: usize = 4;
+const LARGE_KEY_SET_BYTES: usize = 1 << 20;
+const KEY_SET_BYTES: usize = 64 << 10;
 
 /// One edit to a catalog.
 #[derive(Clone, Debug)]
@@ -47,7 +50,8 @@ pub(crate) struct Namespace {
     enrolment: ByName<Enrolment>,
     /// The security resources that the catalog's revision does not read.
     of_other_revisions: BTreeMap<Key, Object>,
-    key_sources: OnceLock<Arc<BTreeSet<KeySource>>>,
+    /// With the most bytes that each may have.
+    key_sources: OnceLock<Arc<BTreeMap<KeySource, usize>>>,
 }
 
 /// A clone is a snapshot that shares everything. While one lives, an edit copies the namespace that it touches.
@@ -99,11 +103,11 @@ impl Catalog {
         changed
     }
 
-    fn users_of(&self, source: &KeySource) -> Reach {
+    pub fn users_of(&self, source: &KeySource) -> Reach {
         if self.is_fetched_for(&self.mesh.root_namespace, source) {
             return Reach::Everything;
         }
-        let users = self.namespaces.iter().filter(|(_, space)| space.key_sources().contains(source));
+        let users = self.namespaces.iter().filter(|(_, space)| space.key_sources().contains_key(source));
         Reach::Namespaces(users.map(|(name, _)| name.clone()).collect())
     }
 
@@ -384,28 +388,37 @@ impl Catalog {
     }
 
     /// The key sets that some rule needs fetched.
-    pub fn key_sources(&self) -> BTreeSet<KeySource> {
-        self.namespaces.values().flat_map(|space| space.key_sources()).cloned().collect()
+    pub fn key_sources(&self) -> BTreeMap<KeySource, KeyDemand> {
+        let mut demands = BTreeMap::<KeySource, KeyDemand>::new();
+        for (namespace, space) in self.namespaces.iter() {
+            for (source, max_bytes) in space.key_sources() {
+                let demand = demands.entry(source.clone()).or_default();
+                demand.namespaces.insert(namespace.clone());
+                demand.max_bytes = demand.max_bytes.max(*max_bytes);
+            }
+        }
+        demands
     }
 
     /// False for a rule's source only if the namespace has too many.
     pub fn is_fetched_for(&self, namespace: &str, source: &KeySource) -> bool {
-        self.namespace(namespace).is_some_and(|space| space.key_sources().contains(source))
+        self.namespace(namespace).is_some_and(|space| space.key_sources().contains_key(source))
     }
 }
 
 impl Namespace {
     /// The oldest come first, so that a new rule takes no keys from one that works.
-    fn key_sources(&self) -> &BTreeSet<KeySource> {
+    fn key_sources(&self) -> &BTreeMap<KeySource, usize> {
         self.key_sources.get_or_init(|| {
             let mut owners: Vec<_> = self.request_authentications.values().collect();
             owners.sort_by(|a, b| a.meta.age_order().cmp(&b.meta.age_order()));
             let mut named = owners.iter().flat_map(|policy| &policy.rules).filter_map(|rule| rule.key_source.as_ref());
-            let mut sources = BTreeSet::new();
+            let mut sources = BTreeMap::new();
             while sources.len() < MAX_KEY_SOURCES_PER_NAMESPACE
                 && let Some(source) = named.next()
             {
-                sources.insert(source.clone());
+                let may_be_large = sources.len() < LARGE_KEY_SETS_PER_NAMESPACE;
+                sources.entry(source.clone()).or_insert(if may_be_large { LARGE_KEY_SET_BYTES } else { KEY_SET_BYTES });
             }
             sources.into()
         })

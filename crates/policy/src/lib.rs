@@ -48,7 +48,7 @@ mod workload;
 
 pub use attachment::{Attachment, Target};
 pub use authentication::{
-    JwtRule, KeySetError, KeySource, Keys, MtlsMode, PeerAuthentication, RequestAuthentication, TokenHeader,
+    JwtRule, KeyDemand, KeySetError, KeySource, Keys, MtlsMode, PeerAuthentication, RequestAuthentication, TokenHeader,
     check_key_set,
 };
 pub use authorization::{Action, Attribute, AuthorizationPolicy, Condition, DryRun, Rule, Value, covers};

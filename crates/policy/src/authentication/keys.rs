@@ -1,6 +1,6 @@
 //! The public keys that tokens are checked against.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use serde_json::Value;
 
@@ -11,6 +11,14 @@ pub struct KeySource {
     /// `url` is an OpenID discovery document, whose `jwks_uri` names the keys.
     pub discovery: bool,
     pub timeout: Duration,
+}
+
+/// Who needs a key set fetched.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct KeyDemand {
+    pub namespaces: BTreeSet<Arc<str>>,
+    /// The most room that any of them has for it.
+    pub max_bytes: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -1,27 +1,29 @@
 //! One attempt to get a key set.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use rbacd_policy::{KeySource, Keys, MAX_KEY_SOURCES_PER_NAMESPACE, check_key_set};
+use rbacd_policy::{KeySource, Keys, check_key_set};
+use rbacd_turns::FairPermits;
 use reqwest::{Client, StatusCode, redirect::Policy};
 use serde_json::Value;
-use tokio::{
-    sync::{OnceCell, Semaphore},
-    time::timeout,
-};
+use tokio::{sync::OnceCell, time::timeout};
 use url::Url;
 
-use super::guard::{ForbiddenUrl, Guard};
+use super::{
+    demand::Demand,
+    guard::{ForbiddenUrl, Guard, TURN},
+};
 use crate::{install_crypto_provider, root_cause};
 
 /// Marks each fetch, redirected or not. A tenant chooses the URL, so rbacd's API refuses a request that has it.
 pub const KEY_FETCH_HEADER: &str = "rbacd-key-fetch";
 
-/// More than one namespace can fill with issuers that never answer.
-const MAX_CONCURRENT: usize = 4 * MAX_KEY_SOURCES_PER_NAMESPACE;
+/// Each may hold a thread for its name lookup, and Tokio has 512 of those.
+const SHARED_FETCHES: usize = 128;
+const RESERVED_FETCHES: usize = 256;
+pub(super) const FETCHES_PER_NAMESPACE: usize = 16;
 const MAX_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REDIRECTS: usize = 5;
-const MAX_BODY_KIB: usize = 1024;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub(super) enum FetchError {
@@ -37,8 +39,8 @@ pub(super) enum FetchError {
     Timeout(Duration),
     #[error("the server answers {0}")]
     Status(StatusCode),
-    #[error("the answer is larger than {MAX_BODY_KIB} KiB")]
-    TooLarge,
+    #[error("the answer is larger than {} KiB, which is all the room that its namespace has for it", .0 >> 10)]
+    TooLarge(usize),
     #[error("the answer is not UTF-8")]
     NotText,
     #[error("the answer is no key set: {0}")]
@@ -53,20 +55,26 @@ pub(super) struct Downloader {
     guard: Guard,
     /// Built at the first need, since that reads the system's certificates.
     client: OnceCell<Client>,
-    turns: Semaphore,
+    turns: FairPermits,
 }
 
 impl Downloader {
     pub fn new(guard: Guard) -> Self {
-        Self { guard, client: OnceCell::new(), turns: Semaphore::new(MAX_CONCURRENT) }
+        let turns = FairPermits::new(SHARED_FETCHES, RESERVED_FETCHES).at_most(FETCHES_PER_NAMESPACE);
+        Self { guard, client: OnceCell::new(), turns }
     }
 
-    pub async fn keys(&self, source: &KeySource) -> Result<Keys, FetchError> {
+    pub async fn keys(&self, source: &KeySource, demand: &Demand) -> Result<Keys, FetchError> {
         let client = self.client.get_or_try_init(async || self.build_client()).await?;
-        let _turn = self.turns.acquire().await;
+        let turn = Arc::new(demand.turn(&self.turns).await);
+        TURN.scope(turn, self.fetch(client, source, demand.max_bytes())).await
+    }
+
+    async fn fetch(&self, client: &Client, source: &KeySource, max_bytes: usize) -> Result<Keys, FetchError> {
         let limit = source.timeout.min(MAX_TIMEOUT);
-        let get =
-            async |url: &str| timeout(limit, self.get(client, url)).await.map_err(|_| FetchError::Timeout(limit))?;
+        let get = async |url: &str| {
+            timeout(limit, self.get(client, url, max_bytes)).await.map_err(|_| FetchError::Timeout(limit))?
+        };
         let mut text = get(&source.url).await?;
         if source.discovery {
             let document: Value = serde_json::from_str(&text).unwrap_or_default();
@@ -79,7 +87,7 @@ impl Downloader {
         Ok(if is_empty { Keys::Unavailable } else { Keys::Known(text.into()) })
     }
 
-    async fn get(&self, client: &Client, url: &str) -> Result<String, FetchError> {
+    async fn get(&self, client: &Client, url: &str, max_bytes: usize) -> Result<String, FetchError> {
         let url = Url::parse(url)?;
         self.guard.check_url(&url)?;
         // The URL may hold credentials.
@@ -91,8 +99,8 @@ impl Downloader {
         let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(cause)? {
             body.extend_from_slice(&chunk);
-            if body.len() > MAX_BODY_KIB << 10 {
-                return Err(FetchError::TooLarge);
+            if body.len() > max_bytes {
+                return Err(FetchError::TooLarge(max_bytes));
             }
         }
         String::from_utf8(body).map_err(|_| FetchError::NotText)

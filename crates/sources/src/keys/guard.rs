@@ -1,13 +1,23 @@
 //! The addresses that a tenant's URL must not make rbacd call.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, ToSocketAddrs},
+    sync::Arc,
+};
 
+use rbacd_turns::Permit;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+use tokio::task::spawn_blocking;
 use url::{Host, Url};
 
 /// The metadata services outside the link-local ranges: Alibaba's, Azure's and Oracle's.
 const METADATA_V4: [Ipv4Addr; 3] =
     [Ipv4Addr::new(100, 100, 100, 200), Ipv4Addr::new(168, 63, 129, 16), Ipv4Addr::new(192, 0, 0, 192)];
+
+tokio::task_local! {
+    /// That of the fetch under way. A name lookup cannot be cancelled, so it keeps the turn for as long as its thread.
+    pub(super) static TURN: Arc<Permit>;
+}
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub(super) enum ForbiddenUrl {
@@ -50,9 +60,13 @@ impl Guard {
 /// The connection goes to the very addresses that were checked, so a name cannot change its answer in between.
 impl Resolve for Guard {
     fn resolve(&self, name: Name) -> Resolving {
-        let guard = *self;
+        let (guard, turn) = (*self, TURN.try_with(Arc::clone).ok());
         Box::pin(async move {
-            let addresses: Vec<_> = tokio::net::lookup_host((name.as_str(), 0)).await?.collect();
+            let look_up = move || {
+                let _turn = turn;
+                (name.as_str(), 0).to_socket_addrs()
+            };
+            let addresses: Vec<_> = spawn_blocking(look_up).await??.collect();
             addresses.iter().try_for_each(|address| guard.check(address.ip()))?;
             Ok(Box::new(addresses.into_iter()) as Addrs)
         })

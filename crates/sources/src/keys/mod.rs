@@ -1,6 +1,7 @@
 //! Keeps the key sets that JWT rules name, off the path of any push.
 
 mod backend;
+mod demand;
 mod download;
 mod guard;
 mod store;
@@ -8,7 +9,7 @@ mod store;
 mod tests;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashSet},
+    collections::{BTreeMap, HashSet},
     mem::{replace, take},
     pin::pin,
     sync::Arc,
@@ -18,11 +19,11 @@ use std::{
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use rbacd_policy::{Change, KeySource, Keys};
+use rbacd_policy::{Change, KeyDemand, KeySource, Keys};
 use serde::{Deserialize, Serialize};
 use tokio::{
     runtime::Handle,
-    sync::mpsc,
+    sync::{mpsc, watch},
     time::{Instant, sleep, sleep_until, timeout, timeout_at},
 };
 use tokio_util::sync::CancellationToken;
@@ -34,6 +35,7 @@ pub use self::{
     store::KeyStore,
 };
 use self::{
+    demand::Demand,
     download::{Downloader, FetchError},
     guard::Guard,
     store::{is_expired, name_of},
@@ -110,7 +112,12 @@ struct Slot {
     /// When the issuer last answered this or another replica.
     fetched: Option<Timestamp>,
     health: KeyHealth,
+    demand: watch::Sender<KeyDemand>,
     dropped: CancellationToken,
+}
+
+fn fits(keys: &Keys, max_bytes: usize) -> bool {
+    !matches!(keys, Keys::Known(text) if text.len() > max_bytes)
 }
 
 impl KeyFetcher {
@@ -140,22 +147,32 @@ impl KeyFetcher {
     ///
     /// A new source is fetched at once, and is unavailable from its first failure, or after `grace` without an
     /// answer, until a fetch succeeds, unless its keys are stored. A dropped source is forgotten with `Keys::Pending`.
-    pub fn want(&self, sources: BTreeSet<KeySource>, grace: Duration) {
+    /// So are keys for which there is no longer room.
+    pub fn want(&self, sources: BTreeMap<KeySource, KeyDemand>, grace: Duration) {
         let mut slots = self.0.slots.lock();
-        for (source, slot) in slots.extract_if(.., |source, _| !sources.contains(source)) {
+        let stays =
+            |source: &KeySource, slot: &Slot| sources.get(source).is_some_and(|it| fits(&slot.keys, it.max_bytes));
+        for (source, slot) in slots.extract_if(.., |source, slot| !stays(source, slot)) {
             slot.dropped.cancel();
             self.0.dropped.lock().extend(self.0.store.as_ref().map(|_| name_of(&source)));
             let _ = self.0.outbox.send(Change::Keys(source, Keys::Pending));
         }
-        for source in sources {
-            slots.entry(source).or_insert_with_key(|source| {
-                let dropped = self.0.stop.child_token();
-                let refresher = Refresher { inner: self.0.clone(), source: source.clone(), dropped: dropped.clone() };
-                self.0.runtime.spawn(dropped.clone().run_until_cancelled_owned(refresher.run(grace)));
-                let url = public_url(&source.url);
-                let health = KeyHealth { url, state: KeyState::Pending, last_success: None, last_error: None };
-                Slot { keys: Keys::Pending, fetched: None, health, dropped }
-            });
+        for (source, demand) in sources {
+            if let Some(slot) = slots.get(&source) {
+                slot.demand.send_if_modified(|known| replace(known, demand) != *known);
+                continue;
+            }
+            let (demand, dropped) = (watch::Sender::new(demand), self.0.stop.child_token());
+            let refresher = Refresher {
+                inner: self.0.clone(),
+                source: source.clone(),
+                demand: Demand(demand.subscribe()),
+                dropped: dropped.clone(),
+            };
+            self.0.runtime.spawn(dropped.clone().run_until_cancelled_owned(refresher.run(grace)));
+            let url = public_url(&source.url);
+            let health = KeyHealth { url, state: KeyState::Pending, last_success: None, last_error: None };
+            slots.insert(source, Slot { keys: Keys::Pending, fetched: None, health, demand, dropped });
         }
     }
 
@@ -186,13 +203,14 @@ impl Inner {
 struct Refresher {
     inner: Arc<Inner>,
     source: KeySource,
+    demand: Demand,
     dropped: CancellationToken,
 }
 
 impl Refresher {
     async fn run(self, grace: Duration) {
         let Inner { downloader, schedule, .. } = &*self.inner;
-        let mut first = pin!(downloader.keys(&self.source));
+        let mut first = pin!(downloader.keys(&self.source, &self.demand));
         let mut fetched = match timeout(grace, &mut first).await {
             Ok(fetched) => fetched,
             Err(_) => {
@@ -220,7 +238,7 @@ impl Refresher {
                     sleep(pause).await;
                 }
             }
-            fetched = downloader.keys(&self.source).await;
+            fetched = downloader.keys(&self.source, &self.demand).await;
         }
     }
 
@@ -229,10 +247,12 @@ impl Refresher {
         let store = self.inner.store.as_ref()?;
         let attempts = async {
             loop {
+                let turn = self.demand.turn(&store.turns).await;
                 match store.load(&self.source).await {
-                    Err(StoreError::Unreachable(_)) => sleep(self.inner.schedule.first_retry).await,
+                    Err(StoreError::Unreachable(_)) => drop(turn),
                     loaded => return loaded.ok()?,
                 }
+                sleep(self.inner.schedule.first_retry).await;
             }
         };
         timeout(patience, attempts).await.ok()?
@@ -252,7 +272,9 @@ impl Refresher {
             warn(cause);
         }
         for pause in self.inner.schedule.backoff() {
+            let turn = self.demand.turn(&store.turns).await;
             let Err(error) = store.save(&self.source, keys, fetched).await else { return };
+            drop(turn);
             warn(&error.to_string());
             sleep(pause).await;
         }
@@ -264,6 +286,12 @@ impl Refresher {
         // Once this source was dropped, a slot of its name belongs to another refresher.
         let Some(slot) = slots.get_mut(&self.source).filter(|_| !self.dropped.is_cancelled()) else { return };
         let Slot { keys, fetched, health, .. } = slot;
+        // The room may have shrunk since these keys were fetched or stored.
+        let max_bytes = self.demand.max_bytes();
+        let (outcome, found) = match found {
+            Some((found, _)) if !fits(&found, max_bytes) => (outcome.and(Err(FetchError::TooLarge(max_bytes))), None),
+            found => (outcome, found),
+        };
         let mut latest = keys.clone();
         if let Some((found, time)) = found.filter(|(_, time)| outcome.is_ok() || Some(*time) > *fetched) {
             (latest, *fetched) = (found, Some(time));

@@ -7,16 +7,15 @@ use std::{collections::HashSet, path::PathBuf, time::Duration};
 
 use jiff::{SignedDuration, Timestamp};
 use rbacd_policy::{KeySource, Keys, check_key_set};
+use rbacd_turns::FairPermits;
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
-use tokio::sync::Semaphore;
 
 use super::backend::{Folder, KeyRecords, StoreError};
 
 const FORMAT: u32 = 1;
 const PREFIX: &str = "rbacd-keys-";
 const MAX_CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(5);
-const CONCURRENT_WRITES: usize = 4;
 
 #[derive(Serialize, Deserialize)]
 struct Record {
@@ -28,7 +27,8 @@ struct Record {
 
 pub struct KeyStore {
     pub(super) backend: Box<dyn KeyRecords>,
-    writes: Semaphore,
+    /// For `load` and `save`.
+    pub(super) turns: FairPermits,
 }
 
 impl KeyStore {
@@ -38,7 +38,7 @@ impl KeyStore {
     }
 
     pub fn new(records: impl KeyRecords + 'static) -> Self {
-        Self { backend: Box::new(records), writes: Semaphore::new(CONCURRENT_WRITES) }
+        Self { backend: Box::new(records), turns: FairPermits::new(8, 8).at_most(4) }
     }
 
     /// The keys of the last fetch by any replica, and when that was.
@@ -48,7 +48,6 @@ impl KeyStore {
     }
 
     pub(super) async fn save(&self, source: &KeySource, keys: &Keys, fetched: Timestamp) -> Result<(), StoreError> {
-        let _turn = self.writes.acquire().await;
         let name = name_of(source);
         let stored = self.read(&name).await?;
         if stored.as_ref().is_some_and(|stored| stored.fetched >= fetched) {

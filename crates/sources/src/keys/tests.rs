@@ -1,16 +1,21 @@
 //! Only loopback mocks are ever called. Real forbidden addresses meet nothing but the check itself.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use rbacd_policy::{Change, KeySource, Keys};
+use rbacd_policy::{Catalog, Change, KeyDemand, KeySource, Keys, read_document};
 use rbacd_testkit::{Folder, Loopback, MockReply, MockServer, eventually};
 use serde_json::json;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    KeyFetcher, KeyHealth, KeyState, KeyStore, SCHEDULE, Schedule, download::Downloader, guard::Guard, store::name_of,
+    KeyFetcher, KeyHealth, KeyState, KeyStore, SCHEDULE, Schedule,
+    demand::Demand,
+    download::{Downloader, FETCHES_PER_NAMESPACE, FetchError},
+    guard::Guard,
+    store::name_of,
 };
 
 const ONE: &str = r#"{"keys": [{"kty": "RSA", "kid": "one"}]}"#;
@@ -26,6 +31,26 @@ fn known(text: &str) -> Keys {
 
 fn source(url: String) -> KeySource {
     KeySource { discovery: url.ends_with("/discovery"), url, timeout: FOREVER }
+}
+
+fn demand() -> KeyDemand {
+    KeyDemand { namespaces: ["shop".into()].into(), max_bytes: 1 << 20 }
+}
+
+fn wanted<const N: usize>(sources: [KeySource; N]) -> BTreeMap<KeySource, KeyDemand> {
+    sources.map(|source| (source, demand())).into()
+}
+
+async fn download(downloader: &Downloader, source: &KeySource) -> Result<Keys, FetchError> {
+    downloader.keys(source, &Demand(watch::channel(demand()).1)).await
+}
+
+/// Replaces the namespace's rules with one for each URL.
+fn name_keys(catalog: &mut Catalog, namespace: &str, urls: impl IntoIterator<Item = String>) {
+    let rules = Vec::from_iter(urls.into_iter().map(|url| json!({"issuer": url, "jwksUri": url, "timeout": "30s"})));
+    let document = json!({"apiVersion": "security.istio.io/v1", "kind": "RequestAuthentication",
+        "metadata": {"namespace": namespace, "name": "tokens"}, "spec": {"jwtRules": rules}});
+    catalog.apply(Change::Put(read_document(&document.into(), None).objects.remove(0).0));
 }
 
 async fn server() -> MockServer {
@@ -67,7 +92,7 @@ impl Fetching {
             }
         });
         let fetcher = KeyFetcher::with(Guard::default(), schedule, sink, store, CancellationToken::new());
-        fetcher.want([source(url)].into(), grace);
+        fetcher.want(wanted([source(url)]), grace);
         assert!(published.lock().is_empty());
         assert_eq!(fetcher.health()[0].state, KeyState::Pending);
         Self { fetcher, published }
@@ -125,18 +150,72 @@ async fn a_silent_source_is_unavailable_after_the_grace_and_holds_up_no_other() 
     server.set("/silent", MockReply::hang());
     let fetching = Fetching::start(SCHEDULE, server.url("/silent"), MOMENT);
     fetching.has_published(&[Keys::Unavailable]).await;
-    fetching.fetcher.want([source(server.url("/silent")), source(server.url("/keys"))].into(), FOREVER);
+    fetching.fetcher.want(wanted([source(server.url("/silent")), source(server.url("/keys"))]), FOREVER);
     fetching.has_published(&[Keys::Unavailable, known(ONE)]).await;
+}
+
+#[tokio::test]
+async fn issuers_that_hang_hold_up_no_other_namespace_even_if_theirs_names_its_url() {
+    let (server, mut catalog) = (server().await, Catalog::new(""));
+    server.set("/silent", MockReply::hang());
+    let silent = || (0..255).map(|number| server.url(&format!("/silent?{number}")));
+    let fetcher = KeyFetcher::new(Arc::new(|_| {}), None, CancellationToken::new());
+    for number in 0..5 {
+        name_keys(&mut catalog, &format!("busy-{number}"), silent().map(|url| format!("{url}-{number}")));
+    }
+    fetcher.want(catalog.key_sources(), FOREVER);
+    let hanging = 5 * FETCHES_PER_NAMESPACE as u64;
+    eventually("each has used up its turns", async || server.hits("/silent") == hanging).await;
+
+    name_keys(&mut catalog, "busy-0", silent().map(|url| format!("{url}-0")).chain([server.url("/keys")]));
+    fetcher.want(catalog.key_sources(), FOREVER);
+    tokio::task::yield_now().await;
+    name_keys(&mut catalog, "quiet", [server.url("/keys")]);
+    fetcher.want(catalog.key_sources(), FOREVER);
+    eventually("the keys come", async || fetcher.health().iter().any(|it| it.state == KeyState::Fresh)).await;
+    assert!(fetcher.health().iter().all(|it| it.last_error.is_none()), "no fetch had to time out first");
+    assert_eq!(server.hits("/silent"), hanging);
+}
+
+#[tokio::test]
+async fn a_namespace_holds_four_large_key_sets_however_it_edits_its_rules() {
+    let (server, catalog) = (server().await, Arc::new(Mutex::new(Catalog::new(""))));
+    server.set("/large", MockReply::ok(" ".repeat(64 << 10) + ONE));
+    let urls = |numbers: &[u8]| Vec::from_iter(numbers.iter().map(|it| server.url(&format!("/large?{it}"))));
+    let held = Arc::new(Mutex::new(BTreeMap::new()));
+    let log = held.clone();
+    let sink = Arc::new(move |changes: Vec<Change>| {
+        for change in changes {
+            let Change::Keys(source, keys) = change else { panic!("{change:?}") };
+            log.lock().insert(source.url, keys);
+        }
+    });
+    let fetcher = KeyFetcher::new(sink, None, CancellationToken::new());
+    let holds = async |namespace: &str, named: &[u8], expected: &[u8]| {
+        name_keys(&mut catalog.lock(), namespace, urls(named));
+        fetcher.want(catalog.lock().key_sources(), FOREVER);
+        eventually("every fetch has ended", async || {
+            let mut held = held.lock().clone();
+            let has_ended = held.len() == 6 && held.values().all(|keys| *keys != Keys::Pending);
+            held.retain(|_, keys| matches!(keys, Keys::Known(_)));
+            has_ended && held.into_keys().eq(urls(expected))
+        })
+        .await;
+    };
+    holds("busy", &[1, 2, 3, 4, 5, 6], &[1, 2, 3, 4]).await;
+    assert!(fetcher.health()[5].last_error.as_ref().unwrap().contains("larger than 64 KiB"));
+    holds("busy", &[5, 6, 1, 2, 3, 4], &[1, 2, 5, 6]).await;
+    holds("quiet", &[4], &[1, 2, 4, 5, 6]).await;
 }
 
 #[tokio::test]
 async fn a_source_is_fetched_once_while_wanted_and_forgotten_when_dropped() {
     let server = server().await;
     let fetching = Fetching::start(SCHEDULE, server.url("/keys"), FOREVER);
-    let want = || fetching.fetcher.want([source(server.url("/keys"))].into(), FOREVER);
+    let want = || fetching.fetcher.want(wanted([source(server.url("/keys"))]), FOREVER);
     fetching.has_published(&[known(ONE)]).await;
     want();
-    fetching.fetcher.want([].into(), FOREVER);
+    fetching.fetcher.want(wanted([]), FOREVER);
     assert_eq!(fetching.fetcher.health(), []);
     want();
     fetching.has_published(&[known(ONE), Keys::Pending, known(ONE)]).await;
@@ -203,7 +282,7 @@ async fn records_go_when_they_expire_or_their_source_is_dropped() {
     let fetching = Fetching::stored_in(&folder, Schedule { sweep: MOMENT, ..SCHEDULE }, own.clone());
     is_stored(&folder, &expired, None).await;
     is_stored(&folder, &own, Some(known(ONE))).await;
-    fetching.fetcher.want([].into(), FOREVER);
+    fetching.fetcher.want(wanted([]), FOREVER);
     is_stored(&folder, &own, None).await;
     is_stored(&folder, &of_another, Some(known(TWO))).await;
 }
@@ -213,7 +292,7 @@ async fn discovery_and_redirects_lead_to_the_keys() {
     let server = server().await;
     server.set("/discovery", MockReply::ok(json!({"jwks_uri": server.url("/moved")}).to_string()));
     server.set("/moved", MockReply::redirect("/keys"));
-    assert_eq!(Downloader::new(Guard::default()).keys(&source(server.url("/discovery"))).await, Ok(known(ONE)));
+    assert_eq!(download(&Downloader::new(Guard::default()), &source(server.url("/discovery"))).await, Ok(known(ONE)));
 }
 
 #[tokio::test]
@@ -229,12 +308,12 @@ async fn a_bad_answer_is_a_failure_with_its_cause() {
     ];
     for (path, reply, cause) in cases {
         server.set(path, reply);
-        let error = downloader.keys(&source(server.url(path))).await.unwrap_err().to_string();
+        let error = download(&downloader, &source(server.url(path))).await.unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
     }
     server.set("/silent", MockReply::hang());
     let impatient = KeySource { timeout: MOMENT, ..source(server.url("/silent")) };
-    assert_eq!(downloader.keys(&impatient).await.unwrap_err().to_string(), "no answer within 10ms");
+    assert_eq!(download(&downloader, &impatient).await.unwrap_err().to_string(), "no answer within 10ms");
 }
 
 #[tokio::test]
@@ -249,14 +328,14 @@ async fn no_route_leads_to_a_forbidden_address() {
         allowed.set("/moved", MockReply::redirect(&url));
         allowed.set("/discovery", MockReply::ok(json!({"jwks_uri": url}).to_string()));
         for url in [url, allowed.url("/moved"), allowed.url("/discovery")] {
-            let error = downloader.keys(&source(url.clone())).await.unwrap_err().to_string();
+            let error = download(&downloader, &source(url.clone())).await.unwrap_err().to_string();
             assert!(error.contains("is refused as"), "{host} by way of {url}: {error}");
         }
     }
     assert_eq!(forbidden.hits("/keys"), 0);
-    assert_eq!(downloader.keys(&source(allowed.url("/keys"))).await, Ok(known(ONE)));
+    assert_eq!(download(&downloader, &source(allowed.url("/keys"))).await, Ok(known(ONE)));
     let by_name = source(format!("http://localhost:{}/keys", forbidden.addr().port()));
-    assert_eq!(Downloader::new(Guard::default()).keys(&by_name).await, Ok(known(ONE)));
+    assert_eq!(download(&Downloader::new(Guard::default()), &by_name).await, Ok(known(ONE)));
 }
 
 #[test]
