@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use rbacd_policy::{Catalog, Change, Key, Object};
+use rbacd_policy::{Catalog, Change, Key, Object, Reach};
 use tokio::sync::watch;
 
 use crate::Index;
@@ -13,8 +13,10 @@ use crate::Index;
 pub struct Applied<'a> {
     pub catalog: &'a Catalog,
     pub is_first: bool,
-    /// The mesh configuration or a key set changed.
+    /// The mesh configuration or a key set of the root namespace changed.
     pub reaches_everything: bool,
+    /// The other namespaces with a key set that changed.
+    pub rekeyed: Vec<Arc<str>>,
     pub edits: Vec<Edit>,
 }
 
@@ -69,13 +71,17 @@ impl SharedIndex {
     pub fn apply(&self, changes: Vec<Change>) {
         let mut index = self.write();
         let (is_first, mut reaches_everything, mut edits) = (!index.is_loaded(), false, Vec::new());
+        let mut rekeyed = Vec::new();
         let unedited = |key: Key| Edit { before: index.catalog().object(&key), after: None, key };
         for change in &changes {
             match change {
                 Change::Put(object) => edits.push(unedited(object.key())),
                 Change::Remove(key) => edits.push(unedited(key.clone())),
                 Change::Mesh(mesh) => reaches_everything |= *mesh != **index.catalog().mesh(),
-                Change::Keys(..) => reaches_everything = true,
+                Change::Keys(source, _) => match index.catalog().users_of(source) {
+                    Reach::Namespaces(namespaces) => rekeyed.extend(namespaces),
+                    _ => reaches_everything = true,
+                },
             }
         }
         index.apply(changes, Timestamp::now());
@@ -85,7 +91,7 @@ impl SharedIndex {
             let (policies, workloads) = (catalog.security_resources().count(), catalog.workloads().count());
             tracing::info!(policies, workloads, "loaded");
         }
-        let applied = Applied { catalog, is_first, reaches_everything, edits };
+        let applied = Applied { catalog, is_first, reaches_everything, rekeyed, edits };
         self.subscribers.lock().iter().for_each(|subscriber| subscriber(&applied));
         drop(index);
         self.batches.send_modify(|count| *count += 1);

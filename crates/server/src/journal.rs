@@ -4,6 +4,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
+    sync::Arc,
     time::Duration,
 };
 
@@ -19,6 +20,9 @@ use tokio::{
 const MIN_DELAY: Duration = Duration::from_millis(100);
 const QUIET: Duration = Duration::from_millis(50);
 const MAX_DELAY: Duration = Duration::from_secs(2);
+/// Up to this many namespaces each wait for their own quiet, so that a busy one delays no other. More are a push to
+/// the whole mesh, which is counted once it is over.
+const MAX_TIMED_APART: usize = 8;
 /// Past this, everything counts as changed.
 const MAX_MARKS: usize = 50_000;
 
@@ -33,13 +37,35 @@ struct Page {
     marks: Marks,
     /// Of the first mark and the last.
     times: Option<(Instant, Instant)>,
+    /// The same for each namespace, up to one more than are timed apart.
+    own_times: Vec<(Arc<str>, (Instant, Instant))>,
+}
+
+impl Page {
+    fn new(number: u64, marks: Marks) -> Self {
+        Self { number, marks, times: None, own_times: Vec::new() }
+    }
+
+    fn note_time(&mut self, namespace: Option<&Arc<str>>, now: Instant) {
+        self.times.get_or_insert((now, now)).1 = now;
+        let Some(namespace) = namespace.filter(|_| self.own_times.len() <= MAX_TIMED_APART) else { return };
+        match self.own_times.iter_mut().find(|(own, _)| own == namespace) {
+            Some((_, (_, last))) => *last = now,
+            None => self.own_times.push((namespace.clone(), (now, now))),
+        }
+    }
+
+    fn due(&self) -> Option<Instant> {
+        let apart = self.own_times.iter().filter(|_| self.own_times.len() <= MAX_TIMED_APART).map(|(_, times)| *times);
+        apart.chain(self.times).map(|(first, last)| (last + QUIET).clamp(first + MIN_DELAY, first + MAX_DELAY)).min()
+    }
 }
 
 #[derive(Default)]
 pub struct Marks {
     pub everything: bool,
     workloads: HashSet<Name>,
-    /// Those whose labels now say something else about the mesh.
+    /// Those whose labels now say something else about the mesh, or whose keys have changed.
     namespaces: HashSet<Name>,
     /// With each revision that came or went.
     policies: BTreeMap<Key, Vec<Object>>,
@@ -84,7 +110,7 @@ fn enrolment(object: Option<&Object>) -> Option<&Enrolment> {
 
 impl Default for Journal {
     fn default() -> Self {
-        let page = Page { number: rand::random(), marks: Marks::everything(), times: None };
+        let page = Page::new(rand::random(), Marks::everything());
         Self { page: Mutex::new(page), marked: Notify::new() }
     }
 }
@@ -92,16 +118,18 @@ impl Default for Journal {
 impl Journal {
     pub fn note(&self, applied: &Applied<'_>) {
         if applied.is_first || applied.reaches_everything {
-            return self.write(|marks| marks.everything = true);
+            return self.write(None, |marks| marks.everything = true);
         }
+        applied.rekeyed.iter().for_each(|namespace| self.mark_namespace(Name::new(namespace, namespace)));
         for Edit { key, before, after } in &applied.edits {
             if matches!(key.kind, Kind::Workload(_)) {
                 self.mark(Some(&key.name));
             } else if key.kind == Kind::Namespace && enrolment(before.as_ref()) != enrolment(after.as_ref()) {
-                self.write(|marks| marks.count += usize::from(marks.namespaces.insert(key.name.clone())));
+                self.mark_namespace(key.name.clone());
             } else if before.as_ref().and_then(Object::meta) != after.as_ref().and_then(Object::meta) {
                 // A write of status comes back from the watch with the same metadata.
-                self.write(|marks| {
+                let is_local = *key.name.namespace != *applied.catalog.mesh().root_namespace;
+                self.write(is_local.then_some(&key.name.namespace), |marks| {
                     marks.count += 1;
                     marks.policies.entry(key.clone()).or_default().extend(before.iter().chain(after).cloned());
                 });
@@ -112,8 +140,16 @@ impl Journal {
     /// One of its proxies has come, spoken or gone.
     pub fn mark(&self, workload: Option<&Name>) {
         if let Some(workload) = workload {
-            self.write(|marks| marks.count += usize::from(marks.workloads.insert(workload.clone())));
+            self.write(Some(&workload.namespace), |marks| {
+                marks.count += usize::from(marks.workloads.insert(workload.clone()))
+            });
         }
+    }
+
+    fn mark_namespace(&self, namespace: Name) {
+        self.write(Some(&namespace.name.clone()), |marks| {
+            marks.count += usize::from(marks.namespaces.insert(namespace))
+        });
     }
 
     pub fn is_marked(&self, policy: &Key) -> bool {
@@ -125,11 +161,11 @@ impl Journal {
     pub async fn until_due(&self, number: u64) {
         loop {
             let marked = self.marked.notified();
-            let times = match &*self.page.lock() {
-                page if page.number == number => page.times,
+            let due = match &*self.page.lock() {
+                page if page.number == number => page.due(),
                 _ => return,
             };
-            match times.map(|(first, last)| (last + QUIET).clamp(first + MIN_DELAY, first + MAX_DELAY)) {
+            match due {
                 Some(due) if due <= Instant::now() => return,
                 Some(due) => sleep_until(due).await,
                 None => marked.await,
@@ -140,12 +176,11 @@ impl Journal {
     /// The marks on the page of this number, and the number of the next.
     pub fn take(&self, number: u64) -> (Marks, u64) {
         let next = rand::random();
-        let page =
-            std::mem::replace(&mut *self.page.lock(), Page { number: next, marks: Marks::default(), times: None });
+        let page = std::mem::replace(&mut *self.page.lock(), Page::new(next, Marks::default()));
         (if page.number == number { page.marks } else { Marks::everything() }, next)
     }
 
-    fn write(&self, change: impl FnOnce(&mut Marks)) {
+    fn write(&self, namespace: Option<&Arc<str>>, change: impl FnOnce(&mut Marks)) {
         let now = Instant::now();
         let mut page = self.page.lock();
         if !page.marks.everything {
@@ -157,6 +192,23 @@ impl Journal {
         if page.times.is_none() {
             self.marked.notify_waiters();
         }
-        page.times.get_or_insert((now, now)).1 = now;
+        page.note_time(namespace, now);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_namespace_that_is_never_quiet_puts_off_only_a_count_of_the_whole_mesh() {
+        let (mut page, start) = (Page::new(1, Marks::default()), Instant::now());
+        (0..20).for_each(|tick| page.note_time(Some(&"busy".into()), start + tick * QUIET));
+        assert_eq!(page.due(), Some(start + 20 * QUIET));
+        page.note_time(Some(&"quiet".into()), start);
+        page.note_time(Some(&"busy".into()), start + 20 * QUIET);
+        assert_eq!(page.due(), Some(start + MIN_DELAY));
+        (0..MAX_TIMED_APART).for_each(|number| page.note_time(Some(&number.to_string().into()), start + 20 * QUIET));
+        assert_eq!(page.due(), Some(start + 21 * QUIET));
     }
 }
