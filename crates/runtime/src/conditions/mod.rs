@@ -2,9 +2,10 @@
 //!
 //! ```text
 //! edits, ACKs ─ journal ─────────────────┐
-//! edits, ACKs ─ journal ─ feed (by HTTP) ┴─ ledger ─ facts ─ schedule ─ Kubernetes
+//! edits, ACKs ─ journal ─ feed (by HTTP) ┴─ agenda ─ ledger ─ facts ─ schedule ─ Kubernetes
 //! ```
 
+mod agenda;
 mod facts;
 mod feed;
 mod followers;

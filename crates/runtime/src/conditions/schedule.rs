@@ -1,11 +1,14 @@
 //! Which status is written when. Someone may be waiting for that of a fresh edit; the rest can yield.
+//! Within each of those two lanes, namespaces take turns.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap, HashSet},
+    sync::Arc,
     time::Duration,
 };
 
 use rbacd_policy::Key;
+use rbacd_turns::FairQueue;
 use tokio::time::Instant;
 
 /// How long after an edit its status counts as awaited.
@@ -13,13 +16,18 @@ const AWAITED_FOR: Duration = Duration::from_secs(60);
 const GAP_FOR_ONE_POLICY: Duration = Duration::from_secs(1);
 /// How long an edit, or a crowd of proxies, keeps the replica busy.
 const BUSY_FOR: Duration = Duration::from_secs(2);
+/// A namespace that has had no write for this long need not wait for the gap after another's.
+const QUIET_AFTER: Duration = Duration::from_secs(1);
+/// Each for another namespace, so that one which is slow holds up no other.
+const WRITES_AT_ONCE: usize = 4;
+const AWAITED: usize = 0;
 
 struct Lane {
     /// The time that a rollout gets to finish, so that most take one write.
     grace: Duration,
     gap: Duration,
     gap_while_busy: Duration,
-    queue: BTreeSet<(Instant, Key)>,
+    queue: FairQueue<BTreeSet<(Instant, Key)>>,
     last_write: Option<Instant>,
 }
 
@@ -30,14 +38,16 @@ pub(super) struct Schedule {
     edited: HashMap<Key, Instant>,
     written: HashMap<Key, Instant>,
     busy_until: Instant,
-    paused_until: Instant,
+    writing: HashSet<Arc<str>>,
+    /// For each namespace that is not quiet, when it may write again.
+    resting: HashMap<Arc<str>, Instant>,
 }
 
 impl Schedule {
     pub fn new(now: Instant) -> Self {
         let lane = |millis: [u64; 3]| {
             let [grace, gap, gap_while_busy] = millis.map(Duration::from_millis);
-            Lane { grace, gap, gap_while_busy, queue: BTreeSet::new(), last_write: None }
+            Lane { grace, gap, gap_while_busy, queue: FairQueue::default(), last_write: None }
         };
         Self {
             lanes: [lane([500, 20, 20]), lane([3_000, 50, 2_000])],
@@ -45,7 +55,8 @@ impl Schedule {
             edited: HashMap::new(),
             written: HashMap::new(),
             busy_until: now,
-            paused_until: now,
+            writing: HashSet::new(),
+            resting: HashMap::new(),
         }
     }
 
@@ -58,16 +69,22 @@ impl Schedule {
         self.busy_until = now + BUSY_FOR;
     }
 
-    pub fn note_write(&mut self, policy: &Key, now: Instant) {
+    pub fn start_write(&mut self, policy: &Key, now: Instant) {
+        let namespace = &policy.name.namespace;
         if let Some((lane, _)) = self.places.get(policy) {
             self.lanes[*lane].last_write = Some(now);
+            self.lanes[*lane].queue.next_turn(|other, _| *other == **namespace);
         }
+        self.writing.insert(namespace.clone());
         self.written.insert(policy.clone(), now);
         self.cancel(policy);
     }
 
-    pub fn pause_until(&mut self, end: Instant) {
-        self.paused_until = end;
+    /// Only the policy's namespace pauses, since a tenant can make its own writes fail.
+    pub fn end_write(&mut self, policy: &Key, pause: Duration, now: Instant) {
+        self.writing.remove(&policy.name.namespace);
+        self.resting.retain(|_, until| now < *until + QUIET_AFTER);
+        self.resting.insert(policy.name.namespace.clone(), now + pause);
     }
 
     /// Asking again never puts a write off.
@@ -78,13 +95,13 @@ impl Schedule {
         if self.places.get(policy).is_none_or(|place| (lane, due) < *place) {
             self.cancel(policy);
             self.places.insert(policy.clone(), (lane, due));
-            self.lanes[lane].queue.insert((due, policy.clone()));
+            self.lanes[lane].queue.edit(&policy.name.namespace, |line| line.insert((due, policy.clone())));
         }
     }
 
     pub fn cancel(&mut self, policy: &Key) {
         if let Some((lane, due)) = self.places.remove(policy) {
-            self.lanes[lane].queue.remove(&(due, policy.clone()));
+            self.lanes[lane].queue.edit(&policy.name.namespace, |line| line.remove(&(due, policy.clone())));
         }
     }
 
@@ -96,12 +113,27 @@ impl Schedule {
 
     /// The next write, and the earliest time for it.
     pub fn next(&self, now: Instant) -> Option<(Instant, Key)> {
-        let heads = self.lanes.iter().filter_map(|lane| {
-            let (due, policy) = lane.queue.first()?;
-            let free = |last: Instant| self.busy_until.clamp(last + lane.gap, last + lane.gap_while_busy);
-            Some((lane.last_write.map_or(now, free).max(*due).max(self.paused_until).max(now), policy))
-        });
-        heads.min_by_key(|(due, _)| *due).map(|(due, policy)| (due, policy.clone()))
+        if self.writing.len() >= WRITES_AT_ONCE {
+            return None;
+        }
+        let mut next: Option<(Instant, &Key)> = None;
+        for (index, lane) in self.lanes.iter().enumerate() {
+            let after = |last: Instant| self.busy_until.clamp(last + lane.gap, last + lane.gap_while_busy);
+            let lane_is_free = lane.last_write.map_or(now, after);
+            for (namespace, line) in lane.queue.lines() {
+                let Some((due, policy)) = line.first().filter(|_| !self.writing.contains(namespace)) else { continue };
+                let free = match self.resting.get(namespace).filter(|until| now < **until + QUIET_AFTER) {
+                    Some(until) => lane_is_free.max(*until),
+                    None if index == AWAITED => now,
+                    None => lane_is_free,
+                };
+                let time = free.max(*due).max(now);
+                if next.is_none_or(|(earliest, _)| time < earliest) {
+                    next = Some((time, policy));
+                }
+            }
+        }
+        next.map(|(time, policy)| (time, policy.clone()))
     }
 }
 
@@ -113,6 +145,64 @@ mod tests {
 
     fn key(name: impl ToString) -> Key {
         Key { kind: Kind::AuthorizationPolicy, name: Name::new("shop", &name.to_string()) }
+    }
+
+    fn write(schedule: &mut Schedule, policy: &Key, now: Instant) {
+        schedule.start_write(policy, now);
+        schedule.end_write(policy, Duration::ZERO, now);
+    }
+
+    fn edit(schedule: &mut Schedule, namespace: &str, policies: usize, now: Instant) {
+        for number in 0..policies {
+            let policy = Key { name: Name::new(namespace, &number.to_string()), ..key(0) };
+            schedule.note_edit(&policy, now);
+            schedule.request(&policy, true, now);
+        }
+    }
+
+    fn next_namespace(schedule: &Schedule, now: Instant) -> Option<(Instant, String)> {
+        schedule.next(now).map(|(due, policy)| (due, policy.name.namespace.to_string()))
+    }
+
+    #[test]
+    fn a_quiet_namespace_waits_neither_for_a_busy_ones_backlog_nor_for_its_gap() {
+        let now = Instant::now();
+        let mut schedule = Schedule::new(now);
+        edit(&mut schedule, "shop", 3_000, now);
+        write(&mut schedule, &key(0), now);
+        edit(&mut schedule, "quiet", 1, now);
+        assert_eq!(next_namespace(&schedule, now), Some((now, "quiet".to_owned())));
+    }
+
+    #[test]
+    fn two_backlogs_share_the_rate_in_turn() {
+        let start = Instant::now();
+        let (mut schedule, mut now, mut order) = (Schedule::new(start), start, String::new());
+        edit(&mut schedule, "a", 3_000, now);
+        edit(&mut schedule, "b", 3, now);
+        for _ in 0..8 {
+            let (due, policy) = schedule.next(now).unwrap();
+            now = due;
+            write(&mut schedule, &policy, now);
+            order += &policy.name.namespace;
+        }
+        assert_eq!((&*order, now - start), ("abababaa", Duration::from_millis(6 * 20)));
+    }
+
+    #[test]
+    fn a_write_that_hangs_or_fails_holds_up_only_its_own_namespace() {
+        let (now, pause) = (Instant::now(), Duration::from_secs(30));
+        let mut schedule = Schedule::new(now);
+        edit(&mut schedule, "shop", 2, now);
+        schedule.start_write(&key(0), now);
+        assert_eq!(schedule.next(now), None);
+        edit(&mut schedule, "quiet", 1, now);
+        assert_eq!(next_namespace(&schedule, now), Some((now, "quiet".to_owned())));
+        schedule.end_write(&key(0), pause, now);
+        let (due, policy) = schedule.next(now).unwrap();
+        assert_eq!((due, &*policy.name.namespace), (now, "quiet"));
+        write(&mut schedule, &policy, now);
+        assert_eq!(next_namespace(&schedule, now), Some((now + pause, "shop".to_owned())));
     }
 
     fn backlog(start: Instant) -> Schedule {
@@ -128,7 +218,7 @@ mod tests {
                 schedule.note_busy(now);
             }
             if let Some((_, policy)) = schedule.next(now).filter(|(due, _)| *due <= now) {
-                schedule.note_write(&policy, now);
+                write(&mut schedule, &policy, now);
                 count += 1;
             }
             now += Duration::from_millis(10);
@@ -150,7 +240,7 @@ mod tests {
         schedule.note_edit(&edited, now);
         schedule.request(&edited, true, now);
         assert_eq!(schedule.next(now), Some((now, edited.clone())));
-        schedule.note_write(&edited, now);
+        write(&mut schedule, &edited, now);
         (0..1_100).for_each(|number| schedule.cancel(&key(number)));
         schedule.request(&edited, true, now);
         assert_eq!(schedule.next(now), Some((now + GAP_FOR_ONE_POLICY, edited)));

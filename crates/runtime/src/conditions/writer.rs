@@ -1,6 +1,10 @@
 //! The leader's loop: count what has changed, and write the statuses that differ.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use rbacd_kube::{Departed, Member, Statuses, StoredStatus, WriteFault};
@@ -10,11 +14,12 @@ use rbacd_status::{Ledger, Tally, merge};
 use serde_json::Value;
 use tokio::{
     sync::{mpsc, watch},
-    task::yield_now,
+    task::{JoinSet, yield_now},
     time::{Instant, sleep_until},
 };
 
 use super::{
+    agenda::{Agenda, Turn},
     facts::Facts,
     feed::{Feed, follow},
     followers::Followers,
@@ -26,8 +31,6 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
 /// This many workloads at once are a start or a large push, to which routine writes yield.
 const CROWD: usize = 50;
-/// Bounds how long a worker is taken.
-const WORKLOADS_AT_ONCE: usize = 100;
 
 /// Writes whenever this replica leads.
 pub async fn write(fleet: Arc<Fleet>, statuses: Arc<Statuses>, leading: watch::Receiver<bool>) {
@@ -36,14 +39,17 @@ pub async fn write(fleet: Arc<Fleet>, statuses: Arc<Statuses>, leading: watch::R
 
 struct Writer<'a> {
     fleet: &'a Arc<Fleet>,
-    statuses: &'a Statuses,
+    statuses: &'a Arc<Statuses>,
     followers: Followers,
     departed: Vec<Departed>,
     /// The workloads of which one of those had a proxy.
     orphaned: BTreeSet<Name>,
+    agenda: Agenda,
     ledger: Ledger,
     schedule: Schedule,
-    last_fault: Option<WriteFault>,
+    writes: JoinSet<(Key, Option<WriteFault>)>,
+    /// Of the namespaces whose last write failed.
+    faults: HashMap<Arc<str>, WriteFault>,
 }
 
 struct Update {
@@ -53,7 +59,7 @@ struct Update {
 }
 
 impl<'a> Writer<'a> {
-    fn new(fleet: &'a Arc<Fleet>, statuses: &'a Statuses) -> Self {
+    fn new(fleet: &'a Arc<Fleet>, statuses: &'a Arc<Statuses>) -> Self {
         let (ledger, schedule) = (Ledger::default(), Schedule::new(Instant::now()));
         Self {
             fleet,
@@ -61,9 +67,11 @@ impl<'a> Writer<'a> {
             followers: Followers::default(),
             departed: Vec::new(),
             orphaned: BTreeSet::new(),
+            agenda: Agenda::default(),
             ledger,
             schedule,
-            last_fault: None,
+            writes: JoinSet::new(),
+            faults: HashMap::new(),
         }
     }
 
@@ -72,34 +80,37 @@ impl<'a> Writer<'a> {
         let mut others = self.fleet.replicas.others.subscribe();
         let mut departed = self.fleet.replicas.departed.subscribe();
         self.follow(&reporter);
-        let mut page = self.read_journal(0).await;
+        let mut page = self.read_journal(0);
         loop {
-            let (unasked, next) = (self.followers.unasked(), self.schedule.next(Instant::now()));
-            let due = next.as_ref().map_or_else(Instant::now, |(due, _)| *due);
+            let (unasked, now) = (self.followers.unasked(), Instant::now());
+            let next = self.schedule.next(now);
+            if let Some((_, policy)) = next.as_ref().filter(|(due, _)| *due <= now) {
+                self.start_write(policy);
+            }
+            let due = next.as_ref().map_or(now, |(due, _)| *due);
             tokio::select! {
-                () = self.fleet.journal.until_due(page) => page = self.read_journal(page).await,
+                () = self.fleet.journal.until_due(page) => page = self.read_journal(page),
                 Some((process, report)) = reports.recv() => {
                     let workloads = self.followers.hear(&process, report);
-                    self.recount(workloads, BTreeSet::new()).await;
+                    self.count(workloads);
                 }
                 Ok(()) = others.changed() => {
                     let workloads = self.follow(&reporter);
-                    self.recount(workloads, BTreeSet::new()).await;
+                    self.count(workloads);
                 }
                 Ok(()) = departed.changed() => {
                     let workloads = self.follow(&reporter);
-                    self.recount(workloads, BTreeSet::new()).await;
+                    self.count(workloads);
                 }
-                policies = self.statuses.changed() => self.review(policies).await,
-                () = sleep_until(due), if next.is_some() => {
-                    if let Some((_, policy)) = next {
-                        self.write(&policy).await;
-                    }
-                }
+                policies = self.statuses.changed() => self.agenda.review(policies),
+                Some(Ok((policy, fault))) = self.writes.join_next() => self.end_write(&policy, fault),
+                () = sleep_until(due), if next.is_some() => {}
+                () = yield_now(), if !self.agenda.is_empty() => {}
             }
             if self.followers.unasked() != unasked {
-                self.review(self.all_policies()).await;
+                self.hold(self.all_policies());
             }
+            self.take_turn();
         }
     }
 
@@ -123,7 +134,7 @@ impl<'a> Writer<'a> {
         workloads
     }
 
-    async fn read_journal(&mut self, page: u64) -> u64 {
+    fn read_journal(&mut self, page: u64) -> u64 {
         let (marks, next_page) = self.fleet.journal.take(page);
         let mut workloads = marks.workloads(&self.fleet.index.catalog());
         let mut policies: BTreeSet<Key> = marks.policies().cloned().collect();
@@ -133,44 +144,52 @@ impl<'a> Writer<'a> {
             workloads.extend(self.ledger.workloads().cloned());
             policies = self.all_policies();
         }
-        self.recount(workloads, policies).await;
+        self.count(workloads);
+        self.hold(policies);
         next_page
     }
 
-    async fn recount(&mut self, workloads: BTreeSet<Name>, mut policies: BTreeSet<Key>) {
+    fn count(&mut self, workloads: BTreeSet<Name>) {
         if workloads.len() >= CROWD {
             self.schedule.note_busy(Instant::now());
         }
-        for (round, some) in Vec::from_iter(workloads).chunks(WORKLOADS_AT_ONCE).enumerate() {
-            if round > 0 {
-                yield_now().await;
-            }
-            let (catalog, own) = (self.fleet.index.catalog(), self.fleet.own_proxies_of(some));
-            let mut proxies = merge(own, self.followers.proxies_of(some));
-            let orphaned = some.iter().filter(|workload| self.orphaned.contains(*workload));
-            self.fleet.replicas.add_orphans(&catalog, orphaned, &mut proxies);
-            self.ledger.recount(&catalog, some, &proxies, &mut policies);
-        }
-        self.review(policies).await;
+        self.agenda.count(workloads);
     }
 
-    async fn review(&mut self, policies: BTreeSet<Key>) {
-        for policy in policies {
+    fn hold(&mut self, policies: BTreeSet<Key>) {
+        self.agenda.hold(policies, &self.fleet.index.catalog().mesh().root_namespace);
+    }
+
+    fn take_turn(&mut self) {
+        let policies_in = |namespace: &str| self.fleet.index.read().catalog().security_resources_in(namespace).count();
+        let Some(Turn { to_count, to_review }) = self.agenda.next_turn(policies_in) else { return };
+        if !to_count.is_empty() {
+            self.recount(&to_count);
+        }
+        for policy in to_review {
             match self.update(&policy) {
                 Some(update) => self.schedule.request(&policy, update.is_settled, Instant::now()),
                 None if self.statuses.get(&policy).is_none() => self.schedule.forget(&policy),
                 None => self.schedule.cancel(&policy),
             }
-            tokio::task::coop::consume_budget().await;
         }
     }
 
-    /// `None` if there is nothing to write, or not until the journal has been read.
+    fn recount(&mut self, workloads: &[Name]) {
+        let (catalog, own) = (self.fleet.index.catalog(), self.fleet.own_proxies_of(workloads));
+        let (mut proxies, mut changed) = (merge(own, self.followers.proxies_of(workloads)), BTreeSet::new());
+        let orphaned = workloads.iter().filter(|workload| self.orphaned.contains(*workload));
+        self.fleet.replicas.add_orphans(&catalog, orphaned, &mut proxies);
+        self.ledger.recount(&catalog, workloads, &proxies, &mut changed);
+        self.agenda.review(changed);
+    }
+
+    /// `None` if there is nothing to write, or not until its workloads have been counted.
     fn update(&self, policy: &Key) -> Option<Update> {
         let object = self.fleet.index.read().catalog().object(policy)?;
         let meta = object.meta()?;
         // The tally of an earlier revision must never be written under this one's generation.
-        if self.fleet.journal.is_marked(policy) {
+        if self.fleet.journal.is_marked(policy) || self.agenda.is_held(policy) {
             return None;
         }
         let stored = self.statuses.get(policy).filter(|stored| stored.is_of(meta))?;
@@ -185,22 +204,29 @@ impl<'a> Writer<'a> {
         Some(Update { stored, status, is_settled: facts.is_settled() })
     }
 
-    async fn write(&mut self, policy: &Key) {
+    fn start_write(&mut self, policy: &Key) {
         let Some(Update { stored, status, .. }) = self.update(policy) else { return self.schedule.cancel(policy) };
-        self.schedule.note_write(policy, Instant::now());
-        let fault = self.statuses.write(&stored, status).await.err();
+        self.schedule.start_write(policy, Instant::now());
+        let (statuses, policy) = (self.statuses.clone(), policy.clone());
+        self.writes.spawn(async move { (policy, statuses.write(&stored, status).await.err()) });
+    }
+
+    fn end_write(&mut self, policy: &Key, fault: Option<WriteFault>) {
         let (pause, cause) = match &fault {
-            None | Some(WriteFault::Overtaken) => return self.last_fault = None,
+            None | Some(WriteFault::Overtaken) => {
+                self.faults.remove(&policy.name.namespace);
+                return self.schedule.end_write(policy, Duration::ZERO, Instant::now());
+            }
             Some(WriteFault::Forbidden) => {
                 (PAUSE_AFTER_REFUSAL, "rbacd's account may not patch the status subresource")
             }
             Some(WriteFault::Failed(cause)) => (PAUSE_AFTER_FAILURE, cause.as_str()),
         };
-        if fault != self.last_fault {
+        if !self.faults.values().any(|known| Some(known) == fault.as_ref()) {
             tracing::warn!("cannot write the status of {policy}: {cause}");
         }
-        self.schedule.pause_until(Instant::now() + pause);
+        self.schedule.end_write(policy, pause, Instant::now());
         self.schedule.request(policy, true, Instant::now());
-        self.last_fault = fault;
+        self.faults.extend(fault.map(|fault| (policy.name.namespace.clone(), fault)));
     }
 }
