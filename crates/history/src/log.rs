@@ -3,6 +3,7 @@
 //! The serialized form of `Log` is format 1. tests/history/format-1.json must always open.
 
 use jiff::Timestamp;
+use rbacd_policy::{Catalog, Labels};
 use serde::{Deserialize, Serialize};
 
 use crate::{Edit, PolicySet, Resource};
@@ -11,6 +12,8 @@ const FORMAT: u32 = 1;
 pub const MAX_REVISIONS: usize = 30;
 /// A ConfigMap holds 1 MiB.
 const MAX_BYTES: usize = 1_000_000;
+/// The least that a resource takes, apart from its own text.
+const FRAME_BYTES: usize = 80;
 
 #[derive(Debug, thiserror::Error)]
 pub enum LogError {
@@ -74,6 +77,20 @@ impl Log {
             Head { format: FORMAT } => Ok(serde_json::from_str(text)?),
             Head { format } => Err(LogError::Format(format)),
         }
+    }
+
+    /// Refuses a namespace that `encode` is sure to refuse, without copying its policies.
+    pub fn check_size(catalog: &Catalog, namespace: &str) -> Result<(), LogError> {
+        let of_map = |map: &Labels| map.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>();
+        let mut bytes = 0;
+        for (_, meta) in catalog.security_resources_in(namespace) {
+            bytes += FRAME_BYTES + meta.name.name.len() + meta.spec.len();
+            bytes += of_map(&meta.labels) + of_map(&meta.annotations);
+            if bytes > MAX_BYTES {
+                return Err(LogError::TooLarge);
+            }
+        }
+        Ok(())
     }
 
     /// Forgets the oldest revisions until the rest fits.

@@ -2,12 +2,14 @@
 
 use std::{
     collections::{HashMap, VecDeque},
+    mem::take,
     sync::Arc,
     time::Duration,
 };
 
 use jiff::Timestamp;
 use rbacd_history::{MAX_REVISIONS, PolicySet};
+use rbacd_turns::FairQueue;
 use tokio::time::Instant;
 
 /// The objects of one `kubectl apply` make one revision.
@@ -21,8 +23,8 @@ pub(super) type Sets = Vec<(Timestamp, PolicySet)>;
 #[derive(Default)]
 pub(super) struct Backlog {
     settling: HashMap<Arc<str>, Settling>,
-    /// Each namespace once, so that a busy one cannot starve the others.
-    queue: VecDeque<(Arc<str>, Sets)>,
+    /// One turn writes all of a namespace's.
+    queue: FairQueue<VecDeque<(Timestamp, PolicySet)>>,
 }
 
 struct Settling {
@@ -40,31 +42,31 @@ impl Backlog {
         self.settling.values().map(|settling| settling.due).min()
     }
 
-    pub fn capture(&mut self, is_wanted: impl Fn(&str, Instant) -> bool, read: impl Fn(&str) -> PolicySet) {
-        let wanted = Vec::from_iter(self.settling.extract_if(|namespace, settling| is_wanted(namespace, settling.due)));
-        for (namespace, _) in wanted {
-            let set = read(&namespace);
-            self.edit_queued(namespace, |queued| queued.push((Timestamp::now(), set)));
-        }
+    /// The edited namespaces that `is_wanted` picks, given when each is due.
+    pub fn take_settled(&mut self, is_wanted: impl Fn(&str, Instant) -> bool) -> Vec<Arc<str>> {
+        let wanted = self.settling.extract_if(|namespace, settling| is_wanted(namespace, settling.due));
+        wanted.map(|(namespace, _)| namespace).collect()
+    }
+
+    pub fn push(&mut self, namespace: &Arc<str>, time: Timestamp, set: PolicySet) {
+        self.queue.push(namespace, (time, set));
+        self.trim(namespace);
     }
 
     pub fn pop(&mut self) -> Option<(Arc<str>, Sets)> {
-        self.queue.pop_front()
+        let namespace = self.queue.next_turn(|_, _| true)?;
+        let sets = self.queue.edit(&namespace, take);
+        Some((namespace, sets.into()))
     }
 
     /// After a failed write.
     pub fn put_back(&mut self, namespace: Arc<str>, sets: Sets) {
-        self.edit_queued(namespace, |queued| drop(queued.splice(..0, sets)));
+        self.queue.edit(&namespace, |line| sets.into_iter().rev().for_each(|set| line.push_front(set)));
+        self.trim(&namespace);
     }
 
-    fn edit_queued(&mut self, namespace: Arc<str>, edit: impl FnOnce(&mut Sets)) {
-        let place = self.queue.iter().position(|(own, _)| *own == namespace).unwrap_or_else(|| {
-            self.queue.push_back((namespace, Sets::new()));
-            self.queue.len() - 1
-        });
-        let (_, queued) = &mut self.queue[place];
-        edit(queued);
-        queued.drain(..queued.len().saturating_sub(MAX_REVISIONS));
+    fn trim(&mut self, namespace: &Arc<str>) {
+        self.queue.edit(namespace, |line| drop(line.drain(..line.len().saturating_sub(MAX_REVISIONS))));
     }
 }
 
@@ -80,18 +82,28 @@ mod tests {
         for tick in 0..50 {
             let now = start + tick * Duration::from_millis(500);
             backlog.note_edit("busy".into(), now);
-            backlog.capture(|_, due| due <= now, |_| PolicySet::default());
-            captured.extend(backlog.pop().map(|(namespace, _)| format!("{namespace} {tick}")));
+            captured.extend(backlog.take_settled(|_, due| due <= now).iter().map(|it| format!("{it} {tick}")));
         }
         assert_eq!(captured, ["calm 2", "busy 20", "busy 41"]);
+    }
+
+    #[test]
+    fn a_busy_namespace_costs_another_one_write() {
+        let mut backlog = Backlog::default();
+        for namespace in ["busy", "busy", "quiet", "busy"] {
+            backlog.push(&namespace.into(), Timestamp::now(), PolicySet::default());
+        }
+        let (busy, sets) = backlog.pop().unwrap();
+        assert_eq!((&*busy, sets.len()), ("busy", 3));
+        backlog.put_back(busy, sets);
+        assert_eq!(&*backlog.pop().unwrap().0, "quiet");
     }
 
     #[test]
     fn what_cannot_be_written_stays_bounded() {
         let mut backlog = Backlog::default();
         for _ in 0..2 * MAX_REVISIONS {
-            backlog.note_edit("shop".into(), Instant::now());
-            backlog.capture(|_, _| true, |_| PolicySet::default());
+            backlog.push(&"shop".into(), Timestamp::now(), PolicySet::default());
             let (namespace, sets) = backlog.pop().unwrap();
             backlog.put_back(namespace, sets);
         }

@@ -7,7 +7,7 @@ use std::{collections::HashSet, mem::replace, sync::Arc, time::Duration};
 use backlog::Backlog;
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use rbacd_history::PolicySet;
+use rbacd_history::{Log, PolicySet};
 use rbacd_index::{Edit, SharedIndex};
 use rbacd_kube::{HistoryError, HistoryStore};
 use rbacd_policy::Object;
@@ -28,6 +28,8 @@ pub struct Recorder {
     store: HistoryStore,
     /// `None` while another replica leads. Lock the index first.
     backlog: Mutex<Option<Backlog>>,
+    /// Keeps sets in the order in which they held. Lock it before the index.
+    capturing: Mutex<()>,
     has_work: Notify,
 }
 
@@ -58,8 +60,13 @@ fn alters_a_policy(edit: &&Edit) -> bool {
 
 impl Recorder {
     pub fn new(index: &Arc<SharedIndex>, store: HistoryStore) -> Arc<Self> {
-        let recorder =
-            Arc::new(Self { index: index.clone(), store, backlog: Mutex::default(), has_work: Notify::new() });
+        let recorder = Arc::new(Self {
+            index: index.clone(),
+            store,
+            backlog: Mutex::default(),
+            capturing: Mutex::default(),
+            has_work: Notify::new(),
+        });
         let subscriber = recorder.clone();
         index.subscribe(move |applied| {
             subscriber
@@ -90,9 +97,20 @@ impl Recorder {
 
     /// Queues the present sets of the edited namespaces that `is_wanted` picks, given when each is due.
     fn capture(&self, is_wanted: impl Fn(&str, Instant) -> bool) {
-        let index = self.index.read();
-        if let Some(backlog) = &mut *self.backlog.lock() {
-            backlog.capture(is_wanted, |namespace| PolicySet::of(index.catalog(), namespace));
+        let (_capturing, index) = (self.capturing.lock(), self.index.read());
+        let Some(settled) = self.backlog.lock().as_mut().map(|backlog| backlog.take_settled(is_wanted)) else { return };
+        // Copying a large namespace under either lock would hold up every other's edits.
+        let catalog = index.catalog().clone();
+        drop(index);
+        for namespace in settled {
+            if let Err(error) = Log::check_size(&catalog, &namespace) {
+                tracing::warn!("the history of {namespace} is not kept: {error}");
+                continue;
+            }
+            let set = PolicySet::of(&catalog, &namespace);
+            if let Some(backlog) = &mut *self.backlog.lock() {
+                backlog.push(&namespace, Timestamp::now(), set);
+            }
         }
     }
 
