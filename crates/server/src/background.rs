@@ -1,8 +1,14 @@
 //! Threads that read the whole fleet, and give way to those that push.
 
-use std::{io, sync::LazyLock};
+use std::{
+    io,
+    sync::{Arc, LazyLock},
+    thread::available_parallelism,
+};
 
+use rbacd_turns::Permit;
 use tokio::runtime::{Builder, Runtime};
+use tokio_util::sync::CancellationToken;
 
 use crate::error::ApiError;
 
@@ -14,6 +20,15 @@ const NICENESS: i32 = 10;
 static POOL: LazyLock<io::Result<Runtime>> =
     LazyLock::new(|| Builder::new_current_thread().thread_name("rbacd-reader").on_thread_start(give_way).build());
 
+tokio::task_local! {
+    /// The turn of the request that is being answered.
+    static REQUEST: Arc<Permit>;
+}
+
+pub(crate) fn half_the_cores() -> usize {
+    available_parallelism().map_or(1, |cores| cores.get().div_ceil(2))
+}
+
 fn give_way() {
     // Elsewhere this would slow the whole process.
     #[cfg(target_os = "linux")]
@@ -22,13 +37,59 @@ fn give_way() {
     }
 }
 
+/// Keeps `turn` until `request` and all that it has started off the thread have ended, so hanging up gains nobody one.
+pub(crate) async fn holding<T>(turn: Permit, request: impl Future<Output = T>) -> T {
+    REQUEST.scope(Arc::new(turn), request).await
+}
+
 pub(crate) async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
+    let turn = REQUEST.try_with(Arc::clone).ok();
+    let work = move || {
+        let _turn = turn;
+        work()
+    };
     POOL.as_ref().map_err(ApiError::internal)?.spawn_blocking(work).await.map_err(ApiError::internal)
+}
+
+/// Keeps `turn` for as long as `work` runs. Its token is cancelled once nobody waits for the result.
+pub(crate) async fn in_turn<T: Send + 'static>(
+    turn: Permit,
+    work: impl FnOnce(&CancellationToken) -> T + Send + 'static,
+) -> Result<T, ApiError> {
+    let abandoned = CancellationToken::new();
+    let _cancel_on_drop = abandoned.clone().drop_guard();
+    off_thread(move || {
+        let _turn = turn;
+        work(&abandoned)
+    })
+    .await
 }
 
 #[cfg(all(test, target_os = "linux"))]
 mod tests {
+    use std::sync::mpsc;
+
+    use futures::FutureExt;
+    use rbacd_turns::FairPermits;
+
     use super::*;
+
+    #[tokio::test]
+    async fn abandoned_work_is_told_so_and_keeps_its_turns_until_it_ends() {
+        let [requests, cores] = [(); 2].map(|()| FairPermits::new(1, 0));
+        let ((resume, resumed), (report, reported)) = (mpsc::channel(), mpsc::channel());
+        let work = move |abandoned: &CancellationToken| {
+            resumed.recv().unwrap();
+            report.send(abandoned.is_cancelled()).unwrap();
+        };
+        let request = holding(requests.acquire("shop").await, in_turn(cores.acquire("shop").await, work));
+        assert!(request.now_or_never().is_none());
+        assert!([&requests, &cores].iter().all(|permits| permits.acquire("shop").now_or_never().is_none()));
+        resume.send(()).unwrap();
+        assert!(reported.recv().unwrap());
+        requests.acquire("shop").await;
+        cores.acquire("shop").await;
+    }
 
     #[tokio::test]
     async fn only_the_reader_gives_way() {

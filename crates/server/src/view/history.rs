@@ -1,6 +1,6 @@
 //! Revisions, and the plan of a rollback. Neither writes a policy: a rollback is the caller's own act.
 
-use std::time::Duration;
+use std::{sync::LazyLock, time::Duration};
 
 use axum::http::StatusCode;
 use jiff::Timestamp;
@@ -8,20 +8,19 @@ use rbacd_analysis::diff::{self, Diff};
 use rbacd_api::{HistoryAnswer, HistoryQuestion, RollbackPlan};
 use rbacd_history::{Log, Plan, PolicySet, RootRules};
 use rbacd_policy::Name;
-use tokio::{
-    sync::Semaphore,
-    time::{Instant, sleep},
-};
+use rbacd_turns::FairPermits;
+use tokio::time::{Instant, sleep};
 
 use super::View;
-use crate::{background::off_thread, error::ApiError};
+use crate::{background::in_turn, error::ApiError};
 
 const CATCH_UP_TIME: Duration = Duration::from_secs(20);
 /// For the leader, which may be another replica, to record the present set.
 const RECORDING_TIME: Duration = Duration::from_secs(5);
 const RECORDING_PAUSE: Duration = Duration::from_millis(100);
 const PLANNING_TIME: Duration = Duration::from_secs(30);
-static PLANNERS: Semaphore = Semaphore::const_new(2);
+/// Apart from other analyses, which would otherwise wait out a plan of their own namespace.
+static PLANNERS: LazyLock<FairPermits> = LazyLock::new(|| FairPermits::new(1, 2));
 
 /// A namespace's history, with every edit that was made before the request.
 struct Reading {
@@ -33,8 +32,9 @@ struct Reading {
 impl View {
     pub async fn history(&self, question: HistoryQuestion) -> Result<HistoryAnswer, ApiError> {
         let HistoryQuestion { namespace, revision } = question;
+        self.require_history(&namespace).await?;
         let Reading { log, current, warnings } = self.read_history(&namespace).await?;
-        off_thread(move || {
+        self.analyse(Some(&namespace.clone()), move |_| {
             let manifests = |set: PolicySet| set.resources().map(|resource| resource.manifest(&namespace)).collect();
             let manifests = revision.map(|number| find(&log, &namespace, number)).transpose()?.map(manifests);
             Ok(HistoryAnswer { namespace, current, revisions: log.revisions(), warnings, manifests })
@@ -44,6 +44,9 @@ impl View {
 
     pub async fn rollback_plan(&self, question: HistoryQuestion) -> Result<RollbackPlan<Diff>, ApiError> {
         let HistoryQuestion { namespace, revision } = question;
+        self.require_history(&namespace).await?;
+        // Before anything is read, so that the plan starts from the state after the wait.
+        let turn = PLANNERS.acquire(&namespace).await;
         let Reading { log, current, mut warnings } = self.read_history(&namespace).await?;
         let drains = self.fleet().index.read().plane().drained_ports();
         let now = self.fleet().index.catalog().reached_from(&namespace);
@@ -55,17 +58,16 @@ impl View {
         }
         let root_rules =
             if self.may_read(&now.mesh().root_namespace).await? { RootRules::Shown } else { RootRules::Hidden };
-        let busy =
-            |_| ApiError(StatusCode::TOO_MANY_REQUESTS, "other rollbacks are being planned; try again".to_owned());
-        let (permit, deadline) = (PLANNERS.try_acquire().map_err(busy)?, Instant::now() + PLANNING_TIME);
-        off_thread(move || {
-            let (_permit, present) = (permit, PolicySet::of(&now, &namespace));
+        let deadline = Instant::now() + PLANNING_TIME;
+        in_turn(turn, move |abandoned| {
+            let present = PolicySet::of(&now, &namespace);
             let (to, target) = match revision {
                 Some(number) => (number, find(&log, &namespace, number)?),
                 None => (log.sets().find(|(_, set)| !set.means_the_same(&present)))
                     .ok_or_else(|| ApiError(StatusCode::NOT_FOUND, format!("{namespace} has no earlier revision")))?,
             };
-            let plan = Plan::new(&now, &namespace, &target, root_rules, drains, &|| Instant::now() >= deadline);
+            let must_stop = || abandoned.is_cancelled() || Instant::now() >= deadline;
+            let plan = Plan::new(&now, &namespace, &target, root_rules, drains, &must_stop);
             warnings.extend(plan.warnings);
             let (diff_text, diff, steps, refusal) = (diff::text(&plan.diff), plan.diff, plan.steps, plan.refusal);
             Ok(RollbackPlan { from: current, to, is_root_namespace, diff, diff_text, steps, warnings, refusal })
@@ -73,11 +75,14 @@ impl View {
         .await?
     }
 
-    async fn read_history(&self, namespace: &str) -> Result<Reading, ApiError> {
+    async fn require_history(&self, namespace: &str) -> Result<(), ApiError> {
         if format!("{namespace}/a").parse::<Name>().is_err() {
             return Err(ApiError(StatusCode::BAD_REQUEST, format!("{namespace:?} is not the name of a namespace")));
         }
-        self.require(namespace).await?;
+        self.require(namespace).await
+    }
+
+    async fn read_history(&self, namespace: &str) -> Result<Reading, ApiError> {
         let absent = || "this rbacd keeps no history: it reads files, or runs with --no-history".to_owned();
         let history = self.backend.history.as_ref().ok_or_else(|| ApiError(StatusCode::NOT_FOUND, absent()))?;
         let unavailable = |message| ApiError(StatusCode::SERVICE_UNAVAILABLE, message);
@@ -86,9 +91,17 @@ impl View {
         }
         let deadline = Instant::now() + RECORDING_TIME;
         let unreadable = |error| unavailable(format!("cannot read the history of {namespace}: {error}"));
+        let unrecorded = |log, reason: String| {
+            let warnings = vec![format!("the present state of {namespace} is not recorded; {reason}")];
+            Ok(Reading { log, current: None, warnings })
+        };
         loop {
             let log = history.read(namespace).await.map_err(unreadable)?;
-            let present = PolicySet::of(&self.fleet().index.catalog(), namespace);
+            let catalog = self.fleet().index.catalog();
+            if let Err(error) = Log::check_size(&catalog, namespace) {
+                return unrecorded(log, error.to_string());
+            }
+            let present = PolicySet::of(&catalog, namespace);
             if log.ends_with(&present) {
                 let current = log.sets().next().map(|(number, _)| number);
                 return Ok(Reading { log, current, warnings: Vec::new() });
@@ -97,8 +110,7 @@ impl View {
                 let mut trial = Log::default();
                 trial.record(present, Timestamp::now());
                 let reason = trial.encode().map_or_else(|error| error.to_string(), |_| "see rbacd's log".to_owned());
-                let warnings = vec![format!("the present state of {namespace} is not recorded; {reason}")];
-                return Ok(Reading { log, current: None, warnings });
+                return unrecorded(log, reason);
             }
             sleep(RECORDING_PAUSE).await;
         }

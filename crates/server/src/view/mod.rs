@@ -8,6 +8,7 @@ mod names;
 mod proxies;
 mod rollout;
 mod scope;
+mod turns;
 
 use std::{collections::BTreeSet, sync::Arc};
 

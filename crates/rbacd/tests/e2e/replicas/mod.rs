@@ -7,4 +7,5 @@ mod conditions;
 mod failover;
 pub mod fleet;
 mod streams;
+mod turns;
 mod unprotected;
