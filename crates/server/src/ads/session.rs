@@ -4,25 +4,24 @@ use std::{
     future::poll_fn,
     sync::{Arc, LazyLock},
     task::Poll,
-    thread::available_parallelism,
 };
 
 use jiff::Timestamp;
 use rbacd_index::{Connection, DataPlane, Proxy};
+use rbacd_turns::FairPermits;
 use rbacd_xds::Response;
-use tokio::{sync::Semaphore, task::spawn_blocking};
-use tokio_util::sync::CancellationToken;
+use tokio::task::spawn_blocking;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::Status;
 
 use super::{
     framing::Requests,
     wire::{self, Wire},
 };
-use crate::{Grpc, metrics::Limit};
+use crate::{Grpc, background::half_the_cores, metrics::Limit};
 
-/// Very large configurations take turns on half the cores, so that they delay only each other.
-static HEAVY_TURNS: LazyLock<Semaphore> =
-    LazyLock::new(|| Semaphore::new(available_parallelism().map_or(1, |cores| cores.get().div_ceil(2))));
+/// Very large configurations take turns on half the cores, and one namespace's never keep another's waiting.
+static HEAVY_TURNS: LazyLock<FairPermits> = LazyLock::new(|| FairPermits::new(half_the_cores(), 1));
 
 /// Marks its proxy as disconnected however the stream ends.
 pub struct Session {
@@ -105,10 +104,14 @@ impl Session {
     async fn in_turn<T: Send + 'static>(&self, work: impl FnOnce(&Proxy) -> T + Send + 'static) -> Result<T, Status> {
         let proxy = self.proxy.clone();
         let task = tokio::spawn(async move {
-            let _turn = HEAVY_TURNS.acquire().await;
-            spawn_blocking(move || work(&proxy)).await
+            let turn = HEAVY_TURNS.acquire(proxy.workload().map_or("", |name| &name.namespace)).await;
+            spawn_blocking(move || {
+                let _turn = turn;
+                work(&proxy)
+            })
+            .await
         });
-        task.await.flatten().map_err(|error| Status::internal(error.to_string()))
+        AbortOnDropHandle::new(task).await.flatten().map_err(|error| Status::internal(error.to_string()))
     }
 }
 

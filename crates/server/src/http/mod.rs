@@ -10,9 +10,9 @@ use std::sync::{Arc, LazyLock};
 use admission::Port;
 use axum::{
     Json, Router,
-    extract::{DefaultBodyLimit, Query, State, rejection::JsonRejection},
+    extract::{DefaultBodyLimit, Query, Request, State, rejection::JsonRejection},
     http::{StatusCode, header::CONTENT_TYPE, request::Parts},
-    middleware::{from_fn_with_state, map_response_with_state},
+    middleware::{Next, from_fn, from_fn_with_state, map_response_with_state},
     response::{IntoResponse, Response},
     routing::{get, post},
 };
@@ -99,6 +99,11 @@ fn views() -> Router {
             REFUSED_STREAMS.path,
             post(async |view: View, Json(it)| json(view.uncut()?.end_own_streams(it).await?).await),
         )
+        .route_layer(from_fn(take_turn))
+}
+
+async fn take_turn(view: View, request: Request, next: Next) -> Response {
+    view.serve(request.uri().path() == ROLLOUT.path, next.run(request)).await
 }
 
 /// A large answer takes long to write out.

@@ -120,7 +120,7 @@ impl View {
 
         let mut selection = Selection { since_seconds, with_routine: true, ..Selection::default() };
         let (Gathered { answer: evidence, unasked }, scope) = self.evidence(only.clone(), &mut selection).await?;
-        let catalog = self.with_proxies(catalog, only, &scope).await?;
+        let catalog = self.with_proxies(catalog, only.clone(), &scope).await?;
         let usual = Enough::default();
         let enough = Enough {
             min_requests: min_requests.unwrap_or(usual.min_requests),
@@ -128,8 +128,10 @@ impl View {
         };
         let lag =
             caught_up.err().map(|reason| format!("the policies may have changed: {}", scope.source_fault(reason)));
-        let impact = move || rbacd_evidence::impact(&catalog, &policies, &evidence, enough, |it| scope.shows(it));
-        let mut answer = off_thread(impact).await?.ok_or_else(|| bad_request("name a policy".to_owned()))?;
+        let impact = self.analyse(only.as_deref(), move |_| {
+            rbacd_evidence::impact(&catalog, &policies, &evidence, enough, |it| scope.shows(it))
+        });
+        let mut answer = impact.await?.ok_or_else(|| bad_request("name a policy".to_owned()))?;
         answer.enough &= unasked.is_empty() && lag.is_none();
         answer.doubts.extend(lag);
         Ok(Gathered { answer, unasked })
@@ -145,9 +147,11 @@ impl View {
         caught_up.map_err(|reason| ApiError(StatusCode::SERVICE_UNAVAILABLE, scope.source_fault(reason)))?;
         self.require_subject(only.as_deref(), selection.workload.as_ref(), &found).await?;
         let Gathered { answer: evidence, unasked } = found;
-        let catalog = self.with_proxies(self.fleet().index.catalog(), only, &scope).await?;
-        let suggest = move || rbacd_evidence::suggest(&catalog, &evidence, &selection, |it| scope.shows(it));
-        Ok(Gathered { answer: off_thread(suggest).await?, unasked })
+        let catalog = self.with_proxies(self.fleet().index.catalog(), only.clone(), &scope).await?;
+        let suggest = self.analyse(only.as_deref(), move |_| {
+            rbacd_evidence::suggest(&catalog, &evidence, &selection, |it| scope.shows(it))
+        });
+        Ok(Gathered { answer: suggest.await?, unasked })
     }
 
     /// Refuses a name that neither the catalog, the evidence nor a proxy knows, which would read as an all-clear.

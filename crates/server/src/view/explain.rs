@@ -8,7 +8,7 @@ use rbacd_api::{OwnProxiesQuestion, Unasked};
 use rbacd_policy::{Catalog, Enforcer, Labels, Name, Workload};
 
 use super::{Scope, View};
-use crate::{background::off_thread, error::ApiError, replicas::ANSWER_TIMEOUT};
+use crate::{error::ApiError, replicas::ANSWER_TIMEOUT};
 
 impl View {
     pub async fn explain(&self, question: Question) -> Result<Explanation, ApiError> {
@@ -18,7 +18,10 @@ impl View {
         let trouble = scope.source(self.fleet().source.health()).message;
         let (streams, unasked) = self.streams(&catalog, &question).await?;
         let unasked = scope.unasked(unasked);
-        let answer = off_thread(move || explain(&scope.catalog(catalog).with_streams(streams), &question)).await?;
+        let namespace = question.workload.namespace.clone();
+        let answer = self
+            .analyse(Some(&namespace), move |_| explain(&scope.catalog(catalog).with_streams(streams), &question))
+            .await?;
         let mut answer = answer.map_err(|refusal| ApiError(StatusCode::BAD_REQUEST, refusal.to_string()))?;
         answer.notes.extend(trouble.map(|reason| format!("the server's source reports: {reason}")));
         answer.notes.extend(unasked.first().map(ToString::to_string));

@@ -6,26 +6,22 @@ use rbacd_analysis::diff::{self, Access, Caller, who_can};
 use rbacd_api::page::{Edge, GraphQuestion, Origin, Slice, Target};
 use rbacd_evidence::application_labels;
 use rbacd_policy::{Catalog, Change, Decision, Enforcer, Object, Shared, Workload};
-use tokio::sync::Semaphore;
 
 use super::View;
-use crate::{background::off_thread, error::ApiError};
+use crate::error::ApiError;
 
 const TARGETS: usize = 8;
 const MAX_CALLERS: usize = 12;
 const BUDGET: u64 = diff::DEFAULT_BUDGET / 10;
-/// Keeps the cost of the page the same however many people have it open.
-static DRAWING: Semaphore = Semaphore::const_new(1);
 
 impl View {
     pub async fn graph(&self, question: GraphQuestion) -> Result<Slice<Target>, ApiError> {
         self.require_ready()?;
         let scope = self.scope(None, &[]).await?;
         let proxies = self.fleet().recent_proxies().await?;
-        let permit = DRAWING.acquire().await.map_err(ApiError::internal)?;
         let catalog = scope.governing_catalog(self.fleet().index.catalog());
-        off_thread(move || {
-            let (_permit, names_identities) = (permit, scope.shows(&catalog.mesh().root_namespace));
+        self.analyse(None, move |_| {
+            let names_identities = scope.shows(&catalog.mesh().root_namespace);
             let streams = proxies.answer.iter().filter_map(|proxy| proxy.served_workload().cloned());
             let mut catalog = catalog.with_streams(streams);
             let mut targets = reduce_to_applications(&mut catalog);
