@@ -1,5 +1,6 @@
 //! Explains, lints and tests policies without a proxy.
 
+mod abandon;
 pub mod diff;
 mod explain;
 mod lint;
@@ -7,6 +8,7 @@ mod selector;
 mod tables;
 pub mod text;
 
+pub use abandon::{is_abandoned, while_awaited};
 pub use explain::{
     BadToken, Explanation, HeaderLines, Mismatch, NearMiss, Question, QuestionError, RequestSummary, Resource,
     RulePlace, Step, StepOutcome, Token, Unguarded, Unselected, Verdict, explain, find_workload, nearest_known_rule,

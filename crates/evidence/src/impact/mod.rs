@@ -10,6 +10,7 @@ use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
 };
 
+use rbacd_analysis::is_abandoned;
 use rbacd_policy::{Action, AuthorizationPolicy, Catalog, Decision, Enforcer, Name, Shared, Workload};
 use serde::{Deserialize, Serialize};
 pub use traffic::{Enough, Judged, Shortfall, Traffic};
@@ -98,7 +99,7 @@ pub fn impact(
 ) -> Option<Impact> {
     let (first, subjects) = (policies.first()?, subjects(catalog, policies, evidence, in_view));
     let mut found = Findings::default();
-    subjects.iter().for_each(|subject| found.add(catalog, subject, evidence));
+    subjects.iter().take_while(|_| !is_abandoned()).for_each(|subject| found.add(catalog, subject, evidence));
 
     let shortfall = |subject: &Subject<'_>| {
         let of_amount = |policy: &&Policy| {

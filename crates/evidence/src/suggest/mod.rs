@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use guards::{Guard, Unguardable, guards};
 use paths::Ids;
 use proof::{Prover, Unproved};
+use rbacd_analysis::is_abandoned;
 use rbacd_policy::{Action, Catalog, Enforcer, Labels, Name, Workload};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -92,7 +93,7 @@ fn observed(
         }
     }
     let mut observed = Vec::new();
-    for (name, (workload, seen)) in passed {
+    for (name, (workload, seen)) in passed.into_iter().take_while(|_| !is_abandoned()) {
         let (profile, mut calls) = (catalog.profile(&workload), BTreeSet::new());
         let replayer = Replayer::new(&profile);
         for call in seen {

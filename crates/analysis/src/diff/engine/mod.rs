@@ -44,7 +44,7 @@ pub(super) struct Budget(pub u64);
 impl Budget {
     fn spend(&mut self, steps: usize) -> Decided<()> {
         self.0 = self.0.saturating_sub(steps as u64);
-        if self.0 == 0 {
+        if self.0 == 0 || crate::is_abandoned() {
             Err(Undecided("its policies need more steps than the budget allows".to_owned()))
         } else {
             Ok(())
