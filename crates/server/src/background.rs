@@ -6,9 +6,9 @@ use std::{
     thread::available_parallelism,
 };
 
+use rbacd_analysis::while_awaited;
 use rbacd_turns::Permit;
 use tokio::runtime::{Builder, Runtime};
-use tokio_util::sync::CancellationToken;
 
 use crate::error::ApiError;
 
@@ -42,25 +42,26 @@ pub(crate) async fn holding<T>(turn: Permit, request: impl Future<Output = T>) -
     REQUEST.scope(Arc::new(turn), request).await
 }
 
+/// An analysis in `work` stops short once this future is dropped.
 pub(crate) async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
-    let turn = REQUEST.try_with(Arc::clone).ok();
+    let (turn, waiter) = (REQUEST.try_with(Arc::clone).ok(), Arc::new(()));
+    let awaited = Arc::downgrade(&waiter);
     let work = move || {
         let _turn = turn;
-        work()
+        while_awaited(awaited, work)
     };
-    POOL.as_ref().map_err(ApiError::internal)?.spawn_blocking(work).await.map_err(ApiError::internal)
+    let result = POOL.as_ref().map_err(ApiError::internal)?.spawn_blocking(work).await.map_err(ApiError::internal)?;
+    result.ok_or_else(|| ApiError::internal("the request has ended"))
 }
 
-/// Keeps `turn` for as long as `work` runs. Its token is cancelled once nobody waits for the result.
+/// Keeps `turn` for as long as `work` runs.
 pub(crate) async fn in_turn<T: Send + 'static>(
     turn: Permit,
-    work: impl FnOnce(&CancellationToken) -> T + Send + 'static,
+    work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, ApiError> {
-    let abandoned = CancellationToken::new();
-    let _cancel_on_drop = abandoned.clone().drop_guard();
     off_thread(move || {
         let _turn = turn;
-        work(&abandoned)
+        work()
     })
     .await
 }
@@ -70,6 +71,7 @@ mod tests {
     use std::sync::mpsc;
 
     use futures::FutureExt;
+    use rbacd_analysis::is_abandoned;
     use rbacd_turns::FairPermits;
 
     use super::*;
@@ -78,9 +80,9 @@ mod tests {
     async fn abandoned_work_is_told_so_and_keeps_its_turns_until_it_ends() {
         let [requests, cores] = [(); 2].map(|()| FairPermits::new(1, 0));
         let ((resume, resumed), (report, reported)) = (mpsc::channel(), mpsc::channel());
-        let work = move |abandoned: &CancellationToken| {
+        let work = move || {
             resumed.recv().unwrap();
-            report.send(abandoned.is_cancelled()).unwrap();
+            report.send(is_abandoned()).unwrap();
         };
         let request = holding(requests.acquire("shop").await, in_turn(cores.acquire("shop").await, work));
         assert!(request.now_or_never().is_none());

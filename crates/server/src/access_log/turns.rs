@@ -19,6 +19,6 @@ impl Turns {
         namespace: &str,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, Status> {
-        in_turn(self.0.acquire(namespace).await, |_| work()).await.map_err(|error| Status::internal(error.1))
+        in_turn(self.0.acquire(namespace).await, work).await.map_err(|error| Status::internal(error.1))
     }
 }

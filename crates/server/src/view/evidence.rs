@@ -128,7 +128,7 @@ impl View {
         };
         let lag =
             caught_up.err().map(|reason| format!("the policies may have changed: {}", scope.source_fault(reason)));
-        let impact = self.analyse(only.as_deref(), move |_| {
+        let impact = self.analyse(only.as_deref(), move || {
             rbacd_evidence::impact(&catalog, &policies, &evidence, enough, |it| scope.shows(it))
         });
         let mut answer = impact.await?.ok_or_else(|| bad_request("name a policy".to_owned()))?;
@@ -148,7 +148,7 @@ impl View {
         self.require_subject(only.as_deref(), selection.workload.as_ref(), &found).await?;
         let Gathered { answer: evidence, unasked } = found;
         let catalog = self.with_proxies(self.fleet().index.catalog(), only.clone(), &scope).await?;
-        let suggest = self.analyse(only.as_deref(), move |_| {
+        let suggest = self.analyse(only.as_deref(), move || {
             rbacd_evidence::suggest(&catalog, &evidence, &selection, |it| scope.shows(it))
         });
         Ok(Gathered { answer: suggest.await?, unasked })

@@ -20,7 +20,7 @@ impl View {
         let unasked = scope.unasked(unasked);
         let namespace = question.workload.namespace.clone();
         let answer = self
-            .analyse(Some(&namespace), move |_| explain(&scope.catalog(catalog).with_streams(streams), &question))
+            .analyse(Some(&namespace), move || explain(&scope.catalog(catalog).with_streams(streams), &question))
             .await?;
         let mut answer = answer.map_err(|refusal| ApiError(StatusCode::BAD_REQUEST, refusal.to_string()))?;
         answer.notes.extend(trouble.map(|reason| format!("the server's source reports: {reason}")));

@@ -20,7 +20,7 @@ impl View {
         let scope = self.scope(None, &[]).await?;
         let proxies = self.fleet().recent_proxies().await?;
         let catalog = scope.governing_catalog(self.fleet().index.catalog());
-        self.analyse(None, move |_| {
+        self.analyse(None, move || {
             let names_identities = scope.shows(&catalog.mesh().root_namespace);
             let streams = proxies.answer.iter().filter_map(|proxy| proxy.served_workload().cloned());
             let mut catalog = catalog.with_streams(streams);

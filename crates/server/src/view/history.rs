@@ -4,7 +4,10 @@ use std::{sync::LazyLock, time::Duration};
 
 use axum::http::StatusCode;
 use jiff::Timestamp;
-use rbacd_analysis::diff::{self, Diff};
+use rbacd_analysis::{
+    diff::{self, Diff},
+    is_abandoned,
+};
 use rbacd_api::{HistoryAnswer, HistoryQuestion, RollbackPlan};
 use rbacd_history::{Log, Plan, PolicySet, RootRules};
 use rbacd_policy::Name;
@@ -34,7 +37,7 @@ impl View {
         let HistoryQuestion { namespace, revision } = question;
         self.require_history(&namespace).await?;
         let Reading { log, current, warnings } = self.read_history(&namespace).await?;
-        self.analyse(Some(&namespace.clone()), move |_| {
+        self.analyse(Some(&namespace.clone()), move || {
             let manifests = |set: PolicySet| set.resources().map(|resource| resource.manifest(&namespace)).collect();
             let manifests = revision.map(|number| find(&log, &namespace, number)).transpose()?.map(manifests);
             Ok(HistoryAnswer { namespace, current, revisions: log.revisions(), warnings, manifests })
@@ -59,14 +62,14 @@ impl View {
         let root_rules =
             if self.may_read(&now.mesh().root_namespace).await? { RootRules::Shown } else { RootRules::Hidden };
         let deadline = Instant::now() + PLANNING_TIME;
-        in_turn(turn, move |abandoned| {
+        in_turn(turn, move || {
             let present = PolicySet::of(&now, &namespace);
             let (to, target) = match revision {
                 Some(number) => (number, find(&log, &namespace, number)?),
                 None => (log.sets().find(|(_, set)| !set.means_the_same(&present)))
                     .ok_or_else(|| ApiError(StatusCode::NOT_FOUND, format!("{namespace} has no earlier revision")))?,
             };
-            let must_stop = || abandoned.is_cancelled() || Instant::now() >= deadline;
+            let must_stop = || is_abandoned() || Instant::now() >= deadline;
             let plan = Plan::new(&now, &namespace, &target, root_rules, drains, &must_stop);
             warnings.extend(plan.warnings);
             let (diff_text, diff, steps, refusal) = (diff::text(&plan.diff), plan.diff, plan.steps, plan.refusal);

@@ -3,7 +3,6 @@
 use std::sync::LazyLock;
 
 use rbacd_turns::FairPermits;
-use tokio_util::sync::CancellationToken;
 
 use super::{View, Viewer};
 use crate::{
@@ -26,11 +25,11 @@ impl View {
     }
 
     /// Runs `work` off the thread in the turn of `namespace`, which the viewer must have been found to be allowed to
-    /// read, or else in the viewer's own. The token is cancelled when the request ends.
+    /// read, or else in the viewer's own.
     pub async fn analyse<T: Send + 'static>(
         &self,
         namespace: Option<&str>,
-        work: impl FnOnce(&CancellationToken) -> T + Send + 'static,
+        work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, ApiError> {
         let party = namespace.map(str::to_owned).or_else(|| self.tenant()).unwrap_or_default();
         in_turn(ANALYSES.acquire(&party).await, work).await
