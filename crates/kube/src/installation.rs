@@ -19,14 +19,13 @@ use crate::{
     reviews::STATUS_AUDIENCE,
 };
 
-const DEFAULT_NAMESPACE: &str = "istio-system";
-
 pub struct Installation {
     cluster: Cluster,
     pub namespace: String,
 }
 
 impl Installation {
+    pub const DEFAULT_NAMESPACE: &str = "istio-system";
     /// The chart's account that may read every namespace's status.
     pub const READER: &str = "rbacd-status";
 
@@ -34,7 +33,7 @@ impl Installation {
     pub async fn find(cluster: Cluster, namespace: Option<String>) -> Self {
         let namespace = match namespace {
             Some(given) => given,
-            None => installed_namespace(&cluster).await.unwrap_or_else(|| DEFAULT_NAMESPACE.to_owned()),
+            None => installed_namespace(&cluster).await.unwrap_or_else(|| Self::DEFAULT_NAMESPACE.to_owned()),
         };
         Self { cluster, namespace }
     }

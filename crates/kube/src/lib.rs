@@ -22,7 +22,7 @@ mod token;
 
 pub use aggregation::{API_GROUP, API_SERVICE, Aggregation, RegistrationError};
 pub use audit::{ListError, read_access, read_streams};
-pub use authority::{publish_trust_bundle, start_authority};
+pub use authority::{CA_SECRETS, publish_trust_bundle, start_authority};
 pub use ca_bundle::keep_ca_bundle;
 pub use cluster::{Cluster, Error};
 pub use evidence::{EvidenceEntry, EvidenceStore};

@@ -276,7 +276,7 @@ impl Catalog {
     }
 
     /// Without a cluster's word, only the control plane's and Kubernetes' own namespaces are taken to be outside.
-    fn is_in_mesh(&self, namespace: &str) -> bool {
+    pub fn is_in_mesh(&self, namespace: &str) -> bool {
         match self.enrolment(namespace) {
             Some(known) if known.is_in_mesh() => true,
             Some(known) if known.is_live || known.injection == Injection::Refused => false,

@@ -43,6 +43,6 @@ pub const TOKEN_AUDIENCE: &str = "rbacd";
 pub const ROOTS_CONFIG_MAP: &str = "rbacd-root-cert";
 
 /// Whether an annotation's comma-separated list has `word`.
-pub(crate) fn lists(list: &str, word: &str) -> bool {
+pub fn lists(list: &str, word: &str) -> bool {
     list.split(',').any(|listed| listed.trim() == word)
 }

@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::published::{CONFIG_MAP, read_published};
 pub use self::publisher::publish_trust_bundle;
+pub use self::secrets::NAMES as CA_SECRETS;
 use self::secrets::{Missing, Secrets};
 use crate::Cluster;
 

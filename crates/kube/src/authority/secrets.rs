@@ -21,7 +21,7 @@ use super::published::{CONFIG_MAP, read_published};
 use crate::cluster::{Cluster, Error, ROUTINE, within};
 
 /// In order of precedence.
-const NAMES: [&str; 2] = ["cacerts", "rbacd-ca"];
+pub const NAMES: [&str; 2] = ["cacerts", "rbacd-ca"];
 const OPERATORS: usize = 0;
 const OWN: usize = 1;
 /// People replace a Secret by deleting and creating it. That must not put another signer in force in between.
