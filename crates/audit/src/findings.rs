@@ -4,14 +4,12 @@ use std::collections::BTreeSet;
 
 use jiff::{Timestamp, civil::Date, tz::TimeZone};
 use rbacd_policy::{Attribute, Catalog, Condition, Key, Kind, MeshConfig, Meta, Name, Rule};
-use rbacd_status::{UnprotectedWorkload, unprotected_workloads};
 use serde::Serialize;
 
-use crate::{Cluster, Subject, Writer};
+use crate::{Asset, Cluster, Subject, Writer};
 
 const OWNER: &str = "rbacd.io/owner";
 const EXPIRES: &str = "rbacd.io/expires";
-const NAMED_POLICIES: usize = 3;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Finding {
@@ -23,8 +21,19 @@ pub struct Finding {
     pub remedy: String,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum OwnersNeeded {
+    InRootNamespace,
+    Everywhere,
+}
+
 /// Without a cluster, nothing is known of accounts.
-pub fn check_policies(catalog: &Catalog, cluster: Option<&Cluster>, now: Timestamp) -> Vec<Finding> {
+pub fn check_policies(
+    catalog: &Catalog,
+    cluster: Option<&Cluster>,
+    owners: OwnersNeeded,
+    now: Timestamp,
+) -> Vec<Finding> {
     let mut findings = BTreeSet::new();
     let mut report = |kind, meta: &Meta, code, message: String, remedy: String| {
         let object = Key { kind, name: meta.name.clone() }.to_string();
@@ -32,9 +41,10 @@ pub fn check_policies(catalog: &Catalog, cluster: Option<&Cluster>, now: Timesta
     };
     for (kind, meta) in catalog.security_resources() {
         let owner = meta.annotations.get(OWNER).map(|owner| owner.trim()).filter(|owner| !owner.is_empty());
-        if owner.is_none() && *meta.name.namespace == *catalog.mesh().root_namespace {
-            let message = "it is in the root namespace and has no owner".to_owned();
-            report(kind, meta, "no-owner", message, format!("annotate it with {OWNER}"));
+        let is_in_root = *meta.name.namespace == *catalog.mesh().root_namespace;
+        if owner.is_none() && (is_in_root || owners == OwnersNeeded::Everywhere) {
+            let message = if is_in_root { "it is in the root namespace and has no owner" } else { "it has no owner" };
+            report(kind, meta, "no-owner", message.to_owned(), format!("annotate it with {OWNER}"));
         }
         match meta.annotations.get(EXPIRES).map(|text| (text.trim(), expiry(text.trim()))) {
             Some((text, None)) => {
@@ -59,22 +69,6 @@ pub fn check_policies(catalog: &Catalog, cluster: Option<&Cluster>, now: Timesta
         }
     }
     findings.into_iter().collect()
-}
-
-/// Those that a policy selects, and that have no proxy or an excluded port.
-pub fn check_workloads(catalog: &Catalog) -> Vec<Finding> {
-    let finding = |found: UnprotectedWorkload| {
-        let policies: Vec<String> = found.policies.iter().take(NAMED_POLICIES).map(Name::to_string).collect();
-        let more = if found.policies.len() > policies.len() { " and more" } else { "" };
-        Finding {
-            namespace: Some(found.workload.namespace.to_string()),
-            object: format!("Workload {}", found.workload),
-            code: "unprotected",
-            message: format!("it is selected by {}{more}, but {}", policies.join(", "), found.finding()),
-            remedy: found.remedy,
-        }
-    };
-    unprotected_workloads(catalog).into_iter().map(finding).collect()
 }
 
 /// A date lasts until its end in UTC.
@@ -109,7 +103,7 @@ fn absent_callers(condition: &Condition, mesh: &MeshConfig, cluster: &Cluster) -
 }
 
 /// Groups that everyone, or every Pod, is in.
-pub fn check_writers(writers: &[Writer]) -> Vec<Finding> {
+pub fn check_writers(writers: &[Writer], asset: Asset<'_>) -> Vec<Finding> {
     let is_everyone = |subject: &Subject| match subject {
         Subject::Group(name) => {
             ["system:authenticated", "system:unauthenticated", "system:serviceaccounts"].contains(&&**name)
@@ -117,11 +111,17 @@ pub fn check_writers(writers: &[Writer]) -> Vec<Finding> {
         Subject::User(name) => name == "system:anonymous",
         Subject::Account(_) => false,
     };
+    let power = |namespace: Option<&str>| match asset {
+        Asset::Policies => format!("write policies in {}", namespace.unwrap_or("every namespace")),
+        Asset::MeshConfig(map) => format!("edit the mesh ConfigMap {map}"),
+        Asset::Ca { namespace, .. } => format!("read or replace the CA in {namespace}"),
+    };
     let finding = |Writer { subject, access, .. }: &Writer| Finding {
-        namespace: access.namespace.clone(),
+        // The other assets bear on every namespace.
+        namespace: access.namespace.clone().filter(|_| matches!(asset, Asset::Policies)),
         object: subject.to_string(),
         code: "open-to-everyone",
-        message: format!("it can write policies in {}", access.namespace.as_deref().unwrap_or("every namespace")),
+        message: format!("it can {}", power(access.namespace.as_deref())),
         remedy: format!("take it out of {}", access.steps.first().map_or(&access.grant, |step| &step.grant)),
     };
     let findings: BTreeSet<_> = writers.iter().filter(|writer| is_everyone(&writer.subject)).map(finding).collect();

@@ -1,5 +1,8 @@
-//! Finds who can write policies, policies that nobody looks after, and workloads that escape them. It does no I/O.
+//! Finds who controls a mesh, policies that nobody looks after, open workloads, and who may call whom. It does no I/O.
 
+mod access;
+mod asset;
+mod calls;
 mod cluster;
 mod findings;
 mod holdings;
@@ -8,10 +11,17 @@ mod subject;
 mod takeover;
 #[cfg(test)]
 mod tests;
+mod wildcards;
+mod workloads;
 mod writers;
 
+pub use access::Access;
+pub use asset::Asset;
+pub use calls::{Call, Calls, Outcome};
 pub use cluster::Cluster;
-pub use findings::{Finding, check_policies, check_workloads, check_writers};
+pub use findings::{Finding, OwnersNeeded, check_policies, check_writers};
 pub use step::{Means, Step};
 pub use subject::Subject;
-pub use writers::{Access, Writer, writers, writers_as};
+pub use wildcards::check_wildcards;
+pub use workloads::check_workloads;
+pub use writers::{Writer, writers, writers_as};

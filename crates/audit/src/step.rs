@@ -1,4 +1,4 @@
-//! One thing that a subject must do before it can write a policy.
+//! One thing that a subject must do before it has a hold on an asset.
 
 use serde::Serialize;
 

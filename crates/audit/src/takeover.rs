@@ -18,11 +18,9 @@ const fn controller(group: &'static str, resource: &'static str) -> Right<'stati
     Right { verbs: PUT, group, resource }
 }
 
-/// Each runs code of the holder's choice with the token of an account of the namespace.
-const RUNS_CODE: [Right<'static>; 11] = [
+/// Each runs a container of the holder's choice, with any account and any Secret of the namespace.
+pub(crate) const MAKES_CONTAINERS: [Right<'static>; 9] = [
     core(PUT, "pods"),
-    core(&["create", "get"], "pods/exec"),
-    core(&["create", "get"], "pods/attach"),
     core(&["update", "patch"], "pods/ephemeralcontainers"),
     core(PUT, "replicationcontrollers"),
     controller("apps", "deployments"),
@@ -33,6 +31,13 @@ const RUNS_CODE: [Right<'static>; 11] = [
     controller("batch", "cronjobs"),
 ];
 
+/// Each runs code in a container that is there, with the token of its account. The last is the kubelet's own API.
+const ENTERS_CONTAINERS: [Right<'static>; 3] = [
+    core(&["create", "get"], "pods/exec"),
+    core(&["create", "get"], "pods/attach"),
+    core(&["create", "get"], "nodes/proxy"),
+];
+
 pub(crate) type Takeovers = BTreeMap<Subject, Vec<Step>>;
 
 pub(crate) fn takeovers(index: &Index<'_>, held: &Holdings<'_>) -> Takeovers {
@@ -41,6 +46,10 @@ pub(crate) fn takeovers(index: &Index<'_>, held: &Holdings<'_>) -> Takeovers {
     let mut through = |right: Right<'_>, means, action: &str, needs: Option<Right<'_>>| {
         for (holding, rule) in held.with(right) {
             let scope = holding.grant.scope;
+            // Nodes are in no namespace.
+            if scope.is_some() && right.resource.starts_with("nodes") {
+                continue;
+            }
             let scopes = needs.map_or([scope].into(), |needed| held.within(scope, needed));
             for account in scopes.into_iter().flat_map(|scope| accounts(index, scope)) {
                 // An account that is bound but absent can be impersonated, or created.
@@ -56,7 +65,7 @@ pub(crate) fn takeovers(index: &Index<'_>, held: &Holdings<'_>) -> Takeovers {
     };
     through(core(&["impersonate"], "serviceaccounts"), Means::Impersonate, "impersonate", None);
     through(core(&["create"], "serviceaccounts/token"), Means::Token, "create a token for", None);
-    for right in RUNS_CODE {
+    for right in MAKES_CONTAINERS.into_iter().chain(ENTERS_CONTAINERS) {
         through(right, Means::Pod, &format!("use {} to run as", right.resource), None);
     }
     let reading = core(&["get", "list", "watch"], "secrets");

@@ -1,4 +1,4 @@
-//! Who can write policies, directly or in several steps.
+//! Who has a hold on an asset, directly or in several steps.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -8,14 +8,11 @@ use std::{
 use serde::Serialize;
 
 use crate::{
-    Cluster, Step, Subject,
+    Access, Asset, Cluster, Subject,
     cluster::Index,
-    holdings::{Holdings, Right, names},
+    holdings::Holdings,
     takeover::{Takeovers, takeovers},
 };
-
-const RESOURCES: [&str; 3] = ["authorizationpolicies", "peerauthentications", "requestauthentications"];
-const VERBS: [&str; 5] = ["create", "update", "patch", "delete", "deletecollection"];
 
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -27,42 +24,10 @@ pub struct Writer {
     pub access: Access,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Access {
-    /// `None` stands for every namespace.
-    pub namespace: Option<String>,
-    pub resources: Vec<&'static str>,
-    pub verbs: Vec<&'static str>,
-    /// Empty for objects of any name.
-    pub resource_names: Vec<String>,
-    /// The binding and role that allow the write.
-    pub grant: String,
-    /// What the subject must do first. Empty if the API server allows the write as things are.
-    pub steps: Vec<Step>,
-}
-
-impl Access {
-    pub fn has_every_verb(&self) -> bool {
-        ["create", "update", "patch", "delete"].iter().all(|verb| self.verbs.contains(verb))
-    }
-
-    pub fn has_every_resource(&self) -> bool {
-        self.resources == RESOURCES
-    }
-
-    fn includes(&self, other: &Self) -> bool {
-        (self.namespace.is_none() || self.namespace == other.namespace)
-            && other.resources.iter().all(|resource| self.resources.contains(resource))
-            && (self.has_every_verb() || other.verbs.iter().all(|verb| self.verbs.contains(verb)))
-            && (self.resource_names.is_empty() || self.resource_names == other.resource_names)
-    }
-}
-
 /// Every subject that a binding names. What a subject has only as a member of a group is listed under the group.
-pub fn writers(cluster: &Cluster) -> Vec<Writer> {
+pub fn writers(cluster: &Cluster, asset: Asset<'_>) -> Vec<Writer> {
     let index = Index::new(cluster);
-    let mut search = Search { index: &index, known: BTreeMap::new() };
+    let mut search = Search { index: &index, asset, known: BTreeMap::new() };
     let mut writers = Vec::new();
     for (subject, grants) in &index.grants {
         let inherited = search.reach(subject.implied_groups());
@@ -78,11 +43,11 @@ pub fn writers(cluster: &Cluster) -> Vec<Writer> {
     writers
 }
 
-/// All that one user can write, counting `groups` and the groups that Kubernetes puts it in.
-pub fn writers_as(cluster: &Cluster, user: &Subject, groups: &[String]) -> Vec<Writer> {
+/// All that one user can do to it, counting `groups` and the groups that Kubernetes puts it in.
+pub fn writers_as(cluster: &Cluster, asset: Asset<'_>, user: &Subject, groups: &[String]) -> Vec<Writer> {
     let index = Index::new(cluster);
     let identity = signed_in(user).into_iter().chain(groups.iter().cloned().map(Subject::Group)).collect();
-    let reach = Search { index: &index, known: BTreeMap::new() }.reach(identity);
+    let reach = Search { index: &index, asset, known: BTreeMap::new() }.reach(identity);
     reach.into_iter().map(|access| Writer { subject: user.clone(), built_in: false, access }).collect()
 }
 
@@ -92,6 +57,7 @@ fn signed_in(subject: &Subject) -> Vec<Subject> {
 
 struct Search<'i, 'a> {
     index: &'i Index<'a>,
+    asset: Asset<'i>,
     known: BTreeMap<Vec<Subject>, Rc<(Vec<Access>, Takeovers)>>,
 }
 
@@ -111,11 +77,7 @@ impl Search<'_, '_> {
                     found.push(access);
                 }
             }
-            let is_total = |access: &Access| {
-                let is_unlimited = access.namespace.is_none() && access.resource_names.is_empty();
-                is_unlimited && access.has_every_verb() && access.has_every_resource()
-            };
-            if found.iter().any(is_total) {
+            if found.iter().any(|access| self.asset.is_wholly_in(access)) {
                 break;
             }
             for (other, steps) in powers.1.iter().filter(|(other, _)| visited.insert((*other).clone())) {
@@ -128,29 +90,8 @@ impl Search<'_, '_> {
     fn powers(&mut self, identity: Vec<Subject>) -> Rc<(Vec<Access>, Takeovers)> {
         let powers = self.known.entry(identity).or_insert_with_key(|identity| {
             let held = Holdings::of(self.index, identity);
-            Rc::new((writes(&held), takeovers(self.index, &held)))
+            Rc::new((self.asset.accesses(&held), takeovers(self.index, &held)))
         });
         powers.clone()
     }
-}
-
-fn writes(held: &Holdings<'_>) -> Vec<Access> {
-    let mut writes = Vec::new();
-    for holding in &held.0 {
-        for rule in holding.grant.rules {
-            let allows =
-                |verbs: &[&str], resource: &str| Right { verbs, group: "security.istio.io", resource }.is_in(rule);
-            let resources: Vec<_> = RESOURCES.into_iter().filter(|resource| allows(&VERBS, resource)).collect();
-            let Some(first) = resources.first() else { continue };
-            writes.push(Access {
-                namespace: holding.grant.scope.map(str::to_owned),
-                verbs: VERBS.into_iter().filter(|verb| allows(&[verb], first)).collect(),
-                resources,
-                resource_names: names(rule).to_vec(),
-                grant: holding.grant.origin.clone(),
-                steps: holding.steps.clone(),
-            });
-        }
-    }
-    writes
 }

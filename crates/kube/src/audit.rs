@@ -15,7 +15,6 @@ use rbacd_policy::{Catalog, Name};
 use serde::de::DeserializeOwned;
 
 use crate::{
-    Installation,
     cluster::{Cluster, Error, PATIENT, within},
     leases::{LEASE_LABEL, Member},
 };
@@ -46,8 +45,8 @@ pub async fn read_access(cluster: &Cluster) -> Result<rbacd_audit::Cluster, List
 }
 
 /// The workloads that a running replica lists as having a standalone proxy.
-pub async fn read_streams(cluster: &Cluster, catalog: &Catalog) -> Result<Vec<Name>, Error> {
-    let api = cluster.namespaced::<Lease>(&Installation::find(cluster.clone(), None).await.namespace);
+pub async fn read_streams(cluster: &Cluster, rbacd_namespace: &str, catalog: &Catalog) -> Result<Vec<Name>, Error> {
+    let api = cluster.namespaced::<Lease>(rbacd_namespace);
     let leases = within(PATIENT, api.list(&ListParams::default().labels(LEASE_LABEL))).await?;
     let is_fresh = |lease: &&Lease| {
         let renewed = lease.spec.as_ref().and_then(|spec| spec.renew_time.as_ref());

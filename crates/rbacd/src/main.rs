@@ -73,7 +73,7 @@ enum Command {
     History(commands::history::Args),
     /// Restore an earlier revision, in an order that never lets through what both revisions refuse
     Rollback(commands::rollback::Args),
-    /// List who can write policies, and policies that are unowned, expired or name absent accounts
+    /// List who controls the mesh, neglected policies and open workloads, or export who may call whom
     Audit(commands::audit::Args),
     /// Lead this network namespace's TCP traffic through a sidecar (a Pod's init container runs this)
     Capture(commands::capture::Args),

@@ -120,6 +120,56 @@ async fn the_indirect_ways_to_write_are_found_and_real() {
 }
 
 #[tokio::test]
+async fn the_ways_to_the_ca_and_the_mesh_config_are_found_and_real() {
+    let kube = cluster().await;
+    kube.create_service_account("mesh", "rbacd").await;
+    let to_user = |name, rule| grant(name, ("User", name), "mesh", &[rule]);
+    let server = [rule(&["get"], "", "secrets", &["cacerts", "rbacd-ca"]), rule(&["patch"], "", "configmaps", &[])];
+    let grants = [
+        grant("server", ("ServiceAccount", "rbacd"), "mesh", &server),
+        to_user("lister", rule(&["list"], "", "secrets", &["rbacd-ca"])),
+        to_user("patcher", rule(&["patch"], "", "secrets", &[])),
+        to_user("bystander", rule(&["get", "list"], "", "secrets", &["other"])),
+        to_user("editor", rule(&["patch"], "", "configmaps", &["istio"])),
+        to_user("mounter", rule(&["create"], "batch", "jobs", &[])),
+        to_user("debugger", rule(&["create"], "", "pods/exec", &[])),
+        to_user("signer", rule(&["create"], "", "serviceaccounts/token", &["rbacd"])),
+    ];
+    kube.apply(&json!({"apiVersion": "v1", "kind": "List", "items": grants.concat()}).to_string()).await;
+    let kubectl = async |line: &str| kube.kubectl(&Vec::from_iter(line.split(' ').chain(["-n=mesh"])), "").await;
+    kubectl("create secret generic rbacd-ca --from-literal=key=key").await.expect_success();
+    kubectl("create configmap istio --from-literal=mesh={rootNamespace:\tmesh}").await.expect_success();
+
+    let report = audit(&kube, &["--rbacd-namespace=mesh", "-n=tenant-a", "-o=json"]).await.expect_success().json();
+    assert_eq!([&report["rootNamespace"], &report["meshConfigMap"]], ["mesh", "mesh/istio"]);
+    let ways = |list: &str| {
+        let users = report[list]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|it| it["subject"]["kind"] == "User" && it["builtIn"] == false);
+        let text = |value: &Value| value.as_str().unwrap_or("direct").to_owned();
+        let mut ways =
+            Vec::from_iter(users.map(|it| text(&it["subject"]["name"]) + " " + &text(&it["steps"][0]["means"])));
+        ways.dedup();
+        ways
+    };
+    let readers = ["debugger pod", "lister direct", "mounter pod", "patcher direct", "reader direct", "signer token"];
+    assert_eq!(ways("caReaders"), readers);
+    assert_eq!(ways("meshConfigWriters"), ["debugger pod", "editor direct", "mounter pod", "signer token"]);
+
+    let listing = "get secrets --field-selector=metadata.name=rbacd-ca -o=json --as=";
+    assert!(kubectl(&format!("{listing}lister")).await.expect_success().stdout.contains("a2V5"));
+    kubectl(&format!("{listing}bystander")).await.expect_code(1);
+    kubectl("auth can-i patch configmaps/istio --as=editor").await.expect_success();
+
+    kubectl("create rolebinding open --role=lister --group=system:authenticated").await.expect_success();
+    let text = audit(&kube, &["--rbacd-namespace=mesh", "-n=tenant-a"]).await.expect_code(1).stdout;
+    println!("{text}");
+    assert!(text.contains("open-to-everyone: Group system:authenticated: it can read or replace the CA in mesh"));
+}
+
+#[tokio::test]
 async fn neglected_policies_are_findings() {
     let kube = cluster().await;
     kube.apply(

@@ -1,5 +1,6 @@
 //! `validate`, `explain` and `test`.
 
+mod audit;
 mod explain;
 mod repositories;
 mod sarif;

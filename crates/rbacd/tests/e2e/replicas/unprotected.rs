@@ -52,7 +52,11 @@ async fn a_pod_without_a_sidecar_is_named_everywhere_until_that_is_accepted() {
     assert_eq!((&listed[0]["policies"], &listed[1]), (&json!(["shop/guard"]), &Value::Null));
     let audit = run_as(fleet.kube.kubeconfig(), "audit -n=shop").await.expect_code(1).stdout;
     assert!(audit.contains("unprotected: Workload shop/old: it is selected by shop/guard"), "{audit}");
-    assert!(audit.contains("1 finding."), "the Pods with standalone proxies are protected: {audit}");
+    assert_eq!(
+        audit.matches("unprotected: Workload").count(),
+        1,
+        "the Pods with standalone proxies are protected: {audit}"
+    );
 
     for accepter in ["ap/guard", "pod/old"] {
         fleet.kubectl(&format!("annotate {accepter} rbacd.io/ignore=unprotected")).await.expect_success();
