@@ -13,6 +13,11 @@ const MAX_NODES: usize = 8_000_000;
 const MAX_DEPTH: usize = 64;
 /// Keys and values that aliases may copy, in one file.
 const MAX_ALIASED: usize = 250_000;
+/// Also of aliases.
+const MAX_ANCHORS: usize = 50_000;
+const MAX_MERGE_KEYS: usize = 10_000;
+const MAX_ANCHORED: usize = 1_000_000;
+const MAX_TEXT_MIB: usize = 64;
 /// The parser recurses, and at `MAX_DEPTH` can need more than the stack of the caller's thread.
 const STACK_BYTES: usize = 16 << 20;
 
@@ -65,7 +70,13 @@ fn parse(text: &str, repeats: DuplicateKeyPolicy) -> Result<Vec<Node>, Refusal> 
         budget: serde_saphyr::budget! {
             max_documents: MAX_DOCUMENTS,
             max_nodes: MAX_NODES,
-            max_events: 2 * MAX_NODES,
+            max_events: 2 * (MAX_NODES + MAX_DOCUMENTS + MAX_ANCHORS),
+            max_anchors: MAX_ANCHORS,
+            max_aliases: MAX_ANCHORS,
+            max_merge_keys: MAX_MERGE_KEYS,
+            max_recorded_anchor_events: MAX_ANCHORED,
+            max_recorded_anchor_bytes: MAX_TEXT_MIB << 20,
+            max_total_scalar_bytes: MAX_TEXT_MIB << 20,
             max_depth: MAX_DEPTH,
             enforce_alias_anchor_ratio: false,
         },
@@ -102,15 +113,30 @@ fn syntax_error(error: &Error, text: &str) -> Diagnostic {
 }
 
 fn breached_limit(error: &Error) -> Option<Diagnostic> {
+    let too_deep = || (format!("this is nested over {MAX_DEPTH} levels deep"), "look for brackets that are not closed");
+    let over = |limit: usize, what: &str, remedy| (format!("the file has over {limit} {what}"), remedy);
+    let (split, spell_out) = ("split it into several files", "use fewer anchors and aliases, or split the file");
     let (message, remedy) = match error {
         Error::AliasError { error, .. } => return breached_limit(error),
-        Error::Budget { breach: BudgetBreach::Depth { .. }, .. } => {
-            (format!("this is nested over {MAX_DEPTH} levels deep"), "look for brackets that are not closed")
-        }
+        Error::AliasReplayStackDepthExceeded { .. } => too_deep(),
         Error::AliasReplayLimitExceeded { .. } => {
-            (format!("aliases copy over {MAX_ALIASED} keys and values"), "use fewer aliases, or split the file")
+            (format!("aliases copy over {MAX_ALIASED} keys and values"), spell_out)
         }
-        Error::Budget { .. } => (error.render_with_formatter(&UserMessageFormatter), "split it into several files"),
+        Error::Budget { breach, .. } => match breach {
+            BudgetBreach::Depth { .. } => too_deep(),
+            BudgetBreach::Documents { .. } => over(MAX_DOCUMENTS, "documents", split),
+            BudgetBreach::Nodes { .. } | BudgetBreach::Events { .. } => over(MAX_NODES, "keys and values", split),
+            BudgetBreach::Anchors { .. } => over(MAX_ANCHORS, "anchors", spell_out),
+            BudgetBreach::Aliases { .. } => over(MAX_ANCHORS, "aliases", spell_out),
+            BudgetBreach::MergeKeys { .. } => over(MAX_MERGE_KEYS, "merge keys (`<<`)", spell_out),
+            BudgetBreach::RecordedAnchorEvents { .. } => over(MAX_ANCHORED, "keys and values under anchors", spell_out),
+            BudgetBreach::RecordedAnchorBytes { .. } => over(MAX_TEXT_MIB, "MiB of text under anchors", spell_out),
+            BudgetBreach::ScalarBytes { .. } => over(MAX_TEXT_MIB, "MiB of text, with what aliases copy", spell_out),
+            // The others are limits of features that are off.
+            _ => ("the file is too large to read".to_owned(), split),
+        },
+        // Brackets are scanned ahead of the count of levels, and have a limit of their own.
+        _ if error.to_string().contains("recursion limit exceeded") => too_deep(),
         _ => return None,
     };
     Some(Diagnostic::error(Code::Syntax, message, remedy))

@@ -4,6 +4,7 @@ mod documents;
 mod enforcers;
 mod fails_closed;
 mod hardening;
+mod limits;
 mod manifests;
 mod matching;
 mod paths;

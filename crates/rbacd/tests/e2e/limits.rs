@@ -54,7 +54,7 @@ async fn files_past_a_limit_are_refused() {
     let wide = |ports, paths| list(&[pod.clone(), service_with_ports(ports), policy("big", "ALLOW", path_rule(paths))]);
     let cases = [
         ("#".repeat((64 << 20) + 1), "file-too-large", "64 MiB"),
-        ("[".repeat(1_000_000), "syntax", ""),
+        ("[".repeat(1_000_000), "syntax", "nested over 64 levels"),
         (format!("{}{}", "[".repeat(65), "]".repeat(65)), "syntax", "nest"),
         (laughs, "syntax", "alias"),
         (policy("big", "ALLOW", json!(vec![json!({}); 10_001])).to_string(), "limit-exceeded", "10001 rules"),
