@@ -7,7 +7,8 @@ use std::{
 
 use crate::{
     AuthorizationPolicy, Authorizer, Enrolment, Gateway, Key, KeyDemand, KeySource, Keys, Kind, MeshConfig, Meta, Name,
-    Object, PeerAuthentication, RequestAuthentication, Service, ServiceEntry, Shared, Verdicts, Workload, WorkloadKind,
+    Object, PeerAuthentication, RequestAuthentication, Service, ServiceEntry, Shared, Standing, Verdicts, Workload,
+    WorkloadKind,
 };
 
 pub const MAX_KEY_SOURCES_PER_NAMESPACE: usize = 256;
@@ -26,7 +27,8 @@ pub enum Change {
     Keys(KeySource, Keys),
 }
 
-/// The workloads whose profile a change may have altered.
+/// The workloads whose profile a change may have altered. That of a workload reaches its whole namespace too, if it
+/// alters `Catalog::standing`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reach {
     Nothing,
@@ -45,13 +47,14 @@ pub(crate) struct Namespace {
     pub request_authentications: ByName<RequestAuthentication>,
     pub services: ByName<Service>,
     service_entries: ByName<ServiceEntry>,
-    workloads: BTreeMap<(Arc<str>, WorkloadKind), Shared<Workload>>,
+    pub workloads: BTreeMap<(Arc<str>, WorkloadKind), Shared<Workload>>,
     /// At most one.
     enrolment: ByName<Enrolment>,
     /// The security resources that the catalog's revision does not read.
     of_other_revisions: BTreeMap<Key, Object>,
     /// With the most bytes that each may have.
     key_sources: OnceLock<Arc<BTreeMap<KeySource, usize>>>,
+    pub standing: OnceLock<Standing>,
 }
 
 /// A clone is a snapshot that shares everything. While one lives, an edit copies the namespace that it touches.
@@ -120,6 +123,8 @@ impl Catalog {
         };
         let Key { kind, name } = key.clone();
         let own = name.name.clone();
+        let is_status_update = matches!(&object, Some(Object::Workload(new))
+            if space.workloads.get(&(own.clone(), new.kind)).is_some_and(|old| old.is_selected_like(new)));
         let changed = match (kind, object) {
             // No verdict depends on them, so the index keeps them apart.
             (_, Some(Object::EndpointSlice(_))) | (Kind::EndpointSlice, None) => false,
@@ -142,6 +147,9 @@ impl Catalog {
         };
         if kind == Kind::RequestAuthentication {
             space.key_sources.take();
+        }
+        if changed && !is_status_update {
+            space.standing.take();
         }
         if space.is_empty() {
             namespaces.remove(&name.namespace);
@@ -208,6 +216,11 @@ impl Catalog {
 
     pub(crate) fn namespace(&self, name: &str) -> Option<&Namespace> {
         self.namespaces.get(name).map(|space| &**space)
+    }
+
+    /// It is worked out when it is first asked for after an edit, so ask after a batch and not after each change.
+    pub fn standing(&self, namespace: &str) -> Standing {
+        self.namespace(namespace).map(Namespace::standing).unwrap_or_default()
     }
 
     pub(crate) fn keys(&self, namespace: &str, source: &KeySource) -> Keys {
@@ -348,7 +361,9 @@ impl Catalog {
         let root = self.mesh.root_namespace.as_str();
         let mut part = self.within(&[namespaces, &[root]].concat());
         if let Some(space) = Arc::make_mut(&mut part.namespaces).get_mut(root).filter(|_| !namespaces.contains(&root)) {
-            Arc::make_mut(space).workloads.clear();
+            let space = Arc::make_mut(space);
+            space.workloads.clear();
+            space.standing.take();
         }
         part
     }

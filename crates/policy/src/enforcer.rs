@@ -174,9 +174,12 @@ impl Catalog {
     pub fn effective_profile(&self, workload: &Workload) -> Profile {
         let enforcer = self.enforcer(workload);
         let revision = self.revision_of(workload).filter(|_| enforcer == Enforcer::Istio);
-        let mut profile = match revision.and_then(|revision| self.as_revision(&revision, &workload.name.namespace)) {
-            Some(catalog) => catalog.profile(workload),
-            None => self.profile(workload),
+        let of_revision = revision.and_then(|revision| self.as_revision(&revision, &workload.name.namespace));
+        let catalog = of_revision.as_ref().unwrap_or(self);
+        let mut profile = match self.verdicts_of(enforcer) {
+            Verdicts::Rbacd => catalog.profile(workload),
+            // Our limits close nothing that Istio enforces.
+            Verdicts::Istio => catalog.unlimited_profile(workload),
         };
         profile.verdicts = self.verdicts_of(enforcer);
         profile.unguarded = self.unguarded(workload, enforcer);

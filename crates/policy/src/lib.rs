@@ -11,6 +11,7 @@
 mod attachment;
 mod authentication;
 mod authorization;
+mod budget;
 mod catalog;
 mod code;
 mod connection_settings;
@@ -37,6 +38,7 @@ mod profile_size;
 mod provider;
 mod provider_lookup;
 mod proxy_config;
+mod selector_index;
 mod service;
 mod service_entry;
 mod shared;
@@ -68,7 +70,7 @@ pub use gateway::{Gateway, GatewayApi, GatewayListener};
 pub use hardening::{
     GRPC_WEB_TYPES, HostSpelling, PathPart, PortSet, Verdicts, has_hidden_dot_segment, path_spellings,
 };
-pub use limits::MAX_COMPILED_BYTES;
+pub use limits::{MAX_COMPILED_BYTES, Standing};
 pub use manifest::parse_manifests;
 pub use marks::{Marks, Sidecar};
 pub use mesh::{LogEncoding, MeshConfig, PathNormalization};

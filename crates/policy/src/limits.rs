@@ -1,4 +1,4 @@
-//! How large a policy and a workload's configuration may be. Sizes are estimated from the policies, without compiling.
+//! How large a policy, a workload and a namespace may be. Sizes are estimated from the policies, without compiling.
 
 use crate::{Action, Attribute, Condition, Rule, Value};
 
@@ -6,11 +6,27 @@ pub(crate) const MAX_RULES: usize = 10_000;
 pub(crate) const MAX_VALUES: usize = 100_000;
 /// Of all the filters of one workload.
 pub const MAX_COMPILED_BYTES: usize = 64 << 20;
+pub(crate) const MAX_PORTS: usize = 1_000;
+/// A workload with more keeps no filters of its own. They share a store of a fixed size.
+pub(crate) const MAX_KEPT_BYTES: usize = 256 << 10;
+/// Of one namespace.
+pub(crate) const BUDGET_BYTES: usize = 128 << 20;
+
+/// How a namespace stands with its budget.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Standing {
+    #[default]
+    Within,
+    /// It fits only without its dry-run policies.
+    WithoutDryRuns,
+    Closed,
+}
 
 /// What Envoy's messages add to the text of a rule or a value.
 const FRAMING_BYTES: usize = 64;
 /// What each slash of a blocked path takes in the regex for its spellings.
 const SLASH_BYTES: usize = 128;
+pub(crate) const TOKEN_RULE_BYTES: usize = 4 << 10;
 
 impl Rule {
     /// The sum over its conditions as they are compiled, with `when` repeated in each `from` or `to` entry.

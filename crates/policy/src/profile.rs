@@ -134,6 +134,10 @@ impl Profile {
 impl Catalog {
     /// `Workload::is_selected_like` must compare all that this reads of a workload.
     pub fn profile(&self, workload: &Workload) -> Profile {
+        self.unlimited_profile(workload).within_limits(self.standing(&workload.name.namespace))
+    }
+
+    pub(crate) fn unlimited_profile(&self, workload: &Workload) -> Profile {
         let own = self.namespace(&workload.name.namespace);
         let is_in_root = *workload.name.namespace == *self.mesh().root_namespace;
         let root = self.namespace(&self.mesh().root_namespace).filter(|_| !is_in_root);
@@ -172,7 +176,6 @@ impl Catalog {
             gateway: None,
             excess: None,
         }
-        .within_limits()
     }
 
     fn token_rules(&self, owners: &[Shared<RequestAuthentication>]) -> Vec<TokenRule> {

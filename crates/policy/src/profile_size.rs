@@ -1,13 +1,17 @@
-//! Keeps a workload's configuration within its limits, by failing closed.
+//! Keeps a workload's configuration within its limits and its namespace's budget, by failing closed.
 
 use std::sync::LazyLock;
 
 use serde_json::json;
 
-use crate::{Action, AuthorizationPolicy, Excess, Keys, MAX_COMPILED_BYTES, Object, Profile, Shared, read_document};
+use crate::{
+    AuthorizationPolicy, Excess, Keys, Object, Profile, Shared,
+    limits::{BUDGET_BYTES, MAX_COMPILED_BYTES, MAX_KEPT_BYTES, MAX_PORTS, Standing, TOKEN_RULE_BYTES},
+    read_document,
+};
 
-const MAX_PORTS: usize = 1_000;
-const TOKEN_RULE_BYTES: usize = 4 << 10;
+const WORKLOAD_REMEDY: &str = "give the workload fewer ports, or fewer and smaller policies";
+const NAMESPACE_REMEDY: &str = "give large policies a selector, let more workloads have the same policies and ports, or move some to another namespace";
 
 static DENY_ALL: LazyLock<Shared<AuthorizationPolicy>> = LazyLock::new(|| {
     let document = json!({
@@ -44,9 +48,16 @@ impl Profile {
         self.chain_bytes().saturating_mul(self.named_ports() + 1)
     }
 
-    pub(crate) fn within_limits(mut self) -> Self {
+    /// Its filters are too large for each such profile to keep its own.
+    pub fn is_large(&self) -> bool {
+        self.compiled_bytes() > MAX_KEPT_BYTES
+    }
+
+    pub(crate) fn within_limits(mut self, standing: Standing) -> Self {
         let (ports, bytes) = (self.named_ports(), self.compiled_bytes());
-        let mut excess = Excess::default();
+        let is_closed = standing == Standing::Closed;
+        let loses_dry_runs = standing == Standing::WithoutDryRuns && self.policies.iter().any(|it| it.is_shadow());
+        let mut excess = Excess { remedy: WORKLOAD_REMEDY, ..Excess::default() };
         let cause = if ports > MAX_PORTS {
             self.ports.clear();
             self.http2_ports.clear();
@@ -54,16 +65,18 @@ impl Profile {
             self.server_first_ports.clear();
             excess.peer_authentications = std::mem::take(&mut self.peer_authentications);
             format!("its Services and PeerAuthentications name {ports} ports, and the limit is {MAX_PORTS}")
-        } else if bytes > MAX_COMPILED_BYTES {
+        } else if bytes > MAX_COMPILED_BYTES && !is_closed {
             let (size, limit) = (bytes.div_ceil(1 << 20), MAX_COMPILED_BYTES >> 20);
             format!("its filters would take about {size} MiB over all ports, and the limit is {limit} MiB")
+        } else if is_closed || loses_dry_runs {
+            (excess.is_of_namespace, excess.remedy) = (true, NAMESPACE_REMEDY);
+            format!("the filters of its namespace's workloads are past the budget of {} MiB", BUDGET_BYTES >> 20)
         } else {
             return self;
         };
         // A dry run must never change a verdict.
-        let is_shadow = |policy: &mut Shared<AuthorizationPolicy>| policy.dry_run && policy.action != Action::Custom;
-        excess.policies = self.policies.extract_if(.., is_shadow).collect();
-        excess.denies_all = ports > MAX_PORTS || self.compiled_bytes() > MAX_COMPILED_BYTES;
+        excess.policies = self.policies.extract_if(.., |policy| policy.is_shadow()).collect();
+        excess.denies_all = is_closed || ports > MAX_PORTS || self.compiled_bytes() > MAX_COMPILED_BYTES;
         if excess.denies_all {
             excess.policies.extend(std::mem::replace(&mut self.policies, vec![DENY_ALL.clone()]));
             excess.request_authentications = std::mem::take(&mut self.request_authentications);

@@ -55,6 +55,11 @@ impl AuthorizationPolicy {
         }
     }
 
+    /// No verdict depends on it. A CUSTOM policy has no dry run, and denies instead.
+    pub(crate) fn is_shadow(&self) -> bool {
+        self.dry_run && self.action != Action::Custom
+    }
+
     /// It is an ALLOW policy with an empty rule.
     pub fn allows_everything(&self) -> bool {
         self.action == Action::Allow && self.rules.iter().any(|it| !it.incomplete && it.conditions().next().is_none())

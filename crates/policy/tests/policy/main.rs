@@ -1,3 +1,4 @@
+mod budget;
 mod codes;
 mod coverage;
 mod documents;

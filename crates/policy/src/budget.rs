@@ -1,0 +1,142 @@
+//! How much one namespace may ask rbacd to compile and keep.
+//!
+//! Only the namespace's own objects count. So nobody else can close it, and every replica and every viewer of it comes
+//! to the same answer.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use crate::{
+    Attachment, Labels, Service, ServicePort, Workload,
+    catalog::Namespace,
+    limits::{BUDGET_BYTES, MAX_COMPILED_BYTES, MAX_KEPT_BYTES, MAX_PORTS, Standing, TOKEN_RULE_BYTES},
+    selector_index::SelectorIndex,
+    well_known::GATEWAY_NAME,
+};
+
+/// Large filters take no memory of their own, so they count only for the time that compiling them takes.
+const LARGE_DISCOUNT: usize = 64;
+/// What a chain takes beside its rules, and what it takes to list a resource there.
+const CHAIN_BYTES: usize = 4 << 10;
+const RESOURCE_BYTES: usize = 64;
+
+/// The objects that have one selector.
+#[derive(Default)]
+struct Selection<'a> {
+    enforced: Size,
+    dry_run: Size,
+    ports_with_mode: usize,
+    services: Vec<&'a Service>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Size {
+    resources: usize,
+    chain_bytes: usize,
+}
+
+impl Size {
+    fn add(&mut self, other: Self) {
+        self.resources += other.resources;
+        self.chain_bytes = self.chain_bytes.saturating_add(other.chain_bytes);
+    }
+
+    /// A workload that is past a limit of its own gets no filters from its policies.
+    fn cost(self, ports: usize) -> usize {
+        let (chains, bytes) = (ports + 1, self.chain_bytes.saturating_mul(ports + 1));
+        if ports > MAX_PORTS {
+            return CHAIN_BYTES;
+        }
+        if bytes > MAX_COMPILED_BYTES {
+            return chains * CHAIN_BYTES;
+        }
+        let filters = bytes.min(MAX_KEPT_BYTES) + bytes.saturating_sub(MAX_KEPT_BYTES) / LARGE_DISCOUNT;
+        filters + chains * (CHAIN_BYTES + RESOURCE_BYTES * self.resources)
+    }
+}
+
+impl Namespace {
+    pub(crate) fn standing(&self) -> Standing {
+        *self.standing.get_or_init(|| {
+            let by_selector = self.by_selector();
+            let index = SelectorIndex::new(&by_selector);
+            // A dry run must never change a verdict.
+            if !self.fits(&index, false) {
+                Standing::Closed
+            } else if by_selector.values().any(|it| it.dry_run.resources > 0) && !self.fits(&index, true) {
+                Standing::WithoutDryRuns
+            } else {
+                Standing::Within
+            }
+        })
+    }
+
+    /// Workloads with the same resources and ports share their filters, and count once.
+    fn fits<'a>(&'a self, index: &SelectorIndex<'a, Selection<'a>>, with_dry_runs: bool) -> bool {
+        let (mut counted, mut total, mut last) = (HashSet::new(), 0, None::<&Workload>);
+        for workload in self.workloads.values().map(|workload| &**workload) {
+            if last.replace(workload).is_some_and(|last| last.is_selected_like(workload)) {
+                continue;
+            }
+            let (mut selectors, mut size, mut declared, mut with_mode) =
+                (Vec::new(), Size::default(), BTreeSet::new(), 0);
+            for (number, selection) in index.selecting(workload) {
+                let before = size.resources;
+                size.add(selection.enforced);
+                if with_dry_runs {
+                    size.add(selection.dry_run);
+                }
+                selectors.extend((size.resources > before).then_some(number));
+                with_mode += selection.ports_with_mode;
+                let ports = selection.services.iter().flat_map(|service| &service.ports);
+                declared.extend(ports.filter_map(|port| Some((port.target_on(workload)?, how_served(port)))));
+            }
+            let cost = size.cost(declared.len() + with_mode);
+            if counted.insert((selectors, declared, workload.trusted_hops, workload.connections)) {
+                total += cost;
+            }
+            if total > BUDGET_BYTES {
+                return false;
+            }
+        }
+        true
+    }
+
+    fn by_selector(&self) -> BTreeMap<Labels, Selection<'_>> {
+        let mut all: BTreeMap<Labels, Selection<'_>> = BTreeMap::new();
+        let mut add = |attachment: &Attachment, is_dry_run: bool, chain_bytes: usize, ports_with_mode: usize| {
+            for selector in selectors(attachment) {
+                let selection = all.entry(selector).or_default();
+                let size = if is_dry_run { &mut selection.dry_run } else { &mut selection.enforced };
+                size.add(Size { resources: 1, chain_bytes });
+                selection.ports_with_mode += ports_with_mode;
+            }
+        };
+        for policy in self.policies.values() {
+            add(&policy.attachment, policy.is_shadow(), policy.compiled_bytes, 0);
+        }
+        // Fetched keys are left out: replicas get them at different times, and an issuer could close the namespace.
+        for policy in self.request_authentications.values() {
+            add(&policy.attachment, false, policy.spec_bytes + TOKEN_RULE_BYTES * policy.rules.len(), 0);
+        }
+        for policy in self.peer_authentications.values() {
+            add(&policy.attachment, false, 0, policy.port_modes.len());
+        }
+        for service in self.services.values().filter(|service| !service.selector.is_empty()) {
+            all.entry(service.selector.clone()).or_default().services.push(service);
+        }
+        all
+    }
+}
+
+/// Within its own namespace, it selects the workloads that fit one of these.
+fn selectors(attachment: &Attachment) -> Vec<Labels> {
+    if attachment.targets.is_empty() {
+        return vec![attachment.selector.clone()];
+    }
+    let gateways = attachment.targets.iter().filter(|target| target.is_gateway());
+    gateways.map(|gateway| Labels::from([(GATEWAY_NAME.to_owned(), gateway.name.clone())])).collect()
+}
+
+fn how_served(port: &ServicePort) -> (u8, [bool; 3]) {
+    (port.protocol as u8, [port.http2, port.grpc_web, port.server_first])
+}
