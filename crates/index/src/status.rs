@@ -85,7 +85,7 @@ impl Proxy {
             (Assignment::Serve(target), _) => match delivery.state() {
                 SyncState::Nacked(reason) => (ProxyState::Error, Some(reason.to_string())),
                 SyncState::Synced => match target.excess() {
-                    Some(excess) => (ProxyState::Error, Some(excess.reason.clone())),
+                    Some(excess) => (ProxyState::Error, Some(excess.to_string())),
                     None => (ProxyState::Synced, target.caveat()),
                 },
                 SyncState::Pending => {

@@ -17,7 +17,7 @@ impl Scene<'_> {
         if !self.has_proxy() {
             return notes;
         }
-        notes.extend(self.profile.excess.as_ref().map(|excess| excess.reason.clone()));
+        notes.extend(self.profile.excess.as_ref().map(ToString::to_string));
         match (evaluation.transport, self.profile.protocol(port)) {
             (Transport::Tcp, Protocol::Sniffed) => notes.push(format!(
                 "port {port} is sniffed and the request has no method, path or host, so it is a TCP connection"

@@ -136,6 +136,46 @@ async fn a_workload_that_outgrows_its_limit_loses_dry_runs_first_and_then_closes
 }
 
 #[tokio::test]
+async fn a_namespace_closes_while_its_pods_take_it_past_its_budget() {
+    let site = Site::start(&[]).await;
+    cap(&site.rbacd);
+    let _envoy = site.envoy(&[]).await;
+    let mut wide = service_with_ports(200);
+    wide["spec"]["selector"] = json!({"tier": "wide"});
+    let (mut policies, mut pods) = (vec![wide, policy("guard", "DENY", paths(&["/admin"]))], Vec::new());
+    for name in numbered("app-", 170) {
+        policies.push(resource("AuthorizationPolicy", &name, json!({"selector": {"matchLabels": {"app": name}}})));
+        let metadata = json!({"namespace": "shop", "name": name, "labels": {"app": name, "tier": "wide"}});
+        pods.push(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata}));
+    }
+    let answers = async || [site.host.get("/").await, site.host.get("/admin").await];
+    site.write(&policies);
+    site.rbacd.run(&["wait", "shop/guard", "--timeout=100s"]).await.expect_success();
+    assert_eq!(answers().await, [Verdict::Allow, Verdict::Deny]);
+
+    let crowded = [policies.clone(), pods].concat();
+    site.write(&crowded);
+    let words = "past the budget of 128 MiB";
+    assert!(proxy_in_state(&site.rbacd, "ERROR").await["message"].to_string().contains(words));
+    assert_eq!(answers().await, [Verdict::Deny, Verdict::Deny]);
+    site.rbacd.run(&["wait", "shop/guard", "--timeout=1s"]).await.expect_code(1);
+    let question = json!({"workload": "shop/orders", "port": HTTP, "path": "/"});
+    let explanation: Value =
+        serde_json::from_str(&site.rbacd.post("/v1/explain", question.to_string()).await.1).unwrap();
+    assert!(explanation["decision"] == "deny" && explanation["notes"].to_string().contains(words), "{explanation}");
+    let folder = Folder::new();
+    folder.write("all.json", list(&[&workload()[..], &crowded].concat()));
+    let report = site.rbacd.run(&["validate", "-f", folder.as_str(), "-o=json"]).await.expect_code(1).json();
+    let errors =
+        Vec::from_iter(report["diagnostics"].as_array().unwrap().iter().filter(|it| it["severity"] == "error"));
+    assert!(errors.len() == 1 && errors[0]["message"].to_string().contains(words), "{errors:?}");
+
+    site.write(&policies);
+    proxy_in_state(&site.rbacd, "SYNCED").await;
+    assert_eq!(answers().await, [Verdict::Allow, Verdict::Deny]);
+}
+
+#[tokio::test]
 async fn an_oversized_stored_policy_closes_only_what_it_selects() {
     let kube = cluster(&[]).await;
     kube.create_pod(&rbacd_testkit::Pod::new("shop", "other")).await;
