@@ -60,13 +60,45 @@ pub struct Resource(#[deref(forward)] pub Arc<Encoded>);
 pub struct Encoded {
     pub name: Arc<str>,
     pub version: Version,
-    /// The encoded message, which contains its own name.
+    /// The encoded message, which contains its own name. Empty while it is kept elsewhere.
     pub body: Bytes,
+    elsewhere: Option<BodySource>,
+}
+
+#[derive(Clone)]
+struct BodySource(Arc<dyn Fn() -> Bytes + Send + Sync>);
+
+impl fmt::Debug for BodySource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("BodySource")
+    }
+}
+
+/// The version tells two bodies apart.
+impl PartialEq for BodySource {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 impl Resource {
     pub fn new(name: &str, body: impl Into<Bytes>) -> Self {
         let body = body.into();
-        Self(Arc::new(Encoded { name: name.into(), version: Version::of_parts([&body]), body }))
+        Self(Arc::new(Encoded { name: name.into(), version: Version::of_parts([&body]), body, elsewhere: None }))
+    }
+
+    /// The same resource without its body, which `source` gives back. It can be offered; `whole` makes it fit to send.
+    pub fn with_body_from(&self, source: impl Fn() -> Bytes + Send + Sync + 'static) -> Self {
+        let elsewhere = Some(BodySource(Arc::new(source)));
+        Self(Arc::new(Encoded { body: Bytes::new(), elsewhere, ..Encoded::clone(self) }))
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.elsewhere.is_none()
+    }
+
+    pub fn whole(&self) -> Self {
+        let Some(BodySource(source)) = &self.elsewhere else { return self.clone() };
+        Self(Arc::new(Encoded { body: source(), elsewhere: None, ..Encoded::clone(self) }))
     }
 }
