@@ -7,6 +7,7 @@ use envoy_types::pb::{
     },
     google::protobuf::Any,
 };
+use prost::Message;
 use rbacd_policy::{Action, Profile, Rule, Transport};
 use rbacd_xds::Resource;
 
@@ -65,7 +66,8 @@ pub fn http_resource(profile: &Profile, ports: &Ports) -> Resource {
 }
 
 /// The end of an HTTP chain. It is most of the work, and an edit of a mesh-wide DENY leaves it as it is.
-pub struct AllowFilters(Vec<TypedExtensionConfig>);
+#[derive(Message)]
+pub struct AllowFilters(#[prost(message, repeated, tag = "1")] Vec<TypedExtensionConfig>);
 
 impl AllowFilters {
     pub fn new(profile: &Profile, ports: &Ports) -> Self {

@@ -30,7 +30,12 @@ impl TcpChain {
     }
 
     pub fn resources(&self, epoch: u32) -> [Resource; 5] {
-        TcpSlot::ALL.map(|slot| self.filter(slot, epoch)).map(|filter| resource(&filter.name, &filter))
+        TcpSlot::ALL.map(|slot| self.resource(slot, epoch))
+    }
+
+    pub(crate) fn resource(&self, slot: TcpSlot, epoch: u32) -> Resource {
+        let filter = self.filter(slot, epoch);
+        resource(&filter.name, &filter)
     }
 
     /// Whether a verdict depends on the server name. Dry-run and AUDIT rules do not count: they must not hold up a caller.

@@ -15,13 +15,13 @@ use rbacd_xds::{Receipt, Request, Resource, ResourceType, Response, Stream, Sync
 
 use super::{
     calls::{Calls, take_demands},
+    chain::Chain,
     draining::drains,
     http_epochs::HttpEpochs,
     target::{CompiledLayout, EnvoyTarget, Plan},
 };
 use crate::{
-    CLUSTER, DestinationName, Epochs, FILTER, FilterName, LISTENER, Ports, RESOURCE_TYPES, Role, SECRET, TcpChain,
-    TcpSlot,
+    CLUSTER, DestinationName, Epochs, FILTER, FilterName, LISTENER, Ports, RESOURCE_TYPES, Role, SECRET, TcpSlot,
     listener::{REPORT_INTERVAL, inspector_resource},
     refusing_resource,
 };
@@ -76,7 +76,7 @@ struct LastOffer {
 struct OfferedChain {
     epoch: u32,
     /// `None` once no listener has the chain. Its filters fall behind while it drains, so it never comes back.
-    chain: Option<Arc<TcpChain>>,
+    chain: Option<Arc<Chain>>,
 }
 
 /// The filters that a proxy asks for.
@@ -134,8 +134,10 @@ impl Delivery for EnvoyDelivery {
         let (chains, most) = (wanted.http.len().max(wanted.tcp.len()).max(layout.chains), plan.most_chains);
         if chains > most {
             self.lock_down();
-            self.shortfall =
-                Some(format!("it needs filters for {chains} ports, and at their size the limit is {most}"));
+            self.shortfall = Some(format!(
+                "it needs filters for {chains} ports, and at their size the limit is {most}; give it fewer ports, or \
+                 smaller policies"
+            ));
             return;
         }
         self.shortfall = plan.awaits_keys().then(|| "the keys of a JWT rule are being fetched".to_owned());
@@ -189,9 +191,11 @@ impl Delivery for EnvoyDelivery {
     fn next(&mut self, now: Timestamp) -> Option<Response> {
         self.switch_off_spare_inspectors();
         self.settle(now);
-        RESOURCE_TYPES
+        let mut response = RESOURCE_TYPES
             .into_iter()
-            .find_map(|kind| if self.must_wait(kind) { None } else { self.stream.next(kind, now) })
+            .find_map(|kind| if self.must_wait(kind) { None } else { self.stream.next(kind, now) })?;
+        response.resources.iter_mut().filter(|it| !it.is_whole()).for_each(|it| *it = it.whole());
+        Some(response)
     }
 
     fn end_stream(&mut self, stream: &RefusedStream, now: Timestamp) -> bool {
@@ -269,7 +273,7 @@ impl EnvoyDelivery {
     fn replace_http_filters(&mut self, EnvoyTarget { plan, layout }: &EnvoyTarget) -> bool {
         let (Some(last), Some(old_plan)) = (&self.last_offer, &self.http_plan) else { return false };
         let is_kept = |(ports, offered): (&Ports, &OfferedChain)| {
-            offered.chain.as_ref().is_none_or(|chain| Arc::ptr_eq(chain, &plan.tcp_chain(ports)))
+            offered.chain.as_ref().is_none_or(|chain| Arc::ptr_eq(chain, &plan.chain(ports)))
         };
         let is_enough = Arc::ptr_eq(&last.layout, layout)
             && last.chains <= plan.most_chains
@@ -411,8 +415,8 @@ impl EnvoyDelivery {
         }
         let mut inherited = Vec::new();
         for ports in layout.tcp_ports() {
-            let chain = target.plan.tcp_chain(ports);
-            let may_replace = |old: &Arc<TcpChain>| Arc::ptr_eq(old, &chain) || target.plan.only_widens(ports, old);
+            let chain = target.plan.chain(ports);
+            let may_replace = |old: &Arc<Chain>| Arc::ptr_eq(old, &chain) || target.plan.only_widens(ports, old);
             let epoch = match (self.tcp.get(ports), wanted.tcp.get(ports).and_then(BTreeSet::last)) {
                 (Some(old), _) if old.chain.as_ref().is_some_and(may_replace) => old.epoch,
                 (Some(old), _) => old.epoch.wrapping_add(1),
@@ -455,7 +459,7 @@ impl EnvoyDelivery {
         let old = std::mem::take(&mut self.inspectors);
         self.spare_inspectors.clear();
         for ports in layout.spec.inspector_ports() {
-            let (is_needed, was_on) = (plan.tcp_chain(ports).reads_sni(), old.get(ports) == Some(&true));
+            let (is_needed, was_on) = (plan.chain(ports).reads_sni(), old.get(ports) == Some(&true));
             if was_on && !is_needed {
                 self.spare_inspectors.insert(ports.clone());
             }

@@ -14,6 +14,7 @@ mod destinations;
 mod directory;
 mod draining;
 mod http_epochs;
+mod shelf;
 mod target;
 #[cfg(test)]
 mod tests;

@@ -2,9 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use envoy_types::pb::envoy::config::core::v3::TypedExtensionConfig;
 use parking_lot::Mutex;
-use prost::Message;
 use rbacd_index::Target;
 use rbacd_policy::{Excess, Keys, MAX_COMPILED_BYTES, MtlsMode, Profile};
 use rbacd_status::PolicyRevision;
@@ -12,11 +10,9 @@ use rbacd_xds::Resource;
 
 use super::chain::{Chain, Chains};
 use crate::{
-    Epochs, FilterName, Layout, Ports, Role, TcpChain,
-    cache::{Interner, Memo},
+    Epochs, FilterName, Layout, Ports, Role,
+    cache::{Interner, Memo, WeakSet},
     outbound::authorizer_cluster,
-    proto::resource,
-    refusing_resource,
 };
 
 /// Compiling this much takes some milliseconds.
@@ -27,14 +23,14 @@ const MAX_CHAINS: usize = 6_000;
 pub(crate) struct Targets {
     /// By the addresses of its two parts, which no others can get while it lives.
     targets: Interner<[usize; 2], EnvoyTarget>,
-    plans: Interner<Profile, Plan>,
+    plans: WeakSet<Plan>,
     layouts: Interner<Layout, CompiledLayout>,
     chains: Arc<Chains>,
 }
 
 impl Targets {
     pub fn get(&mut self, profile: Profile, layout: Layout) -> Arc<EnvoyTarget> {
-        let plan = self.plans.get(profile, |profile| Plan::new(profile, self.chains.clone()));
+        let plan = self.plans.get(profile, |plan| &plan.profile, |profile| Plan::new(profile, self.chains.clone()));
         let layout = self.layouts.get(layout, CompiledLayout::new);
         self.targets.get([Arc::as_ptr(&plan).addr(), Arc::as_ptr(&layout).addr()], |_| EnvoyTarget { plan, layout })
     }
@@ -85,7 +81,7 @@ pub(crate) struct Plan {
     chains: Memo<Ports, Arc<Chain>>,
     later_epochs: Memo<FilterName, Resource>,
     /// By the address of the old chain, which no other can get while the `Weak` lives.
-    widens: Memo<usize, (bool, Weak<TcpChain>)>,
+    widens: Memo<usize, (bool, Weak<Chain>)>,
 }
 
 impl Plan {
@@ -112,21 +108,11 @@ impl Plan {
     }
 
     pub fn http(&self, ports: &Ports, epoch: u32) -> Resource {
-        let first = self.chain(ports).http();
         if epoch == 0 {
-            return first;
+            return self.chain(ports).http();
         }
         let name = FilterName::Http { ports: ports.clone(), epoch };
-        let renamed = |filter| {
-            let filter = TypedExtensionConfig { name: name.to_string(), ..filter };
-            resource(&filter.name, &filter)
-        };
-        let decoded = || TypedExtensionConfig::decode(&*first.body);
-        self.later_epochs.get(&name, || decoded().map_or_else(|_| refusing_resource(&name), renamed))
-    }
-
-    pub fn tcp_chain(&self, ports: &Ports) -> Arc<TcpChain> {
-        self.chain(ports).tcp().clone()
+        self.later_epochs.get(&name, || self.chain(ports).http_named(name.clone()))
     }
 
     pub fn tcp(&self, ports: &Ports, epoch: u32) -> [Resource; 5] {
@@ -134,12 +120,12 @@ impl Plan {
     }
 
     /// `old` is a chain for the same `ports`.
-    pub fn only_widens(&self, ports: &Ports, old: &Arc<TcpChain>) -> bool {
-        let compare = || (self.tcp_chain(ports).only_widens(old), Arc::downgrade(old));
+    pub fn only_widens(&self, ports: &Ports, old: &Arc<Chain>) -> bool {
+        let compare = || (self.chain(ports).only_widens_tcp(old), Arc::downgrade(old));
         self.widens.get(&Arc::as_ptr(old).addr(), compare).0
     }
 
-    fn chain(&self, ports: &Ports) -> Arc<Chain> {
+    pub fn chain(&self, ports: &Ports) -> Arc<Chain> {
         self.chains.get(ports, || self.all_chains.get(&self.profile, ports))
     }
 }
