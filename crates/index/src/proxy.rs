@@ -193,8 +193,8 @@ impl Proxy {
     }
 
     /// Does the slow part of the next `poll_response` ahead of it.
-    pub fn compile(&self) {
-        drop(self.progress());
+    pub fn compile(&self, now: Timestamp) {
+        self.progress().delivery.prepare(now);
     }
 
     pub fn receive(&self, request: Request, now: Timestamp) -> Result<Received, TooManyNames> {

@@ -64,6 +64,7 @@ pub(crate) struct EnvoyDelivery {
     /// As of the last offer with listeners.
     draining: BTreeSet<Drain>,
     last_offer: Option<LastOffer>,
+    prepared: Option<Box<Response>>,
 }
 
 /// A whole offer with listeners, for as long as the proxy asks for the same.
@@ -188,7 +189,14 @@ impl Delivery for EnvoyDelivery {
         self.http.settle(self.stream.of(FILTER), now);
     }
 
+    fn prepare(&mut self, now: Timestamp) {
+        self.prepared = self.next(now).map(Box::new);
+    }
+
     fn next(&mut self, now: Timestamp) -> Option<Response> {
+        if let Some(prepared) = self.prepared.take() {
+            return Some(*prepared);
+        }
         self.switch_off_spare_inspectors();
         self.settle(now);
         let mut response = RESOURCE_TYPES

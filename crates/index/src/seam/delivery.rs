@@ -58,6 +58,9 @@ pub trait Delivery: Send {
     /// Notes what the proxy has come to hold by now.
     fn settle(&mut self, now: Timestamp);
 
+    /// Does the work of `next` ahead of it. The response counts as sent.
+    fn prepare(&mut self, now: Timestamp);
+
     /// The next response that is due. It counts as sent.
     fn next(&mut self, now: Timestamp) -> Option<Response>;
 

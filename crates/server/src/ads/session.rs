@@ -91,7 +91,7 @@ impl Session {
     async fn response(&self) -> Result<Response, Status> {
         loop {
             if self.proxy.is_heavy() {
-                self.in_turn(Proxy::compile).await?;
+                self.in_turn(|proxy| proxy.compile(Timestamp::now())).await?;
             }
             match futures::poll!(poll_fn(|context| self.proxy.poll_response(context, Timestamp::now()))) {
                 Poll::Ready(response) => return Ok(response),
