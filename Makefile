@@ -6,7 +6,7 @@ export RUST_TEST_THREADS ?= 4
 
 TOOLS := $(CURDIR)/.tools
 WITH_TOOLS := PATH="$(TOOLS)/bin:$$PATH" PYTHONPATH="$(TOOLS)/python"
-BENCHMARKS ?= offline filters overhead sidecars agent compare capacity growth fleet flood soak
+BENCHMARKS ?= offline filters overhead sidecars agent compare capacity growth fleet flood tenant soak
 FUZZ_TARGETS ?= $(notdir $(wildcard crates/fuzz/seeds/*))
 FUZZ_SECONDS ?= 600
 FUZZ := $(CARGO_TARGET_DIR)/fuzz

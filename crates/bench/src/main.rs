@@ -44,6 +44,8 @@ enum Benchmark {
     Soak(fleet::SoakArgs),
     /// rbacd's memory, readiness and edits while strangers flood its ports
     Flood(flood::Args),
+    /// rbacd's memory and one tenant's edits, while another does all that it can to hurt
+    Tenant(fleet::tenant::Args),
     /// Envoy's CPU per request under many rules, in Istio's shape and as served
     Filters(proxy::filters::Args),
     /// Envoy's throughput, latency, CPU and memory under each kind of policy
@@ -65,6 +67,7 @@ fn main() -> Result<()> {
         Benchmark::Growth(args) => fleet::run_growth(&rbacd, &args)?,
         Benchmark::Soak(args) => fleet::run_soak(&rbacd, &args)?,
         Benchmark::Flood(args) => Report::of(async |report| flood::run(&rbacd, &args, report).await)?,
+        Benchmark::Tenant(args) => fleet::tenant::run(&rbacd, &args)?,
         Benchmark::Filters(args) => Report::of(async |report| proxy::filters::run(&rbacd, &args, report).await)?,
         Benchmark::Capacity(args) => Report::of(async |report| proxy::capacity::run(&rbacd, &args, report).await)?,
         Benchmark::Overhead(args) => Report::of(async |report| proxy::overhead::run(&rbacd, &args, report).await)?,

@@ -14,7 +14,7 @@ use super::{
 };
 
 const CRDS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/crds.yaml");
-const SECURITY: &str = "security.istio.io/v1";
+pub const SECURITY: &str = "security.istio.io/v1";
 
 pub struct Cluster {
     client: Client,
@@ -50,7 +50,7 @@ impl Cluster {
         Ok(())
     }
 
-    async fn create_app(&self, app: App) -> Result<()> {
+    pub async fn create_app(&self, app: App) -> Result<()> {
         let metadata = json!({"name": app.name()});
         self.post(&core_path(app, "serviceaccounts"), json!({"metadata": metadata})).await?;
         self.post(&core_path(app, "services"), json!({"metadata": metadata, "spec": app.service_spec()})).await?;
@@ -70,12 +70,17 @@ impl Cluster {
 
     pub async fn create_policy(&self, policy: &Policy) -> Result<()> {
         let object = security_object("AuthorizationPolicy", &policy.name, &policy.spec);
-        self.post(&policies_path(policy), object).await.map(drop)
+        self.post(&policies_path(&policy.namespace()), object).await.map(drop)
     }
 
     pub async fn update_policy(&self, policy: &Policy) -> Result<()> {
-        let path = format!("{}/{}", policies_path(policy), policy.name);
+        let path = format!("{}/{}", policies_path(&policy.namespace()), policy.name);
         self.send(Method::PATCH, &path, json!({"spec": policy.spec})).await.map(drop)
+    }
+
+    pub async fn dry_run_policy(&self, namespace: usize, spec: &Value) -> Result<()> {
+        let path = format!("{}?dryRun=All", policies_path(&namespace_name(namespace)));
+        self.post(&path, security_object("AuthorizationPolicy", "tried", spec)).await.map(drop)
     }
 
     /// The token that a kubelet would mount for the Pod's agent.
@@ -93,11 +98,11 @@ impl Cluster {
         text_at(&eventually("rbacd publishes its roots", read).await, "/data/root-cert.pem")
     }
 
-    async fn post(&self, path: &str, body: Value) -> Result<String> {
+    pub async fn post(&self, path: &str, body: Value) -> Result<String> {
         self.send(Method::POST, path, body).await
     }
 
-    async fn send(&self, method: Method, path: &str, body: Value) -> Result<String> {
+    pub async fn send(&self, method: Method, path: &str, body: Value) -> Result<String> {
         let kind = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
         let request = Request::builder().method(&method).uri(path).header(CONTENT_TYPE, kind);
         let answer = self.client.request_text(request.body(body.to_string().into_bytes())?).await;
@@ -109,11 +114,11 @@ fn core_path(app: App, rest: &str) -> String {
     format!("/api/v1/namespaces/{}/{rest}", app.namespace_name())
 }
 
-fn policies_path(policy: &Policy) -> String {
-    format!("/apis/{SECURITY}/namespaces/{}/authorizationpolicies", policy.namespace())
+pub fn policies_path(namespace: &str) -> String {
+    format!("/apis/{SECURITY}/namespaces/{namespace}/authorizationpolicies")
 }
 
-fn security_object(kind: &str, name: &str, spec: &Value) -> Value {
+pub fn security_object(kind: &str, name: &str, spec: &Value) -> Value {
     json!({"apiVersion": SECURITY, "kind": kind, "metadata": {"name": name}, "spec": spec})
 }
 

@@ -14,6 +14,7 @@ mod replica;
 mod scenarios;
 mod sidecar;
 mod soak;
+pub mod tenant;
 mod world;
 
 use std::{

@@ -15,6 +15,7 @@ use crate::usage::Usage;
 pub const SERVER_NAME: &str = "rbacd.istio-system.svc";
 const TLS_XDS_PORT: u16 = 15012;
 const TLS_HTTP_PORT: u16 = 15015;
+const WEBHOOK_PORT: u16 = 15017;
 
 pub struct Replica {
     pub rbacd: Rbacd,
@@ -30,6 +31,9 @@ impl Replica {
             format!("--tls-http-addr={ip}:{TLS_HTTP_PORT}"),
             format!("--advertise-ip={ip}"),
             format!("--server-name={SERVER_NAME}"),
+            format!("--server-name={ip}"),
+            format!("--webhook-addr={ip}:{WEBHOOK_PORT}"),
+            "--sidecar-image=rbacd".to_owned(),
             format!("--cluster-range={CLUSTER_RANGE}"),
         ]);
         let start = Instant::now();
@@ -38,6 +42,10 @@ impl Replica {
 
     pub fn tls_address(&self) -> SocketAddr {
         (self.rbacd.xds_addr().ip(), TLS_XDS_PORT).into()
+    }
+
+    pub fn webhook_address(&self) -> SocketAddr {
+        (self.rbacd.xds_addr().ip(), WEBHOOK_PORT).into()
     }
 
     /// Waits until it counts this many of its own proxies as SYNCED.

@@ -20,6 +20,7 @@ use prost::{Message, Name};
 use crate::fleet::marker::Marker;
 
 const MAX_REMEMBERED: usize = 10_000;
+const LARGEST_REMEMBERED: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Kind {
@@ -59,6 +60,9 @@ pub struct Parser(Mutex<HashMap<Vec<u8>, Arc<Contents>>>);
 
 impl Parser {
     pub fn parse(&self, kind: Kind, body: Vec<u8>) -> Result<Arc<Contents>> {
+        if kind == Kind::Filter && body.len() > LARGEST_REMEMBERED {
+            return Ok(Arc::new(Contents { markers: Marker::all_in(&body), ..Contents::default() }));
+        }
         if let Some(known) = self.0.lock().get(&body) {
             return Ok(known.clone());
         }

@@ -26,6 +26,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 use tonic::transport::Identity;
 
+pub use self::node::node;
 use self::{
     contents::{Kind, Parser},
     holdings::Holdings,
