@@ -7,9 +7,12 @@ mod call;
 mod files;
 mod limits;
 mod lobby;
+mod one_task;
 mod port;
+mod protocol;
 mod room;
 mod shares;
+mod small_frames;
 #[cfg(test)]
 mod tests;
 

@@ -1,4 +1,4 @@
-//! Accepts connections, and speaks HTTP on them.
+//! Accepts connections, and serves each in a task.
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -6,11 +6,7 @@ use axum::{
     Router,
     extract::{ConnectInfo, Request},
 };
-use hyper::{body::Incoming, service::service_fn};
-use hyper_util::{
-    rt::{TokioExecutor, TokioIo, TokioTimer},
-    server::conn::auto::Builder,
-};
+use hyper::body::Incoming;
 use rustix::io::Errno;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -22,19 +18,12 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use crate::{
     call,
     limits::{Excess, Limits, Protocol},
+    protocol::speak,
     room::{Guest, Room},
 };
 
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(50);
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
-const MAX_HEAD_BYTES: usize = 64 << 10;
-/// What an HTTP/2 caller may send before a handler reads it.
-const WINDOW_BYTES: u32 = 128 << 10;
-const MAX_HTTP_STREAMS: u32 = 200;
-const MAX_GRPC_STREAMS: u32 = 64;
-/// Pings are nearly all that an idle fleet costs.
-const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(45);
-const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Makes of an accepted socket the stream on which HTTP is spoken. The port's deadlines cover it.
 pub trait Handshake: Send + Sync + 'static {
@@ -67,7 +56,7 @@ pub struct Port {
 
 struct Server<H> {
     handshake: H,
-    http: Builder<TokioExecutor>,
+    protocol: Protocol,
     routes: Router,
     stop: CancellationToken,
 }
@@ -80,8 +69,8 @@ impl Port {
 
     /// Returns once `stop` is cancelled and the requests under way are answered.
     pub async fn serve(self, handshake: impl Handshake, routes: Router, stop: CancellationToken) {
-        let (http, routes) = (http(self.room.limits.protocol), routes.with_state(()));
-        let server = Arc::new(Server { handshake, http, routes, stop: stop.clone() });
+        let (protocol, routes) = (self.room.limits.protocol, routes.with_state(()));
+        let server = Arc::new(Server { handshake, protocol, routes, stop: stop.clone() });
         let connections = TaskTracker::new();
         stop.run_until_cancelled(self.accept(server, &connections)).await;
         connections.close();
@@ -136,39 +125,15 @@ impl<H: Handshake> Server<H> {
             socket.readable().await.ok()?;
             let (stream, peer) = self.handshake.shake_hands(socket, address).await?;
             let (routes, guest) = (self.routes.clone(), guest.clone());
-            let service = service_fn(move |mut request: Request<Incoming>| {
+            let answer = move |mut request: Request<Incoming>| {
                 request.extensions_mut().insert(ConnectInfo(peer.clone()));
                 call::answer(routes.clone(), guest.clone(), request)
-            });
-            Some(Box::pin(self.http.serve_connection(TokioIo::new(stream), service).into_owned()))
+            };
+            Some(speak(self.protocol, stream, answer, self.stop.clone()))
         };
         // Boxed, so that an open connection keeps no room for its handshake.
-        let mut connection = Box::pin(self.stop.run_until_cancelled(open)).await??;
-        tokio::select! {
-            biased;
-            ended = connection.as_mut() => return ended.ok(),
-            () = self.stop.cancelled() => {}
-        }
-        connection.as_mut().graceful_shutdown();
-        connection.await.ok()
-    }
-}
-
-fn http(protocol: Protocol) -> Builder<TokioExecutor> {
-    let mut http = Builder::new(TokioExecutor::new());
-    http.http2().timer(TokioTimer::new());
-    match protocol {
-        Protocol::Http => {
-            // Without `writev`, an answer is copied to a buffer in which it no longer counts as unread.
-            http.http1().max_buf_size(MAX_HEAD_BYTES).writev(true);
-            http.http2().initial_connection_window_size(WINDOW_BYTES).initial_stream_window_size(WINDOW_BYTES);
-            http.http2().max_concurrent_streams(MAX_HTTP_STREAMS);
-            http
-        }
-        Protocol::Grpc => {
-            http.http2().keep_alive_interval(KEEPALIVE_INTERVAL).keep_alive_timeout(KEEPALIVE_TIMEOUT);
-            http.http2().max_concurrent_streams(MAX_GRPC_STREAMS);
-            http.http2_only()
-        }
+        let connection = Box::pin(self.stop.run_until_cancelled(open)).await??;
+        connection.await;
+        Some(())
     }
 }

@@ -23,6 +23,7 @@ use std::{
 pub(crate) use admission::Admission;
 use framing::Requests;
 pub use listen::{TlsAdsOptions, serve_ads, serve_tls_ads};
+use rbacd_index::Peer;
 use session::Session;
 use tokio::time::timeout;
 use tonic::{Request, Status, body::Body, server::NamedService};
@@ -67,22 +68,29 @@ impl Ads {
     fn open<R: Wire>(&self, request: Request<Body>) -> Result<http::Response<Body>, Status> {
         let peer = self.admission.peer(&request)?;
         let permit = self.admission.permit(&peer, &self.grpc.metrics)?;
-        let (grpc, admission) = (self.grpc.clone(), self.admission.clone());
-        let plane = grpc.fleet.index.read().plane().clone();
-        let mut requests = Requests::new(request.into_inner(), grpc.metrics.refusals(Limit::AdsRequestSize));
+        let mut requests = Requests::new(request.into_inner(), self.grpc.metrics.refusals(Limit::AdsRequestSize));
+        let ads = self.clone();
         Ok(framing::response(async_stream::try_stream! {
             let _permit = permit;
-            let first = timeout(FIRST_MESSAGE_TIMEOUT, requests.next::<R>()).await.map_err(|_| Status::deadline_exceeded("no request came"))?;
-            let mut first = first?.ok_or_else(|| Status::invalid_argument("no request came"))?;
-            let node = first.take_node().ok_or_else(|| Status::invalid_argument("the first request has no node"))?;
-            let (address, connection) = (peer.address, wire::connection(&*plane, node, R::IS_DELTA, peer));
-            admission.check_namespace(&connection)?;
-            let session = Session::start(grpc, plane, connection);
-            admission.count_impostor(&session.proxy, address);
-            session.receive(first).await?;
+            // Boxed, so that an open stream keeps no room for it.
+            let session = Box::pin(ads.start::<R>(peer, &mut requests)).await?;
             while let Some(response) = session.next_response::<R>(&mut requests).await? {
                 yield R::response_message(response);
             }
         }))
+    }
+
+    async fn start<R: Wire>(self, peer: Peer, requests: &mut Requests) -> Result<Session, Status> {
+        let first = timeout(FIRST_MESSAGE_TIMEOUT, requests.next::<R>()).await;
+        let first = first.map_err(|_| Status::deadline_exceeded("no request came"))??;
+        let mut first = first.ok_or_else(|| Status::invalid_argument("no request came"))?;
+        let node = first.take_node().ok_or_else(|| Status::invalid_argument("the first request has no node"))?;
+        let plane = self.grpc.fleet.index.read().plane().clone();
+        let (address, connection) = (peer.address, wire::connection(&*plane, node, R::IS_DELTA, peer));
+        self.admission.check_namespace(&connection)?;
+        let session = Session::start(self.grpc, plane, connection);
+        self.admission.count_impostor(&session.proxy, address);
+        session.receive(first).await?;
+        Ok(session)
     }
 }
