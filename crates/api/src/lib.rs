@@ -5,6 +5,7 @@ mod evidence;
 mod history;
 pub mod page;
 mod proxies;
+mod questions;
 mod replicas;
 pub mod routes;
 
@@ -14,6 +15,7 @@ pub use history::{HistoryAnswer, HistoryQuestion, RollbackPlan};
 pub use proxies::{
     ProxyFilter, ProxyList, RolloutAnswer, RolloutQuestion, SyncFilter, SyncResource, SyncStatus, Unasked,
 };
+pub use questions::NameQuestion;
 pub use replicas::{ADDRESSEE_HEADER, KEY_HEADER, OwnProxies, OwnProxiesQuestion, OwnRanges, Refusals, Sender};
 use serde::{Deserialize, Serialize};
 

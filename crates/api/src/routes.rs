@@ -2,13 +2,14 @@
 
 use std::{marker::PhantomData, net::IpAddr};
 
-use rbacd_analysis::{Explanation, Question};
+use rbacd_analysis::{Explained, Question};
 use rbacd_evidence::{Decided, Evidence, Impact, Retraced, Selection, Suggestion};
+use rbacd_policy::Name;
 use reqwest::{Method, RequestBuilder};
 use serde::Serialize;
 
 use crate::{
-    DecisionFilter, DecisionList, DryRunQuestion, Gathered, HistoryAnswer, HistoryQuestion, OwnProxies,
+    DecisionFilter, DecisionList, DryRunQuestion, Gathered, HistoryAnswer, HistoryQuestion, NameQuestion, OwnProxies,
     OwnProxiesQuestion, OwnRanges, ProxyFilter, ProxyList, Refusals, RollbackPlan, RolloutAnswer, RolloutQuestion,
     SuggestQuestion, SyncFilter, SyncStatus,
     page::{FleetPage, FleetQuestion, GraphQuestion, Slice, Target},
@@ -17,7 +18,8 @@ use crate::{
 pub const PROXIES: Route<ProxyFilter, ProxyList> = route(Method::GET, "/v1/proxies");
 pub const SYNCZ: Route<SyncFilter, Vec<SyncStatus>> = route(Method::GET, "/debug/syncz");
 pub const ROLLOUT: Route<RolloutQuestion, RolloutAnswer> = route(Method::POST, "/v1/rollout");
-pub const EXPLAIN: Route<Question, Explanation> = route(Method::POST, "/v1/explain");
+pub const EXPLAIN: Route<Question, Explained> = route(Method::POST, "/v1/explain");
+pub const WORKLOAD_NAME: Route<NameQuestion, Name> = route(Method::GET, "/v1/workload-name");
 pub const DECISIONS: Route<DecisionFilter, Gathered<DecisionList>> = route(Method::GET, "/v1/decisions");
 pub const EXPLAIN_DECISION: Route<Decided, Retraced> = route(Method::POST, "/v1/explain-decision");
 pub const DRY_RUN: Route<DryRunQuestion, Gathered<Impact>> = route(Method::GET, "/v1/dry-run");

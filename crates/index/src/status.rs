@@ -53,6 +53,7 @@ impl Proxy {
         ProxyStatus {
             id: self.id().to_owned(),
             workload: self.workload().cloned(),
+            owner: None,
             state: if progress.disconnected_at.is_some() { ProxyState::Disconnected } else { state },
             message,
             kind: self.description().map(|description| description.kind().to_owned()),

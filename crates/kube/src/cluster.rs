@@ -1,9 +1,13 @@
 //! The connection to the API server, how long a request may take, and how it can fail.
 
-use std::time::Duration;
+use std::{path::Path, time::Duration};
 
 use k8s_openapi::NamespaceResourceScope;
-use kube::{Api, Client, Config, Resource};
+use kube::{
+    Api, Client, Config, Resource,
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use rbacd_policy::nearest;
 use rbacd_sources::{install_crypto_provider, root_cause};
 
 /// Of the chart's Service and of both webhook configurations.
@@ -60,6 +64,23 @@ impl Cluster {
     /// That of the usual kubeconfig, or else the one that this Pod runs in. It contacts nobody yet.
     pub async fn infer() -> Result<Self, Error> {
         Self::of(Config::infer().await.map_err(|error| Error::NoCluster(error.to_string()))?)
+    }
+
+    /// As kubectl's flags of these names choose it. What is named must exist: no other cluster stands in for it.
+    pub async fn choose(kubeconfig: Option<&Path>, context: Option<String>) -> Result<Self, Error> {
+        let file = match (kubeconfig, &context) {
+            (None, None) => return Self::infer().await,
+            (None, Some(_)) => Kubeconfig::read(),
+            (Some(path), _) => Kubeconfig::read_from(path),
+        };
+        let file = file.map_err(|error| Error::Kubeconfig(error.to_string()))?;
+        let known = || file.contexts.iter().map(|context| context.name.as_str());
+        if let Some(name) = context.as_ref().filter(|name| !known().any(|known| known == name.as_str())) {
+            let hint = nearest(name, known()).map(|it| format!("; did you mean {it}?")).unwrap_or_default();
+            return Err(Error::Kubeconfig(format!("it has no context {name:?}{hint}")));
+        }
+        let config = Config::from_custom_kubeconfig(file, &KubeConfigOptions { context, ..Default::default() }).await;
+        Self::of(config.map_err(|error| Error::Kubeconfig(error.to_string()))?)
     }
 
     pub(crate) fn of(config: Config) -> Result<Self, Error> {

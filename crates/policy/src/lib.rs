@@ -38,6 +38,7 @@ mod profile_size;
 mod provider;
 mod provider_lookup;
 mod proxy_config;
+mod reference;
 mod selector_index;
 mod service;
 mod service_entry;
@@ -83,6 +84,7 @@ pub use profile::{Profile, TokenRule, Transport};
 pub use provider::{
     Authorizer, AuthorizerError, AuthorizerProtocol, HttpAuthorizer, Provider, ProviderFault, RequestBody,
 };
+pub use reference::{UnknownName, WorkloadRef, WorkloadRefError};
 pub use service::{Protocol, Service, ServicePort, TargetPort};
 pub use service_entry::{EntryEndpoint, ServiceEntry};
 pub use shared::Shared;

@@ -2,12 +2,31 @@
 
 use std::sync::Arc;
 
-use rbacd_analysis::{Explanation, Mismatch, NearMiss, Resource, RulePlace, StepOutcome, Unselected, Verdict};
+use rbacd_analysis::{
+    Explained, Explanation, Group, Mismatch, NearMiss, Resource, RulePlace, StepOutcome, Unselected, Verdict,
+};
 use rbacd_policy::StageKind;
 
-use crate::output::escape;
+use crate::output::{escape, listed};
 
 const MAX_SHOWN_VALUES: usize = 8;
+
+pub fn render_all(answer: &Explained) -> String {
+    let scope = |Group { pods, callers, .. }: &Group| {
+        let from = (!callers.is_empty()).then(|| format!(" from {}", listed(callers)));
+        let to = (!pods.is_empty()).then(|| format!(" to {}", listed(pods)));
+        String::from_iter(from.into_iter().chain(to))
+    };
+    match answer {
+        Explained::One(group) if scope(group).is_empty() => render(&group.explanation, usize::MAX),
+        Explained::One(group) => format!("{}\nThis holds{}.\n", render(&group.explanation, usize::MAX), scope(group)),
+        Explained::Several { decision, reason, groups, .. } => {
+            let overview = groups.iter().map(|it| format!("  {}{}\n", it.explanation.verdict.decision, scope(it)));
+            let details = groups.iter().map(|it| format!("\n=={}\n{}", scope(it), render(&it.explanation, usize::MAX)));
+            escape(&format!("{decision}: {reason}")) + "\n" + &String::from_iter(overview.chain(details))
+        }
+    }
+}
 
 /// `max_policies` shortens the list of the policies that select the workload.
 pub fn render(explanation: &Explanation, max_policies: usize) -> String {

@@ -4,26 +4,25 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::ArgGroup;
-use rbacd_kube::{Cluster, KubeOptions, read_cluster};
+use rbacd_kube::{KubeOptions, read_cluster};
 use rbacd_policy::Name;
 use rbacd_sources::{Exclude, Files, Loaded};
 
-use crate::diagnostics::{self, Reported};
+use crate::{
+    cluster::{ClusterFlags, IMPLIES_KUBE},
+    diagnostics::{self, Reported},
+    selection::parse_namespace,
+};
 
 /// The flags of every command that reads manifests.
 #[derive(clap::Args, Clone, Debug)]
 pub struct ManifestFlags {
-    /// The namespace of manifests that name none [default: default; with --kube, the context's]
-    #[arg(short, long, value_name = "NS", value_parser = namespace)]
+    /// The namespace of manifests and workloads that name none [default: default; with --kube, the context's]
+    #[arg(short, long, value_name = "NS", value_parser = parse_namespace)]
     pub namespace: Option<String>,
     /// Leave a name or path out of folders, such as charts or 'ci/**/*.json'; may be repeated
     #[arg(long, value_name = "GLOB")]
     exclude: Vec<Exclude>,
-}
-
-fn namespace(text: &str) -> Result<String, &'static str> {
-    let is_legal = format!("{text}/any").parse::<Name>().is_ok();
-    is_legal.then(|| text.to_owned()).ok_or("use at most 63 lower-case letters, digits and hyphens")
 }
 
 impl ManifestFlags {
@@ -33,18 +32,21 @@ impl ManifestFlags {
     }
 }
 
-/// A command with a further source of its own adds that flag to the group `source`.
+/// A command with a further source of its own adds that flag to the group `source`, in conflict with the others.
 #[derive(clap::Args, Clone, Debug)]
-#[command(group = ArgGroup::new("source").required(true))]
+#[command(group = ArgGroup::new("source").required(true).multiple(true).args(["context", "kubeconfig"]))]
 pub struct Input {
     /// A file, a folder (read recursively, or rendered if it has a kustomization) or `-` for standard input; may be repeated
     #[arg(short = 'f', long = "file", value_name = "PATH", group = "source")]
+    #[arg(conflicts_with_all = ["kube", "context", "kubeconfig"])]
     pub files: Vec<PathBuf>,
     #[command(flatten)]
     pub manifests: ManifestFlags,
     /// Read the cluster of the usual kubeconfig, or of the Pod's own account
-    #[arg(long, group = "source")]
+    #[arg(long, group = "source", default_value_ifs = IMPLIES_KUBE)]
     pub kube: bool,
+    #[command(flatten)]
+    pub cluster: ClusterFlags,
     /// Istio's MeshConfig: bare, or in its ConfigMap, Helm values, an IstioOperator or a rendered installation
     #[arg(long, value_name = "FILE")]
     pub mesh_config: Option<PathBuf>,
@@ -60,7 +62,7 @@ impl Input {
     /// Faults in what was read are diagnostics of the result. A cluster that cannot be read is an error.
     pub async fn read(&self) -> Result<Loaded> {
         if self.kube {
-            return Ok(read_cluster(&Cluster::infer().await?, &self.kube_options()).await?);
+            return Ok(read_cluster(&self.cluster.open().await?, &self.kube_options()).await?);
         }
         let mut loaded = self.files().read();
         let first = self.files.first().filter(|path| path.is_file() || path.is_dir());
@@ -76,6 +78,15 @@ impl Input {
             return Err(Reported.into());
         }
         Ok(loaded)
+    }
+
+    /// That of a workload that names none.
+    pub async fn namespace(&self) -> Result<String> {
+        match &self.manifests.namespace {
+            Some(given) => Ok(given.clone()),
+            None if self.kube => self.cluster.namespace().await,
+            None => Ok("default".to_owned()),
+        }
     }
 
     pub fn files(&self) -> Files {

@@ -1,6 +1,7 @@
 //! The `rbacd` binary: flags and output.
 
 mod client;
+mod cluster;
 mod commands;
 mod diagnostics;
 mod envoy;
@@ -10,6 +11,7 @@ mod listen;
 mod logging;
 mod output;
 mod sarif;
+mod selection;
 mod verdicts;
 
 use std::process::ExitCode;

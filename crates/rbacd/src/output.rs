@@ -54,6 +54,13 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
     table.trim_fmt() + "\n"
 }
 
+/// `a, b, c and 2 more`.
+pub fn listed(items: &[impl ToString]) -> String {
+    const SHOWN: usize = 3;
+    let shown = Vec::from_iter(items.iter().take(SHOWN).map(ToString::to_string)).join(", ");
+    if items.len() > SHOWN { format!("{shown} and {} more", items.len() - SHOWN) } else { shown }
+}
+
 /// Writes to standard error, adding no line feed. If that fails there is nobody left to tell.
 pub fn note(text: impl Display) {
     io::stderr().write_all(text.to_string().as_bytes()).ok();

@@ -90,6 +90,7 @@ fn workloads_with(catalog: &Catalog, uids: &HashSet<String>) -> BTreeSet<Name> {
 
 fn orphan(workload: &Name, Departed { member, noticed }: &Departed) -> ProxyStatus {
     ProxyStatus {
+        owner: None,
         id: workload.to_string(),
         workload: Some(workload.clone()),
         state: ProxyState::Disconnected,

@@ -62,6 +62,9 @@ impl PolicyRevision {
 pub struct ProxyStatus {
     pub id: String,
     pub workload: Option<Name>,
+    /// Its workload's Deployment or other owner, or else the workload itself. Only `GET /v1/proxies` fills it in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub owner: Option<Name>,
     pub state: ProxyState,
     /// Why it is not SYNCED, or what else is worth knowing.
     pub message: Option<String>,

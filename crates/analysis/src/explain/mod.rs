@@ -23,7 +23,7 @@ pub use near_miss::nearest_known_rule;
 pub(crate) use notes::ZTUNNEL;
 pub use port::notes_on_port;
 pub(crate) use port::service_port_mixup;
-pub use question::{BadToken, HeaderLines, Question, QuestionError, Token, find_workload};
+pub use question::{BadToken, HeaderLines, Question, QuestionError, Token};
 use rbacd_policy::{
     Action, Catalog, Decision, DryRun, Enforcer, Evaluation, Kind, Meta, StageKind, StageOutcome, Transport,
 };

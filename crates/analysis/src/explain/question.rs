@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, collections::BTreeMap, net::IpAddr};
 
-use rbacd_policy::{Catalog, HttpRequest, Labels, MtlsMode, Name, Profile, Protocol, Request, Workload, nearest};
+use rbacd_policy::{Catalog, HttpRequest, Labels, MtlsMode, Name, Profile, Protocol, Request, Workload};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -155,20 +155,7 @@ fn check_header(name: &str, values: &[String]) -> Result<(), QuestionError> {
     Ok(())
 }
 
-/// The error suggests a name that is near.
-pub fn find_workload<'a>(catalog: &'a Catalog, name: &Name) -> Result<&'a Workload, QuestionError> {
-    catalog.workload(name).map(|known| &**known).ok_or_else(|| unknown_workload(catalog, name, "add its manifest"))
-}
-
 fn unknown_workload(catalog: &Catalog, name: &Name, otherwise: &str) -> QuestionError {
-    let wanted = name.to_string();
-    let known: Vec<String> = catalog.workloads().map(|workload| workload.name.to_string()).collect();
-    // In a cluster, a Deployment's name is the start of its Pods' names.
-    let resembles = |other: &&str| other.starts_with(&wanted) || other.ends_with(&format!("/{}", name.name));
-    let similar = nearest(&wanted, known.iter().map(String::as_str));
-    let remedy = match similar.or_else(|| known.iter().map(String::as_str).find(resembles)) {
-        Some(similar) => format!("did you mean {similar}?"),
-        None => otherwise.to_owned(),
-    };
-    refuse(format!("there is no workload {name}"), &remedy)
+    let remedy = catalog.near_miss(name).map(|similar| format!("did you mean {similar}?"));
+    refuse(format!("there is no workload {name}"), remedy.as_deref().unwrap_or(otherwise))
 }

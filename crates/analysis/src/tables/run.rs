@@ -14,8 +14,9 @@ use serde::Serialize;
 
 use super::{Table, Test};
 use crate::{
-    Explanation, QuestionError, RulePlace, Unguarded,
+    Explanation, Question, QuestionError, RulePlace, Unguarded,
     explain::{Scene, ZTUNNEL, notes_on_port, service_port_mixup},
+    pods::cases,
 };
 
 #[derive(Debug, Default, Serialize)]
@@ -49,7 +50,8 @@ pub struct TestResult {
 }
 
 pub fn run_tables(catalog: &Catalog, tables: &[Table], dry_run: DryRun) -> TestReport {
-    let mut runner = Runner { catalog, dry_run, profiles: HashMap::new(), covered: HashSet::new() };
+    let has_owned_pods = catalog.workloads().any(|workload| workload.owner_name() != workload.name);
+    let mut runner = Runner { catalog, dry_run, has_owned_pods, profiles: HashMap::new(), covered: HashSet::new() };
     let mut report = TestReport::default();
     for (file, test) in tables.iter().flat_map(|table| table.tests.iter().map(|test| (&table.file, test))) {
         match runner.run(file, test) {
@@ -77,15 +79,34 @@ fn rule_id(policy: &AuthorizationPolicy, index: usize) -> RuleId {
 struct Runner<'a> {
     catalog: &'a Catalog,
     dry_run: DryRun,
-    profiles: HashMap<(&'a Name, &'a Option<Labels>), Profile>,
+    /// Manifests seldom have any, which spares each test the search for them.
+    has_owned_pods: bool,
+    profiles: HashMap<(Name, &'a Option<Labels>), Profile>,
     covered: HashSet<RuleId>,
 }
 
 impl<'a> Runner<'a> {
+    /// Of an owner, every Pod must pass.
     fn run(&mut self, file: &Arc<str>, test: &'a Test) -> Result<TestResult, QuestionError> {
-        let (catalog, question) = (self.catalog, &test.question);
+        if !self.has_owned_pods {
+            return self.run_one(file, test, &test.question);
+        }
+        let cases = cases(self.catalog, &test.question)?;
+        let mut shown = self.run_one(file, test, &cases[0].question)?;
+        for case in &cases[1..] {
+            let next = self.run_one(file, test, &case.question)?;
+            // A failure comes first, and then a pass with a doubt.
+            if (next.passed, next.notes.is_empty()) < (shown.passed, shown.notes.is_empty()) {
+                shown = next;
+            }
+        }
+        Ok(shown)
+    }
+
+    fn run_one(&mut self, file: &Arc<str>, test: &'a Test, question: &Question) -> Result<TestResult, QuestionError> {
+        let catalog = self.catalog;
         let target = &question.target(catalog)?;
-        let key = (&question.workload, &question.labels);
+        let key = (question.workload.clone(), &test.question.labels);
         let profile = &*self.profiles.entry(key).or_insert_with(|| catalog.effective_profile(target));
         let scene = Scene::new(catalog, question, target, profile)?;
         let request = &scene.request;

@@ -2,6 +2,7 @@ mod diff;
 mod enforcers;
 mod explain;
 mod lint;
+mod pods;
 mod support;
 mod tables;
 mod tenants;

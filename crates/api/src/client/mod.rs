@@ -25,10 +25,9 @@ impl Client {
         Ok(Self(Way::Fixed(Endpoint::direct(base)?)))
     }
 
-    /// For the rbacd in the cluster of the usual kubeconfig.
-    pub async fn in_cluster(namespace: Option<String>) -> Result<Self> {
-        let installation = Installation::find(Cluster::infer().await?, namespace).await;
-        Ok(Self(Way::Found(installation, Mutex::default())))
+    /// For the rbacd in `namespace`, or else where the chart is installed.
+    pub async fn in_cluster(cluster: Cluster, namespace: Option<String>) -> Self {
+        Self(Way::Found(Installation::find(cluster, namespace).await, Mutex::default()))
     }
 
     pub async fn ask<Q: Serialize, T: DeserializeOwned>(&self, route: &Route<Q, T>, question: &Q) -> Result<T> {

@@ -2,7 +2,7 @@ use std::{net::SocketAddr, path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result, bail};
 use rbacd_envoy::{Bootstrap, Exposure, HostPort, NodeDescription, Role, XdsProtocol};
-use rbacd_policy::Name;
+use rbacd_policy::{Name, WorkloadRef};
 
 use crate::output;
 
@@ -10,7 +10,7 @@ use crate::output;
 #[group(skip)]
 pub struct Args {
     /// The workload that the proxy protects
-    #[arg(long, value_name = "NS/NAME")]
+    #[arg(long, value_name = "NS/[KIND/]NAME", value_parser = parse_workload)]
     workload: Name,
     /// Where rbacd serves ADS
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:15010")]
@@ -76,6 +76,11 @@ impl Args {
         };
         Ok(bootstrap)
     }
+}
+
+/// Nobody is asked, so the first part is always the namespace.
+fn parse_workload(text: &str) -> Result<Name> {
+    text.parse::<WorkloadRef>()?.literal().context("write it with its namespace, such as shop/orders")
 }
 
 /// A label that Kubernetes would refuse, such as `a=b,c=d`, would match no selector and so escape its policies.

@@ -1,18 +1,19 @@
 use std::{collections::BTreeMap, net::IpAddr, process::ExitCode};
 
 use anyhow::Result;
-use rbacd_analysis::{HeaderLines, Question, Token, explain};
+use rbacd_analysis::{Explained, HeaderLines, Question, Token, explain, explain_all};
 use rbacd_api::{Client, routes};
-use rbacd_policy::Name;
+use rbacd_policy::{Name, WorkloadRef};
 use rbacd_sources::Loaded;
 use reqwest::Url;
 use serde_json::{Map, Value};
 
 use crate::{
-    client::parse_url,
+    client::{parse_url, workload_name},
     diagnostics, explanation,
     input::Input,
     output::{self, Format},
+    selection::WORKLOAD,
     verdicts::VerdictsFlag,
 };
 
@@ -24,7 +25,7 @@ pub struct Args {
     verdicts: VerdictsFlag,
     /// Ask a running rbacd at its HTTP API
     #[arg(long, value_name = "URL", group = "source", value_parser = parse_url)]
-    #[arg(conflicts_with_all = ["mesh_config", "mesh_config_map", "revision", "verdicts"])]
+    #[arg(conflicts_with_all = ["files", "kube", "context", "kubeconfig", "mesh_config", "mesh_config_map", "revision", "verdicts"])]
     server: Option<Url>,
     /// The format of the result
     #[arg(short, long, value_enum, default_value_t)]
@@ -36,9 +37,9 @@ pub struct Args {
 #[derive(clap::Args)]
 #[command(next_help_heading = "The request")]
 struct RequestArgs {
-    /// The workload that is called
-    #[arg(long, value_name = "NS/NAME")]
-    workload: Name,
+    /// The workload that is called: a Pod, or a Deployment or other owner
+    #[arg(long, value_name = WORKLOAD)]
+    workload: WorkloadRef,
     /// A label of a workload that the input does not hold; may be repeated
     #[arg(long = "label", value_name = "KEY=VALUE", value_parser = parse_label)]
     labels: Vec<(String, String)>,
@@ -58,7 +59,7 @@ struct RequestArgs {
     #[arg(short = 'H', long = "header", value_name = "NAME: VALUE", value_parser = parse_header)]
     headers: Vec<(String, String)>,
     /// The caller: a principal over mTLS, or a workload, over mTLS if it has a proxy [default: plaintext]
-    #[arg(long, value_name = "PRINCIPAL|NS/NAME")]
+    #[arg(long, value_name = "PRINCIPAL|WORKLOAD")]
     from: Option<String>,
     /// The caller's address [default: the calling workload's, or 127.0.0.1]
     #[arg(long, value_name = "IP")]
@@ -86,46 +87,64 @@ fn parse_header(text: &str) -> Result<(String, String), &'static str> {
 }
 
 impl RequestArgs {
-    fn question(self) -> Question {
+    async fn question(self, resolve: impl AsyncFn(&WorkloadRef) -> Result<Name>) -> Result<Question> {
+        // What labels describe is in no catalog, so its first part can only be its namespace.
+        let workload = match self.workload.literal().filter(|_| !self.labels.is_empty()) {
+            Some(described) => described,
+            None => resolve(&self.workload).await?,
+        };
+        let from = match self.from.as_ref().and_then(|from| from.parse::<WorkloadRef>().ok()) {
+            Some(caller) => Some(resolve(&caller).await?.to_string()),
+            None => self.from,
+        };
         let mut headers: BTreeMap<String, Vec<String>> = BTreeMap::new();
         self.headers.into_iter().for_each(|(name, value)| headers.entry(name).or_default().push(value));
-        Question {
-            workload: self.workload,
+        Ok(Question {
+            workload,
             labels: (!self.labels.is_empty()).then(|| self.labels.into_iter().collect()),
             port: self.port,
             method: self.method,
             path: self.path,
             host: self.host,
             headers: headers.into_iter().map(|(name, values)| (name, HeaderLines::Repeated(values))).collect(),
-            from: self.from,
+            from,
             source_ip: self.source_ip,
             destination_ip: self.destination_ip,
             sni: self.sni,
             jwt: self.claims.map(Token::WellSigned),
-        }
+        })
     }
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let question = args.request.question();
-    let answer = match args.server {
-        Some(url) => {
-            let answer = Client::new(url)?.ask(&routes::EXPLAIN, &question).await?;
-            diagnostics::report(&Loaded { diagnostics: answer.diagnostics.clone(), ..Loaded::default() });
-            answer
-        }
+    let namespace = args.input.namespace().await?;
+    let mut answer = match args.server {
+        Some(url) => ask(&Client::new(url)?, args.request, &namespace).await?,
         None => {
             let loaded = args.input.load().await?;
             diagnostics::report(&loaded);
-            let mut answer = explain(&args.verdicts.apply(loaded.catalog(&args.input.revision)), &question)?;
+            let catalog = args.verdicts.apply(loaded.catalog(&args.input.revision));
+            let question = args.request.question(async |it| Ok(catalog.resolve(it, &namespace)?)).await?;
+            let mut answer = explain_all(&catalog, &question, |one| explain(&catalog, one))?;
             // A file that cannot be read may hold a policy of this workload.
-            answer.diagnostics = loaded.diagnostics.iter().filter(|found| found.is_error()).cloned().collect();
+            let errors = Vec::from_iter(loaded.diagnostics.iter().filter(|found| found.is_error()).cloned());
+            answer.groups_mut().iter_mut().for_each(|group| group.explanation.diagnostics.clone_from(&errors));
             answer
         }
     };
     match args.output {
         Format::Json => output::print_json(&answer)?,
-        Format::Text => output::print(explanation::render(&answer, usize::MAX))?,
+        Format::Text => output::print(explanation::render_all(&answer))?,
     }
-    Ok(output::exit_code(answer.diagnostics.iter().any(|found| found.is_error())))
+    let mut found = answer.groups_mut().iter().flat_map(|group| &group.explanation.diagnostics);
+    Ok(output::exit_code(found.any(|found| found.is_error())))
+}
+
+async fn ask(client: &Client, request: RequestArgs, namespace: &str) -> Result<Explained> {
+    let question = request.question(async |it| workload_name(client, it, namespace.to_owned()).await).await?;
+    let mut answer = client.ask(&routes::EXPLAIN, &question).await?;
+    let mut diagnostics = Vec::from_iter(answer.groups_mut().iter().flat_map(|it| it.explanation.diagnostics.clone()));
+    diagnostics.dedup();
+    diagnostics::report(&Loaded { diagnostics, ..Loaded::default() });
+    Ok(answer)
 }

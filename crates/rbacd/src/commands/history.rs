@@ -7,16 +7,14 @@ use serde_json::json;
 
 use crate::{
     client::Server,
-    output::{self, Format, escape, table},
+    output::{self, Format, escape, listed, table},
 };
-
-const MAX_CHANGES_SHOWN: usize = 3;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The namespace whose policies to list the revisions of
+    /// The namespace whose policies to list the revisions of [default: the context's]
     #[arg(short, long, value_name = "NS")]
-    namespace: String,
+    namespace: Option<String>,
     /// Print this revision's resources, in a form that kubectl applies
     #[arg(long, value_name = "REVISION")]
     show: Option<u64>,
@@ -28,7 +26,8 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let question = HistoryQuestion { namespace: args.namespace, revision: args.show };
+    let namespace = args.server.namespace(args.namespace.as_ref()).await?;
+    let question = HistoryQuestion { namespace, revision: args.show };
     let answer = args.server.connect().await?.ask(&routes::HISTORY, &question).await?;
     answer.warnings.iter().for_each(|warning| output::note(format_args!("warning: {}\n", escape(warning))));
     match (&answer.manifests, args.output) {
@@ -51,17 +50,8 @@ fn describe(answer: &HistoryAnswer) -> String {
             format!("{:.0}", revision.time),
             revision.resources.to_string(),
             revision.same_as.map_or_else(|| "-".to_owned(), |number| number.to_string()),
-            changes(revision),
+            if revision.changes.is_empty() { "-".to_owned() } else { listed(&revision.changes) },
         ]
     };
     table(["REVISION", "TIME", "RESOURCES", "SAME AS", "CHANGES"], answer.revisions.iter().map(row))
-}
-
-fn changes(Revision { changes, .. }: &Revision) -> String {
-    let shown = Vec::from_iter(changes.iter().take(MAX_CHANGES_SHOWN).map(ToString::to_string)).join(", ");
-    match changes.len() {
-        0 => "-".to_owned(),
-        1..=MAX_CHANGES_SHOWN => shown,
-        count => format!("{shown} and {} more", count - MAX_CHANGES_SHOWN),
-    }
 }

@@ -1,17 +1,17 @@
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
-use rbacd_policy::{Name, Protocol, Transport, nearest};
+use rbacd_policy::{Protocol, Transport, WorkloadRef};
 
-use crate::{diagnostics, input::Input, output};
+use crate::{diagnostics, input::Input, output, selection::WORKLOAD};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     input: Input,
     /// The workload whose filters to print
-    #[arg(long, value_name = "NS/NAME")]
-    workload: Name,
+    #[arg(long, value_name = WORKLOAD)]
+    workload: WorkloadRef,
     /// Which chain to print [default: that of --port, or http]
     #[arg(long, value_enum)]
     protocol: Option<Chain>,
@@ -40,16 +40,12 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let loaded = args.input.load().await?;
     diagnostics::report(&loaded);
     let catalog = loaded.catalog(&args.input.revision);
-    let Some(workload) = catalog.workload(&args.workload) else {
-        let known: Vec<String> = catalog.workloads().map(|workload| workload.name.to_string()).collect();
-        match nearest(&args.workload.to_string(), known.iter().map(String::as_str)) {
-            Some(similar) => bail!("there is no workload {}; did you mean {similar}?", args.workload),
-            None => {
-                bail!("there is no workload {}; add its Pod, WorkloadEntry or Deployment to the input", args.workload)
-            }
-        }
-    };
-    let profile = catalog.profile(workload);
+    let name = catalog.resolve(&args.workload, &args.input.namespace().await?)?;
+    let members = catalog.members(&name)?;
+    let profile = catalog.profile(members[0]);
+    if let Some(other) = members.iter().find(|other| catalog.profile(other) != profile) {
+        bail!("the Pods of {name} get different filters; name one, such as {} or {}", members[0].name, other.name);
+    }
     let transport = match (args.protocol, args.port.map(|port| profile.protocol(port))) {
         (Some(Chain::Tcp), _) | (None, Some(Protocol::Tcp)) => Transport::Tcp,
         _ => Transport::Http,

@@ -6,7 +6,6 @@ use std::{env, net::SocketAddr, path::PathBuf, process::ExitCode, time::Duration
 
 use anyhow::Result;
 use ipnet::IpNet;
-use rbacd_kube::Cluster;
 use rbacd_runtime::{InvalidInput, Kubernetes, Options};
 use rbacd_sources::install_crypto_provider;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -118,7 +117,7 @@ impl Args {
         let input = if flags.kube {
             let (address, tls_api) = self.replicas.bind(http_addr)?;
             rbacd_runtime::Input::Kubernetes(Box::new(Kubernetes {
-                cluster: Cluster::infer().await?,
+                cluster: flags.cluster.open().await?,
                 source: flags.kube_options(),
                 namespace: flags.manifests.namespace.unwrap_or_else(|| "istio-system".to_owned()),
                 keeps_history: !self.no_history,

@@ -1,4 +1,4 @@
-use std::{fmt::Write, process::ExitCode, time::Duration};
+use std::{collections::BTreeMap, fmt::Write, process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -10,6 +10,7 @@ use rbacd_status::{Coverage, DrainingProxy, ProxyState, ProxyStatus, describe_un
 use crate::{
     client::Server,
     output::{self, Format, escape, table},
+    selection::Selection,
 };
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
@@ -19,12 +20,8 @@ const WORKLOADS_IN_PAGE: usize = 500;
 pub struct Args {
     #[command(flatten)]
     server: Server,
-    /// Only the proxies of this namespace
-    #[arg(short, long)]
-    namespace: Option<String>,
-    /// Only the proxies of this workload
-    #[arg(long, value_name = "NS/NAME")]
-    workload: Option<Name>,
+    #[command(flatten)]
+    selection: Selection,
     /// Only the proxies that this policy reaches
     #[arg(long, value_name = "NS/NAME")]
     policy: Option<Name>,
@@ -44,7 +41,8 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let client = args.server.connect().await?;
-    let Args { namespace, workload, state, policy, summary, .. } = args;
+    let (namespace, workload) = args.selection.resolve(&args.server, &client).await?;
+    let Args { state, policy, summary, .. } = args;
     let limit = (!summary).then_some(WORKLOADS_IN_PAGE);
     let filter = ProxyFilter { namespace, workload, state, policy, summary, limit, after: None };
     let show = |list: &ProxyList| match args.output {
@@ -88,15 +86,23 @@ fn parse_state(text: &str) -> Result<ProxyState, &'static str> {
 
 fn describe(list: &ProxyList, is_summary: bool) -> Result<String> {
     let header = ["PROXY", "WORKLOAD", "STATE", "CDS", "LDS", "ECDS", "POLICIES", "ENVOY", "AGE"];
+    let mut by_owner: BTreeMap<_, Vec<&ProxyStatus>> = BTreeMap::new();
+    list.proxies.iter().for_each(|proxy| by_owner.entry(owner(proxy)).or_default().push(proxy));
+    let rows = by_owner.values().flatten().map(|proxy| row(proxy));
     let mut text = match list.states.values().sum::<usize>() {
         0 => "No proxies.\n".to_owned(),
         _ if is_summary => summary(list),
-        _ => table(header, list.proxies.iter().map(row)),
+        _ => table(header, rows),
     };
+    let about_owners = by_owner.iter().filter(|_| !is_summary).filter_map(|(owner, proxies)| {
+        let synced = proxies.iter().filter(|proxy| proxy.state == ProxyState::Synced).count();
+        let owner = owner.filter(|_| (1..proxies.len()).contains(&synced))?;
+        Some(format!("{owner}: only {synced} of {} proxies are SYNCED", proxies.len()))
+    });
     let about_proxies =
         list.proxies.iter().filter_map(|proxy| Some(format!("{}: {}", proxy.id, proxy.message.as_ref()?)));
     let about_drains = list.proxies.iter().filter_map(DrainingProxy::new).map(|proxy| proxy.to_string());
-    let about_proxies = about_proxies.chain(about_drains).chain(about_workloads(&list.coverage));
+    let about_proxies = about_owners.chain(about_proxies).chain(about_drains).chain(about_workloads(&list.coverage));
     let about_source = list.source.iter().filter(|source| source.state != SourceState::Healthy).map(|source| {
         let effect = if source.state == SourceState::Loading {
             "nothing is served yet"
@@ -138,6 +144,10 @@ fn about_workloads(Coverage { unprotected, missing_proxies, unconfirmable }: &Co
     unprotected.chain(missing).chain((*unconfirmable > 0).then(|| describe_unconfirmable(*unconfirmable))).collect()
 }
 
+fn owner(proxy: &ProxyStatus) -> Option<&Name> {
+    proxy.owner.as_ref().or(proxy.workload.as_ref())
+}
+
 fn row(proxy: &ProxyStatus) -> [String; 9] {
     let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".to_owned());
     let of_type = |name: &str| or_dash(proxy.types.get(name).map(|status| status.state.to_string()));
@@ -149,7 +159,7 @@ fn row(proxy: &ProxyStatus) -> [String; 9] {
     };
     [
         proxy.id.clone(),
-        or_dash(proxy.workload.as_ref().map(Name::to_string)),
+        or_dash(owner(proxy).map(Name::to_string)),
         proxy.state.to_string(),
         of_type("cds"),
         of_type("lds"),

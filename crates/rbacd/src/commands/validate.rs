@@ -18,6 +18,9 @@ pub struct Args {
     input: Input,
     #[command(flatten)]
     verdicts: VerdictsFlag,
+    /// With --kube, report on every namespace that you may read, as without -n
+    #[arg(short = 'A', long, conflicts_with_all = ["namespace", "files"])]
+    all_namespaces: bool,
     /// Exit with 1 on warnings too
     #[arg(long)]
     deny_warnings: bool,

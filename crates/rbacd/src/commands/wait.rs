@@ -13,6 +13,7 @@ use tokio::time::{sleep, timeout};
 use crate::{
     client::Server,
     output::{self, Format, counted, escape},
+    selection::policy_names,
 };
 
 const DRAIN_PAUSE: Duration = Duration::from_secs(1);
@@ -23,8 +24,14 @@ const ANSWER_GRACE: Duration = Duration::from_secs(3);
 #[derive(clap::Args)]
 pub struct Args {
     /// The policies to wait for, present or just deleted [default: all]
-    #[arg(value_name = "NS/POLICY")]
-    policies: Vec<Name>,
+    #[arg(value_name = "[NS/]POLICY")]
+    policies: Vec<String>,
+    /// The namespace of policies that name none [default: the context's]
+    #[arg(short, long, value_name = "NS", requires = "policies")]
+    namespace: Option<String>,
+    /// Wait for the policies of every namespace that you may read, as when none is named
+    #[arg(short = 'A', long, conflicts_with = "policies")]
+    all_namespaces: bool,
     #[command(flatten)]
     server: Server,
     /// Expect the policies to be gone, even if this rbacd never saw them
@@ -42,7 +49,8 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let question = RolloutQuestion { policies: args.policies, deleted: args.deleted, timeout_ms: 0 };
+    let policies = policy_names(&args.policies, args.namespace.as_ref(), &args.server).await?;
+    let question = RolloutQuestion { policies, deleted: args.deleted, timeout_ms: 0 };
     let (client, started) = (args.server.connect().await?, Instant::now());
     let left = || args.timeout.saturating_sub(started.elapsed());
     let mut answer = await_rollout(&client, question.clone(), args.timeout).await;

@@ -1,20 +1,22 @@
 use std::{
     collections::{BTreeSet, HashMap},
+    hash::Hash,
     process::ExitCode,
 };
 
 use anyhow::Result;
 use rbacd_analysis::{
-    diff::{Access, Caller, DEFAULT_BUDGET, Query, Unguarded, blind_spots, explain_flags, who_can},
-    find_workload, notes_on_port,
+    CallerKind, CallerList, CallerRow,
+    diff::{DEFAULT_BUDGET, Query},
+    list_callers,
 };
-use rbacd_policy::{Catalog, Name, PathNormalization, Verdicts, Workload, normalize_path};
-use serde_json::json;
+use rbacd_policy::{PathNormalization, WorkloadRef, normalize_path};
 
 use crate::{
     diagnostics,
     input::Input,
-    output::{self, Format, table},
+    output::{self, Format, escape, listed, table},
+    selection::WORKLOAD,
     verdicts::VerdictsFlag,
 };
 
@@ -24,9 +26,9 @@ pub struct Args {
     input: Input,
     #[command(flatten)]
     verdicts: VerdictsFlag,
-    /// The workload that is called
-    #[arg(long, value_name = "NS/NAME")]
-    workload: Name,
+    /// The workload that is called: a Pod, or a Deployment or other owner
+    #[arg(long, value_name = WORKLOAD)]
+    workload: WorkloadRef,
     /// The workload's own port [default: all]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     port: Option<u16>,
@@ -59,78 +61,77 @@ fn path(text: &str) -> Result<String, &'static str> {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
+    let query =
+        Query { port: args.port, undeclared_ports: true, method: args.method, path: args.path, host: args.host };
+    let namespace = args.input.namespace().await?;
     let loaded = args.input.load().await?;
     diagnostics::report(&loaded);
     let catalog = args.verdicts.apply(loaded.catalog(&args.input.revision));
-    let query =
-        Query { port: args.port, undeclared_ports: true, method: args.method, path: args.path, host: args.host };
-    let target = find_workload(&catalog, &args.workload)?;
-    let callers = who_can(&catalog, target, &query, args.budget)?;
-    let unprotected = Unguarded::of(catalog.enforcer(target), &catalog.effective_profile(target));
-    let unknown = blind_spots(&catalog, target);
-    let on_port = args.port.into_iter().flat_map(|port| notes_on_port(&catalog, target, port));
-    for note in on_port.chain(other_revisions(&catalog, target)) {
-        output::note(format_args!("note: {}\n", output::escape(&note)));
-    }
-    if catalog.stated_verdicts().is_none() && more_can_in_istio(&catalog, target, &query, args.budget, &callers) {
-        output::note("note: where Istio enforces, more callers get through; see --verdicts istio\n");
-    }
+    let list = list_callers(&catalog, &catalog.resolve(&args.workload, &namespace)?, &query, args.budget)?;
+    let has_errors = loaded.has_errors();
+    list.notes.iter().for_each(|note| output::note(format_args!("note: {}\n", escape(note))));
     match args.output {
-        Format::Json => output::print_json(
-            &json!({"workload": args.workload, "callers": callers, "unprotected": unprotected, "unknown": unknown}),
-        )?,
-        Format::Text => output::print(text(&args.workload, &callers, unprotected.as_ref(), &unknown))?,
+        Format::Json => output::print_json(&list)?,
+        Format::Text => output::print(text(&list))?,
     }
-    Ok(output::exit_code(loaded.has_errors() || !unknown.is_empty()))
+    Ok(output::exit_code(has_errors || !list.unknown.is_empty()))
 }
 
-fn other_revisions(catalog: &Catalog, target: &Workload) -> Option<String> {
-    let namespaces = [&*target.name.namespace, catalog.mesh().root_namespace.as_str()];
-    let left_out = catalog.of_other_revisions().find(|object| {
-        let namespace = object.key().name.namespace;
-        namespaces.contains(&&*namespace) && object.attachment().is_some_and(|it| it.selects(&namespace, target))
-    })?;
-    let note = format!("{} is left out, but counts if the workload is of its revision; see --revision", left_out.key());
-    catalog.revision_of(target).is_none().then_some(note)
-}
-
-fn more_can_in_istio(catalog: &Catalog, target: &Workload, query: &Query, budget: u64, own: &[Access]) -> bool {
-    let total =
-        |callers: &[Access]| callers.iter().map(|access| usize::from(access.decision.openness())).sum::<usize>();
-    let in_istio = who_can(&catalog.clone().with_verdicts(Some(Verdicts::Istio)), target, query, budget);
-    in_istio.is_ok_and(|callers| total(&callers) > total(own))
-}
-
-fn text(workload: &Name, callers: &[Access], unprotected: Option<&Unguarded>, unknown: &[String]) -> String {
-    let mut text = match (callers, unprotected, unknown) {
+fn text(CallerList { workload, callers, gaps, unknown, .. }: &CallerList) -> String {
+    let mut text = match (&callers[..], &gaps[..], &unknown[..]) {
         ([_, ..], ..) => table(["CALLER", "PORTS", "DECISION", "BECAUSE", "SUCH AS"], rows(callers)),
-        ([], None, []) => "Nobody can.\n".to_owned(),
+        ([], [], []) => "Nobody can.\n".to_owned(),
         ([], ..) => "No such request gets through a proxy.\n".to_owned(),
     };
-    text.extend(unprotected.map(|unprotected| format!("{workload} is {unprotected}\n")));
+    text.extend(gaps.iter().map(|gap| format!("{gap}\n")));
     text.extend(unknown.iter().map(|reason| format!("unknown: {workload}: {reason}\n")));
     text
 }
 
-/// One for all ports on which a caller gets through for one reason.
-fn rows(callers: &[Access]) -> impl Iterator<Item = [String; 5]> {
-    let (mut merged, mut places) = (Vec::new(), HashMap::new());
-    for access in callers {
-        let key = (&access.caller, access.decision, &access.reason, access.request.0.principal.is_some());
-        let place = *places.entry(key).or_insert_with(|| {
-            merged.push((access, BTreeSet::new()));
-            merged.len() - 1
-        });
-        merged[place].1.insert((access.other_ports, access.request.0.port));
+/// One for all Pods of an owner that get through on the same ports for one reason.
+fn rows(callers: &[CallerRow]) -> Vec<[String; 5]> {
+    fn cause(row: &CallerRow) -> impl Hash + Eq + '_ {
+        (row.kind, row.decision, &row.reason, row.request["from"].is_null(), &row.only_to)
     }
-    merged.into_iter().map(|(access, ports)| {
-        let caller = match &access.caller {
-            Caller::Workload(name) => name.to_string(),
-            Caller::Identity(identity) => format!("identities like {identity}"),
-            Caller::Plaintext => "plaintext callers".to_owned(),
+    let port = |row: &CallerRow| row.request["port"].as_u64().filter(|_| !row.other_ports);
+    let by_caller = grouped(callers, |row| (&row.caller, cause(row))).into_iter();
+    let with_ports = by_caller.map(|rows| (rows[0], BTreeSet::from_iter(rows.iter().map(|row| port(row)))));
+    let with_ports = Vec::from_iter(with_ports);
+    let by_owner = grouped(&with_ports, |(row, ports)| {
+        (row.owner.as_ref().map(ToString::to_string).or(row.caller.clone()), cause(row), ports)
+    });
+    let cells = |group: Vec<&(&CallerRow, BTreeSet<Option<u64>>)>| {
+        let (row, ports) = group[0];
+        let names = Vec::from_iter(group.iter().flat_map(|(row, _)| &row.caller));
+        let caller = match (row.kind, &row.owner, row.owner_pods) {
+            (CallerKind::Plaintext, ..) => "plaintext callers".to_owned(),
+            (CallerKind::Identity, ..) if names.is_empty() => "some other identities".to_owned(),
+            (CallerKind::Identity, ..) => format!("identities like {}", listed(&names)),
+            (_, Some(owner), Some(all)) if names.len() < all => {
+                format!("{} of {all} Pods of {owner}: {}", names.len(), listed(&names))
+            }
+            (_, Some(owner), _) => owner.to_string(),
+            (_, None, _) => listed(&names),
         };
-        let port = |(is_other, port): (bool, u16)| if is_other { "others".to_owned() } else { port.to_string() };
-        let ports = Vec::from_iter(ports.into_iter().map(port)).join(",");
-        [caller, ports, access.decision.to_string(), access.reason.clone(), explain_flags(&access.request.0)]
-    })
+        let others = ports.contains(&None).then(|| "others".to_owned());
+        let mut ports = Vec::from_iter(ports.iter().flatten().map(u64::to_string).chain(others)).join(",");
+        if !row.only_to.is_empty() {
+            ports = format!("{ports} of {}", listed(&row.only_to));
+        }
+        [caller, ports, row.decision.to_string(), row.reason.clone(), row.flags.clone()]
+    };
+    by_owner.into_iter().map(cells).collect()
+}
+
+/// In the order in which each key first appears.
+fn grouped<'a, T, K: Hash + Eq>(items: &'a [T], key: impl Fn(&'a T) -> K) -> Vec<Vec<&'a T>> {
+    let (mut groups, mut places) = (Vec::<Vec<&T>>::new(), HashMap::new());
+    for item in items {
+        let place = *places.entry(key(item)).or_insert(groups.len());
+        if place == groups.len() {
+            groups.push(Vec::new());
+        }
+        groups[place].push(item);
+    }
+    groups
 }

@@ -11,6 +11,7 @@ mod diff;
 mod differential;
 mod evidence;
 mod faults;
+mod habits;
 mod hardening;
 mod history;
 mod identity;

@@ -99,7 +99,7 @@ async fn a_frozen_proxy_is_named_and_holds_up_no_other() {
     let waited = site.rbacd.run(&["wait", "shop/guard", "--timeout=1s"]).await.expect_code(1);
     assert!(waited.stdout.contains("1 of 2 proxies") && waited.stdout.contains("frozen is STALE"), "{}", waited.stdout);
     assert_eq!(site.rbacd.get_json("/v1/proxies?state=STALE").await["proxies"][0]["id"], "frozen");
-    assert_eq!(site.rbacd.get_json("/v1/proxies?namespace=other").await["proxies"], json!([]));
+    assert_eq!(site.rbacd.try_get("/v1/proxies?namespace=other").await.unwrap().0, 404);
 
     let before = pushes(&site.rbacd).await;
     frozen.process().resume();

@@ -84,6 +84,7 @@ fn views() -> Router {
         .route(SYNCZ.path, get(syncz::get))
         .route(ROLLOUT.path, post(async |view: View, Json(it)| json(view.rollout(it).await?).await))
         .route(EXPLAIN.path, post(explain).layer(DefaultBodyLimit::max(MAX_EXPLAIN_BYTES)))
+        .route(WORKLOAD_NAME.path, get(async |view: View, Query(it)| json(view.workload_name(it).await?).await))
         .route(DECISIONS.path, get(async |view: View, Query(it)| json(view.decisions(it).await?).await))
         .route(EXPLAIN_DECISION.path, post(async |view: View, Json(it)| json(view.explain_decision(it).await?).await))
         .route(DRY_RUN.path, get(async |view: View, Query(it)| json(view.dry_run(it).await?).await))

@@ -100,6 +100,7 @@ impl View {
         };
         loop {
             let log = history.read(namespace).await.map_err(unreadable)?;
+            self.require_known(log.is_empty().then_some(namespace), None).await?;
             let catalog = self.fleet().index.catalog();
             if let Err(error) = Log::check_size(&catalog, namespace) {
                 return unrecorded(log, error.to_string());

@@ -106,8 +106,13 @@ impl View {
     /// Refuses with 403 unless `may_read`.
     async fn require(&self, namespace: &str) -> Result<(), ApiError> {
         let Viewer::Tenant(_, user) = &*self.viewer else { return Ok(()) };
-        let message = format!("{} may not list AuthorizationPolicies in {namespace:?}", user.name());
-        if self.may_read(namespace).await? { Ok(()) } else { Err(ApiError(StatusCode::FORBIDDEN, message)) }
+        if self.may_read(namespace).await? {
+            return Ok(());
+        }
+        let hint =
+            self.similar_namespace(namespace).await?.map(|it| format!("; did you mean {it}?")).unwrap_or_default();
+        let message = format!("{} may not list AuthorizationPolicies in {namespace:?}{hint}", user.name());
+        Err(ApiError(StatusCode::FORBIDDEN, message))
     }
 
     /// What the viewer may read of the root namespace and `only`, or else of all that hold an object or a proxy.

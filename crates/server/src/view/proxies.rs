@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use rbacd_api::{Gathered, OwnProxiesQuestion, ProxyFilter, ProxyList};
-use rbacd_policy::{Catalog, Diagnostic, Name};
+use rbacd_policy::{Catalog, Diagnostic, Name, Workload};
 use rbacd_sources::SourceHealth;
 use rbacd_status::{Coverage, ProxyState, ProxyStatus, Survey, Tallies};
 
@@ -56,13 +56,16 @@ impl View {
             ..Default::default()
         };
         let Gathered { answer: proxies, unasked } = self.fleet().proxies(question.clone(), ANSWER_TIMEOUT).await?;
+        let is_claimed = |name: &&Name| proxies.iter().any(|proxy| proxy.workload.as_ref() == Some(*name));
+        let without_proxies = filter.namespace.as_deref().filter(|_| proxies.is_empty());
+        self.require_known(without_proxies, filter.workload.as_ref().filter(|name| !is_claimed(name))).await?;
         let (scope, whole) = (self.scope(namespace, &proxies).await?, self.fleet().index.catalog());
         let source = Some(scope.source(self.fleet().source.health()));
         let key_sets = if self.sees_all() { self.backend.keys.health() } else { Vec::new() };
         off_thread(move || {
             let coverage = coverage(whole.clone(), &scope, &filter, &question, &proxies);
-            let diagnostics = errors(&scope.catalog(whole), &question);
-            let (proxies, states) = listed(proxies, &scope, &filter);
+            let diagnostics = errors(&scope.catalog(whole.clone()), &question);
+            let (proxies, states) = listed(proxies, &whole, &scope, &filter);
             ProxyList {
                 proxies,
                 states,
@@ -110,9 +113,12 @@ impl View {
 
 fn listed(
     mut proxies: Vec<ProxyStatus>,
+    catalog: &Catalog,
     scope: &Scope,
     filter: &ProxyFilter,
 ) -> (Vec<ProxyStatus>, BTreeMap<ProxyState, usize>) {
+    let owner = |name: &Name| catalog.workload(name).map_or_else(|| name.clone(), |it| it.owner_name());
+    proxies.iter_mut().for_each(|proxy| proxy.owner = proxy.workload.as_ref().map(owner));
     proxies.retain(|proxy| scope.shows(proxy.namespace()) && admits(filter, proxy));
     let count = |state| (state, proxies.iter().filter(|proxy| proxy.state == state).count());
     let states = ProxyState::ALL.map(count).into();
@@ -139,7 +145,9 @@ fn coverage(
 ) -> Coverage {
     let catalog = scope.governing_catalog(whole);
     let workloads = catalog.namespaces().filter(|it| part.covers(it)).flat_map(|it| catalog.workloads_in(it));
-    let workloads = workloads.map(|it| &it.name).filter(|name| filter.workload.as_ref().is_none_or(|it| it == *name));
+    let is_asked =
+        |it: &Workload| filter.workload.as_ref().is_none_or(|asked| *asked == it.name || *asked == it.owner_name());
+    let workloads = workloads.filter(|it| is_asked(it)).map(|it| &it.name);
     let mut coverage = Survey::new(&catalog, workloads, proxies).coverage(filter.policy.as_ref());
     scope.cut_unprotected(&mut coverage.unprotected);
     coverage
@@ -148,7 +156,7 @@ fn coverage(
 fn admits(filter: &ProxyFilter, proxy: &ProxyStatus) -> bool {
     let has_policy =
         |name: &Name| proxy.pending_policies.contains(name) || proxy.held().iter().any(|it| it.name == *name);
-    filter.workload.as_ref().is_none_or(|workload| proxy.workload.as_ref() == Some(workload))
+    filter.workload.as_ref().is_none_or(|asked| proxy.workload.iter().chain(&proxy.owner).any(|it| it == asked))
         && filter.state.is_none_or(|state| proxy.state == state)
         && filter.policy.as_ref().is_none_or(has_policy)
 }

@@ -81,7 +81,7 @@ pub async fn run(mut args: Args) -> Result<ExitCode> {
     }
     let mut installed = None;
     if args.input.kube {
-        let cluster = Cluster::infer().await?;
+        let cluster = args.input.cluster.open().await?;
         let namespace = Installation::find(cluster.clone(), args.rbacd_namespace.clone()).await.namespace;
         // Elsewhere, the usual ConfigMap is not the one that this rbacd reads.
         if namespace != Installation::DEFAULT_NAMESPACE {

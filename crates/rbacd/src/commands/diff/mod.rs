@@ -10,11 +10,17 @@ use std::{
 use anyhow::{Result, bail};
 use clap::ValueEnum;
 use rbacd_analysis::diff::{DEFAULT_BUDGET, Effect, compare, markdown, text};
-use rbacd_kube::{Cluster, KubeOptions, read_cluster};
+use rbacd_kube::{KubeOptions, read_cluster};
 use rbacd_policy::{Catalog, Name};
 use rbacd_sources::{Files, Loaded};
 
-use crate::{diagnostics, input::ManifestFlags, output, verdicts::VerdictsFlag};
+use crate::{
+    cluster::{ClusterFlags, IMPLIES_KUBE},
+    diagnostics,
+    input::ManifestFlags,
+    output,
+    verdicts::VerdictsFlag,
+};
 
 #[derive(clap::Args)]
 #[command(override_usage = "rbacd diff [OPTIONS] <OLD> <NEW>\n       rbacd diff [OPTIONS] --kube <NEW>")]
@@ -23,10 +29,12 @@ pub struct Args {
     #[arg(value_name = "PATH", num_args = 1..=2, required = true)]
     paths: Vec<PathBuf>,
     /// Take the cluster for OLD; NEW replaces the policies of each namespace in which it has any object
-    #[arg(long)]
+    #[arg(long, default_value_ifs = IMPLIES_KUBE)]
     kube: bool,
+    #[command(flatten)]
+    cluster: ClusterFlags,
     /// With --kube, NEW replaces the policies of every namespace
-    #[arg(long, requires = "kube")]
+    #[arg(short = 'A', long)]
     all_namespaces: bool,
     #[command(flatten)]
     manifests: ManifestFlags,
@@ -34,7 +42,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     mesh_config: Option<PathBuf>,
     /// The MeshConfig of OLD, if the change edits it
-    #[arg(long, value_name = "FILE", requires = "mesh_config", conflicts_with = "kube")]
+    #[arg(long, value_name = "FILE", requires = "mesh_config", conflicts_with_all = ["kube", "context", "kubeconfig"])]
     old_mesh_config: Option<PathBuf>,
     /// With --kube and without --mesh-config, the ConfigMap that holds the MeshConfig [default: istio-system/istio, if it exists]
     #[arg(long, value_name = "NS/NAME")]
@@ -87,6 +95,7 @@ impl Args {
     /// Both sides, and whether their files have errors.
     async fn load(&self) -> Result<(Catalog, Catalog, bool)> {
         match (&self.paths[..], self.kube) {
+            (_, false) if self.all_namespaces => Err(output::usage("--all-namespaces needs --kube")),
             ([old, new], false) if old == new && old == Path::new("-") => {
                 Err(output::usage("standard input can be only one of OLD and NEW"))
             }
@@ -104,7 +113,7 @@ impl Args {
                     mesh_config: self.mesh_config.clone(),
                     mesh_config_map: self.mesh_config_map.clone(),
                 };
-                let cluster = Cluster::infer().await?;
+                let cluster = self.cluster.open().await?;
                 let mut files = self.manifests.files(slice::from_ref(new), self.mesh_config.as_ref());
                 files.namespace.get_or_insert_with(|| cluster.default_namespace().to_owned());
                 let folder = read(files)?;

@@ -10,6 +10,7 @@ use crate::{
     client::Server,
     explanation,
     output::{self, Format, escape, table},
+    selection::Selection,
 };
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(500);
@@ -18,12 +19,8 @@ const FOLLOW_INTERVAL: Duration = Duration::from_millis(500);
 pub struct Args {
     #[command(flatten)]
     server: Server,
-    /// Only requests to this namespace
-    #[arg(short, long)]
-    namespace: Option<String>,
-    /// Only requests to this workload
-    #[arg(long, value_name = "NS/NAME")]
-    workload: Option<Name>,
+    #[command(flatten)]
+    selection: Selection,
     /// Only these outcomes: denied, unauthenticated, would-deny, would-allow, audited or allowed
     #[arg(long, value_delimiter = ',')]
     outcome: Vec<CallOutcome>,
@@ -66,9 +63,10 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let client = args.server.connect().await?;
+    let (namespace, workload) = args.selection.resolve(&args.server, &client).await?;
     let filter = DecisionFilter {
-        namespace: args.namespace,
-        workload: args.workload,
+        namespace,
+        workload,
         outcome: args.outcome.iter().map(ToString::to_string).reduce(|list, next| format!("{list},{next}")),
         cause: args.cause,
         caller: args.caller,

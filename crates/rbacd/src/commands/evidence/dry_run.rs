@@ -9,6 +9,7 @@ use super::{Since, caller, request, time, warn_of_gaps};
 use crate::{
     client::Server,
     output::{self, Format, counted, escape, table},
+    selection::policy_names,
 };
 
 /// Of the workloads that lack nothing. The others are all named.
@@ -18,8 +19,11 @@ const MAX_LISTED: usize = 20;
 #[command(after_help = "Exits with 1 if a request that passes would or might be refused, or without enough evidence.")]
 pub struct Args {
     /// Policies with the annotation istio.io/dry-run, which are judged as if enforced together
-    #[arg(value_name = "NS/POLICY", required = true)]
-    policies: Vec<Name>,
+    #[arg(value_name = "[NS/]POLICY", required = true)]
+    policies: Vec<String>,
+    /// The namespace of policies that name none [default: the context's]
+    #[arg(short, long, value_name = "NS", requires = "policies")]
+    namespace: Option<String>,
     #[command(flatten)]
     server: Server,
     #[command(flatten)]
@@ -36,8 +40,9 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
+    let policies = policy_names(&args.policies, args.namespace.as_ref(), &args.server).await?;
     let question = DryRunQuestion {
-        policy: Vec::from_iter(args.policies.iter().map(Name::to_string)).join(","),
+        policy: Vec::from_iter(policies.iter().map(Name::to_string)).join(","),
         since_seconds: args.since.seconds(),
         min_requests: Some(args.min_requests),
         min_seconds: Some(args.min_duration.as_secs_f64().ceil() as u32),

@@ -3,13 +3,13 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 use rbacd_api::{SuggestQuestion, routes};
 use rbacd_evidence::Suggestion;
-use rbacd_policy::Name;
 use serde_json::json;
 
 use super::{Since, time, warn, warn_of_gaps};
 use crate::{
     client::Server,
     output::{self, Format, escape},
+    selection::Selection,
 };
 
 #[derive(clap::Args)]
@@ -18,12 +18,8 @@ use crate::{
 pub struct Args {
     #[command(flatten)]
     server: Server,
-    /// Only for this namespace
-    #[arg(short, long)]
-    namespace: Option<String>,
-    /// Only from requests to this workload
-    #[arg(long, value_name = "NS/NAME")]
-    workload: Option<Name>,
+    #[command(flatten)]
+    selection: Selection,
     #[command(flatten)]
     since: Since,
     /// Annotate the policies with istio.io/dry-run
@@ -35,9 +31,10 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let question =
-        SuggestQuestion { namespace: args.namespace, workload: args.workload, since_seconds: args.since.seconds() };
-    let found = args.server.connect().await?.ask(&routes::SUGGEST, &question).await?;
+    let client = args.server.connect().await?;
+    let (namespace, workload) = args.selection.resolve(&args.server, &client).await?;
+    let question = SuggestQuestion { namespace, workload, since_seconds: args.since.seconds() };
+    let found = client.ask(&routes::SUGGEST, &question).await?;
     let Suggestion { mut policies, notes, omitted, silent, coverage } = found.answer;
     notes.iter().for_each(|note| output::note(format_args!("note: {}\n", escape(note))));
     silent.iter().for_each(|workload| warn(&format!("{workload} had no traffic, so nothing is made from it")));

@@ -6,7 +6,7 @@ use anyhow::{Context, Error, Result, ensure};
 use enforcement::{Proxies, await_enforcement, count_proxies};
 use rbacd_api::{Client, HistoryQuestion, RollbackPlan, routes};
 use rbacd_history::Edit;
-use rbacd_kube::{Cluster, RollbackWriter};
+use rbacd_kube::RollbackWriter;
 use rbacd_status::{UnprotectedWorkload, describe_unconfirmable};
 use serde::Serialize;
 use serde_json::Value;
@@ -18,9 +18,9 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The namespace whose policies to restore
+    /// The namespace whose policies to restore [default: the context's]
     #[arg(short, long, value_name = "NS")]
-    namespace: String,
+    namespace: Option<String>,
     /// The revision to restore, from `rbacd history` [default: the one before the present state]
     #[arg(long, value_name = "REVISION")]
     to: Option<u64>,
@@ -70,11 +70,12 @@ enum Outcome {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
+    let namespace = args.server.namespace(args.namespace.as_ref()).await?;
     let client = args.server.connect().await?;
-    let question = HistoryQuestion { namespace: args.namespace.clone(), revision: args.to };
+    let question = HistoryQuestion { namespace: namespace.clone(), revision: args.to };
     let plan = client.ask(&routes::ROLLBACK_PLAN, &question).await?;
     let mut report = Report {
-        namespace: &args.namespace,
+        namespace: &namespace,
         from: plan.from,
         to: plan.to,
         outcome: Outcome::Refused,
@@ -103,7 +104,8 @@ async fn roll_back(args: &Args, client: &Client, plan: &RollbackPlan, report: &m
         return Ok(Outcome::Unchanged);
     }
     args.say(plan.diff_text.lines().chain([""]))?;
-    let checked = check(args, plan, &mut report.warnings).await;
+    let namespace = report.namespace.to_owned();
+    let checked = check(args, &namespace, plan, &mut report.warnings).await;
     args.say(report.warnings.iter().map(|warning| format!("warning: {warning}")))?;
     let writer = checked?;
     if args.dry_run {
@@ -118,24 +120,29 @@ async fn roll_back(args: &Args, client: &Client, plan: &RollbackPlan, report: &m
             (report.written, report.outcome) = (report.written + 1, Outcome::Stopped);
             args.say([step.edit.to_string()])?;
         }
-        await_enforcement(client, &args.namespace, steps, args.timeout).await?;
+        await_enforcement(client, &namespace, steps, args.timeout).await?;
     }
-    let (proxies, coverage) = count_proxies(client, (!plan.is_root_namespace).then_some(&args.namespace)).await?;
+    let (proxies, coverage) = count_proxies(client, (!plan.is_root_namespace).then_some(&namespace)).await?;
     (report.proxies, report.unprotected) = (Some(proxies), coverage.unprotected);
-    report.unprotected.retain(|it| it.policies.iter().any(|policy| *policy.namespace == *args.namespace));
+    report.unprotected.retain(|it| it.policies.iter().any(|policy| *policy.namespace == *namespace));
     report.unconfirmable = coverage.unconfirmable;
-    let question = HistoryQuestion { namespace: args.namespace.clone(), revision: Some(plan.to) };
+    let question = HistoryQuestion { namespace, revision: Some(plan.to) };
     let left = client.ask(&routes::ROLLBACK_PLAN, &question).await?;
     ensure!(left.steps.is_empty(), "something else has changed the namespace's policies meanwhile");
     Ok(Outcome::Restored)
 }
 
 /// Finds out before the first write whether all of them can be made.
-async fn check(args: &Args, plan: &RollbackPlan, warnings: &mut Vec<String>) -> Result<RollbackWriter> {
+async fn check(
+    args: &Args,
+    namespace: &str,
+    plan: &RollbackPlan,
+    warnings: &mut Vec<String>,
+) -> Result<RollbackWriter> {
     if let Some(refusal) = &plan.refusal {
         return Err(Error::msg(refusal.clone()));
     }
-    let writer = RollbackWriter::new(Cluster::infer().await?, &args.namespace);
+    let writer = RollbackWriter::new(args.server.cluster.open().await?, namespace);
     let mut managed = BTreeSet::new();
     for step in &plan.steps {
         let owner = writer.rehearse(step).await.with_context(|| format!("cannot {}", step.edit))?;

@@ -58,7 +58,7 @@ async fn users_text_cannot_steer_the_terminal() {
 
 #[tokio::test]
 async fn wrong_usage_exits_with_2() {
-    for line in ["validate", "validate -f a --kube", "explain -f a --workload books --port 1", "completions dos"] {
+    for line in ["validate", "validate -f a --kube", "explain -f a --workload a/b/c --port 1", "completions dos"] {
         rbacd().run(&line.split(' ').collect::<Vec<_>>()).await.expect_code(2);
     }
 }
