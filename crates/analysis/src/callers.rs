@@ -144,7 +144,9 @@ fn other_revisions(catalog: &Catalog, target: &Workload) -> Option<String> {
         let namespace = object.key().name.namespace;
         namespaces.contains(&&*namespace) && object.attachment().is_some_and(|it| it.selects(&namespace, target))
     })?;
-    let note = format!("{} is left out, but counts if the workload is of its revision; see --revision", left_out.key());
+    let key = left_out.key();
+    let what = if catalog.hides(&key.name.namespace) { "a mesh-wide rule".to_owned() } else { key.to_string() };
+    let note = format!("{what} is left out, but counts if the workload is of its revision; see --revision");
     catalog.revision_of(target).is_none().then_some(note)
 }
 

@@ -15,7 +15,7 @@ pub use history::{HistoryAnswer, HistoryQuestion, RollbackPlan};
 pub use proxies::{
     ProxyFilter, ProxyList, RolloutAnswer, RolloutQuestion, SyncFilter, SyncResource, SyncStatus, Unasked,
 };
-pub use questions::NameQuestion;
+pub use questions::{CallersQuestion, DiffAnswer, DiffQuestion, NameQuestion, ValidateQuestion, Validation};
 pub use replicas::{ADDRESSEE_HEADER, KEY_HEADER, OwnProxies, OwnProxiesQuestion, OwnRanges, Refusals, Sender};
 use serde::{Deserialize, Serialize};
 

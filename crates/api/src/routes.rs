@@ -2,16 +2,17 @@
 
 use std::{marker::PhantomData, net::IpAddr};
 
-use rbacd_analysis::{Explained, Question};
+use rbacd_analysis::{CallerList, Explained, Question};
 use rbacd_evidence::{Decided, Evidence, Impact, Retraced, Selection, Suggestion};
 use rbacd_policy::Name;
 use reqwest::{Method, RequestBuilder};
 use serde::Serialize;
 
 use crate::{
-    DecisionFilter, DecisionList, DryRunQuestion, Gathered, HistoryAnswer, HistoryQuestion, NameQuestion, OwnProxies,
-    OwnProxiesQuestion, OwnRanges, ProxyFilter, ProxyList, Refusals, RollbackPlan, RolloutAnswer, RolloutQuestion,
-    SuggestQuestion, SyncFilter, SyncStatus,
+    CallersQuestion, DecisionFilter, DecisionList, DiffAnswer, DiffQuestion, DryRunQuestion, Gathered, HistoryAnswer,
+    HistoryQuestion, NameQuestion, OwnProxies, OwnProxiesQuestion, OwnRanges, ProxyFilter, ProxyList, Refusals,
+    RollbackPlan, RolloutAnswer, RolloutQuestion, SuggestQuestion, SyncFilter, SyncStatus, ValidateQuestion,
+    Validation,
     page::{FleetPage, FleetQuestion, GraphQuestion, Slice, Target},
 };
 
@@ -19,6 +20,9 @@ pub const PROXIES: Route<ProxyFilter, ProxyList> = route(Method::GET, "/v1/proxi
 pub const SYNCZ: Route<SyncFilter, Vec<SyncStatus>> = route(Method::GET, "/debug/syncz");
 pub const ROLLOUT: Route<RolloutQuestion, RolloutAnswer> = route(Method::POST, "/v1/rollout");
 pub const EXPLAIN: Route<Question, Explained> = route(Method::POST, "/v1/explain");
+pub const WHO_CAN: Route<CallersQuestion, CallerList> = route(Method::GET, "/v1/who-can");
+pub const VALIDATE: Route<ValidateQuestion, Validation> = route(Method::GET, "/v1/validate");
+pub const DIFF: Route<DiffQuestion, DiffAnswer> = route(Method::POST, "/v1/diff");
 pub const WORKLOAD_NAME: Route<NameQuestion, Name> = route(Method::GET, "/v1/workload-name");
 pub const DECISIONS: Route<DecisionFilter, Gathered<DecisionList>> = route(Method::GET, "/v1/decisions");
 pub const EXPLAIN_DECISION: Route<Decided, Retraced> = route(Method::POST, "/v1/explain-decision");

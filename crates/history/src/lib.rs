@@ -3,7 +3,6 @@
 mod log;
 mod order;
 mod plan;
-mod redact;
 mod resource;
 
 pub use log::{Log, LogError, MAX_REVISIONS, Revision};

@@ -3,14 +3,16 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use rbacd_analysis::diff::{DEFAULT_BUDGET, Diff, DrainedPorts, compare};
+use rbacd_analysis::{
+    Veil,
+    diff::{DEFAULT_BUDGET, Diff, DrainedPorts, compare},
+};
 use rbacd_policy::{Catalog, Change, Key, Name, Node, read_document};
 use serde_json::json;
 
 use crate::{
     PolicySet, Resource, ResourceKind, Step, Verb,
     order::{NoOrder, find_order},
-    redact::redact,
 };
 
 const MAX_STEPS: usize = 1_000;
@@ -31,6 +33,15 @@ pub enum RootRules {
     Hidden,
 }
 
+impl RootRules {
+    /// Of two catalogs that differ only in `namespace`.
+    pub(crate) fn diff(self, old: &Catalog, new: &Catalog, namespace: &str, drained_ports: DrainedPorts) -> Diff {
+        let own = [namespace];
+        let [old, new] = [old, new].map(|it| Veil::new(it, (self == Self::Hidden).then_some(&own[..])));
+        old.diff(&new, DEFAULT_BUDGET, drained_ports)
+    }
+}
+
 impl Plan {
     /// From what `now` holds in `namespace` to `target`. The search gives up once `is_late` says so.
     pub fn new(
@@ -46,13 +57,10 @@ impl Plan {
         steps.sort_by_key(|step| (step.edit.kind, step.edit.verb));
         let changes: Vec<Change> = steps.iter().map(|step| change(namespace, step)).collect();
         let then = now.with(changes.iter().cloned());
-        let mut diff = compare(now, &then, DEFAULT_BUDGET, drained_ports);
+        let diff = root_rules.diff(now, &then, namespace, drained_ports);
         let is_root_rule = |key: Key| key.kind.is_security() && *key.name.namespace == *now.mesh().root_namespace;
         let has_root_rules = now.objects().any(|object| is_root_rule(object.key()));
         let gives_examples = root_rules == RootRules::Shown || !has_root_rules;
-        if !gives_examples {
-            diff = redact(diff, now, &then, namespace, drained_ports);
-        }
         let order = match steps.len() {
             ..=MAX_STEPS => check_ages(&then, namespace, target, &steps, is_late),
             count => Err(NoOrder::TooManyWrites { count, limit: MAX_STEPS }),

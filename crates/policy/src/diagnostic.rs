@@ -34,6 +34,16 @@ pub struct Diagnostic {
 }
 
 impl Diagnostic {
+    /// That of its object.
+    pub fn namespace(&self) -> Option<&str> {
+        Some(self.object.as_ref()?.split_once(' ')?.1.split_once('/')?.0)
+    }
+
+    /// One about no object of a namespace bears on all.
+    pub fn bears_on(&self, namespace: &str) -> bool {
+        self.namespace().is_none_or(|own| own == namespace)
+    }
+
     pub fn error(code: Code, message: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self {
             severity: Severity::Error,

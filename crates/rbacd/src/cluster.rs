@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Error, Result};
 use clap::builder::ArgPredicate;
-use rbacd_kube::Cluster;
+use rbacd_api::{Client, routes::READY};
+use rbacd_kube::{Cluster, ReadError};
 
 /// For a command's `--kube`. Otherwise naming a cluster could get the answer of another source.
 pub const IMPLIES_KUBE: [(&str, ArgPredicate, &str); 2] =
@@ -23,6 +24,23 @@ pub struct ClusterFlags {
 impl ClusterFlags {
     pub async fn open(&self) -> Result<Cluster> {
         Ok(Cluster::choose(self.kubeconfig.as_deref(), self.context.clone()).await?)
+    }
+
+    /// The cluster's rbacd, for someone whose reading of the cluster ended in `error` for want of permission.
+    /// `has_own_settings` tells of flags that rbacd's answer would ignore.
+    pub async fn rbacd_after(&self, error: Error, has_own_settings: bool) -> Result<Client> {
+        if !error.downcast_ref().is_some_and(ReadError::is_forbidden) {
+            return Err(error);
+        }
+        if has_own_settings {
+            let flags = "--mesh-config, --mesh-config-map, --revision, --verdicts and --budget";
+            return Err(error.context(format!("rbacd can answer for your namespaces, but only without {flags}")));
+        }
+        let client = Client::in_cluster(self.open().await?, None).await;
+        match client.text(READY).await {
+            Ok(_) => Ok(client),
+            Err(fault) => Err(fault.context(format!("{error}, and rbacd cannot answer for your namespaces"))),
+        }
     }
 
     pub async fn namespace(&self) -> Result<String> {

@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Error, Result};
 use clap::ArgGroup;
+use rbacd_api::Client;
 use rbacd_kube::{KubeOptions, read_cluster};
 use rbacd_policy::Name;
 use rbacd_sources::{Exclude, Files, Loaded};
@@ -78,6 +79,12 @@ impl Input {
             return Err(Reported.into());
         }
         Ok(loaded)
+    }
+
+    /// See `ClusterFlags::rbacd_after`.
+    pub async fn rbacd_after(&self, error: Error, has_own_settings: bool) -> Result<Client> {
+        let has_own_mesh = self.mesh_config.is_some() || self.mesh_config_map.is_some() || self.revision != "default";
+        self.cluster.rbacd_after(error, has_own_settings || has_own_mesh).await
     }
 
     /// That of a workload that names none.

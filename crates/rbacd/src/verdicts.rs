@@ -17,6 +17,10 @@ enum Product {
 }
 
 impl VerdictsFlag {
+    pub fn is_given(&self) -> bool {
+        self.verdicts.is_some()
+    }
+
     pub fn apply(&self, catalog: Catalog) -> Catalog {
         catalog.with_verdicts(self.verdicts.map(|product| match product {
             Product::Istio => Verdicts::Istio,

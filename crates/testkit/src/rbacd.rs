@@ -136,6 +136,7 @@ impl Rbacd {
         if matches!(args.first(), Some(&("status" | "wait" | "decisions" | "dry-run" | "suggest")))
             && !has_flag(args, "--server")
             && !has_flag(args, "--kube")
+            && !has_flag(args, "--kubeconfig")
         {
             command.args(["--server", &format!("http://{}", self.http_addr())]);
         }

@@ -6,3 +6,4 @@ mod pods;
 mod support;
 mod tables;
 mod tenants;
+mod veil;

@@ -6,7 +6,7 @@ mod endpoint;
 use anyhow::{Context, Result};
 use endpoint::Endpoint;
 use rbacd_kube::{Cluster, Installation};
-use reqwest::Url;
+use reqwest::{Method, Url};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::Mutex;
 
@@ -36,6 +36,17 @@ impl Client {
                 endpoint.send(route.put(question, endpoint.request(route.method.clone(), route.path)?)).await?;
             response.json().await.with_context(|| format!("the answer of {} is not rbacd's", endpoint.base))
         };
+        self.on_endpoint(ask).await
+    }
+
+    /// For a route that answers in plain text.
+    pub async fn text(&self, route: &str) -> Result<String> {
+        let get =
+            async |endpoint: &Endpoint| Ok(endpoint.send(endpoint.request(Method::GET, route)?).await?.text().await?);
+        self.on_endpoint(get).await
+    }
+
+    async fn on_endpoint<T>(&self, ask: impl AsyncFn(&Endpoint) -> Result<T>) -> Result<T> {
         let (installation, last) = match &self.0 {
             Way::Fixed(endpoint) => return ask(endpoint).await,
             Way::Found(installation, last) => (installation, last),

@@ -42,10 +42,23 @@ pub struct KubeOptions {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("{}", .fault.describe(.resource))]
+#[error("{}", self.describe())]
 pub struct ReadError {
     resource: Resource,
     fault: Fault,
+}
+
+impl ReadError {
+    pub fn is_forbidden(&self) -> bool {
+        matches!(self.fault, Fault::Forbidden { .. })
+    }
+
+    fn describe(&self) -> String {
+        match self.fault {
+            Fault::Forbidden { verb } => format!("your account may not {verb} {} across the cluster", self.resource),
+            _ => self.fault.describe(&self.resource),
+        }
+    }
 }
 
 /// Reads the cluster once. Faults in what it holds are diagnostics; a failure to read it is an error.

@@ -3,7 +3,7 @@ use std::{collections::BTreeMap, net::IpAddr, process::ExitCode};
 use anyhow::Result;
 use rbacd_analysis::{Explained, HeaderLines, Question, Token, explain, explain_all};
 use rbacd_api::{Client, routes};
-use rbacd_policy::{Name, WorkloadRef};
+use rbacd_policy::{Catalog, Name, WorkloadRef};
 use rbacd_sources::Loaded;
 use reqwest::Url;
 use serde_json::{Map, Value};
@@ -120,17 +120,15 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let namespace = args.input.namespace().await?;
     let mut answer = match args.server {
         Some(url) => ask(&Client::new(url)?, args.request, &namespace).await?,
-        None => {
-            let loaded = args.input.load().await?;
-            diagnostics::report(&loaded);
-            let catalog = args.verdicts.apply(loaded.catalog(&args.input.revision));
-            let question = args.request.question(async |it| Ok(catalog.resolve(it, &namespace)?)).await?;
-            let mut answer = explain_all(&catalog, &question, |one| explain(&catalog, one))?;
-            // A file that cannot be read may hold a policy of this workload.
-            let errors = Vec::from_iter(loaded.diagnostics.iter().filter(|found| found.is_error()).cloned());
-            answer.groups_mut().iter_mut().for_each(|group| group.explanation.diagnostics.clone_from(&errors));
-            answer
-        }
+        None => match args.input.load().await {
+            Ok(loaded) => {
+                let catalog = args.verdicts.apply(loaded.catalog(&args.input.revision));
+                work_out(&loaded, &catalog, args.request, &namespace).await?
+            }
+            Err(error) => {
+                ask(&args.input.rbacd_after(error, args.verdicts.is_given()).await?, args.request, &namespace).await?
+            }
+        },
     };
     match args.output {
         Format::Json => output::print_json(&answer)?,
@@ -138,6 +136,16 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     }
     let mut found = answer.groups_mut().iter().flat_map(|group| &group.explanation.diagnostics);
     Ok(output::exit_code(found.any(|found| found.is_error())))
+}
+
+async fn work_out(loaded: &Loaded, catalog: &Catalog, request: RequestArgs, namespace: &str) -> Result<Explained> {
+    diagnostics::report(loaded);
+    let question = request.question(async |it| Ok(catalog.resolve(it, namespace)?)).await?;
+    let mut answer = explain_all(catalog, &question, |one| explain(catalog, one))?;
+    // A file that cannot be read may hold a policy of this workload.
+    let errors = Vec::from_iter(loaded.diagnostics.iter().filter(|found| found.is_error()).cloned());
+    answer.groups_mut().iter_mut().for_each(|group| group.explanation.diagnostics.clone_from(&errors));
+    Ok(answer)
 }
 
 async fn ask(client: &Client, request: RequestArgs, namespace: &str) -> Result<Explained> {

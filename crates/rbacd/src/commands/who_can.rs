@@ -10,9 +10,11 @@ use rbacd_analysis::{
     diff::{DEFAULT_BUDGET, Query},
     list_callers,
 };
+use rbacd_api::{CallersQuestion, routes};
 use rbacd_policy::{PathNormalization, WorkloadRef, normalize_path};
 
 use crate::{
+    client::workload_name,
     diagnostics,
     input::Input,
     output::{self, Format, escape, listed, table},
@@ -64,11 +66,21 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let query =
         Query { port: args.port, undeclared_ports: true, method: args.method, path: args.path, host: args.host };
     let namespace = args.input.namespace().await?;
-    let loaded = args.input.load().await?;
-    diagnostics::report(&loaded);
-    let catalog = args.verdicts.apply(loaded.catalog(&args.input.revision));
-    let list = list_callers(&catalog, &catalog.resolve(&args.workload, &namespace)?, &query, args.budget)?;
-    let has_errors = loaded.has_errors();
+    let (list, has_errors) = match args.input.load().await {
+        Ok(loaded) => {
+            diagnostics::report(&loaded);
+            let catalog = args.verdicts.apply(loaded.catalog(&args.input.revision));
+            let workload = catalog.resolve(&args.workload, &namespace)?;
+            (list_callers(&catalog, &workload, &query, args.budget)?, loaded.has_errors())
+        }
+        Err(error) => {
+            let client =
+                args.input.rbacd_after(error, args.verdicts.is_given() || args.budget != DEFAULT_BUDGET).await?;
+            let workload = workload_name(&client, &args.workload, namespace).await?;
+            let Query { port, method, path, host, .. } = query;
+            (client.ask(&routes::WHO_CAN, &CallersQuestion { workload, port, method, path, host }).await?, false)
+        }
+    };
     list.notes.iter().for_each(|note| output::note(format_args!("note: {}\n", escape(note))));
     match args.output {
         Format::Json => output::print_json(&list)?,

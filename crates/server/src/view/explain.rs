@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use axum::http::StatusCode;
-use rbacd_analysis::{Explained, Question, explain, explain_all};
+use rbacd_analysis::{Explained, Question};
 use rbacd_api::{OwnProxiesQuestion, Unasked};
-use rbacd_policy::{Catalog, Enforcer, Labels, Name, Workload};
+use rbacd_policy::{Catalog, Enforcer, Name};
 
 use super::{Scope, View};
 use crate::{error::ApiError, replicas::ANSWER_TIMEOUT};
@@ -13,13 +13,12 @@ use crate::{error::ApiError, replicas::ANSWER_TIMEOUT};
 impl View {
     pub async fn explain(&self, question: Question) -> Result<Explained, ApiError> {
         self.require_ready()?;
-        let catalog = self.fleet().index.catalog();
-        let scope = if self.sees_all() { Scope::Everything } else { self.quoted(&catalog, &question).await? };
+        let (scope, catalog) = (self.scope_of(&question).await?, self.fleet().index.catalog());
         let trouble = scope.source(self.fleet().source.health()).message;
         let (streams, unasked) = self.streams(&catalog, &question).await?;
         let unasked = scope.unasked(unasked);
-        let (namespace, catalog) = (question.workload.namespace.clone(), scope.catalog(catalog).with_streams(streams));
-        let work = move || explain_all(&catalog, &question, |one| explain(&catalog, one));
+        let namespace = question.workload.namespace.clone();
+        let work = move || scope.veil(&catalog.with_streams(streams)).explain(&question);
         let answer = self.analyse(Some(&namespace), work).await?;
         let mut answer = answer.map_err(|refusal| ApiError(StatusCode::BAD_REQUEST, refusal.to_string()))?;
         for notes in answer.groups_mut().iter_mut().map(|group| &mut group.explanation.notes) {
@@ -47,27 +46,21 @@ impl View {
         Ok((streams, unasked))
     }
 
-    /// The namespaces that an explanation would quote. It is refused unless the viewer may read them all.
-    async fn quoted(&self, catalog: &Catalog, question: &Question) -> Result<Scope, ApiError> {
-        let mut members = Vec::from_iter(catalog.workloads_named(&question.workload).map(|it| Workload::clone(it)));
-        if members.is_empty() {
-            members.push(Workload::described(question.workload.clone(), Labels::new()));
-        }
-        let (mut profiles, mut quoted) = (Vec::new(), BTreeSet::new());
-        for mut workload in members {
-            workload.labels = question.labels.clone().unwrap_or(workload.labels);
-            // A stream decides which of the two counts.
-            profiles.extend([catalog.profile(&workload), catalog.effective_profile(&workload)]);
-        }
-        // The named ones come first, so that no answer depends on what another namespace holds.
-        let authors =
-            Vec::from_iter(profiles.iter().flat_map(|profile| profile.resources()).map(|(_, meta)| &meta.name));
-        for name in caller(question).iter().chain([&question.workload]).chain(authors) {
-            if quoted.insert(name.namespace.to_string()) {
-                self.require(&name.namespace).await?;
+    /// Refuses a question that names a namespace which the viewer may not read.
+    async fn scope_of(&self, question: &Question) -> Result<Scope, ApiError> {
+        let namespace = &question.workload.namespace;
+        self.require(namespace).await?;
+        let mut scope = self.scope(Some(namespace), &[]).await?;
+        if let (Some(caller), Scope::Namespaces(readable)) = (caller(question), &mut scope) {
+            if !self.may_read(&caller.namespace).await? {
+                let Name { namespace, .. } = &caller;
+                let domain = self.fleet().index.catalog().mesh().trust_domain.clone();
+                let remedy = format!("give its principal, such as {domain}/ns/{namespace}/sa/ACCOUNT");
+                return Err(ApiError(StatusCode::FORBIDDEN, format!("you may not read the caller {caller}; {remedy}")));
             }
+            readable.insert(caller.namespace.to_string());
         }
-        Ok(Scope::Namespaces(quoted))
+        Ok(scope)
     }
 }
 

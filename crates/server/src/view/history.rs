@@ -54,11 +54,7 @@ impl View {
         let drains = self.fleet().index.read().plane().drained_ports();
         let now = self.fleet().index.catalog().reached_from(&namespace);
         let is_root_namespace = now.mesh().root_namespace == namespace;
-        if is_root_namespace && !self.sees_all() {
-            let message =
-                format!("{namespace} governs the whole mesh, so its diff needs the right to read every namespace");
-            return Err(ApiError(StatusCode::FORBIDDEN, message));
-        }
+        self.require_whole_mesh_for(Some(&namespace))?;
         let root_rules =
             if self.may_read(&now.mesh().root_namespace).await? { RootRules::Shown } else { RootRules::Hidden };
         let deadline = Instant::now() + PLANNING_TIME;

@@ -6,6 +6,7 @@ mod graph;
 mod history;
 mod names;
 mod proxies;
+mod questions;
 mod rollout;
 mod scope;
 mod turns;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use rbacd_analysis::Veil;
 use rbacd_api::Unasked;
 use rbacd_policy::{Catalog, Kind, Name};
 use rbacd_sources::SourceHealth;
@@ -34,6 +35,12 @@ impl Scope {
     /// With the root namespace's rules too. It is for an answer that depends on them, but quotes none.
     pub fn governing_catalog(&self, whole: Catalog) -> Catalog {
         self.cut(whole, Catalog::under_root)
+    }
+
+    /// For an answer that depends on the root namespace's rules, and would quote them.
+    pub fn veil(&self, whole: &Catalog) -> Veil {
+        let readable = self.namespaces().map(|readable| Vec::from_iter(readable.iter().map(String::as_str)));
+        Veil::new(whole, readable.as_deref())
     }
 
     fn cut(&self, whole: Catalog, cut: fn(&Catalog, &[&str]) -> Catalog) -> Catalog {

@@ -46,12 +46,19 @@ pub(super) struct Content {
     is_rendered: bool,
     /// There was no text to parse, which may pass by itself.
     pub is_unread: bool,
+    /// The resources behind `objects`, if they were asked for.
+    pub manifests: Option<Vec<Node>>,
 }
 
 impl Content {
     /// `namespace` is that of the manifests that name none.
     pub fn read(file: &ListedFile, namespace: Option<&str>) -> (Self, Texts) {
-        let mut content = Self { name: file.name.clone(), is_rendered: file.recipe.is_some(), ..Self::default() };
+        Self::read_keeping(file, namespace, false)
+    }
+
+    pub fn read_keeping(file: &ListedFile, namespace: Option<&str>, keeps_manifests: bool) -> (Self, Texts) {
+        let (name, manifests) = (file.name.clone(), keeps_manifests.then(Vec::new));
+        let mut content = Self { name, manifests, is_rendered: file.recipe.is_some(), ..Self::default() };
         let read = match (&file.recipe, file.role) {
             (_, Role::Part) => Ok(Texts::new()),
             (Some(recipe), _) => content.read_rendered(file, recipe, namespace),
@@ -146,6 +153,9 @@ impl Content {
         let reading = read_document_in(document, Some(file.clone()), namespace);
         self.objects.extend(reading.objects.into_iter().map(|(object, position)| (object, place(position))));
         self.diagnostics.extend(reading.diagnostics);
+        if let Some(manifests) = &mut self.manifests {
+            manifests.extend(document.resources().into_iter().filter(|resource| is_of_use(resource)).cloned());
+        }
         let meshes = document.resources().into_iter().filter(|resource| holds_mesh_config(resource));
         self.embedded_meshes.extend(meshes.map(|mesh| place(mesh.position())));
     }

@@ -26,6 +26,7 @@ use std::path::{Path, PathBuf};
 
 pub use exclude::Exclude;
 pub use listing::Files;
+use rbacd_policy::Node;
 pub use text::{STDIN_NAME, read_text};
 pub use watch::FileWatch;
 
@@ -38,18 +39,24 @@ use crate::Loaded;
 impl Files {
     /// Reads them once. Every fault is a diagnostic.
     pub fn read(&self) -> Loaded {
+        self.read_keeping(false).0
+    }
+
+    /// With `keeps_manifests`, also the resources that rbacd has use for. A Secret is never among them.
+    pub fn read_keeping(&self, keeps_manifests: bool) -> (Loaded, Vec<Node>) {
         let listing = Listing::of(self);
         let mut texts = Vec::new();
         let mut contents = Vec::new();
         for file in &listing.files {
-            let (mut content, read) = Content::read(file, self.namespace.as_deref());
+            let (mut content, read) = Content::read_keeping(file, self.namespace.as_deref(), keeps_manifests);
             if self.paths.contains(&file.path) && file.real.is_some() {
                 content.refuse_if_blank();
             }
             contents.push(content);
             texts.extend(read);
         }
-        Loaded { texts: texts.into_iter().collect(), ..assemble(&listing, &contents) }
+        let manifests = contents.iter_mut().filter_map(|content| content.manifests.take()).flatten().collect();
+        (Loaded { texts: texts.into_iter().collect(), ..assemble(&listing, &contents) }, manifests)
     }
 }
 

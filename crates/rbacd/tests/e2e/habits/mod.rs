@@ -1,6 +1,7 @@
 //! What someone on call types: owners' names, kubectl's flags, and the commands that look at an installation.
 
 mod owners;
+mod tenants;
 
 use rbacd_testkit::{Output, Rbacd};
 use serde_json::{Value, json};

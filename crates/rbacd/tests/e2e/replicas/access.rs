@@ -91,7 +91,7 @@ async fn a_tenant_learns_nothing_of_root_policies() {
         (api.get("/page/fleet"), 200),
         (api.get("/v1/rollback-plan?namespace=shop"), 200),
         (api.post("/v1/rollout", json!({})), 200),
-        (api.post("/v1/explain", json!({"workload": "shop/orders-0", "port": 80})), 403),
+        (api.post("/v1/explain", json!({"workload": "shop/orders-0", "port": 80})), 200),
     ] {
         let ask = async |token: &str| send(request.try_clone().unwrap().bearer_auth(token)).await;
         eventually(&format!("{request:?} tells an administrator"), async || ask(&admin).await.1.contains("quince"))

@@ -1,0 +1,86 @@
+use std::collections::{HashMap, HashSet};
+
+use rbacd_policy::{Catalog, DryRun, Name, Profile, Request, Workload, evaluate};
+use serde_json::json;
+
+use super::{MESH_WIDE_RULE, Veil};
+use crate::{
+    CallerList, CallerRow, CallersError,
+    callers::list_callers_with,
+    diff::{Access, Caller, Query, Unknown, who_can},
+    list_callers,
+};
+
+impl Veil {
+    pub fn callers(&self, name: &Name, query: &Query, budget: u64) -> Result<CallerList, CallersError> {
+        let mut list = match &self.own {
+            None => list_callers(&self.real, name, query, budget)?,
+            Some(own) => {
+                let rows = |target: &Workload, found: &[Access], budget| self.rows(own, target, query, found, budget);
+                list_callers_with(&self.real, name, query, budget, rows).map_err(|fault| match fault {
+                    // Its reason may quote a rule.
+                    CallersError::Undecided(Unknown { workload, .. }) => {
+                        let reason = format!("its rules are beyond the model, perhaps because of {MESH_WIDE_RULE}");
+                        list_callers(own, name, query, budget).err().unwrap_or(Unknown { workload, reason }.into())
+                    }
+                    other => other,
+                })?
+            }
+        };
+        if self.real.members(name)?.iter().any(|it| self.hides_some_of(&self.real.effective_profile(it))) {
+            list.notes.push(format!("{MESH_WIDE_RULE} applies too, and may refuse some of those that a row is like"));
+        }
+        if !self.real.is_whole() {
+            list.notes.push("callers from namespaces that you may not read are listed as identities".to_owned());
+        }
+        Ok(list)
+    }
+
+    /// A row for each of `found`, with an example only if the viewer's own rules give one that holds.
+    fn rows(
+        &self,
+        own: &Catalog,
+        target: &Workload,
+        query: &Query,
+        found: &[Access],
+        budget: u64,
+    ) -> Result<Vec<CallerRow>, Unknown> {
+        let (profile, plain) = (self.real.effective_profile(target), who_can(own, target, query, budget)?);
+        let port_of = |access: &Access| (!access.other_ports).then_some(access.request.0.port);
+        let examples: HashMap<_, _> = plain.iter().map(|it| ((&it.caller, port_of(it)), it)).collect();
+        let known_callers: HashSet<_> = plain.iter().map(|it| &it.caller).collect();
+        let mut known_ports = own.effective_profile(target).configured_ports();
+        known_ports.extend(target.ports.iter().map(|port| port.number).chain(query.port));
+        known_ports.extend(plain.iter().filter_map(port_of));
+
+        let (mut rows, mut told) = (Vec::new(), HashSet::new());
+        for access in found {
+            let port = port_of(access).filter(|port| known_ports.contains(port));
+            let example = examples.get(&(&access.caller, port)).filter(|it| {
+                it.decision == access.decision
+                    && evaluate(&profile, &it.request.0, DryRun::Ignore).decision == it.decision
+            });
+            let mut row = CallerRow::from(example.map_or(access, |it| *it));
+            let request = &example.map_or(access, |it| *it).request.0;
+            row.reason = self.reason(&profile, request).unwrap_or(row.reason);
+            if example.is_none() {
+                (row.request, row.flags) = (json!({"port": port}), "-".to_owned());
+                row.other_ports = port.is_none();
+            }
+            if matches!(access.caller, Caller::Identity(_)) && !known_callers.contains(&access.caller) {
+                row.caller = None;
+            }
+            if told.insert(json!(row).to_string()) {
+                rows.push(row);
+            }
+        }
+        Ok(rows)
+    }
+
+    /// The rule that lets `request` through, if one does.
+    fn reason(&self, profile: &Profile, request: &Request) -> Option<String> {
+        let evaluation = evaluate(profile, request, DryRun::Ignore);
+        let rule = evaluation.named_rule()?;
+        Some(if self.hides(&rule.policy.meta.name) { MESH_WIDE_RULE.to_owned() } else { rule.name.clone() })
+    }
+}

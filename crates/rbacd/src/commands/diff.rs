@@ -1,0 +1,193 @@
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+    slice,
+};
+
+use anyhow::{Result, bail};
+use clap::ValueEnum;
+use rbacd_analysis::{
+    applied,
+    diff::{DEFAULT_BUDGET, Diff, Effect, compare, markdown, text},
+    namespaces_named,
+};
+use rbacd_api::{DiffAnswer, DiffQuestion, routes};
+use rbacd_kube::{KubeOptions, read_cluster};
+use rbacd_policy::{Catalog, Name, Node};
+use rbacd_sources::{Files, Loaded};
+
+use crate::{
+    cluster::{ClusterFlags, IMPLIES_KUBE},
+    diagnostics,
+    input::ManifestFlags,
+    output,
+    verdicts::VerdictsFlag,
+};
+
+#[derive(clap::Args)]
+#[command(override_usage = "rbacd diff [OPTIONS] <OLD> <NEW>\n       rbacd diff [OPTIONS] --kube <NEW>")]
+pub struct Args {
+    /// The policies before and after the change, each a file, a folder or `-`; with --kube, only those after
+    #[arg(value_name = "PATH", num_args = 1..=2, required = true)]
+    paths: Vec<PathBuf>,
+    /// Take the cluster for OLD; NEW replaces the policies of each namespace in which it has any object
+    #[arg(long, default_value_ifs = IMPLIES_KUBE)]
+    kube: bool,
+    #[command(flatten)]
+    cluster: ClusterFlags,
+    /// With --kube, NEW replaces the policies of every namespace
+    #[arg(short = 'A', long)]
+    all_namespaces: bool,
+    #[command(flatten)]
+    manifests: ManifestFlags,
+    /// Istio's MeshConfig, for both sides
+    #[arg(long, value_name = "FILE")]
+    mesh_config: Option<PathBuf>,
+    /// The MeshConfig of OLD, if the change edits it
+    #[arg(long, value_name = "FILE", requires = "mesh_config", conflicts_with_all = ["kube", "context", "kubeconfig"])]
+    old_mesh_config: Option<PathBuf>,
+    /// With --kube and without --mesh-config, the ConfigMap that holds the MeshConfig [default: istio-system/istio, if it exists]
+    #[arg(long, value_name = "NS/NAME")]
+    mesh_config_map: Option<Name>,
+    /// Leave out resources whose istio.io/rev label names another revision; "" reads all
+    #[arg(long, default_value = "default")]
+    revision: String,
+    #[command(flatten)]
+    verdicts: VerdictsFlag,
+    /// Which changes make the exit status 1; an unknown answer and invalid files always do
+    #[arg(long, value_enum, default_value_t = FailOn::Change)]
+    fail_on: FailOn,
+    /// The steps to spend on one workload before its answer is "unknown"
+    #[arg(long, value_name = "STEPS", default_value_t = DEFAULT_BUDGET)]
+    budget: u64,
+    /// The format of the result
+    #[arg(short, long, value_enum, default_value_t = Format::Text)]
+    output: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum FailOn {
+    /// Any request is decided differently
+    Change,
+    /// Some caller gains access
+    Widen,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Text,
+    Json,
+    /// For a comment on a pull request
+    Markdown,
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let (answer, has_errors) = match (&args.paths[..], args.kube) {
+        (_, false) if args.all_namespaces => return Err(output::usage("--all-namespaces needs --kube")),
+        ([old, new], false) => args.between_files(old, new)?,
+        ([new], true) => args.against_cluster(new).await?,
+        _ => return Err(output::usage("give OLD and NEW, or --kube and NEW")),
+    };
+    let (changes, widens, unknown) = match answer {
+        Answer::Own(diff) => {
+            match args.output {
+                Format::Json => output::print_json(&diff)?,
+                Format::Text => output::print(text(&diff))?,
+                Format::Markdown => output::print(markdown(&diff))?,
+            }
+            (
+                diff.all_changes().count() > 0,
+                diff.all_changes().any(|it| it.effect == Effect::Gain),
+                !diff.unknown.is_empty(),
+            )
+        }
+        Answer::OfRbacd(answer) => {
+            match args.output {
+                Format::Json => output::print_json(&answer.diff)?,
+                Format::Text => output::print(answer.text)?,
+                Format::Markdown => output::print(answer.markdown)?,
+            }
+            (answer.changes, answer.widens, answer.unknown)
+        }
+    };
+    Ok(output::exit_code(widens || (changes && args.fail_on == FailOn::Change) || unknown || has_errors))
+}
+
+/// A large diff is slow to write out, so the command's own is written only in the format that is wanted.
+enum Answer {
+    Own(Diff),
+    OfRbacd(DiffAnswer),
+}
+
+/// Each way also tells whether the files have errors.
+impl Args {
+    fn between_files(&self, old: &PathBuf, new: &PathBuf) -> Result<(Answer, bool)> {
+        if old == new && old == Path::new("-") {
+            return Err(output::usage("standard input can be only one of OLD and NEW"));
+        }
+        let old_mesh_config = self.old_mesh_config.as_ref().or(self.mesh_config.as_ref());
+        let (old, _) = read(&self.manifests.files(slice::from_ref(old), old_mesh_config), false)?;
+        let (new, _) = read(&self.manifests.files(slice::from_ref(new), self.mesh_config.as_ref()), false)?;
+        if old.is_empty() && new.is_empty() {
+            bail!("nothing was compared, because neither side holds a policy, workload or Service");
+        }
+        Ok((
+            self.compare(old.catalog(&self.revision), new.catalog(&self.revision)),
+            old.has_errors() || new.has_errors(),
+        ))
+    }
+
+    async fn against_cluster(&self, new: &PathBuf) -> Result<(Answer, bool)> {
+        let cluster = self.cluster.open().await?;
+        let mut files = self.manifests.files(slice::from_ref(new), self.mesh_config.as_ref());
+        let namespace = files.namespace.get_or_insert_with(|| cluster.default_namespace().to_owned()).clone();
+        let (loaded, manifests) = read(&files, true)?;
+        let folder = loaded.catalog(&self.revision);
+        let mut replaced = namespaces_named(&folder);
+        if !self.all_namespaces {
+            if replaced.is_empty() {
+                bail!("NEW names no namespace; to preview removing every policy, add --all-namespaces");
+            }
+            let named = output::escape(&Vec::from_iter(replaced.iter().map(String::as_str)).join(", "));
+            output::note(format_args!("NEW replaces the cluster's policies in: {named}\n"));
+        }
+        let options =
+            KubeOptions { mesh_config: self.mesh_config.clone(), mesh_config_map: self.mesh_config_map.clone() };
+        let answer = match read_cluster(&cluster, &options).await {
+            Ok(held) => {
+                diagnostics::report(&held);
+                let old = held.catalog(&self.revision);
+                replaced.extend(old.namespaces().filter(|_| self.all_namespaces).map(str::to_owned));
+                let new = applied(&old, &folder, &replaced);
+                self.compare(old, new)
+            }
+            Err(error) => {
+                let client = self.cluster.rbacd_after(error.into(), self.has_own_settings()).await?;
+                let manifests = manifests.iter().map(Node::to_json).collect();
+                let question = DiffQuestion { manifests, namespace, all_namespaces: self.all_namespaces };
+                Answer::OfRbacd(client.ask(&routes::DIFF, &question).await?)
+            }
+        };
+        Ok((answer, loaded.has_errors()))
+    }
+
+    fn compare(&self, old: Catalog, new: Catalog) -> Answer {
+        let (old, new) = (self.verdicts.apply(old), self.verdicts.apply(new));
+        Answer::Own(compare(&old, &new, self.budget, rbacd_envoy::drained_ports))
+    }
+
+    fn has_own_settings(&self) -> bool {
+        let has_own_mesh = self.mesh_config.is_some() || self.mesh_config_map.is_some() || self.revision != "default";
+        has_own_mesh || self.verdicts.is_given() || self.budget != DEFAULT_BUDGET
+    }
+}
+
+/// An invalid resource counts as it would be enforced. A file that cannot be read leaves nothing to compare.
+fn read(files: &Files, keeps_manifests: bool) -> Result<(Loaded, Vec<Node>)> {
+    let (loaded, manifests) = files.read_keeping(keeps_manifests);
+    diagnostics::report(&loaded);
+    if loaded.diagnostics.iter().any(|found| found.is_error() && found.object.is_none()) {
+        bail!("nothing was compared, because not all of {} could be read", files.paths[0].display());
+    }
+    Ok((loaded, manifests))
+}
