@@ -16,6 +16,7 @@ use super::{
     meaning::{outside_influences, same_profile},
     notices::Notices,
     opening::widens_under_istio,
+    owners::Owners,
     sides::completed,
     stand_ins::stand_ins,
     subjects::Subject,
@@ -54,7 +55,7 @@ pub fn compare(old: &Catalog, new: &Catalog, budget: u64, drained_ports: Drained
         drained: HashMap::new(),
         told: BTreeMap::new(),
         notices: Notices::about_policies(&catalogs[1], &edits, &subjects),
-        diff: Diff { unknown, ..Diff::default() },
+        diff: Diff { unknown, owners: Owners::of(new), ..Diff::default() },
     };
     subjects.iter().for_each(|subject| comparison.add(subject));
     Diff { notices: comparison.notices.into_list(), ..comparison.diff }

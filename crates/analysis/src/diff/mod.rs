@@ -13,6 +13,7 @@ mod idle_rules;
 mod meaning;
 mod notices;
 mod opening;
+mod owners;
 mod render;
 mod report;
 mod sides;

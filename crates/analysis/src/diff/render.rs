@@ -56,7 +56,7 @@ pub fn markdown(diff: &Diff) -> String {
 fn notices(diff: &Diff) -> impl Iterator<Item = String> {
     diff.notices.iter().map(|notice| match notice.workloads.is_empty() {
         true => notice.message.clone(),
-        false => format!("{}: {}", names(&notice.workloads, 0), notice.message),
+        false => format!("{}: {}", names(&diff.owners.group(&notice.workloads), 0), notice.message),
     })
 }
 

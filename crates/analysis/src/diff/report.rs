@@ -6,6 +6,8 @@ use rbacd_policy::{Decision, Evaluation, Name, Profile, Request};
 use serde::{Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
+use super::owners::Owners;
+
 /// A change names no more known callers than this, so that the answer grows with the workloads and not their pairs.
 const MAX_KNOWN_CALLERS: usize = 50;
 
@@ -20,6 +22,9 @@ pub struct Diff {
     pub notices: Vec<Notice>,
     /// How many workloads were compared.
     pub compared: usize,
+    /// For the text, which is shorter for them.
+    #[serde(skip)]
+    pub owners: Owners,
 }
 
 impl Diff {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use rbacd_policy::{Name, Request};
 use serde_json::Value;
 
-use super::{Change, Diff, Effect};
+use super::{Change, Diff, Effect, owners::Owners};
 use crate::text::counted;
 
 const MAX_NAMES: usize = 8;
@@ -31,16 +31,17 @@ pub fn sections(diff: &Diff) -> Vec<Section<'_>> {
     diff.all_changes().for_each(|change| by_workload.entry(&change.workload).or_default().push(change));
     for (workload, mut changes) in by_workload {
         changes.sort_by_key(|change| change.effect);
-        let place = *places.entry(entries(&changes)).or_insert_with_key(|entries: &Vec<Entry>| {
+        let place = *places.entry(entries(&changes, &diff.owners)).or_insert_with_key(|entries: &Vec<Entry>| {
             sections.push(Section { workloads: Vec::new(), entries: entries.clone() });
             sections.len() - 1
         });
         sections[place].workloads.push(workload);
     }
+    sections.iter_mut().for_each(|section| section.workloads = diff.owners.group(section.workloads.clone()));
     sections
 }
 
-fn entries(changes: &[&Change]) -> Vec<Entry> {
+fn entries(changes: &[&Change], owners: &Owners) -> Vec<Entry> {
     // How a request is refused or spelt matters little beside who gets in.
     let moves_access = |change: &Change| matches!(change.effect, Effect::Gain | Effect::Loss);
     let shows_all = !changes.iter().copied().any(moves_access);
@@ -51,7 +52,7 @@ fn entries(changes: &[&Change]) -> Vec<Entry> {
             None => merged.push(vec![change]),
         }
     }
-    merged.iter().map(|like| entry(like)).collect()
+    merged.iter().map(|like| entry(like, owners)).collect()
 }
 
 fn differ_only_in_port(a: &Change, b: &Change) -> bool {
@@ -60,7 +61,7 @@ fn differ_only_in_port(a: &Change, b: &Change) -> bool {
         && Request { port: b.request.0.port, ..a.request.0.clone() } == b.request.0
 }
 
-fn entry(like: &[&Change]) -> Entry {
+fn entry(like: &[&Change], owners: &Owners) -> Entry {
     let first = like[0];
     let ports: BTreeSet<_> = like.iter().map(|change| (!change.other_ports).then_some(change.request.0.port)).collect();
     let verb = match first.effect {
@@ -72,7 +73,7 @@ fn entry(like: &[&Change]) -> Entry {
     let transport = if first.request.0.http.is_some() { "some HTTP requests" } else { "TCP connections" };
     let mut details = Vec::new();
     if !first.known.names.is_empty() {
-        details.push(("known", names(&first.known.names, first.known.more)));
+        details.push(("known", names(&owners.group(&first.known.names), first.known.more)));
     }
     details.push(("such as", explain_flags(&first.request.0)));
     details.extend(first.request_before.as_ref().map(|before| ("was", explain_flags(&before.0))));

@@ -1,4 +1,8 @@
-use rbacd_analysis::{Question, diff::Query, explain, explain_all, list_callers};
+use rbacd_analysis::{
+    Question,
+    diff::{self, Query},
+    explain, explain_all, list_callers,
+};
 use rbacd_policy::{Catalog, WorkloadRef};
 use serde_json::{Value, json};
 
@@ -97,4 +101,13 @@ fn callers_are_listed_for_the_pods_that_admit_them() {
     let list = list_callers(&catalog, &"lib/books".parse().unwrap(), &Query::default(), 1_000_000).unwrap();
     assert!(list.callers.iter().all(|row| json!(row.only_to) == json!(["lib/books-v2-3"])), "{list:?}");
     assert!(list.callers.iter().any(|row| json!([row.owner, row.owner_pods]) == json!(["web/site", 3])), "{list:?}");
+}
+
+#[test]
+fn a_diff_names_an_owner_only_for_all_its_pods() {
+    for (spec, heading) in [("", "lib/books\n"), ("selector: {matchLabels: {version: v2}}", "lib/books-v2-3\n")] {
+        let text =
+            diff::text(&diff::compare(&rollout(&[]), &rollout(&[policy("p", spec)]), 1_000_000, |_, _| [].into()));
+        assert!(text.starts_with(heading) && text.contains("jobs/worker, lib/books, web/site\n"), "{text}");
+    }
 }
