@@ -40,3 +40,26 @@ pub struct RollbackPlan<Diff = Value> {
     /// Why the steps must not be taken.
     pub refusal: Option<String>,
 }
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ComparisonQuestion {
+    pub namespace: String,
+    pub from: u64,
+    /// `None` is the present state.
+    pub to: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RevisionComparison {
+    pub namespace: String,
+    pub from: u64,
+    /// `None` for a present state that is not recorded.
+    pub to: Option<u64>,
+    /// The resources that differ, each before and after.
+    pub changes: Vec<Step>,
+    /// For the workloads that exist now, as `rbacd diff` prints it.
+    pub diff: Value,
+    pub diff_text: String,
+}

@@ -11,7 +11,7 @@ pub mod routes;
 
 pub use client::Client;
 pub use evidence::{DecisionFilter, DecisionList, DryRunQuestion, Gathered, MAX_DECISIONS, SuggestQuestion};
-pub use history::{HistoryAnswer, HistoryQuestion, RollbackPlan};
+pub use history::{ComparisonQuestion, HistoryAnswer, HistoryQuestion, RevisionComparison, RollbackPlan};
 pub use proxies::{
     ProxyFilter, ProxyList, RolloutAnswer, RolloutQuestion, SyncFilter, SyncResource, SyncStatus, Unasked,
 };

@@ -9,10 +9,10 @@ use reqwest::{Method, RequestBuilder};
 use serde::Serialize;
 
 use crate::{
-    CallersQuestion, DecisionFilter, DecisionList, DiffAnswer, DiffQuestion, DryRunQuestion, Gathered, HistoryAnswer,
-    HistoryQuestion, NameQuestion, OwnProxies, OwnProxiesQuestion, OwnRanges, ProxyFilter, ProxyList, Refusals,
-    RollbackPlan, RolloutAnswer, RolloutQuestion, SuggestQuestion, SyncFilter, SyncStatus, ValidateQuestion,
-    Validation,
+    CallersQuestion, ComparisonQuestion, DecisionFilter, DecisionList, DiffAnswer, DiffQuestion, DryRunQuestion,
+    Gathered, HistoryAnswer, HistoryQuestion, NameQuestion, OwnProxies, OwnProxiesQuestion, OwnRanges, ProxyFilter,
+    ProxyList, Refusals, RevisionComparison, RollbackPlan, RolloutAnswer, RolloutQuestion, SuggestQuestion, SyncFilter,
+    SyncStatus, ValidateQuestion, Validation,
     page::{FleetPage, FleetQuestion, GraphQuestion, Slice, Target},
 };
 
@@ -29,6 +29,7 @@ pub const EXPLAIN_DECISION: Route<Decided, Retraced> = route(Method::POST, "/v1/
 pub const DRY_RUN: Route<DryRunQuestion, Gathered<Impact>> = route(Method::GET, "/v1/dry-run");
 pub const SUGGEST: Route<SuggestQuestion, Gathered<Suggestion>> = route(Method::GET, "/v1/suggest");
 pub const HISTORY: Route<HistoryQuestion, HistoryAnswer> = route(Method::GET, "/v1/history");
+pub const HISTORY_DIFF: Route<ComparisonQuestion, RevisionComparison> = route(Method::GET, "/v1/history-diff");
 pub const ROLLBACK_PLAN: Route<HistoryQuestion, RollbackPlan> = route(Method::GET, "/v1/rollback-plan");
 pub const PAGE_FLEET: Route<FleetQuestion, FleetPage> = route(Method::GET, "/page/fleet");
 pub const PAGE_GRAPH: Route<GraphQuestion, Slice<Target>> = route(Method::GET, "/page/graph");

@@ -82,7 +82,7 @@ fn change(namespace: &str, Step { edit, before, after }: &Step) -> Change {
     put.unwrap_or_else(|| Change::Remove(Key { kind: edit.kind.into(), name: Name::new(namespace, &edit.name) }))
 }
 
-fn put(namespace: &str, resource: &Resource, created: Option<Timestamp>) -> Option<Change> {
+pub(crate) fn put(namespace: &str, resource: &Resource, created: Option<Timestamp>) -> Option<Change> {
     let mut manifest = resource.manifest(namespace);
     manifest["metadata"]["creationTimestamp"] = json!(created);
     read_document(&Node::from(manifest), None).objects.pop().map(|(object, _)| Change::Put(object))

@@ -93,6 +93,7 @@ fn views() -> Router {
         .route(DRY_RUN.path, get(async |view: View, Query(it)| json(view.dry_run(it).await?).await))
         .route(SUGGEST.path, get(async |view: View, Query(it)| json(view.suggest(it).await?).await))
         .route(HISTORY.path, get(async |view: View, Query(it)| json(view.history(it).await?).await))
+        .route(HISTORY_DIFF.path, get(async |view: View, Query(it)| json(view.compare_revisions(it).await?).await))
         .route(ROLLBACK_PLAN.path, get(async |view: View, Query(it)| json(view.rollback_plan(it).await?).await))
         .route(PAGE_FLEET.path, get(async |view: View, Query(it)| json(page::fleet::get(&view, it).await?).await))
         .route(PAGE_GRAPH.path, get(async |view: View, Query(it)| json(view.graph(it).await?).await))

@@ -8,10 +8,11 @@ use rbacd_analysis::{
     diff::{self, Diff},
     is_abandoned,
 };
-use rbacd_api::{HistoryAnswer, HistoryQuestion, RollbackPlan};
-use rbacd_history::{Log, Plan, PolicySet, RootRules};
+use rbacd_api::{ComparisonQuestion, HistoryAnswer, HistoryQuestion, RevisionComparison, RollbackPlan};
+use rbacd_history::{Log, Plan, PolicySet, RootRules, compare_sets};
 use rbacd_policy::Name;
 use rbacd_turns::FairPermits;
+use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::View;
@@ -45,6 +46,27 @@ impl View {
         .await?
     }
 
+    pub async fn compare_revisions(&self, question: ComparisonQuestion) -> Result<RevisionComparison, ApiError> {
+        let ComparisonQuestion { namespace, from, to } = question;
+        self.require_history(&namespace).await?;
+        let Reading { log, current, .. } = self.read_history(&namespace).await?;
+        self.require_whole_mesh_for(Some(&namespace))?;
+        let (root_rules, now) = (self.root_rules().await?, self.fleet().index.catalog().reached_from(&namespace));
+        let drains = self.fleet().index.read().plane().drained_ports();
+        self.analyse(Some(&namespace.clone()), move || {
+            let old = find(&log, &namespace, from)?;
+            let new = to.map_or_else(|| Ok(PolicySet::of(&now, &namespace)), |to| find(&log, &namespace, to))?;
+            let (changes, diff) = compare_sets(&now, &namespace, [&old, &new], root_rules, drains);
+            let (diff, diff_text) = (json!(diff), diff::text(&diff));
+            Ok(RevisionComparison { namespace, from, to: to.or(current), changes, diff, diff_text })
+        })
+        .await?
+    }
+
+    async fn root_rules(&self) -> Result<RootRules, ApiError> {
+        Ok(if self.may_read(&self.root_namespace()).await? { RootRules::Shown } else { RootRules::Hidden })
+    }
+
     pub async fn rollback_plan(&self, question: HistoryQuestion) -> Result<RollbackPlan<Diff>, ApiError> {
         let HistoryQuestion { namespace, revision } = question;
         self.require_history(&namespace).await?;
@@ -55,8 +77,7 @@ impl View {
         let now = self.fleet().index.catalog().reached_from(&namespace);
         let is_root_namespace = now.mesh().root_namespace == namespace;
         self.require_whole_mesh_for(Some(&namespace))?;
-        let root_rules =
-            if self.may_read(&now.mesh().root_namespace).await? { RootRules::Shown } else { RootRules::Hidden };
+        let root_rules = self.root_rules().await?;
         let deadline = Instant::now() + PLANNING_TIME;
         in_turn(turn, move || {
             let present = PolicySet::of(&now, &namespace);

@@ -64,7 +64,15 @@ async fn a_tenant_gets_true_answers_that_quote_nothing_from_elsewhere() {
     let narrower = folder.write("new.json", policy("open", "ALLOW", paths(&["/a"])).to_string());
     assert_says(&ask(&format!("diff {}", narrower.display()), 0).await, &["no request is decided differently"]);
 
-    assert_says(&ask("history", 0).await, &["(current)"]);
+    let before = serde_json::from_str::<Value>(&ask("history -o=json", 0).await).unwrap()["current"].to_string();
+    fleet.kube.apply(&policy("open", "ALLOW", paths(&["/a", "/b", "/d"])).to_string()).await;
+    let forwards = ask(&format!("history --diff {before}"), 0).await;
+    assert_says(&forwards, &["update AuthorizationPolicy open", "gains", "--path /d"]);
+    let after = before.parse::<u64>().unwrap() + 1;
+    assert_says(&ask(&format!("history --diff {after} {before}"), 0).await, &["loses", "--path /d"]);
+    assert_says(&ask("history -n=shoq --diff 1", 1).await, &["may not list"]);
+    assert_says(&ask("history --diff 99", 1).await, &["has no revision 99"]);
+
     assert_says(&ask("status --workload=ordres-0", 1).await, &["did you mean shop/orders-0?"]);
     assert_says(&ask("validate -n=shoq", 1).await, &["did you mean shop?"]);
     assert!(!ask("decisions -n=shoqq", 1).await.contains("mean shoq"));
