@@ -8,6 +8,7 @@ mod proxies;
 mod questions;
 mod replicas;
 pub mod routes;
+mod versions;
 
 pub use client::Client;
 pub use evidence::{DecisionFilter, DecisionList, DryRunQuestion, Gathered, MAX_DECISIONS, SuggestQuestion};
@@ -18,6 +19,7 @@ pub use proxies::{
 pub use questions::{CallersQuestion, DiffAnswer, DiffQuestion, NameQuestion, ValidateQuestion, Validation};
 pub use replicas::{ADDRESSEE_HEADER, KEY_HEADER, OwnProxies, OwnProxiesQuestion, OwnRanges, Refusals, Sender};
 use serde::{Deserialize, Serialize};
+pub use versions::{NoQuestion, Versions};
 
 /// Carries a token through the API server's proxy, which removes `Authorization`.
 pub const TOKEN_HEADER: &str = "x-rbacd-token";

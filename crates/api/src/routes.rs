@@ -10,9 +10,9 @@ use serde::Serialize;
 
 use crate::{
     CallersQuestion, ComparisonQuestion, DecisionFilter, DecisionList, DiffAnswer, DiffQuestion, DryRunQuestion,
-    Gathered, HistoryAnswer, HistoryQuestion, NameQuestion, OwnProxies, OwnProxiesQuestion, OwnRanges, ProxyFilter,
-    ProxyList, Refusals, RevisionComparison, RollbackPlan, RolloutAnswer, RolloutQuestion, SuggestQuestion, SyncFilter,
-    SyncStatus, ValidateQuestion, Validation,
+    Gathered, HistoryAnswer, HistoryQuestion, NameQuestion, NoQuestion, OwnProxies, OwnProxiesQuestion, OwnRanges,
+    ProxyFilter, ProxyList, Refusals, RevisionComparison, RollbackPlan, RolloutAnswer, RolloutQuestion,
+    SuggestQuestion, SyncFilter, SyncStatus, ValidateQuestion, Validation, Versions,
     page::{FleetPage, FleetQuestion, GraphQuestion, Slice, Target},
 };
 
@@ -31,6 +31,7 @@ pub const SUGGEST: Route<SuggestQuestion, Gathered<Suggestion>> = route(Method::
 pub const HISTORY: Route<HistoryQuestion, HistoryAnswer> = route(Method::GET, "/v1/history");
 pub const HISTORY_DIFF: Route<ComparisonQuestion, RevisionComparison> = route(Method::GET, "/v1/history-diff");
 pub const ROLLBACK_PLAN: Route<HistoryQuestion, RollbackPlan> = route(Method::GET, "/v1/rollback-plan");
+pub const VERSIONS: Route<NoQuestion, Versions> = route(Method::GET, "/v1/versions");
 pub const PAGE_FLEET: Route<FleetQuestion, FleetPage> = route(Method::GET, "/page/fleet");
 pub const PAGE_GRAPH: Route<GraphQuestion, Slice<Target>> = route(Method::GET, "/page/graph");
 pub const OWN_PROXIES: Route<OwnProxiesQuestion, OwnProxies> = route(Method::POST, "/internal/v1/proxies");

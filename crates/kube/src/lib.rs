@@ -19,6 +19,7 @@ mod reviews;
 mod rollback;
 mod source;
 mod token;
+mod webhooks;
 
 pub use aggregation::{API_GROUP, API_SERVICE, Aggregation, RegistrationError};
 pub use audit::{ListError, read_access, read_streams};
@@ -35,6 +36,7 @@ pub use ranges::follow_ranges;
 pub use reviews::{Reviews, User};
 pub use rollback::{RollbackError, RollbackWriter};
 pub use source::{ClusterWatch, KubeOptions, ReadError, Search, Statuses, StoredStatus, WriteFault, read_cluster};
+pub use webhooks::{Webhook, injection_webhooks, offer_invalid_policy, validation_webhooks};
 
 /// SHA-256, in hex.
 pub fn fingerprint(secret: &str) -> String {

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use clap::builder::ArgPredicate;
 use rbacd_api::{Client, NameQuestion, routes};
+use rbacd_kube::{Cluster, Installation};
 use rbacd_policy::{Name, WorkloadRef};
 use reqwest::Url;
 
@@ -33,6 +34,15 @@ impl Server {
         } else {
             Client::new(self.server.clone())
         }
+    }
+
+    /// `None` without `--kube`.
+    pub async fn installation(&self) -> Result<Option<(Cluster, Installation)>> {
+        if !self.kube {
+            return Ok(None);
+        }
+        let cluster = self.cluster.open().await?;
+        Ok(Some((cluster.clone(), Installation::find(cluster, self.rbacd_namespace.clone()).await)))
     }
 
     /// The one that `-n` gave, or else the context's.

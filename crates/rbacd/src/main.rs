@@ -41,6 +41,8 @@ enum Command {
     Proxy(Box<commands::proxy::Args>),
     /// Print a bootstrap for a standalone Envoy that you start yourself
     Bootstrap(commands::bootstrap::Args),
+    /// Tell whether an installation is healthy, and what to do if not
+    Check(commands::check::Args),
     /// Show what each proxy has acknowledged
     Status(commands::status::Args),
     /// Wait until every affected proxy enforces the current policies
@@ -71,7 +73,7 @@ enum Command {
     DryRun(commands::evidence::dry_run::Args),
     /// Write ALLOW policies for the traffic seen under a dry-run allow-nothing policy
     Suggest(commands::evidence::suggest::Args),
-    /// List the recorded revisions of a namespace's policies
+    /// List or compare the recorded revisions of a namespace's policies
     History(commands::history::Args),
     /// Restore an earlier revision, in an order that never lets through what both revisions refuse
     Rollback(commands::rollback::Args),
@@ -89,6 +91,7 @@ impl Command {
             Self::Serve(args) => commands::serve::run(*args),
             Self::Proxy(args) => block_on(commands::proxy::run(*args)),
             Self::Bootstrap(args) => commands::bootstrap::run(args),
+            Self::Check(args) => block_on(commands::check::run(args)),
             Self::Status(args) => block_on(commands::status::run(args)),
             Self::Wait(args) => block_on(commands::wait::run(args)),
             Self::Render(args) => block_on(commands::render::run(args)),

@@ -44,6 +44,8 @@ impl Address {
 #[serde(default, rename_all = "camelCase")]
 pub struct Member {
     pub name: String,
+    /// Of rbacd.
+    pub version: Option<String>,
     /// `None` if it has neither a TLS port nor one on loopback.
     pub url: Option<String>,
     /// It has a TLS address. Those with one and those without do not work together.
@@ -60,7 +62,8 @@ impl Member {
     /// `key` is the secret that it shows to the others.
     pub fn new(name: String, address: Address, key: &str) -> Self {
         let advertised = matches!(address, Address::Tls(_));
-        Self { name, url: address.url(), advertised, key_fingerprint: fingerprint(key), ..Self::default() }
+        let version = Some(env!("CARGO_PKG_VERSION").to_owned());
+        Self { name, version, url: address.url(), advertised, key_fingerprint: fingerprint(key), ..Self::default() }
     }
 
     pub(crate) fn of(lease: &Lease) -> Option<Self> {

@@ -5,6 +5,7 @@ pub mod audit;
 pub mod bootstrap;
 pub mod capture;
 pub mod cert;
+pub mod check;
 pub mod diff;
 pub mod evidence;
 pub mod explain;

@@ -69,6 +69,12 @@ fn the_ca_bundle_is_repaired_and_survives_an_upgrade() {
             mesh.kubectl(&["patch", configuration, "--type=json", "-p", removal]).await;
         }
         eventually("the bundles are back", async || bundles().await == good).await;
+        let check = async || mesh.rbacd(&["check", "-o=json"]).await.json();
+        eventually("every check is ok", async || {
+            let report = check().await;
+            report["checks"].as_array().unwrap().iter().all(|it| it["status"] == "ok").then_some(()).ok_or(report)
+        })
+        .await;
 
         // Paused, rbacd cannot hide an upgrade that clears them.
         let server = mesh.replicas[0].process("rbacd");

@@ -95,6 +95,7 @@ fn views() -> Router {
         .route(HISTORY.path, get(async |view: View, Query(it)| json(view.history(it).await?).await))
         .route(HISTORY_DIFF.path, get(async |view: View, Query(it)| json(view.compare_revisions(it).await?).await))
         .route(ROLLBACK_PLAN.path, get(async |view: View, Query(it)| json(view.rollback_plan(it).await?).await))
+        .route(VERSIONS.path, get(async |view: View| json(view.versions().await?).await))
         .route(PAGE_FLEET.path, get(async |view: View, Query(it)| json(page::fleet::get(&view, it).await?).await))
         .route(PAGE_GRAPH.path, get(async |view: View, Query(it)| json(view.graph(it).await?).await))
         .route(OWN_PROXIES.path, post(async |view: View, Json(it)| json(view.uncut()?.answer(it).await?).await))

@@ -1,5 +1,6 @@
 //! What someone on call types: owners' names, kubectl's flags, and the commands that look at an installation.
 
+mod check;
 mod owners;
 mod tenants;
 
