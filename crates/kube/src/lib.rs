@@ -35,7 +35,9 @@ pub use leases::{Address, Departed, Departures, Member, RENEWAL_INTERVAL, Replic
 pub use ranges::follow_ranges;
 pub use reviews::{Reviews, User};
 pub use rollback::{RollbackError, RollbackWriter};
-pub use source::{ClusterWatch, KubeOptions, ReadError, Search, Statuses, StoredStatus, WriteFault, read_cluster};
+pub use source::{
+    ClusterWatch, KubeOptions, ReadError, Search, Statuses, StoredStatus, WriteFault, read_cluster, read_pods,
+};
 pub use webhooks::{Webhook, injection_webhooks, offer_invalid_policy, validation_webhooks};
 
 /// SHA-256, in hex.

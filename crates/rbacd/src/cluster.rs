@@ -1,6 +1,6 @@
 //! The flags that choose a cluster, as kubectl's do.
 
-use std::path::PathBuf;
+use std::{ffi::OsStr, path::PathBuf};
 
 use anyhow::{Error, Result};
 use clap::builder::ArgPredicate;
@@ -41,6 +41,11 @@ impl ClusterFlags {
             Ok(_) => Ok(client),
             Err(fault) => Err(fault.context(format!("{error}, and rbacd cannot answer for your namespaces"))),
         }
+    }
+
+    pub fn for_kubectl(&self) -> impl Iterator<Item = &OsStr> {
+        let context = self.context.iter().flat_map(|name| [OsStr::new("--context"), name.as_ref()]);
+        context.chain(self.kubeconfig.iter().flat_map(|file| [OsStr::new("--kubeconfig"), file.as_ref()]))
     }
 
     pub async fn namespace(&self) -> Result<String> {

@@ -45,6 +45,8 @@ enum Command {
     Check(commands::check::Args),
     /// Show what each proxy has acknowledged
     Status(commands::status::Args),
+    /// Ask a proxy itself for the rules, listeners and certificate that it holds
+    ProxyConfig(commands::proxy_config::Args),
     /// Wait until every affected proxy enforces the current policies
     Wait(commands::wait::Args),
     /// Print the Envoy filters of a workload
@@ -93,6 +95,7 @@ impl Command {
             Self::Bootstrap(args) => commands::bootstrap::run(args),
             Self::Check(args) => block_on(commands::check::run(args)),
             Self::Status(args) => block_on(commands::status::run(args)),
+            Self::ProxyConfig(args) => block_on(commands::proxy_config::run(args)),
             Self::Wait(args) => block_on(commands::wait::run(args)),
             Self::Render(args) => block_on(commands::render::run(args)),
             Self::Validate(args) => block_on(commands::validate::run(args)),

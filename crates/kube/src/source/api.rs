@@ -159,6 +159,10 @@ impl Api {
         self.list_pages(resource, None, None, JSON, Item::read).await
     }
 
+    pub async fn list_in(&self, resource: &Resource, namespace: &str) -> Result<List<Item>, Fault> {
+        self.list_pages(resource, Some(namespace), None, JSON, Item::read).await
+    }
+
     pub async fn inventory(&self, resource: &Resource, namespace: Option<&str>) -> Result<Inventory, Fault> {
         let List { version, items } = self.list_pages(resource, namespace, None, METADATA_ONLY, read_head).await?;
         let newest = items.iter().map(|(_, version)| *version).max().unwrap_or_default();

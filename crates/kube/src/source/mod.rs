@@ -21,7 +21,7 @@ use std::path::PathBuf;
 
 pub use claims::Search;
 use futures::future::join_all;
-use rbacd_policy::Name;
+use rbacd_policy::{Change, Name};
 use rbacd_sources::{Loaded, read_files};
 pub use statuses::{Statuses, StoredStatus, WriteFault};
 pub use watch::ClusterWatch;
@@ -46,6 +46,8 @@ pub struct KubeOptions {
 pub struct ReadError {
     resource: Resource,
     fault: Fault,
+    /// `None` is all.
+    namespace: Option<String>,
 }
 
 impl ReadError {
@@ -54,8 +56,9 @@ impl ReadError {
     }
 
     fn describe(&self) -> String {
+        let place = self.namespace.as_deref().unwrap_or("every namespace");
         match self.fault {
-            Fault::Forbidden { verb } => format!("your account may not {verb} {} across the cluster", self.resource),
+            Fault::Forbidden { verb } => format!("your account may not {verb} {} in {place}", self.resource),
             _ => self.fault.describe(&self.resource),
         }
     }
@@ -73,7 +76,7 @@ pub async fn read_cluster(cluster: &Cluster, options: &KubeOptions) -> Result<Lo
             Ok(list) => list.items,
             // No warning: most clusters that lack such a CRD have no use for it.
             Err(fault) if fault.is_absence_of(resource) => continue,
-            Err(fault) => return Err(ReadError { resource: resource.clone(), fault }),
+            Err(fault) => return Err(ReadError { resource: resource.clone(), fault, namespace: None }),
         };
         if let Content::MeshConfig(name) = &resource.content
             && resource.is_required
@@ -87,4 +90,12 @@ pub async fn read_cluster(cluster: &Cluster, options: &KubeOptions) -> Result<Lo
         }
     }
     Ok(loaded)
+}
+
+pub async fn read_pods(cluster: &Cluster, namespace: &str) -> Result<Vec<Change>, ReadError> {
+    let resource = Resource::pods();
+    match Api::new(cluster).list_in(&resource, namespace).await {
+        Ok(list) => Ok(list.items.into_iter().filter_map(|item| item.change).collect()),
+        Err(fault) => Err(ReadError { resource, fault, namespace: Some(namespace.to_owned()) }),
+    }
 }

@@ -28,15 +28,14 @@ pub(super) struct Resource {
 impl Resource {
     pub fn all(options: &KubeOptions) -> Vec<Self> {
         let of = |kind, plural, group: &'static str| {
-            let is_required =
-                matches!(kind, Kind::AuthorizationPolicy | Kind::Workload(WorkloadKind::Pod) | Kind::Service);
+            let is_required = matches!(kind, Kind::AuthorizationPolicy | Kind::Service);
             Self { content: Content::Objects(kind), plural, group, is_required }
         };
         let mut all = vec![
             of(Kind::AuthorizationPolicy, "authorizationpolicies", "security.istio.io"),
             of(Kind::PeerAuthentication, "peerauthentications", "security.istio.io"),
             of(Kind::RequestAuthentication, "requestauthentications", "security.istio.io"),
-            of(Kind::Workload(WorkloadKind::Pod), "pods", ""),
+            Self::pods(),
             of(Kind::Service, "services", ""),
             of(Kind::EndpointSlice, "endpointslices", "discovery.k8s.io"),
             of(Kind::Workload(WorkloadKind::Entry), "workloadentries", "networking.istio.io"),
@@ -52,6 +51,15 @@ impl Resource {
             all.push(Self { content, plural: "configmaps", group: "", is_required });
         }
         all
+    }
+
+    pub fn pods() -> Self {
+        Self {
+            content: Content::Objects(Kind::Workload(WorkloadKind::Pod)),
+            plural: "pods",
+            group: "",
+            is_required: true,
+        }
     }
 
     /// Whether a cluster without its CRD simply has none.

@@ -11,6 +11,7 @@ pub mod evidence;
 pub mod explain;
 pub mod history;
 pub mod proxy;
+pub mod proxy_config;
 pub mod render;
 pub mod rollback;
 pub mod serve;

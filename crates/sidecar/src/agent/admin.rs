@@ -66,6 +66,11 @@ impl Admin {
         Ok(text.lines().filter_map(stat).collect())
     }
 
+    /// Of a route such as `config_dump`, which may be large and far away.
+    pub async fn json(&self, route: &str) -> Result<serde_json::Value> {
+        Ok(serde_json::from_str(&send(self.http.get(self.url(route)).timeout(10 * TIMEOUT)).await?)?)
+    }
+
     /// Has Envoy ask clients to close their connections, while it still serves them.
     pub async fn start_draining(&self) -> reqwest::Result<()> {
         send(self.http.post(self.url("drain_listeners?graceful"))).await.map(drop)

@@ -19,7 +19,8 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use self::admin::{Activity, Admin};
+use self::admin::Activity;
+pub use self::admin::Admin;
 use self::envoy::Envoy;
 pub use self::envoy::{Launch, drain_seconds};
 use self::rejection::RejectionWatch;

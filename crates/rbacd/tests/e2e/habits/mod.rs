@@ -2,6 +2,7 @@
 
 mod check;
 mod owners;
+mod proxy_config;
 mod tenants;
 
 use rbacd_testkit::{Output, Rbacd};
