@@ -1,9 +1,9 @@
 //! Questions about the policies that a server holds.
 
-use rbacd_analysis::diff::{self, Diff, Effect};
+use rbacd_analysis::diff::Outcome;
 use rbacd_policy::{Diagnostic, Name, WorkloadRef};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -57,16 +57,6 @@ pub struct DiffAnswer {
     pub diff: Value,
     pub text: String,
     pub markdown: String,
-    pub changes: bool,
-    pub widens: bool,
-    pub unknown: bool,
-}
-
-impl From<Diff> for DiffAnswer {
-    fn from(diff: Diff) -> Self {
-        let (changes, widens) =
-            (diff.all_changes().next().is_some(), diff.all_changes().any(|change| change.effect == Effect::Gain));
-        let (text, markdown) = (diff::text(&diff), diff::markdown(&diff));
-        Self { diff: json!(diff), text, markdown, changes, widens, unknown: !diff.unknown.is_empty() }
-    }
+    #[serde(flatten)]
+    pub outcome: Outcome,
 }

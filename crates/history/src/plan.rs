@@ -38,7 +38,7 @@ impl RootRules {
     pub(crate) fn diff(self, old: &Catalog, new: &Catalog, namespace: &str, drained_ports: DrainedPorts) -> Diff {
         let own = [namespace];
         let [old, new] = [old, new].map(|it| Veil::new(it, (self == Self::Hidden).then_some(&own[..])));
-        old.diff(&new, DEFAULT_BUDGET, drained_ports)
+        old.diff(&new, DEFAULT_BUDGET, drained_ports).0
     }
 }
 

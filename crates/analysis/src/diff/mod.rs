@@ -29,7 +29,7 @@ pub use comparison::{DrainedPorts, compare};
 pub(crate) use idle_rules::{IdleRules, idle_rules};
 pub use opening::{Opening, find_closing, find_opening};
 pub use render::{markdown, text};
-pub use report::{Change, Diff, Effect, Example, KnownCallers, Notice, Unknown};
+pub use report::{Change, Diff, Effect, Example, KnownCallers, Notice, Outcome, Unknown};
 pub use summary::explain_flags;
 pub use unguarded::Unguarded;
 pub use unmodelled::blind_spots;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use rbacd_policy::{Decision, Evaluation, Name, Profile, Request};
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
 use super::owners::Owners;
@@ -27,7 +27,23 @@ pub struct Diff {
     pub owners: Owners,
 }
 
+/// What a gate needs of a diff.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Outcome {
+    pub changes: bool,
+    pub widens: bool,
+    pub unknown: bool,
+}
+
 impl Diff {
+    pub fn outcome(&self) -> Outcome {
+        Outcome {
+            changes: self.all_changes().next().is_some(),
+            widens: self.all_changes().any(|change| change.effect == Effect::Gain),
+            unknown: !self.unknown.is_empty(),
+        }
+    }
+
     pub fn all_changes(&self) -> impl Iterator<Item = &Change> {
         self.changes.iter().chain(&self.caller_changes)
     }

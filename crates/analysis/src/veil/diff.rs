@@ -4,7 +4,7 @@ use rbacd_policy::{Catalog, DryRun, Name, evaluate};
 use serde_json::json;
 
 use super::Veil;
-use crate::diff::{self, Diff, DrainedPorts, Effect, Notice, Unknown, compare};
+use crate::diff::{self, Diff, DrainedPorts, Effect, Notice, Outcome, Unknown, compare};
 
 const WHY: &str = "the details depend on a mesh-wide rule";
 const ELSEWHERE: &str = "what this changes in namespaces that you may not read is not compared";
@@ -13,14 +13,16 @@ const PLAIN_NOTICES: [&str; 4] = ["default-deny-on", "default-deny-off", "drain"
 
 impl Veil {
     /// `new` hides the same. A change that only a hidden rule can describe is listed as unknown, with its effect.
-    pub fn diff(&self, new: &Self, budget: u64, drained_ports: DrainedPorts) -> Diff {
+    /// The outcome is exact all the same.
+    pub fn diff(&self, new: &Self, budget: u64, drained_ports: DrainedPorts) -> (Diff, Outcome) {
         let mut diff = compare(&self.real, &new.real, budget, drained_ports);
         let elsewhere = if self.real.is_whole() { BTreeSet::new() } else { self.felt_elsewhere(new, &diff) };
+        let outcome = Outcome { unknown: !diff.unknown.is_empty() || !elsewhere.is_empty(), ..diff.outcome() };
         if let (Some(before), Some(after)) = (&self.own, &new.own) {
             diff = redact(diff, compare(before, after, budget, drained_ports), &self.real, &new.real);
         }
         diff.unknown.extend(elsewhere.into_iter().map(|workload| Unknown { workload, reason: ELSEWHERE.to_owned() }));
-        diff
+        (diff, outcome)
     }
 
     /// The workloads that will call as someone else, and the namespaces of edited Gateways, which select anywhere.

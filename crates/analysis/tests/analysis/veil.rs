@@ -53,8 +53,9 @@ fn every_answer_is_true_and_quotes_no_root_rule() {
             [Veil::new(&whole, None), veil(&whole)].map(|it| it.callers(&name, &Query::default(), BUDGET).unwrap());
         assert_eq!(real.callers.is_empty(), shown.callers.is_empty(), "{root:?}");
         let drains = |_: &_, _: &_| BTreeSet::new();
-        let real = Veil::new(&whole, None).diff(&Veil::new(&wider, None), BUDGET, drains);
-        let diff = veil(&whole).diff(&veil(&wider), BUDGET, drains);
+        let (real, _) = Veil::new(&whole, None).diff(&Veil::new(&wider, None), BUDGET, drains);
+        let (diff, outcome) = veil(&whole).diff(&veil(&wider), BUDGET, drains);
+        assert_eq!(json!(outcome), json!(real.outcome()), "{root:?}");
         assert_eq!(real.changes.is_empty(), diff.changes.is_empty() && diff.unknown.is_empty(), "{root:?}");
         let told = json!([told, shown, diff, veil(&whole).validate()]).to_string();
         assert!(!told.contains("quince"), "{root:?}: {told}");
@@ -64,6 +65,6 @@ fn every_answer_is_true_and_quotes_no_root_rule() {
 #[test]
 fn a_new_identity_is_no_all_clear_for_the_namespaces_that_are_hidden() {
     let [old, new] = ["books", "admin"].map(|account| veil(&mesh(ROOT_RULES[6], "rules: [{}]", account)));
-    let diff = old.diff(&new, BUDGET, |_, _| BTreeSet::new());
-    assert!(diff.unknown.iter().any(|it| it.reason.contains("you may not read")), "{diff:?}");
+    let (diff, outcome) = old.diff(&new, BUDGET, |_, _| BTreeSet::new());
+    assert!(outcome.unknown && diff.unknown.iter().any(|it| it.reason.contains("you may not read")), "{diff:?}");
 }

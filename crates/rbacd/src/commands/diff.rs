@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use clap::ValueEnum;
 use rbacd_analysis::{
     applied,
-    diff::{DEFAULT_BUDGET, Diff, Effect, compare, markdown, text},
+    diff::{DEFAULT_BUDGET, Diff, Outcome, compare, markdown, text},
     namespaces_named,
 };
 use rbacd_api::{DiffAnswer, DiffQuestion, routes};
@@ -88,18 +88,14 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         ([new], true) => args.against_cluster(new).await?,
         _ => return Err(output::usage("give OLD and NEW, or --kube and NEW")),
     };
-    let (changes, widens, unknown) = match answer {
+    let Outcome { changes, widens, unknown } = match answer {
         Answer::Own(diff) => {
             match args.output {
                 Format::Json => output::print_json(&diff)?,
                 Format::Text => output::print(text(&diff))?,
                 Format::Markdown => output::print(markdown(&diff))?,
             }
-            (
-                diff.all_changes().count() > 0,
-                diff.all_changes().any(|it| it.effect == Effect::Gain),
-                !diff.unknown.is_empty(),
-            )
+            diff.outcome()
         }
         Answer::OfRbacd(answer) => {
             match args.output {
@@ -107,7 +103,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
                 Format::Text => output::print(answer.text)?,
                 Format::Markdown => output::print(answer.markdown)?,
             }
-            (answer.changes, answer.widens, answer.unknown)
+            answer.outcome
         }
     };
     Ok(output::exit_code(widens || (changes && args.fail_on == FailOn::Change) || unknown || has_errors))

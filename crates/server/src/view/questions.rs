@@ -5,11 +5,12 @@ use std::time::Duration;
 use axum::http::StatusCode;
 use rbacd_analysis::{
     CallerList, CallersError, applied,
-    diff::{DEFAULT_BUDGET, Query},
+    diff::{DEFAULT_BUDGET, Query, markdown, text},
     namespaces_named,
 };
 use rbacd_api::{CallersQuestion, DiffAnswer, DiffQuestion, ValidateQuestion, Validation};
 use rbacd_policy::{Catalog, Change, Node, read_document_in};
+use serde_json::json;
 
 use super::{Scope, View};
 use crate::{background::off_thread, error::ApiError};
@@ -77,7 +78,8 @@ impl View {
         let drains = self.fleet().index.read().plane().drained_ports();
         self.analyse(None, move || {
             let new = applied(&old, &folder, &replaced);
-            scope.veil(&old).diff(&scope.veil(&new), DEFAULT_BUDGET, drains).into()
+            let (diff, outcome) = scope.veil(&old).diff(&scope.veil(&new), DEFAULT_BUDGET, drains);
+            DiffAnswer { diff: json!(diff), text: text(&diff), markdown: markdown(&diff), outcome }
         })
         .await
     }
