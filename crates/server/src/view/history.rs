@@ -51,7 +51,7 @@ impl View {
         self.require_history(&namespace).await?;
         let Reading { log, current, .. } = self.read_history(&namespace).await?;
         self.require_whole_mesh_for(Some(&namespace))?;
-        let (root_rules, now) = (self.root_rules().await?, self.fleet().index.catalog().reached_from(&namespace));
+        let (root_rules, now) = (self.root_rules().await?, self.catalog_with_streams().await?.reached_from(&namespace));
         let drains = self.fleet().index.read().plane().drained_ports();
         self.analyse(Some(&namespace.clone()), move || {
             let old = find(&log, &namespace, from)?;

@@ -102,6 +102,13 @@ impl View {
         let namespaces = self.governing(scope.namespaces().into_iter().flatten().cloned().collect());
         let caught_up = self.fleet().catch_up(&namespaces, CATCH_UP_TIME).await;
         caught_up.map_err(|reason| ApiError(StatusCode::SERVICE_UNAVAILABLE, scope.source_fault(reason)))?;
-        Ok((scope, self.fleet().index.catalog()))
+        Ok((scope, self.catalog_with_streams().await?))
+    }
+
+    /// Only its stream tells that a Pod has a standalone proxy.
+    pub(super) async fn catalog_with_streams(&self) -> Result<Catalog, ApiError> {
+        let proxies = self.fleet().recent_proxies().await?;
+        let served = proxies.answer.iter().filter_map(|proxy| proxy.served_workload());
+        Ok(self.fleet().index.catalog().with_streams(served.cloned()))
     }
 }

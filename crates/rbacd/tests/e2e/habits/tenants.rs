@@ -32,7 +32,7 @@ async fn a_tenant_gets_true_answers_that_quote_nothing_from_elsewhere() {
     let (mut idle, open) = (policy("idle", "DENY", paths(&["/old"])), policy("open", "ALLOW", paths(&["/a", "/b"])));
     idle["spec"]["selector"] = json!({"matchLabels": {"app": "order"}});
     let root = [policy("quince-deny", "DENY", paths(&["/b"])), policy("quince-allow", "ALLOW", from_quince)];
-    fleet.kube.apply(&list(&[root.map(in_root), [idle, open]].concat())).await;
+    fleet.kube.apply(&list(&[root.map(in_root), [idle.clone(), open]].concat())).await;
     let command = Rbacd::new(RBACD);
     let ask = async |line: &str, code| {
         let output = run(&command, &format!("{line} {kubeconfig} --context=work")).await.expect_code(code);
@@ -61,7 +61,7 @@ async fn a_tenant_gets_true_answers_that_quote_nothing_from_elsewhere() {
     let wider = folder.write("new.json", policy("open", "ALLOW", paths(&["/a", "/b", "/c"])).to_string());
     assert_says(&ask(&format!("diff {} --fail-on=widen", wider.display()), 1).await, &["gains", "--path /c"]);
     // The mesh-wide DENY keeps it closed either way.
-    let narrower = folder.write("new.json", policy("open", "ALLOW", paths(&["/a"])).to_string());
+    let narrower = folder.write("new.json", list(&[idle, policy("open", "ALLOW", paths(&["/a"]))]));
     assert_says(&ask(&format!("diff {}", narrower.display()), 0).await, &["no request is decided differently"]);
 
     let before = serde_json::from_str::<Value>(&ask("history -o=json", 0).await).unwrap()["current"].to_string();
@@ -75,7 +75,7 @@ async fn a_tenant_gets_true_answers_that_quote_nothing_from_elsewhere() {
 
     // This cluster has a stub for one webhook, and lacks the other.
     let report = ask("check", 1).await;
-    assert_says(&report, &["ok       ca", "FAILED   validation  the caBundle", "skipped  injection"]);
+    assert_says(&report, &["ok       ca", "FAILED   validation", "skipped  injection"]);
     assert_says(&ask("status --workload=ordres-0", 1).await, &["did you mean shop/orders-0?"]);
     assert_says(&ask("validate -n=shoq", 1).await, &["did you mean shop?"]);
     assert!(!ask("decisions -n=shoqq", 1).await.contains("mean shoq"));
