@@ -64,7 +64,7 @@ pub use endpoint_slice::{EndpointSlice, SliceEndpoint};
 pub use enforcer::{Enforcer, Gap, Unprotected};
 pub use evaluate::{
     Decision, Evaluation, HttpRequest, Matcher, Request, RuleRef, Stage, StageKind, StageOutcome, evaluate,
-    evaluate_signed, is_joined_header, normalize_path,
+    evaluate_among, evaluate_signed, is_joined_header, normalize_path,
 };
 pub use excess::Excess;
 pub use gateway::{Gateway, GatewayApi, GatewayListener};

@@ -122,6 +122,24 @@ pub fn evaluate_signed<'a>(
     dry_run: DryRun,
     token: Option<&'a str>,
 ) -> Evaluation<'a> {
+    run(profile, request, dry_run, token, None)
+}
+
+/// Policies, each with the index of a rule.
+type Rules<'a> = &'a [(&'a AuthorizationPolicy, usize)];
+
+/// For a caller who knows that no enforced rule but `rules` can match, which is quicker among thousands.
+pub fn evaluate_among<'a>(profile: &'a Profile, request: &'a Request, rules: Rules<'a>) -> Evaluation<'a> {
+    run(profile, request, DryRun::Ignore, None, Some(rules))
+}
+
+fn run<'a>(
+    profile: &'a Profile,
+    request: &'a Request,
+    dry_run: DryRun,
+    token: Option<&'a str>,
+    among: Option<Rules<'a>>,
+) -> Evaluation<'a> {
     let transport = match profile.protocol(request.port) {
         Protocol::Http => Transport::Http,
         Protocol::Sniffed if request.http.is_some() => Transport::Http,
@@ -134,7 +152,7 @@ pub fn evaluate_signed<'a>(
         request,
         http: None,
     };
-    let mut run = Run { profile, request, token, dry_run, transport, matcher, stages: Vec::new() };
+    let mut run = Run { profile, request, token, among, dry_run, transport, matcher, stages: Vec::new() };
     let decision = match run.all_stages() {
         Err(refusal) => refusal,
         Ok(()) if run.stages.iter().any(|stage| stage.outcome == StageOutcome::Ask) => Decision::External,
@@ -147,6 +165,7 @@ struct Run<'a> {
     profile: &'a Profile,
     request: &'a Request,
     token: Option<&'a str>,
+    among: Option<Rules<'a>>,
     dry_run: DryRun,
     transport: Transport,
     matcher: Matcher<'a>,
@@ -315,8 +334,10 @@ impl<'a> Run<'a> {
 
     fn first_match(&self, counts: impl Fn(&AuthorizationPolicy) -> bool) -> Option<RuleRef<'a>> {
         let profile: &'a Profile = self.profile;
-        (profile.policies.iter().filter(|policy| counts(policy)))
-            .flat_map(|policy| policy.rules.iter().enumerate().map(move |(index, rule)| (&**policy, index, rule)))
+        let all = profile.policies.iter().filter(|policy| self.among.is_none() && counts(policy));
+        let listed = self.among.into_iter().flatten().filter(|(policy, _)| counts(policy));
+        all.flat_map(|policy| policy.rules.iter().enumerate().map(move |(index, rule)| (&**policy, index, rule)))
+            .chain(listed.map(|(policy, index)| (*policy, *index, &policy.rules[*index])))
             .filter(|(policy, _, rule)| self.matcher.matches(policy.action, rule))
             .map(|(policy, index, _)| RuleRef { policy, index, name: policy.rule_name(index) })
             .min_by(|a, b| a.name.cmp(&b.name))
