@@ -18,7 +18,11 @@ pub struct Usage {
 
 impl Usage {
     pub fn of(process: &Process) -> Result<Self> {
-        let read = |file| fs::read_to_string(format!("/proc/{}/{file}", process.pid()));
+        Self::of_pid(process.pid())
+    }
+
+    pub fn of_pid(pid: u32) -> Result<Self> {
+        let read = |file| fs::read_to_string(format!("/proc/{pid}/{file}"));
         let (stat, status) = (read("stat")?, read("status")?);
         let megabytes = |key| {
             let kilobytes: f64 = status.split_once(key)?.1.split_whitespace().next()?.parse().ok()?;
