@@ -1,18 +1,26 @@
 //! Who can reach a workload.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    net::IpAddr,
+};
 
 use rbacd_policy::{
-    Catalog, Decision, DryRun, Name, Profile, Protocol, Request, Verdicts, Workload, evaluate, has_hidden_dot_segment,
-    normalize_path,
+    AuthorizationPolicy, Catalog, Decision, Name, Profile, Protocol, Request, Verdicts, Workload, evaluate_among,
+    has_hidden_dot_segment, normalize_path,
 };
 use serde::Serialize;
 
 use super::{
     Example, Unknown,
-    engine::{Budget, Decided, Field, Form, Formulas, Model, Sample, Set, Term, Undecided},
+    engine::{Budget, Decided, Field, Form, Formulas, IdentityClass, Model, Origin, Term, Triggers, Undecided},
     report::reason,
 };
+
+/// For the memory that an answer takes.
+const STEPS_PER_CALLER: usize = 64;
+/// For the evaluator.
+const RULES_PER_STEP: usize = 16;
 
 /// What is left out may be anything.
 #[derive(Clone, Debug, Default)]
@@ -64,22 +72,26 @@ fn search(catalog: &Catalog, target: &Workload, query: &Query, budget: Budget) -
     // A port gets a class of its own by being tested.
     formulas.numbers(Field::Port, declared.iter().copied());
     let asked = query.formula(&mut formulas, profile);
-    let model = Model::new(formulas, &[profile], budget)?;
+    let mut model = Model::new(formulas, &[profile], budget)?;
     let ports = match query.port {
         Some(port) => vec![port],
         None if query.undeclared_ports || declared.is_empty() => model.ports(),
         None => declared.into_iter().filter(|port| *port != 0).collect(),
     };
     let spare_port = model.ports().pop();
-    let mut search = Search { profile, query, model, spare_port, known: HashMap::new() };
-    let mut found = Vec::new();
+    let identities = model.named_identities()?;
+    let by_identity = model.index_rules();
+    let mut search =
+        Search { profile, query, model, by_identity, spare_port, known: HashMap::new(), found: Vec::new() };
     for port in ports {
-        let on_port = search.model.space.having(&Field::Port, &Sample::Number(port))?;
-        let asked = search.model.space.set(asked);
-        let requests = search.model.space.and(asked, on_port)?;
-        search.callers(catalog, requests, port, &mut found)?;
+        let on_port = search.model.space.having(Field::Port, port)?;
+        let passing = [Decision::Allow, Decision::External].map(|wanted| {
+            let decided = search.model.deciding(0, |decision| decision == wanted);
+            (wanted, search.model.space.all([asked, on_port, decided]))
+        });
+        search.callers(catalog, &identities, passing, port)?;
     }
-    Ok(found)
+    Ok(search.found)
 }
 
 impl Query {
@@ -113,80 +125,159 @@ struct Search<'a> {
     profile: &'a Profile,
     query: &'a Query,
     model: Model<'a>,
+    /// Of the rules. Trying each on the example of each caller would take quadratic time.
+    by_identity: Triggers,
     /// The port that stands for all that nothing names.
     spare_port: Option<u16>,
-    /// Callers that the policies do not tell apart share one search.
-    known: HashMap<Set, Option<Request>>,
+    /// On the present port. Callers that the policies do not tell apart share one search.
+    known: HashMap<Origin, Option<Access>>,
+    found: Vec<Access>,
 }
 
+/// The requests to one port that are asked about, for each decision that lets them through, the best first.
+type Passing = [(Decision, Term); 2];
+
 impl Search<'_> {
-    fn callers(&mut self, catalog: &Catalog, requests: Set, port: u16, found: &mut Vec<Access>) -> Decided<()> {
-        let mut known = HashSet::new();
-        for workload in catalog.workloads() {
-            let principal = catalog.principal_of(workload, self.profile, port);
-            known.extend(principal.clone());
+    fn callers(&mut self, catalog: &Catalog, identities: &[IdentityClass], passing: Passing, port: u16) -> Decided<()> {
+        self.known.clear();
+        let space = &mut self.model.space;
+        let either = space.any(passing.map(|(_, requests)| requests));
+        if space.is_empty(either)? {
+            return Ok(());
+        }
+        let principals = Vec::from_iter(catalog.workloads().map(|it| catalog.principal_of(it, self.profile, port)));
+        let known = Vec::from_iter(principals.iter().flatten().map(String::as_str));
+        let mut origins = space.origins(&known).into_iter();
+        for (workload, principal) in catalog.workloads().zip(&principals) {
+            let invalid = || Undecided(format!("the ServiceAccount of {} is not a valid name", workload.name));
+            let origin = match principal {
+                Some(_) => origins.next().flatten().ok_or_else(invalid)?,
+                None => Origin::PLAINTEXT,
+            };
             let address = workload.addresses.first().copied();
-            let space = &mut self.model.space;
-            let identity = space.having(&Field::Identity, &principal.clone().map_or(Sample::Absent, Sample::Text))?;
-            let source =
-                address.map_or(Ok(Set::ALL), |address| space.having(&Field::SourceIp, &Sample::Address(address)))?;
-            let own = space.intersection(&[requests, identity, source])?;
-            if let Some(request) = self.passing(own)? {
-                let request = Request { principal, source_ip: address.unwrap_or(request.source_ip), ..request };
-                found.push(self.confirm(Caller::Workload(workload.name.clone()), request)?);
+            let origin = self.model.space.at_address(origin, address);
+            if let Some(access) = self.passing(passing, origin)? {
+                self.add(access, origin, Caller::Workload(workload.name.clone()), principal.clone(), address)?;
             }
         }
-        let mut others = vec![(None, self.model.space.having(&Field::Identity, &Sample::Absent)?)];
-        // Without a proxy nothing ends mTLS, so nobody has an identity.
-        let classes =
-            if self.profile.unguarded.contains(port) { Vec::new() } else { self.model.trusted_identities()? };
-        for class in classes {
-            let stranger = [class.first].into_iter().chain(class.second).find(|identity| !known.contains(identity));
-            others.extend(stranger.map(|identity| (Some(identity), class.requests)));
+        if let Some(access) = self.passing(passing, Origin::PLAINTEXT)? {
+            self.add(access, Origin::PLAINTEXT, Caller::Plaintext, None, None)?;
         }
-        for (principal, class) in others {
-            let own = self.model.space.and(requests, class)?;
-            if let Some(request) = self.passing(own)? {
-                let caller = principal.clone().map_or(Caller::Plaintext, Caller::Identity);
-                found.push(self.confirm(caller, Request { principal, ..request })?);
+        // Without a proxy nothing ends mTLS, so nobody has an identity.
+        if self.profile.unguarded.contains(port) {
+            return Ok(());
+        }
+        self.strangers(identities, &HashSet::from_iter(known), passing, either)
+    }
+
+    /// The named identities, and then any that gets through only by fitting several wildcards at once.
+    fn strangers(
+        &mut self,
+        named: &[IdentityClass],
+        known: &HashSet<&str>,
+        passing: Passing,
+        either: Term,
+    ) -> Decided<()> {
+        let mut listed = Vec::new();
+        for class in named {
+            listed.extend(self.stranger(class, known, passing)?.then_some(class.alike));
+        }
+        let mut rules = Vec::from_iter(self.model.sides[0].allowed());
+        if rules.is_empty() {
+            rules.push(Term::TRUE);
+        }
+        let told = self.model.space.any(listed);
+        let mut others = self.model.space.all([self.model.trusted, !told]);
+        if self.model.space.next_identity(others)?.is_none() {
+            return Ok(());
+        }
+        others = self.model.space.all([others, either]);
+        // Rule by rule, which keeps each search small. A class that several rules admit is listed once.
+        let mut seen = HashSet::new();
+        for rule in rules {
+            let mut told = Vec::new();
+            loop {
+                let left = self.model.space.all([others, rule].into_iter().chain(told.iter().copied()));
+                let Some(class) = self.model.space.next_identity(left)? else { break };
+                told.push(!class.alike);
+                if seen.insert(class.origin) {
+                    self.stranger(&class, known, passing)?;
+                }
             }
         }
         Ok(())
     }
 
-    fn passing(&mut self, requests: Set) -> Decided<Option<Request>> {
-        if let Some(known) = self.known.get(&requests) {
+    /// Whether the class gets through.
+    fn stranger(&mut self, class: &IdentityClass, known: &HashSet<&str>, passing: Passing) -> Decided<bool> {
+        let Some(access) = self.passing(passing, class.origin)? else { return Ok(false) };
+        if let Some(identity) = [&class.first].into_iter().chain(&class.second).find(|it| !known.contains(it.as_str()))
+        {
+            self.add(access, class.origin, Caller::Identity(identity.clone()), Some(identity.clone()), None)?;
+        }
+        Ok(true)
+    }
+
+    fn passing(&mut self, passing: Passing, origin: Origin) -> Decided<Option<Access>> {
+        if let Some(known) = self.known.get(&origin) {
             return Ok(known.clone());
         }
-        let mut passing = None;
-        for wanted in [Decision::Allow, Decision::External] {
-            let decided = self.model.deciding(0, |decision| decision == wanted)?;
-            let decided = self.model.space.and(requests, decided)?;
-            let confirm =
-                |request| Some(request).filter(|it| evaluate(self.profile, it, DryRun::Ignore).decision == wanted);
-            passing = self.model.space.example(decided, confirm)?;
-            if passing.is_some() {
+        let (profile, query, spare_port, mut access) = (self.profile, self.query, self.spare_port, None);
+        for (wanted, requests) in passing.into_iter().filter(|(_, requests)| *requests != Term::FALSE) {
+            let rules = self.model.rules_for(&self.by_identity, origin);
+            self.model.space.budget().spend(rules.len() / RULES_PER_STEP)?;
+            let confirm = |mut request: Request| {
+                if let (Some(http), Some(path)) = (&mut request.http, &query.path) {
+                    http.path.clone_from(path);
+                }
+                let other_ports = spare_port == Some(request.port);
+                replayed(profile, &rules, Caller::Plaintext, request, other_ports).filter(|it| it.decision == wanted)
+            };
+            access = self.model.space.example(requests, origin, confirm)?;
+            if access.is_some() {
                 break;
             }
         }
-        self.known.insert(requests, passing.clone());
-        Ok(passing)
+        self.known.insert(origin, access.clone());
+        Ok(access)
     }
 
-    fn confirm(&self, caller: Caller, mut request: Request) -> Decided<Access> {
-        if let (Some(http), Some(path)) = (&mut request.http, &self.query.path) {
-            http.path.clone_from(path);
-        }
-        let evaluation = evaluate(self.profile, &request, DryRun::Ignore);
-        let (decision, reason) = (evaluation.decision, reason(self.profile, request.port, &evaluation));
-        let other_ports = self.spare_port == Some(request.port);
-        match decision {
-            Decision::Allow | Decision::External => {
-                Ok(Access { caller, decision, reason, request: Example(request), other_ports })
-            }
-            _ => {
-                Err(Undecided("the answer depends on the query string or on a header that the proxy writes".to_owned()))
-            }
-        }
+    /// `access` is that of some caller whom the policies do not tell from this one.
+    fn add(
+        &mut self,
+        access: Access,
+        origin: Origin,
+        caller: Caller,
+        principal: Option<String>,
+        address: Option<IpAddr>,
+    ) -> Decided<()> {
+        let alike = &access.request.0;
+        let request = Request { principal, source_ip: address.unwrap_or(alike.source_ip), ..alike.clone() };
+        let own = match request == *alike {
+            true => Some(Access { caller, ..access }),
+            false => replayed(
+                self.profile,
+                &self.model.rules_for(&self.by_identity, origin),
+                caller,
+                request,
+                access.other_ports,
+            ),
+        };
+        let doubt = || Undecided("the answer depends on a header that the proxy writes".to_owned());
+        self.found.push(own.ok_or_else(doubt)?);
+        self.model.space.budget().spend(STEPS_PER_CALLER)
     }
+}
+
+/// `None` if the evaluator refuses the request.
+fn replayed(
+    profile: &Profile,
+    rules: &[(&AuthorizationPolicy, usize)],
+    caller: Caller,
+    request: Request,
+    other_ports: bool,
+) -> Option<Access> {
+    let evaluation = evaluate_among(profile, &request, rules);
+    let (decision, reason) = (evaluation.decision, reason(profile, request.port, &evaluation));
+    (decision.openness() > 0).then_some(Access { caller, decision, reason, request: Example(request), other_ports })
 }

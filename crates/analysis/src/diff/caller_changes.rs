@@ -5,7 +5,7 @@ use rbacd_policy::{Decision, DryRun, Name, Profile, Request, evaluate};
 use super::{
     Change, Effect, Example, KnownCallers,
     callers::{Cohort, Cohorts},
-    engine::{Decided, Field, Model, Sample, Set},
+    engine::{Decided, Field, Model, Term},
     report::reason,
 };
 
@@ -18,14 +18,12 @@ pub fn find(
 ) -> Decided<()> {
     let ports = model.ports();
     for (index, port) in ports.iter().copied().enumerate() {
-        for cohort in cohorts.on(&mut model.space, port)?.iter().filter(|it| it.requests[0] != it.requests[1]) {
-            let on_port = model.space.having(&Field::Port, &Sample::Number(port))?;
-            let asked = [on_port, model.ordinary()?, cohort.requests[1]];
-            let asked = model.space.intersection(&asked)?;
+        for cohort in cohorts.on(&mut model.space, port)?.iter().filter(|it| it.origins[0] != it.origins[1]) {
+            let (on_port, ordinary) = (model.space.having(Field::Port, port)?, model.ordinary()?);
             for (effect, moved) in moves(model, cohort)? {
-                let moved = model.space.and(asked, moved)?;
+                let moved = model.space.all([on_port, ordinary, moved]);
                 let confirm = |request| change(workload, profiles, cohort, request).filter(|it| it.effect == effect);
-                let found = model.space.example(moved, confirm)?;
+                let found = model.space.example(moved, cohort.origins[1], confirm)?;
                 changes.extend(found.map(|change| Change { other_ports: index + 1 == ports.len(), ..change }));
             }
         }
@@ -34,18 +32,18 @@ pub fn find(
 }
 
 /// The requests that the cohort gains and loses, whatever their identity and address.
-fn moves(model: &mut Model<'_>, cohort: &Cohort<'_>) -> Decided<[(Effect, Set); 2]> {
+fn moves(model: &mut Model<'_>, cohort: &Cohort<'_>) -> Decided<[(Effect, Term); 2]> {
     let (mut gained, mut lost) = (Vec::new(), Vec::new());
     for level in [Decision::External, Decision::Allow].map(Decision::openness) {
         let [before, after] = [0, 1].map(|side| {
-            let passing = model.deciding(side, |decision| decision.openness() >= level)?;
-            model.space.given(passing, cohort.requests[side])
+            let passing = model.deciding(side, |decision| decision.openness() >= level);
+            model.space.given(passing, cohort.origins[side])
         });
         let (before, after) = (before?, after?);
-        gained.push(model.space.minus(after, before)?);
-        lost.push(model.space.minus(before, after)?);
+        gained.push(model.space.all([after, !before]));
+        lost.push(model.space.all([before, !after]));
     }
-    Ok([(Effect::Gain, model.space.union(&gained)?), (Effect::Loss, model.space.union(&lost)?)])
+    Ok([(Effect::Gain, model.space.any(gained)), (Effect::Loss, model.space.any(lost))])
 }
 
 fn change(workload: &Name, profiles: [&Profile; 2], cohort: &Cohort<'_>, request: Request) -> Option<Change> {

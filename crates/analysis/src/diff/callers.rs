@@ -11,7 +11,7 @@ use rbacd_policy::{Catalog, MtlsMode, Name, Profile, Verdicts, Workload};
 
 use super::{
     KnownCallers,
-    engine::{Decided, Field, Sample, Set, Space, Undecided},
+    engine::{Decided, IdentityClass, Origin, Space, Term, Undecided},
 };
 
 /// How one workload's calls arrive, before and after.
@@ -80,8 +80,8 @@ fn addresses(was: &Workload, is: &Workload) -> Option<[IpAddr; 2]> {
 
 /// Callers that one workload's policies do not tell apart.
 pub struct Cohort<'a> {
-    /// Their requests, before and after.
-    pub requests: [Set; 2],
+    /// Before and after.
+    pub origins: [Origin; 2],
     pub first: Arrival<'a>,
     pub names: Vec<&'a Name>,
 }
@@ -108,11 +108,18 @@ impl<'s, 'a> Cohorts<'s, 'a> {
         }
     }
 
-    /// Those that can send some of `requests`, both before and after.
-    pub fn sending(&mut self, space: &mut Space, port: u16, requests: Set) -> Decided<KnownCallers> {
+    /// Those that can send some of `requests`, both before and after, and for which `class` stands.
+    pub fn sending(
+        &mut self,
+        space: &mut Space,
+        port: u16,
+        requests: Term,
+        class: Option<&IdentityClass>,
+    ) -> Decided<KnownCallers> {
         let mut names = Vec::new();
-        for cohort in self.on(space, port)?.iter().filter(|cohort| cohort.requests[0] == cohort.requests[1]) {
-            if space.and(requests, cohort.requests[0])? != Set::EMPTY {
+        for cohort in self.on(space, port)?.iter().filter(|cohort| cohort.origins[0] == cohort.origins[1]) {
+            let origin = cohort.origins[0];
+            if class.is_none_or(|class| space.stands_for(class, origin)) && space.has_any(requests, origin)? {
                 names.extend(&cohort.names);
             }
         }
@@ -122,23 +129,19 @@ impl<'s, 'a> Cohorts<'s, 'a> {
 
 fn group<'a>(space: &mut Space, arrivals: &[Arrival<'a>]) -> Decided<Vec<Cohort<'a>>> {
     let principals = Vec::from_iter(arrivals.iter().flat_map(|it| it.principals.iter().flatten()).map(String::as_str));
-    let mut identities = space.having_identities(&principals).into_iter();
-    let plaintext = space.having(&Field::Identity, &Sample::Absent)?;
+    let mut identities = space.origins(&principals).into_iter();
     let (mut cohorts, mut places) = (Vec::new(), HashMap::new());
     for arrival in arrivals {
-        let mut requests = [plaintext; 2];
-        for (side, requests) in requests.iter_mut().enumerate() {
+        let mut origins = [Origin::PLAINTEXT; 2];
+        for (side, origin) in origins.iter_mut().enumerate() {
             if arrival.principals[side].is_some() {
                 let invalid = || Undecided(format!("the ServiceAccount of {} is not a valid name", arrival.name));
-                *requests = identities.next().flatten().ok_or_else(invalid)?;
+                *origin = identities.next().flatten().ok_or_else(invalid)?;
             }
-            if let Some(addresses) = arrival.addresses {
-                let source = space.having(&Field::SourceIp, &Sample::Address(addresses[side]))?;
-                *requests = space.and(*requests, source)?;
-            }
+            *origin = space.at_address(*origin, arrival.addresses.map(|addresses| addresses[side]));
         }
-        let place = *places.entry(requests).or_insert_with(|| {
-            cohorts.push(Cohort { requests, first: arrival.clone(), names: Vec::new() });
+        let place = *places.entry(origins).or_insert_with(|| {
+            cohorts.push(Cohort { origins, first: arrival.clone(), names: Vec::new() });
             cohorts.len() - 1
         });
         cohorts[place].names.push(arrival.name);

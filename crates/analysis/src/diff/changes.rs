@@ -1,6 +1,9 @@
 //! The requests on which two profiles disagree, in groups that each have a confirmed example.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    rc::Rc,
+};
 
 use rbacd_policy::{
     Action, Attribute, Decision, DryRun, Evaluation, Name, Profile, Request, StageKind, Transport, evaluate,
@@ -9,7 +12,7 @@ use rbacd_policy::{
 use super::{
     Change, Effect, Example, KnownCallers,
     callers::Cohorts,
-    engine::{Branch, Decided, Field, Form, IdentityClass, Model, Sample, Set, Term, Undecided},
+    engine::{Decided, Field, Form, IdentityClass, Model, Origin, Term, Undecided},
     report::reason,
 };
 
@@ -51,7 +54,7 @@ pub fn find<'a>(
     cohorts: &mut Cohorts<'_, '_>,
     findings: &mut Findings,
 ) -> Decided<()> {
-    Search { workload, profiles, model, cohorts, identities: Vec::new(), unconfirmed: Vec::new(), findings }.run()
+    Search { workload, profiles, model, cohorts, identities: Rc::default(), unconfirmed: Vec::new(), findings }.run()
 }
 
 struct Search<'s, 'a, 'b, 'c> {
@@ -59,14 +62,14 @@ struct Search<'s, 'a, 'b, 'c> {
     profiles: [&'a Profile; 2],
     model: &'s mut Model<'a>,
     cohorts: &'s mut Cohorts<'b, 'c>,
-    /// The classes of usual identities that either handshake accepts.
-    identities: Vec<IdentityClass>,
+    /// The classes of usual identities that the policies name.
+    identities: Rc<[IdentityClass]>,
     unconfirmed: Vec<(Group, Undecided)>,
     findings: &'s mut Findings,
 }
 
 /// The requests that take one branch before and another after, with the two decisions.
-type Move = ([Decision; 2], Set);
+type Move = ([Decision; 2], Term);
 
 /// The requests to one port, in one form, that take one branch before and another after.
 #[derive(Clone, Copy)]
@@ -90,16 +93,16 @@ impl Search<'_, '_, '_, '_> {
         if moves.is_empty() {
             return Ok(());
         }
-        self.identities = self.model.trusted_identities()?;
+        self.identities = self.model.named_identities()?.into();
         let (ports, lookalikes) = (self.model.ports(), self.model.lookalikes()?);
         for (index, port) in ports.iter().copied().enumerate() {
-            let on_port = self.model.space.having(&Field::Port, &Sample::Number(port))?;
-            let on_port = self.model.space.minus(on_port, lookalikes)?;
+            let on_port = self.model.space.having(Field::Port, port)?;
+            let on_port = self.model.space.all([on_port, !lookalikes]);
             let (other_ports, reported) = (index + 1 == ports.len(), self.findings.changes.len());
             // That a port without a proxy also takes garbage is worth saying only if nothing else changes.
             if self.profiles.iter().any(|profile| profile.unguarded.contains(port)) {
                 let ordinary = self.model.ordinary()?;
-                let ordinary = self.model.space.and(on_port, ordinary)?;
+                let ordinary = self.model.space.all([on_port, ordinary]);
                 self.report_port(port, other_ports, ordinary, &moves)?;
             }
             if self.findings.changes.len() == reported {
@@ -109,9 +112,9 @@ impl Search<'_, '_, '_, '_> {
         if !self.findings.has_gain() {
             let is_told = !self.findings.changes.is_empty();
             let untold = moves.iter().filter(|([old, new], _)| !is_told || Effect::of(*old, *new) == Effect::Gain);
-            let untold = self.model.space.union(&Vec::from_iter(untold.map(|(_, moved)| *moved)))?;
+            let untold = self.model.space.any(untold.map(|(_, moved)| *moved));
             let ordinary = self.model.ordinary()?;
-            let untold = self.model.space.intersection(&[untold, lookalikes, ordinary])?;
+            let untold = self.model.space.all([untold, lookalikes, ordinary]);
             self.findings.concerns_lookalikes = !self.model.space.is_empty(untold)?;
         }
         // A doubt about a kind of change is settled by any example of it.
@@ -121,16 +124,16 @@ impl Search<'_, '_, '_, '_> {
                 .any(|change| (change.request.0.port, [change.before, change.after]) == (group.port, group.decisions))
         };
         let doubt = self.unconfirmed.iter().find(|(group, _)| !is_shown(group)).map(|(_, doubt)| doubt.clone());
-        self.findings.is_cut_short |= self.model.space.budget.0 == 0;
+        self.findings.is_cut_short |= self.model.space.budget().0 == 0;
         doubt.map_or(Ok(()), Err)
     }
 
-    fn report_port(&mut self, port: u16, other_ports: bool, on_port: Set, moves: &[Move]) -> Decided<()> {
-        let tcp = self.model.space.having(&Field::Form, &Sample::Number(Form::Tcp as u16))?;
-        for in_form in [self.model.space.minus(on_port, tcp)?, self.model.space.and(on_port, tcp)?] {
+    fn report_port(&mut self, port: u16, other_ports: bool, on_port: Term, moves: &[Move]) -> Decided<()> {
+        let tcp = self.model.space.having(Field::Form, Form::Tcp as u16)?;
+        for form in [!tcp, tcp] {
             for (decisions, moved) in moves {
                 let group = Group { port, other_ports, decisions: *decisions };
-                let requests = self.model.space.and(in_form, *moved)?;
+                let requests = self.model.space.all([on_port, form, *moved]);
                 if let Err(doubt) = self.report(group, requests) {
                     self.unconfirmed.push((group, doubt));
                 }
@@ -145,8 +148,7 @@ impl Search<'_, '_, '_, '_> {
         let mut moves = Vec::new();
         for before in &sides[0].branches {
             for after in sides[1].branches.iter().filter(|after| after.decision != before.decision) {
-                let [old, new] = [before, after].map(|branch: &Branch| space.set(branch.requests));
-                let moved = space.and(old, new)?;
+                let moved = space.all([before.requests, after.requests]);
                 if !space.is_empty(moved)? {
                     moves.push(([before.decision, after.decision], moved));
                 }
@@ -156,24 +158,28 @@ impl Search<'_, '_, '_, '_> {
     }
 
     /// Splits `left` by the rules that decide it.
-    fn report(&mut self, group: Group, mut left: Set) -> Decided<()> {
+    fn report(&mut self, group: Group, mut left: Term) -> Decided<()> {
         let mut is_first = true;
-        while let Some(found) = self.example(group, left)? {
+        while let Some(found) = self.example(group, left, Origin::ANY)? {
             if !is_first && self.is_full() {
                 break;
             }
             is_first = false;
-            let rules = found.rules.map(|rule| self.model.space.set(rule));
-            let same_rules = self.model.space.intersection(&[left, rules[0], rules[1]])?;
+            let space = &mut self.model.space;
+            let mut rules = space.all(found.rules);
+            let expected = space.all([left, rules]);
             // Where the model is not exact, the evaluator may have named rules that the model did not expect.
-            let same_rules = if self.model.space.is_empty(same_rules)? { left } else { same_rules };
-            left = self.model.space.minus(left, same_rules)?;
+            if space.is_empty(expected)? {
+                rules = Term::TRUE;
+            }
+            let same_rules = space.all([left, rules]);
+            left = space.all([left, !rules]);
             if found.closes_tcp {
                 let ports = self.findings.closed_by_http_rules.entry(found.change.after_reason.clone()).or_default();
                 ports.insert(Some(group.port).filter(|_| !group.other_ports));
             }
             let reported = self.findings.changes.len();
-            let by_caller = self.report_callers(group, same_rules);
+            let by_caller = self.report_callers(group, same_rules, rules);
             if self.findings.changes.len() == reported {
                 self.findings.changes.push(found.change);
             }
@@ -187,51 +193,91 @@ impl Search<'_, '_, '_, '_> {
         self.findings.is_cut_short
     }
 
-    /// One change for each class of callers, or one for all if that is shorter.
-    fn report_callers(&mut self, group: Group, requests: Set) -> Decided<()> {
-        let space = &mut self.model.space;
-        let requests = space.possible(requests)?;
-        let plaintext = space.having(&Field::Identity, &Sample::Absent)?;
-        let plaintext = space.and(requests, plaintext)?;
-        let stranger = Sample::Text(format!("{}/ns/~/sa/~", self.profiles[1].mesh.trust_domain));
-        let stranger = space.having(&Field::Identity, &stranger).unwrap_or(Set::EMPTY);
-        let (mut parts, mut exceptions) = (vec![(PLAINTEXT.to_owned(), plaintext)], Vec::new());
-        for class in &self.identities {
-            match space.and(requests, class.requests)? {
-                Set::EMPTY => exceptions.push(class.label()),
-                part => parts.push((class.label(), part)),
+    /// One change for each class of callers, or one for all if that is shorter. All `requests` match `rules`.
+    fn report_callers(&mut self, group: Group, requests: Term, rules: Term) -> Decided<()> {
+        if let Some(callers) = self.nearly_everyone(requests)? {
+            let found = self.example(group, requests, Origin::ANY)?;
+            return self.add(found, callers, requests, None);
+        }
+        if self.is_full() {
+            return Ok(());
+        }
+        let found = self.example(group, requests, Origin::PLAINTEXT).unwrap_or_default();
+        let plaintext = self.model.space.all([requests, !self.model.has_identity]);
+        self.add(found, PLAINTEXT.to_owned(), plaintext, None)?;
+        let mut listed = Vec::new();
+        for class in self.identities.clone().iter() {
+            let space = &mut self.model.space;
+            if space.settled_for(rules, class) != Some(false) && space.has_any(requests, class.origin)? {
+                listed.push(class.alike);
+                if !self.report_class(group, requests, class)? {
+                    return Ok(());
+                }
             }
         }
-        if space.and(requests, stranger)? != Set::EMPTY && exceptions.len() <= MAX_EXCEPTIONS {
-            let all = if plaintext == Set::EMPTY { "any identity" } else { "anyone" };
-            let callers =
-                if exceptions.is_empty() { all.to_owned() } else { format!("{all} except {}", exceptions.join(", ")) };
-            let found = self.example(group, requests)?;
-            return self.add(found, callers, requests);
-        }
-        for (callers, part) in parts {
-            if self.is_full() {
-                break;
+        loop {
+            let space = &mut self.model.space;
+            let told = space.any(listed.iter().copied());
+            let others = space.all([requests, self.model.trusted, !told]);
+            let Some(class) = space.next_identity(others)? else { return Ok(()) };
+            listed.push(class.alike);
+            if !self.report_class(group, requests, &class)? {
+                return Ok(());
             }
-            let found = self.example(group, part).unwrap_or_default();
-            self.add(found, callers, part)?;
         }
-        Ok(())
     }
 
-    /// `found` is one of `requests`.
-    fn add(&mut self, found: Option<Found>, callers: String, requests: Set) -> Decided<()> {
+    /// `false` if there is no room.
+    fn report_class(&mut self, group: Group, requests: Term, class: &IdentityClass) -> Decided<bool> {
+        if self.is_full() {
+            return Ok(false);
+        }
+        let found = self.example(group, requests, class.origin).unwrap_or_default();
+        self.add(found, class.label(), requests, Some(class)).map(|()| true)
+    }
+
+    /// Who can send `requests`, if that is all identities but a few.
+    fn nearly_everyone(&mut self, requests: Term) -> Decided<Option<String>> {
+        let space = &mut self.model.space;
+        let stranger = format!("{}/ns/~/sa/~", self.profiles[1].mesh.trust_domain);
+        let Some(stranger) = space.origins(&[&stranger])[0] else { return Ok(None) };
+        if !space.has_any(requests, stranger)? {
+            return Ok(None);
+        }
+        // Most can send what the stranger does, and need no search of their own.
+        let senders = space.senders_of_last(requests)?;
+        let mut exceptions = Vec::new();
+        for class in self.identities.iter() {
+            if !space.is_among(senders, class) && !space.has_any(requests, class.origin)? {
+                exceptions.push(class.label());
+            }
+            if exceptions.len() > MAX_EXCEPTIONS {
+                return Ok(None);
+            }
+        }
+        let all = if space.has_any(requests, Origin::PLAINTEXT)? { "anyone" } else { "any identity" };
+        Ok(Some(if exceptions.is_empty() { all.to_owned() } else { format!("{all} except {}", exceptions.join(", ")) }))
+    }
+
+    /// `found` is one of `requests`. With a `class`, only the known callers of that class count.
+    fn add(
+        &mut self,
+        found: Option<Found>,
+        callers: String,
+        requests: Term,
+        class: Option<&IdentityClass>,
+    ) -> Decided<()> {
         let Some(Found { mut change, .. }) = found else { return Ok(()) };
         if matches!(change.effect, Effect::Gain | Effect::Loss) {
-            change.known = self.cohorts.sending(&mut self.model.space, change.request.0.port, requests)?;
+            change.known = self.cohorts.sending(&mut self.model.space, change.request.0.port, requests, class)?;
         }
         self.findings.changes.push(Change { callers, ..change });
         Ok(())
     }
 
-    fn example(&mut self, group: Group, requests: Set) -> Decided<Option<Found>> {
+    fn example(&mut self, group: Group, requests: Term, origin: Origin) -> Decided<Option<Found>> {
         let Model { space, sides, .. } = &mut *self.model;
-        space.example(requests, |request: Request| {
+        space.example(requests, origin, |request: Request| {
             let [old, new] = self.profiles.map(|profile| evaluate(profile, &request, DryRun::Ignore));
             let [before, after] =
                 Some([old.decision, new.decision]).filter(|decisions| *decisions == group.decisions)?;

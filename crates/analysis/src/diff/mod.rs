@@ -34,5 +34,5 @@ pub use summary::explain_flags;
 pub use unguarded::Unguarded;
 pub use unmodelled::blind_spots;
 
-/// The steps that the question about one workload may take: about a second, and 100 MB.
-pub const DEFAULT_BUDGET: u64 = 2_000_000;
+/// The steps that the question about one workload may take: some seconds, and 300 MB.
+pub const DEFAULT_BUDGET: u64 = 20_000_000;

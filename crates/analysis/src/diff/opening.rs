@@ -7,7 +7,7 @@ use rbacd_policy::{Catalog, Decision, DryRun, Enforcer, Name, PortSet, Profile, 
 use super::{
     Example, Unknown,
     edits::Edits,
-    engine::{Budget, Decided, Formulas, Model, Set, Undecided},
+    engine::{Budget, Decided, Formulas, Model, Origin, Term, Undecided},
     meaning::{outside_influences, same_profile},
     sides::completed,
     stand_ins::stand_ins,
@@ -72,7 +72,7 @@ fn find(catalogs: [&Catalog; 3], budget: u64, is_beyond: IsBeyond) -> Result<Opt
             continue;
         }
         let model = Model::new(Formulas::new(), &profiles, Budget(budget));
-        match model.and_then(|model| stray_request(model, profiles, Set::EMPTY, is_beyond)) {
+        match model.and_then(|model| stray_request(model, profiles, Term::FALSE, is_beyond)) {
             Ok(Some(request)) => return Ok(Some(Opening { workload, request: Example(request) })),
             Ok(None) => {}
             Err(Undecided(reason)) => unknown = unknown.or(Some(Unknown { workload, reason })),
@@ -84,19 +84,18 @@ fn find(catalogs: [&Catalog; 3], budget: u64, is_beyond: IsBeyond) -> Result<Opt
 fn stray_request(
     mut model: Model<'_>,
     profiles: [&Profile; 3],
-    left_out: Set,
+    left_out: Term,
     is_beyond: IsBeyond,
 ) -> Decided<Option<Request>> {
     let levels = [Decision::External, Decision::Allow].map(Decision::openness);
     let mut strays = Vec::new();
     for level in levels {
         let [between, from, to] = [0, 1, 2].map(|side| model.deciding(side, |decision| is_beyond(level, decision)));
-        let either = model.space.or(from?, to?)?;
-        strays.push(model.space.minus(between?, either)?);
+        strays.push(model.space.all([between, !from, !to]));
     }
-    let strays = model.space.union(&strays)?;
-    let strays = model.space.minus(strays, left_out)?;
-    let found = model.space.example(strays, |request| {
+    let strays = model.space.any(strays);
+    let strays = model.space.all([strays, !left_out]);
+    let found = model.space.example(strays, Origin::ANY, |request| {
         let [between, from, to] = profiles.map(|profile| evaluate(profile, &request, DryRun::Ignore).decision);
         let strays_at = |level| is_beyond(level, between) && !is_beyond(level, from) && !is_beyond(level, to);
         levels.into_iter().any(strays_at).then_some(request)

@@ -6,12 +6,9 @@ use super::{
     findings::Findings,
     ports::{matches_all_tcp, named_ports},
     rules::complete,
-    world::{Group, World},
+    world::{Group, World, while_wanted},
 };
 use crate::diff::IdleRules;
-
-/// Each ALLOW rule is compared with at most this many DENY rules of a workload.
-const MAX_COMPARED: usize = 64;
 
 pub(super) fn check(world: &World<'_>, policy: &AuthorizationPolicy, groups: &[&Group<'_>], out: &mut Findings<'_>) {
     let mesh = world.catalog.mesh();
@@ -20,7 +17,7 @@ pub(super) fn check(world: &World<'_>, policy: &AuthorizationPolicy, groups: &[&
             let is_in_root = *policy.meta.name.namespace == *mesh.root_namespace;
             refuses_everything(policy, is_in_root, groups, out);
         }
-        Action::Allow => complete(policy).for_each(|rule| overruled(rule, groups, out)),
+        Action::Allow => while_wanted(complete(policy)).for_each(|rule| overruled(rule, groups, out)),
         Action::Audit if mesh.access_log_file.is_empty() && !groups.is_empty() => {
             let message = "an AUDIT policy only marks requests for an access log, and the mesh has none";
             out.warn(policy.meta.position, Code::AuditNotLogged, message, "set accessLogFile in the MeshConfig");
@@ -79,6 +76,6 @@ fn overruled(rule: &Rule, groups: &[&Group<'_>], out: &mut Findings<'_>) {
 
 /// A policy with such a DENY rule, if every group has one.
 fn on_all<'a>(groups: &[&'a Group<'_>], fits: impl Fn(&Group<'_>, &Rule) -> bool) -> Option<&'a AuthorizationPolicy> {
-    let find = |group: &&'a Group<'_>| group.rules(Action::Deny).take(MAX_COMPARED).find(|(_, deny)| fits(group, deny));
+    let find = |group: &&'a Group<'_>| group.compared_rules(Action::Deny).find(|(_, deny)| fits(group, deny));
     groups.iter().map(find).collect::<Option<Vec<_>>>()?.first().map(|(policy, _)| *policy)
 }

@@ -17,11 +17,11 @@ mod unprotected;
 mod values;
 mod world;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use findings::Findings;
 use rbacd_policy::{Action, AuthorizationPolicy, Catalog, Change, Code, Diagnostic, Key, Meta, Object};
-use world::World;
+use world::{World, while_wanted};
 
 use crate::diff::{IdleRules, idle_rules};
 
@@ -62,6 +62,7 @@ pub fn validate(catalog: &Catalog, changes: &[Change], read: &[Diagnostic]) -> V
 }
 
 /// Everything to say about one resource if it were put into `catalog`: what reading it found, and its lints.
+/// Once it is abandoned, it soon returns with only some of them.
 pub fn validate_resource(catalog: &Catalog, object: &Object) -> Vec<Diagnostic> {
     let Some(meta) = object.meta() else { return Vec::new() };
     let mut all: Vec<Diagnostic> = meta.diagnostics.iter().filter(|found| is_heard(meta, found)).cloned().collect();
@@ -81,7 +82,8 @@ pub fn validate_resource_within(catalog: &Catalog, namespaces: &[&str], object: 
     // What seems to be missing, such as STRICT or an issuer, may be in the root namespace.
     if !found.is_empty() {
         let real = validate_resource(catalog, object);
-        found.retain(|found| real.iter().any(|real| real.code == found.code));
+        let codes: HashSet<Code> = real.iter().map(|real| real.code).collect();
+        found.retain(|found| codes.contains(&found.code));
     }
     found
 }
@@ -134,14 +136,14 @@ fn lint_policy(world: &World<'_>, policy: &AuthorizationPolicy, out: &mut Findin
     providers::check(world, policy, &groups, out);
     effect::check(world, policy, &groups, out);
     tokens::check(world, policy, &groups, out);
-    for rule in rules::complete(policy) {
+    for rule in while_wanted(rules::complete(policy)) {
         plaintext::check(policy, rule, &groups, out);
-        for condition in rule.conditions() {
+        for condition in while_wanted(rule.conditions()) {
             values::check(world, &groups, policy.action, condition, out);
             paths::check(world, verdicts, policy.action, condition, out);
             references::check(world, policy.action, condition, out);
         }
-        groups.iter().for_each(|group| ports::check(group, policy.action, rule, out));
+        while_wanted(&groups).for_each(|group| ports::check(group, policy.action, rule, out));
     }
 }
 

@@ -12,9 +12,6 @@ use super::{
 /// Stands for every port that nothing names.
 pub(super) const ANY_OTHER_PORT: u16 = 0;
 
-/// A rule is compared with at most this many others of a workload.
-const MAX_COMPARED: usize = 256;
-
 pub(super) fn check(group: &Group<'_>, action: Action, rule: &Rule, out: &mut Findings<'_>) {
     let reached = reached_ports(group, rule);
     http_on_tcp(group, action, rule, &reached, out);
@@ -78,7 +75,7 @@ fn http_on_tcp(group: &Group<'_>, action: Action, rule: &Rule, reached: &[u16], 
         let opens = |other: &Rule| reaches(other, port) && !other.conditions().any(|it| it.attribute.is_http_only());
         action == Action::Allow
             && !named_ports(rule).contains(&port)
-            && group.rules(Action::Allow).take(MAX_COMPARED).any(|(_, other)| opens(other))
+            && group.compared_rules(Action::Allow).any(|(_, other)| opens(other))
     };
     let is_affected = |port: &u16| {
         group.profile.protocol(*port) == Protocol::Tcp && http_field(*port).is_some() && !is_left_to_another(*port)

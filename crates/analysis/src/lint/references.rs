@@ -6,7 +6,7 @@ use rbacd_policy::{Action, Attribute, Code, Condition, MeshConfig, Pattern, Posi
 
 use super::{
     findings::{Findings, similar_namespace},
-    world::World,
+    world::{World, while_wanted},
 };
 
 /// Only so many values of a list are searched for a name.
@@ -23,7 +23,7 @@ pub(super) fn check(world: &World<'_>, action: Action, condition: &Condition, ou
         return;
     }
     let (mesh, at, reference) = (world.catalog.mesh(), condition.position, Reference { world, action, condition });
-    for text in condition.texts().filter(|text| !text.starts_with("spiffe:")) {
+    for text in while_wanted(condition.texts()).filter(|text| !text.starts_with("spiffe:")) {
         match (&condition.attribute, &text.split('/').collect::<Vec<_>>()[..]) {
             (Attribute::Namespace, _) => {
                 reference.namespace(text, out);

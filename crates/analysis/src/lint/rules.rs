@@ -6,7 +6,7 @@ use rbacd_policy::{Action, Attribute, AuthorizationPolicy, Code, Condition, Key,
 
 use super::{
     findings::{Findings, listed},
-    world::{Group, World},
+    world::{Group, World, while_wanted},
 };
 
 const WRITING_METHODS: [&str; 4] = ["POST", "PUT", "PATCH", "DELETE"];
@@ -23,7 +23,7 @@ pub(super) fn check(world: &World<'_>, policy: &AuthorizationPolicy, groups: &[&
     if policy.action == Action::Allow {
         split_rules(policy, out);
     }
-    for rule in complete(policy) {
+    for rule in while_wanted(complete(policy)) {
         if rule.conditions().next().is_none() {
             empty_rule(world, policy, rule, out);
         }

@@ -5,7 +5,7 @@ use rbacd_policy::{Action, Attribute, AuthorizationPolicy, Code, Condition, Patt
 use super::{
     findings::{Findings, listed},
     rules::complete,
-    world::{Group, World},
+    world::{Group, World, while_wanted},
 };
 
 const NUMERIC_CLAIMS: [&str; 5] = ["exp", "iat", "nbf", "auth_time", "updated_at"];
@@ -14,7 +14,7 @@ const TEXT_CLAIMS: [&str; 12] =
 const ALWAYS_SPLIT_CLAIMS: [&str; 2] = ["scope", "permission"];
 
 pub(super) fn check(world: &World<'_>, policy: &AuthorizationPolicy, groups: &[&Group<'_>], out: &mut Findings<'_>) {
-    for rule in complete(policy) {
+    for rule in while_wanted(complete(policy)) {
         for condition in rule.conditions().filter(|condition| condition.attribute.is_token()) {
             claim(policy.action, condition, out);
             groups.iter().for_each(|group| issuers_of_group(condition, group, out));

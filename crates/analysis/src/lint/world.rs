@@ -11,6 +11,11 @@ use rbacd_policy::{
     Verdicts, Workload,
 };
 
+use crate::is_abandoned;
+
+/// Of all the rules with one action that another rule is compared with.
+const MAX_COMPARED_VALUES: usize = 256;
+
 /// By namespace and service account. If no workload of an account has a proxy, one of them and the cause.
 type Accounts<'a> = BTreeMap<&'a str, BTreeMap<&'a str, Option<(&'a Workload, Gap)>>>;
 
@@ -34,6 +39,8 @@ pub(super) struct Group<'a> {
     pub members: Vec<&'a Workload>,
     /// Every ALLOW rule asks for an identity.
     pub refuses_all_plaintext: bool,
+    /// The policy and rule numbers of `compared_rules`.
+    compared: Vec<(usize, usize)>,
     /// Those that a Service, a container or a PeerAuthentication names; of a gateway, those that a Gateway does.
     pub ports: BTreeSet<u16>,
     /// Service ports that lead to another number, and are no port of the workload themselves.
@@ -46,7 +53,8 @@ impl<'a> World<'a> {
         let mut groups: Vec<Group<'a>> = Vec::new();
         let (mut by_looks, mut by_profile, mut group_of) = (HashMap::new(), HashMap::new(), HashMap::new());
         let in_scope = |workload: &&Workload| namespace.is_none_or(|namespace| *workload.name.namespace == *namespace);
-        for workload in catalog.workloads().map(|workload| &**workload).filter(in_scope) {
+        for workload in catalog.workloads().map(|workload| &**workload).filter(in_scope).take_while(|_| !is_abandoned())
+        {
             // Replicas look alike, and share one selection.
             let proxy =
                 (catalog.enforcer(workload), &workload.marks, &workload.uncaptured_ports, workload.trusted_hops);
@@ -140,8 +148,16 @@ impl<'a> Group<'a> {
             Some(described) => described.keys().copied().collect(),
             None => &own | &profile.configured_ports(),
         };
-        let mut group =
-            Self { ports, profile, workload, members: Vec::new(), refuses_all_plaintext: false, service_ports };
+        let compared = [Action::Allow, Action::Deny].map(|action| first_rules(&profile, action)).concat();
+        let mut group = Self {
+            compared,
+            ports,
+            profile,
+            workload,
+            members: Vec::new(),
+            refuses_all_plaintext: false,
+            service_ports,
+        };
         let needs_identity = group.rules(Action::Allow).all(|(_, rule)| rule.requires(Attribute::is_peer_identity));
         group.refuses_all_plaintext = needs_identity && group.profile.denies_by_default();
         group
@@ -157,6 +173,12 @@ impl<'a> Group<'a> {
         policies.flat_map(|policy| policy.rules.iter().map(move |rule| (&**policy, rule)))
     }
 
+    /// The first few of those. Comparing each rule with all would take quadratic time.
+    pub fn compared_rules(&self, action: Action) -> impl Iterator<Item = (&AuthorizationPolicy, &Rule)> {
+        let rules = self.compared.iter().map(|(policy, index)| (&*self.profile.policies[*policy], *index));
+        rules.filter(move |(policy, _)| policy.action == action).map(|(policy, index)| (policy, &policy.rules[index]))
+    }
+
     pub fn has_http_authorizer(&self) -> bool {
         matches!(&self.profile.authorizer, Some(Ok(it)) if it.protocol != AuthorizerProtocol::Grpc)
     }
@@ -164,6 +186,25 @@ impl<'a> Group<'a> {
     pub fn is_gateway(&self) -> bool {
         self.profile.gateway.is_some() || self.workload.gateway().is_some()
     }
+}
+
+/// As many of `items` as come while somebody waits for the lints.
+pub(super) fn while_wanted<T>(items: impl IntoIterator<Item = T>) -> impl Iterator<Item = T> {
+    items.into_iter().take_while(|_| !is_abandoned())
+}
+
+fn first_rules(profile: &Profile, action: Action) -> Vec<(usize, usize)> {
+    let (mut first, mut room) = (Vec::new(), MAX_COMPARED_VALUES);
+    let policies = profile.policies.iter().enumerate().filter(|(_, it)| it.action == action && !it.dry_run);
+    let rules = policies.flat_map(|(at, it)| it.rules.iter().enumerate().map(move |(index, rule)| (at, index, rule)));
+    for (policy, index, rule) in rules.take(MAX_COMPARED_VALUES) {
+        let values: usize = rule.conditions().map(|condition| condition.values.len()).sum();
+        if let Some(left) = room.checked_sub(values + rule.from.len().max(1) * rule.to.len().max(1)) {
+            room = left;
+            first.push((policy, index));
+        }
+    }
+    first
 }
 
 impl fmt::Display for Group<'_> {

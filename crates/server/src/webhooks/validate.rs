@@ -1,20 +1,27 @@
 //! `rbacd validate` for one resource on its way into the cluster.
 
-use std::{net::IpAddr, time::Duration};
+use std::{net::IpAddr, sync::LazyLock, time::Duration};
 
 use kube::{ResourceExt, api::DynamicObject, core::admission::AdmissionResponse};
 use rbacd_analysis::{validate_resource, validate_resource_within};
 use rbacd_policy::{Diagnostic, Object, read_document};
+use rbacd_turns::FairPermits;
 use serde_json::json;
-use tokio::{sync::Semaphore, task::spawn_blocking, time::timeout};
+use tokio::time::timeout;
 
 use super::Request;
-use crate::{Access, Backend};
+use crate::{
+    Access, Backend,
+    background::{half_the_cores, in_turn},
+};
 
 /// Lints only advise. They may neither use up the API server's ten seconds nor take the processors from pushes.
 const LINT_TIMEOUT: Duration = Duration::from_secs(3);
 const REVIEW_TIMEOUT: Duration = Duration::from_secs(1);
-static LINTERS: Semaphore = Semaphore::const_new(2);
+/// Apart from the API's analyses, which may take much longer.
+static LINTERS: LazyLock<FairPermits> = LazyLock::new(|| FairPermits::new(half_the_cores(), 3));
+/// The turn of all Pods that call this port themselves. It is no namespace's name.
+const PODS: &str = "direct callers";
 const MOST_FINDINGS: usize = 20;
 
 pub(super) async fn review(backend: &Backend, request: &Request, caller: IpAddr) -> AdmissionResponse {
@@ -48,17 +55,14 @@ async fn lint(backend: &Backend, object: Object, request: &Request, caller: IpAd
     } else {
         Readable::OwnNamespace
     };
-    let turn = LINTERS.acquire().await.ok()?;
+    let turn = LINTERS.acquire(if matches!(readable, Readable::Nothing) { PODS } else { &namespace }).await;
     let catalog = backend.fleet.index.catalog();
-    let work = move || {
-        let _turn = turn;
-        match readable {
-            Readable::Everything => validate_resource(&catalog, &object),
-            Readable::OwnNamespace => validate_resource_within(&catalog, &[&namespace], &object),
-            Readable::Nothing => validate_resource(&catalog.within(&[]), &object),
-        }
-    };
-    spawn_blocking(work).await.ok()
+    let linted = in_turn(turn, move || match readable {
+        Readable::Everything => validate_resource(&catalog, &object),
+        Readable::OwnNamespace => validate_resource_within(&catalog, &[&namespace], &object),
+        Readable::Nothing => validate_resource(&catalog.within(&[]), &object),
+    });
+    linted.await.ok()
 }
 
 async fn sees_all(backend: &Backend, request: &Request) -> bool {

@@ -1,21 +1,23 @@
-//! Runs many globs at once, to find every combination of them that some text fits.
+//! Runs many globs at once, to tell which a text fits, or to find a text that fits some and not others.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use super::{
     Budget, Decided,
+    formula::Term,
     glob::{Bytes, Glob, Piece},
     language::Language,
 };
 
 /// The tests that a value passes, ascending.
-pub type Signature = Vec<usize>;
+pub type Signature = Vec<Term>;
 
 /// The globs share their common starts, so few nodes are active at a time however many globs there are.
 pub struct Automaton {
     nodes: Vec<Node>,
-    /// The nodes before this one spell out the language.
-    test_root: usize,
+    /// Each starts the nodes of one group of globs. The first group spells out the language. A text must fit every
+    /// group but the last.
+    roots: Vec<usize>,
 }
 
 #[derive(Default)]
@@ -28,6 +30,7 @@ struct Node {
     /// It ends such nodes, and leads back to their start.
     more_slashes: Option<usize>,
     marks: Vec<Mark>,
+    is_dead_end: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -43,7 +46,7 @@ enum Mark {
     Member,
     Excluded,
     DeadEnd,
-    Test(usize),
+    Test(Term),
 }
 
 /// The active nodes, ascending.
@@ -58,18 +61,45 @@ struct Visited {
 
 impl Automaton {
     /// Each test is a list of alternatives.
-    pub fn new(language: &Language, tests: &[&[Glob]]) -> Self {
-        let mut automaton = Self { nodes: vec![Node::default()], test_root: 0 };
-        automaton.add(0, &language.member, Mark::Member);
-        let root = automaton.nodes.len();
-        automaton.test_root = root;
-        automaton.nodes.push(Node::default());
-        language.excluded.iter().for_each(|glob| automaton.add(root, glob, Mark::Excluded));
-        language.dead_ends.iter().for_each(|glob| automaton.add(root, glob, Mark::DeadEnd));
-        for (index, globs) in tests.iter().enumerate() {
-            globs.iter().for_each(|glob| automaton.add(root, glob, Mark::Test(index)));
+    pub fn new(language: &Language, tests: &[(Term, &[Glob])]) -> Self {
+        let (mut automaton, root) = Self::requiring(language, &[]);
+        for (test, globs) in tests {
+            globs.iter().for_each(|glob| automaton.add(root, glob, Mark::Test(*test)));
         }
         automaton
+    }
+
+    /// With the root of the last group.
+    fn requiring(language: &Language, tests: &[(Term, &[Glob])]) -> (Self, usize) {
+        let mut automaton = Self { nodes: Vec::new(), roots: Vec::new() };
+        let root = automaton.add_root();
+        automaton.add(root, &language.member, Mark::Member);
+        for (test, globs) in tests {
+            let root = automaton.add_root();
+            globs.iter().for_each(|glob| automaton.add(root, glob, Mark::Test(*test)));
+        }
+        let root = automaton.add_root();
+        language.excluded.iter().for_each(|glob| automaton.add(root, glob, Mark::Excluded));
+        language.dead_ends.iter().for_each(|glob| automaton.add(root, glob, Mark::DeadEnd));
+        (automaton, root)
+    }
+
+    /// The shortest member of the language that passes the tests, and fails the negated ones.
+    pub fn shortest(language: &Language, demands: &[(Term, &[Glob])], budget: &mut Budget) -> Decided<Option<Vec<u8>>> {
+        let (wanted, unwanted): (Vec<_>, Vec<_>) = demands.iter().copied().partition(|(test, _)| test.is_positive());
+        let (mut automaton, root) = Self::requiring(language, &wanted);
+        for glob in unwanted.iter().flat_map(|(_, globs)| *globs) {
+            let fits_for_good = glob.0.last() == Some(&Piece::Many(Bytes::ANY));
+            automaton.add(root, glob, if fits_for_good { Mark::DeadEnd } else { Mark::Excluded });
+        }
+        budget.spend(automaton.nodes.len())?;
+        automaton.search(wanted.len(), budget)
+    }
+
+    fn add_root(&mut self) -> usize {
+        self.roots.push(self.nodes.len());
+        self.nodes.push(Node::default());
+        self.nodes.len() - 1
     }
 
     fn add(&mut self, mut at: usize, glob: &Glob, mark: Mark) {
@@ -80,12 +110,19 @@ impl Automaton {
                 Piece::Many(bytes) => self.child(at, *bytes, true),
                 Piece::Slashes { or_ambiguous } => {
                     let Slashes { end, ambiguous, .. } = self.slashes_after(at);
-                    self.nodes[ambiguous].marks.extend(or_ambiguous.then_some(mark));
+                    if *or_ambiguous {
+                        self.mark(ambiguous, mark);
+                    }
                     end
                 }
             };
         }
-        self.nodes[at].marks.push(mark);
+        self.mark(at, mark);
+    }
+
+    fn mark(&mut self, node: usize, mark: Mark) {
+        self.nodes[node].is_dead_end |= mark == Mark::DeadEnd;
+        self.nodes[node].marks.push(mark);
     }
 
     fn child(&mut self, parent: usize, bytes: Bytes, repeats: bool) -> usize {
@@ -94,6 +131,8 @@ impl Automaton {
         if let Some((_, known)) = links.iter().find(|(on, to)| *on == bytes && *to != parent) {
             return *known;
         }
+        // Most nodes have one.
+        links.reserve_exact(1);
         links.push((bytes, new));
         self.nodes.push(Node { edges: if repeats { vec![(bytes, new)] } else { Vec::new() }, ..Node::default() });
         new
@@ -126,12 +165,12 @@ impl Automaton {
         }
     }
 
-    /// `None` if no member of the language can follow.
+    /// `None` if no text that is searched for can follow.
     fn enter(&self, mut state: State) -> Option<State> {
         let mut index = 0;
         while index < state.len() {
             let node = &self.nodes[state[index]];
-            if node.marks.contains(&Mark::DeadEnd) {
+            if node.is_dead_end {
                 return None;
             }
             for (_, looping) in &node.loops {
@@ -142,11 +181,12 @@ impl Automaton {
         }
         state.sort_unstable();
         state.dedup();
-        (*state.first()? < self.test_root).then_some(state)
+        let is_alive = |group: &[usize]| state.iter().any(|node| (group[0]..group[1]).contains(node));
+        self.roots.windows(2).all(is_alive).then_some(state)
     }
 
     fn step(&self, state: &State, byte: u8) -> Option<State> {
-        let (byte, mut next) = (Bytes::one(byte), Vec::new());
+        let (byte, mut next) = (Bytes::one(byte), Vec::with_capacity(state.len() + 4));
         for node in state {
             for (on, to) in &self.nodes[*node].edges {
                 if on.meets(byte) {
@@ -172,9 +212,9 @@ impl Automaton {
     }
 
     /// `None` if `text` is not in the language.
-    pub fn signature(&self, text: &str) -> Option<Signature> {
-        let start = self.enter(vec![0, self.test_root])?;
-        self.signature_at(&text.bytes().try_fold(start, |state, byte| self.step(&state, byte))?)
+    pub fn signature(&self, text: &[u8]) -> Option<Signature> {
+        let start = self.enter(self.roots.clone())?;
+        self.signature_at(&text.iter().try_fold(start, |state, byte| self.step(&state, *byte))?)
     }
 
     /// The same for many texts, which mostly take the same steps. Each step is worked out once.
@@ -183,7 +223,7 @@ impl Automaton {
             let signature = state.as_ref().and_then(|state| self.signature_at(state));
             Visited { state, signature, next: [None; 256] }
         };
-        let (mut visited, mut places) = (vec![visit(self.enter(vec![0, self.test_root]))], HashMap::new());
+        let (mut visited, mut places) = (vec![visit(self.enter(self.roots.clone()))], HashMap::new());
         let mut signatures = Vec::new();
         for text in texts {
             let mut at = 0;
@@ -205,9 +245,13 @@ impl Automaton {
 
     /// One byte for each way on from `state`, the plainest first.
     fn choices(&self, state: &State) -> Vec<(usize, u8)> {
-        let (shaping, _) = state.split_at(state.partition_point(|node| *node < self.test_root));
         let edges = |nodes| <[usize]>::iter(nodes).flat_map(|node| &self.nodes[*node].edges);
-        let mut parts = vec![edges(shaping).fold(Bytes::NONE, |all, (on, _)| all.or(*on))];
+        let mut possible = Bytes::ANY;
+        for group in self.roots.windows(2) {
+            let [start, end] = [group[0], group[1]].map(|root| state.partition_point(|node| *node < root));
+            possible = possible.and(edges(&state[start..end]).fold(Bytes::NONE, |all, (on, _)| all.or(*on)));
+        }
+        let mut parts = vec![possible];
         for (on, _) in edges(state) {
             for index in 0..parts.len() {
                 let outside = parts[index].minus(*on);
@@ -222,27 +266,26 @@ impl Automaton {
         choices
     }
 
-    /// Every signature that a member of the language has, with the shortest such member.
-    pub fn explore(&self, budget: &mut Budget) -> Decided<Vec<(Signature, String)>> {
-        let (mut found, mut signatures) = (Vec::new(), HashSet::new());
-        let mut seen: HashSet<State> = self.enter(vec![0, self.test_root]).into_iter().collect();
+    /// The shortest member that passes so many tests.
+    fn search(&self, tests: usize, budget: &mut Budget) -> Decided<Option<Vec<u8>>> {
+        let mut seen: HashSet<State> = self.enter(self.roots.clone()).into_iter().collect();
         let mut queue: VecDeque<(State, Vec<u8>)> = seen.iter().map(|start| (start.clone(), Vec::new())).collect();
         while let Some((state, text)) = queue.pop_front() {
-            if let Some(signature) = self.signature_at(&state)
-                && signatures.insert(signature.clone())
-            {
-                found.push((signature, String::from_utf8_lossy(&text).into_owned()));
+            if self.signature_at(&state).is_some_and(|signature| signature.len() == tests) {
+                return Ok(Some(text));
             }
             for (_, byte) in self.choices(&state) {
-                budget.spend(1 + state.len() / 8 + text.len() / 128)?;
+                budget.spend(1 + state.len() / 8)?;
                 if let Some(next) = self.step(&state, byte)
                     && !seen.contains(&next)
                 {
+                    // For the memory that it takes.
+                    budget.spend(12 + next.len() + text.len() / 16)?;
                     seen.insert(next.clone());
                     queue.push_back((next, [&text[..], &[byte]].concat()));
                 }
             }
         }
-        Ok(found)
+        Ok(None)
     }
 }

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use ipnet::{Ipv4Net, Ipv6Net};
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use rbacd_policy::{
     Action, Attribute, Condition, GRPC_WEB_TYPES, HostSpelling, MeshConfig, Pattern, Rule, Value, Verdicts,
     path_spellings,
 };
 
 use super::{
-    field::{Derived, Field, Fit, Form, Place},
-    formula::{Formula, Formulas, Term},
+    field::{Derived, Field, Form, Place},
+    formula::{Formulas, Term},
     glob::Glob,
     tokens::Tokens,
 };
@@ -34,7 +34,7 @@ impl<'a> View<'a> {
     /// A workload of which nothing is known: whatever a rule can match anywhere, it can match here.
     pub fn of_any_workload(formulas: &mut Formulas, mesh: &'a MeshConfig, verdicts: Verdicts) -> Self {
         let tcp = formulas.form(Form::Tcp);
-        let (is_http, tokens) = (formulas.not(tcp), Tokens::of_any_issuer());
+        let (is_http, tokens) = (!tcp, Tokens::of_any_issuer());
         Self {
             mesh,
             is_http,
@@ -68,10 +68,11 @@ impl<'a> View<'a> {
             let is_respelt = self.verdicts == Verdicts::Rbacd && action.blocks(condition);
             let respelt = if is_respelt { self.spellings(formulas, condition) } else { None };
             let fits = respelt.unwrap_or_else(|| self.fits(formulas, condition));
-            let holds = if condition.negated { formulas.not(fits) } else { fits };
+            let holds = if condition.negated { !fits } else { fits };
             if condition.attribute.is_http_only() { on_http.push(holds) } else { always.push(holds) }
         }
-        let either = [formulas.all(on_http), formulas.not(self.is_http)];
+        // An ALLOW rule with such a condition is void on TCP anyway.
+        let either = [formulas.all(on_http), if action == Action::Allow { Term::FALSE } else { !self.is_http }];
         always.push(formulas.any(either));
         formulas.all(always)
     }
@@ -89,7 +90,7 @@ impl<'a> View<'a> {
         let plain = || condition.texts().map(|text| Glob::of_pattern(Pattern::of(text)));
         let ranges = || {
             let range = |value: &Value| if let Value::Range(range) = value { Some(*range) } else { None };
-            Fit::Ranges(condition.values.iter().filter_map(range).collect())
+            Vec::from_iter(condition.values.iter().filter_map(range))
         };
         match &condition.attribute {
             Attribute::Principal | Attribute::Namespace | Attribute::ServiceAccount | Attribute::TrustDomain => {
@@ -100,9 +101,9 @@ impl<'a> View<'a> {
                 let tests: Vec<Term> = globs.map(|globs| formulas.texts(Field::Identity, globs)).collect();
                 formulas.any(tests)
             }
-            Attribute::SourceIp => formulas.add(Formula::Test(Field::SourceIp, ranges())),
-            Attribute::DestinationIp => formulas.add(Formula::Test(Field::DestinationIp, ranges())),
-            Attribute::RemoteIp => self.remote_ip_fits(formulas, ranges()),
+            Attribute::SourceIp => formulas.ranges(&Field::SourceIp, &ranges()),
+            Attribute::DestinationIp => formulas.ranges(&Field::DestinationIp, &ranges()),
+            Attribute::RemoteIp => self.remote_ip_fits(formulas, &ranges()),
             Attribute::Port => {
                 let port = |value: &Value| if let Value::Port(port) = value { Some(*port) } else { None };
                 formulas.numbers(Field::Port, condition.values.iter().filter_map(port))
@@ -133,13 +134,13 @@ impl<'a> View<'a> {
         }
     }
 
-    fn remote_ip_fits(&self, formulas: &mut Formulas, ranges: Fit) -> Term {
-        let peer_fits = formulas.add(Formula::Test(Field::SourceIp, ranges.clone()));
+    fn remote_ip_fits(&self, formulas: &mut Formulas, ranges: &[IpNet]) -> Term {
+        let peer_fits = formulas.ranges(&Field::SourceIp, ranges);
         let from_right = self.trusted_hops.unwrap_or(1).checked_sub(1).filter(|_| !self.as_from_peer);
         let Some(from_right) = from_right else { return peer_fits };
-        let everywhere = Fit::Ranges(vec![Ipv4Net::default().into(), Ipv6Net::default().into()]);
+        let everywhere = [Ipv4Net::default().into(), Ipv6Net::default().into()];
         let [is_named, named_fits] =
-            [everywhere, ranges].map(|fit| formulas.add(Formula::Test(Field::Forwarded(from_right), fit)));
+            [&everywhere[..], ranges].map(|ranges| formulas.ranges(&Field::Forwarded(from_right), ranges));
         let is_believed = formulas.all([self.is_http, is_named]);
         formulas.choose(is_believed, named_fits, peer_fits)
     }
@@ -208,18 +209,15 @@ impl Formulas {
         if fields.contains(&header) && fields.contains(&token) {
             let has_prefix = self.texts(header, [Glob::anything().text("Bearer ").any()]);
             let has_none = self.numbers(token, [0]);
-            let has_some = self.not(has_none);
-            let fact = self.choose(has_prefix, has_some, has_none);
+            let fact = self.choose(has_prefix, !has_none, has_none);
             self.facts.push(fact);
         }
         // A claim holds either strings or other claims.
-        let claims = || {
-            fields.iter().filter_map(|field| if let Field::Claim(path, _) = field { Some((field, path)) } else { None })
-        };
-        for (inner, inner_path) in claims().filter(|(_, path)| path.len() > 1) {
-            for (outer, _) in claims().filter(|(_, path)| path.len() < inner_path.len() && inner_path.starts_with(path))
-            {
-                let both = [self.present(outer.clone()), self.present(inner.clone())];
+        for inner in &fields {
+            let Field::Claim(path, _) = inner else { continue };
+            let outers = (1..path.len()).flat_map(|end| [false, true].map(|it| Field::Claim(path[..end].to_vec(), it)));
+            for outer in outers.filter(|outer| fields.contains(outer)) {
+                let both = [self.present(outer), self.present(inner.clone())];
                 let both = self.all(both);
                 self.rule_out(both);
             }

@@ -23,16 +23,10 @@ pub struct Point(BTreeMap<Field, Vec<Sample>>);
 
 impl Point {
     pub fn add(&mut self, field: &Field, sample: &Sample) {
-        if *sample != Sample::Absent {
-            self.0.entry(field.clone()).or_default().push(sample.clone());
-        }
+        self.0.entry(field.clone()).or_default().push(sample.clone());
     }
 
-    pub fn name_identity(&mut self, identity: String) {
-        self.0.insert(Field::Identity, vec![Sample::Text(identity)]);
-    }
-
-    pub fn has(&self, field: &Field, sample: Sample) -> bool {
+    fn has(&self, field: &Field, sample: Sample) -> bool {
         self.0.get(field).is_some_and(|samples| samples.contains(&sample))
     }
 

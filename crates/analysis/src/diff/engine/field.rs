@@ -7,7 +7,7 @@ use rbacd_policy::is_joined_header;
 
 use super::glob::Glob;
 
-/// In the order of the diagrams' variables. An example keeps the earlier fields plain at the cost of the later ones.
+/// An example keeps the earlier fields plain at the cost of the later ones.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Field {
     Port,
@@ -74,19 +74,26 @@ pub enum Token {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Fit {
     Texts(Vec<Glob>),
-    Ranges(Vec<IpNet>),
+    Range(IpNet),
     Numbers(Vec<u16>),
+}
+
+impl Fit {
+    pub fn numbers(&self) -> &[u16] {
+        if let Self::Numbers(numbers) = self { numbers } else { &[] }
+    }
+
+    pub fn range(&self) -> Option<IpNet> {
+        if let Self::Range(range) = self { Some(*range) } else { None }
+    }
 }
 
 /// The value that stands for a class.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Sample {
-    Absent,
     Text(String),
     Address(IpAddr),
     Number(u16),
-    /// Any identity that is not `DOMAIN/ns/NAMESPACE/sa/ACCOUNT`.
-    Unusual,
 }
 
 impl Field {
@@ -109,6 +116,23 @@ impl Field {
                 | Self::Claim(..)
                 | Self::Derived(Derived::Claim(_) | Derived::Payload)
         )
+    }
+
+    /// What it costs an example to have another value than the default.
+    pub fn weight(&self) -> u64 {
+        1 << match self {
+            Self::Port | Self::Form => 11,
+            Self::Identity => 10,
+            Self::DestinationIp => 9,
+            Self::SourceIp => 8,
+            Self::Sni => 7,
+            Self::Forwarded(_) => 6,
+            Self::Token(_) => 5,
+            Self::Host => 4,
+            Self::Method => 3,
+            Self::Path => 2,
+            Self::EmptyLineFirst | Self::Header(_) | Self::Claim(..) | Self::Derived(_) => 1,
+        }
     }
 
     /// A caller that speaks no HTTP has no say in it.

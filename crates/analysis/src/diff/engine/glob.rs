@@ -174,12 +174,16 @@ impl Glob {
         }
     }
 
-    /// A member, with an `x` for each part that is left open.
-    pub fn filled(&self) -> String {
+    pub fn is_exact(&self) -> bool {
+        self.0.iter().all(|piece| matches!(piece, Piece::Text(_)))
+    }
+
+    /// Most likely a member, with `filler` for each part that is left open.
+    pub fn filled(&self, filler: &str) -> String {
         let pieces = self.0.iter().map(|piece| match piece {
             Piece::Text(text) => text.as_str(),
             Piece::One(_) => "",
-            Piece::Many(_) => "x",
+            Piece::Many(_) => filler,
             Piece::Slashes { .. } => "/",
         });
         pieces.collect()

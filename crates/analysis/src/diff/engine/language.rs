@@ -16,6 +16,19 @@ pub struct Language {
     pub dead_ends: Vec<Glob>,
     /// Members that make better examples than the shortest ones. The first is the field's default.
     pub favourites: Vec<String>,
+    completion: Completion,
+}
+
+/// How a value with wildcards becomes a text that reads well.
+#[derive(Default)]
+enum Completion {
+    #[default]
+    Shortest,
+    /// The shortest fit of `*.example.com` starts with a dot, which a client would not send.
+    Filled,
+    Path,
+    /// As an identity of this trust domain.
+    Identity(String),
 }
 
 impl Language {
@@ -23,10 +36,42 @@ impl Language {
         Self { member, favourites: favourites.iter().map(ToString::to_string).collect(), ..Self::default() }
     }
 
-    pub fn of(field: &Field, normalization: PathNormalization) -> Self {
+    /// Texts that may fit `glob`, which spare most searches. An exact one gives its only text.
+    pub fn guesses(&self, glob: &Glob) -> Vec<String> {
+        let shortest = glob.filled("");
+        match &self.completion {
+            _ if glob.is_exact() => vec![shortest],
+            Completion::Shortest => vec![shortest],
+            Completion::Filled => vec![glob.filled("x")],
+            Completion::Path => {
+                let path = glob.filled("x");
+                let path = if path.starts_with('/') { path } else { format!("/{path}") };
+                // Some spellings of a blocked path are disguises.
+                Vec::from_iter(Some(path).filter(|it| !it.contains([';', '%', '\\'])))
+            }
+            Completion::Identity(domain) => {
+                let starts = [String::new(), domain.clone(), format!("{domain}/ns/x")];
+                let ends = ["", "x", "sa/x", "/sa/x", "x/sa/x", "ns/x/sa/x"];
+                let mut all = starts.iter().flat_map(|start| ends.map(|end| [start, &*shortest, end].concat()));
+                Vec::from_iter(all.find(|identity| is_usual(identity)))
+            }
+        }
+    }
+
+    pub fn of(field: &Field, normalization: PathNormalization, trust_domain: &str) -> Self {
+        let completion = match field {
+            Field::Identity => Completion::Identity(trust_domain.to_owned()),
+            Field::Host | Field::Sni => Completion::Filled,
+            Field::Path => Completion::Path,
+            _ => Completion::Shortest,
+        };
+        Self { completion, ..Self::of_field(field, normalization, trust_domain) }
+    }
+
+    fn of_field(field: &Field, normalization: PathNormalization, trust_domain: &str) -> Self {
         let usual = HttpRequest::default();
         match field {
-            Field::Identity => Self::new(usual_identity(), &[]),
+            Field::Identity => Self::new(Glob::default().some(Bytes::GRAPHIC), &[&format!("{trust_domain}/ns/x/sa/x")]),
             Field::Method => {
                 let bytes = Bytes::UPPER_AND_DIGITS.or(Bytes::of("!#$%&'*+-.^_`|~"));
                 let known = [&usual.method, "POST", "PUT", "DELETE", "PATCH", "HEAD", "OPTIONS", "TRACE"];
@@ -49,11 +94,6 @@ impl Language {
             }
             _ => Self::new(Glob::anything(), &["x"]),
         }
-    }
-
-    /// What a certificate can name besides `DOMAIN/ns/NAMESPACE/sa/ACCOUNT`.
-    pub fn of_unusual_identities() -> Self {
-        Self { excluded: vec![usual_identity()], ..Self::new(Glob::default().some(Bytes::GRAPHIC), &[]) }
     }
 
     fn of_paths(normalization: PathNormalization) -> Self {
@@ -84,7 +124,13 @@ impl Language {
     }
 }
 
-fn usual_identity() -> Glob {
+fn is_usual(identity: &str) -> bool {
+    let parts = Vec::from_iter(identity.split('/'));
+    matches!(parts[..], [_, "ns", _, "sa", _]) && !parts.contains(&"")
+}
+
+/// A certificate can name others too.
+pub fn usual_identity() -> Glob {
     let part = Bytes::GRAPHIC.minus(Bytes::one(b'/'));
     Glob::default().some(part).text("/ns/").some(part).text("/sa/").some(part)
 }
@@ -105,13 +151,13 @@ mod tests {
             PathNormalization::MergeSlashes,
             PathNormalization::DecodeAndMergeSlashes,
         ] {
-            let automaton = Automaton::new(&Language::of(&Field::Path, mode), &[]);
+            let automaton = Automaton::new(&Language::of(&Field::Path, mode, ""), &[]);
             let triples =
                 parts.iter().flat_map(|a| parts.iter().flat_map(move |b| parts.map(|c| format!("/{a}{b}{c}"))));
             for raw in triples.chain((0..=255).map(|byte| format!("/%{byte:02x}"))) {
                 let Some(target) = normalize_path(&raw, mode) else { continue };
                 let path = target.split('?').next().unwrap_or_default();
-                assert!(automaton.signature(path).is_some(), "{raw} becomes {path} under {mode:?}");
+                assert!(automaton.signature(path.as_bytes()).is_some(), "{raw} becomes {path} under {mode:?}");
             }
         }
     }

@@ -1,269 +1,261 @@
-//! All requests, told apart just as finely as some formulas need.
+//! All requests, and the questions that can be asked of a set of them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
-use rbacd_policy::{PathNormalization, Request};
+use rbacd_policy::{MeshConfig, PathNormalization, Request};
 
 use super::{
     Budget, Decided, Undecided,
-    automaton::Automaton,
-    classes::Classes,
-    diagram::{Diagrams, Set, Variable},
+    classes::{Class, Classes},
     example::Point,
-    field::{Field, Fit, Place, Sample, Token},
-    formula::{Formula, Formulas, Term},
-    glob::{Glob, Piece},
-    language::Language,
+    field::{Field, Fit, Place, Token},
+    formula::{Formulas, Term},
+    language::{Language, usual_identity},
+    probe::Probe,
+    solver::Solver,
+    triggers::Triggers,
 };
 
-/// Operations on diagrams recurse once for each variable.
-const MAX_VARIABLES: usize = 4_000;
+const FIRST_SPARE_PORT: u16 = 8080;
 /// How many points may fail to be real before the search for an example ends.
 const MAX_TRIES: usize = 48;
+/// For the memory that a node takes.
+const STEPS_PER_NODE: usize = 4;
 
-#[derive(derive_more::Deref, derive_more::DerefMut)]
 pub struct Space {
-    #[deref]
-    #[deref_mut]
-    diagrams: Diagrams,
+    pub(super) solver: Solver,
     normalization: PathNormalization,
-    dimensions: BTreeMap<Field, Dimension>,
-    /// Numbered after the dimensions' variables in order of first use, which keeps those of one rule together.
-    flags: HashMap<Flag, Variable>,
-    first_flag: Variable,
-    sets: Vec<Set>,
-    possible: Set,
+    possible: Term,
+    /// A well-signed token is where the evaluator cannot put one.
+    token_elsewhere: Term,
+    /// The values of each field of numbers.
+    numbers: BTreeMap<Field, Vec<u16>>,
+    /// The caller is `DOMAIN/ns/NAMESPACE/sa/ACCOUNT`.
+    pub(super) usual: Term,
+    pub(super) identity: usize,
+    source: Option<usize>,
+    /// The classes that `named_identities` has listed.
+    pub(super) named: BTreeSet<Class>,
 }
 
-/// The variables from `first` on spell the class of a field. A field that repeats has flags instead.
-struct Dimension {
-    classes: Classes,
-    first: Variable,
-    bits: u32,
+/// The classes of a caller's identity and address. What is left out may be anything.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Origin {
+    pub(super) identity: Option<Class>,
+    source: Option<Class>,
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
-enum Flag {
-    /// One of the field's values is in this class.
-    Has(Field, usize),
-    /// An unusual identity passes this test. Such an identity can be in any number of namespaces at once, so its
-    /// classes are too many to list, and combinations are checked only when an example needs them.
-    UnusualPasses(usize),
+impl Origin {
+    pub const ANY: Self = Self { identity: None, source: None };
+    pub const PLAINTEXT: Self = Self::of(0);
+
+    pub(super) const fn of(identity: Class) -> Self {
+        Self { identity: Some(identity), source: None }
+    }
 }
 
 impl Space {
-    pub fn new(mut formulas: Formulas, normalization: PathNormalization, mut budget: Budget) -> Decided<Self> {
+    pub fn new(
+        mut formulas: Formulas,
+        mesh: &MeshConfig,
+        normalization: PathNormalization,
+        mut budget: Budget,
+    ) -> Decided<Self> {
         formulas.link_fields();
-        let mut tests: BTreeMap<&Field, Vec<Fit>> = BTreeMap::new();
-        let mut test_numbers = HashMap::new();
-        for (term, field, fit) in formulas.tests() {
-            let of_field = tests.entry(field).or_default();
-            test_numbers.insert(term, of_field.len());
-            of_field.push(fit.clone());
+        let usual = formulas.texts(Field::Identity, [usual_identity()]);
+        let (numbers, mut elsewhere) = (numbers_in_use(&formulas), Vec::new());
+        for (field, values) in &numbers {
+            let tests = Vec::from_iter(values.iter().map(|number| formulas.numbers(field.clone(), [*number])));
+            if matches!(field, Field::Token(place) if *place != Place::bearer()) {
+                elsewhere.push(tests[Token::WellSigned as usize]);
+            }
         }
-        let (mut dimensions, mut first) = (BTreeMap::new(), 0);
+        budget.spend(STEPS_PER_NODE * formulas.list.len())?;
+
+        let mut tests: BTreeMap<&Field, Vec<(Term, &Fit)>> = BTreeMap::new();
+        formulas.tests().for_each(|(test, field, fit)| tests.entry(field).or_default().push((test, fit)));
+        let (mut dimensions, mut plain_get) = (Vec::new(), Vec::new());
         for (field, tests) in tests {
-            let classes = Classes::new(field, tests, normalization, &mut budget)?;
-            let bits = if field.repeats() { 0 } else { classes.samples.len().next_power_of_two().ilog2() };
-            dimensions.insert(field.clone(), Dimension { classes, first, bits });
-            first += bits;
-        }
-        let (diagrams, flags, sets) = (Diagrams::new(budget), HashMap::new(), Vec::new());
-        let mut space =
-            Self { diagrams, normalization, dimensions, flags, first_flag: first, sets, possible: Set::ALL };
-        for (index, formula) in formulas.list.iter().enumerate() {
-            let set = match formula {
-                Formula::Test(field, _) => space.passing(field, test_numbers[&Term(index)])?,
-                Formula::PlainGet => space.plain_get()?,
-                Formula::Not(term) => space.diagrams.minus(Set::ALL, space.sets[term.0])?,
-                Formula::All(terms) => space.diagrams.intersection(&space.sets_of(terms))?,
-                Formula::Any(terms) => space.diagrams.union(&space.sets_of(terms))?,
+            let classes = match tests[0].1 {
+                Fit::Numbers(_) => Classes::of_numbers(field, &tests, &numbers[field]),
+                Fit::Range(_) => Classes::of_addresses(field, &tests),
+                Fit::Texts(_) => {
+                    let globs = Vec::from_iter(tests.iter().map(|(test, _)| (*test, formulas.globs(*test))));
+                    Classes::of_texts(field, &globs, Language::of(field, normalization, &mesh.trust_domain))
+                }
             };
-            space.sets.push(set);
+            if field.is_sent_over_http() {
+                plain_get.extend(tests.iter().map(|(test, _)| test.negated_unless(classes.meets(0, *test))));
+            }
+            dimensions.push(classes);
         }
-        let mut facts = space.sets_of(&formulas.facts);
-        for (_, dimension) in space.dimensions.iter().filter(|(field, _)| !field.repeats()) {
-            let used = Vec::from_iter(0..dimension.classes.samples.len());
-            facts.push(space.diagrams.codes(dimension.first, dimension.bits, &used));
+        let plain_get = formulas.all(plain_get);
+        let needless = formulas.all([formulas.only_plain_get, !plain_get]);
+        formulas.rule_out(needless);
+        let facts = std::mem::take(&mut formulas.facts);
+        let (possible, token_elsewhere) = (formulas.all(facts), formulas.any(elsewhere));
+
+        let probe = Probe::new(formulas, dimensions);
+        let (identity, source) = (probe.dimension_of(usual).unwrap_or_default(), probe.dimension(&Field::SourceIp));
+        let solver = Solver::new(probe, Some(usual), budget);
+        Ok(Self {
+            solver,
+            normalization,
+            possible,
+            token_elsewhere,
+            numbers,
+            usual,
+            identity,
+            source,
+            named: BTreeSet::new(),
+        })
+    }
+
+    pub fn budget(&mut self) -> &mut Budget {
+        &mut self.solver.budget
+    }
+
+    pub fn all(&mut self, sets: impl IntoIterator<Item = Term>) -> Term {
+        self.solver.probe.formulas.all(sets)
+    }
+
+    pub fn any(&mut self, sets: impl IntoIterator<Item = Term>) -> Term {
+        self.solver.probe.formulas.any(sets)
+    }
+
+    /// The values of a field of numbers. Empty if no formula tests it.
+    pub fn numbers(&self, field: &Field) -> &[u16] {
+        self.numbers.get(field).map_or(&[], Vec::as_slice)
+    }
+
+    /// The requests in which `field` is one of its `numbers`.
+    pub fn having(&mut self, field: Field, number: u16) -> Decided<Term> {
+        if !self.numbers(&field).contains(&number) {
+            return Err(Undecided(format!("no request has the value {number}")));
         }
-        space.possible = space.diagrams.intersection(&facts)?;
-        Ok(space)
+        Ok(self.solver.probe.formulas.numbers(field, [number]))
     }
 
-    pub fn set(&self, term: Term) -> Set {
-        self.sets[term.0]
+    /// `None` for an identity that is not of the usual form.
+    pub fn origins(&mut self, identities: &[&str]) -> Vec<Option<Origin>> {
+        let classes = &mut self.solver.probe.dimensions[self.identity];
+        let found = classes.of_many_texts(identities).into_iter();
+        found.map(|class| class.filter(|class| classes.meets(*class, self.usual)).map(Origin::of)).collect()
     }
 
-    fn sets_of(&self, terms: &[Term]) -> Vec<Set> {
-        terms.iter().map(|term| self.set(*term)).collect()
+    pub fn at_address(&mut self, origin: Origin, address: Option<IpAddr>) -> Origin {
+        let dimensions = &mut self.solver.probe.dimensions;
+        Origin { source: self.source.zip(address).map(|(it, address)| dimensions[it].of_address(address)), ..origin }
     }
 
-    fn flag(&mut self, flag: Flag) -> Decided<Set> {
-        let next = self.first_flag + self.flags.len() as Variable;
-        if next as usize > MAX_VARIABLES {
-            return Err(Undecided(format!(
-                "its policies name more than {MAX_VARIABLES} claim, header and identity patterns"
-            )));
-        }
-        let variable = *self.flags.entry(flag).or_insert(next);
-        Ok(self.diagrams.cube(&[(variable, true)]))
+    fn pins(&self, origin: Origin) -> Vec<(usize, Class)> {
+        Some(self.identity).zip(origin.identity).into_iter().chain(self.source.zip(origin.source)).collect()
     }
 
-    fn in_classes(&mut self, field: &Field, classes: &[usize]) -> Decided<Set> {
-        if !field.repeats() {
-            let Dimension { first, bits, .. } = self.dimensions[field];
-            return Ok(self.diagrams.codes(first, bits, classes));
-        }
-        let flags = classes.iter().map(|class| self.flag(Flag::Has(field.clone(), *class)));
-        let flags = flags.collect::<Decided<Vec<Set>>>()?;
-        self.union(&flags)
+    /// What `set` asks of a request that comes from `origin`.
+    pub fn given(&mut self, set: Term, origin: Origin) -> Decided<Term> {
+        let pins = self.pins(origin);
+        self.solver.start(&pins);
+        let rest = self.solver.probe.given(set, &|dimension| pins.iter().any(|(pinned, _)| *pinned == dimension));
+        self.solver.pay(1).map(|()| rest)
     }
 
-    fn passing(&mut self, field: &Field, test: usize) -> Decided<Set> {
-        let usual = self.in_classes(field, &self.dimensions[field].classes.passing[test].clone())?;
-        if *field != Field::Identity {
-            return Ok(usual);
-        }
-        let classes = &self.dimensions[field].classes;
-        let passes = match classes.globs(test) {
-            [glob] if *glob == Glob::anything() => Set::ALL,
-            [Glob(pieces)] if matches!(&pieces[..], [Piece::Text(text)] if classes.covers(text)) => Set::EMPTY,
-            _ => self.flag(Flag::UnusualPasses(test))?,
-        };
-        let unusual = self.having(field, &Sample::Unusual)?;
-        let unusual = self.and(unusual, passes)?;
-        self.or(usual, unusual)
-    }
-
-    fn plain_get(&mut self) -> Decided<Set> {
-        let mut plain = Set::ALL;
-        for field in Vec::from_iter(self.dimensions.keys().filter(|field| field.is_sent_over_http()).cloned()) {
-            let others = self.in_classes(&field, &Vec::from_iter(1..self.samples(&field).len()))?;
-            plain = self.minus(plain, others)?;
-        }
-        Ok(plain)
-    }
-
-    /// One value of each class. Empty if no formula tests the field.
-    pub fn samples(&self, field: &Field) -> &[Sample] {
-        self.dimensions.get(field).map_or(&[], |dimension| &dimension.classes.samples)
-    }
-
-    /// The requests in which `field` is as good as `value`.
-    pub fn having(&mut self, field: &Field, value: &Sample) -> Decided<Set> {
-        let Some(dimension) = self.dimensions.get(field) else { return Ok(Set::ALL) };
-        self.in_classes(field, &[dimension.classes.class_of(value)?])
-    }
-
-    /// `having` for many identities. `None` for one that is not of the usual form.
-    pub fn having_identities(&mut self, identities: &[&str]) -> Vec<Option<Set>> {
-        let Dimension { classes, first, bits } = &self.dimensions[&Field::Identity];
-        let mut sets = HashMap::new();
-        let mut set_of = |class| *sets.entry(class).or_insert_with(|| self.diagrams.codes(*first, *bits, &[class]));
-        classes.classes_of(identities).into_iter().map(|class| class.map(&mut set_of)).collect()
-    }
-
-    /// Whether some test is meant for identities that are not of the usual form.
-    pub(super) fn names_unusual_identities(&self) -> bool {
-        self.dimensions[&Field::Identity].classes.passing.iter().any(Vec::is_empty)
-    }
-
-    /// `set` without the points that are known to be no requests.
-    pub fn possible(&mut self, set: Set) -> Decided<Set> {
-        self.diagrams.and(set, self.possible)
+    /// Whether `origin` can send one of `set`. `false` is a proof.
+    pub fn has_any(&mut self, set: Term, origin: Origin) -> Decided<bool> {
+        self.solver.solve(&[set, self.possible], &self.pins(origin))
     }
 
     /// `true` is a proof.
-    pub fn is_empty(&mut self, set: Set) -> Decided<bool> {
-        Ok(self.point(set)?.is_none())
+    pub fn is_empty(&mut self, set: Term) -> Decided<bool> {
+        Ok(!self.has_any(set, Origin::ANY)?)
     }
 
-    /// The plainest request in `set` that `confirm` turns into a result. `None` proves that the set is empty.
-    pub fn example<T>(&mut self, mut set: Set, mut confirm: impl FnMut(Request) -> Option<T>) -> Decided<Option<T>> {
-        let elsewhere = self.with_token_elsewhere()?;
-        let unsendable = self.and(set, elsewhere)?;
-        set = self.minus(set, elsewhere)?;
+    pub fn index(&mut self, sets: &[Term]) -> Triggers {
+        self.solver.probe.index(sets)
+    }
+
+    /// The positions of up to `most` indexed sets that hold the point which the last question found. `set_at` gives
+    /// those that count.
+    pub fn holding(
+        &mut self,
+        index: &Triggers,
+        most: usize,
+        set_at: impl Fn(usize) -> Option<Term>,
+    ) -> BTreeSet<usize> {
+        let mut found = BTreeSet::new();
+        self.solver.probe.find(index, |probe, position| {
+            probe.work += 1;
+            found.extend(set_at(position).is_some_and(|set| probe.holds(set)).then_some(position));
+            found.len() == most
+        });
+        found
+    }
+
+    /// A plain request in `set` that `confirm` turns into a result. `None` proves that `origin` can send none.
+    pub fn example<T>(
+        &mut self,
+        set: Term,
+        origin: Origin,
+        mut confirm: impl FnMut(Request) -> Option<T>,
+    ) -> Decided<Option<T>> {
+        let (mut goals, pins) = (vec![set, self.possible, !self.token_elsewhere], self.pins(origin));
         let mut doubt = None;
         for _ in 0..MAX_TRIES {
-            let Some((point, tried)) = self.point(set)? else { break };
+            if !self.solver.solve(&goals, &pins)? {
+                break;
+            }
+            self.solver.simplify(&goals);
+            let point = self.point();
             match point.request(self.normalization).map(&mut confirm) {
                 Ok(Some(result)) => return Ok(Some(result)),
                 Ok(None) => doubt = doubt.or(Some(point.doubt())),
                 Err(reason) => doubt = doubt.or(Some(reason)),
             }
-            set = self.minus(set, tried)?;
+            goals.push(!self.alike());
         }
-        if doubt.is_none() && !self.is_empty(unsendable)? {
+        if doubt.is_none() && self.token_elsewhere != Term::FALSE && self.has_any(set, origin)? {
             let reason = "the answer depends on a token outside `Authorization: Bearer`, which no example can carry";
             return Err(Undecided(reason.to_owned()));
         }
         doubt.map_or(Ok(None), Err)
     }
 
-    /// The evaluator knows only one place for a well-signed token.
-    fn with_token_elsewhere(&mut self) -> Decided<Set> {
-        let fields =
-            self.dimensions.keys().filter(|field| matches!(field, Field::Token(place) if *place != Place::bearer()));
-        let mut elsewhere = Set::EMPTY;
-        for field in Vec::from_iter(fields.cloned()) {
-            let here = self.having(&field, &Sample::Number(Token::WellSigned as u16))?;
-            elsewhere = self.or(elsewhere, here)?;
+    fn point(&self) -> Point {
+        let (probe, mut point) = (&self.solver.probe, Point::default());
+        for (dimension, classes) in probe.dimensions.iter().enumerate() {
+            classes.samples(probe.value(dimension)).iter().for_each(|sample| point.add(&classes.field, sample));
         }
-        Ok(elsewhere)
+        point
     }
 
-    /// The plainest point, and the points that differ from it only in what `set` does not care about.
-    fn point(&mut self, set: Set) -> Decided<Option<(Point, Set)>> {
-        loop {
-            let possible = self.possible(set)?;
-            let Some(literals) = self.first(possible) else { return Ok(None) };
-            let values: HashMap<Variable, bool> = literals.iter().copied().collect();
-            let is_set = |variable: Variable| values.get(&variable) == Some(&true);
-            let mut point = Point::default();
-            for (field, Dimension { classes, first, bits }) in &self.dimensions {
-                let class = (*first..first + bits).fold(0, |class, variable| class * 2 + usize::from(is_set(variable)));
-                point.add(field, &classes.samples[class]);
-            }
-            let mut flags: Vec<_> = self.flags.iter().filter(|(_, variable)| values.contains_key(variable)).collect();
-            flags.sort_by_key(|(_, variable)| **variable);
-            let mut wanted = Vec::new();
-            for (flag, variable) in flags {
-                match flag {
-                    Flag::Has(field, class) if is_set(*variable) => point.add(field, &self.samples(field)[*class]),
-                    Flag::Has(..) => {}
-                    Flag::UnusualPasses(test) => wanted.push((*test, *variable, is_set(*variable))),
-                }
-            }
-            if point.has(&Field::Identity, Sample::Unusual) {
-                let Some(identity) = self.unusual_identity(&wanted)? else { continue };
-                point.name_identity(identity);
-            }
-            return Ok(Some((point, self.cube(&literals))));
+    /// The points that differ from the last solution only in what its search did not care about.
+    fn alike(&mut self) -> Term {
+        let demanded = Vec::from_iter(self.solver.demanded());
+        let probe = &mut self.solver.probe;
+        let mut tests = Vec::from_iter(demanded.into_iter().map(|test| test.negated_unless(probe.holds(test))));
+        for dimension in probe.moved() {
+            tests.extend_from_slice(probe.dimensions[*dimension].signature(probe.value(*dimension)));
         }
+        self.all(tests)
     }
+}
 
-    /// Finds one that passes and fails the tests as `wanted`, or else rules that combination out. Tests to be failed
-    /// are heeded only once a candidate passes them, so the search stays small and what it rules out is general.
-    fn unusual_identity(&mut self, wanted: &[(usize, Variable, bool)]) -> Decided<Option<String>> {
-        let (language, classes) = (Language::of_unusual_identities(), &self.dimensions[&Field::Identity].classes);
-        let automaton = |tests: &[(usize, Variable, bool)]| {
-            Automaton::new(&language, &Vec::from_iter(tests.iter().map(|(test, ..)| classes.globs(*test))))
-        };
-        let (mut heeded, to_fail): (Vec<_>, Vec<_>) = wanted.iter().partition(|(.., passes)| *passes);
-        self.diagrams.budget.spend(1 + 8 * wanted.len())?;
-        let (signature, check) = (Vec::from_iter(0..heeded.len()), automaton(&to_fail));
-        loop {
-            let found = automaton(&heeded).explore(&mut self.diagrams.budget)?;
-            let Some((_, candidate)) = found.into_iter().find(|(found, _)| *found == signature) else { break };
-            match check.signature(&candidate).unwrap_or_default().first() {
-                Some(passed) => heeded.push(to_fail[*passed]),
-                None => return Ok(Some(candidate)),
-            }
-        }
-        let combination = self.cube(&Vec::from_iter(heeded.iter().map(|(_, variable, passes)| (*variable, *passes))));
-        let unusual = self.having(&Field::Identity, &Sample::Unusual)?;
-        let impossible = self.and(unusual, combination)?;
-        self.possible = self.diagrams.minus(self.possible, impossible)?;
-        Ok(None)
+/// Every port that a test names is a class of its own, and the last one stands for all others.
+fn numbers_in_use(formulas: &Formulas) -> BTreeMap<Field, Vec<u16>> {
+    let mut named: BTreeMap<&Field, BTreeSet<u16>> = BTreeMap::new();
+    for (_, field, fit) in formulas.tests().filter(|(.., fit)| matches!(fit, Fit::Numbers(_))) {
+        named.entry(field).or_default().extend(fit.numbers().iter().filter(|number| **number != 0));
     }
+    let values = |field: &Field, named: BTreeSet<u16>| match field {
+        Field::Port => {
+            let spare = (FIRST_SPARE_PORT..=u16::MAX).chain(1..FIRST_SPARE_PORT).find(|port| !named.contains(port));
+            named.into_iter().chain(spare).collect()
+        }
+        Field::Form => vec![0, 1, 2, 3],
+        _ => vec![0, 1, 2],
+    };
+    named.into_iter().map(|(field, named)| (field.clone(), values(field, named))).collect()
 }

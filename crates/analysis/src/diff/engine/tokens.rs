@@ -9,6 +9,9 @@ use super::{
     glob::{Bytes, Glob},
 };
 
+/// Each nests the formulas one deeper, and the solver recurses into them.
+const MAX_RULES: usize = 500;
+
 /// What the JWT filter leaves for the later stages.
 pub struct Tokens<'a> {
     rules: Vec<&'a JwtRule>,
@@ -46,18 +49,18 @@ impl<'a> Tokens<'a> {
             found.extend([well_signed, bad]);
             let issuer_fits =
                 if rule.issuer.is_empty() { Term::TRUE } else { formulas.equals(claim("iss"), &rule.issuer) };
-            let only_good = formulas.minus(well_signed, bad);
+            let only_good = formulas.all([well_signed, !bad]);
             let (is_meant, audience_fits) = (formulas.all([only_good, issuer_fits]), audience_fits(formulas, rule));
             if required.iter().all(|group| group.contains(&index)) {
-                misdirected.push(formulas.minus(is_meant, audience_fits));
+                misdirected.push(formulas.all([is_meant, !audience_fits]));
                 let accepts = formulas.all([is_meant, audience_fits]);
-                tokens.accepted.push((formulas.minus(accepts, settled), Some(rule)));
+                tokens.accepted.push((formulas.all([accepts, !settled]), Some(rule)));
                 settled = formulas.any([settled, accepts]);
             }
         }
         let misdirected = formulas.any(misdirected);
         let needs_one = if required.is_empty() { formulas.any(found) } else { Term::TRUE };
-        let (wrong_audience, refused) = (formulas.minus(misdirected, settled), formulas.minus(needs_one, settled));
+        let (wrong_audience, refused) = (formulas.all([misdirected, !settled]), formulas.all([needs_one, !settled]));
         Ok(Self { rules, wrong_audience, refused, ..tokens })
     }
 
@@ -86,7 +89,7 @@ impl<'a> Tokens<'a> {
             for place in places(rule).into_iter().filter(|place| !rule.forward_original_token && carries(place)) {
                 let is_here = formulas.numbers(Field::Token(place), [Token::WellSigned as u16]);
                 let removed = formulas.all([accepted, is_here]);
-                kept = formulas.minus(kept, removed);
+                kept = formulas.all([kept, !removed]);
             }
             for (_, value) in outputs(rule).filter(|(header, _)| header.eq_ignore_ascii_case(name)) {
                 let fits = formulas.texts(Field::Derived(value), globs.to_vec());
@@ -104,6 +107,9 @@ fn check_support(rules: &[&JwtRule], required_groups: usize) -> Decided<()> {
         let mut headers = rules.iter().flat_map(|rule| &rule.from_headers);
         is_joined_header(&header.to_ascii_lowercase()) || headers.any(|read| read.name.eq_ignore_ascii_case(header))
     };
+    if rules.len() > MAX_RULES {
+        return Err(Undecided(format!("it has more than {MAX_RULES} JWT rules")));
+    }
     let reason = if required_groups > 1 {
         "its JWT rules require several tokens at once"
     } else if rules.iter().any(splits_registered) {
@@ -151,7 +157,7 @@ fn is_preflight(formulas: &mut Formulas) -> Term {
     // Only the first line of a repeated header counts.
     let hidden = [formulas.equals(method, ""), formulas.numbers(Field::EmptyLineFirst, [1])];
     let hidden = formulas.all(hidden);
-    formulas.minus(preflight, hidden)
+    formulas.all([preflight, !hidden])
 }
 
 /// Envoy compares audiences without a scheme or a final slash.

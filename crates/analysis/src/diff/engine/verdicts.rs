@@ -1,15 +1,17 @@
 //! A workload's whole filter chain as formulas: the symbolic twin of `rbacd_policy::evaluate`.
 
+use std::collections::BTreeSet;
+
 use rbacd_policy::{
     Action, Attribute, AuthorizationPolicy, AuthorizerProtocol, Decision, DryRun, MtlsMode, PortSet, Profile, Protocol,
     Rule, RuleRef, Verdicts,
 };
 
 use super::{
-    Budget, Decided, Set, Space, Undecided,
+    Budget, Decided, IdentityClass, Origin, Space, Triggers, Undecided,
     conditions::View,
-    field::{Field, Form, Sample},
-    formula::{Formula, Formulas, Term},
+    field::{Field, Form},
+    formula::{Formulas, Term},
     glob::Glob,
     tokens::Tokens,
 };
@@ -20,13 +22,16 @@ pub struct Model<'a> {
     pub sides: Vec<Side<'a>>,
     /// The caller's identity has `/ns/` in it.
     has_namespace: Term,
+    pub has_identity: Term,
+    /// The caller has an identity that some side's handshake accepts.
+    pub trusted: Term,
 }
 
 pub struct Side<'a> {
     /// Every request takes exactly one.
     pub branches: Vec<Branch>,
-    /// The caller has an identity that the handshake trusts.
-    trusted: Term,
+    /// The caller has an identity of this domain, for each that the handshake trusts.
+    domains: Vec<Term>,
     rules: Vec<(&'a AuthorizationPolicy, usize, Term)>,
 }
 
@@ -37,90 +42,68 @@ pub struct Branch {
     pub requests: Term,
 }
 
-/// Identities that no policy tells apart.
-pub struct IdentityClass {
-    pub first: String,
-    /// Another member, if the class stems from a wildcard or a namespace.
-    pub second: Option<String>,
-    pub requests: Set,
-}
-
-impl IdentityClass {
-    pub fn label(&self) -> String {
-        if self.second.is_some() { format!("any identity like {}", self.first) } else { self.first.clone() }
-    }
-}
-
 impl<'a> Model<'a> {
     /// `formulas` holds whatever else the caller will ask about.
     pub fn new(mut formulas: Formulas, profiles: &[&'a Profile], budget: Budget) -> Decided<Self> {
-        let normalization = profiles.first().map(|profile| profile.mesh.path_normalization).unwrap_or_default();
+        let mesh = &profiles[profiles.len() - 1].mesh;
+        let normalization = mesh.path_normalization;
         if profiles.iter().any(|profile| profile.mesh.path_normalization != normalization) {
             return Err(Undecided("the mesh configurations normalise paths differently".to_owned()));
         }
-        let sides = profiles.iter().map(|profile| Side::new(&mut formulas, profile)).collect::<Decided<_>>()?;
+        let sides: Vec<Side<'a>> =
+            profiles.iter().map(|profile| Side::new(&mut formulas, profile)).collect::<Decided<_>>()?;
         limit_forms(&mut formulas, profiles);
         let has_namespace = formulas.texts(Field::Identity, [Glob::anything().text("/ns/").any()]);
-        Ok(Self { space: Space::new(formulas, normalization, budget)?, sides, has_namespace })
+        let has_identity = formulas.present(Field::Identity);
+        let trusted = formulas.any(sides.iter().flat_map(|side| side.domains.iter().copied()));
+        let space = Space::new(formulas, mesh, normalization, budget)?;
+        Ok(Self { space, sides, has_namespace, has_identity, trusted })
     }
 
     /// The requests to which one side gives a decision that is `wanted`.
-    pub fn deciding(&mut self, side: usize, wanted: impl Fn(Decision) -> bool) -> Decided<Set> {
+    pub fn deciding(&mut self, side: usize, wanted: impl Fn(Decision) -> bool) -> Term {
         let branches = self.sides[side].branches.iter().filter(|branch| wanted(branch.decision));
-        let sets: Vec<Set> = branches.map(|branch| self.space.set(branch.requests)).collect();
-        self.space.union(&sets)
+        self.space.any(branches.map(|branch| branch.requests))
     }
 
     /// The ports that anything names, and last one that stands for all others.
     pub fn ports(&self) -> Vec<u16> {
-        let number = |sample: &Sample| if let Sample::Number(port) = sample { Some(*port) } else { None };
-        self.space.samples(&Field::Port).iter().filter_map(number).collect()
+        self.space.numbers(&Field::Port).to_vec()
     }
 
     /// The requests of identities like `DOMAIN/ns/shop/sa/cart/x`, which `namespaces` and `serviceAccounts` take for
     /// those of Kubernetes, although no CA of its kind issues them. None if a rule shows that some other CA is in use.
-    pub fn lookalikes(&mut self) -> Decided<Set> {
-        if self.space.names_unusual_identities() {
-            return Ok(Set::EMPTY);
+    pub fn lookalikes(&mut self) -> Decided<Term> {
+        if self.space.names_unusual_identities()? {
+            return Ok(Term::FALSE);
         }
-        let unusual = self.space.having(&Field::Identity, &Sample::Unusual)?;
-        let has_namespace = self.space.set(self.has_namespace);
-        self.space.and(unusual, has_namespace)
+        Ok(self.space.all([!self.space.usual, self.has_namespace]))
     }
 
     /// The well-formed requests, in plaintext or from a trusted identity.
-    pub fn ordinary(&mut self) -> Decided<Set> {
-        let mut callers = Vec::from_iter(self.sides.iter().map(|side| self.space.set(side.trusted)));
-        callers.push(self.space.having(&Field::Identity, &Sample::Absent)?);
-        let callers = self.space.union(&callers)?;
-        let [http, tcp] =
-            [Form::Http, Form::Tcp].map(|form| self.space.having(&Field::Form, &Sample::Number(form as u16)));
-        let forms = self.space.or(http?, tcp?)?;
-        self.space.and(callers, forms)
+    pub fn ordinary(&mut self) -> Decided<Term> {
+        let callers = self.space.any([self.trusted, !self.has_identity]);
+        let [http, tcp] = [Form::Http, Form::Tcp].map(|form| self.space.having(Field::Form, form as u16));
+        let forms = self.space.any([http?, tcp?]);
+        Ok(self.space.all([callers, forms]))
     }
 
-    /// The classes of usual identities that some side's handshake accepts.
-    pub fn trusted_identities(&mut self) -> Decided<Vec<IdentityClass>> {
-        let trusted = Vec::from_iter(self.sides.iter().map(|side| self.space.set(side.trusted)));
-        let (trusted, mut identities) = (self.space.union(&trusted)?, Vec::new());
-        for sample in self.space.samples(&Field::Identity).to_vec() {
-            let class = self.space.having(&Field::Identity, &sample)?;
-            if let Sample::Text(identity) = sample
-                && self.space.and(class, trusted)? != Set::EMPTY
-            {
-                let longer = [
-                    identity.replacen("/sa/", "/sa/x", 1),
-                    identity.replacen("/sa/", "x/sa/", 1),
-                    identity.replacen("/ns/", "/ns/x", 1),
-                ];
-                let is_member = |other: &String| {
-                    self.space.having(&Field::Identity, &Sample::Text(other.clone())).is_ok_and(|set| set == class)
-                };
-                let second = [format!("{identity}x")].into_iter().chain(longer).find(is_member);
-                identities.push(IdentityClass { first: identity, second, requests: class });
-            }
-        }
-        Ok(identities)
+    /// For `rules_for`.
+    pub fn index_rules(&self) -> Triggers {
+        self.space.index_by_identity(&Vec::from_iter(self.sides[0].rules.iter().map(|(.., matches)| *matches)))
+    }
+
+    /// The first side's enforced rules, but for some that cannot match the identity of `origin`, which has one or is
+    /// in plaintext.
+    pub fn rules_for(&self, index: &Triggers, origin: Origin) -> Vec<(&'a AuthorizationPolicy, usize)> {
+        let rules = self.space.open_to(index, origin).map(|position| self.sides[0].rules[position]);
+        rules.map(|(policy, index, _)| (policy, index)).collect()
+    }
+
+    /// The classes of usual identities that the policies name, and that some side's handshake accepts.
+    pub fn named_identities(&mut self) -> Decided<Vec<IdentityClass>> {
+        let domains = BTreeSet::from_iter(self.sides.iter().flat_map(|side| side.domains.iter().copied()));
+        self.space.named_identities(&Vec::from_iter(domains))
     }
 }
 
@@ -128,13 +111,12 @@ impl<'a> Model<'a> {
 fn limit_forms(formulas: &mut Formulas, profiles: &[&Profile]) {
     let [on_http, on_tcp] = [Protocol::Http, Protocol::Tcp]
         .map(|protocol| Vec::from_iter(profiles.iter().map(|profile| ports_of(formulas, profile, protocol))));
-    let (tcp, plain_get) = (formulas.form(Form::Tcp), formulas.add(Formula::PlainGet));
+    let tcp = formulas.form(Form::Tcp);
     let (always_http, always_tcp, ever_http) =
         (formulas.all(on_http.clone()), formulas.all(on_tcp), formulas.any(on_http));
     // The evaluator takes a bare connection to an HTTP port for `GET /`.
-    let bare = formulas.all([ever_http, tcp]);
-    for needless in [formulas.all([always_http, tcp]), formulas.minus(always_tcp, tcp), formulas.minus(bare, plain_get)]
-    {
+    formulas.only_plain_get = formulas.all([ever_http, tcp]);
+    for needless in [formulas.all([always_http, tcp]), formulas.all([always_tcp, !tcp])] {
         formulas.rule_out(needless);
     }
     if profiles.iter().all(|profile| profile.verdicts == Verdicts::Istio) {
@@ -147,7 +129,7 @@ fn in_set(formulas: &mut Formulas, set: &PortSet) -> Term {
     let listed = formulas.numbers(Field::Port, set.listed.iter().copied());
     match (set.all_but, set.listed.is_empty()) {
         (true, true) => Term::TRUE,
-        (true, false) => formulas.not(listed),
+        (true, false) => !listed,
         (false, true) => Term::FALSE,
         (false, false) => listed,
     }
@@ -173,7 +155,7 @@ fn in_mode(formulas: &mut Formulas, profile: &Profile, mode: MtlsMode) -> Term {
     let ports = profile.configured_ports().into_iter();
     let exceptions =
         formulas.numbers(Field::Port, ports.filter(|port| (profile.mtls_mode(Some(*port)) == mode) != is_default));
-    if is_default { formulas.not(exceptions) } else { exceptions }
+    if is_default { !exceptions } else { exceptions }
 }
 
 impl<'a> Side<'a> {
@@ -182,7 +164,8 @@ impl<'a> Side<'a> {
         formulas.numbers(Field::Port, profile.configured_ports());
         let domains = profile.mesh.accepted_trust_domains().map(|domain| Glob::exact(domain).text("/").any());
         let domains: Vec<Term> = domains.map(|glob| formulas.texts(Field::Identity, [glob])).collect();
-        let mut side = Self { branches: Vec::new(), trusted: formulas.any(domains), rules: Vec::new() };
+        let trusted = formulas.any(domains.iter().copied());
+        let mut side = Self { branches: Vec::new(), domains, rules: Vec::new() };
         let unguarded = in_set(formulas, &profile.unguarded);
         side.branches.push(Branch { decision: Decision::Allow, requests: unguarded });
         if unguarded == Term::TRUE {
@@ -193,8 +176,7 @@ impl<'a> Side<'a> {
         let [on_http, on_tcp] = [Protocol::Http, Protocol::Tcp].map(|protocol| ports_of(formulas, profile, protocol));
         let not_http = [formulas.form(Form::Tcp), on_tcp];
         let not_http = formulas.any(not_http);
-        let is_http = [on_http, formulas.not(not_http)];
-        let is_http = formulas.any(is_http);
+        let is_http = formulas.any([on_http, !not_http]);
         let mut view = View {
             mesh: &profile.mesh,
             is_http,
@@ -208,11 +190,10 @@ impl<'a> Side<'a> {
 
         let is_mtls = formulas.present(Field::Identity);
         let [strict, disabled] = [MtlsMode::Strict, MtlsMode::Disable].map(|mode| in_mode(formulas, profile, mode));
-        let handshake = formulas.minus(side.trusted, disabled);
-        let no_handshake = formulas.not(handshake);
+        let handshake = formulas.all([trusted, !disabled]);
         let malformed = formulas.form(Form::Malformed);
         let mut refusals = vec![
-            (Decision::Deny, formulas.choose(is_mtls, no_handshake, strict)),
+            (Decision::Deny, formulas.choose(is_mtls, !handshake, strict)),
             (Decision::BadRequest, formulas.all([is_http, malformed])),
         ];
 
@@ -244,17 +225,17 @@ impl<'a> Side<'a> {
         let enforced = |action| move |policy: &AuthorizationPolicy| policy.action == action && !policy.dry_run;
         refusals.push((Decision::Deny, side.any_rule(formulas, &mut view, profile, enforced(Action::Deny))));
         let http_only = in_set(formulas, &profile.http_only_ports());
-        refusals.push((Decision::Deny, formulas.minus(http_only, is_http)));
+        refusals.push((Decision::Deny, formulas.all([http_only, !is_http])));
         if profile.policies.iter().any(|policy| enforced(Action::Allow)(policy)) {
             let allowed = side.any_rule(formulas, &mut view, profile, enforced(Action::Allow));
-            refusals.push((Decision::Deny, formulas.not(allowed)));
+            refusals.push((Decision::Deny, !allowed));
         }
 
-        let mut left = formulas.not(unguarded);
+        let mut left = !unguarded;
         for (decision, taken) in refusals.into_iter().chain([(Decision::External, asks), (Decision::Allow, Term::TRUE)])
         {
             side.branches.push(Branch { decision, requests: formulas.all([left, taken]) });
-            left = formulas.minus(left, taken);
+            left = formulas.all([left, !taken]);
         }
         side.branches.retain(|branch| branch.requests != Term::FALSE);
         Ok(side)
@@ -293,6 +274,11 @@ impl<'a> Side<'a> {
         let matched = formulas.any(self.rules[first..].iter().map(|(.., matches)| *matches));
         let peer_allowed = if peer_allowed.is_empty() { Term::TRUE } else { formulas.any(peer_allowed) };
         formulas.all([matched, peer_allowed])
+    }
+
+    /// What each enforced ALLOW rule matches.
+    pub fn allowed(&self) -> impl Iterator<Item = Term> {
+        self.rules.iter().filter(|(policy, ..)| policy.action == Action::Allow).map(|(.., matches)| *matches)
     }
 
     /// The requests that `rule` matches. Without a rule, all.

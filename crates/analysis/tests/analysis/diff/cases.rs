@@ -1,6 +1,9 @@
-use std::slice::from_ref;
+use std::{slice::from_ref, sync::Arc};
 
-use rbacd_analysis::diff::{Caller, DEFAULT_BUDGET, Diff, Effect, Query, find_opening, who_can};
+use rbacd_analysis::{
+    diff::{Caller, DEFAULT_BUDGET, Diff, Effect, Query, find_opening, who_can},
+    validate_resource, while_awaited,
+};
 use rbacd_policy::{Catalog, Name};
 use serde_json::{Value, json};
 
@@ -242,6 +245,32 @@ fn who_can_names_workloads_and_other_identities() {
     assert_eq!(callers("GET", "/x/../items/7?q"), [cart.clone(), front, strangers]);
     assert_eq!(callers("POST", "/items/7"), [cart]);
     assert_eq!(callers("get", "/"), []);
+}
+
+#[test]
+fn a_caller_that_must_fit_two_wildcards_is_named() {
+    let rule = json!({"from": [{"source": {"namespaces": ["web"], "principals": ["*/sa/front"]}}]});
+    let both = "cluster.local/ns/web/sa/front";
+    let catalog = shop(&[allow(rule)]);
+    let target = catalog.workload(&Name::new("shop", "orders")).expect("the workload");
+    let found = who_can(&catalog, target, &Query { port: Some(8080), ..Query::default() }, DEFAULT_BUDGET);
+    let found = Vec::from_iter(found.expect("an answer").into_iter().map(|access| access.caller));
+    assert_eq!(found, [Caller::Identity(both.to_owned())]);
+    assert_eq!(callers(&compare(&shop(&[policy("allow", "ALLOW", json!([]))]), &catalog), Effect::Gain), [both]);
+}
+
+#[test]
+fn lints_end_when_nobody_waits_for_them() {
+    let rules = Value::from_iter((0..50).map(|index| to("methods", json!([format!("get{index}")]))));
+    let catalog = shop(&[policy("allow", "ALLOW", rules)]);
+    let object = catalog.objects().find(|object| object.meta().is_some()).expect("the policy");
+    assert!(!validate_resource(&catalog, &object).is_empty());
+    let (waiter, mut found) = (Arc::new(()), None);
+    while_awaited(Arc::downgrade(&waiter), || {
+        drop(waiter);
+        found = Some(validate_resource(&catalog, &object));
+    });
+    assert_eq!(found, Some(Vec::new()));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 mod cases;
 mod coverage;
 mod estate;
+mod large;
 mod properties;
 mod universe;
 

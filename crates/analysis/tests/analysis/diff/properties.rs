@@ -9,7 +9,7 @@ use rbacd_policy::{
 };
 use serde_json::json;
 
-use super::{compare, idle_rules, seeds, universe::Universe};
+use super::{compare, idle_rules, pod, seeds, universe::Universe};
 
 fn profile(catalog: &Catalog) -> Profile {
     catalog.profile(catalog.workload(&Name::new("shop", "orders")).expect("the workload"))
@@ -105,12 +105,15 @@ fn an_opening_is_found_wherever_there_is_one() {
 }
 
 #[test]
-fn who_can_lists_plaintext_wherever_it_gets_through() {
+fn who_can_lists_whoever_gets_through() {
     for seed in seeds(60) {
         let mut universe = Universe::new(seed);
-        let side = universe.side();
+        let mut side = universe.side();
+        for (namespace, account) in [("a", "x"), ("b", "y"), ("c", "z")] {
+            side.policies.push(pod(&format!("{namespace}/{account}")));
+        }
         let catalog = universe.catalog(&side);
-        let (target, profile) = (catalog.workloads().next().expect("the workload"), profile(&catalog));
+        let (target, profile) = (catalog.workload(&Name::new("shop", "orders")).expect("a Pod"), profile(&catalog));
         let Ok(callers) =
             who_can(&catalog, target, &Query { undeclared_ports: true, ..Query::default() }, DEFAULT_BUDGET)
         else {
@@ -120,11 +123,24 @@ fn who_can_lists_plaintext_wherever_it_gets_through() {
         for access in &callers {
             assert_eq!(decide(&profile, &access.request.0), access.decision, "seed {seed}");
         }
-        for request in universe.requests().iter().filter(|it| it.principal.is_none()) {
+        for request in
+            universe.requests().iter().filter(|it| it.principal.as_deref() != Some("far/vm") && !is_lookalike(it))
+        {
             let is_named = names_port(&profile, request.port);
-            let mut plaintext = callers.iter().filter(|access| access.caller == Caller::Plaintext);
-            let listed = plaintext.find(|it| if is_named { it.request.0.port == request.port } else { it.other_ports });
-            let best = listed.map_or(0, |access| openness(access.decision));
+            let stands_for_it =
+                |caller: &Caller| match Vec::from_iter(request.principal.iter().flat_map(|it| it.split('/')))[..] {
+                    [] => *caller == Caller::Plaintext,
+                    ["cluster.local", _, namespace, _, account]
+                        if catalog.workload(&Name::new(namespace, account)).is_some() =>
+                    {
+                        *caller == Caller::Workload(Name::new(namespace, account))
+                    }
+                    _ => matches!(caller, Caller::Identity(_)),
+                };
+            let on_port =
+                callers.iter().filter(|it| if is_named { it.request.0.port == request.port } else { it.other_ports });
+            let listed = on_port.filter(|access| stands_for_it(&access.caller));
+            let best = listed.map(|access| openness(access.decision)).max().unwrap_or_default();
             assert!(openness(decide(&profile, request)) <= best, "seed {seed}: {request:?}");
         }
     }

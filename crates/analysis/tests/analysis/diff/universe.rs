@@ -222,6 +222,8 @@ pub struct Universe {
     axes: Vec<&'static Axis>,
     mesh: Value,
     verdicts: Verdicts,
+    /// Its policies have enough rules for the engine to index them, and to look at them only when they matter.
+    is_crowded: bool,
 }
 
 /// The documents of one side.
@@ -249,7 +251,7 @@ impl Universe {
             "pathNormalization": {"normalization": normalization},
             "extensionProviders": [{"name": "authz", provider: address}],
         });
-        Self { random, axes, mesh, verdicts }
+        Self { random, axes, mesh, verdicts, is_crowded: seed % 7 == 6 }
     }
 
     pub fn is_exact(&self) -> bool {
@@ -294,7 +296,7 @@ impl Universe {
     pub fn edited(&mut self, side: &Side) -> Side {
         let mut side = side.clone();
         let at = self.random.random_range(0..side.policies.len());
-        match self.random.random_range(0..8) {
+        match self.random.random_range(0..9) {
             0 => side.policies[at] = self.policy(at),
             1 | 2 => {
                 let part = self.random.random_range(0..side.surroundings.len());
@@ -304,6 +306,7 @@ impl Universe {
                 let rule = self.rule();
                 side.policies[at]["spec"]["rules"].as_array_mut().expect("rules").push(rule);
             }
+            8 => drop(side.policies[at]["spec"]["rules"].as_array_mut().expect("rules").pop()),
             _ => {
                 let (key, field, values) = self.condition();
                 side.policies[at]["spec"]["rules"][0] =
@@ -362,7 +365,8 @@ impl Universe {
 
     fn policy(&mut self, index: usize) -> Value {
         let action = self.pick(&["ALLOW", "ALLOW", "ALLOW", "DENY", "DENY", "CUSTOM"]);
-        let rules = Vec::from_iter((0..self.random.random_range(1..4)).map(|_| self.rule()));
+        let count = self.random.random_range(if self.is_crowded { 14..24 } else { 1..4 });
+        let rules = Vec::from_iter((0..count).map(|_| self.rule()));
         let mut policy = policy(&format!("p{index}"), action, json!(rules));
         if action == "CUSTOM" {
             policy["spec"]["provider"] = json!({"name": self.pick(&["authz", "authz", "authz", "missing"])});
@@ -374,7 +378,7 @@ impl Universe {
     }
 
     fn rule(&mut self) -> Value {
-        (0..self.random.random_range(1..4)).fold(json!({}), |rule, _| {
+        (0..self.random.random_range(if self.is_crowded { 4..7 } else { 1..4 })).fold(json!({}), |rule, _| {
             let (key, is_negated, values) = self.condition();
             with_condition(rule, key, is_negated, values)
         })
