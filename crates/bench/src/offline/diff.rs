@@ -21,12 +21,14 @@ pub(super) fn prepare(folder: &Path) -> Result<[Case; 2]> {
         Case {
             measure: "diff: 1,000 policies, 500 workloads, an edit for one",
             goal,
+            goal_mb: None,
             args: vec!["diff", "old", "one-edited"],
             is_right: |diff| changes_exactly(diff, 1),
         },
         Case {
             measure: "diff: 1,000 policies, 500 workloads, an edit for all",
             goal,
+            goal_mb: None,
             args: vec!["diff", "old", "root-edited"],
             is_right: |diff| changes_exactly(diff, WORKLOADS),
         },

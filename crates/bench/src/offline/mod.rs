@@ -1,20 +1,25 @@
 //! The commands that need no server, from the start of the process to its exit, on YAML files.
 
 mod diff;
+mod rules;
 mod tables;
 
 use std::{
-    fs,
+    fs::{self, File},
     num::NonZeroUsize,
     path::Path,
     process::Command,
+    thread::sleep,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use crate::results::Row;
+use crate::{results::Row, usage::Usage};
+
+/// How often a command's peak memory is read. It cannot be once the command has ended.
+const POLL: Duration = Duration::from_millis(1);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,6 +32,7 @@ pub struct Args {
 struct Case {
     measure: &'static str,
     goal: Option<Duration>,
+    goal_mb: Option<u64>,
     /// Paths are relative to the folder of inputs.
     args: Vec<&'static str>,
     /// Whether the JSON output is right. A wrong answer has no time.
@@ -38,37 +44,51 @@ pub fn run(rbacd: &Path, args: &Args) -> Result<Vec<Row>> {
     let folder = tempfile::tempdir()?;
     let mut cases = vec![tables::prepare(folder.path())?];
     cases.extend(diff::prepare(folder.path())?);
+    cases.extend(rules::prepare(folder.path())?);
     cases.iter().map(|case| case.measure(&rbacd, folder.path(), args.runs.get())).collect()
 }
 
 impl Case {
     fn measure(&self, rbacd: &Path, folder: &Path, runs: usize) -> Result<Row> {
-        let mut times = Vec::new();
+        let (mut times, mut peak_mb) = (Vec::new(), 0.0_f64);
         for run in 1..=runs {
-            let time = self.time(rbacd, folder)?;
+            let (time, megabytes) = self.run(rbacd, folder)?;
             eprintln!("{}: run {run} of {runs} took {time:.2?}", self.measure);
             times.push(time);
+            peak_mb = peak_mb.max(megabytes);
         }
         times.sort();
+        let memory_goal = self.goal_mb.map(|goal| format!(" and {goal} MB")).unwrap_or_default();
         Ok(Row {
             measure: self.measure.to_owned(),
-            result: format!("median {:.2?}, slowest {:.2?}", times[runs / 2], times[runs - 1]),
-            goal: self.goal.map(|goal| format!("under {goal:?}")).unwrap_or_default(),
+            result: format!("median {:.2?}, slowest {:.2?}, peak {peak_mb:.0} MB", times[runs / 2], times[runs - 1]),
+            goal: self.goal.map(|goal| format!("under {goal:?}{memory_goal}")).unwrap_or_default(),
         })
     }
 
-    fn time(&self, rbacd: &Path, folder: &Path) -> Result<Duration> {
-        let start = Instant::now();
-        let output = Command::new(rbacd).args(&self.args).args(["-o", "json"]).current_dir(folder).output();
-        let (time, output) = (start.elapsed(), output.with_context(|| format!("cannot run {}", rbacd.display()))?);
+    /// Its time, and its peak memory in megabytes.
+    fn run(&self, rbacd: &Path, folder: &Path) -> Result<(Duration, f64)> {
+        let (stdout, stderr) = (folder.join("stdout"), folder.join("stderr"));
+        let mut command = Command::new(rbacd);
+        command.args(&self.args).args(["-o", "json"]).current_dir(folder);
+        command.stdout(File::create(&stdout)?).stderr(File::create(&stderr)?);
+        let (start, mut peak_mb) = (Instant::now(), 0.0);
+        let mut child = command.spawn().with_context(|| format!("cannot run {}", rbacd.display()))?;
+        let status = loop {
+            peak_mb = Usage::of_pid(child.id()).map_or(peak_mb, |usage| usage.peak_mb);
+            match child.try_wait()? {
+                Some(status) => break status,
+                None => sleep(POLL),
+            }
+        };
+        let time = start.elapsed();
         ensure!(
-            serde_json::from_slice(&output.stdout).is_ok_and(|answer| (self.is_right)(&answer)),
-            "`rbacd {}` gave a wrong answer ({})\n{}",
+            serde_json::from_slice(&fs::read(stdout)?).is_ok_and(|answer| (self.is_right)(&answer)),
+            "`rbacd {}` gave a wrong answer ({status})\n{}",
             self.args.join(" "),
-            output.status,
-            String::from_utf8_lossy(&output.stderr),
+            fs::read_to_string(stderr)?,
         );
-        Ok(time)
+        Ok((time, peak_mb))
     }
 }
 

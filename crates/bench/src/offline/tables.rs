@@ -27,6 +27,7 @@ pub(super) fn prepare(folder: &Path) -> Result<Case> {
     Ok(Case {
         measure: "test: 1,000 requests against 1,000 policies",
         goal: Some(Duration::from_secs(1)),
+        goal_mb: None,
         args: vec!["test", "-f", "policies.yaml", "tests.yaml"],
         is_right: |report| report["passed"] == COUNT && report["uncovered"] == json!([]),
     })
