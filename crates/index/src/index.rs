@@ -13,7 +13,7 @@ use std::{
 
 use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
-use rbacd_policy::{Catalog, Change, Enforcer, Kind, Name, Object, Reach, Standing, Workload, WorkloadKind};
+use rbacd_policy::{BudgetState, Catalog, Change, Enforcer, Kind, Name, Object, Reach, Workload, WorkloadKind};
 use rbacd_turns::FairQueue;
 
 use crate::{
@@ -96,7 +96,7 @@ impl Index {
         let mut everything = !std::mem::replace(&mut self.loaded, true);
         let (mut namespaces, mut workloads) = (BTreeSet::new(), BTreeSet::new());
         let mut stale = Stale { everything, ..Stale::default() };
-        let standings = self.standings_at_stake(&changes);
+        let budgets = self.budgets_at_stake(&changes);
         for change in changes {
             self.inventory.addresses.apply(&change, &self.inventory.catalog, &mut stale);
             self.remember_deletion(&change);
@@ -108,7 +108,7 @@ impl Index {
                 Reach::Everything => everything = true,
             }
         }
-        let moved = standings.into_iter().filter(|(namespace, before)| self.catalog().standing(namespace) != *before);
+        let moved = budgets.into_iter().filter(|(namespace, before)| self.catalog().budget_state(namespace) != *before);
         namespaces.extend(moved.map(|(namespace, _)| namespace));
         self.inventory.addresses.settle(&self.inventory.catalog, &mut stale);
         let slices = &self.inventory.addresses.slices;
@@ -267,14 +267,14 @@ impl Index {
     }
 
     /// One workload can take its whole namespace past its budget, or back.
-    fn standings_at_stake(&self, changes: &[Change]) -> BTreeMap<Arc<str>, Standing> {
+    fn budgets_at_stake(&self, changes: &[Change]) -> BTreeMap<Arc<str>, BudgetState> {
         let namespaces = changes.iter().filter_map(|change| match change {
             Change::Put(Object::Workload(workload)) => Some(&workload.name.namespace),
             Change::Remove(key) if matches!(key.kind, Kind::Workload(_)) => Some(&key.name.namespace),
             _ => None,
         });
         let served = namespaces.filter(|namespace| self.proxies.contains_key(*namespace));
-        served.map(|namespace| (namespace.clone(), self.catalog().standing(namespace))).collect()
+        served.map(|namespace| (namespace.clone(), self.catalog().budget_state(namespace))).collect()
     }
 
     fn remember_deletion(&mut self, change: &Change) {

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use crate::{
     Attachment, Labels, Service, ServicePort, Workload,
     catalog::Namespace,
-    limits::{BUDGET_BYTES, MAX_COMPILED_BYTES, MAX_KEPT_BYTES, MAX_PORTS, Standing, TOKEN_RULE_BYTES},
+    limits::{BUDGET_BYTES, BudgetState, MAX_COMPILED_BYTES, MAX_KEPT_BYTES, MAX_PORTS, TOKEN_RULE_BYTES},
     selector_index::SelectorIndex,
     well_known::GATEWAY_NAME,
 };
@@ -55,17 +55,17 @@ impl Size {
 }
 
 impl Namespace {
-    pub(crate) fn standing(&self) -> Standing {
-        *self.standing.get_or_init(|| {
+    pub(crate) fn budget_state(&self) -> BudgetState {
+        *self.budget_state.get_or_init(|| {
             let by_selector = self.by_selector();
             let index = SelectorIndex::new(&by_selector);
             // A dry run must never change a verdict.
             if !self.fits(&index, false) {
-                Standing::Closed
+                BudgetState::Closed
             } else if by_selector.values().any(|it| it.dry_run.resources > 0) && !self.fits(&index, true) {
-                Standing::WithoutDryRuns
+                BudgetState::WithoutDryRuns
             } else {
-                Standing::Within
+                BudgetState::Within
             }
         })
     }

@@ -6,9 +6,9 @@ use std::{
 };
 
 use crate::{
-    AuthorizationPolicy, Authorizer, Enrolment, Gateway, Key, KeyDemand, KeySource, Keys, Kind, MeshConfig, Meta, Name,
-    Object, PeerAuthentication, RequestAuthentication, Service, ServiceEntry, Shared, Standing, Verdicts, Workload,
-    WorkloadKind,
+    AuthorizationPolicy, Authorizer, BudgetState, Enrolment, Gateway, Key, KeyDemand, KeySource, Keys, Kind,
+    MeshConfig, Meta, Name, Object, PeerAuthentication, RequestAuthentication, Service, ServiceEntry, Shared, Verdicts,
+    Workload, WorkloadKind,
 };
 
 pub const MAX_KEY_SOURCES_PER_NAMESPACE: usize = 256;
@@ -28,7 +28,7 @@ pub enum Change {
 }
 
 /// The workloads whose profile a change may have altered. That of a workload reaches its whole namespace too, if it
-/// alters `Catalog::standing`.
+/// alters `Catalog::budget_state`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reach {
     Nothing,
@@ -54,7 +54,7 @@ pub(crate) struct Namespace {
     of_other_revisions: BTreeMap<Key, Object>,
     /// With the most bytes that each may have.
     key_sources: OnceLock<Arc<BTreeMap<KeySource, usize>>>,
-    pub standing: OnceLock<Standing>,
+    pub budget_state: OnceLock<BudgetState>,
 }
 
 /// A clone is a snapshot that shares everything. While one lives, an edit copies the namespace that it touches.
@@ -149,7 +149,7 @@ impl Catalog {
             space.key_sources.take();
         }
         if changed && !is_status_update {
-            space.standing.take();
+            space.budget_state.take();
         }
         if space.is_empty() {
             namespaces.remove(&name.namespace);
@@ -219,8 +219,8 @@ impl Catalog {
     }
 
     /// It is worked out when it is first asked for after an edit, so ask after a batch and not after each change.
-    pub fn standing(&self, namespace: &str) -> Standing {
-        self.namespace(namespace).map(Namespace::standing).unwrap_or_default()
+    pub fn budget_state(&self, namespace: &str) -> BudgetState {
+        self.namespace(namespace).map(Namespace::budget_state).unwrap_or_default()
     }
 
     pub(crate) fn keys(&self, namespace: &str, source: &KeySource) -> Keys {
@@ -363,7 +363,7 @@ impl Catalog {
         if let Some(space) = Arc::make_mut(&mut part.namespaces).get_mut(root).filter(|_| !namespaces.contains(&root)) {
             let space = Arc::make_mut(space);
             space.workloads.clear();
-            space.standing.take();
+            space.budget_state.take();
         }
         part
     }

@@ -71,7 +71,7 @@ pub use gateway::{Gateway, GatewayApi, GatewayListener};
 pub use hardening::{
     GRPC_WEB_TYPES, HostSpelling, PathPart, PortSet, Verdicts, has_hidden_dot_segment, path_spellings,
 };
-pub use limits::{MAX_COMPILED_BYTES, Standing};
+pub use limits::{BudgetState, MAX_COMPILED_BYTES};
 pub use manifest::parse_manifests;
 pub use marks::{Marks, Sidecar};
 pub use mesh::{LogEncoding, MeshConfig, PathNormalization};

@@ -14,7 +14,7 @@ pub(crate) const BUDGET_BYTES: usize = 128 << 20;
 
 /// How a namespace stands with its budget.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Standing {
+pub enum BudgetState {
     #[default]
     Within,
     /// It fits only without its dry-run policies.

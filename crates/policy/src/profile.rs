@@ -134,7 +134,7 @@ impl Profile {
 impl Catalog {
     /// `Workload::is_selected_like` must compare all that this reads of a workload.
     pub fn profile(&self, workload: &Workload) -> Profile {
-        self.unlimited_profile(workload).within_limits(self.standing(&workload.name.namespace))
+        self.unlimited_profile(workload).within_limits(self.budget_state(&workload.name.namespace))
     }
 
     pub(crate) fn unlimited_profile(&self, workload: &Workload) -> Profile {

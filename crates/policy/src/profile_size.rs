@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::{
     AuthorizationPolicy, Excess, Keys, Object, Profile, Shared,
-    limits::{BUDGET_BYTES, MAX_COMPILED_BYTES, MAX_KEPT_BYTES, MAX_PORTS, Standing, TOKEN_RULE_BYTES},
+    limits::{BUDGET_BYTES, BudgetState, MAX_COMPILED_BYTES, MAX_KEPT_BYTES, MAX_PORTS, TOKEN_RULE_BYTES},
     read_document,
 };
 
@@ -53,10 +53,11 @@ impl Profile {
         self.compiled_bytes() > MAX_KEPT_BYTES
     }
 
-    pub(crate) fn within_limits(mut self, standing: Standing) -> Self {
+    pub(crate) fn within_limits(mut self, budget_state: BudgetState) -> Self {
         let (ports, bytes) = (self.named_ports(), self.compiled_bytes());
-        let is_closed = standing == Standing::Closed;
-        let loses_dry_runs = standing == Standing::WithoutDryRuns && self.policies.iter().any(|it| it.is_shadow());
+        let is_closed = budget_state == BudgetState::Closed;
+        let loses_dry_runs =
+            budget_state == BudgetState::WithoutDryRuns && self.policies.iter().any(|it| it.is_shadow());
         let mut excess = Excess { remedy: WORKLOAD_REMEDY, ..Excess::default() };
         let cause = if ports > MAX_PORTS {
             self.ports.clear();

@@ -1,7 +1,7 @@
 use std::sync::LazyLock;
 
 use rand::prelude::*;
-use rbacd_policy::{Catalog, Change, Decision, DryRun, Name, Standing, Verdicts, Workload, evaluate, read_document};
+use rbacd_policy::{BudgetState, Catalog, Change, Decision, DryRun, Name, Verdicts, Workload, evaluate, read_document};
 use serde_json::{Value, json};
 
 use crate::support::get;
@@ -67,7 +67,7 @@ fn only_the_namespace_that_is_past_its_budget_closes_whatever_the_order() {
     let mut catalog = Catalog::new("default");
     for batch in changes.chunks(100) {
         catalog = catalog.with(batch.to_vec());
-        catalog.standing("shop");
+        catalog.budget_state("shop");
     }
     assert_eq!([decision(&catalog, "shop"), decision(&catalog, "bank")], [Decision::Deny, Decision::Allow]);
     assert_eq!(decision(&catalog.within(&["shop"]), "shop"), Decision::Deny);
@@ -92,8 +92,8 @@ fn workloads_with_the_same_policies_and_ports_count_once() {
         read((0..MANY).map(service).collect())
     };
     let base = catalog(&[pods("shop", MANY), large("shop", false)]);
-    assert_eq!(base.with(services(|_| 80)).standing("shop"), Standing::Within);
-    assert_eq!(base.with(services(|number| 80 + number)).standing("shop"), Standing::Closed);
+    assert_eq!(base.with(services(|_| 80)).budget_state("shop"), BudgetState::Within);
+    assert_eq!(base.with(services(|number| 80 + number)).budget_state("shop"), BudgetState::Closed);
 }
 
 #[test]
