@@ -13,8 +13,8 @@ impl Veil {
         let gist = |found: &Diagnostic| (found.object.clone(), found.code.as_str());
         let mut shown = self.findings(own);
         // What seems to be missing, such as an issuer, may be in the root namespace.
-        let budget_state: HashSet<_> = real.iter().map(gist).collect();
-        shown.retain(|found| budget_state.contains(&gist(found)));
+        let confirmed: HashSet<_> = real.iter().map(gist).collect();
+        shown.retain(|found| confirmed.contains(&gist(found)));
         let mut told: HashSet<_> = shown.iter().map(gist).collect();
         shown.extend(real.into_iter().filter(|found| told.insert(gist(found))).map(|found| Diagnostic {
             message: format!("this comes of how it meets {MESH_WIDE_RULE}"),
