@@ -4,6 +4,7 @@ mod abandon;
 mod applied;
 mod callers;
 pub mod diff;
+pub mod edges;
 mod explain;
 mod lint;
 mod pods;

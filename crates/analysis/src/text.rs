@@ -20,3 +20,9 @@ pub fn is_unprintable(character: char) -> bool {
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
+
+/// The first few, and how many follow.
+pub fn listed(all: &[impl ToString], most: usize, separator: &str) -> String {
+    let shown = Vec::from_iter(all.iter().take(most).map(ToString::to_string)).join(separator);
+    if all.len() > most { format!("{shown} and {} more", all.len() - most) } else { shown }
+}

@@ -1,4 +1,5 @@
 mod diff;
+mod edges;
 mod enforcers;
 mod explain;
 mod lint;
