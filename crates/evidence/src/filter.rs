@@ -62,7 +62,8 @@ impl Filter {
             rules().any(|rule| parts.iter().any(|part| rule.contains(part)))
         };
         let has_text = |wanted: &String| {
-            let made = [Some(workload.to_string()), address.map(|address| address.to_string())];
+            let account = call.caller.as_ref().map(|identity| identity.replace("/sa/", "/"));
+            let made = [Some(workload.to_string()), account, address.map(|address| address.to_string())];
             let texts = made.iter().chain([&call.caller, &call.path]).flatten().map(String::as_str);
             let has = |text: &str| text.to_lowercase().contains(wanted);
             texts.into_iter().any(has) || rules().any(has)
