@@ -3,7 +3,6 @@
 mod client;
 mod evidence;
 mod history;
-pub mod page;
 mod proxies;
 mod questions;
 mod replicas;

@@ -13,7 +13,6 @@ use crate::{
     Gathered, HistoryAnswer, HistoryQuestion, NameQuestion, NoQuestion, OwnProxies, OwnProxiesQuestion, OwnRanges,
     ProxyFilter, ProxyList, Refusals, RevisionComparison, RollbackPlan, RolloutAnswer, RolloutQuestion,
     SuggestQuestion, SyncFilter, SyncStatus, ValidateQuestion, Validation, Versions,
-    page::{FleetPage, FleetQuestion, GraphQuestion, Slice, Target},
 };
 
 pub const PROXIES: Route<ProxyFilter, ProxyList> = route(Method::GET, "/v1/proxies");
@@ -32,8 +31,6 @@ pub const HISTORY: Route<HistoryQuestion, HistoryAnswer> = route(Method::GET, "/
 pub const HISTORY_DIFF: Route<ComparisonQuestion, RevisionComparison> = route(Method::GET, "/v1/history-diff");
 pub const ROLLBACK_PLAN: Route<HistoryQuestion, RollbackPlan> = route(Method::GET, "/v1/rollback-plan");
 pub const VERSIONS: Route<NoQuestion, Versions> = route(Method::GET, "/v1/versions");
-pub const PAGE_FLEET: Route<FleetQuestion, FleetPage> = route(Method::GET, "/page/fleet");
-pub const PAGE_GRAPH: Route<GraphQuestion, Slice<Target>> = route(Method::GET, "/page/graph");
 pub const OWN_PROXIES: Route<OwnProxiesQuestion, OwnProxies> = route(Method::POST, "/internal/v1/proxies");
 pub const OWN_EVIDENCE: Route<Selection, Evidence> = route(Method::POST, "/internal/v1/evidence");
 pub const OWN_RANGES: Route<Vec<IpAddr>, OwnRanges> = route(Method::POST, "/internal/v1/ranges");

@@ -74,6 +74,34 @@ impl Browser {
         .await
     }
 
+    /// Waits until a function body returns `true`.
+    pub async fn until(&self, script: &str) {
+        eventually(script, async || {
+            let result = self.send("/execute/sync", json!({"script": script, "args": []})).await?;
+            if result == true { Ok(()) } else { Err(result) }
+        })
+        .await;
+    }
+
+    pub async fn resize(&self, width: u32, height: u32) {
+        let screen = json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": false});
+        self.must("/goog/cdp/execute", json!({"cmd": "Emulation.setDeviceMetricsOverride", "params": screen})).await;
+    }
+
+    /// Moves the pointer to a place in the window.
+    pub async fn point_at(&self, x: u64, y: u64) {
+        self.pointer(json!([{"type": "pointerMove", "x": x, "y": y, "duration": 0}])).await;
+    }
+
+    /// Clicks whatever is under the pointer.
+    pub async fn press(&self) {
+        self.pointer(json!([{"type": "pointerDown", "button": 0}, {"type": "pointerUp", "button": 0}])).await;
+    }
+
+    async fn pointer(&self, actions: Value) {
+        self.must("/actions", json!({"actions": [{"type": "pointer", "id": "mouse", "actions": actions}]})).await;
+    }
+
     pub async fn click(&self, selector: &str) {
         self.on_element(selector, "click", json!({})).await;
     }

@@ -26,7 +26,7 @@ const PODS_PER_SECOND: u32 = 100;
 const BULK_POLICIES: usize = 1000;
 const POLL_PAUSE: Duration = Duration::from_secs(1);
 const QUICK: &str = "at most 0.2 s";
-const PAGE_ROUTES: [&str; 3] = ["/", "/page/fleet", "/page/graph"];
+const PAGE_ROUTES: [&str; 3] = ["/", "/page/view", "/page/graph?view=graph"];
 
 /// In the order in which they run.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]

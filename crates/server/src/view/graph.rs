@@ -1,112 +1,123 @@
-//! Who may call a screenful of applications.
+//! Who may call a screenful of Deployments and other owners.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, hash_map::Entry};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use rbacd_analysis::diff::{self, Access, Caller, who_can};
-use rbacd_api::page::{Edge, GraphQuestion, Origin, Slice, Target};
-use rbacd_evidence::application_labels;
-use rbacd_policy::{Catalog, Change, Decision, Enforcer, Object, Shared, Workload};
+use rbacd_analysis::{
+    diff::{self, Unguarded},
+    edges::{Callers, Edge},
+};
+use rbacd_policy::{Catalog, Change, Name, Object, Shared, Workload};
+use rbacd_status::ProxyStatus;
 
-use super::View;
+use super::{View, Window};
 use crate::error::ApiError;
 
-const TARGETS: usize = 8;
-const MAX_CALLERS: usize = 12;
-const BUDGET: u64 = diff::DEFAULT_BUDGET / 10;
+/// Every target is asked about every workload, so a large mesh gets few at a time.
+const LARGE_MESH: usize = 500;
+const TARGETS: usize = 48;
+const TARGETS_IN_LARGE_MESH: usize = 6;
+/// For one screenful. No target gets more than a quarter.
+const BUDGET: u64 = 2 * diff::DEFAULT_BUDGET;
+
+pub struct GraphQuestion {
+    pub namespace: Option<String>,
+    /// A workload, or the owner of some.
+    pub workload: Option<Name>,
+    pub search: String,
+    /// `None` asks for all targets, or for none if they are more than a screenful.
+    pub offset: Option<usize>,
+}
+
+pub struct Graph {
+    pub targets: Vec<Target>,
+    pub window: Window,
+    /// Otherwise the workloads of other namespaces are known only as accounts.
+    pub is_whole: bool,
+}
+
+pub struct Target {
+    pub name: Name,
+    /// `None` if rbacd cannot tell.
+    pub edges: Option<Vec<Edge>>,
+    pub doubts: BTreeSet<String>,
+    pub gap: Option<Unguarded>,
+}
 
 impl View {
-    pub async fn graph(&self, question: GraphQuestion) -> Result<Slice<Target>, ApiError> {
+    pub async fn graph(&self, question: GraphQuestion) -> Result<Graph, ApiError> {
         self.require_ready()?;
         let scope = self.scope(None, &[]).await?;
         let proxies = self.fleet().recent_proxies().await?;
-        let catalog = scope.governing_catalog(self.fleet().index.catalog());
+        let view = self.clone();
         self.analyse(None, move || {
-            let names_identities = scope.shows(&catalog.mesh().root_namespace);
+            let whole = view.with_described(view.fleet().index.catalog(), &proxies.answer);
             let streams = proxies.answer.iter().filter_map(|proxy| proxy.served_workload().cloned());
-            let mut catalog = catalog.with_streams(streams);
-            let mut targets = reduce_to_applications(&mut catalog);
-            targets.retain(|(workload, _)| {
-                question.namespace.as_ref().is_none_or(|wanted| **wanted == *workload.name.namespace)
-                    && workload.name.to_string().contains(&question.search)
-            });
-            let draw =
-                |(workload, pods): (Shared<Workload>, usize)| target(&catalog, &workload, pods, names_identities);
-            Slice::of(targets, question.offset, TARGETS).map(draw)
+            let catalog = scope.governing_catalog(whole).with_streams(streams);
+            draw(&catalog, &question, scope.shows(&catalog.mesh().root_namespace))
         })
         .await
     }
+
+    /// Adds the workloads that only these proxies describe.
+    pub fn with_described(&self, catalog: Catalog, proxies: &[ProxyStatus]) -> Catalog {
+        let unknown =
+            proxies.iter().filter_map(ProxyStatus::served_workload).filter(|it| catalog.workload(it).is_none());
+        let described = unknown.filter_map(|name| self.described(name));
+        catalog.with(described.map(|workload| Change::Put(Object::Workload(Shared::new(workload)))))
+    }
+
+    /// `None` for one that the source holds.
+    pub fn described(&self, name: &Name) -> Option<Workload> {
+        let index = self.fleet().index.read();
+        let proxies = index.catalog().workload(name).is_none().then(|| index.proxies_of(name))?;
+        proxies.iter().rev().find_map(|proxy| Some(index.workload_of(proxy.description()?)?.into_owned()))
+    }
 }
 
-/// Leaves one workload for all that share an application, an account, an enforcer and their policies, and tells how many those are.
-fn reduce_to_applications(catalog: &mut Catalog) -> Vec<(Shared<Workload>, usize)> {
-    let (mut applications, mut places, mut surplus) = (Vec::new(), HashMap::new(), Vec::new());
-    for workload in catalog.workloads() {
-        let (namespace, account) = (&workload.name.namespace, &workload.service_account);
-        let guard = (catalog.enforcer(workload), catalog.effective_profile(workload));
-        match places.entry((namespace, account, application_labels(&workload.labels), guard)) {
-            Entry::Vacant(place) => {
-                place.insert(applications.len());
-                applications.push((workload.clone(), 1));
+fn draw(catalog: &Catalog, question: &GraphQuestion, may_read_root: bool) -> Graph {
+    let mut owners = BTreeMap::<Name, Vec<&Workload>>::new();
+    match (&question.workload, &question.namespace) {
+        (Some(name), _) => {
+            catalog.workloads_named(name).for_each(|it| owners.entry(name.clone()).or_default().push(it))
+        }
+        (None, asked) => {
+            for workload in
+                catalog.workloads().filter(|it| asked.as_ref().is_none_or(|own| **own == *it.name.namespace))
+            {
+                owners.entry(workload.owner_name()).or_default().push(workload);
             }
-            Entry::Occupied(place) => {
-                applications[*place.get()].1 += 1;
-                surplus.push(Object::Workload(workload.clone()).key());
-            }
+            owners.retain(|name, _| name.to_string().contains(&question.search));
         }
     }
-    surplus.into_iter().for_each(|key| _ = catalog.apply(Change::Remove(key)));
-    applications
+    let size = if catalog.workloads().nth(LARGE_MESH).is_some() { TARGETS_IN_LARGE_MESH } else { TARGETS };
+    let window = Window::new(question.offset.unwrap_or(0), size, owners.len());
+    let mut graph = Graph { targets: Vec::new(), window, is_whole: catalog.is_whole() };
+    if question.offset.is_none() && window.total > size {
+        return graph;
+    }
+    let shown = Vec::from_iter(window.of(owners).map(|(name, pods)| (name, distinct(catalog, pods))));
+    let callers = Callers::new(catalog, shown.iter().flat_map(|(_, pods)| pods.iter().copied()), may_read_root);
+    let budget = BUDGET / shown.len().max(4) as u64;
+    for (name, pods) in shown {
+        let found = callers.edges(&pods, budget / pods.len() as u64);
+        let mut doubts = BTreeSet::from_iter(pods.iter().flat_map(|pod| diff::blind_spots(catalog, pod)));
+        doubts.extend(found.as_ref().err().map(|unknown| match may_read_root {
+            true => unknown.reason.clone(),
+            false => "the reason may quote a mesh-wide policy".to_owned(),
+        }));
+        doubts.extend((pods.len() > 1).then(|| "its Pods differ, so a caller may reach only some of them".to_owned()));
+        let gap = pods.iter().find_map(|pod| Unguarded::of(catalog.enforcer(pod), &catalog.effective_profile(pod)));
+        graph.targets.push(Target { name, edges: found.ok(), doubts, gap });
+    }
+    graph
 }
 
-fn target(catalog: &Catalog, workload: &Workload, pods: usize, names_identities: bool) -> Target {
-    let found = who_can(catalog, workload, &diff::Query::default(), BUDGET);
-    let reason = |unknown: &diff::Unknown| match names_identities {
-        true => unknown.reason.clone(),
-        false => "rbacd cannot tell, and the reason may quote the root namespace".to_owned(),
-    };
-    let unknown = found.as_ref().err().map(reason).or_else(|| diff::blind_spots(catalog, workload).pop());
-    let gap = if let Enforcer::None(gap) = catalog.enforcer(workload) { Some(gap) } else { None };
-    let mut by_port = BTreeMap::<u16, Vec<Access>>::new();
-    found.into_iter().flatten().for_each(|access| by_port.entry(access.request.0.port).or_default().push(access));
-
-    let mut edges = BTreeMap::<Origin, Edge>::new();
-    for (port, accesses) in by_port {
-        for (from, access) in origins(catalog, &accesses, names_identities) {
-            let example = names_identities.then(|| access.request.clone());
-            let edge =
-                edges.entry(from.clone()).or_insert(Edge { from, ports: BTreeSet::new(), external: true, example });
-            edge.ports.insert(port);
-            edge.external &= access.decision == Decision::External;
-        }
-    }
-    let more_callers = edges.len().saturating_sub(MAX_CALLERS);
-    let callers = edges.into_values().take(MAX_CALLERS).collect();
-    Target { workload: workload.name.clone(), pods, callers, more_callers, unknown, gap }
-}
-
-/// Names a namespace, or everyone, in place of all their workloads.
-fn origins<'a>(catalog: &Catalog, accesses: &'a [Access], names_identities: bool) -> Vec<(Origin, &'a Access)> {
-    let mut admitted = HashMap::<&str, usize>::new();
-    for access in accesses {
-        if let Caller::Workload(name) = &access.caller {
-            *admitted.entry(&name.namespace).or_default() += 1;
-        }
-    }
-    let total: usize = admitted.values().sum();
-    let is_everyone = total > 1 && total == catalog.workloads().count();
-    admitted.retain(|namespace, count| *count > 1 && *count == catalog.workloads_in(namespace).count());
-    let origin = |caller: &Caller| match caller {
-        Caller::Plaintext => Origin::Plaintext,
-        Caller::Workload(_) if is_everyone => Origin::EveryWorkload,
-        Caller::Workload(name) if admitted.contains_key(&*name.namespace) => {
-            Origin::Namespace(name.namespace.to_string())
-        }
-        Caller::Workload(name) => Origin::Workload(name.clone()),
-        Caller::Identity(_) if is_everyone => Origin::Identity(None),
-        Caller::Identity(identity) => match identity.split('/').nth(2).filter(|name| admitted.contains_key(name)) {
-            Some(namespace) => Origin::Namespace(namespace.to_owned()),
-            None => Origin::Identity(names_identities.then(|| identity.clone())),
-        },
-    };
-    accesses.iter().map(|access| (origin(&access.caller), access)).collect()
+/// One for all that decide every request alike.
+fn distinct<'a>(catalog: &Catalog, mut pods: Vec<&'a Workload>) -> Vec<&'a Workload> {
+    let mut seen = HashSet::new();
+    pods.retain(|pod| {
+        let ports = Vec::from_iter(pod.ports.iter().map(|port| port.number));
+        seen.insert((catalog.enforcer(pod), catalog.effective_profile(pod), ports))
+    });
+    pods
 }

@@ -11,17 +11,21 @@ mod rollout;
 mod scope;
 mod turns;
 mod versions;
+mod window;
 
 use std::{collections::BTreeSet, sync::Arc};
 
 use axum::http::StatusCode;
 use futures::{StreamExt, TryStreamExt, stream};
+pub(crate) use graph::{Graph, GraphQuestion, Target};
+pub(crate) use proxies::Overview;
 use rbacd_kube::{HistoryStore, Reviews, User};
 use rbacd_sources::KeyFetcher;
 use rbacd_status::ProxyStatus;
 use scope::Scope;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
+pub(crate) use window::Window;
 
 use crate::{Fleet, Metrics, error::ApiError};
 

@@ -14,7 +14,6 @@ const MAX_IN_SUMMARY: usize = 50;
 
 /// The fleet as it was a moment ago.
 pub struct Overview {
-    pub revision: u64,
     pub catalog: Catalog,
     pub proxies: Arc<Proxies>,
     pub source: SourceHealth,
@@ -95,7 +94,7 @@ impl View {
     pub async fn overview(&self) -> Result<Overview, ApiError> {
         let (fleet, mut proxies) = (self.fleet(), self.fleet().recent_proxies().await?);
         let scope = self.scope(None, &proxies.answer).await?;
-        let (revision, whole) = (*fleet.index.batches().borrow(), fleet.index.catalog());
+        let whole = fleet.index.catalog();
         let (catalog, governing) = (scope.catalog(whole.clone()), scope.governing_catalog(whole));
         let source = scope.source(fleet.source.health());
         if !self.sees_all() {
@@ -107,7 +106,7 @@ impl View {
             };
             proxies = off_thread(cut).await?;
         }
-        Ok(Overview { revision, catalog, proxies, source, governing, scope })
+        Ok(Overview { catalog, proxies, source, governing, scope })
     }
 }
 

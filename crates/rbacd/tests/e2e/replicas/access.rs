@@ -88,7 +88,7 @@ async fn a_tenant_learns_nothing_of_root_policies() {
 
     for (request, status) in [
         (api.get("/v1/proxies"), 200),
-        (api.get("/page/fleet"), 200),
+        (api.get("/page/view"), 200),
         (api.get("/v1/rollback-plan?namespace=shop"), 200),
         (api.post("/v1/rollout", json!({})), 200),
         (api.post("/v1/explain", json!({"workload": "shop/orders-0", "port": 80})), 200),

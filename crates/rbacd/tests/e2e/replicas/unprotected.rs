@@ -75,7 +75,8 @@ async fn a_stream_to_either_replica_protects_all_but_an_excluded_port() {
         let question = json!({"workload": "shop/orders-1", "port": HTTP, "path": "/admin"});
         let (_, answer) = replica.post("/v1/explain", question.to_string()).await;
         assert_eq!(serde_json::from_str::<Value>(&answer).unwrap()["decision"], "deny", "{answer}");
-        assert_eq!(replica.get_json("/page/graph").await["rows"][0]["gap"], Value::Null);
+        let graph = replica.get_text("/page/graph").await;
+        assert!(graph.contains("shop/orders-1") && !graph.contains("unprotected"), "{graph}");
     }
     let exclude = format!("annotate pod/orders-1 traffic.sidecar.istio.io/excludeInboundPorts={HTTP},9090");
     fleet.kubectl(&exclude).await.expect_success();

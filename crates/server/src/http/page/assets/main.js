@@ -1,76 +1,89 @@
-// What is being looked at, and the loop that keeps it fresh.
+// Ties the view to the address, and says whether it is live.
 
-import { get, token } from "./api.js";
-import { showDecisions } from "./decisions.js";
-import { byId, html, show, updateAges } from "./dom.js";
-import { showFleet } from "./fleet.js";
-import { showGraph } from "./graph.js";
+import { refresh, states, token } from "./parts.js";
 
-const REFRESH_MS = 2_000;
-const GRAPH_REFRESH_MS = 5_000;
-const DECISION_ROWS = 12;
-const FIRST_PAGES = { proxyOffset: 0, policyOffset: 0, gapOffset: 0, graphOffset: 0 };
+const LATE_MS = 3_000;
+const TICK_MS = 250;
 
-let view = { namespace: "", search: "", state: "", outcome: "", ...FIRST_PAGES };
-let graph = { question: null, revision: null, at: 0, busy: false };
-let wake = () => {};
+const byId = (id) => document.getElementById(id);
+const view = byId("view");
+let [shownMain, shownPanel, opener] = [];
 
-function change(changes) {
-  view = { ...view, ...changes };
-  wake();
+function follow() {
+  view.dataset.source = `page/view${location.search}`;
+  refresh();
 }
 
-async function refresh() {
-  const { namespace, search, state, outcome, proxyOffset, policyOffset, gapOffset } = view;
-  const [fleet, decisions] = await Promise.all([
-    get("page/fleet", { namespace, search, state, proxyOffset, policyOffset, gapOffset }),
-    get("v1/decisions", { namespace, outcome, limit: DECISION_ROWS }),
-  ]);
-  show("namespace", fleet.namespaces, (names) =>
-    [...new Set(["", ...names, view.namespace])].map((value) =>
-      html("option", { value, selected: value === view.namespace && "" }, value || "All namespaces")));
-  showFleet(fleet, view, change);
-  showDecisions(decisions);
-  // A proxy that comes or goes can change who enforces.
-  refreshGraph(`${fleet.revision} ${fleet.states.reduce((sum, { count }) => sum + count, 0)}`);
-  return [
-    fleet.sourceFault && `Proxies keep the last good state: ${fleet.sourceFault}`,
-    fleet.unasked.map(({ replica, reason }) => `The proxies of replica ${replica} are missing: ${reason}`),
-  ];
+function go(query, replace) {
+  history[replace ? "replaceState" : "pushState"](null, "", query === "?" ? location.pathname : query);
+  follow();
 }
 
-// It costs the most, so it is drawn only after a change, and nothing else waits for it.
-async function refreshGraph(revision) {
-  const query = { namespace: view.namespace, search: view.search, offset: view.graphOffset };
-  const question = JSON.stringify(query);
-  const isFresh = revision === graph.revision || Date.now() - graph.at < GRAPH_REFRESH_MS;
-  if (graph.busy || (question === graph.question && isFresh)) return;
-  graph.busy = true;
-  try {
-    showGraph(await get("page/graph", query), change);
-  } catch (fault) {
-    show("graph", fault.message, (message) => html("p", { class: "notice bad" }, message));
-    revision = null;
-  }
-  graph = { question, revision, at: Date.now(), busy: false };
+function submit(form, replace) {
+  const filled = [...new FormData(form)].filter(([, value]) => value.trim());
+  go(`?${new URLSearchParams(filled)}`.replaceAll("%2F", "/"), replace);
 }
 
-function showConnection(faults, failure) {
+function setText(id, text) {
+  if (byId(id).textContent !== text) byId(id).textContent = text;
+}
+
+function showPulse() {
+  const { request, asked, failure } = states.get(view);
   const needsToken = failure?.status === 401;
+  const isLate = request && performance.now() - asked > LATE_MS;
+  document.body.className = failure || isLate ? "not-live" : "";
+  setText("pulse", failure || isLate ? "Not live" : shownMain ? "Live" : "Loading");
+  const reason = failure?.reason ?? (isLate ? "rbacd has not answered for some seconds." : "");
+  byId("failure").hidden = !reason || needsToken;
+  setText("failure", shownMain ? `${reason} What you see is out of date.` : reason);
   byId("sign-in").hidden = !needsToken;
+  setText("sign-in-fault", needsToken && token.get() ? reason : "");
   byId("sign-out").hidden = !token.get();
-  if (needsToken || !failure) byId("content").hidden = needsToken;
-  byId("content").classList.toggle("outdated", Boolean(failure));
-  byId("pulse").className = failure ? "bad" : "good";
-  show("pulse", !failure, (isLive) => (isLive ? "Live" : "Not live"));
-  show("sign-in-fault", needsToken && token.get() ? failure.message : "", (message) => message);
-  const shown = failure && !needsToken ? [failure.status ? failure.message : "rbacd does not answer."] : faults;
-  show("faults", shown.flat(), (all) => all.map((fault) => fault && html("p", { class: "notice bad" }, fault)));
+  if (needsToken) view.replaceChildren();
 }
 
-byId("namespace").addEventListener("change", ({ target }) => change({ namespace: target.value, ...FIRST_PAGES }));
-byId("search").addEventListener("input", ({ target }) => change({ search: target.value.trim(), ...FIRST_PAGES }));
-byId("outcome").addEventListener("change", ({ target }) => change({ outcome: target.value }));
+view.addEventListener("loaded", ({ detail }) => {
+  const [main, panel] = [view.querySelector("main"), byId("panel")];
+  if (main !== shownMain && shownMain) scrollTo(0, 0);
+  if (main) document.title = `${main.dataset.title} · rbacd`;
+  if (detail.isNew) {
+    for (const form of view.querySelectorAll("form")) form.contains(document.activeElement) || form.reset();
+    panel?.scrollTo(0, 0);
+  }
+  if (panel !== shownPanel) (panel ?? opener)?.focus({ preventScroll: true });
+  [shownMain, shownPanel] = [main, panel];
+  showPulse();
+});
+
+view.addEventListener("click", (event) => {
+  const link = event.target.closest("a[href]");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
+  event.preventDefault();
+  if (!link.closest("#panel")) opener = link;
+  go(link.getAttribute("href"));
+});
+view.addEventListener("submit", (event) => {
+  event.preventDefault();
+  submit(event.target);
+});
+view.addEventListener("change", ({ target }) => target.id === "namespace" && submit(target.form));
+// A search is one step of the history, however many keys it took.
+view.addEventListener("input", ({ target }) => target.id === "search" && submit(target.form, location.search.includes("search=")));
+
+// Pointing at a node of the graph dims the lines that do not touch it.
+view.addEventListener("pointerover", ({ target }) => {
+  const node = target.closest(".node")?.dataset.nodes;
+  for (const line of view.querySelectorAll(".line")) {
+    line.dataset.state = !node ? "" : line.dataset.nodes.split(" ").includes(node) ? "lit" : "dim";
+  }
+});
+
+addEventListener("keydown", ({ key }) => key === "Escape" && byId("close")?.click());
+addEventListener("popstate", () => {
+  document.activeElement?.blur();
+  follow();
+});
 byId("sign-in").addEventListener("submit", (event) => {
   event.preventDefault();
   token.set(byId("token").value.trim());
@@ -80,12 +93,9 @@ byId("sign-out").addEventListener("click", () => {
   token.forget();
   location.reload();
 });
-document.addEventListener("visibilitychange", () => wake());
 
-for (;;) {
-  const woken = new Promise((resolve) => (wake = resolve));
-  await refresh().then(showConnection, (failure) => showConnection([], failure));
-  updateAges();
-  const isIdle = document.hidden || !byId("sign-in").hidden;
-  await (isIdle ? woken : Promise.race([woken, new Promise((resolve) => setTimeout(resolve, REFRESH_MS))]));
-}
+follow();
+setInterval(() => {
+  refresh();
+  showPulse();
+}, TICK_MS);
