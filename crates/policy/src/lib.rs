@@ -75,7 +75,7 @@ pub use limits::{BudgetState, MAX_COMPILED_BYTES};
 pub use manifest::parse_manifests;
 pub use marks::{Marks, Sidecar};
 pub use mesh::{LogEncoding, MeshConfig, PathNormalization};
-pub use meta::{DRY_RUN, Labels, Meta, Name, NameError};
+pub use meta::{DRY_RUN, Labels, Meta, Name, NameError, digest};
 pub use namespace::{Enrolment, Injection};
 pub use object::{Key, Kind, Object, Reading, is_of_use, is_security_resource, read_document, read_document_in};
 pub use owner::Owner;

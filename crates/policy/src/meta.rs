@@ -160,6 +160,13 @@ impl Meta {
     }
 }
 
+/// Stored counts depend on it, so it is the same in every release, and whatever the order of keys.
+pub fn digest(mut value: serde_json::Value) -> u64 {
+    value.sort_all_objects();
+    let digest = ring::digest::digest(&ring::digest::SHA256, value.to_string().as_bytes());
+    digest.as_ref().iter().take(8).fold(0, |number, byte| number << 8 | u64::from(*byte))
+}
+
 /// Reports a dry-run annotation on something that has no dry run.
 pub(crate) fn refuse_dry_run(document: &Node, what: &str, report: &mut Diagnostics) {
     if let Some(entry) = document.get("metadata").get("annotations").entry(DRY_RUN) {

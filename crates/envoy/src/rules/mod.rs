@@ -121,7 +121,8 @@ fn translate<'a>(
     });
     let translated = usable.map(move |(index, rule)| {
         let (from, to) = (rule.from.iter().map(conditions).collect(), rule.to.iter().map(conditions).collect());
-        (index, Some(Rule { from, to, when: conditions(&rule.when), ..Rule::default() }))
+        let digest = if policy.action == Action::Allow { rule.digest } else { 0 };
+        (index, Some(Rule { from, to, when: conditions(&rule.when), digest, ..Rule::default() }))
     });
     translated.chain(policy.rules.is_empty().then_some((0, None)))
 }

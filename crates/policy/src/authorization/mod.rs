@@ -79,6 +79,8 @@ pub struct Rule {
     pub when: Vec<Condition>,
     /// Some part could not be read and is left out. Such a rule allows nothing; for other actions the rest decides.
     pub incomplete: bool,
+    /// Of its text, wherever it stands in its policy.
+    pub digest: u64,
     pub position: Option<Position>,
 }
 

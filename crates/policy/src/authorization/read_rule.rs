@@ -29,6 +29,7 @@ impl RuleReader<'_> {
             to: node.get("to").items().iter().map(|entry| self.fields(entry, "operation")).collect(),
             when: node.get("when").items().iter().flat_map(|entry| self.when(entry)).collect(),
             incomplete: false,
+            digest: crate::digest(node.to_json()),
             position: node.position,
         };
         // Each finding so far is about a part that was left out or must not be trusted.
