@@ -39,6 +39,7 @@ struct Inner {
 struct Progress {
     stage: Stage,
     is_vouched: bool,
+    is_last: bool,
     bytes: usize,
 }
 
@@ -75,8 +76,13 @@ impl Call {
         admitted.inspect_err(|_| (self.0.guest.room.count)(Excess::OpenFiles))
     }
 
+    /// Once this request has ended, the caller must dial again, and so may reach another replica.
+    pub fn retire_connection(&self) {
+        self.0.progress.lock().is_last = true;
+    }
+
     fn begin(guest: Arc<Guest>, request: &Request<Incoming>) -> Self {
-        let progress = Mutex::new(Progress { stage: Stage::Answered, is_vouched: false, bytes: 0 });
+        let progress = Mutex::new(Progress { stage: Stage::Answered, is_vouched: false, is_last: false, bytes: 0 });
         let call = Self(Arc::new(Inner { guest, progress }));
         let headers = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len() + PIECE_OVERHEAD);
         let target = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
@@ -124,6 +130,9 @@ impl Drop for Inner {
     fn drop(&mut self) {
         if self.progress.get_mut().stage != Stage::Answered {
             self.end();
+        }
+        if self.progress.get_mut().is_last {
+            self.guest.retired.notify_one();
         }
     }
 }

@@ -124,12 +124,16 @@ impl<H: Handshake> Server<H> {
             // A silent caller gets no buffers.
             socket.readable().await.ok()?;
             let (stream, peer) = self.handshake.shake_hands(socket, address).await?;
+            let (stop, retiring) = (self.stop.clone(), guest.clone());
+            let stop = async move {
+                stop.run_until_cancelled(retiring.retired.notified()).await;
+            };
             let (routes, guest) = (self.routes.clone(), guest.clone());
             let answer = move |mut request: Request<Incoming>| {
                 request.extensions_mut().insert(ConnectInfo(peer.clone()));
                 call::answer(routes.clone(), guest.clone(), request)
             };
-            Some(speak(self.protocol, stream, answer, self.stop.clone()))
+            Some(speak(self.protocol, stream, answer, stop))
         };
         // Boxed, so that an open connection keeps no room for its handshake.
         let connection = Box::pin(self.stop.run_until_cancelled(open)).await??;

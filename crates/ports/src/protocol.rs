@@ -10,7 +10,6 @@ use hyper_util::{
     server::conn::auto,
 };
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio_util::sync::CancellationToken;
 
 use crate::{call::Answer, limits::Protocol, one_task::OneTask, small_frames::SmallFrames};
 
@@ -23,12 +22,12 @@ const MAX_GRPC_STREAMS: u32 = 64;
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(45);
 const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Until the caller leaves, or `stop` is cancelled and the requests under way are answered.
+/// Until the caller leaves, or `stop` ends and the requests under way are answered.
 pub(crate) fn speak<F: Future<Output = Result<Response<Answer>, Infallible>> + Send + 'static>(
     protocol: Protocol,
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     answer: impl Fn(Request<Incoming>) -> F + Send + 'static,
-    stop: CancellationToken,
+    stop: impl Future<Output = ()> + Send + 'static,
 ) -> BoxFuture<'static, ()> {
     match protocol {
         Protocol::Http => {
@@ -52,11 +51,15 @@ pub(crate) fn speak<F: Future<Output = Result<Response<Answer>, Infallible>> + S
     }
 }
 
-async fn until_stopped<C: Future>(mut connection: Pin<Box<C>>, shut_down: fn(Pin<&mut C>), stop: CancellationToken) {
+async fn until_stopped<C: Future>(
+    mut connection: Pin<Box<C>>,
+    shut_down: fn(Pin<&mut C>),
+    stop: impl Future<Output = ()>,
+) {
     tokio::select! {
         biased;
         _ = connection.as_mut() => return,
-        () = stop.cancelled() => {}
+        () = stop => {}
     }
     shut_down(connection.as_mut());
     connection.await;

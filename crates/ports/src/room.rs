@@ -39,6 +39,8 @@ pub struct Guest {
     state: Mutex<State>,
     changed: Notify,
     closed: Notify,
+    /// It is to take no new request.
+    pub retired: Notify,
 }
 
 pub struct State {
@@ -96,8 +98,8 @@ impl Room {
             has_proved: false,
             is_dismissed: false,
         });
-        let (changed, closed) = (Notify::new(), Notify::new());
-        let guest = Arc::new(Guest { room: self.clone(), source, serial, connected, state, changed, closed });
+        let [changed, closed, retired] = [(); 3].map(|()| Notify::new());
+        let guest = Arc::new(Guest { room: self.clone(), source, serial, connected, state, changed, closed, retired });
         self.lobby.lock().insert(source, Seat { rank: Rank::Waiting, serial, connected, bytes: 0 }, guest.clone());
         Visit { guest, file: Some(File::for_connection()) }
     }

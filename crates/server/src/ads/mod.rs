@@ -24,6 +24,7 @@ pub(crate) use admission::Admission;
 use framing::Requests;
 pub use listen::{TlsAdsOptions, serve_ads, serve_tls_ads};
 use rbacd_index::Peer;
+use rbacd_ports::Call;
 use session::Session;
 use tokio::time::timeout;
 use tonic::{Request, Status, body::Body, server::NamedService};
@@ -66,6 +67,8 @@ impl Service<http::Request<Body>> for Ads {
 impl Ads {
     /// The stream runs only while the transport polls it, so a proxy that does not read has nothing queued for it.
     fn open<R: Wire>(&self, request: Request<Body>) -> Result<http::Response<Body>, Status> {
+        // The proxy's counters share the connection, so Envoy would open its next stream on it.
+        request.extensions().get::<Call>().inspect(|call| call.retire_connection());
         let peer = self.admission.peer(&request)?;
         let permit = self.admission.permit(&peer, &self.grpc.metrics)?;
         let mut requests = Requests::new(request.into_inner(), self.grpc.metrics.refusals(Limit::AdsRequestSize));
