@@ -157,6 +157,14 @@ impl Proxy {
         self.connection.peer.address
     }
 
+    pub fn connected_since(&self) -> Timestamp {
+        self.connected_since
+    }
+
+    pub fn disconnected_at(&self) -> Option<Timestamp> {
+        self.presence().1
+    }
+
     /// The workload that it claims to serve.
     pub fn workload(&self) -> Option<&Name> {
         self.description().map(Description::workload)

@@ -17,7 +17,7 @@ use std::{error::Error, iter::successors, sync::Arc};
 
 pub use files::{Exclude, FileWatch, Files, STDIN_NAME, read_files, read_text};
 pub use health::{SourceHealth, SourceKind, SourceState, log_new};
-pub use keys::{KEY_FETCH_HEADER, KeyFetcher, KeyHealth, KeyRecords, KeyState, KeyStore, StoreError};
+pub use keys::{KEY_FETCH_HEADER, KeyFetcher, KeyHealth, KeyRecords, KeyState, KeyStore, RecordFolder, StoreError};
 pub use loaded::Loaded;
 use rbacd_policy::Change;
 pub use source::{CatchUpError, Source};

@@ -37,7 +37,7 @@ pub trait KeyRecords: Send + Sync {
     }
 }
 
-pub(super) struct Folder(pub PathBuf);
+pub struct Folder(pub PathBuf);
 
 #[async_trait::async_trait]
 impl KeyRecords for Folder {

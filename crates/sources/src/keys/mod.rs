@@ -30,7 +30,7 @@ use tokio_util::sync::CancellationToken;
 use url::{Position, Url};
 
 pub use self::{
-    backend::{KeyRecords, StoreError},
+    backend::{Folder as RecordFolder, KeyRecords, StoreError},
     download::KEY_FETCH_HEADER,
     store::KeyStore,
 };
