@@ -9,11 +9,19 @@ groups:
           summary: A proxy rejected its configuration and still enforces older policy.
           description: "`rbacd status --kube` names the proxy and gives Envoy's reason."
       - alert: RbacdProxiesStale
-        expr: sum by (state) (rbacd_proxies{state=~"STALE|NOT SENT|DISCONNECTED"}) > 0
+        expr: sum by (state) (rbacd_proxies{state=~"STALE|NOT SENT"}) > 0
         for: 10m
         labels: { severity: warning }
         annotations:
           summary: For 10 minutes some proxy has been {{ $labels.state }}.
+          description: Such proxies may not enforce the current policy. `rbacd status --kube` names them.
+      # Sooner, because rbacd forgets such a proxy after five minutes. One that moved or whose Pod ended does not count.
+      - alert: RbacdProxiesStale
+        expr: sum by (state) (rbacd_proxies{state="DISCONNECTED"}) > 0
+        for: 3m
+        labels: { severity: warning }
+        annotations:
+          summary: For 3 minutes some proxy has been {{ $labels.state }}.
           description: Such proxies may not enforce the current policy. `rbacd status --kube` names them.
       - alert: RbacdWorkloadsUnprotected
         expr: max by (gap) (rbacd_unprotected_workloads) > 0

@@ -51,3 +51,8 @@ alerts:
   # Creates a PrometheusRule from alerts.yaml. Needs the Prometheus Operator.
   enabled: false
   labels: {}
+
+dashboard:
+  # Puts dashboard.json in a ConfigMap, with the label by which Grafana's sidecar finds it.
+  enabled: false
+  labels: { grafana_dashboard: "1" }

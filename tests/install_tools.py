@@ -7,10 +7,12 @@ some distributions ship a `venv` module that cannot create an environment with p
 import argparse
 import asyncio
 import fcntl
+import getpass
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -125,6 +127,26 @@ def install_conda_package(tools: Path, package: CondaPackage) -> None:
         link(tools, folder / package.programs_in / program, package.suffix)
 
 
+def deb_unpack(folder: Path, package: str) -> None:
+    """Fetches a Debian package with lists of its own, so that it needs no root and changes nothing on the system."""
+    with tempfile.TemporaryDirectory() as scratch:
+        (Path(scratch) / "partial").mkdir()
+        apt = ["apt-get", "-qq", "-o", f"Dir::State::Lists={scratch}", "-o", f"Dir::Cache={scratch}"]
+        apt += ["-o", f"APT::Sandbox::User={getpass.getuser()}"]
+        for arguments in (["update"], ["download", package]):
+            subprocess.run([*apt, *arguments], cwd=scratch, check=True)
+        subprocess.run(["dpkg-deb", "--extract", *Path(scratch).glob("*.deb"), folder], check=True)
+
+
+def install_promtool(tools: Path) -> None:
+    # conda-forge's prometheus comes without it.
+    if not shutil.which("apt-get"):
+        sys.exit("promtool is missing: get it from a release of Prometheus, and put it on PATH")
+    folder = tools / "promtool"
+    ensure(folder, ["promtool of the system's prometheus package"], lambda: deb_unpack(folder, "prometheus"))
+    link(tools, folder / "usr" / "bin" / "promtool")
+
+
 def install_all(tools: Path) -> None:
     if not os.environ.get("ENVOY"):
         install_envoy(tools)
@@ -132,6 +154,8 @@ def install_all(tools: Path) -> None:
     for package in CONDA_PACKAGES:
         if not os.environ.get(package.override):
             install_conda_package(tools, package)
+    if not (os.environ.get("PROMTOOL") or shutil.which("promtool")):
+        install_promtool(tools)
 
 
 def main() -> None:

@@ -86,7 +86,7 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create]
-  # MeshConfig, the history of policies, key sets, and what proxies have reported.
+  # MeshConfig, the history of policies, key sets, and what proxies have reported and counted.
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get, list, watch, create, update, patch, delete]
