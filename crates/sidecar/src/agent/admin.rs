@@ -71,6 +71,11 @@ impl Admin {
         Ok(serde_json::from_str(&send(self.http.get(self.url(route)).timeout(10 * TIMEOUT)).await?)?)
     }
 
+    /// The same with histograms, in Prometheus' text format.
+    pub async fn prometheus_stats(&self, filter: &str) -> reqwest::Result<String> {
+        send(self.http.get(self.url("stats/prometheus")).query(&[("filter", filter)])).await
+    }
+
     /// Has Envoy ask clients to close their connections, while it still serves them.
     pub async fn start_draining(&self) -> reqwest::Result<()> {
         send(self.http.post(self.url("drain_listeners?graceful"))).await.map(drop)

@@ -4,6 +4,7 @@ mod admin;
 mod envoy;
 mod rejection;
 mod status;
+mod traffic;
 
 use std::fs::{self, File, TryLockError};
 use std::net::SocketAddr;
@@ -50,7 +51,8 @@ impl Agent {
         let admin = Admin::new(self.envoy.admin_addr)?;
         let readiness = Arc::new(Readiness::new(admin.clone()));
         let _status_server = self.status_listener.map(|listener| {
-            let routes = status::routes(readiness.clone()).merge(self.status_routes);
+            let routes =
+                status::routes(readiness.clone()).merge(traffic::routes(admin.clone())).merge(self.status_routes);
             let port = Port::new(listener, STATUS_LIMITS, |excess| tracing::debug!(?excess, "closed a connection"));
             // It answers for as long as Envoy drains.
             AbortOnDropHandle::new(tokio::spawn(port.serve(Plaintext, routes, CancellationToken::new())))
