@@ -4,10 +4,12 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde_json::{Value, json};
 
-use crate::{HostPort, NodeDescription, Role, XdsTls};
+use crate::{HostPort, NodeDescription, Role, XdsTls, counters};
 
-/// The static cluster that leads to rbacd.
+/// The static cluster that leads to rbacd in a bootstrap of any format. Each access log has a connection of its own.
 pub(crate) const XDS_CLUSTER: &str = "rbacd-xds";
+/// Has one connection, which the counters share with ADS. rbacd closes it with the ADS stream.
+const ADS_CLUSTER: &str = "rbacd-ads";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum XdsProtocol {
@@ -43,12 +45,16 @@ impl Bootstrap {
     pub fn to_json(&self) -> Value {
         let from_ads = json!({"ads": {}, "resource_api_version": "V3", "initial_fetch_timeout": "0s"});
         let internal_listeners = matches!(self.node.role, Role::Standalone { .. });
-        let metadata = NodeDescription { internal_listeners, ..self.node.clone() }.to_metadata();
+        let metadata = NodeDescription { internal_listeners, counts: true, ..self.node.clone() }.to_metadata();
         let mut bootstrap = json!({
             "node": {"id": self.id, "cluster": self.node.workload, "metadata": metadata},
             "admin": {"address": address(&self.admin_addr.ip().to_string(), self.admin_addr.port())},
             "dynamic_resources": {"ads_config": self.ads_config(), "cds_config": from_ads},
-            "static_resources": {"clusters": [self.xds_cluster()]},
+            "static_resources": {"clusters": [self.ads_cluster(), self.log_cluster()]},
+            "stats_sinks": [counters::sink(ADS_CLUSTER, &self.node.workload)],
+            "stats_flush_interval": counters::FLUSH_INTERVAL,
+            // Otherwise Prometheus finds the port in the name of each metric.
+            "stats_config": {"stats_tags": [{"tag_name": "port", "regex": r"^http\.(inbound_0\.0\.0\.0_(\d+)\.)"}]},
             "layered_runtime": {"layers": [
                 {"name": "rbacd", "static_layer": {
                     // The regex for a long service account is over Envoy's default of 100.
@@ -80,24 +86,35 @@ impl Bootstrap {
             "api_type": if self.protocol == XdsProtocol::Delta { "DELTA_GRPC" } else { "GRPC" },
             "transport_api_version": "V3",
             "set_node_on_first_message_only": true,
-            "grpc_services": [{"envoy_grpc": {"cluster_name": XDS_CLUSTER, "retry_policy": retry_policy}}],
+            "grpc_services": [{"envoy_grpc": {"cluster_name": ADS_CLUSTER, "retry_policy": retry_policy}}],
         })
     }
 
-    fn xds_cluster(&self) -> Value {
+    fn ads_cluster(&self) -> Value {
+        let mut cluster = self.cluster(ADS_CLUSTER, json!({}));
+        cluster["alt_stat_name"] = XDS_CLUSTER.into();
+        cluster["circuit_breakers"] = json!({"thresholds": [{"max_retries": counters::MAX_WAITING_REPORTS}]});
+        cluster
+    }
+
+    /// A log that rbacd ends must be able to reach another replica, and a flood in one must not hold up another.
+    fn log_cluster(&self) -> Value {
+        self.cluster(XDS_CLUSTER, json!({"max_requests_per_connection": 1}))
+    }
+
+    fn cluster(&self, name: &str, http_options: Value) -> Value {
         let HostPort { host, port } = &self.xds_addr;
         let options = "envoy.extensions.upstreams.http.v3.HttpProtocolOptions";
         let mut cluster = json!({
-            "name": XDS_CLUSTER,
+            "name": name,
             "connect_timeout": "5s",
             "load_assignment": {
-                "cluster_name": XDS_CLUSTER,
+                "cluster_name": name,
                 "endpoints": [{"lb_endpoints": [{"endpoint": {"address": address(host, *port)}}]}],
             },
             "typed_extension_protocol_options": {options: {
                 "@type": format!("type.googleapis.com/{options}"),
-                // A stream that rbacd ends to rebalance must not come back over the same connection.
-                "common_http_protocol_options": {"max_requests_per_connection": 1},
+                "common_http_protocol_options": http_options,
                 "explicit_http_config": {
                     "http2_protocol_options": {"connection_keepalive": {"interval": "30s", "timeout": "10s"}},
                 },
@@ -132,7 +149,7 @@ mod tests {
             [("rbacd.test:1", json!(true)), ("10.0.0.1:1", Value::Null), ("[fd00::1]:1", Value::Null)]
         {
             let node = NodeDescription::new("shop/orders".parse().unwrap(), Role::Sidecar);
-            let cluster = Bootstrap::new(node, xds_addr.parse().unwrap(), ([127, 0, 0, 1], 2).into()).xds_cluster();
+            let cluster = Bootstrap::new(node, xds_addr.parse().unwrap(), ([127, 0, 0, 1], 2).into()).ads_cluster();
             assert_eq!(cluster["cluster_type"]["typed_config"]["respect_dns_ttl"], expected, "{xds_addr}");
         }
     }

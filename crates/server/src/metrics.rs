@@ -16,7 +16,7 @@ use rbacd_xds::ResourceType;
 use strum::VariantArray;
 use tonic::Status;
 
-use crate::Fleet;
+use crate::{Fleet, departures::Departures};
 
 type Label = [(&'static str, &'static str); 1];
 
@@ -43,14 +43,15 @@ pub struct Metrics {
     refusals: Family<Label, Counter>,
     pub(crate) change_to_ack: Histogram,
     pub(crate) reports: Counter,
+    pub(crate) departures: Departures,
 }
 
 impl Metrics {
     pub fn new(types: &[&'static ResourceType]) -> Self {
-        let (pushes, nacks, refusals, reports) = Default::default();
+        let (pushes, nacks, refusals, reports, departures) = Default::default();
         let change_to_ack = Histogram::new(exponential_buckets(0.001, 2.0, 16));
         let registry = Mutex::new(Registry::with_prefix("rbacd"));
-        let metrics = Self { registry, pushes, nacks, refusals, change_to_ack, reports };
+        let metrics = Self { registry, pushes, nacks, refusals, change_to_ack, reports, departures };
         let mut registry = metrics.registry();
         registry.register("pushes", "Responses sent that name a resource", metrics.pushes.clone());
         registry.register("nacks", "Responses that a proxy rejected", metrics.nacks.clone());
@@ -85,9 +86,10 @@ impl Metrics {
         self.registry.lock()
     }
 
-    pub(crate) fn text(&self, fleet: &Fleet, keys: &KeyFetcher) -> Result<String, std::fmt::Error> {
+    /// `lost` is the number of disconnected proxies that have neither moved nor ended with their workloads.
+    pub(crate) fn text(&self, fleet: &Fleet, keys: &KeyFetcher, lost: usize) -> Result<String, std::fmt::Error> {
         let mut text = String::new();
-        encode_registry(&mut text, &present_state(fleet, keys))?;
+        encode_registry(&mut text, &present_state(fleet, keys, lost))?;
         encode(&mut text, &self.registry()).map(|()| text)
     }
 }
@@ -102,12 +104,13 @@ fn by_gap(fleet: &Fleet) -> Family<[(&'static str, String); 1], Gauge> {
     family
 }
 
-fn present_state(fleet: &Fleet, keys: &KeyFetcher) -> Registry {
+fn present_state(fleet: &Fleet, keys: &KeyFetcher, lost: usize) -> Registry {
     let (proxies, by_state) = (fleet.index.read().proxies(None), Family::<Label, Gauge>::default());
     let states: Vec<ProxyState> = proxies.iter().map(|proxy| proxy.state()).collect();
     for state in ProxyState::ALL {
         by_state.get_or_create(&[("state", state.into())]).set(states.iter().filter(|it| **it == state).count() as i64);
     }
+    by_state.get_or_create(&[("state", ProxyState::Disconnected.into())]).set(lost as i64);
     let healthy = usize::from(fleet.source.health().state == SourceState::Healthy);
     let invalid = fleet.index.catalog().security_resources().filter(|(_, meta)| !meta.is_valid()).count();
     let failing = keys.health().iter().filter(|it| matches!(it.state, KeyState::Stale | KeyState::Unavailable)).count();
@@ -120,5 +123,6 @@ fn present_state(fleet: &Fleet, keys: &KeyFetcher) -> Registry {
     registry.register("invalid_policies", "Stored security resources that have errors", gauge(invalid));
     registry.register("failing_key_sets", "JWT key sets whose last fetch failed", gauge(failing));
     registry.register("dropped_decisions", "Reported decisions that were not kept", dropped);
+    registry.register("decisions", "Requests and connections that proxies decided", fleet.counts.decisions.family());
     registry
 }

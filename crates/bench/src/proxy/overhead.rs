@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use rbacd_testkit::{
-    App, Ca, Client, Envoy, Folder, Identity, Loopback, Rbacd, Verdict,
+    App, Ca, Client, Envoy, Folder, Identity, Loopback, Rbacd, Verdict, eventually,
     static_config::{cluster, credentials, extension, socket},
 };
 use serde_json::{Value, json};
@@ -83,6 +83,7 @@ pub async fn run(binary: &Path, args: &Args, report: &mut Report) -> Result<()> 
         let result = compare(Work::Requests, (&by_hand, theirs), (&served, our_http), rounds).await?;
         report.add_with_goal(&format!("HTTP request, {name}"), result, "1.15");
     }
+    await_counts(&rbacd, 1).await;
     let plaintext = (theirs.port(PLAINTEXT_PORT), ours.port(TCP_PORT));
     for (name, work) in [("TCP throughput", Work::Bytes), ("TCP connections", Work::Connections)] {
         for (arrival, (theirs, ours)) in [("mTLS", (their_tcp, our_tcp)), ("plaintext", plaintext)] {
@@ -90,7 +91,14 @@ pub async fn run(binary: &Path, args: &Args, report: &mut Report) -> Result<()> 
                 .add(&format!("{name}, {arrival}"), compare(work, (&by_hand, theirs), (&served, ours), rounds).await?);
         }
     }
+    await_counts(&rbacd, 2).await;
     Ok(())
+}
+
+/// Otherwise the figures would be for less than rbacd serves.
+async fn await_counts(rbacd: &Rbacd, rules: usize) {
+    let used = async || rbacd.get_json("/v1/unused").await["used"].as_array().map(Vec::len);
+    eventually("the rules that were measured are counted", async || used().await == Some(rules)).await;
 }
 
 /// The sides take turns, and each round gives a ratio, so that a busy spell of the machine spoils only its rounds.

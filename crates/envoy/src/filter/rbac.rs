@@ -50,6 +50,8 @@ struct HttpRbac {
     shadow_rules_stat_prefix: String,
     #[prost(string, tag = "6")]
     rules_stat_prefix: String,
+    #[prost(bool, tag = "7")]
+    track_per_rule_stats: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -135,10 +137,12 @@ impl<'a> Rbac<'a> {
         let is_served_audit = shape != Shape::Istio && matches!(self.enforced, Some((Action::Log, _)));
         let rules_stat_prefix = if is_served_audit { AUDIT_PREFIX } else { self.enforced_prefix }.to_owned();
         match transport {
-            Transport::Http => Any {
-                type_url: http::Rbac::type_url(),
-                value: HttpRbac { rules, shadow_rules, shadow_rules_stat_prefix, rules_stat_prefix }.encode_to_vec(),
-            },
+            Transport::Http => {
+                let track_per_rule_stats = shape != Shape::Istio && matches!(self.enforced, Some((Action::Allow, _)));
+                let config =
+                    HttpRbac { rules, shadow_rules, shadow_rules_stat_prefix, rules_stat_prefix, track_per_rule_stats };
+                Any { type_url: http::Rbac::type_url(), value: config.encode_to_vec() }
+            }
             Transport::Tcp => {
                 let stat_prefix = TCP_STAT_PREFIX.to_owned();
                 let config = NetworkRbac { rules, shadow_rules, stat_prefix, shadow_rules_stat_prefix };

@@ -31,7 +31,7 @@ pub mod key {
     pub const NO_CLIENT_HELLO: &str = "rbacd.no_client_hello";
     pub const CLUSTER: &str = "envoy.tcp_proxy.cluster";
 
-    // Each of these holds the names of the rules that match.
+    // Each of these holds the names of the rules that match. In `ALLOW`, each rule's digest follows its name.
     pub const CUSTOM: &str = "rbacd.custom";
     pub const AUDIT: &str = "rbacd.audit";
     pub const DENY: &str = "rbacd.deny";

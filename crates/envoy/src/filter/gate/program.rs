@@ -79,7 +79,9 @@ impl Program {
         let mut named = Vec::new();
         for (name, rule) in rules {
             if let Some(rule) = rule {
-                named.push(format!("{}?{}:'',", self.rule(rule, doubt), cel::string(&format!("{name} "))));
+                // By the digest, a connection counts for the rule that admitted it, however long it stays open.
+                let words = if key == key::ALLOW { format!("{name} {:x} ", rule.digest) } else { format!("{name} ") };
+                named.push(format!("{}?{}:'',", self.rule(rule, doubt), cel::string(&words)));
             }
         }
         let lists = in_batches(named).into_iter().map(|batch| format!("%CEL([{}'{END}'].join())%", batch.concat()));

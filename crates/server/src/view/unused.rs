@@ -1,0 +1,92 @@
+//! Which ALLOW rules traffic uses, by the counts of all replicas.
+
+use std::collections::BTreeMap;
+
+use futures::future::join;
+use jiff::{SignedDuration, Timestamp};
+use rbacd_api::{Gathered, OwnCounts, UnusedAnswer, UnusedQuestion, routes::OWN_COUNTS};
+use rbacd_counts::{BlindSpots, Review, Usage, is_counted};
+
+use super::{Scope, View};
+use crate::{background::off_thread, counts::ShelfError, error::ApiError, replicas::ANSWER_TIMEOUT};
+
+const UNASKED: &str = "a replica could not be asked for its counts";
+const UNREAD: &str = "the stored counts could not be read";
+const UNSHARED: &str = "the counts cannot be stored, so those of a replica that has ended are missing";
+const STALE: &str = "rbacd is behind its source, so the rule may have changed";
+
+impl View {
+    pub async fn unused(&self, question: UnusedQuestion) -> Result<Gathered<UnusedAnswer>, ApiError> {
+        let UnusedQuestion { namespace, for_seconds, tighten } = question;
+        if let Some(namespace) = &namespace {
+            self.require(namespace).await?;
+            self.require_known(Some(namespace), None).await?;
+        }
+        self.require_ready()?;
+        // A policy of the root namespace is counted in all of them.
+        let reach = namespace.clone().filter(|namespace| *namespace != self.root_namespace());
+        let (fleet, scope) = (self.fleet().clone(), self.scope(reach.as_deref(), &[]).await?);
+        let lag = self.catch_up_with(reach.as_ref()).await.err();
+
+        // The replicas first, so that the counts of one that ends meanwhile are found in the store.
+        let ((others, unasked), served) = join(
+            fleet.replicas.ask_all(&OWN_COUNTS, &namespace, ANSWER_TIMEOUT),
+            self.catalog_and_proxies(fleet.index.catalog(), reach.clone(), &Scope::Everything),
+        )
+        .await;
+        let (catalog, proxies) = served?;
+        let (unreadable, store_fault) = match fleet.counts.refresh(namespace.as_deref()).await {
+            Ok(unreadable) => (unreadable, None),
+            Err(fault) => (BTreeMap::new(), Some(fault)),
+        };
+        let own = fleet.clone().own_counts(namespace.clone()).await?;
+        let unasked = scope.unasked(if unasked.is_empty() { proxies.unasked } else { unasked });
+        let common_fault = (lag.is_some().then_some(STALE))
+            .or((!unasked.is_empty()).then_some(UNASKED))
+            .or(store_fault.as_ref().filter(|fault| !fault.is_refusal()).map(|_| UNREAD));
+
+        let answer = off_thread(move || {
+            let has_others = !others.is_empty();
+            let OwnCounts { ledgers, counting } = others.into_iter().fold(own, merged);
+            let workloads =
+                catalog.workloads().filter(|it| reach.as_ref().is_none_or(|only| **only == *it.name.namespace));
+            let spots = BlindSpots::new(&catalog, workloads.map(|workload| &**workload), &proxies.answer, &counting);
+            let period = for_seconds.map(|seconds| SignedDuration::from_secs(seconds.into()));
+            let review = Review { spots: &spots, period, now: Timestamp::now(), shows: &|it| scope.shows(it) };
+
+            let is_asked = |it: &str| scope.shows(it) && namespace.as_ref().is_none_or(|only| only == it);
+            let mut policies =
+                Vec::from_iter(catalog.policies().filter(|it| is_counted(it) && is_asked(&it.meta.name.namespace)));
+            policies.sort_by_key(|policy| &policy.meta.name);
+            let (mut usage, mut warnings, empty) = (Usage::default(), Vec::new(), Default::default());
+            let detail =
+                |reason: String| if scope.namespaces().is_none() { reason } else { "rbacd's log says why".to_owned() };
+            for group in policies.chunk_by(|one, other| one.meta.name.namespace == other.meta.name.namespace) {
+                let namespace = &*group[0].meta.name.namespace;
+                let (unread, unsaved) = (unreadable.get(namespace), fleet.counts.unsaved(namespace));
+                let fault = common_fault
+                    .or(unread.map(|_| UNREAD))
+                    .or(unsaved.as_ref().filter(|_| has_others).map(|_| UNSHARED));
+                if let Some(reason) = unread.or(store_fault.as_ref()).map(ShelfError::to_string).or(unsaved) {
+                    warnings.push(format!("the counts of {namespace} are not being stored: {}", detail(reason)));
+                }
+                let ledger = ledgers.get(namespace).unwrap_or(&empty);
+                group.iter().for_each(|policy| usage.add(&review, policy, &ledger.counts(policy), fault));
+            }
+            let tightened = policies.iter().filter(|_| tighten).filter_map(|policy| usage.tightened(policy)).collect();
+            UnusedAnswer { usage, tightened, warnings }
+        });
+        Ok(Gathered { answer: answer.await?, unasked })
+    }
+}
+
+fn merged(mut all: OwnCounts, other: OwnCounts) -> OwnCounts {
+    for (namespace, ledger) in other.ledgers {
+        all.ledgers.entry(namespace).or_default().merge(&ledger);
+    }
+    for (workload, counting) in other.counting {
+        let least = all.counting.entry(workload).or_insert(counting);
+        *least = counting.min(*least);
+    }
+    all
+}
