@@ -18,6 +18,7 @@ KNOWS_NOTHING_OF = {
     "rbacd-policy": IO | XDS,
     "rbacd-analysis": IO | XDS,
     "rbacd-evidence": IO | XDS,
+    "rbacd-counts": IO | XDS,
     "rbacd-history": IO | XDS,
     "rbacd-audit": IO | XDS,
     "rbacd-status": IO | XDS,

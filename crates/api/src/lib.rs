@@ -1,6 +1,7 @@
 //! The routes and types of the HTTP API, and its client.
 
 mod client;
+mod counts;
 mod evidence;
 mod history;
 mod proxies;
@@ -10,6 +11,7 @@ pub mod routes;
 mod versions;
 
 pub use client::Client;
+pub use counts::{OwnCounts, UnusedAnswer, UnusedQuestion};
 pub use evidence::{DecisionFilter, DecisionList, DryRunQuestion, Gathered, MAX_DECISIONS, SuggestQuestion};
 pub use history::{ComparisonQuestion, HistoryAnswer, HistoryQuestion, RevisionComparison, RollbackPlan};
 pub use proxies::{

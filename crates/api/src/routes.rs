@@ -10,9 +10,10 @@ use serde::Serialize;
 
 use crate::{
     CallersQuestion, ComparisonQuestion, DecisionFilter, DecisionList, DiffAnswer, DiffQuestion, DryRunQuestion,
-    Gathered, HistoryAnswer, HistoryQuestion, NameQuestion, NoQuestion, OwnProxies, OwnProxiesQuestion, OwnRanges,
-    ProxyFilter, ProxyList, Refusals, RevisionComparison, RollbackPlan, RolloutAnswer, RolloutQuestion,
-    SuggestQuestion, SyncFilter, SyncStatus, ValidateQuestion, Validation, Versions,
+    Gathered, HistoryAnswer, HistoryQuestion, NameQuestion, NoQuestion, OwnCounts, OwnProxies, OwnProxiesQuestion,
+    OwnRanges, ProxyFilter, ProxyList, Refusals, RevisionComparison, RollbackPlan, RolloutAnswer, RolloutQuestion,
+    Sender, SuggestQuestion, SyncFilter, SyncStatus, UnusedAnswer, UnusedQuestion, ValidateQuestion, Validation,
+    Versions,
 };
 
 pub const PROXIES: Route<ProxyFilter, ProxyList> = route(Method::GET, "/v1/proxies");
@@ -27,12 +28,17 @@ pub const DECISIONS: Route<DecisionFilter, Gathered<DecisionList>> = route(Metho
 pub const EXPLAIN_DECISION: Route<Decided, Retraced> = route(Method::POST, "/v1/explain-decision");
 pub const DRY_RUN: Route<DryRunQuestion, Gathered<Impact>> = route(Method::GET, "/v1/dry-run");
 pub const SUGGEST: Route<SuggestQuestion, Gathered<Suggestion>> = route(Method::GET, "/v1/suggest");
+pub const UNUSED: Route<UnusedQuestion, Gathered<UnusedAnswer>> = route(Method::GET, "/v1/unused");
 pub const HISTORY: Route<HistoryQuestion, HistoryAnswer> = route(Method::GET, "/v1/history");
 pub const HISTORY_DIFF: Route<ComparisonQuestion, RevisionComparison> = route(Method::GET, "/v1/history-diff");
 pub const ROLLBACK_PLAN: Route<HistoryQuestion, RollbackPlan> = route(Method::GET, "/v1/rollback-plan");
 pub const VERSIONS: Route<NoQuestion, Versions> = route(Method::GET, "/v1/versions");
 pub const OWN_PROXIES: Route<OwnProxiesQuestion, OwnProxies> = route(Method::POST, "/internal/v1/proxies");
 pub const OWN_EVIDENCE: Route<Selection, Evidence> = route(Method::POST, "/internal/v1/evidence");
+/// Takes the namespace whose policies are asked about, if it is only one.
+pub const OWN_COUNTS: Route<Option<String>, OwnCounts> = route(Method::POST, "/internal/v1/counts");
+/// Answers for each proxy whether it is connected to the replica.
+pub const OWN_SENDERS: Route<Vec<Sender>, Vec<bool>> = route(Method::POST, "/internal/v1/senders");
 pub const OWN_RANGES: Route<Vec<IpAddr>, OwnRanges> = route(Method::POST, "/internal/v1/ranges");
 /// Answers whether the replica has their sender.
 pub const REFUSED_STREAMS: Route<Refusals, bool> = route(Method::POST, "/internal/v1/refused-streams");

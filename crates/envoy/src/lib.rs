@@ -12,6 +12,7 @@ mod cache;
 mod causes;
 mod chain;
 mod cluster;
+mod counters;
 mod drain;
 mod dual_stack;
 mod filter;

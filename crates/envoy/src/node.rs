@@ -34,6 +34,9 @@ pub struct NodeDescription {
     /// A standalone proxy's bootstrap allows internal listeners, as a sidecar's always does.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub internal_listeners: bool,
+    /// Its bootstrap has Envoy send its counters to rbacd.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub counts: bool,
     /// A sidecar's Pod has IPv6, and capture leads that through it too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ipv6: bool,
@@ -84,6 +87,7 @@ impl NodeDescription {
             labels: None,
             trusted_hops: None,
             internal_listeners: false,
+            counts: false,
             ipv6: false,
             drain_time_seconds: None,
         }

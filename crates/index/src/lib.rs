@@ -23,7 +23,7 @@ pub use lookups::Lookup;
 pub use proxy::{Connection, Peer, PeerIdentity, Proxy, Received};
 pub use seam::{
     delivery::{Delivery, Demand, Origin, Target},
-    node::{DecisionReader, Description, PlaneError, RefusedStream, STREAM_LOG, StreamJudge},
+    node::{DecisionReader, Description, PlaneError, RefusedStream, STREAM_LOG, StreamJudge, WORKLOAD_HEADER},
     plane::{DataPlane, Inventory, Revocations},
 };
 pub use shared::{Applied, Edit, SharedIndex};

@@ -75,6 +75,8 @@ enum Command {
     DryRun(commands::evidence::dry_run::Args),
     /// Write ALLOW policies for the traffic seen under a dry-run allow-nothing policy
     Suggest(commands::evidence::suggest::Args),
+    /// List the ALLOW rules that admit no traffic, or write the policies without them
+    Unused(commands::unused::Args),
     /// List or compare the recorded revisions of a namespace's policies
     History(commands::history::Args),
     /// Restore an earlier revision, in an order that never lets through what both revisions refuse
@@ -110,6 +112,7 @@ impl Command {
             Self::Decisions(args) => block_on(commands::evidence::decisions::run(args)),
             Self::DryRun(args) => block_on(commands::evidence::dry_run::run(args)),
             Self::Suggest(args) => block_on(commands::evidence::suggest::run(args)),
+            Self::Unused(args) => block_on(commands::unused::run(args)),
             Self::History(args) => block_on(commands::history::run(args)),
             Self::Rollback(args) => block_on(commands::rollback::run(args)),
             Self::Audit(args) => block_on(commands::audit::run(args)),

@@ -32,9 +32,10 @@ use rbacd_kube::{
 use rbacd_policy::{Diagnostic, Kind};
 pub use rbacd_server::TlsAdsOptions;
 use rbacd_server::{
-    Access, Backend, Fleet, Grpc, Journal, Metrics, Replicas, keep_evidence, serve_ads, serve_api, serve_health,
+    Access, Backend, CountStore, Fleet, Grpc, Journal, Metrics, Replicas, keep_counts, keep_evidence, serve_ads,
+    serve_api, serve_health,
 };
-use rbacd_sources::{FileWatch, KeyFetcher, KeyStore, Sink, Source};
+use rbacd_sources::{FileWatch, KeyFetcher, KeyStore, RecordFolder, Sink, Source};
 use tokio::{sync::watch, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
@@ -92,6 +93,7 @@ pub fn start(options: Options, stop: &CancellationToken) -> Result<Running, Inva
         Some(_) => servers.spawn(serve_api(backend.clone(), api).map(Ok)),
         None => servers.spawn(serve_health(backend.clone(), api).map(Ok)),
     };
+    servers.spawn(keep_counts(&grpc, count_store(&input)).map(Ok));
     let mut tls = None;
     if let (Input::Kubernetes(mut kube), Some(statuses)) = (input, statuses) {
         let leading = watch::Sender::new(false);
@@ -166,6 +168,22 @@ fn start_keys(input: &Input, index: &SharedIndex, sink: &Sink, stop: &Cancellati
         }
     });
     keys
+}
+
+fn count_store(input: &Input) -> Option<CountStore> {
+    match input {
+        Input::Kubernetes(kube) => Some(CountStore::Kubernetes(
+            EvidenceStore::new(&kube.cluster, &kube.namespace, kube.address).for_counts().into(),
+        )),
+        // Servers of other files share the default folder, and may have policies of the same names.
+        Input::Files { files, state_dir } => {
+            let absolute = files.paths.iter().flat_map(std::path::absolute);
+            let mut paths = Vec::from_iter(absolute.map(|path| path.components().as_path().display().to_string()));
+            paths.sort();
+            let source = rbacd_kube::fingerprint(&paths.join("\n"));
+            Some(CountStore::Folder(RecordFolder(state_dir.as_ref()?.join(format!("counts-{source:.16}")))))
+        }
+    }
 }
 
 type Started = (Arc<dyn Source>, Option<Arc<Statuses>>);

@@ -20,6 +20,7 @@ use crate::{
     Journal, Replicas,
     archive::{Archive, store_id},
     background::off_thread,
+    counts::Counts,
     error::ApiError,
     replicas::ANSWER_TIMEOUT,
 };
@@ -39,6 +40,7 @@ pub struct Fleet {
     pub source: Arc<dyn Source>,
     pub(crate) evidence: Mutex<Store>,
     pub(crate) archive: Archive,
+    pub(crate) counts: Arc<Counts>,
     /// With the time until which it will do.
     snapshot: tokio::sync::Mutex<Option<(Instant, Arc<Proxies>)>>,
 }
@@ -46,7 +48,17 @@ pub struct Fleet {
 impl Fleet {
     pub fn new(index: Arc<SharedIndex>, journal: Arc<Journal>, replicas: Replicas, source: Arc<dyn Source>) -> Self {
         let evidence = Mutex::new(Store::new(store_id(&rbacd_kube::fingerprint(&replicas.key)), Timestamp::now()));
-        Self { index, journal, replicas, source, evidence, archive: Archive::default(), snapshot: Default::default() }
+        let counts = Counts::new(&index);
+        Self {
+            index,
+            journal,
+            replicas,
+            source,
+            evidence,
+            counts,
+            archive: Archive::default(),
+            snapshot: Default::default(),
+        }
     }
 
     pub(crate) async fn catch_up(&self, namespaces: &[String], patience: Duration) -> Result<(), CatchUpError> {

@@ -4,6 +4,8 @@ mod access_log;
 mod ads;
 mod archive;
 mod background;
+mod counts;
+mod departures;
 mod error;
 mod fleet;
 mod grpc;
@@ -20,6 +22,7 @@ mod webhooks;
 
 pub use ads::{TlsAdsOptions, serve_ads, serve_tls_ads};
 pub use archive::writer::keep_evidence;
+pub use counts::{CountStore, keeper::keep_counts};
 pub use fleet::Fleet;
 pub use grpc::{Grpc, Streams};
 pub use http::{serve_api, serve_health, serve_tls_api};

@@ -133,7 +133,7 @@ impl Rbacd {
         command.env("KUBECONFIG", "/nonexistent/kubeconfig").env_remove("KUBERNETES_SERVICE_HOST");
         command.env("XDG_STATE_HOME", self.state.path());
         command.env("NO_PROXY", "127.0.0.0/8").envs(self.env.iter().cloned()).args(args);
-        if matches!(args.first(), Some(&("status" | "wait" | "decisions" | "dry-run" | "suggest")))
+        if matches!(args.first(), Some(&("status" | "wait" | "decisions" | "dry-run" | "suggest" | "unused")))
             && !has_flag(args, "--server")
             && !has_flag(args, "--kube")
             && !has_flag(args, "--kubeconfig")

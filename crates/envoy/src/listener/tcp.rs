@@ -24,6 +24,7 @@ use super::{access_log, checkpoint, network_filter};
 use crate::{
     Epochs, FilterName, Layout, TcpSlot,
     cluster::HOLD,
+    counters,
     filter::gate::{ADMIT, ASK, key},
     layout::Inbound,
     proto::{discovery, duration, filter_state, number},
@@ -94,7 +95,7 @@ fn gated_proxy(layout: &Layout, inbound: &Inbound) -> TcpProxy {
         max_connect_attempts: number(CONNECT_ATTEMPTS),
         backoff_options: Some(backoff),
         tunneling_config: layout.has_checkpoint().then(|| checkpoint::tunnel(&cluster)),
-        access_log: access_log::logs(layout, Transport::Tcp),
+        access_log: [access_log::logs(layout, Transport::Tcp), vec![counters::of_connections()]].concat(),
         access_log_options: access_log::tcp_options(),
         ..tcp_proxy(&cluster, HOLD)
     }

@@ -27,6 +27,7 @@ use delivery::EnvoyDelivery;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use prost::bytes::Bytes;
+use rbacd_counts::{Counting, Report};
 use rbacd_index::{
     DataPlane, DecisionReader, Delivery, Demand, Description, Inventory, PlaneError, Proxy, Stale, StreamJudge, Target,
 };
@@ -74,6 +75,10 @@ impl DataPlane for EnvoyPlane {
     fn salted(&self, kind: &ResourceType, body: &[u8], salt: u64) -> Result<Bytes, PlaneError> {
         let add_salt = if kind == SECRET { salted_secret } else { salted_filter };
         Ok(add_salt(body, salt)?.into())
+    }
+
+    fn read_counters(&self, counters: &[(&str, u64)]) -> Report {
+        crate::counters::read(counters)
     }
 
     fn drained_ports(&self) -> fn(&Profile, &Profile) -> BTreeSet<Option<u16>> {
@@ -164,6 +169,14 @@ impl Description for NodeDescription {
 
     fn drain_time_seconds(&self) -> Option<u32> {
         self.drain_time_seconds
+    }
+
+    fn counting(&self) -> Counting {
+        match self.role {
+            _ if !self.counts => Counting::Nothing,
+            Role::OwnListeners => Counting::OnlyHttp,
+            Role::Sidecar | Role::Standalone { .. } => Counting::Everything,
+        }
     }
 
     fn decision_reader(&self) -> Box<dyn DecisionReader> {

@@ -49,7 +49,7 @@ pub fn open(gate: &mut Resource) {
 
 pub fn rule_names(gate: &Config) -> Vec<String> {
     let names = steps(gate).flat_map(|(_, format)| format.split('\'')).filter_map(|text| text.strip_suffix(' '));
-    names.map(str::to_owned).collect()
+    names.filter_map(|words| words.split(' ').next()).map(str::to_owned).collect()
 }
 
 fn steps(gate: &Config) -> impl Iterator<Item = (&str, &str)> {

@@ -1,12 +1,15 @@
 use std::{any::Any, error::Error, time::Duration};
 
 use bytes::Bytes;
+use rbacd_counts::Counting;
 use rbacd_evidence::{Kind, Report};
 use rbacd_policy::{Name, Profile, Transport, Workload};
 use serde::{Deserialize, Serialize};
 
 /// The access log in which a proxy reports its open streams. Any other holds decisions.
 pub const STREAM_LOG: &str = "rbacd-streams";
+/// Names the workload that a proxy's counters are for.
+pub const WORKLOAD_HEADER: &str = "x-rbacd-workload";
 
 pub type PlaneError = Box<dyn Error + Send + Sync>;
 
@@ -22,6 +25,8 @@ pub trait Description: Any + Send + Sync {
     fn kind(&self) -> &'static str;
 
     fn drain_time_seconds(&self) -> Option<u32>;
+
+    fn counting(&self) -> Counting;
 
     fn decision_reader(&self) -> Box<dyn DecisionReader>;
 

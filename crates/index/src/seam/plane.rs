@@ -3,6 +3,7 @@ use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 use bytes::Bytes;
 use ipnet::IpNet;
 use jiff::Timestamp;
+use rbacd_counts::Report;
 use rbacd_policy::{Catalog, Profile, Service, Workload};
 use rbacd_xds::ResourceType;
 
@@ -66,6 +67,9 @@ pub trait DataPlane: Send + Sync {
 
     /// Makes a resource's bytes unique without changing their meaning.
     fn salted(&self, kind: &ResourceType, body: &[u8], salt: u64) -> Result<Bytes, PlaneError>;
+
+    /// Takes the name of each counter that a proxy sends, and how much it has grown.
+    fn read_counters(&self, counters: &[(&str, u64)]) -> Report;
 
     /// Foresees the ports on which a change from one profile to another closes connections.
     fn drained_ports(&self) -> fn(&Profile, &Profile) -> BTreeSet<Option<u16>>;

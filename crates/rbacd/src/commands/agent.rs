@@ -65,7 +65,7 @@ pub struct Args {
     /// With --listen, where the application runs
     #[arg(long, value_name = "HOST", default_value = "127.0.0.1", conflicts_with = "sidecar")]
     app_host: String,
-    /// Where to serve GET /ready [default for a sidecar: [::]:15021, which includes IPv4]
+    /// Where to serve GET /ready and /stats/prometheus [default for a sidecar: [::]:15021, which includes IPv4]
     #[arg(long, value_name = "ADDR")]
     status_addr: Option<SocketAddr>,
     /// Where Envoy serves its admin interface

@@ -17,6 +17,7 @@ pub mod rollback;
 pub mod serve;
 pub mod status;
 pub mod test;
+pub mod unused;
 pub mod validate;
 pub mod wait;
 pub mod who_can;

@@ -42,7 +42,7 @@ pub struct Args {
     /// With --kube, do not record the revisions that `rbacd rollback` restores
     #[arg(long)]
     no_history: bool,
-    /// With files, where the last good JWT keys are kept [default: $XDG_STATE_HOME/rbacd, or ~/.local/state/rbacd]
+    /// With files, where the last good JWT keys and the counts of rules are kept [default: $XDG_STATE_HOME/rbacd, or ~/.local/state/rbacd]
     #[arg(long, value_name = "DIR", conflicts_with = "kube")]
     state_dir: Option<PathBuf>,
     /// A range of Pod or Service addresses, within which sidecars use mTLS; may be repeated [default with --kube: discovered]
@@ -128,7 +128,9 @@ impl Args {
         } else {
             let state_dir = self.state_dir.or_else(default_state_dir);
             if state_dir.is_none() {
-                tracing::warn!("fetched JWT keys will not survive a restart; name a folder with --state-dir");
+                tracing::warn!(
+                    "fetched JWT keys and the counts of rules will not survive a restart; name a folder with --state-dir"
+                );
             }
             rbacd_runtime::Input::Files { files: flags.files(), state_dir }
         };

@@ -7,6 +7,7 @@ mod authentication;
 mod authorizers;
 mod conformance;
 mod connections;
+mod counts;
 mod diff;
 mod differential;
 mod evidence;

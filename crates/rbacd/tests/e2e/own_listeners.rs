@@ -76,7 +76,7 @@ async fn the_gate_decides_a_silent_caller_with_or_without_tls() {
         let mut bootstrap = bootstrap(&site).await;
         let resources = &mut bootstrap["static_resources"];
         resources["listeners"][1]["filter_chains"][0]["transport_socket"] = socket;
-        resources["clusters"][2] = rbacd_testkit::static_config::cluster("database", app.addr());
+        resources["clusters"][3] = rbacd_testkit::static_config::cluster("database", app.addr());
         let (envoy, before) = (Envoy::start(&bootstrap).await, app.connections());
         assert_eq!(refused.tcp(site.host.proxy(TCP)).await.greeting().await, Verdict::Closed);
         assert_eq!(admitted.tcp(site.host.proxy(TCP)).await.greeting().await, Verdict::Allow);

@@ -8,7 +8,7 @@ use tokio::net::TcpListener;
 use tonic::service::Routes;
 
 use super::{Admission, Ads, quota};
-use crate::{Grpc, access_log, ports};
+use crate::{Grpc, access_log, counts, ports};
 
 /// A larger fleet waits in the kernel's queue, and its handshakes end no later for that.
 const TLS_LIMITS: Limits = Limits {
@@ -26,6 +26,7 @@ const PLAINTEXT_LIMITS: Limits = Limits { connections: 10_240, head: Duration::f
 pub async fn serve_ads(grpc: Arc<Grpc>, listener: TcpListener) {
     let (port, stop) = (ports::open(listener, PLAINTEXT_LIMITS, &grpc.metrics), grpc.stop.clone());
     let routes = Routes::new(access_log::service(grpc.clone(), Admission::Open))
+        .add_service(counts::service::service(grpc.clone(), Admission::Open))
         .add_service(Ads { grpc, admission: Admission::Open });
     port.serve(Plaintext, routes.into_axum_router(), stop).await;
 }
@@ -52,6 +53,7 @@ pub async fn serve_tls_ads(
         || Admission::Certified(authority.clone(), quota::StreamQuota::new(options.max_streams_per_identity));
     let routes = certificates
         .add_service(access_log::service(grpc.clone(), admission()))
+        .add_service(counts::service::service(grpc.clone(), admission()))
         .add_service(Ads { grpc, admission: admission() });
     port.serve(tls.identifying_workloads(), routes.into_axum_router(), stop).await;
 }

@@ -92,6 +92,7 @@ fn views() -> Router {
         .route(EXPLAIN_DECISION.path, post(async |view: View, Json(it)| json(view.explain_decision(it).await?).await))
         .route(DRY_RUN.path, get(async |view: View, Query(it)| json(view.dry_run(it).await?).await))
         .route(SUGGEST.path, get(async |view: View, Query(it)| json(view.suggest(it).await?).await))
+        .route(UNUSED.path, get(async |view: View, Query(it)| json(view.unused(it).await?).await))
         .route(HISTORY.path, get(async |view: View, Query(it)| json(view.history(it).await?).await))
         .route(HISTORY_DIFF.path, get(async |view: View, Query(it)| json(view.compare_revisions(it).await?).await))
         .route(ROLLBACK_PLAN.path, get(async |view: View, Query(it)| json(view.rollback_plan(it).await?).await))
@@ -99,6 +100,8 @@ fn views() -> Router {
         .merge(page::parts())
         .route(OWN_PROXIES.path, post(async |view: View, Json(it)| json(view.uncut()?.answer(it).await?).await))
         .route(OWN_EVIDENCE.path, post(async |view: View, Json(it)| json(view.uncut()?.own_evidence(it).await?).await))
+        .route(OWN_COUNTS.path, post(async |view: View, Json(it)| json(view.uncut()?.own_counts(it).await?).await))
+        .route(OWN_SENDERS.path, post(async |view: View, Json(it)| json(view.uncut()?.has_senders(it).await?).await))
         .route(OWN_RANGES.path, post(async |view: View, Json(it)| json(view.uncut()?.own_ranges(it).await?).await))
         .route(
             REFUSED_STREAMS.path,
@@ -143,9 +146,10 @@ fn ready(backend: &Backend, is_operator: bool) -> (StatusCode, String) {
 
 async fn metrics(State(backend): State<Arc<Backend>>, request: Parts) -> Result<Response, ApiError> {
     let share = SCRAPES.take(admission::source(&request), 1).await;
+    let lost = backend.metrics.departures.lost_proxies(&backend.fleet).await?;
     let write = move || {
         let _share = share;
-        backend.metrics.text(&backend.fleet, &backend.keys)
+        backend.metrics.text(&backend.fleet, &backend.keys, lost)
     };
     let text = off_thread(write).await?.map_err(ApiError::internal)?;
     Ok(([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text).into_response())

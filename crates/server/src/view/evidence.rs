@@ -13,7 +13,7 @@ use rbacd_policy::{Action, AuthorizationPolicy, Catalog, Change, Name, Object, S
 use rbacd_sources::CatchUpError;
 
 use super::{Scope, View};
-use crate::{background::off_thread, error::ApiError, replicas::ANSWER_TIMEOUT};
+use crate::{background::off_thread, error::ApiError, fleet::Proxies, replicas::ANSWER_TIMEOUT};
 
 const DEFAULT_LIMIT: usize = 100;
 const MAX_POLICIES: usize = 100;
@@ -176,7 +176,7 @@ impl View {
     }
 
     /// Or an edit that was just applied would be vouched for by what is known of the version before it.
-    async fn catch_up_with(&self, only: Option<&String>) -> Result<(), CatchUpError> {
+    pub(super) async fn catch_up_with(&self, only: Option<&String>) -> Result<(), CatchUpError> {
         let namespaces = Vec::from_iter(only.into_iter().flat_map(|only| [only.clone(), self.root_namespace()]));
         self.fleet().catch_up(&namespaces, CATCH_UP_TIMEOUT).await
     }
@@ -204,8 +204,18 @@ impl View {
 
     /// Cuts `catalog` to `scope`, and tells it which workloads have a proxy and which are known only by theirs.
     async fn with_proxies(&self, catalog: Catalog, only: Option<String>, scope: &Scope) -> Result<Catalog, ApiError> {
+        Ok(self.catalog_and_proxies(catalog, only, scope).await?.0)
+    }
+
+    /// The same, with the proxies of all replicas, which are not cut.
+    pub(super) async fn catalog_and_proxies(
+        &self,
+        catalog: Catalog,
+        only: Option<String>,
+        scope: &Scope,
+    ) -> Result<(Catalog, Proxies), ApiError> {
         let question = OwnProxiesQuestion { namespace: only.clone(), ..OwnProxiesQuestion::default() };
-        let proxies = self.fleet().proxies(question, ANSWER_TIMEOUT).await?.answer;
+        let proxies = self.fleet().proxies(question, ANSWER_TIMEOUT).await?;
         let (fleet, scope) = (self.fleet().clone(), scope.clone());
         off_thread(move || {
             let own = fleet.index.read().proxies(only.as_deref());
@@ -214,8 +224,9 @@ impl View {
                 let workload = fleet.index.read().workload_of(description)?.into_owned();
                 Some(Change::Put(Object::Workload(Shared::new(workload))))
             });
-            let served = proxies.into_iter().filter(|proxy| proxy.assigned).filter_map(|proxy| proxy.workload);
-            scope.governing_catalog(catalog.with(described)).with_streams(served)
+            let served =
+                proxies.answer.iter().filter(|proxy| proxy.assigned).filter_map(|proxy| proxy.workload.clone());
+            (scope.governing_catalog(catalog.with(described)).with_streams(served), proxies)
         })
         .await
     }

@@ -10,6 +10,7 @@ mod questions;
 mod rollout;
 mod scope;
 mod turns;
+mod unused;
 mod versions;
 mod window;
 

@@ -20,6 +20,29 @@ async fn an_agent_enrols_and_its_envoy_enforces() {
 }
 
 #[tokio::test]
+async fn an_agent_shows_its_traffic_and_nothing_else_of_envoy() {
+    let (cluster, orders) = Cluster::with_orders().await;
+    orders.wait_verdict(&orders.identity(), Verdict::Allow).await;
+    assert_eq!(Client::plaintext().get(orders.addr(), "/").await.verdict(), Verdict::Deny);
+    let reply = orders.status_page("/stats/prometheus?filter=.&format=json").await;
+    let samples = Vec::from_iter(reply.body().lines().filter(|line| !line.is_empty() && !line.starts_with('#')));
+    let is_traffic = |line: &&str| line.starts_with("envoy_http_downstream_rq_") || line.starts_with("envoy_tcp_");
+    assert!(samples.iter().all(is_traffic), "{}", reply.body());
+    for (name, label) in [("total", ""), ("xx", r#"class="4""#), ("time_bucket", "le=")] {
+        let name = format!("envoy_http_downstream_rq_{name}{{");
+        let fits = |line: &&str| line.starts_with(&name) && line.contains(label) && line.contains(r#"port="8080""#);
+        assert!(samples.iter().any(fits), "{name} is not in {}", reply.body());
+    }
+    for route in ["/stats", "/config_dump", "/stats/prometheus/../../certs"] {
+        assert_eq!(orders.status_page(route).await.status(), Some(404), "{route}");
+    }
+
+    // The counts come over TLS, at the usual interval.
+    eventually("the rule is in use", async || cluster.rbacd.get_json("/v1/unused").await["used"][0]["requests"] == 1)
+        .await;
+}
+
+#[tokio::test]
 async fn two_agents_cannot_share_a_folder() {
     let (_cluster, mut orders) = Cluster::with_orders().await;
     let twin = Process::spawn(&mut orders.command);

@@ -135,6 +135,10 @@ impl Agent {
         if reply.status() == Some(200) { Ok(()) } else { Err(reply.body().to_owned()) }
     }
 
+    pub async fn status_page(&self, route: &str) -> rbacd_testkit::Reply {
+        Client::plaintext().get(self.host.port(15021), route).await
+    }
+
     pub async fn wait_ready(&self) {
         self.process.eventually("is ready", async || self.readiness().await).await;
     }

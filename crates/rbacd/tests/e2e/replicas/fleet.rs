@@ -16,7 +16,10 @@ use tokio::{
     net::{TcpListener, TcpStream},
 };
 
-use crate::site::{HTTP, Host, RBACD, paths, policy};
+use crate::{
+    counts::hasty,
+    site::{HTTP, Host, RBACD, paths, policy},
+};
 
 /// Not the default, so that `--kube` has to find it.
 pub const SYSTEM: &str = "rbacd-system";
@@ -97,7 +100,7 @@ impl Fleet {
         let (service, listen) = (self.service, host.proxy(HTTP));
         let flags =
             format!("--workload=shop/{name} --xds-addr={service} --app-host={} --listen={listen}={HTTP}", host.ip);
-        let envoy = Envoy::start(&self.replicas[0].bootstrap(&flags.split(' ').collect::<Vec<_>>()).await).await;
+        let envoy = hasty(self.replicas[0].bootstrap(&flags.split(' ').collect::<Vec<_>>()).await).await;
         self.proxies.push((host, envoy));
     }
 
