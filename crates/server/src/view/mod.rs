@@ -26,6 +26,7 @@ use rbacd_status::ProxyStatus;
 use scope::Scope;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
+pub(crate) use unused::RulesInUse;
 pub(crate) use window::Window;
 
 use crate::{Fleet, Metrics, error::ApiError};

@@ -1,11 +1,12 @@
 //! Which ALLOW rules traffic uses, by the counts of all replicas.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::join;
 use jiff::{SignedDuration, Timestamp};
 use rbacd_api::{Gathered, OwnCounts, UnusedAnswer, UnusedQuestion, routes::OWN_COUNTS};
 use rbacd_counts::{BlindSpots, Review, Usage, is_counted};
+use rbacd_policy::Name;
 
 use super::{Scope, View};
 use crate::{background::off_thread, counts::ShelfError, error::ApiError, replicas::ANSWER_TIMEOUT};
@@ -15,7 +16,43 @@ const UNREAD: &str = "the stored counts could not be read";
 const UNSHARED: &str = "the counts cannot be stored, so those of a replica that has ended are missing";
 const STALE: &str = "rbacd is behind its source, so the rule may have changed";
 
+/// By policy and index.
+pub type RulesInUse = BTreeMap<(Name, usize), RuleInUse>;
+
+#[derive(Clone, Copy)]
+pub struct RuleInUse {
+    pub last_used: Timestamp,
+    /// Its policy selects the Pods of several owners, and any of them may have had the traffic.
+    pub is_shared: bool,
+}
+
 impl View {
+    /// The rules of `policies` that traffic is known to have used. That one is missing proves nothing.
+    pub async fn rules_in_use(&self, policies: BTreeSet<Name>) -> Result<RulesInUse, ApiError> {
+        let Some((first, last)) = policies.first().zip(policies.last()) else { return Ok(RulesInUse::new()) };
+        let only = (first.namespace == last.namespace).then(|| first.namespace.to_string());
+        let (fleet, scope) = (self.fleet().clone(), self.scope(None, &[]).await?);
+        let (others, _) = fleet.replicas.ask_all(&OWN_COUNTS, &only, ANSWER_TIMEOUT).await;
+        off_thread(move || {
+            let own = OwnCounts { ledgers: fleet.counts.ledgers(only.as_deref()), ..OwnCounts::default() };
+            let (ledgers, catalog) = (others.into_iter().fold(own, merged).ledgers, fleet.index.catalog());
+            let mut rules = RulesInUse::new();
+            for name in policies.iter().filter(|name| scope.shows(&name.namespace)) {
+                let Some((policy, ledger)) = catalog.policy(name).zip(ledgers.get(&*name.namespace)) else { continue };
+                let workloads = catalog.workloads_in(&name.namespace);
+                let selected = workloads.filter(|workload| policy.attachment.selects(&name.namespace, workload));
+                let owners = BTreeSet::from_iter(selected.map(|workload| workload.owner_name()));
+                let is_shared = owners.len() > 1 || *name.namespace == *catalog.mesh().root_namespace;
+                for (index, count) in ledger.counts(policy).into_iter().enumerate() {
+                    let in_use = count.last_used.map(|last_used| RuleInUse { last_used, is_shared });
+                    rules.extend(in_use.map(|in_use| ((name.clone(), index), in_use)));
+                }
+            }
+            rules
+        })
+        .await
+    }
+
     pub async fn unused(&self, question: UnusedQuestion) -> Result<Gathered<UnusedAnswer>, ApiError> {
         let UnusedQuestion { namespace, for_seconds, tighten } = question;
         if let Some(namespace) = &namespace {

@@ -18,13 +18,13 @@ use rbacd_policy::Name;
 use super::{
     address::{Address, Param},
     explain,
-    map::{self, Line, Node},
+    map::{self, Line, Node, Traffic},
     widgets::{age, badge, key, notice, pager, rule_link, table, workload_link},
 };
 use crate::{
     background::off_thread,
     error::ApiError,
-    view::{Graph, GraphQuestion, Target, View, Window},
+    view::{Graph, GraphQuestion, RulesInUse, Target, View, Window},
 };
 
 const ROWS: usize = 50;
@@ -33,11 +33,22 @@ const MAX_LINES: usize = 400;
 const MAX_NAMES: usize = 6;
 const MAX_REPORTS: usize = 2_000;
 
-/// An edge, and the passing requests that proxies reported on it.
+/// An edge, and what is known of the requests that passed on it.
 struct Call<'a> {
     edge: &'a Edge,
-    count: u64,
     last_seen: Option<Timestamp>,
+    /// When traffic last used a rule that admits other edges too.
+    shared_use: Option<Timestamp>,
+}
+
+impl Call<'_> {
+    fn traffic(&self) -> Traffic {
+        match (self.last_seen, self.shared_use) {
+            (Some(_), _) => Traffic::Seen,
+            (None, Some(_)) => Traffic::Shared,
+            (None, None) => Traffic::Unseen,
+        }
+    }
 }
 
 pub async fn get(view: View, address: Address) -> Result<Markup, ApiError> {
@@ -56,17 +67,20 @@ pub async fn get(view: View, address: Address) -> Result<Markup, ApiError> {
     let graph = view.graph(GraphQuestion { namespace, workload, search: address.search(), offset }).await?;
     let mut reports =
         if graph.targets.is_empty() { Vec::new() } else { view.decisions(passed).await?.answer.decisions };
+    let edges = graph.targets.iter().flat_map(|target| target.edges.iter().flatten());
+    let policies = edges.flat_map(|edge| &edge.rules).map(|(policy, _)| policy.clone()).collect();
+    let in_use = view.rules_in_use(policies).await?;
     off_thread(move || {
         // A refused request can be marked for audit too.
         reports
             .retain(|row| matches!(row.outcome, CallOutcome::Allowed | CallOutcome::Audited | CallOutcome::WouldDeny));
-        render(&address, &graph, &reports, is_preview)
+        render(&address, &graph, &reports, &in_use, is_preview)
     })
     .await
 }
 
-fn render(address: &Address, graph: &Graph, reports: &[Decided], is_preview: bool) -> Markup {
-    let targets = Vec::from_iter(graph.targets.iter().map(|target| (target, calls(target, reports))));
+fn render(address: &Address, graph: &Graph, reports: &[Decided], in_use: &RulesInUse, is_preview: bool) -> Markup {
+    let targets = Vec::from_iter(graph.targets.iter().map(|target| (target, calls(target, reports, in_use))));
     let title = if address.get(Param::Workload).is_some() { "Who may call it" } else { "Who may call whom" };
     html! {
         div.title {
@@ -81,7 +95,7 @@ fn render(address: &Address, graph: &Graph, reports: &[Decided], is_preview: boo
             (picture(address, &targets))
             @if !is_preview { (list(address, &targets)) }
             p.note {
-                "Proxies report allowed requests only under a dry run or an AUDIT rule, so a line without reports may be in use. "
+                "Traffic is known from the counts of ALLOW rules and from reports, so a line that shows none may still be in use. "
                 @if !graph.is_whole { "Callers in namespaces that you may not read appear only as accounts." }
             }
         }
@@ -89,10 +103,11 @@ fn render(address: &Address, graph: &Graph, reports: &[Decided], is_preview: boo
 }
 
 /// A report counts for the narrowest edges that fit it.
-fn calls<'a>(target: &'a Target, reports: &[Decided]) -> Vec<Call<'a>> {
+fn calls<'a>(target: &'a Target, reports: &[Decided], in_use: &RulesInUse) -> Vec<Call<'a>> {
     let edges = target.edges.as_deref().unwrap_or_default();
     let named = BTreeSet::from_iter(edges.iter().flat_map(|edge| &edge.ports).flatten());
-    let mut calls = Vec::from_iter(edges.iter().map(|edge| Call { edge, count: 0, last_seen: None }));
+    let mut calls = Vec::from_iter(edges.iter().map(|edge| Call { edge, last_seen: None, shared_use: None }));
+    add_counts(&mut calls, in_use);
     for row in reports.iter().filter(|row| row.owner == target.name || row.workload == target.name) {
         let port = Some(row.call.port).filter(|port| named.contains(port));
         let fits = |edge: &Edge| edge.ports.contains(&port) && edge.is_from(row.call.caller.as_deref());
@@ -100,11 +115,25 @@ fn calls<'a>(target: &'a Target, reports: &[Decided]) -> Vec<Call<'a>> {
         let Some(narrowest) = edges.iter().rfind(|edge| fits(edge)) else { continue };
         let is_as_narrow = |edge: &Edge| discriminant(&edge.admission.from) == discriminant(&narrowest.admission.from);
         for call in calls.iter_mut().filter(|call| fits(call.edge) && is_as_narrow(call.edge)) {
-            call.count += row.tally.count;
             call.last_seen = call.last_seen.max(Some(row.tally.last_seen));
         }
     }
     calls
+}
+
+/// A rule's traffic is an edge's only if the rule admits no other.
+fn add_counts(calls: &mut [Call<'_>], in_use: &RulesInUse) {
+    let mut edges_of = BTreeMap::<_, usize>::new();
+    for rule in calls.iter().flat_map(|call| &call.edge.rules) {
+        *edges_of.entry(rule).or_default() += 1;
+    }
+    for call in calls {
+        for (rule, used) in call.edge.rules.iter().filter_map(|rule| in_use.get_key_value(rule)) {
+            let is_shared = used.is_shared || edges_of[rule] > 1;
+            let time = if is_shared { &mut call.shared_use } else { &mut call.last_seen };
+            *time = (*time).max(Some(used.last_used));
+        }
+    }
 }
 
 /// Its name, and what sort of caller it is.
@@ -188,13 +217,16 @@ fn picture(address: &Address, targets: &[(&Target, Vec<Call<'_>>)]) -> Markup {
             to,
             title: format!("{} → {}\n{terms}", nodes[from].label, nodes[to].label),
             is_conditional: calls.iter().all(|call| !limits(call.edge).is_empty()),
-            has_traffic: calls.iter().any(|call| call.count > 0),
+            traffic: calls.iter().map(|call| call.traffic()).max().unwrap_or(Traffic::Unseen),
             link: example(address, calls[0].edge),
         }
     };
     html! {
         (map::draw(&nodes, &Vec::from_iter(joined.into_iter().map(line))))
-        p.legend { span { "any request" } span.conditional { "only some" } span.used { "traffic reported" } }
+        p.legend {
+            span { "any request" } span.conditional { "only some" }
+            span.used { "carries traffic" } span.shared { "shares a rule that is in use" }
+        }
     }
 }
 
@@ -252,9 +284,10 @@ fn row(address: &Address, target: &Target, call: &Call<'_>) -> Markup {
                 @for (policy, index) in edge.rules.iter().take(MAX_NAMES) { small { (rule_link(policy, index)) } }
             }
             td.tight {
-                @match call.last_seen {
-                    Some(time) => { (badge("good", call.count)) " " span.quiet { (age(time)) " ago" } }
-                    None => { span.quiet { "no reports" } }
+                @match (call.last_seen, call.shared_use) {
+                    (Some(time), _) => { (badge("good", "in use")) " " span.quiet { (age(time)) " ago" } }
+                    (None, Some(time)) => { span.quiet { "shared rule, " (age(time)) " ago" } }
+                    (None, None) => { span.quiet { "none seen" } }
                 }
             }
             td.number.action { @if let Some(link) = example(address, edge) { a.explain href=(link) { "Example" } } }

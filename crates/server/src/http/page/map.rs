@@ -28,8 +28,16 @@ pub struct Line {
     pub to: usize,
     pub title: String,
     pub is_conditional: bool,
-    pub has_traffic: bool,
+    pub traffic: Traffic,
     pub link: Option<Address>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Traffic {
+    Unseen,
+    /// On this line, or on another that the same rule admits.
+    Shared,
+    Seen,
 }
 
 pub fn draw(nodes: &[Node], lines: &[Line]) -> Markup {
@@ -50,7 +58,8 @@ pub fn draw(nodes: &[Node], lines: &[Line]) -> Markup {
                 @for line in lines {
                     @let is_faint = lines.iter().filter(|other| other.from == line.from).count() > MANY_CALLEES;
                     @let (path, tip) = route(&layout, &spans, line);
-                    a.line.conditional[line.is_conditional].used[line.has_traffic].faint[is_faint] href=[&line.link]
+                    a.line.conditional[line.is_conditional].faint[is_faint]
+                        .used[line.traffic == Traffic::Seen].shared[line.traffic == Traffic::Shared] href=[&line.link]
                         tabindex="-1" data-key={ (nodes[line.from].label) ">" (nodes[line.to].label) }
                         data-nodes={ (line.from) " " (line.to) } {
                         title { (line.title) }

@@ -86,3 +86,17 @@ async fn the_graph_has_every_caller_of_who_can_and_no_other() {
     count_is(&browser, ".line:not(.used)[data-key='jobs/batch>shop/orders']", 1).await;
     assert_eq!(browser.errors().await, [""; 0]);
 }
+
+#[tokio::test]
+async fn lines_show_traffic_by_the_counts_of_their_rules() {
+    let from = |principals: &[&str]| json!({"from": [{"source": {"principals": principals}}]});
+    let rules = [from(&[FRONT]), from(&[BATCH, "cluster.local/ns/x/sa/peer"]), from(&["cluster.local/ns/x/sa/idle"])];
+    let policies = [guard("shop/in", "orders", "ALLOW", json!(rules))];
+    let (mesh, browser) = tokio::join!(Meshed::start(&policies), Browser::start());
+    mesh.send(&mesh.front, "GET /").await;
+    mesh.send(&mesh.batch, "GET /").await;
+    open(&browser, &mesh.site.rbacd, "?workload=shop/orders").await;
+    count_is(&browser, ".line.used[data-key^='web/front>']", 1).await;
+    count_is(&browser, ".line.shared:is([data-key^='jobs/batch>'], [data-key^='x/peer>'])", 2).await;
+    count_is(&browser, ".line:not(.used, .shared)[data-key^='x/idle>']", 1).await;
+}
