@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use rbacd_testkit::{Folder, Host, MACHINE_IMAGE, Node, RunningPod, Session, Tool, Verdict};
+use rbacd_testkit::{Folder, Host, MACHINE_IMAGE, Node, RunningPod, Session, Tool, Verdict, eventually};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
@@ -119,6 +119,9 @@ impl Shop {
             new
         };
         without_a_failed_call(&mut [Caller::new(&client, calls, question)], update).await;
+
+        let usage = async || self.mesh.rbacd(&["unused", "-n", SHOP, "-o=json"]).await.json();
+        eventually("the rule is in use", async || usage().await["used"][0]["policy"] == "shop/access").await;
     }
 }
 
