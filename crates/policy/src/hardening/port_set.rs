@@ -44,7 +44,7 @@ impl PortSet {
     }
 
     /// Adds the ports on which `rule` can match through an operation that `counts`.
-    pub(crate) fn add_reached_by(&mut self, rule: &Rule, counts: impl Fn(&[Condition]) -> bool) {
+    pub fn add_reached_by(&mut self, rule: &Rule, counts: impl Fn(&[Condition]) -> bool) {
         let mut reached = if rule.to.is_empty() && counts(&[]) { Self::all() } else { Self::default() };
         for operation in rule.to.iter().filter(|operation| counts(operation)) {
             reached.add(Self::admitted_by(operation));
