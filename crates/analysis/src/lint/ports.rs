@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use rbacd_policy::{Action, Attribute, Code, Condition, Position, Protocol, Rule, Value, Verdicts};
+use rbacd_policy::{Action, Attribute, Code, Condition, PortSet, Position, Protocol, Rule, Value, Verdicts};
 
 use super::{
     findings::{Findings, listed},
@@ -37,7 +37,9 @@ pub(super) fn reaches(rule: &Rule, port: u16) -> bool {
 
 /// Among the workload's known ports and those that the rule names, where a proxy sees them.
 pub(super) fn reached_ports(group: &Group<'_>, rule: &Rule) -> Vec<u16> {
-    let is_reached = |port: &u16| reaches(rule, *port) && !group.profile.unguarded.contains(*port);
+    let mut reached = PortSet::default();
+    reached.add_reached_by(rule, |_| true);
+    let is_reached = |port: &u16| reached.contains(*port) && !group.profile.unguarded.contains(*port);
     (&group.ports | &named_ports(rule)).into_iter().filter(is_reached).collect()
 }
 
@@ -70,11 +72,12 @@ fn http_on_tcp(group: &Group<'_>, action: Action, rule: &Rule, reached: &[u16], 
         let entries = rule.to.iter().filter(|entry| action == Action::Allow || admits(entry, port));
         entries.chain(&rule.from).flatten().chain(&rule.when).find(|condition| condition.attribute.is_http_only())
     };
+    let named = named_ports(rule);
     // Granting nothing on a port is harmless if the rule is not about it, and another one is.
     let is_left_to_another = |port: u16| {
         let opens = |other: &Rule| reaches(other, port) && !other.conditions().any(|it| it.attribute.is_http_only());
         action == Action::Allow
-            && !named_ports(rule).contains(&port)
+            && !named.contains(&port)
             && group.compared_rules(Action::Allow).any(|(_, other)| opens(other))
     };
     let is_affected = |port: &u16| {
