@@ -6,7 +6,7 @@ use std::{
 };
 
 use rbacd_policy::{
-    Action, Attribute, Decision, DryRun, Evaluation, Name, Profile, Request, StageKind, Transport, evaluate,
+    Action, Attribute, Decision, DryRun, Evaluation, Name, Profile, Request, StageKind, Transport, evaluate_among,
 };
 
 use super::{
@@ -14,6 +14,7 @@ use super::{
     callers::Cohorts,
     engine::{Decided, Field, Form, IdentityClass, Model, Origin, Term, Undecided},
     report::reason,
+    sieve::Sieve,
 };
 
 /// Past this many changes, each further port and pair of decisions gets only its first example.
@@ -54,12 +55,14 @@ pub fn find<'a>(
     cohorts: &mut Cohorts<'_, '_>,
     findings: &mut Findings,
 ) -> Decided<()> {
-    Search { workload, profiles, model, cohorts, identities: Rc::default(), unconfirmed: Vec::new(), findings }.run()
+    let (sieves, identities) = (profiles.map(Sieve::new), Rc::default());
+    Search { workload, profiles, sieves, model, cohorts, identities, unconfirmed: Vec::new(), findings }.run()
 }
 
 struct Search<'s, 'a, 'b, 'c> {
     workload: &'s Name,
     profiles: [&'a Profile; 2],
+    sieves: [Sieve<'a>; 2],
     model: &'s mut Model<'a>,
     cohorts: &'s mut Cohorts<'b, 'c>,
     /// The classes of usual identities that the policies name.
@@ -117,9 +120,9 @@ impl Search<'_, '_, '_, '_> {
             let untold = self.model.space.all([untold, lookalikes, ordinary]);
             self.findings.concerns_lookalikes = !self.model.space.is_empty(untold)?;
         }
-        // A doubt about a kind of change is settled by any example of it.
+        // A doubt about a kind of change is settled by any example of it. One about syntax shows no gain or loss.
         let is_shown = |group: &Group| {
-            let mut changes = self.findings.changes.iter();
+            let mut changes = self.findings.changes.iter().filter(|change| change.effect != Effect::Syntax);
             changes
                 .any(|change| (change.request.0.port, [change.before, change.after]) == (group.port, group.decisions))
         };
@@ -278,7 +281,8 @@ impl Search<'_, '_, '_, '_> {
     fn example(&mut self, group: Group, requests: Term, origin: Origin) -> Decided<Option<Found>> {
         let Model { space, sides, .. } = &mut *self.model;
         space.example(requests, origin, |request: Request| {
-            let [old, new] = self.profiles.map(|profile| evaluate(profile, &request, DryRun::Ignore));
+            let rules = self.sieves.each_mut().map(|sieve| sieve.rules_for(&request));
+            let [old, new] = [0, 1].map(|side| evaluate_among(self.profiles[side], &request, &rules[side]));
             let [before, after] =
                 Some([old.decision, new.decision]).filter(|decisions| *decisions == group.decisions)?;
             let is_http_deny = new.deciding_rule().is_some_and(|rule| {
@@ -314,10 +318,12 @@ impl Search<'_, '_, '_, '_> {
 /// with every well-formed request, so any access that this one would add shows in those.
 fn is_about_syntax(refused: &Evaluation<'_>, passed: &Evaluation<'_>, lenient: &Profile, port: u16) -> bool {
     let is_ill_formed = refused.stages.last().is_some_and(|stage| stage.kind == StageKind::Http);
-    let reads_path = passed.transport == Transport::Http
-        && (passed.decision == Decision::External
-            || lenient.ports_looking_at(Attribute::is_path, DryRun::Ignore).contains(port));
-    is_ill_formed && !reads_path && !lenient.unguarded.contains(port)
+    let reads_path = || {
+        passed.transport == Transport::Http
+            && (passed.decision == Decision::External
+                || lenient.ports_looking_at(Attribute::is_path, DryRun::Ignore).contains(port))
+    };
+    is_ill_formed && !reads_path() && !lenient.unguarded.contains(port)
 }
 
 /// The label of a caller that falls in none of the classes that are listed by name.

@@ -17,6 +17,7 @@ mod owners;
 mod render;
 mod report;
 mod sides;
+mod sieve;
 mod stand_ins;
 mod subjects;
 mod summary;

@@ -38,10 +38,10 @@ pub(super) fn widens_under_istio(before: &Profile, after: &Profile, budget: Budg
         return false;
     }
     let (before, after) = (before.under_istio(), after.under_istio());
-    let profiles = [&after, &before, &before];
+    let profiles = [&after, &before];
     let gained = Model::new(Formulas::new(), &profiles, budget).and_then(|mut model| {
         let lookalikes = model.lookalikes()?;
-        stray_request(model, profiles, lookalikes, |level, decision| decision.openness() >= level)
+        stray_request(model, &profiles, lookalikes, |level, decision| decision.openness() >= level)
     });
     matches!(gained, Ok(Some(_)))
 }
@@ -72,7 +72,7 @@ fn find(catalogs: [&Catalog; 3], budget: u64, is_beyond: IsBeyond) -> Result<Opt
             continue;
         }
         let model = Model::new(Formulas::new(), &profiles, Budget(budget));
-        match model.and_then(|model| stray_request(model, profiles, Term::FALSE, is_beyond)) {
+        match model.and_then(|model| stray_request(model, &profiles, Term::FALSE, is_beyond)) {
             Ok(Some(request)) => return Ok(Some(Opening { workload, request: Example(request) })),
             Ok(None) => {}
             Err(Undecided(reason)) => unknown = unknown.or(Some(Unknown { workload, reason })),
@@ -81,23 +81,29 @@ fn find(catalogs: [&Catalog; 3], budget: u64, is_beyond: IsBeyond) -> Result<Opt
     unknown.map_or(Ok(None), Err)
 }
 
+/// One that the first of `profiles` takes beyond a level, and no other does.
 fn stray_request(
     mut model: Model<'_>,
-    profiles: [&Profile; 3],
+    profiles: &[&Profile],
     left_out: Term,
     is_beyond: IsBeyond,
 ) -> Decided<Option<Request>> {
     let levels = [Decision::External, Decision::Allow].map(Decision::openness);
     let mut strays = Vec::new();
     for level in levels {
-        let [between, from, to] = [0, 1, 2].map(|side| model.deciding(side, |decision| is_beyond(level, decision)));
-        strays.push(model.space.all([between, !from, !to]));
+        let as_wanted = |side| {
+            let beyond = model.deciding(side, |decision| is_beyond(level, decision));
+            if side == 0 { beyond } else { !beyond }
+        };
+        let sides = Vec::from_iter((0..profiles.len()).map(as_wanted));
+        strays.push(model.space.all(sides));
     }
     let strays = model.space.any(strays);
     let strays = model.space.all([strays, !left_out]);
     let found = model.space.example(strays, Origin::ANY, |request| {
-        let [between, from, to] = profiles.map(|profile| evaluate(profile, &request, DryRun::Ignore).decision);
-        let strays_at = |level| is_beyond(level, between) && !is_beyond(level, from) && !is_beyond(level, to);
+        let decisions = Vec::from_iter(profiles.iter().map(|it| evaluate(it, &request, DryRun::Ignore).decision));
+        let strays_at =
+            |level| is_beyond(level, decisions[0]) && !decisions[1..].iter().any(|it| is_beyond(level, *it));
         levels.into_iter().any(strays_at).then_some(request)
     })?;
     // The model takes one issuer's tokens to be well signed on every side, which holds only while its keys stay.
