@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
-    diff::{Access, Caller, Query, Unguarded, Unknown, blind_spots, explain_flags, who_can},
+    diff::{Access, Caller, Query, Unguarded, Unknown, blind_spots, explain_flags, who_can, who_can_beyond},
     explain::notes_on_port,
     pods::{alike, names},
 };
@@ -151,8 +151,11 @@ fn other_revisions(catalog: &Catalog, target: &Workload) -> Option<String> {
 }
 
 fn more_can_in_istio(catalog: &Catalog, target: &Workload, query: &Query, budget: u64, own: &[Access]) -> bool {
+    if catalog.effective_profile(target).verdicts == Verdicts::Istio {
+        return false;
+    }
     let total =
         |callers: &[Access]| callers.iter().map(|access| usize::from(access.decision.openness())).sum::<usize>();
-    let in_istio = who_can(&catalog.clone().with_verdicts(Some(Verdicts::Istio)), target, query, budget);
+    let in_istio = who_can_beyond(&catalog.clone().with_verdicts(Some(Verdicts::Istio)), target, query, budget, own);
     in_istio.is_ok_and(|callers| total(&callers) > total(own))
 }

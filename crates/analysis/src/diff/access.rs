@@ -42,6 +42,9 @@ pub struct Access {
     /// `allow`, or `external` if no request passes without the authorizer.
     pub decision: Decision,
     pub reason: String,
+    /// That of the rule which `reason` names.
+    #[serde(skip)]
+    pub policy: Option<Name>,
     /// The plainest request that passes. It has a token, a header or a certain path only if one is needed.
     pub request: Example,
     /// The example's port stands for every port that nothing names.
@@ -59,11 +62,28 @@ pub enum Caller {
 
 /// The callers for which some request that fits `query` gets through to `target`, port by port.
 pub fn who_can(catalog: &Catalog, target: &Workload, query: &Query, budget: u64) -> Result<Vec<Access>, Unknown> {
-    search(catalog, target, query, Budget(budget))
+    who_can_beyond(catalog, target, query, budget, &[])
+}
+
+/// The same, but it takes the identities that `given` allows to be allowed, which spares their searches.
+pub(crate) fn who_can_beyond(
+    catalog: &Catalog,
+    target: &Workload,
+    query: &Query,
+    budget: u64,
+    given: &[Access],
+) -> Result<Vec<Access>, Unknown> {
+    search(catalog, target, query, Budget(budget), given)
         .map_err(|Undecided(reason)| Unknown { workload: target.name.clone(), reason })
 }
 
-fn search(catalog: &Catalog, target: &Workload, query: &Query, budget: Budget) -> Decided<Vec<Access>> {
+fn search(
+    catalog: &Catalog,
+    target: &Workload,
+    query: &Query,
+    budget: Budget,
+    given: &[Access],
+) -> Decided<Vec<Access>> {
     let profile = &catalog.effective_profile(target);
     let of_containers = target.ports.iter().map(|port| &port.number);
     let declared: BTreeSet<u16> =
@@ -80,18 +100,36 @@ fn search(catalog: &Catalog, target: &Workload, query: &Query, budget: Budget) -
     };
     let spare_port = model.ports().pop();
     let identities = model.named_identities()?;
-    let by_identity = model.index_rules();
+    let (by_identity, lookalikes) = (model.index_rules(), model.lookalikes()?);
+    let mut given = by_port(&mut model, given);
     let mut search =
-        Search { profile, query, model, by_identity, spare_port, known: HashMap::new(), found: Vec::new() };
+        Search { profile, query, model, by_identity, lookalikes, spare_port, known: HashMap::new(), found: Vec::new() };
     for port in ports {
         let on_port = search.model.space.having(Field::Port, port)?;
         let passing = [Decision::Allow, Decision::External].map(|wanted| {
             let decided = search.model.deciding(0, |decision| decision == wanted);
             (wanted, search.model.space.all([asked, on_port, decided]))
         });
+        search.known = given.remove(&port).unwrap_or_default();
         search.callers(catalog, &identities, passing, port)?;
     }
     Ok(search.found)
+}
+
+/// The identities that `given` allows, as `Search::known` holds them.
+fn by_port(model: &mut Model<'_>, given: &[Access]) -> HashMap<u16, HashMap<Origin, Option<Access>>> {
+    let (mut identities, mut allowed) = (Vec::new(), Vec::new());
+    for access in given {
+        if let (Caller::Identity(identity), Decision::Allow) = (&access.caller, access.decision) {
+            identities.push(identity.as_str());
+            allowed.push(access);
+        }
+    }
+    let mut ports: HashMap<u16, HashMap<_, _>> = HashMap::new();
+    for (origin, access) in model.space.origins(&identities).into_iter().zip(allowed) {
+        ports.entry(access.request.0.port).or_default().extend(origin.map(|origin| (origin, Some(access.clone()))));
+    }
+    ports
 }
 
 impl Query {
@@ -127,6 +165,7 @@ struct Search<'a> {
     model: Model<'a>,
     /// Of the rules. Trying each on the example of each caller would take quadratic time.
     by_identity: Triggers,
+    lookalikes: Term,
     /// The port that stands for all that nothing names.
     spare_port: Option<u16>,
     /// On the present port. Callers that the policies do not tell apart share one search.
@@ -139,7 +178,7 @@ type Passing = [(Decision, Term); 2];
 
 impl Search<'_> {
     fn callers(&mut self, catalog: &Catalog, identities: &[IdentityClass], passing: Passing, port: u16) -> Decided<()> {
-        self.known.clear();
+        let listed_before = self.found.len();
         let space = &mut self.model.space;
         let either = space.any(passing.map(|(_, requests)| requests));
         if space.is_empty(either)? {
@@ -167,7 +206,7 @@ impl Search<'_> {
         if self.profile.unguarded.contains(port) {
             return Ok(());
         }
-        self.strangers(identities, &HashSet::from_iter(known), passing, either)
+        self.strangers(identities, &HashSet::from_iter(known), passing, either, listed_before)
     }
 
     /// The named identities, and then any that gets through only by fitting several wildcards at once.
@@ -177,6 +216,7 @@ impl Search<'_> {
         known: &HashSet<&str>,
         passing: Passing,
         either: Term,
+        listed_before: usize,
     ) -> Decided<()> {
         let mut listed = Vec::new();
         for class in named {
@@ -187,8 +227,11 @@ impl Search<'_> {
             rules.push(Term::TRUE);
         }
         let told = self.model.space.any(listed);
-        let mut others = self.model.space.all([self.model.trusted, !told]);
-        if self.model.space.next_identity(others)?.is_none() {
+        // Other forms count if a rule names one, or if the answer would otherwise be that nobody can.
+        let counts_other_forms = self.lookalikes == Term::FALSE || self.found.len() == listed_before;
+        let forms = if counts_other_forms { !self.lookalikes } else { self.model.usual() };
+        let mut others = self.model.space.all([self.model.trusted, forms, !told]);
+        if self.model.space.next_identity_of_any_form(others)?.is_none() {
             return Ok(());
         }
         others = self.model.space.all([others, either]);
@@ -198,7 +241,7 @@ impl Search<'_> {
             let mut told = Vec::new();
             loop {
                 let left = self.model.space.all([others, rule].into_iter().chain(told.iter().copied()));
-                let Some(class) = self.model.space.next_identity(left)? else { break };
+                let Some(class) = self.model.space.next_identity_of_any_form(left)? else { break };
                 told.push(!class.alike);
                 if seen.insert(class.origin) {
                     self.stranger(&class, known, passing)?;
@@ -279,5 +322,13 @@ fn replayed(
 ) -> Option<Access> {
     let evaluation = evaluate_among(profile, &request, rules);
     let (decision, reason) = (evaluation.decision, reason(profile, request.port, &evaluation));
-    (decision.openness() > 0).then_some(Access { caller, decision, reason, request: Example(request), other_ports })
+    let policy = evaluation.named_rule().map(|rule| rule.policy.meta.name.clone());
+    (decision.openness() > 0).then_some(Access {
+        caller,
+        decision,
+        reason,
+        policy,
+        request: Example(request),
+        other_ports,
+    })
 }

@@ -25,6 +25,7 @@ mod unguarded;
 mod unmodelled;
 mod variants;
 
+pub(crate) use access::who_can_beyond;
 pub use access::{Access, Caller, Query, who_can};
 pub use comparison::{DrainedPorts, compare};
 pub(crate) use idle_rules::{IdleRules, idle_rules};

@@ -1,6 +1,6 @@
 use std::collections::{HashMap, HashSet};
 
-use rbacd_policy::{Catalog, DryRun, Name, Profile, Request, Workload, evaluate};
+use rbacd_policy::{Catalog, DryRun, Name, Profile, Workload, evaluate};
 use serde_json::json;
 
 use super::{MESH_WIDE_RULE, Veil};
@@ -56,13 +56,13 @@ impl Veil {
         let (mut rows, mut told) = (Vec::new(), HashSet::new());
         for access in found {
             let port = port_of(access).filter(|port| known_ports.contains(port));
-            let example = examples.get(&(&access.caller, port)).filter(|it| {
-                it.decision == access.decision
-                    && evaluate(&profile, &it.request.0, DryRun::Ignore).decision == it.decision
-            });
-            let mut row = CallerRow::from(example.map_or(access, |it| *it));
-            let request = &example.map_or(access, |it| *it).request.0;
-            row.reason = self.reason(&profile, request).unwrap_or(row.reason);
+            let own = examples.get(&(&access.caller, port)).filter(|it| it.decision == access.decision);
+            let example = own.and_then(|own| replayed(&profile, own, access));
+            let shown = example.as_ref().unwrap_or(access);
+            let mut row = CallerRow::from(shown);
+            if shown.policy.as_ref().is_some_and(|policy| self.hides(policy)) {
+                row.reason = MESH_WIDE_RULE.to_owned();
+            }
             if example.is_none() {
                 (row.request, row.flags) = (json!({"port": port}), "-".to_owned());
                 row.other_ports = port.is_none();
@@ -76,11 +76,16 @@ impl Veil {
         }
         Ok(rows)
     }
+}
 
-    /// The rule that lets `request` through, if one does.
-    fn reason(&self, profile: &Profile, request: &Request) -> Option<String> {
-        let evaluation = evaluate(profile, request, DryRun::Ignore);
-        let rule = evaluation.named_rule()?;
-        Some(if self.hides(&rule.policy.meta.name) { MESH_WIDE_RULE.to_owned() } else { rule.name.clone() })
-    }
+/// `own` with the rule that lets it through `profile`, if its decision holds there, as that of `real` is known to.
+fn replayed(profile: &Profile, own: &Access, real: &Access) -> Option<Access> {
+    let (decision, rule) = if own.request.0 == real.request.0 {
+        (real.decision, real.policy.clone().map(|policy| (policy, real.reason.clone())))
+    } else {
+        let evaluation = evaluate(profile, &own.request.0, DryRun::Ignore);
+        (evaluation.decision, evaluation.named_rule().map(|rule| (rule.policy.meta.name.clone(), rule.name.clone())))
+    };
+    let (policy, reason) = rule.unzip();
+    (decision == own.decision).then(|| Access { policy, reason: reason.unwrap_or(own.reason.clone()), ..own.clone() })
 }

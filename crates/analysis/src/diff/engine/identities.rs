@@ -64,6 +64,11 @@ impl Space {
     /// The class of some usual identity that can send one of `set`.
     pub fn next_identity(&mut self, set: Term) -> Decided<Option<IdentityClass>> {
         let set = self.all([set, self.usual]);
+        self.next_identity_of_any_form(set)
+    }
+
+    /// All of `set` have an identity.
+    pub fn next_identity_of_any_form(&mut self, set: Term) -> Decided<Option<IdentityClass>> {
         Ok(self.has_any(set, Origin::ANY)?.then(|| self.describe(self.solver.probe.value(self.identity))))
     }
 

@@ -80,6 +80,11 @@ impl<'a> Model<'a> {
         Ok(self.space.all([!self.space.usual, self.has_namespace]))
     }
 
+    /// The requests of identities like `DOMAIN/ns/NAMESPACE/sa/ACCOUNT`.
+    pub fn usual(&self) -> Term {
+        self.space.usual
+    }
+
     /// The well-formed requests, in plaintext or from a trusted identity.
     pub fn ordinary(&mut self) -> Decided<Term> {
         let callers = self.space.any([self.trusted, !self.has_identity]);
