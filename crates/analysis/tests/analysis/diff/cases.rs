@@ -2,7 +2,7 @@ use std::{slice::from_ref, sync::Arc};
 
 use rbacd_analysis::{
     diff::{Caller, DEFAULT_BUDGET, Diff, Effect, Query, find_opening, who_can},
-    validate_resource, while_awaited,
+    list_callers, validate_resource, while_awaited,
 };
 use rbacd_policy::{Catalog, Name};
 use serde_json::{Value, json};
@@ -257,6 +257,63 @@ fn a_caller_that_must_fit_two_wildcards_is_named() {
     let found = Vec::from_iter(found.expect("an answer").into_iter().map(|access| access.caller));
     assert_eq!(found, [Caller::Identity(both.to_owned())]);
     assert_eq!(callers(&compare(&shop(&[policy("allow", "ALLOW", json!([]))]), &catalog), Effect::Gain), [both]);
+}
+
+#[test]
+fn a_caller_of_another_form_is_not_taken_for_nobody() {
+    let callers = |source: Value| {
+        let catalog = shop(&[allow(json!({"from": [{"source": source}]}))]);
+        let target = catalog.workload(&Name::new("shop", "orders")).expect("the workload");
+        let found = who_can(&catalog, target, &Query { port: Some(8080), ..Query::default() }, DEFAULT_BUDGET);
+        Vec::from_iter(found.expect("an answer").into_iter().map(|access| access.caller))
+    };
+    let both = ["cluster.local/ns/web/sa/front", "cluster.local/vm/batch"];
+    assert_eq!(callers(json!({"principals": both})), both.map(|it| Caller::Identity(it.to_owned())));
+    let in_no_namespace = callers(json!({"principals": ["*"], "notNamespaces": ["*"]}));
+    assert!(matches!(in_no_namespace[..], [Caller::Identity(_)]), "{in_no_namespace:?}");
+}
+
+#[test]
+fn a_budget_that_ends_anywhere_gives_no_false_comfort() {
+    let rule =
+        |path: &str| json!({"from": [{"source": {"namespaces": ["web"]}}], "to": [{"operation": {"paths": [path]}}]});
+    let [old, new] = ["/a/b*", "/a/*"].map(|path| shop(&[allow(rule(path))]));
+    let target = new.workload(&Name::new("shop", "orders")).expect("the workload");
+    let (mut budget, mut is_decided) = (1, false);
+    while !is_decided {
+        let diff = rbacd_analysis::diff::compare(&old, &new, budget, |_, _| [].into());
+        assert!(diff.outcome().widens || diff.outcome().unknown, "{budget} steps");
+        let found = who_can(&new, target, &Query::default(), budget);
+        assert!(!found.as_ref().is_ok_and(Vec::is_empty), "{budget} steps");
+        is_decided = found.is_ok() && diff.unknown.is_empty();
+        budget += 1 + budget / 16;
+    }
+}
+
+#[test]
+fn who_can_notes_callers_that_only_istio_lets_through() {
+    let notes = |path: &str| {
+        let blocked =
+            json!({"from": [{"source": {"namespaces": ["web"]}}], "to": [{"operation": {"paths": ["/admin"]}}]});
+        let catalog =
+            shop(&[allow(from("namespaces", json!(["web", "ops"]))), policy("deny", "DENY", json!([blocked]))]);
+        let query = Query { port: Some(8080), path: Some(path.to_owned()), ..Query::default() };
+        list_callers(&catalog, &Name::new("shop", "orders"), &query, DEFAULT_BUDGET).expect("an answer").notes.concat()
+    };
+    assert!(notes("//admin").contains("more callers get through"));
+    assert!(!notes("/admin").contains("more callers get through"));
+}
+
+#[test]
+fn a_change_of_syntax_does_not_settle_a_doubt_about_access() {
+    let elsewhere = jwt(json!({"issuer": "i", "fromHeaders": [{"name": "x-token"}]}));
+    // No method is in lower case, so this rule only makes the port refuse hidden dot segments.
+    let on_path = json!({"to": [{"operation": {"ports": ["8080"], "paths": ["/a"], "methods": ["get"]}}]});
+    let on_user =
+        json!({"from": [{"source": {"requestPrincipals": ["i/a"]}}], "to": [{"operation": {"ports": ["8080"]}}]});
+    let diff = diff(&[elsewhere.clone(), policy("deny", "DENY", json!([on_path, on_user]))], &[elsewhere]);
+    assert!(diff.changes.iter().any(|change| change.effect == Effect::Syntax), "{diff:#?}");
+    assert!(diff.unknown.iter().any(|doubt| doubt.reason.contains("Bearer")), "{diff:#?}");
 }
 
 #[test]

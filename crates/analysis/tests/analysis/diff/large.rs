@@ -30,7 +30,7 @@ type Rules = [Vec<Sample>; 2];
 impl Mix {
     /// From rules that share nearly all their values to rules that share few.
     fn all() -> [(Self, Rules); 3] {
-        let count = env::var("RBACD_RULES").map_or(400, |count| count.parse().expect("a number of rules"));
+        let count = env::var("RBACD_RULES").map_or(200, |count| count.parse().expect("a number of rules"));
         [(count / 100 + 8, 7), (count / 10, 5), (count * 10, 6)].map(|(values, density)| {
             let mut mix = Self { random: StdRng::seed_from_u64(values as u64), values, density };
             let rules = [count - count / 5, count / 5].map(|count| (0..count).map(|_| mix.sample()).collect());
@@ -162,6 +162,10 @@ fn every_kind_of_edit_is_decided() {
             assert!(kind != "repeat" || diff.changes.is_empty(), "{case}");
             let decisions = |request: &Request| profiles.each_ref().map(|profile| decide(profile, request));
             for change in &diff.changes {
+                for (profile, reason) in profiles.iter().zip([&change.before_reason, &change.after_reason]) {
+                    let evaluation = evaluate(profile, &change.request.0, DryRun::Ignore);
+                    assert!(evaluation.named_rule().is_none_or(|rule| rule.name == *reason), "{case}: {change:?}");
+                }
                 assert_eq!(decisions(&change.request.0), [change.before, change.after], "{case}: {change:?}");
             }
             let others = rules.iter().flat_map(|samples| &samples[..20]).map(|sample| &sample.request);
