@@ -15,6 +15,7 @@ use super::{
     Example, Unknown,
     engine::{Budget, Decided, Field, Form, Formulas, IdentityClass, Model, Origin, Term, Triggers, Undecided},
     report::reason,
+    sieve::Sieve,
 };
 
 /// For the memory that an answer takes.
@@ -102,8 +103,17 @@ fn search(
     let identities = model.named_identities()?;
     let (by_identity, lookalikes) = (model.index_rules(), model.lookalikes()?);
     let mut given = by_port(&mut model, given);
-    let mut search =
-        Search { profile, query, model, by_identity, lookalikes, spare_port, known: HashMap::new(), found: Vec::new() };
+    let mut search = Search {
+        profile,
+        query,
+        sieve: Sieve::of_rules(profile, model.rules()),
+        model,
+        by_identity,
+        lookalikes,
+        spare_port,
+        known: HashMap::new(),
+        found: Vec::new(),
+    };
     for port in ports {
         let on_port = search.model.space.having(Field::Port, port)?;
         let passing = [Decision::Allow, Decision::External].map(|wanted| {
@@ -165,6 +175,7 @@ struct Search<'a> {
     model: Model<'a>,
     /// Of the rules. Trying each on the example of each caller would take quadratic time.
     by_identity: Triggers,
+    sieve: Sieve<'a>,
     lookalikes: Term,
     /// The port that stands for all that nothing names.
     spare_port: Option<u16>,
@@ -267,12 +278,13 @@ impl Search<'_> {
         }
         let (profile, query, spare_port, mut access) = (self.profile, self.query, self.spare_port, None);
         for (wanted, requests) in passing.into_iter().filter(|(_, requests)| *requests != Term::FALSE) {
-            let rules = self.model.rules_for(&self.by_identity, origin);
-            self.model.space.budget().spend(rules.len() / RULES_PER_STEP)?;
+            let open = Vec::from_iter(self.model.space.open_to(&self.by_identity, origin));
+            self.model.space.budget().spend(open.len() / RULES_PER_STEP)?;
             let confirm = |mut request: Request| {
                 if let (Some(http), Some(path)) = (&mut request.http, &query.path) {
                     http.path.clone_from(path);
                 }
+                let rules = self.sieve.sift(&request, open.iter().copied());
                 let other_ports = spare_port == Some(request.port);
                 replayed(profile, &rules, Caller::Plaintext, request, other_ports).filter(|it| it.decision == wanted)
             };
@@ -298,13 +310,10 @@ impl Search<'_> {
         let request = Request { principal, source_ip: address.unwrap_or(alike.source_ip), ..alike.clone() };
         let own = match request == *alike {
             true => Some(Access { caller, ..access }),
-            false => replayed(
-                self.profile,
-                &self.model.rules_for(&self.by_identity, origin),
-                caller,
-                request,
-                access.other_ports,
-            ),
+            false => {
+                let rules = self.sieve.sift(&request, self.model.space.open_to(&self.by_identity, origin));
+                replayed(self.profile, &rules, caller, request, access.other_ports)
+            }
         };
         let doubt = || Undecided("the answer depends on a header that the proxy writes".to_owned());
         self.found.push(own.ok_or_else(doubt)?);

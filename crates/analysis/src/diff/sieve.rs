@@ -4,47 +4,83 @@
 
 use rbacd_policy::{Action, Attribute, AuthorizationPolicy, Condition, Matcher, Profile, Request, evaluate_among};
 
-const PART_COUNT: usize = 6;
-/// Parts of a request. A condition on one of them depends on nothing else.
-const PARTS: [Attribute; PART_COUNT] =
-    [Attribute::Port, Attribute::Method, Attribute::Path, Attribute::Host, Attribute::SourceIp, Attribute::Principal];
+const PART_COUNT: usize = 7;
+/// Parts of a request, first those that examples tend to share. A condition on one depends on nothing else.
+const PARTS: [Attribute; PART_COUNT] = [
+    Attribute::Port,
+    Attribute::SourceIp,
+    Attribute::RequestPrincipal,
+    Attribute::Method,
+    Attribute::Host,
+    Attribute::Path,
+    Attribute::Principal,
+];
 
 type Rule<'a> = (&'a AuthorizationPolicy, usize);
 
 pub struct Sieve<'a> {
     profile: &'a Profile,
-    /// Each rule, and the part of the last request on which it failed.
-    rules: Vec<(Rule<'a>, Option<usize>)>,
-    /// By part: what the last request had.
-    last: [Option<String>; PART_COUNT],
-    /// The parts, first those that have stayed the same for longest.
-    steadiest: Vec<usize>,
+    rules: Vec<Rule<'a>>,
+    /// By rule: a part on which it failed, and in which turn.
+    failures: Vec<Option<(usize, u64)>>,
+    /// Counts the requests.
+    turn: u64,
+    /// By part: what the last request had, and since which turn.
+    last: [(String, u64); PART_COUNT],
 }
 
 impl<'a> Sieve<'a> {
     pub fn new(profile: &'a Profile) -> Self {
         let policies = profile.policies.iter();
-        let rules = policies.flat_map(|policy| (0..policy.rules.len()).map(move |index| ((&**policy, index), None)));
-        Self { profile, rules: rules.collect(), last: Default::default(), steadiest: (0..PART_COUNT).collect() }
+        let rules = policies.flat_map(|policy| (0..policy.rules.len()).map(move |index| (&**policy, index)));
+        Self::of_rules(profile, rules.collect())
+    }
+
+    pub fn of_rules(profile: &'a Profile, rules: Vec<Rule<'a>>) -> Self {
+        Self { profile, failures: vec![None; rules.len()], rules, turn: 0, last: Default::default() }
     }
 
     /// For `evaluate_among`: no other rule matches `request`.
     pub fn rules_for(&mut self, request: &Request) -> Vec<Rule<'a>> {
+        self.sift(request, 0..self.rules.len())
+    }
+
+    /// The same among the rules at `positions`.
+    pub fn sift(&mut self, request: &Request, positions: impl Iterator<Item = usize>) -> Vec<Rule<'a>> {
         let matcher = evaluate_among(self.profile, request, &[]).matcher;
-        let values = PARTS.map(|part| matcher.actual(&part));
-        let has_changed: [bool; PART_COUNT] = std::array::from_fn(|part| values[part] != self.last[part]);
-        self.last = values;
-        self.steadiest.sort_by_key(|part| has_changed[*part]);
-        let mut left = Vec::new();
-        for (rule, failed_on) in &mut self.rules {
-            if failed_on.is_none_or(|part| has_changed[part]) {
-                *failed_on = self.steadiest.iter().copied().find(|part| fails_on(&matcher, *rule, &PARTS[*part]));
+        self.turn += 1;
+        // A part that has just changed is likely to change again, so it is not worth trying.
+        let mut steady = Vec::new();
+        for (index, part) in PARTS.into_iter().enumerate() {
+            let value = value_of(&matcher, &part);
+            if value == self.last[index].0 {
+                steady.push((index, part));
+            } else {
+                self.last[index] = (value, self.turn);
             }
-            if failed_on.is_none() {
-                left.push(*rule);
+        }
+        let mut left = Vec::new();
+        for position in positions {
+            if self.failures[position].is_some_and(|(part, turn)| turn >= self.last[part].1) {
+                continue;
+            }
+            let rule = self.rules[position];
+            match steady.iter().find(|(_, part)| fails_on(&matcher, rule, part)) {
+                Some((part, _)) => self.failures[position] = Some((*part, self.turn)),
+                None => left.push(rule),
             }
         }
         left
+    }
+}
+
+/// All that a condition on `part` can tell apart.
+fn value_of(matcher: &Matcher<'_>, part: &Attribute) -> String {
+    let is_on_tcp = part.is_http_only() && matcher.actual(&Attribute::Path).is_none();
+    let claim = |name: &str| matcher.actual(&Attribute::Claim([name.to_owned()].into()));
+    match part {
+        Attribute::RequestPrincipal => format!("{is_on_tcp} {:?}", ["iss", "sub"].map(claim)),
+        _ => format!("{is_on_tcp} {:?}", matcher.actual(part)),
     }
 }
 

@@ -83,7 +83,7 @@ impl Space {
     }
 
     /// The positions of the indexed sets, but for some that need another identity than that of `origin`.
-    pub(super) fn open_to<'a>(&'a self, index: &'a Triggers, origin: Origin) -> impl Iterator<Item = usize> {
+    pub fn open_to<'a>(&'a self, index: &'a Triggers, origin: Origin) -> impl Iterator<Item = usize> {
         let passed = self.solver.probe.dimensions[self.identity].signature(origin.identity.unwrap_or_default());
         passed.iter().filter_map(|test| index.by_test.get(test)).flatten().chain(&index.always).copied()
     }

@@ -8,7 +8,7 @@ use rbacd_policy::{
 };
 
 use super::{
-    Budget, Decided, IdentityClass, Origin, Space, Triggers, Undecided,
+    Budget, Decided, IdentityClass, Space, Triggers, Undecided,
     conditions::View,
     field::{Field, Form},
     formula::{Formulas, Term},
@@ -93,16 +93,14 @@ impl<'a> Model<'a> {
         Ok(self.space.all([callers, forms]))
     }
 
-    /// For `rules_for`.
-    pub fn index_rules(&self) -> Triggers {
-        self.space.index_by_identity(&Vec::from_iter(self.sides[0].rules.iter().map(|(.., matches)| *matches)))
+    /// The first side's enforced rules.
+    pub fn rules(&self) -> Vec<(&'a AuthorizationPolicy, usize)> {
+        self.sides[0].rules.iter().map(|(policy, index, _)| (*policy, *index)).collect()
     }
 
-    /// The first side's enforced rules, but for some that cannot match the identity of `origin`, which has one or is
-    /// in plaintext.
-    pub fn rules_for(&self, index: &Triggers, origin: Origin) -> Vec<(&'a AuthorizationPolicy, usize)> {
-        let rules = self.space.open_to(index, origin).map(|position| self.sides[0].rules[position]);
-        rules.map(|(policy, index, _)| (policy, index)).collect()
+    /// Of `rules`, for `Space::open_to`.
+    pub fn index_rules(&self) -> Triggers {
+        self.space.index_by_identity(&Vec::from_iter(self.sides[0].rules.iter().map(|(.., matches)| *matches)))
     }
 
     /// The classes of usual identities that the policies name, and that some side's handshake accepts.
