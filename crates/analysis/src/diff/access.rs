@@ -204,10 +204,14 @@ impl Search<'_> {
                 Some(_) => origins.next().flatten().ok_or_else(invalid)?,
                 None => Origin::PLAINTEXT,
             };
-            let address = workload.addresses.first().copied();
-            let origin = self.model.space.at_address(origin, address);
-            if let Some(access) = self.passing(passing, origin)? {
-                self.add(access, origin, Caller::Workload(workload.name.clone()), principal.clone(), address)?;
+            // A dual-stack Pod chooses the family that it calls from.
+            let addresses = workload.addresses.iter().copied().map(Some);
+            for address in addresses.chain(workload.addresses.is_empty().then_some(None)) {
+                let origin = self.model.space.at_address(origin, address);
+                if let Some(access) = self.passing(passing, origin)? {
+                    self.add(access, origin, Caller::Workload(workload.name.clone()), principal.clone(), address)?;
+                    break;
+                }
             }
         }
         if let Some(access) = self.passing(passing, Origin::PLAINTEXT)? {

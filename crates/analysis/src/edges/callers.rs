@@ -1,6 +1,9 @@
 //! The known workloads, with one standing for all that no policy can tell from it.
 
-use std::collections::{BTreeSet, HashMap};
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::IpAddr,
+};
 
 use rbacd_policy::{Catalog, Change, Key, Kind, Name, Value, Workload};
 
@@ -33,8 +36,8 @@ impl Callers {
             });
             callers.owners[owner].1 += 1;
 
-            let within =
-                workload.addresses.first().map(|it| Vec::from_iter(ranges.iter().filter(|to| to.contains(it))));
+            let ranges_of = |address: &IpAddr| Vec::from_iter(ranges.iter().filter(|range| range.contains(address)));
+            let within = Vec::from_iter(workload.addresses.iter().map(ranges_of));
             let arrival = (&workload.name.namespace, &workload.service_account, catalog.enforcer(workload), within);
             let first = *firsts.entry(arrival).or_insert(workload);
             if !std::ptr::eq(first, workload) {

@@ -260,6 +260,19 @@ fn a_caller_that_must_fit_two_wildcards_is_named() {
 }
 
 #[test]
+fn a_dual_stack_caller_is_named_for_either_address() {
+    let mut front = pod("web/front");
+    front["status"] = json!({"podIP": "10.0.0.1", "podIPs": [{"ip": "10.0.0.1"}, {"ip": "fd00::1"}]});
+    for (range, is_named) in [("10.0.0.1", true), ("fd00::1", true), ("fd00::2", false)] {
+        let catalog = shop(&[front.clone(), allow(from("ipBlocks", json!([range])))]);
+        let target = catalog.workload(&Name::new("shop", "orders")).expect("the workload");
+        let found = who_can(&catalog, target, &Query { port: Some(8080), ..Query::default() }, DEFAULT_BUDGET);
+        let front = Caller::Workload(Name::new("web", "front"));
+        assert_eq!(found.expect("an answer").iter().any(|access| access.caller == front), is_named, "{range}");
+    }
+}
+
+#[test]
 fn a_caller_of_another_form_is_not_taken_for_nobody() {
     let callers = |source: Value| {
         let catalog = shop(&[allow(json!({"from": [{"source": source}]}))]);

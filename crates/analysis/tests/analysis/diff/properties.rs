@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use rbacd_analysis::diff::{Caller, DEFAULT_BUDGET, Query, find_opening, who_can};
 use rbacd_policy::{
-    Action, Catalog, Change, Decision, DryRun, Name, Profile, Request, Rule, Shared, Value, evaluate, parse_documents,
-    read_document,
+    Action, Catalog, Change, Decision, DryRun, Name, Profile, Request, Rule, Shared, Value, evaluate,
+    has_hidden_dot_segment, parse_documents, read_document,
 };
 use serde_json::json;
 
@@ -167,7 +167,9 @@ fn removing_the_idle_rules_changes_no_decision() {
             kept.rules.retain(|rule| !lines.contains(&rule.position.map(|position| position.line)));
             *policy = Shared::new(kept);
         }
-        for request in universe.requests().iter().filter(|_| !lines.is_empty()) {
+        // A port refuses these for having any rule on paths, whatever that rule matches.
+        let hides_dots = |request: &Request| request.http.as_ref().is_some_and(|it| has_hidden_dot_segment(&it.path));
+        for request in universe.requests().iter().filter(|request| !lines.is_empty() && !hides_dots(request)) {
             assert_eq!(decide(&whole, request), decide(&pruned, request), "seed {seed}: {request:?}\n{text}");
         }
     }
