@@ -5,6 +5,7 @@ use std::{
     net::{IpAddr, SocketAddr},
     sync::Arc,
     task::{Context, Poll, Waker},
+    time::Duration,
 };
 
 use jiff::{SignedDuration, Timestamp};
@@ -16,6 +17,8 @@ use rbacd_xds::{Request, Resource, Response, SyncState, TooManyNames};
 use crate::{Delivery, Demand, Description, PlaneError, RefusedStream, Target};
 
 const MAX_ID_CHARACTERS: usize = 1024;
+/// Whoever holds a proxy's progress for longer is compiling.
+const READERS_PATIENCE: Duration = Duration::from_millis(10);
 
 /// What the first request of a stream tells.
 pub struct Connection {
@@ -118,6 +121,13 @@ pub(crate) struct Progress {
     needs_offer: bool,
 }
 
+pub(crate) enum Glance<'a> {
+    Current(MutexGuard<'a, Progress>),
+    /// Its new target has yet to be compiled, and nothing of that has been sent.
+    Behind(MutexGuard<'a, Progress>),
+    Compiling,
+}
+
 impl Proxy {
     pub(crate) fn new(
         serial: u64,
@@ -189,13 +199,13 @@ impl Proxy {
 
     /// Whether it has acknowledged every change up to `time`. `None` unless it is connected and served.
     pub fn has_caught_up_with(&self, time: Timestamp) -> Option<bool> {
-        let progress = self.progress();
+        let Glance::Current(progress) = self.glance() else { return self.presence().1.is_none().then_some(false) };
         let is_served = matches!(progress.assignment, Assignment::Serve(_)) && self.unsupported.is_none();
         let has_caught_up = progress.enforced.is_some() && progress.changed_at.is_none_or(|oldest| oldest > time);
         (is_served && progress.disconnected_at.is_none()).then_some(has_caught_up)
     }
 
-    /// Its configuration is so large that `receive` and `poll_response` may take long.
+    /// Its configuration is so large that `receive` may take long, and `poll_response` needs `compile` before it.
     pub fn is_heavy(&self) -> bool {
         matches!(&self.inbox.lock().assignment, Assignment::Serve(target) if target.is_heavy())
     }
@@ -227,7 +237,14 @@ impl Proxy {
     pub fn poll_response(&self, context: &mut Context<'_>, now: Timestamp) -> Poll<Response> {
         // Before the inbox is read, so that no change falls between the two.
         self.inbox.lock().waker = Some(context.waker().clone());
-        self.progress().delivery.next(now).map_or(Poll::Pending, Poll::Ready)
+        let response = match self.glance() {
+            Glance::Current(mut progress) => return progress.delivery.next(now).map_or(Poll::Pending, Poll::Ready),
+            Glance::Behind(mut progress) => progress.delivery.next(now),
+            Glance::Compiling => None,
+        };
+        // Its caller is to `compile` again.
+        context.waker().wake_by_ref();
+        response.map_or(Poll::Pending, Poll::Ready)
     }
 
     /// Has the proxy drain the chain of a stream that it reported. False if there is no need to, or no need yet.
@@ -249,8 +266,20 @@ impl Proxy {
             && self.presence().1.is_none()
     }
 
+    /// For threads that serve all namespaces, and so must neither compile a heavy target nor wait for that.
+    pub(crate) fn glance(&self) -> Glance<'_> {
+        if !self.is_heavy() {
+            return Glance::Current(self.progress());
+        }
+        let Some(mut progress) = self.progress.try_lock_for(READERS_PATIENCE) else { return Glance::Compiling };
+        let inbox = self.inbox.lock();
+        progress.disconnected_at = inbox.disconnected_at;
+        let is_behind = progress.needs_offer || inbox.assigned_at.is_some() || !inbox.supplies.is_empty();
+        if is_behind { Glance::Behind(progress) } else { Glance::Current(progress) }
+    }
+
     /// Its progress, with any new target taken into account.
-    pub(crate) fn progress(&self) -> MutexGuard<'_, Progress> {
+    fn progress(&self) -> MutexGuard<'_, Progress> {
         let mut progress = self.read_inbox();
         if progress.needs_offer {
             self.advance(&mut progress);

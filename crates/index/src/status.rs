@@ -1,14 +1,16 @@
 //! What is known about a proxy, as the status API shows it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rbacd_status::{ProxyState, ProxyStatus, TypeStatus};
 use rbacd_xds::{Subscription, SyncState};
 
 use crate::{
     Proxy,
-    proxy::{Assignment, Progress},
+    proxy::{Assignment, Glance, Progress},
 };
+
+const COMPILING: &str = "its configuration is very large, and takes turns at being compiled";
 
 fn type_status(subscription: &Subscription) -> TypeStatus {
     let (sent, accepted, state) = (subscription.last_sent(), subscription.last_accepted(), subscription.state());
@@ -31,46 +33,64 @@ fn type_status(subscription: &Subscription) -> TypeStatus {
 
 impl Proxy {
     pub fn state(&self) -> ProxyState {
-        let progress = self.progress();
-        if progress.disconnected_at.is_some() { ProxyState::Disconnected } else { self.state_if_connected(&progress).0 }
+        match self.glance() {
+            _ if self.presence().1.is_some() => ProxyState::Disconnected,
+            Glance::Current(progress) => self.state_if_connected(&progress).0,
+            Glance::Behind(_) | Glance::Compiling => ProxyState::Stale,
+        }
     }
 
     pub fn status(&self) -> ProxyStatus {
-        let progress = self.progress();
-        let open = progress.delivery.stream().subscriptions().iter().filter(|subscription| subscription.is_open());
-        let types = open.map(|it| (it.resource_type().service.to_owned(), type_status(it)));
-        ProxyStatus { types: types.collect(), ..self.summarise(&progress) }
+        self.read_status(true)
     }
 
     /// Without `types`, which are most of a status.
     pub fn brief_status(&self) -> ProxyStatus {
-        self.summarise(&self.progress())
+        self.read_status(false)
     }
 
-    fn summarise(&self, progress: &Progress) -> ProxyStatus {
-        let (state, message) = self.state_if_connected(progress);
-        let pending = progress.changing_policies().chain(&progress.overtaken).chain(progress.left_out());
-        ProxyStatus {
+    fn read_status(&self, with_types: bool) -> ProxyStatus {
+        let glance = self.glance();
+        let (state, message) = match &glance {
+            Glance::Current(progress) => self.state_if_connected(progress),
+            Glance::Behind(_) | Glance::Compiling => (ProxyState::Stale, Some(COMPILING.to_owned())),
+        };
+        let assigned = match &glance {
+            Glance::Current(progress) => matches!(progress.assignment, Assignment::Serve(_)),
+            Glance::Behind(_) | Glance::Compiling => true,
+        };
+        let disconnected_at = self.presence().1;
+        let mut status = ProxyStatus {
             id: self.id().to_owned(),
             workload: self.workload().cloned(),
             owner: None,
-            state: if progress.disconnected_at.is_some() { ProxyState::Disconnected } else { state },
+            state: if disconnected_at.is_some() { ProxyState::Disconnected } else { state },
             message,
             kind: self.description().map(|description| description.kind().to_owned()),
             address: self.connection.peer.address,
             envoy_version: self.connection.version.map(|(major, minor, patch)| format!("{major}.{minor}.{patch}")),
             protocol: if self.connection.delta { "delta" } else { "sotw" }.to_owned(),
             connected_since: self.connected_since,
-            disconnected_at: progress.disconnected_at,
-            assigned: matches!(progress.assignment, Assignment::Serve(_)),
+            disconnected_at,
+            assigned,
             current: state == ProxyState::Synced,
-            policies: progress.enforced.clone(),
-            pending_policies: pending.cloned().collect(),
-            draining: progress.delivery.draining().clone(),
+            policies: None,
+            pending_policies: BTreeSet::new(),
+            draining: BTreeSet::new(),
             drain_time_seconds: self.description().and_then(|description| description.drain_time_seconds()),
-            streams_checked_by: progress.delivery.streams_checked_by(),
+            streams_checked_by: None,
             types: BTreeMap::new(),
+        };
+        let (Glance::Current(progress) | Glance::Behind(progress)) = glance else { return status };
+        let pending = progress.changing_policies().chain(&progress.overtaken).chain(progress.left_out());
+        (status.policies, status.pending_policies) = (progress.enforced.clone(), pending.cloned().collect());
+        status.draining = progress.delivery.draining().clone();
+        status.streams_checked_by = progress.delivery.streams_checked_by();
+        if with_types {
+            let open = progress.delivery.stream().subscriptions().iter().filter(|subscription| subscription.is_open());
+            status.types = open.map(|it| (it.resource_type().service.to_owned(), type_status(it))).collect();
         }
+        status
     }
 
     fn state_if_connected(&self, progress: &Progress) -> (ProxyState, Option<String>) {

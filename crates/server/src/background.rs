@@ -1,4 +1,4 @@
-//! Threads that read the whole fleet, and give way to those that push.
+//! Threads that read the whole fleet or compile what is very large, and give way to those that push.
 
 use std::{
     io,

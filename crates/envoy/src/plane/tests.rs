@@ -63,6 +63,27 @@ fn nothing_is_sent_before_the_first_load() {
 }
 
 #[test]
+fn a_very_large_target_is_compiled_only_in_its_turn() {
+    let mut index = index(false);
+    let proxy = connect(&mut index, standalone("shop/orders"), (1, 40, 0));
+    let paths = Vec::from_iter((0..10_000).map(|number| format!("/a-path-of-some-length/{number}")));
+    let policy = json!({
+        "apiVersion": "security.istio.io/v1",
+        "kind": "AuthorizationPolicy",
+        "metadata": {"namespace": "shop", "name": "large"},
+        "spec": {"action": "DENY", "rules": [{"to": [{"operation": {"paths": paths}}]}]},
+    });
+    let large = read_document(&policy.into(), None).objects.into_iter().map(|(object, _)| Change::Put(object));
+    index.apply(pod().into_iter().chain(large).collect(), NOW);
+
+    let status = proxy.status();
+    assert_eq!((status.state, status.current, is_sent_something(&proxy)), (ProxyState::Stale, false, false));
+    assert!(status.message.unwrap().contains("takes turns"));
+    proxy.compile(NOW);
+    assert_eq!((is_sent_something(&proxy), proxy.status().message), (true, None));
+}
+
+#[test]
 fn an_old_envoy_is_refused_with_the_reason() {
     let mut index = index(false);
     index.apply(pod(), NOW);

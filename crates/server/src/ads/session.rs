@@ -10,7 +10,6 @@ use jiff::Timestamp;
 use rbacd_index::{Connection, DataPlane, Proxy};
 use rbacd_turns::FairPermits;
 use rbacd_xds::Response;
-use tokio::task::spawn_blocking;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::Status;
 
@@ -18,7 +17,12 @@ use super::{
     framing::Requests,
     wire::{self, Wire},
 };
-use crate::{Grpc, background::half_the_cores, metrics::Limit};
+use crate::{
+    Grpc,
+    background::{half_the_cores, in_turn},
+    error::ApiError,
+    metrics::Limit,
+};
 
 /// Very large configurations take turns on half the cores, and one namespace's never keep another's waiting.
 static HEAVY_TURNS: LazyLock<FairPermits> = LazyLock::new(|| FairPermits::new(half_the_cores(), 1));
@@ -92,6 +96,8 @@ impl Session {
         loop {
             if self.proxy.is_heavy() {
                 self.in_turn(|proxy| proxy.compile(Timestamp::now())).await?;
+                // If its bytes are unchanged, no ACK will tell that it has caught up.
+                self.grpc.fleet.journal.mark(self.proxy.workload());
             }
             match futures::poll!(poll_fn(|context| self.proxy.poll_response(context, Timestamp::now()))) {
                 Poll::Ready(response) => return Ok(response),
@@ -105,13 +111,10 @@ impl Session {
         let proxy = self.proxy.clone();
         let task = tokio::spawn(async move {
             let turn = HEAVY_TURNS.acquire(proxy.workload().map_or("", |name| &name.namespace)).await;
-            spawn_blocking(move || {
-                let _turn = turn;
-                work(&proxy)
-            })
-            .await
+            in_turn(turn, move || work(&proxy)).await
         });
-        AbortOnDropHandle::new(task).await.flatten().map_err(|error| Status::internal(error.to_string()))
+        let done = AbortOnDropHandle::new(task).await.map_err(|error| Status::internal(error.to_string()))?;
+        done.map_err(|ApiError(_, reason)| Status::internal(reason))
     }
 }
 
