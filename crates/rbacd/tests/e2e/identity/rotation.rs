@@ -3,7 +3,7 @@
 use std::{collections::HashSet, time::Duration};
 
 use rbacd_testkit::{Client, Folder, Identity, Request, Verdict, eventually};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -48,9 +48,21 @@ async fn steady_traffic(client: &Agent, server: &Agent, done: &CancellationToken
     (served.len(), shown.len())
 }
 
+/// When the workload's present stream began.
+async fn synced_since(cluster: &Cluster, workload: &str) -> Value {
+    eventually("the proxy is in sync", async || {
+        let status = cluster.rbacd.get_json("/v1/proxies").await;
+        let proxy =
+            status["proxies"].as_array()?.iter().find(|it| it["workload"] == workload && it["state"] == "SYNCED");
+        proxy?.get("connectedSince").cloned()
+    })
+    .await
+}
+
 /// The steps of docs/identity.md.
 async fn replace_the_root(cluster: &Cluster, orders: &Agent, client: &Agent) {
     let (first, old_root) = (client.identity(), cluster.published_bundle().await);
+    let first_stream = synced_since(cluster, "shop/orders").await;
     let (new_ca, lab) = (Folder::new(), Folder::new());
     let issue = ["cert", "shop/client", "--ca-dir", new_ca.as_str(), "--cert-dir", lab.as_str()];
     cluster.rbacd.run(&issue).await.expect_success();
@@ -86,11 +98,7 @@ async fn replace_the_root(cluster: &Cluster, orders: &Agent, client: &Agent) {
     orders.wait_verdict(&of_new_root, Verdict::Allow).await;
     orders.wait_verdict(&Identity { root_cert: both.clone(), ..first }, Verdict::Closed).await;
     // rbacd ends the stream that was opened with the first certificate, and Envoy comes back with the current one.
-    let reconnected = async || {
-        let stats = orders.envoy_admin("/stats?filter=rbacd-xds.ssl.handshake|connected_state").await.unwrap();
-        stats.contains("ssl.handshake: 2\n") && stats.contains("connected_state: 1")
-    };
-    eventually("Envoy reconnects", reconnected).await;
+    eventually("Envoy reconnects", async || synced_since(cluster, "shop/orders").await != first_stream).await;
 
     use_new_ca(new_root).await;
     distribute(new_root).await;
