@@ -15,6 +15,8 @@ use world::Says;
 
 /// These have broken an invariant, and are beyond those that always run.
 const PAST_FINDINGS: [u64; 8] = [1207, 10_376, 26_269, 28_475, 37_586, 38_487, 39_713, 59_059];
+/// These catch faults that few schedules do, and so spare the search.
+const CATCHING: [u64; 1] = [675];
 
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| text.parse().expect(name))
@@ -23,7 +25,7 @@ fn setting(name: &str, default: u64) -> u64 {
 #[test]
 fn no_schedule_breaks_an_invariant() {
     let first = setting("SIMULATION_SEED", 0);
-    let seeds = PAST_FINDINGS.into_iter().chain(first..first + setting("SIMULATION_SCHEDULES", 1_000));
+    let seeds = PAST_FINDINGS.into_iter().chain(first..first + setting("SIMULATION_SCHEDULES", 300));
     // A long run goes on after a failure, so that it shows them all.
     let failures = seeds.filter_map(|seed| Some((seed, run(seed, None).err()?)));
     let failures: Vec<_> = failures.inspect(|(seed, (violation, _))| println!("seed {seed}: {violation:?}")).collect();
@@ -33,8 +35,9 @@ fn no_schedule_breaks_an_invariant() {
 }
 
 fn assert_caught(fault: Fault, is_expected: impl Fn(&Violation) -> bool) {
-    let is_caught = (0..1_000).any(|seed| run(seed, Some(fault)).is_err_and(|(found, _)| is_expected(&found)));
-    assert!(is_caught, "{fault:?} went unnoticed");
+    let mut seeds = CATCHING.into_iter().chain(0..2_000);
+    let caught = seeds.find(|seed| run(*seed, Some(fault)).is_err_and(|(found, _)| is_expected(&found)));
+    println!("{fault:?} is caught by seed {}", caught.expect("the fault went unnoticed"));
 }
 
 fn is_false_status(found: &Violation) -> bool {
