@@ -13,7 +13,10 @@ use std::{
 
 use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
-use rbacd_policy::{BudgetState, Catalog, Change, Enforcer, Kind, Name, Object, Reach, Workload, WorkloadKind};
+use rbacd_policy::{
+    AuthorizationPolicy, BudgetState, Catalog, Change, Enforcer, Kind, Name, Object, Reach, Shared, Workload,
+    WorkloadKind,
+};
 use rbacd_turns::FairQueue;
 
 use crate::{
@@ -100,10 +103,14 @@ impl Index {
         for change in changes {
             self.inventory.addresses.apply(&change, &self.inventory.catalog, &mut stale);
             self.remember_deletion(&change);
+            let edited = self.policy_edited_by(&change, &budgets);
             match self.inventory.catalog.apply(change) {
                 Reach::Nothing => {}
                 Reach::Workload(name) => _ = workloads.insert(name),
-                Reach::Namespace(namespace) => _ = namespaces.insert(namespace),
+                Reach::Namespace(namespace) => match edited.and_then(|edited| self.selected_by(edited)) {
+                    Some(selected) => workloads.extend(selected),
+                    None => _ = namespaces.insert(namespace),
+                },
                 Reach::Namespaces(names) => namespaces.extend(names),
                 Reach::Everything => everything = true,
             }
@@ -266,12 +273,30 @@ impl Index {
         self.deletions.line(&name.namespace).is_some_and(|names| names.contains(name))
     }
 
-    /// One workload can take its whole namespace past its budget, or back.
+    /// `None` unless a policy's workloads and the state of its namespace's budget are all that `change` can alter.
+    fn policy_edited_by(&self, change: &Change, budgets: &BTreeMap<Arc<str>, BudgetState>) -> Option<EditedPolicy> {
+        let name = policy_of(change).filter(|name| budgets.contains_key(&name.namespace))?;
+        // The catalog does not have the workloads that proxies describe.
+        (!self.options.accept_described_workloads).then(|| (name.clone(), self.catalog().policy(name).cloned()))
+    }
+
+    /// The workloads that it selected or now does. `None` if it has targets.
+    fn selected_by(&self, (name, before): EditedPolicy) -> Option<Vec<Name>> {
+        let attachments = Vec::from_iter(before.iter().chain(self.catalog().policy(&name)).map(|it| &it.attachment));
+        if attachments.iter().any(|attachment| !attachment.targets.is_empty()) {
+            return None;
+        }
+        let in_reach = self.catalog().workloads_in(&name.namespace);
+        let selected = in_reach.filter(|workload| attachments.iter().any(|it| workload.has_labels(&it.selector)));
+        Some(selected.map(|workload| workload.name.clone()).collect())
+    }
+
+    /// One workload or policy can take its whole namespace past its budget, or back.
     fn budgets_at_stake(&self, changes: &[Change]) -> BTreeMap<Arc<str>, BudgetState> {
         let namespaces = changes.iter().filter_map(|change| match change {
             Change::Put(Object::Workload(workload)) => Some(&workload.name.namespace),
             Change::Remove(key) if matches!(key.kind, Kind::Workload(_)) => Some(&key.name.namespace),
-            _ => None,
+            _ => policy_of(change).map(|name| &name.namespace),
         });
         let served = namespaces.filter(|namespace| self.proxies.contains_key(*namespace));
         served.map(|namespace| (namespace.clone(), self.catalog().budget_state(namespace))).collect()
@@ -355,6 +380,17 @@ struct LastAssigned<'a> {
     workload: &'a Workload,
     proxy: &'a Proxy,
     target: Arc<dyn Target>,
+}
+
+/// With its revision before the edit.
+type EditedPolicy = (Name, Option<Shared<AuthorizationPolicy>>);
+
+fn policy_of(change: &Change) -> Option<&Name> {
+    match change {
+        Change::Put(Object::AuthorizationPolicy(policy)) => Some(&policy.meta.name),
+        Change::Remove(key) if key.kind == Kind::AuthorizationPolicy => Some(&key.name),
+        _ => None,
+    }
 }
 
 fn filed_under(proxy: &Proxy) -> Name {

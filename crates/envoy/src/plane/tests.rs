@@ -5,7 +5,7 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 use rbacd_index::{Connection, Index, Options, Peer, Proxy};
-use rbacd_policy::{Change, read_document};
+use rbacd_policy::{Change, Key, Kind, Name, read_document};
 use rbacd_status::ProxyState;
 use rbacd_xds::{Interest, Request, ResourceType, Response};
 use serde_json::{Value, json};
@@ -153,6 +153,50 @@ fn neighbours_share_a_target_only_if_nothing_sets_them_apart() {
         targets.windows(2).map(|pair| Arc::ptr_eq(&pair[0], &pair[1])).collect::<Vec<_>>(),
         [true, false, false, false, false]
     );
+}
+
+fn put(index: &mut Index, documents: Vec<Value>) {
+    let objects = read_document(&Value::from(documents).into(), None).objects;
+    index.apply(objects.into_iter().map(|(object, _)| Change::Put(object)).collect(), NOW);
+}
+
+fn in_shop(kind: &str, name: &str, spec: Value) -> Value {
+    let version = if kind == "AuthorizationPolicy" { "security.istio.io/v1" } else { "v1" };
+    let metadata = json!({"namespace": "shop", "name": name, "labels": {"app": name, "tier": "all"}});
+    json!({"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec})
+}
+
+fn policy_for(name: &str, app: &str) -> Value {
+    in_shop("AuthorizationPolicy", name, json!({"selector": {"matchLabels": {"app": app}}}))
+}
+
+#[test]
+fn an_edit_reaches_the_workloads_that_a_policy_selects_and_those_that_it_did() {
+    let mut index = index(false);
+    let proxies = ["a", "b"].map(|name| connect(&mut index, standalone(&format!("shop/{name}")), (1, 40, 0)));
+    let held = || proxies.each_ref().map(|proxy| proxy.target().unwrap().policies().len());
+    put(&mut index, ["a", "b"].map(|name| in_shop("Pod", name, json!({}))).into());
+    put(&mut index, vec![policy_for("moving", "a")]);
+    assert_eq!(held(), [1, 0]);
+    put(&mut index, vec![policy_for("moving", "b")]);
+    assert_eq!(held(), [0, 1]);
+    let key = Key { kind: Kind::AuthorizationPolicy, name: Name::new("shop", "moving") };
+    index.apply(vec![Change::Remove(key)], NOW);
+    assert_eq!(held(), [0, 0]);
+}
+
+#[test]
+fn a_policy_that_takes_its_namespace_past_the_budget_reaches_workloads_that_it_does_not_select() {
+    let mut index = index(false);
+    let proxy = connect(&mut index, standalone("shop/bystander"), (1, 40, 0));
+    let ports = Vec::from_iter((1..=900).map(|port| json!({"port": port})));
+    let apps = Vec::from_iter((0..50).map(|number| format!("app-{number}")));
+    let mut documents = vec![in_shop("Service", "wide", json!({"selector": {"tier": "all"}, "ports": ports}))];
+    documents.extend(apps.iter().map(String::as_str).chain(["bystander"]).map(|app| in_shop("Pod", app, json!({}))));
+    put(&mut index, documents);
+    assert!(proxy.target().unwrap().excess().is_none());
+    put(&mut index, apps.iter().map(|app| policy_for(app, app)).collect());
+    assert!(proxy.target().unwrap().excess().is_some());
 }
 
 const OLD_AUTHORIZER: &str = "outbound|9000||old";
