@@ -4,17 +4,23 @@ use std::{
     io,
     sync::{Arc, LazyLock},
     thread::available_parallelism,
+    time::Duration,
 };
 
 use rbacd_analysis::while_awaited;
 use rbacd_turns::Permit;
-use tokio::runtime::{Builder, Runtime};
+use tokio::{
+    runtime::{Builder, Runtime},
+    task::spawn_blocking,
+    time::timeout,
+};
 
 use crate::error::ApiError;
 
 /// About a tenth of a busy core, so that status and metrics still answer under full load.
 #[cfg(target_os = "linux")]
 const NICENESS: i32 = 10;
+const HEAD_START: Duration = Duration::from_millis(20);
 
 /// A pool of its own, because a thread cannot take its priority back.
 static POOL: LazyLock<io::Result<Runtime>> =
@@ -66,6 +72,37 @@ pub(crate) async fn in_turn<T: Send + 'static>(
     .await
 }
 
+/// `in_turn` for an analysis that is mostly short, and that a writer waits for. On a busy machine a thread that gives way
+/// waits longer than that for a core. So it starts at full priority, and starts again without if it proves long.
+pub(crate) async fn in_turn_with_head_start<T: Send + 'static>(
+    turn: Permit,
+    work: impl Fn() -> T + Send + Sync + 'static,
+) -> Result<T, ApiError> {
+    let (job, waiter) = (Arc::new((turn, work)), Arc::new(()));
+    let (first, awaited) = (job.clone(), Arc::downgrade(&waiter));
+    let mut attempt = spawn_blocking(move || {
+        let (_turn, work) = &*first;
+        while_awaited(awaited, work)
+    });
+    let ended = match timeout(HEAD_START, &mut attempt).await {
+        Ok(ended) => ended,
+        Err(_) => {
+            drop(waiter);
+            attempt.await
+        }
+    };
+    match ended.map_err(ApiError::internal)? {
+        Some(result) => Ok(result),
+        None => {
+            off_thread(move || {
+                let (_turn, work) = &*job;
+                work()
+            })
+            .await
+        }
+    }
+}
+
 #[cfg(all(test, target_os = "linux"))]
 mod tests {
     use std::sync::mpsc;
@@ -94,10 +131,23 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn an_analysis_that_outlasts_its_head_start_is_done_again_by_a_reader() {
+        let permits = FairPermits::new(1, 0);
+        let is_reader = || std::thread::current().name() == Some("rbacd-reader");
+        let work = move || {
+            while !is_reader() && !is_abandoned() {
+                std::thread::yield_now();
+            }
+            (is_reader(), is_abandoned())
+        };
+        assert_eq!(in_turn_with_head_start(permits.acquire("shop").await, work).await.unwrap(), (true, false));
+    }
+
+    #[tokio::test]
     async fn only_the_reader_gives_way() {
         let niceness = || rustix::process::getpriority_process(None).unwrap();
         let before = niceness();
         assert_eq!(off_thread(niceness).await.unwrap(), (before + NICENESS).min(19));
-        assert_eq!(tokio::task::spawn_blocking(niceness).await.unwrap(), before);
+        assert_eq!(spawn_blocking(niceness).await.unwrap(), before);
     }
 }

@@ -7,9 +7,9 @@ use bytes::Bytes;
 use kube::{api::DynamicObject, core::admission::AdmissionReview};
 use rbacd_ports::{Share, Shares};
 use serde::Deserialize;
-use tokio::task::spawn_blocking;
 
 use super::Request;
+use crate::background::off_thread;
 
 /// An update carries two objects, and the API server accepts 3 MiB for one.
 pub(super) const LARGEST_REVIEW: usize = 8 << 20;
@@ -32,6 +32,13 @@ struct Lane {
 /// Hold it for as long as the request.
 type Turn = [Share; 2];
 
+pub(super) struct Parsed {
+    pub request: Request,
+    /// Work on it gives way to pushes and to other reviews.
+    pub is_heavy: bool,
+    _turn: Turn,
+}
+
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Fault {
     #[error("an AdmissionReview has at most {LARGEST_REVIEW} bytes, and takes at most {HEAVIEST_REVIEW} when parsed")]
@@ -49,7 +56,7 @@ impl Intake {
         Self { light: lane(4 << 20, 16 << 20, 32 << 20), heavy: lane(16 << 20, 32 << 20, 48 << 20) }
     }
 
-    pub async fn read(&self, body: Result<Bytes, BytesRejection>, caller: IpAddr) -> Result<(Request, Turn), Fault> {
+    pub async fn read(&self, body: Result<Bytes, BytesRejection>, caller: IpAddr) -> Result<Parsed, Fault> {
         let body = body.map_err(|rejection| match rejection.status() {
             StatusCode::PAYLOAD_TOO_LARGE => Fault::TooLarge,
             _ => Fault::Malformed(rejection.body_text()),
@@ -60,11 +67,11 @@ impl Intake {
         }
         if weight <= LIGHT {
             let turn = self.light.take(caller, &body, weight).await;
-            return Ok((parse(&body)?, turn));
+            return Ok(Parsed { request: parse(&body)?, is_heavy: false, _turn: turn });
         }
         let turn = self.heavy.take(caller, &body, weight).await;
-        let parsed = spawn_blocking(move || Ok((parse(&body)?, turn))).await;
-        parsed.map_err(|error| Fault::Malformed(error.to_string()))?
+        let parsed = off_thread(move || Ok(Parsed { request: parse(&body)?, is_heavy: true, _turn: turn })).await;
+        parsed.map_err(|error| Fault::Malformed(error.1))?
     }
 }
 

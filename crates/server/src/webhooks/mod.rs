@@ -12,7 +12,7 @@ use axum::{
     routing::post,
 };
 use bytes::Bytes;
-use intake::{Fault, Intake, LARGEST_REVIEW};
+use intake::{Fault, Intake, LARGEST_REVIEW, Parsed};
 use kube::{
     api::DynamicObject,
     core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview},
@@ -42,11 +42,11 @@ pub async fn serve_webhooks(backend: Arc<Backend>, listener: TcpListener, tls: T
     // One for each webhook, so that no Pod waits for the lints of a policy.
     let (pods, policies) = (Arc::new(Intake::new()), Arc::new(Intake::new()));
     let inject = move |ConnectInfo(peer): ConnectInfo<TlsPeer>, body| async move {
-        answer(&injections, "inject", &pods, peer.address.ip(), body, async |it| inject(&injector, &it)).await
+        answer(&injections, "inject", &pods, peer.address.ip(), body, async |it| inject(&injector, &it.request)).await
     };
     let validate = move |ConnectInfo(peer): ConnectInfo<TlsPeer>, body| async move {
         let caller = peer.address.ip();
-        answer(&calls, "validate", &policies, caller, body, async |it| validate::review(&backend, &it, caller).await)
+        answer(&calls, "validate", &policies, caller, body, async |it| validate::review(&backend, it, caller).await)
             .await
     };
     let routes = Router::new().route("/inject", post(inject)).route("/validate", post(validate));
@@ -63,9 +63,9 @@ async fn answer(
     intake: &Intake,
     caller: IpAddr,
     body: Result<Bytes, BytesRejection>,
-    decide: impl AsyncFnOnce(Request) -> AdmissionResponse,
+    decide: impl AsyncFnOnce(Parsed) -> AdmissionResponse,
 ) -> Result<Review, (StatusCode, String)> {
-    let (request, _turn) = intake.read(body, caller).await.map_err(|fault| {
+    let review = intake.read(body, caller).await.map_err(|fault| {
         let (outcome, status) = match fault {
             Fault::TooLarge => ("too_large", StatusCode::PAYLOAD_TOO_LARGE),
             Fault::Malformed(_) => ("malformed", StatusCode::BAD_REQUEST),
@@ -73,7 +73,7 @@ async fn answer(
         count(calls, webhook, outcome, 1);
         (status, format!("{fault}\n"))
     })?;
-    let response = decide(request).await;
+    let response = decide(review).await;
     count(calls, webhook, if response.allowed { "allowed" } else { "denied" }, 1);
     Ok(Json(response.into_review()))
 }
