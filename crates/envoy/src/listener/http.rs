@@ -48,7 +48,9 @@ pub fn connection_manager(layout: &Layout, inbound: &Inbound, epochs: &Epochs, e
     if inbound.translates_grpc_web {
         http_filters.push(filter("envoy.filters.http.grpc_web", ConfigType::TypedConfig(pack(&GrpcWeb {}))));
     }
-    http_filters.push(filter("envoy.filters.http.router", ConfigType::TypedConfig(pack(&Router::default()))));
+    // The cluster's counters by status would repeat the manager's, for 5% of a request's CPU.
+    let router = Router { dynamic_stats: flag(false), ..Default::default() };
+    http_filters.push(filter("envoy.filters.http.router", ConfigType::TypedConfig(pack(&router))));
     let paths = layout.mesh.path_normalization;
     let escaped_slashes = match paths {
         PathNormalization::DecodeAndMergeSlashes => PathWithEscapedSlashesAction::UnescapeAndForward,
