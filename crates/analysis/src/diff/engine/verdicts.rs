@@ -125,6 +125,12 @@ fn limit_forms(formulas: &mut Formulas, profiles: &[&Profile]) {
     if profiles.iter().all(|profile| profile.verdicts == Verdicts::Istio) {
         let hidden_dots = formulas.form(Form::HiddenDots);
         formulas.rule_out(hidden_dots);
+    } else if profiles.iter().any(|profile| profile.verdicts == Verdicts::Istio) {
+        // Otherwise an exact path that Istio allows would seem to hide one, and no example could show it.
+        let marks = [";", "%2", "%5", "\\"].map(|mark| Glob::anything().text(mark).any());
+        let both = [formulas.form(Form::HiddenDots), !formulas.texts(Field::Path, marks)];
+        let both = formulas.all(both);
+        formulas.rule_out(both);
     }
 }
 
