@@ -15,11 +15,10 @@ use rbacd_policy::{Catalog, Name};
 use serde::de::DeserializeOwned;
 
 use crate::{
-    cluster::{Cluster, Error, PATIENT, within},
+    cluster::{Cluster, Error, PATIENT, list_all, within},
     leases::{LEASE_LABEL, Member},
 };
 
-const PAGE_SIZE: u32 = 500;
 /// A Lease that is older speaks for a replica that is dead.
 const FRESH_FOR: SignedDuration = SignedDuration::from_secs(60);
 
@@ -61,14 +60,5 @@ async fn list<K>(cluster: &Cluster) -> Result<Vec<K>, ListError>
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,
 {
-    let (api, mut params, mut all) = (cluster.all(), ListParams::default().limit(PAGE_SIZE), Vec::new());
-    loop {
-        let page = within(PATIENT, api.list(&params)).await;
-        let page = page.map_err(|source| ListError { plural: K::plural(&()).into(), source })?;
-        all.extend(page.items);
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok(all);
-        }
-    }
+    list_all(&cluster.all()).await.map_err(|source| ListError { plural: K::plural(&()).into(), source })
 }

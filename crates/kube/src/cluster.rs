@@ -1,14 +1,16 @@
 //! The connection to the API server, how long a request may take, and how it can fail.
 
-use std::{path::Path, time::Duration};
+use std::{fmt::Debug, path::Path, time::Duration};
 
 use k8s_openapi::NamespaceResourceScope;
 use kube::{
     Api, Client, Config, Resource,
+    api::ListParams,
     config::{KubeConfigOptions, Kubeconfig},
 };
 use rbacd_policy::nearest;
 use rbacd_sources::{install_crypto_provider, root_cause};
+use serde::de::DeserializeOwned;
 
 /// Of the chart's Service and of both webhook configurations.
 pub(crate) const CHART_NAME: &str = "rbacd";
@@ -53,6 +55,19 @@ impl From<kube::Error> for Error {
 
 pub(crate) async fn within<T>(deadline: Duration, request: impl Future<Output = kube::Result<T>>) -> Result<T, Error> {
     Ok(tokio::time::timeout(deadline, request).await.map_err(|_| Error::Timeout(deadline))??)
+}
+
+/// For a command, in pages.
+pub(crate) async fn list_all<K: Clone + Debug + DeserializeOwned>(api: &Api<K>) -> Result<Vec<K>, Error> {
+    let (mut params, mut all) = (ListParams::default().limit(500), Vec::new());
+    loop {
+        let page = within(PATIENT, api.list(&params)).await?;
+        all.extend(page.items);
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(all);
+        }
+    }
 }
 
 #[derive(Clone)]

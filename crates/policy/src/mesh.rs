@@ -104,6 +104,11 @@ impl MeshConfig {
         (config.filter(|_| clean), report.0.into_iter().map(|found| found.in_file(file.clone())).collect())
     }
 
+    /// What `parse` finds, with the keys that it ignores.
+    pub fn document(text: &str) -> Option<Node> {
+        wrapper::unwrap(text, &mut Diagnostics::default())
+    }
+
     fn read(raw: &Node, report: &mut Diagnostics) -> Option<Self> {
         let node = conform(raw, &Open(FIELDS), "", report);
         for entry in raw.entries().iter() {

@@ -15,7 +15,7 @@ mod source;
 
 use std::{error::Error, iter::successors, sync::Arc};
 
-pub use files::{Exclude, FileWatch, Files, STDIN_NAME, read_files, read_text};
+pub use files::{Exclude, FileWatch, Files, Keeps, Kept, STDIN_NAME, holds_mesh_config, read_files, read_text};
 pub use health::{SourceHealth, SourceKind, SourceState, log_new};
 pub use keys::{KEY_FETCH_HEADER, KeyFetcher, KeyHealth, KeyRecords, KeyState, KeyStore, RecordFolder, StoreError};
 pub use loaded::Loaded;

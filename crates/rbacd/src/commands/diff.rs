@@ -180,10 +180,10 @@ impl Args {
 
 /// An invalid resource counts as it would be enforced. A file that cannot be read leaves nothing to compare.
 fn read(files: &Files, keeps_manifests: bool) -> Result<(Loaded, Vec<Node>)> {
-    let (loaded, manifests) = files.read_keeping(keeps_manifests);
+    let (loaded, kept) = files.read_keeping(keeps_manifests.then_some(rbacd_policy::is_of_use));
     diagnostics::report(&loaded);
     if loaded.diagnostics.iter().any(|found| found.is_error() && found.object.is_none()) {
         bail!("nothing was compared, because not all of {} could be read", files.paths[0].display());
     }
-    Ok((loaded, manifests))
+    Ok((loaded, kept.manifests))
 }

@@ -21,6 +21,8 @@ use crate::Loaded;
 /// Each under the name that diagnostics use.
 type Texts = Vec<(Arc<str>, String)>;
 
+pub type Keeps = fn(&Node) -> bool;
+
 #[derive(Clone, Debug)]
 pub(super) struct Place {
     file: Arc<str>,
@@ -46,19 +48,22 @@ pub(super) struct Content {
     is_rendered: bool,
     /// There was no text to parse, which may pass by itself.
     pub is_unread: bool,
-    /// The resources behind `objects`, if they were asked for.
-    pub manifests: Option<Vec<Node>>,
+    /// Which resources to keep in `manifests`.
+    keeps: Option<Keeps>,
+    pub manifests: Vec<Node>,
+    /// What `mesh` was read from.
+    pub mesh_text: Option<String>,
 }
 
 impl Content {
     /// `namespace` is that of the manifests that name none.
     pub fn read(file: &ListedFile, namespace: Option<&str>) -> (Self, Texts) {
-        Self::read_keeping(file, namespace, false)
+        Self::read_keeping(file, namespace, None)
     }
 
-    pub fn read_keeping(file: &ListedFile, namespace: Option<&str>, keeps_manifests: bool) -> (Self, Texts) {
-        let (name, manifests) = (file.name.clone(), keeps_manifests.then(Vec::new));
-        let mut content = Self { name, manifests, is_rendered: file.recipe.is_some(), ..Self::default() };
+    pub fn read_keeping(file: &ListedFile, namespace: Option<&str>, keeps: Option<Keeps>) -> (Self, Texts) {
+        let mut content =
+            Self { name: file.name.clone(), keeps, is_rendered: file.recipe.is_some(), ..Self::default() };
         let read = match (&file.recipe, file.role) {
             (_, Role::Part) => Ok(Texts::new()),
             (Some(recipe), _) => content.read_rendered(file, recipe, namespace),
@@ -77,6 +82,7 @@ impl Content {
         let text = read_text(&file.path)?;
         if file.role == Role::MeshConfig {
             (self.mesh, self.diagnostics) = MeshConfig::parse(&text, Some(file.name.clone()));
+            self.mesh_text = Some(text.clone());
         } else if let Some(chart) = chart_around(&file.path).filter(|_| text.contains("{{")) {
             self.diagnostics.push(unrendered_chart(chart));
         } else {
@@ -106,10 +112,12 @@ impl Content {
         if file.role == Role::MeshConfig {
             let (mesh, found) = MeshConfig::parse(&text, None);
             (self.mesh, self.diagnostics) = (mesh, found.into_iter().map(unplaced).collect());
+            self.mesh_text = Some(text);
             return Ok(Texts::new());
         }
         let documents = parse_manifests(&text).map_err(|fault| unplaced(*fault))?;
-        let is_wanted = |resource: &Node| is_of_use(resource) || holds_mesh_config(resource);
+        let keeps = self.keeps;
+        let is_wanted = |it: &Node| is_of_use(it) || holds_mesh_config(it) || keeps.is_some_and(|keeps| keeps(it));
         let texts = rendered::texts(recipe);
         let written = Written::of(&texts, is_wanted);
         for resource in documents.iter().flat_map(Node::resources).filter(|resource| is_wanted(resource)) {
@@ -153,8 +161,8 @@ impl Content {
         let reading = read_document_in(document, Some(file.clone()), namespace);
         self.objects.extend(reading.objects.into_iter().map(|(object, position)| (object, place(position))));
         self.diagnostics.extend(reading.diagnostics);
-        if let Some(manifests) = &mut self.manifests {
-            manifests.extend(document.resources().into_iter().filter(|resource| is_of_use(resource)).cloned());
+        if let Some(keeps) = self.keeps {
+            self.manifests.extend(document.resources().into_iter().filter(|resource| keeps(resource)).cloned());
         }
         let meshes = document.resources().into_iter().filter(|resource| holds_mesh_config(resource));
         self.embedded_meshes.extend(meshes.map(|mesh| place(mesh.position())));
@@ -166,7 +174,7 @@ fn holds_nothing(line: &str) -> bool {
     line.is_empty() || line.starts_with('#')
 }
 
-fn holds_mesh_config(document: &Node) -> bool {
+pub fn holds_mesh_config(document: &Node) -> bool {
     let name = document.get("metadata").get("name").text().unwrap_or_default();
     match document.get("kind").text() {
         Some("ConfigMap") => {

@@ -24,6 +24,7 @@ mod watch;
 
 use std::path::{Path, PathBuf};
 
+pub use content::{Keeps, holds_mesh_config};
 pub use exclude::Exclude;
 pub use listing::Files;
 use rbacd_policy::Node;
@@ -36,27 +37,34 @@ use self::{
 };
 use crate::Loaded;
 
+/// Input as it was written.
+pub struct Kept {
+    pub manifests: Vec<Node>,
+    pub mesh_text: Option<String>,
+}
+
 impl Files {
     /// Reads them once. Every fault is a diagnostic.
     pub fn read(&self) -> Loaded {
-        self.read_keeping(false).0
+        self.read_keeping(None).0
     }
 
-    /// With `keeps_manifests`, also the resources that rbacd has use for. A Secret is never among them.
-    pub fn read_keeping(&self, keeps_manifests: bool) -> (Loaded, Vec<Node>) {
+    /// Also gives the resources that `keeps` asks for.
+    pub fn read_keeping(&self, keeps: Option<Keeps>) -> (Loaded, Kept) {
         let listing = Listing::of(self);
         let mut texts = Vec::new();
         let mut contents = Vec::new();
         for file in &listing.files {
-            let (mut content, read) = Content::read_keeping(file, self.namespace.as_deref(), keeps_manifests);
+            let (mut content, read) = Content::read_keeping(file, self.namespace.as_deref(), keeps);
             if self.paths.contains(&file.path) && file.real.is_some() {
                 content.refuse_if_blank();
             }
             contents.push(content);
             texts.extend(read);
         }
-        let manifests = contents.iter_mut().filter_map(|content| content.manifests.take()).flatten().collect();
-        (Loaded { texts: texts.into_iter().collect(), ..assemble(&listing, &contents) }, manifests)
+        let manifests = contents.iter_mut().flat_map(|content| content.manifests.drain(..)).collect();
+        let mesh_text = contents.iter_mut().find_map(|content| content.mesh_text.take());
+        (Loaded { texts: texts.into_iter().collect(), ..assemble(&listing, &contents) }, Kept { manifests, mesh_text })
     }
 }
 
