@@ -38,6 +38,9 @@ pub struct ProxyList {
     /// The replicas whose proxies are missing.
     #[serde(default)]
     pub unasked: Vec<Unasked>,
+    /// How many replicas run each version of rbacd.
+    #[serde(default)]
+    pub server_versions: BTreeMap<String, usize>,
     pub source: Option<SourceHealth>,
     pub key_sets: Vec<KeyHealth>,
     /// The errors of stored policies, which fail closed.

@@ -43,6 +43,9 @@ pub struct NodeDescription {
     /// Envoy's `--drain-time-s`. Known only of an Envoy that rbacd started.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub drain_time_seconds: Option<u32>,
+    /// Of the rbacd that started Envoy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub agent_version: Option<Box<str>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -90,6 +93,7 @@ impl NodeDescription {
             counts: false,
             ipv6: false,
             drain_time_seconds: None,
+            agent_version: None,
         }
     }
 

@@ -10,6 +10,8 @@ use crate::{
     proxy::{Assignment, Glance, Progress},
 };
 
+/// A proxy writes its own, and every status would carry it.
+const MAX_VERSION_BYTES: usize = 64;
 const COMPILING: &str = "its configuration is very large, and takes turns at being compiled";
 
 fn type_status(subscription: &Subscription) -> TypeStatus {
@@ -60,6 +62,7 @@ impl Proxy {
             Glance::Behind(_) | Glance::Compiling => true,
         };
         let disconnected_at = self.presence().1;
+        let agent_version = self.description().and_then(|description| description.agent_version());
         let mut status = ProxyStatus {
             id: self.id().to_owned(),
             workload: self.workload().cloned(),
@@ -69,6 +72,7 @@ impl Proxy {
             kind: self.description().map(|description| description.kind().to_owned()),
             address: self.connection.peer.address,
             envoy_version: self.connection.version.map(|(major, minor, patch)| format!("{major}.{minor}.{patch}")),
+            agent_version: agent_version.filter(|it| it.len() <= MAX_VERSION_BYTES).map(str::to_owned),
             protocol: if self.connection.delta { "delta" } else { "sotw" }.to_owned(),
             connected_since: self.connected_since,
             disconnected_at,

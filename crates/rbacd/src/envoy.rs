@@ -15,7 +15,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use crate::output::usage;
+use crate::{output::usage, version::VERSION};
 
 /// The hidden command through which Envoy is started.
 pub const TETHER: &str = "agent-tether";
@@ -37,6 +37,7 @@ impl Options {
             return Err(usage("--admin-addr needs a fixed port, where rbacd can ask Envoy"));
         }
         bootstrap.node.drain_time_seconds = Some(drain_seconds(&self.envoy_args));
+        bootstrap.node.agent_version = Some(VERSION.into());
         let mut command = Command::new(env::current_exe().context("cannot find rbacd's own binary")?);
         command.args([TETHER, &process::id().to_string(), "--"]).arg(self.envoy);
         Ok(Launch {

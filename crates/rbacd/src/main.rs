@@ -13,6 +13,7 @@ mod output;
 mod sarif;
 mod selection;
 mod verdicts;
+mod version;
 
 use std::process::ExitCode;
 
@@ -27,7 +28,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// An Envoy control plane for Istio authorization policies
 #[derive(Parser)]
-#[command(version, after_help = "Exit status: 0 fine, 1 a fault was found, 2 wrong usage.")]
+#[command(version = version::VERSION, after_help = "Exit status: 0 fine, 1 a fault was found, 2 wrong usage.")]
 struct Cli {
     #[command(subcommand)]
     command: Command,

@@ -57,7 +57,7 @@ pub struct Running {
 }
 
 /// Streams end and background work stops when `stop` is cancelled.
-pub fn start(options: Options, stop: &CancellationToken) -> Result<Running, InvalidInput> {
+pub fn start(options: Options, version: &'static str, stop: &CancellationToken) -> Result<Running, InvalidInput> {
     let Options { input, revision, retention, insecure, cluster_ranges, ads, api } = options;
     let kube = if let Input::Kubernetes(kube) = &input { Some(kube) } else { None };
     let accept_described_workloads = kube.is_none();
@@ -82,7 +82,8 @@ pub fn start(options: Options, stop: &CancellationToken) -> Result<Running, Inva
         Some(kube) => Access::Kubernetes(Reviews::new(&kube.cluster)),
         None => Access::LoopbackOnly,
     };
-    let fleet = Arc::new(Fleet::new(index, journal, Replicas::new(kube.map(|it| it.replica_name.clone())), source));
+    let replicas = Replicas::new(kube.map(|it| it.replica_name.clone()), version);
+    let fleet = Arc::new(Fleet::new(index, journal, replicas, source));
     arrivals.into_iter().for_each(|arrivals| spawn(stop, arrivals.run(fleet.clone())));
     let (is_ready, ready) = watch::channel(false);
     let backend = Arc::new(Backend { fleet: fleet.clone(), keys, history, access, metrics, ready, stop: stop.clone() });
@@ -214,7 +215,8 @@ fn join_replicas(
     leading: watch::Sender<bool>,
 ) -> impl Future<Output = ()> + use<> {
     let (replicas, streams) = (&grpc.fleet.replicas, grpc.streams.clone());
-    let own = Member::new(kube.replica_name.clone(), kube.address, &replicas.key);
+    let mut own = Member::new(kube.replica_name.clone(), kube.address, &replicas.key);
+    own.version = Some(replicas.own_version.to_owned());
     if !own.advertised {
         replicas.trust(None);
     }

@@ -1,6 +1,6 @@
 //! The other replicas, and how to ask them.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use futures::future::join_all;
 use parking_lot::RwLock;
@@ -17,6 +17,7 @@ pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Replicas {
     /// `None` without Kubernetes, where there are no replicas.
     pub(crate) own_name: Option<String>,
+    pub own_version: &'static str,
     /// The secret that it shows to the others.
     pub key: String,
     /// `None` until the Leases have been read.
@@ -27,10 +28,11 @@ pub struct Replicas {
 }
 
 impl Replicas {
-    pub fn new(own_name: Option<String>) -> Self {
+    pub fn new(own_name: Option<String>, own_version: &'static str) -> Self {
         let key = format!("{:032x}{:032x}", rand::random::<u128>(), rand::random::<u128>());
         Self {
             own_name,
+            own_version,
             key,
             others: watch::Sender::new(Some(Vec::new())),
             departed: Default::default(),
@@ -46,6 +48,15 @@ impl Replicas {
     /// The other replicas that may have proxies.
     pub fn serving(&self) -> Vec<Member> {
         self.others.borrow().iter().flatten().filter(|member| member.ready).cloned().collect()
+    }
+
+    /// How many run each version, this one included.
+    pub(crate) fn versions(&self) -> BTreeMap<String, usize> {
+        let mut counts = BTreeMap::from([(self.own_version.to_owned(), 1)]);
+        for member in self.serving() {
+            *counts.entry(member.version.unwrap_or_else(|| "unknown".to_owned())).or_default() += 1;
+        }
+        counts
     }
 
     /// Without a bundle, only replicas on loopback can be asked.

@@ -98,6 +98,7 @@ fn orphan(workload: &Name, Departed { member, noticed }: &Departed) -> ProxyStat
         kind: None,
         address: None,
         envoy_version: None,
+        agent_version: None,
         protocol: String::new(),
         connected_since: *noticed,
         disconnected_at: Some(*noticed),

@@ -72,6 +72,8 @@ pub struct ProxyStatus {
     pub kind: Option<String>,
     pub address: Option<SocketAddr>,
     pub envoy_version: Option<String>,
+    /// Of the `rbacd agent` or `rbacd proxy` that started it.
+    pub agent_version: Option<String>,
     /// `delta` or `sotw`.
     pub protocol: String,
     pub connected_since: Timestamp,

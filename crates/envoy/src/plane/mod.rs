@@ -171,6 +171,10 @@ impl Description for NodeDescription {
         self.drain_time_seconds
     }
 
+    fn agent_version(&self) -> Option<&str> {
+        self.agent_version.as_deref()
+    }
+
     fn counting(&self) -> Counting {
         match self.role {
             _ if !self.counts => Counting::Nothing,

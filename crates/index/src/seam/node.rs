@@ -26,6 +26,11 @@ pub trait Description: Any + Send + Sync {
 
     fn drain_time_seconds(&self) -> Option<u32>;
 
+    /// Of the rbacd that started it.
+    fn agent_version(&self) -> Option<&str> {
+        None
+    }
+
     fn counting(&self) -> Counting;
 
     fn decision_reader(&self) -> Box<dyn DecisionReader>;

@@ -62,8 +62,7 @@ impl Member {
     /// `key` is the secret that it shows to the others.
     pub fn new(name: String, address: Address, key: &str) -> Self {
         let advertised = matches!(address, Address::Tls(_));
-        let version = Some(env!("CARGO_PKG_VERSION").to_owned());
-        Self { name, version, url: address.url(), advertised, key_fingerprint: fingerprint(key), ..Self::default() }
+        Self { name, url: address.url(), advertised, key_fingerprint: fingerprint(key), ..Self::default() }
     }
 
     pub(crate) fn of(lease: &Lease) -> Option<Self> {

@@ -12,7 +12,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use crate::{input::Input, listen::listen, logging::Logging, output};
+use crate::{input::Input, listen::listen, logging::Logging, output, version::VERSION};
 
 /// A proxy that does not read must not hold up the exit.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
@@ -89,11 +89,12 @@ fn raise_open_file_limit() {
 async fn serve(args: Args) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let stop = CancellationToken::new();
-    let started = rbacd_runtime::start(args.options().await?, &stop).inspect_err(|InvalidInput(diagnostics)| {
-        for found in diagnostics.iter().filter(|found| found.is_error()) {
-            tracing::error!("{}", output::escape(&found.to_string()));
-        }
-    });
+    let started =
+        rbacd_runtime::start(args.options().await?, VERSION, &stop).inspect_err(|InvalidInput(diagnostics)| {
+            for found in diagnostics.iter().filter(|found| found.is_error()) {
+                tracing::error!("{}", output::escape(&found.to_string()));
+            }
+        });
     let mut servers = started?.servers;
     tokio::select! {
         _ = terminate.recv() => {}

@@ -85,7 +85,7 @@ fn parse_state(text: &str) -> Result<ProxyState, &'static str> {
 }
 
 fn describe(list: &ProxyList, is_summary: bool) -> Result<String> {
-    let header = ["PROXY", "WORKLOAD", "STATE", "CDS", "LDS", "ECDS", "POLICIES", "ENVOY", "AGE"];
+    let header = ["PROXY", "WORKLOAD", "STATE", "CDS", "LDS", "ECDS", "POLICIES", "ENVOY", "AGE", "AGENT"];
     let mut by_owner: BTreeMap<_, Vec<&ProxyStatus>> = BTreeMap::new();
     list.proxies.iter().for_each(|proxy| by_owner.entry(owner(proxy)).or_default().push(proxy));
     let rows = by_owner.values().flatten().map(|proxy| row(proxy));
@@ -94,6 +94,10 @@ fn describe(list: &ProxyList, is_summary: bool) -> Result<String> {
         _ if is_summary => summary(list),
         _ => table(header, rows),
     };
+    if !is_summary && !list.server_versions.is_empty() {
+        let versions = list.server_versions.iter().map(|(version, count)| format!("{count} on {version}"));
+        writeln!(text, "\nServers: {}", escape(&Vec::from_iter(versions).join(", ")))?;
+    }
     let about_owners = by_owner.iter().filter(|_| !is_summary).filter_map(|(owner, proxies)| {
         let synced = proxies.iter().filter(|proxy| proxy.state == ProxyState::Synced).count();
         let owner = owner.filter(|_| (1..proxies.len()).contains(&synced))?;
@@ -148,7 +152,7 @@ fn owner(proxy: &ProxyStatus) -> Option<&Name> {
     proxy.owner.as_ref().or(proxy.workload.as_ref())
 }
 
-fn row(proxy: &ProxyStatus) -> [String; 9] {
+fn row(proxy: &ProxyStatus) -> [String; 10] {
     let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".to_owned());
     let of_type = |name: &str| or_dash(proxy.types.get(name).map(|status| status.state.to_string()));
     let age = match Timestamp::now().duration_since(proxy.connected_since).as_secs().max(0) {
@@ -167,5 +171,6 @@ fn row(proxy: &ProxyStatus) -> [String; 9] {
         or_dash(proxy.policies.as_ref().map(|policies| policies.len().to_string())),
         or_dash(proxy.envoy_version.clone()),
         age,
+        or_dash(proxy.agent_version.clone()),
     ]
 }

@@ -61,6 +61,7 @@ impl View {
         let (scope, whole) = (self.scope(namespace, &proxies).await?, self.fleet().index.catalog());
         let source = Some(scope.source(self.fleet().source.health()));
         let key_sets = if self.sees_all() { self.backend.keys.health() } else { Vec::new() };
+        let server_versions = self.fleet().replicas.versions();
         off_thread(move || {
             let coverage = coverage(whole.clone(), &scope, &filter, &question, &proxies);
             let diagnostics = errors(&scope.catalog(whole.clone()), &question);
@@ -71,6 +72,7 @@ impl View {
                 next,
                 coverage,
                 unasked: scope.unasked(unasked),
+                server_versions,
                 source,
                 key_sets,
                 diagnostics,

@@ -13,6 +13,6 @@ impl View {
         let connected = proxies.answer.iter().filter(|proxy| proxy.disconnected_at.is_none());
         connected.filter_map(|it| it.envoy_version.clone()).for_each(|it| *envoy.entry(it).or_default() += 1);
         let replicas = self.fleet().replicas.serving().into_iter().map(|it| (it.name, it.version)).collect();
-        Ok(Versions { server: env!("CARGO_PKG_VERSION").to_owned(), replicas, envoy })
+        Ok(Versions { server: self.fleet().replicas.own_version.to_owned(), replicas, envoy })
     }
 }

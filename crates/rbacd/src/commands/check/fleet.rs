@@ -8,7 +8,10 @@ use rbacd_sources::{KeyState, SourceKind, SourceState};
 use rbacd_status::{Coverage, ProxyState, describe_unconfirmable};
 
 use super::finding::{Check, Finding};
-use crate::output::{counted, listed};
+use crate::{
+    output::{counted, listed},
+    version::VERSION,
+};
 
 pub fn replicas(list: &ProxyList) -> Vec<Finding> {
     let (check, remedy) = (Check("api"), "look at that replica's Pod and log; its proxies move to the others");
@@ -17,7 +20,7 @@ pub fn replicas(list: &ProxyList) -> Vec<Finding> {
 }
 
 pub fn versions(answer: Result<Versions>) -> Vec<Finding> {
-    let (check, own) = (Check("versions"), env!("CARGO_PKG_VERSION"));
+    let (check, own) = (Check("versions"), VERSION);
     let Versions { server, replicas, envoy } = match answer {
         Ok(versions) => versions,
         Err(error) => return vec![check.warning(format!("{error:#}"), "the server may be older than this command")],

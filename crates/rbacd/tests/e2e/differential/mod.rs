@@ -85,7 +85,7 @@ async fn compare(sets: u64, with_invalid: bool) {
         ads: Some(TcpListener::bind(rbacd.xds_addr()).await.unwrap()),
         api: TcpListener::bind(rbacd.http_addr()).await.unwrap(),
     };
-    let server = rbacd_runtime::start(options, &CancellationToken::new()).unwrap();
+    let server = rbacd_runtime::start(options, "test", &CancellationToken::new()).unwrap();
     let envoy = Envoy::spawn(&host.bootstrap(&rbacd, &["--cert-dir", certs.as_str()]).await).await;
     let callers = CALLERS.into_iter().map(|principal| (principal, ca.issue(principal))).collect();
     let mut bench =
