@@ -21,6 +21,7 @@ KNOWS_NOTHING_OF = {
     "rbacd-counts": IO | XDS,
     "rbacd-history": IO | XDS,
     "rbacd-audit": IO | XDS,
+    "rbacd-migration": IO | XDS,
     "rbacd-status": IO | XDS,
     "rbacd-xds": IO | ENVOY | {"rbacd-policy"},
     "rbacd-turns": CLIENTS | XDS | {"rbacd-policy"},

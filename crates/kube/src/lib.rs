@@ -11,6 +11,7 @@ mod history;
 mod installation;
 mod key_sets;
 mod leases;
+mod manifests;
 mod ranges;
 #[cfg(test)]
 #[path = "../../sources/src/recorder.rs"]
@@ -32,6 +33,7 @@ pub use history::{HistoryError, HistoryStore};
 pub use installation::{Installation, Relay};
 pub use key_sets::key_store;
 pub use leases::{Address, Departed, Departures, Member, RENEWAL_INTERVAL, Replica, StandaloneProxies, hold_leases};
+pub use manifests::{ManifestError, Wanted, read_config_map, read_manifests};
 pub use ranges::follow_ranges;
 pub use reviews::{Reviews, User};
 pub use rollback::{RollbackError, RollbackWriter};

@@ -84,6 +84,8 @@ enum Command {
     Rollback(commands::rollback::Args),
     /// List who controls the mesh, neglected policies and open workloads, or export who may call whom
     Audit(commands::audit::Args),
+    /// Tell whether a namespace can move from Istio's sidecars to rbacd's, and what it would lose
+    Migrate(commands::migrate::Args),
     /// Lead this network namespace's TCP traffic through a sidecar (a Pod's init container runs this)
     Capture(commands::capture::Args),
     /// Print a completion script for a shell
@@ -117,6 +119,7 @@ impl Command {
             Self::History(args) => block_on(commands::history::run(args)),
             Self::Rollback(args) => block_on(commands::rollback::run(args)),
             Self::Audit(args) => block_on(commands::audit::run(args)),
+            Self::Migrate(args) => block_on(commands::migrate::run(args)),
             Self::Capture(args) => commands::capture::run(args),
             Self::Completions { shell } => print_completions(shell),
         }

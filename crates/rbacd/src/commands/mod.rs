@@ -10,6 +10,7 @@ pub mod diff;
 pub mod evidence;
 pub mod explain;
 pub mod history;
+pub mod migrate;
 pub mod proxy;
 pub mod proxy_config;
 pub mod render;

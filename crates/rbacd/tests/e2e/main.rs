@@ -19,6 +19,7 @@ mod identity;
 mod keys;
 mod lab1;
 mod limits;
+mod migrate;
 mod offline;
 mod optimiser;
 mod own_listeners;
