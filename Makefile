@@ -9,12 +9,16 @@ WITH_TOOLS := PATH="$(TOOLS)/bin:$$PATH" PYTHONPATH="$(TOOLS)/python"
 BENCHMARKS ?= offline filters overhead sidecars agent compare capacity growth fleet flood tenant soak
 FUZZ_TARGETS ?= $(notdir $(wildcard crates/fuzz/seeds/*))
 FUZZ_SECONDS ?= 600
+DIST ?= $(CARGO_TARGET_DIR)/dist
+RELEASED ?= fd1f920
+OLD := $(CARGO_TARGET_DIR)/released
 FUZZ := $(CARGO_TARGET_DIR)/fuzz
 MESH_NEEDS := the mesh tests need root, the right to make namespaces, nft, ip and curl.
 CAN_TEST_MESH := unshare --net --mount --pid --fork --mount-proc \
   sh -c 'nft list ruleset && ip link && curl --version' >/dev/null 2>&1
 
 .PHONY: demo test test-quick tools envoy lint cargo-test test-mesh test-mesh-if-possible test-cluster browser bench fuzz
+.PHONY: dist test-upgrade
 .NOTPARALLEL:
 
 test: tools lint cargo-test test-mesh-if-possible
@@ -62,11 +66,22 @@ test-mesh-if-possible:
 	@if [ "$$CI" = true ] || { $(CAN_TEST_MESH); }; then $(MAKE) test-mesh; \
 	else echo "NOT RUN: $(MESH_NEEDS) Run them with: sudo -E env PATH=\"\$$PATH\" make test-mesh"; fi
 
-# The chart and injected Pods under a real kubelet. Needs root, and is no part of `make test`.
-# RBACD names a binary for the image, in place of a release build.
-test-cluster: tools
+# The archive, the chart and the image. RBACD names a binary to package, in place of a release build.
+dist: tools
 	$(if $(RBACD),,cargo build --release --locked --bin rbacd)
-	tests/cluster/run "$(or $(RBACD),$(CARGO_TARGET_DIR)/release/rbacd)"
+	$(WITH_TOOLS) $(PYTHON) deploy/dist.py "$(or $(RBACD),$(CARGO_TARGET_DIR)/release/rbacd)" "$(DIST)"
+
+# Those packages under a real kubelet. This and the next need root, and are no part of `make test`.
+test-cluster: dist
+	tests/cluster/run install "$(DIST)"
+
+# From the last release to those packages. OLD_RBACD names that release's binary, in place of a build from git.
+test-upgrade: dist
+	rm -rf "$(OLD)/source" && mkdir -p "$(OLD)/source"
+	git archive $(RELEASED) | tar -x -C "$(OLD)/source"
+	$(if $(OLD_RBACD),,cargo build --locked --bin rbacd --manifest-path "$(OLD)/source/Cargo.toml" --target-dir "$(OLD)")
+	$(WITH_TOOLS) $(PYTHON) deploy/dist.py --only=archive --only=image "$(or $(OLD_RBACD),$(OLD)/debug/rbacd)" "$(OLD)/dist"
+	tests/cluster/run upgrade "$(DIST)" "$(OLD)/dist" "$(OLD)/source/deploy"
 
 bench: tools
 	cargo build --release --locked --bin rbacd --bin rbacd-bench

@@ -1,33 +1,23 @@
-# Images from this machine's own programs, so that nothing is pulled. deploy/Containerfile is not used.
+# The images of the cluster. Nothing is pulled.
 
-# add_program ROOTFS SOURCE NAME: with the libraries that it needs.
-add_program() {
-  install -D "$2" "$1/usr/local/bin/$3"
-  { ldd "$2" 2>/dev/null || true; } | { grep -o '/[^ ]*' || true; } | while read -r library; do install -D "$library" "$1$library"; done
-}
-
-# import_image NAME ROOTFS [buildah config flags...]
-import_image() {
-  local name=localhost/$1:test rootfs=$2 buildah=(buildah --storage-driver=vfs) container
-  shift 2
-  container=$("${buildah[@]}" from scratch)
-  "${buildah[@]}" add --quiet "$container" "$rootfs" /
-  "${buildah[@]}" config --env=PATH=/usr/local/bin "$@" "$container"
-  "${buildah[@]}" commit --quiet --rm --disable-compression "$container" "docker-archive:$rootfs.tar:$name" >/dev/null
-  ctr --namespace=k8s.io images import "$rootfs.tar" >/dev/null
-  rm -r "$rootfs" "$rootfs.tar"
-}
-
-import_images() {
-  add_program busybox "$(command -v busybox)" busybox
-  for applet in httpd sh sleep wget; do ln -s busybox "busybox/usr/local/bin/$applet"; done
+# The application and the sandbox, from this machine's static busybox.
+import_busybox() {
+  local buildah=(buildah --storage-driver=vfs) container
+  install -D "$(command -v busybox)" busybox/usr/local/bin/busybox
+  for applet in httpd rm sh sleep wget; do ln -s busybox "busybox/usr/local/bin/$applet"; done
   mkdir busybox/www
   echo orders | tee busybox/www/index.html >busybox/www/health
-  import_image busybox busybox --cmd="sleep infinity"
+  container=$("${buildah[@]}" from scratch)
+  "${buildah[@]}" add --quiet "$container" busybox /
+  "${buildah[@]}" config --env=PATH=/usr/local/bin --cmd="sleep infinity" "$container"
+  "${buildah[@]}" commit --quiet --rm "$container" docker-archive:busybox.tar:localhost/busybox:test >/dev/null
+  ctr --namespace=k8s.io images import busybox.tar >/dev/null
+}
 
-  add_program rbacd "$1" rbacd
-  add_program rbacd "$(command -v envoy)" envoy
-  add_program rbacd "$(command -v nft)" nft
-  install -D -m 644 /etc/ssl/certs/ca-certificates.crt rbacd/etc/ssl/certs/ca-certificates.crt
-  import_image rbacd rbacd --user=65532:65532
+# unpack PACKAGES FOLDER: the archive into FOLDER, and the image into the node as localhost/rbacd:VERSION.
+unpack() {
+  (cd "$1" && sha256sum --check SHA256SUMS)
+  mkdir "$2"
+  tar -x -f "$1"/rbacd-*.tar.gz -C "$2" --strip-components=1
+  ctr --namespace=k8s.io images import "$1"/rbacd-*.oci.tar
 }

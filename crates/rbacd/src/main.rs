@@ -10,6 +10,7 @@ mod input;
 mod listen;
 mod logging;
 mod output;
+mod plugin;
 mod sarif;
 mod selection;
 mod verdicts;
@@ -25,6 +26,8 @@ use tokio::runtime;
 /// With the system's allocator, a push to a large fleet spends a fifth of its time allocating.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const CRDS: &str = include_str!("../../../deploy/crds.yaml");
 
 /// An Envoy control plane for Istio authorization policies
 #[derive(Parser)]
@@ -86,6 +89,8 @@ enum Command {
     Audit(commands::audit::Args),
     /// Tell whether a namespace can move from Istio's sidecars to rbacd's, and what it would lose
     Migrate(commands::migrate::Args),
+    /// Print the CRDs, for a cluster that does not have Istio's
+    Crds,
     /// Lead this network namespace's TCP traffic through a sidecar (a Pod's init container runs this)
     Capture(commands::capture::Args),
     /// Print a completion script for a shell
@@ -120,6 +125,7 @@ impl Command {
             Self::Rollback(args) => block_on(commands::rollback::run(args)),
             Self::Audit(args) => block_on(commands::audit::run(args)),
             Self::Migrate(args) => block_on(commands::migrate::run(args)),
+            Self::Crds => output::print(CRDS).map(|()| ExitCode::SUCCESS),
             Self::Capture(args) => commands::capture::run(args),
             Self::Completions { shell } => print_completions(shell),
         }
@@ -140,7 +146,7 @@ fn block_on(command: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode>
 }
 
 fn main() -> ExitCode {
-    let ended = match Cli::try_parse() {
+    let ended = match Cli::try_parse_from(plugin::arguments(Cli::command)) {
         Ok(cli) => cli.command.run(),
         Err(usage) if usage.use_stderr() => usage.exit(),
         Err(help) => output::was_read(help.print()).map(|_| ExitCode::SUCCESS),

@@ -23,6 +23,7 @@ mod migrate;
 mod offline;
 mod optimiser;
 mod own_listeners;
+mod package;
 mod replicas;
 mod site;
 mod status;
