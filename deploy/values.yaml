@@ -1,4 +1,4 @@
-# One image serves the control plane, the sidecar and traffic capture. Build it from deploy/Containerfile.
+# One image serves the control plane, the sidecar and traffic capture. `make dist` builds it.
 image:
   # Required. There is no default, because a bare name would be pulled from a public registry.
   repository: ""

@@ -29,6 +29,6 @@ metadata:
 {{- end }}
 
 {{- define "rbacd.image" -}}
-{{- $repository := required "set image.repository to where you pushed the image of deploy/Containerfile" .Values.image.repository -}}
+{{- $repository := required "set image.repository to where you pushed the image of `make dist`" .Values.image.repository -}}
 {{ $repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
