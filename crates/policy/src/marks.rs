@@ -66,7 +66,7 @@ impl Marks {
 
 impl Sidecar {
     /// Both products use the same annotation, and may have the same revision. Their volumes differ.
-    fn read(annotation: &str) -> Self {
+    pub fn read(annotation: &str) -> Self {
         let Status { revision, volumes } = serde_json::from_str(annotation).unwrap_or_default();
         let is_istio = volumes.is_some_and(|names| !names.iter().any(|name| name.starts_with(VOLUME_PREFIX)));
         Self { is_istio, revision: revision.filter(|revision| !revision.is_empty()) }

@@ -8,6 +8,8 @@ pub const OUTBOUND_PORT: u16 = 15001;
 pub const INBOUND_PORT: u16 = 15006;
 /// The agent's readiness, and the forwarded probes and scrapes. Never captured.
 pub const STATUS_PORT: u16 = 15021;
+/// The probes and metrics of Istio's sidecar, which it never captures.
+pub const ISTIO_OWN_PORTS: [u16; 3] = [15020, STATUS_PORT, 15090];
 /// Runs the agent and Envoy. Its connections are not captured again.
 pub const PROXY_UID: u32 = 1337;
 /// The source address with which a sidecar reaches its own application. Capture lets it pass.

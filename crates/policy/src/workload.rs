@@ -188,7 +188,10 @@ impl Workload {
             owner,
             addresses,
             ports: ports.collect(),
-            speaks_mtls: marks.sidecar.is_some(),
+            // Istio's own callers go by this label, which its gateways lack.
+            speaks_mtls: marks.sidecar.as_ref().is_some_and(|sidecar| {
+                !sidecar.is_istio || metadata.get("labels").get(TLS_MODE).text() == Some(MESH_TLS)
+            }),
             marks,
             uncaptured_ports: read_excluded_ports(metadata.get("annotations"), report),
             running,

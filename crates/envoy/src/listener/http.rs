@@ -36,6 +36,8 @@ use crate::{
 
 /// The host of an HTTP/1.0 request that names none, for the rules and the application alike. Nobody can own this name.
 const NO_HOST: &str = "no-host.invalid";
+/// Istio's proxies describe their Pod in these, for the proxy that they call.
+const PEER_HEADERS: [&str; 2] = ["x-envoy-peer-metadata", "x-envoy-peer-metadata-id"];
 
 pub fn connection_manager(layout: &Layout, inbound: &Inbound, epochs: &Epochs, ends_mtls: bool) -> Filter {
     let epoch = epochs.http.get(&inbound.ports).copied().unwrap_or_default();
@@ -131,6 +133,7 @@ fn routes(cluster: &str, policies: &str) -> RouteConfiguration {
         name: cluster.to_owned(),
         virtual_hosts: vec![host],
         validate_clusters: flag(false),
+        request_headers_to_remove: PEER_HEADERS.map(str::to_owned).into(),
         ..Default::default()
     }
 }

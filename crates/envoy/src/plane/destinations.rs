@@ -9,7 +9,7 @@ use std::{
 use rbacd_index::{Inventory, Owner};
 use rbacd_policy::{
     Catalog, MtlsMode, Profile, Protocol, Readiness, Service, ServicePort, Workload, WorkloadKind,
-    well_known::STATUS_PORT,
+    well_known::{ISTIO_OWN_PORTS, STATUS_PORT},
 };
 
 use crate::outbound::{Destination, Endpoint};
@@ -203,7 +203,12 @@ fn to_workloads<'a>(
 pub(crate) fn mesh_profile(catalog: &Catalog, workload: &Workload, port: u16) -> Option<Profile> {
     let is_agent = workload.kind == WorkloadKind::Pod && port == STATUS_PORT;
     let is_captured = workload.speaks_mtls && !is_agent && !workload.uncaptured_ports.contains(&port);
-    is_captured.then(|| catalog.profile(workload)).filter(|profile| profile.mtls_mode(Some(port)) != MtlsMode::Disable)
+    let profile = match workload.marks.sidecar.as_ref().is_some_and(|sidecar| sidecar.is_istio) {
+        // It may capture fewer ports, and reads the PeerAuthentications of its own revision.
+        true => (is_captured && !ISTIO_OWN_PORTS.contains(&port)).then(|| catalog.effective_profile(workload)),
+        false => is_captured.then(|| catalog.profile(workload)),
+    };
+    profile.filter(|profile| !profile.unguarded.contains(port) && profile.mtls_mode(Some(port)) != MtlsMode::Disable)
 }
 
 /// The SPIFFE URIs, any of which `workload` may prove.
