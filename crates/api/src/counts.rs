@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
 use rbacd_counts::{Counting, Ledger, Usage};
 use rbacd_policy::Name;
 use serde::{Deserialize, Serialize};
@@ -34,4 +35,7 @@ pub struct OwnCounts {
     pub ledgers: BTreeMap<String, Ledger>,
     /// The workloads of which some proxy does not count everything.
     pub counting: BTreeMap<Name, Counting>,
+    /// By owner, when one of Istio's sidecars last reported.
+    #[serde(default)]
+    pub heard: BTreeMap<Name, Timestamp>,
 }

@@ -30,7 +30,7 @@ impl Counting {
 /// Why a workload's traffic is not counted. Each text follows the workload's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
 pub enum Blind {
-    #[strum(to_string = "is enforced by Istio, which reports no counts")]
+    #[strum(to_string = "is enforced by Istio, which has reported nothing; see `rbacd telemetry`")]
     Istio,
     #[strum(to_string = "has no proxy")]
     Unprotected,
@@ -44,6 +44,14 @@ pub enum Blind {
     Behind,
     #[strum(to_string = "has a proxy with its own listeners, which counts no TCP connections")]
     OwnListeners,
+    #[strum(to_string = "has a port that may be TCP, and Istio reports no connection that is still open")]
+    OpenConnections,
+}
+
+impl Blind {
+    fn counts_http(self) -> bool {
+        matches!(self, Self::OwnListeners | Self::OpenConnections)
+    }
 }
 
 #[derive(Default)]
@@ -59,7 +67,7 @@ pub struct BlindSpots(HashMap<Name, Spots>);
 
 impl BlindSpots {
     /// `catalog` knows of the streams, `proxies` are those of all replicas, and `counting` has the workloads of which
-    /// some proxy does not count everything.
+    /// some proxy does not count everything, and those whose sidecar of Istio's reports.
     pub fn new<'a>(
         catalog: &Catalog,
         workloads: impl Iterator<Item = &'a Workload>,
@@ -81,6 +89,8 @@ impl BlindSpots {
             let (enforcer, counting) = (catalog.enforcer(workload), counting.get(&workload.name).copied());
             for policy in catalog.profile(workload).policies.iter().filter(|policy| is_counted(policy)) {
                 let blind = match enforcer {
+                    Enforcer::Istio if counting == Some(Counting::Everything) => None,
+                    Enforcer::Istio if counting == Some(Counting::OnlyHttp) => Some(Blind::OpenConnections),
                     Enforcer::Istio | Enforcer::Ztunnel => Some(Blind::Istio),
                     Enforcer::None(_) => match catalog.unprotected(workload, &policy.meta, &policy.attachment) {
                         Some(_) => Some(Blind::Unprotected),
@@ -90,7 +100,7 @@ impl BlindSpots {
                     Enforcer::Rbacd => of_proxies(policy, proxies, counting),
                 };
                 let spots = all.0.entry(policy.meta.name.clone()).or_default();
-                spots.is_counted_somewhere |= matches!(blind, None | Some(Blind::OwnListeners));
+                spots.is_counted_somewhere |= blind.is_none_or(Blind::counts_http);
                 if let Some(blind) = blind {
                     spots.workloads.entry(blind).or_default().insert(workload.owner_name());
                 }
@@ -103,8 +113,7 @@ impl BlindSpots {
     pub(crate) fn reason(&self, policy: &Name, rule: &Rule, shows: impl Fn(&str) -> bool) -> Option<String> {
         let spots = self.0.get(policy);
         let mut found = spots.into_iter().flat_map(|spots| &spots.workloads);
-        let Some((blind, workloads)) =
-            found.find(|(blind, _)| **blind != Blind::OwnListeners || Counting::OnlyHttp.misses(rule))
+        let Some((blind, workloads)) = found.find(|(blind, _)| !blind.counts_http() || Counting::OnlyHttp.misses(rule))
         else {
             let is_counted = spots.is_some_and(|spots| spots.is_counted_somewhere);
             return (!is_counted).then(|| "its policy selects no workload that runs".to_owned());

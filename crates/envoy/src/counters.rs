@@ -175,9 +175,14 @@ fn read_connections(tags: &str, count: u64, hits: &mut Vec<Hit>) -> Option<Outco
 }
 
 fn hit(rule: &str, digest: Option<u64>, used: Use) -> Option<Hit> {
+    read_rule(rule).map(|(policy, index)| Hit { policy, index, digest, used })
+}
+
+/// The policy and the index that a rule's name holds.
+pub(crate) fn read_rule(rule: &str) -> Option<(Name, usize)> {
     let (namespace, rest) = rule.strip_prefix("ns[")?.split_once("]-policy[")?;
     let (name, index) = rest.strip_suffix(']')?.split_once("]-rule[")?;
-    Some(Hit { policy: Name::new(namespace, name), index: index.parse().ok()?, digest, used })
+    Some((Name::new(namespace, name), index.parse().ok()?))
 }
 
 #[cfg(test)]

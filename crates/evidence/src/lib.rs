@@ -11,6 +11,7 @@ mod evidence;
 mod filter;
 mod held;
 mod impact;
+mod istio;
 mod labels;
 mod replay;
 mod retrace;
@@ -24,6 +25,7 @@ pub use evidence::{Coverage, Cursor, Evidence, Loss, LossCause, Selection, Tally
 pub use filter::{Filter, Grouping};
 pub use held::Held;
 pub use impact::{Changed, Enough, Impact, Judged, Shortfall, Traffic, Tried, impact};
+pub use istio::{Admission, IstioEntry, IstioReport, admissions, has_istios_sidecar, tcp_ports};
 pub use labels::application_labels;
 pub use retrace::{Hanging, Retraced, retrace};
 pub use sighting::{Call, CallOutcome, DryRunAllow, Kind, Origin, Report, Sighting, UnknownOutcome, Verdict};

@@ -31,7 +31,9 @@ const REFUSALS: [&str; 3] = [BY_RULE, BY_TOKEN, BY_AUTHORIZER];
 const STRICT_RULE: &str = "rbacd-strict-mtls";
 const HANDSHAKE_RULE: &str = "rbacd-handshake";
 const DRY_RUN_ALLOW_RULE: &str = "istio_dry_run_allow_shadow_effective_policy_id";
-const DRY_RUN_RESULTS: [&str; 2] =
+pub(super) const HTTP_RBAC: &str = "envoy.filters.http.rbac";
+pub(super) const NETWORK_RBAC: &str = "envoy.filters.network.rbac";
+pub(super) const DRY_RUN_RESULTS: [&str; 2] =
     ["istio_dry_run_deny_shadow_engine_result", "istio_dry_run_allow_shadow_engine_result"];
 
 /// An entry has one of these if its request was refused or audited, or if a dry-run rule has a view on it.
@@ -77,10 +79,10 @@ impl Reporter {
         Self { role }
     }
 
-    fn request(&self, entry: pb::HttpEntry) -> Option<Report> {
+    pub(super) fn request(&self, entry: pb::HttpEntry) -> Option<Report> {
         let (common, request) = (entry.common_properties?, entry.request?);
         let details = entry.response.unwrap_or_default().response_code_details;
-        let (stamp, findings) = (findings(&common, STAMP.0), findings(&common, "envoy.filters.http.rbac"));
+        let (stamp, findings) = (findings(&common, STAMP.0), findings(&common, HTTP_RBAC));
         let seen = self.sighting(&common, &findings, &details)?;
         let method = text(request.request_headers.get(":method")?, MAX_METHOD);
         let audit_rule = finding(&findings, "audit_enforced_effective_policy_id");
@@ -94,15 +96,15 @@ impl Reporter {
         Some(Report { sighting, origin: Origin::new(&request.authority, source(&common)), is_repeat: is_open })
     }
 
-    fn connection(&self, common: &pb::Common) -> Option<Report> {
+    pub(super) fn connection(&self, common: &pb::Common) -> Option<Report> {
         let origin = Origin { host: None, address: source(common) };
         if let Some(sighting) = self.of_listener(common) {
             return Some(Report { origin, ..sighting.into() });
         }
-        let rbac = findings(common, "envoy.filters.network.rbac");
+        let rbac = findings(common, NETWORK_RBAC);
         let mut seen = self.sighting(common, &rbac, &common.connection_termination_details)?;
         add_gate_findings(&mut seen, common);
-        if findings(common, "envoy.common").fields.get("access_log_hint").is_some_and(|hint| hint.bool_value) {
+        if is_audited(common) {
             seen.audit_rule.get_or_insert_with(|| "unknown".to_owned());
         }
         let is_open = common.access_log_type == AccessLogType::TcpPeriodic as i32;
@@ -167,6 +169,10 @@ fn refused_by(rule: &str) -> (Verdict, Option<Cause>) {
     let verdict =
         if rule == "none" { Verdict::NoAllowRule } else { Verdict::RefusedBy(text(rule.as_bytes(), MAX_NAME)) };
     (verdict, cause(causes::OF_RULES, &format!("{BY_RULE}{rule}]")))
+}
+
+pub(super) fn is_audited(common: &pb::Common) -> bool {
+    findings(common, "envoy.common").fields.get("access_log_hint").is_some_and(|hint| hint.bool_value)
 }
 
 fn source(common: &pb::Common) -> Option<IpAddr> {

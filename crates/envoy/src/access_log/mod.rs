@@ -1,6 +1,7 @@
 //! Reads the entries in which Envoy reports its decisions and its open streams.
 
 mod entry;
+mod istio;
 mod judge;
 mod open_stream;
 
@@ -10,4 +11,5 @@ mod pb {
 }
 
 pub(crate) use entry::Reporter;
+pub(crate) use istio::read as read_istio_entry;
 pub(crate) use judge::Judge;

@@ -28,10 +28,11 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use prost::bytes::Bytes;
 use rbacd_counts::{Counting, Report};
+use rbacd_evidence::IstioEntry;
 use rbacd_index::{
     DataPlane, DecisionReader, Delivery, Demand, Description, Inventory, PlaneError, Proxy, Stale, StreamJudge, Target,
 };
-use rbacd_policy::{Name, Profile, Workload};
+use rbacd_policy::{Name, Profile, Transport, Workload};
 use rbacd_xds::ResourceType;
 use target::Targets;
 
@@ -79,6 +80,10 @@ impl DataPlane for EnvoyPlane {
 
     fn read_counters(&self, counters: &[(&str, u64)]) -> Report {
         crate::counters::read(counters)
+    }
+
+    fn read_istio_entry(&self, transport: Transport, entry: Bytes) -> Option<IstioEntry> {
+        crate::access_log::read_istio_entry(transport, entry)
     }
 
     fn drained_ports(&self) -> fn(&Profile, &Profile) -> BTreeSet<Option<u16>> {

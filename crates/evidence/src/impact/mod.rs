@@ -19,6 +19,7 @@ use trial::{Change, Finding, Trial};
 use crate::{
     Call, Coverage, Evidence, Sighting, Tally,
     evidence::{Counted, File, summed},
+    istio::{has_istios_sidecar, reported_profile},
     labels::Peers,
 };
 
@@ -104,6 +105,9 @@ pub fn impact(
     let shortfall = |subject: &Subject<'_>| {
         let of_amount = |policy: &&Policy| {
             let judged = found.by_peers.get(&(Peers::of(&subject.workload), &policy.meta.name)).copied();
+            if judged.is_none() && has_istios_sidecar(catalog, &subject.workload) {
+                return Some(Shortfall::of_silent_istio());
+            }
             Shortfall::of_amount(judged.unwrap_or_default(), enough, (policies.len() > 1).then_some(&policy.meta.name))
         };
         let of_proxy = subject.policies.iter().find_map(|it| Shortfall::of_proxy(catalog, &subject.workload, it));
@@ -193,7 +197,7 @@ impl<'a> Findings<'a> {
             return;
         }
         let (name, peers) = (&subject.workload.name, Peers::of(&subject.workload));
-        let trial = Trial::new(&catalog.profile(&subject.workload), &subject.policies);
+        let trial = Trial::new(&reported_profile(catalog, &subject.workload), &subject.policies);
         let mut tallies = HashMap::<&'a Sighting, Tally>::new();
         for (sighting, Counted { tally, .. }) in subject.files.iter().flat_map(|file| &file.records) {
             tallies.entry(&**sighting).and_modify(|sum| sum.add(*tally)).or_insert(*tally);

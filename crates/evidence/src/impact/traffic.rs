@@ -4,7 +4,8 @@ use jiff::Timestamp;
 use rbacd_policy::{AuthorizationPolicy, Catalog, Enforcer, Name, Workload};
 use serde::{Deserialize, Serialize};
 
-use crate::Tally;
+use super::trial::reaches;
+use crate::{Tally, tcp_ports};
 
 /// What each policy needs on each workload that it selects.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -69,7 +70,7 @@ pub struct Traffic {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Shortfall {
-    /// `unprotected`, `not-ours`, `no-traffic`, `too-few` or `too-short`.
+    /// `unprotected`, `not-ours`, `open-connections`, `no-traffic`, `too-few` or `too-short`.
     pub code: String,
     pub message: String,
 }
@@ -79,12 +80,23 @@ impl Shortfall {
         Self { code: code.to_owned(), message }
     }
 
-    /// For traffic that no proxy of ours sees.
+    pub(super) fn of_silent_istio() -> Self {
+        Self::new("not-ours", "Istio enforces it, and has reported nothing; see `rbacd telemetry`".to_owned())
+    }
+
+    /// For traffic that no proxy reports.
     pub(super) fn of_proxy(catalog: &Catalog, workload: &Workload, policy: &AuthorizationPolicy) -> Option<Self> {
         let not_ours =
             |whose| Some(Self::new("not-ours", format!("{whose} enforces it, and reports nothing to rbacd")));
         match catalog.enforcer(workload) {
-            Enforcer::Istio => return not_ours("Istio"),
+            Enforcer::Istio if catalog.is_istio_gateway(workload) => return not_ours("Istio"),
+            Enforcer::Istio => {
+                let ports = tcp_ports(&catalog.effective_profile(workload), workload);
+                if let Some(port) = ports.into_iter().find(|port| reaches(policy, *port)) {
+                    let message = format!("port {port} may be TCP, and Istio reports no connection that is still open");
+                    return Some(Self::new("open-connections", message));
+                }
+            }
             Enforcer::Ztunnel => return not_ours("ztunnel"),
             Enforcer::Rbacd | Enforcer::None(_) => {}
         }

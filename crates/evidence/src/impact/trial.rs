@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 
 use rbacd_policy::{
-    Action, Attribute, AuthorizationPolicy, Condition, Decision, DryRun, PortSet, Profile, Shared, Value,
+    Action, Attribute, AuthorizationPolicy, Condition, Decision, DryRun, PortSet, Profile, Shared, Value, Verdicts,
 };
 
 use crate::{
@@ -47,7 +47,10 @@ impl<'a> Trial<'a> {
         Self {
             policies: policies.iter().map(|&policy| (&**policy, mark(policy, profile))).collect(),
             denies_by_default: profile.denies_by_default(),
-            about_paths: alone.ports_looking_at(Attribute::is_path, DryRun::Enforce),
+            about_paths: match profile.verdicts {
+                Verdicts::Rbacd => alone.ports_looking_at(Attribute::is_path, DryRun::Enforce),
+                Verdicts::Istio => PortSet::default(),
+            },
             replayer: Replayer::new(profile),
         }
     }
@@ -99,7 +102,7 @@ impl<'a> Trial<'a> {
 }
 
 /// An ALLOW policy reaches every port, since it closes those that it does not name.
-fn reaches(policy: &AuthorizationPolicy, port: u16) -> bool {
+pub(super) fn reaches(policy: &AuthorizationPolicy, port: u16) -> bool {
     let admit = |conditions: &Vec<Condition>| {
         let mut about_ports = conditions.iter().filter(|condition| condition.attribute == Attribute::Port);
         about_ports.all(|condition| condition.values.contains(&Value::Port(port)) != condition.negated)

@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 
 use crate::{
     Call, Coverage, DryRunAllow, Evidence, Selection, Verdict,
+    istio::{has_istios_sidecar, reported_profile, tcp_ports},
     labels::{Peers, application_labels, written_labels},
     replay::Replayer,
 };
@@ -94,7 +95,10 @@ fn observed(
     }
     let mut observed = Vec::new();
     for (name, (workload, seen)) in passed.into_iter().take_while(|_| !is_abandoned()) {
-        let (profile, mut calls) = (catalog.profile(&workload), BTreeSet::new());
+        let (profile, mut calls) = (reported_profile(catalog, &workload), BTreeSet::new());
+        if has_istios_sidecar(catalog, &workload) && !tcp_ports(&profile, &workload).is_empty() {
+            out.omitted.insert(format!("Istio has not reported the TCP connections to {name} that are still open"));
+        }
         let replayer = Replayer::new(&profile);
         for call in seen {
             match replayer.replay(&call, |replay| guards(&profile, replay, in_view)) {

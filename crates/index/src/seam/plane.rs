@@ -4,7 +4,8 @@ use bytes::Bytes;
 use ipnet::IpNet;
 use jiff::Timestamp;
 use rbacd_counts::Report;
-use rbacd_policy::{Catalog, Profile, Service, Workload};
+use rbacd_evidence::IstioEntry;
+use rbacd_policy::{Catalog, Profile, Service, Transport, Workload};
 use rbacd_xds::ResourceType;
 
 use crate::{Addresses, Delivery, Demand, Description, Owner, PlaneError, Proxy, Stale, Target};
@@ -70,6 +71,11 @@ pub trait DataPlane: Send + Sync {
 
     /// Takes the name of each counter that a proxy sends, and how much it has grown.
     fn read_counters(&self, counters: &[(&str, u64)]) -> Report;
+
+    /// Of an access log whose sidecar istiod configures. `None` if it cannot be read.
+    fn read_istio_entry(&self, _transport: Transport, _entry: Bytes) -> Option<IstioEntry> {
+        None
+    }
 
     /// Foresees the ports on which a change from one profile to another closes connections.
     fn drained_ports(&self) -> fn(&Profile, &Profile) -> BTreeSet<Option<u16>>;
