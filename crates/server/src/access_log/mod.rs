@@ -1,5 +1,6 @@
 //! Envoy's access log service, by which proxies report their decisions and their open streams.
 
+mod istio;
 mod revocation;
 mod turns;
 
@@ -35,10 +36,21 @@ pub(crate) struct AccessLogs {
     grpc: Arc<Grpc>,
     admission: Admission,
     turns: Turns,
+    /// On the port for Istio's sidecars.
+    istio: Option<Arc<istio::Edits>>,
 }
 
 pub(crate) fn service(grpc: Arc<Grpc>, admission: Admission) -> AccessLogServiceServer<AccessLogs> {
-    let logs = AccessLogs { grpc, admission, turns: Turns::default() };
+    serving(AccessLogs { grpc, admission, turns: Turns::default(), istio: None })
+}
+
+pub(crate) fn service_for_istio(grpc: Arc<Grpc>, admission: Admission) -> AccessLogServiceServer<AccessLogs> {
+    grpc.fleet.counts.istio.listen(Timestamp::now());
+    let istio = Some(istio::Edits::follow(&grpc.fleet));
+    serving(AccessLogs { grpc, admission, turns: Turns::default(), istio })
+}
+
+fn serving(logs: AccessLogs) -> AccessLogServiceServer<AccessLogs> {
     AccessLogServiceServer::new(logs).max_decoding_message_size(MAX_MESSAGE_BYTES)
 }
 
@@ -75,6 +87,9 @@ impl AccessLogs {
         let mut changes = self.grpc.fleet.index.batches();
         // Envoy holds its entries back meanwhile. It cannot fail while `self` holds the sender.
         let _ = changes.wait_for(|batches| *batches > 0).await;
+        if let Some(edits) = &self.istio {
+            return self.follow_istio(edits, (node, &peer), next, messages).await;
+        }
         if identifier.log_name == STREAM_LOG {
             let host = peer.address.map(|address| address.ip());
             let sender = Sender { workload: node.workload().clone(), id, host };

@@ -1,4 +1,4 @@
-//! The two gRPC ports.
+//! The gRPC ports.
 
 use std::{sync::Arc, time::Duration};
 
@@ -56,4 +56,20 @@ pub async fn serve_tls_ads(
         .add_service(counts::service::service(grpc.clone(), admission()))
         .add_service(Ads { grpc, admission: admission() });
     port.serve(tls.identifying_workloads(), routes.into_axum_router(), stop).await;
+}
+
+/// Serves the access log service to Istio's sidecars, whose certificates `tls` checks, until the control plane stops.
+pub async fn serve_istio_reports(
+    grpc: Arc<Grpc>,
+    listener: TcpListener,
+    tls: impl Future<Output = TlsHandshake>,
+    authority: Authority,
+    max_streams_per_identity: usize,
+) {
+    let (port, stop) = (ports::open(listener, TLS_LIMITS, &grpc.metrics), grpc.stop.clone());
+    let admission = Admission::Certified(Arc::new(authority), quota::StreamQuota::new(max_streams_per_identity));
+    let routes = Routes::new(access_log::service_for_istio(grpc, admission));
+    if let Some(tls) = stop.run_until_cancelled(tls).await {
+        port.serve(tls, routes.into_axum_router(), stop).await;
+    }
 }

@@ -22,7 +22,7 @@ use std::{
 
 pub(crate) use admission::Admission;
 use framing::Requests;
-pub use listen::{TlsAdsOptions, serve_ads, serve_tls_ads};
+pub use listen::{TlsAdsOptions, serve_ads, serve_istio_reports, serve_tls_ads};
 use rbacd_index::Peer;
 use rbacd_ports::Call;
 use session::Session;

@@ -8,7 +8,8 @@ use std::{
 use jiff::Timestamp;
 use rbacd_api::OwnCounts;
 use rbacd_counts::{Counting, is_counted};
-use rbacd_policy::{Catalog, Enforcer, Kind, Name};
+use rbacd_evidence::has_istios_sidecar;
+use rbacd_policy::{AuthorizationPolicy, Catalog, Enforcer, Kind, Name};
 use rbacd_status::PolicyRevision;
 
 use crate::{Fleet, background::off_thread, error::ApiError};
@@ -24,7 +25,8 @@ impl Fleet {
     pub(crate) async fn own_counts(self: Arc<Self>, only: Option<String>) -> Result<OwnCounts, ApiError> {
         off_thread(move || {
             let counting = self.take_census();
-            OwnCounts { ledgers: self.counts.ledgers(only.as_deref()), counting }
+            let heard = self.counts.istio.heard(Timestamp::now());
+            OwnCounts { ledgers: self.counts.ledgers(only.as_deref()), counting, heard }
         })
         .await
     }
@@ -63,14 +65,17 @@ impl Fleet {
         let kind = Kind::AuthorizationPolicy.to_string();
         let held = holders.policies.iter().filter(|it| it.kind == kind).filter_map(|it| catalog.policy(&it.name));
         for policy in held.filter(|policy| is_counted(policy)) {
-            let Name { namespace, name } = &policy.meta.name;
-            if counting != Counting::Nothing {
-                self.counts.change(namespace, |ledger| ledger.begin(name, holders.first_connected));
-            }
-            if counting != Counting::Everything {
-                let misses = |rule: &_| counting.misses(rule);
-                self.counts.change(namespace, |ledger| ledger.interrupt(policy, misses, holders.last_seen));
-            }
+            self.note_holding(policy, counting, holders.first_connected, holders.last_seen);
+        }
+    }
+
+    fn note_holding(&self, policy: &AuthorizationPolicy, counting: Counting, since: Timestamp, until: Timestamp) {
+        let Name { namespace, name } = &policy.meta.name;
+        if counting != Counting::Nothing {
+            self.counts.change(namespace, |ledger| ledger.begin(name, since));
+        }
+        if counting != Counting::Everything {
+            self.counts.change(namespace, |ledger| ledger.interrupt(policy, |rule| counting.misses(rule), until));
         }
     }
 
@@ -81,9 +86,13 @@ impl Fleet {
             if !is_istio || !owners.insert((workload.owner_name(), &workload.labels)) {
                 continue;
             }
+            let counting = match self.counts.istio.counting(catalog, workload, now) {
+                None if self.counts.istio.is_starting(now) && has_istios_sidecar(catalog, workload) => continue,
+                counting => counting.unwrap_or(Counting::Nothing),
+            };
             for policy in catalog.profile(workload).policies.iter().filter(|policy| is_counted(policy)) {
-                if seen.insert(policy.meta.name.clone()) {
-                    self.counts.change(&policy.meta.name.namespace, |ledger| ledger.interrupt(policy, |_| true, now));
+                if seen.insert((policy.meta.name.clone(), counting as u8)) {
+                    self.note_holding(policy, counting, now, now);
                 }
             }
         }

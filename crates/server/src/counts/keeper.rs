@@ -2,12 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
+use rbacd_api::routes::OWN_COUNTS;
 use rbacd_counts::Change;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::{CountStore, Counts};
-use crate::{Fleet, Grpc, background::off_thread};
+use crate::{Fleet, Grpc, background::off_thread, replicas::ANSWER_TIMEOUT};
 
 /// Less than a disconnected proxy stays listed, so that none comes and goes unseen.
 const CENSUS_INTERVAL: Duration = Duration::from_secs(60);
@@ -58,6 +59,7 @@ async fn run(fleet: &Arc<Fleet>, stop: &CancellationToken) {
     while stop.run_until_cancelled(timeout_at(next_census, counts.has_news.notified())).await.is_some() {
         let (now, mut least) = (Instant::now(), Change::News);
         if now >= next_census {
+            ask_who_reports(fleet).await;
             take_census(fleet).await;
             next_census = now + CENSUS_INTERVAL;
         }
@@ -66,6 +68,15 @@ async fn run(fleet: &Arc<Fleet>, stop: &CancellationToken) {
         }
         let pause = if counts.save_all(least).await { PAUSE } else { PAUSE_AFTER_FAULT };
         stop.run_until_cancelled(sleep(pause)).await;
+    }
+}
+
+/// One of Istio's sidecars reports to any replica.
+async fn ask_who_reports(fleet: &Fleet) {
+    if fleet.counts.istio.is_listening() {
+        let no_namespace = Some(String::new());
+        let (others, _) = fleet.replicas.ask_all(&OWN_COUNTS, &no_namespace, ANSWER_TIMEOUT).await;
+        fleet.counts.istio.hear(others.into_iter().flat_map(|other| other.heard));
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod census;
 mod decisions;
+mod istio;
 pub(crate) mod keeper;
 pub(crate) mod service;
 mod shelf;
@@ -9,6 +10,7 @@ mod shelf;
 use std::{collections::BTreeMap, sync::Arc};
 
 pub(crate) use decisions::Decisions;
+use istio::IstioReporters;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use rbacd_counts::{Change, Ledger, is_counted};
@@ -25,6 +27,7 @@ pub(crate) struct Counts {
     has_news: Notify,
     shelf: Shelf,
     pub decisions: Decisions,
+    pub istio: IstioReporters,
 }
 
 #[derive(Default)]

@@ -120,7 +120,7 @@ impl Counts {
     }
 
     /// False if the proxy must keep the report for later.
-    fn record(&self, catalog: &Catalog, workload: &Workload, report: &Report, window: Window) -> bool {
+    pub(crate) fn record(&self, catalog: &Catalog, workload: &Workload, report: &Report, window: Window) -> bool {
         let (hits, now) =
             (Vec::from_iter(report.hits.iter().map(|hit| (hit, named(catalog, workload, hit)))), window.received);
         let mut books = self.books.lock();

@@ -76,6 +76,7 @@ impl View {
             Ok(unreadable) => (unreadable, None),
             Err(fault) => (BTreeMap::new(), Some(fault)),
         };
+        fleet.counts.istio.hear(others.iter().flat_map(|other| other.heard.clone()));
         let own = fleet.clone().own_counts(namespace.clone()).await?;
         let unasked = scope.unasked(if unasked.is_empty() { proxies.unasked } else { unasked });
         let common_fault = (lag.is_some().then_some(STALE))
@@ -84,10 +85,14 @@ impl View {
 
         let answer = off_thread(move || {
             let has_others = !others.is_empty();
-            let OwnCounts { ledgers, counting } = others.into_iter().fold(own, merged);
+            let OwnCounts { ledgers, mut counting, .. } = others.into_iter().fold(own, merged);
             let workloads =
-                catalog.workloads().filter(|it| reach.as_ref().is_none_or(|only| **only == *it.name.namespace));
-            let spots = BlindSpots::new(&catalog, workloads.map(|workload| &**workload), &proxies.answer, &counting);
+                || catalog.workloads().filter(|it| reach.as_ref().is_none_or(|only| **only == *it.name.namespace));
+            for workload in workloads() {
+                let of_istio = fleet.counts.istio.counting(&catalog, workload, Timestamp::now());
+                counting.extend(of_istio.map(|counted| (workload.name.clone(), counted)));
+            }
+            let spots = BlindSpots::new(&catalog, workloads().map(|workload| &**workload), &proxies.answer, &counting);
             let period = for_seconds.map(|seconds| SignedDuration::from_secs(seconds.into()));
             let review = Review { spots: &spots, period, now: Timestamp::now(), shows: &|it| scope.shows(it) };
 
