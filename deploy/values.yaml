@@ -23,7 +23,18 @@ hostNetwork: false
 # More flags for `rbacd serve`.
 extraArgs: []
 
-# The value of the label istio.io/rev that this installation answers to.
+# For a cluster that runs istiod. docs/migration.md has the steps.
+istio:
+  # "watch" answers questions about Istio's mesh, and changes no traffic.
+  # "move" also injects the namespaces that are labelled istio.io/rev=rbacd, and signs with istiod's CA.
+  mode: ""
+  # Where istiod runs, and its revision.
+  namespace: istio-system
+  revision: default
+  # HOST:PORT of the CA that signs for Istio's sidecars, if that is not istiod.
+  caAddress: ""
+
+# The value of the label istio.io/rev that this installation answers to. Beside Istio, "default" stands for "rbacd".
 # Only "default" also answers to istio-injection=enabled and sidecar.istio.io/inject=true.
 revision: default
 
@@ -33,7 +44,7 @@ clusterRanges: []
 # The life of a workload's certificate.
 workloadCertTTL: 24h
 
-# Istio's MeshConfig. Policies in rootNamespace apply to the whole mesh.
+# Istio's MeshConfig. Policies in rootNamespace apply to the whole mesh. Beside Istio, istiod's is read instead.
 meshConfig:
   rootNamespace: istio-system
   trustDomain: cluster.local

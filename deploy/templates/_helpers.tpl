@@ -23,6 +23,28 @@ metadata:
     admissions.enforcer/disabled: "true"
 {{- end }}
 
+{{/* "watch", "move", or nothing where rbacd takes istiod's place. */}}
+{{- define "rbacd.istioMode" -}}
+{{ (.Values.istio).mode | default "" }}
+{{- end }}
+
+{{/* What a revision adds to the names of istiod's objects. */}}
+{{- define "rbacd.istioSuffix" -}}
+{{ if ne .Values.istio.revision "default" }}-{{ .Values.istio.revision }}{{ end }}
+{{- end }}
+
+{{- define "rbacd.revision" -}}
+{{ if and (include "rbacd.istioMode" .) (eq .Values.revision "default") }}rbacd{{ else }}{{ .Values.revision }}{{ end }}
+{{- end }}
+
+{{- define "rbacd.meshConfigMap" -}}
+{{- if include "rbacd.istioMode" . -}}
+{{ .Values.istio.namespace }}/istio{{ include "rbacd.istioSuffix" . }}
+{{- else -}}
+{{ .Release.Namespace }}/istio
+{{- end }}
+{{- end }}
+
 {{- define "rbacd.metadata" -}}
 {{ include "rbacd.clusterMetadata" . }}
   namespace: {{ .Release.Namespace | quote }}

@@ -1,4 +1,4 @@
-{{- if .Values.crds.install }}
+{{- if and .Values.crds.install (not (include "rbacd.istioMode" .)) }}
 {{- $served := .Capabilities.APIVersions }}
 {{- /* Only Istio's own set of CRDs has this kind. */}}
 {{- $hasIstio := $served.Has "networking.istio.io/v1/VirtualService" }}

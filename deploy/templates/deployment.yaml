@@ -1,5 +1,7 @@
 {{- $namespace := .Release.Namespace }}
 {{- $sidecar := .Values.sidecar.resources }}
+{{- $mode := include "rbacd.istioMode" . }}
+{{- $enforces := ne $mode "watch" }}
 apiVersion: apps/v1
 kind: Deployment
 {{ include "rbacd.metadata" . }}
@@ -66,13 +68,23 @@ spec:
             {{- end }}
             - --namespace={{ $namespace }}
             - --server-name=rbacd.{{ $namespace }}.svc
-            - --mesh-config-map={{ $namespace }}/istio
-            - --revision={{ .Values.revision }}
+            - --mesh-config-map={{ include "rbacd.meshConfigMap" . }}
+            - --revision={{ include "rbacd.revision" . }}
             - --replica-name=$(POD_NAME)
             - --advertise-ip=$(POD_IP)
-            - --tls-xds-addr=[::]:15012
             - --http-addr=[::]:15014
             - --tls-http-addr=[::]:15015
+            {{- if $mode }}
+            {{- $istio := .Values.istio }}
+            - --istio={{ $mode }}
+            - --istio-namespace={{ $istio.namespace }}
+            - --istio-revision={{ $istio.revision }}
+            - --istio-ca-addr={{ $istio.caAddress | default (printf "istiod%s.%s.svc:15012" (include "rbacd.istioSuffix" .) $istio.namespace) }}
+            - --istio-token-file=/var/run/secrets/istio/token
+            - --reports-addr=[::]:15016
+            {{- end }}
+            {{- if $enforces }}
+            - --tls-xds-addr=[::]:15012
             - --webhook-addr=[::]:15017
             - --workload-cert-ttl={{ .Values.workloadCertTTL }}
             - --sidecar-image={{ include "rbacd.image" . }}
@@ -84,6 +96,7 @@ spec:
             {{- range .Values.image.pullSecrets }}
             - --sidecar-image-pull-secret={{ . }}
             {{- end }}
+            {{- end }}
             {{- range .Values.clusterRanges }}
             - {{ printf "--cluster-range=%s" . | quote }}
             {{- end }}
@@ -94,10 +107,17 @@ spec:
             - { name: POD_NAME, valueFrom: { fieldRef: { fieldPath: metadata.name } } }
             - { name: POD_IP, valueFrom: { fieldRef: { fieldPath: status.podIP } } }
           ports:
+            {{- if $enforces }}
             - { name: tls-xds, containerPort: 15012 }
+            {{- end }}
             - { name: http, containerPort: 15014 }
             - { name: https-status, containerPort: 15015 }
+            {{- if $mode }}
+            - { name: grpc-reports, containerPort: 15016 }
+            {{- end }}
+            {{- if $enforces }}
             - { name: https-webhook, containerPort: 15017 }
+            {{- end }}
           readinessProbe:
             httpGet: { path: /ready, port: http }
             periodSeconds: 3
@@ -116,6 +136,16 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: { drop: [ALL] }
+          {{- if $mode }}
+          volumeMounts:
+            - { name: istio-token, mountPath: /var/run/secrets/istio, readOnly: true }
+      volumes:
+        # For a certificate from istiod, which any Pod can get for its own account.
+        - name: istio-token
+          projected:
+            sources:
+              - serviceAccountToken: { audience: istio-ca, expirationSeconds: 3600, path: token }
+          {{- end }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -129,13 +159,26 @@ spec:
 apiVersion: v1
 kind: Service
 {{ include "rbacd.metadata" . }}
+  {{- if $mode }}
+  annotations:
+    # Every sidecar must know it, whatever the mesh's default.
+    networking.istio.io/exportTo: "*"
+  {{- end }}
 spec:
   selector: {{- include "rbacd.selector" . | nindent 4 }}
   ports:
+    {{- if $enforces }}
     - { name: tls-xds, port: 15012, targetPort: tls-xds }
+    {{- end }}
     - { name: http, port: 15014, targetPort: http }
     - { name: https-status, port: 15015, targetPort: https-status }
+    {{- if $mode }}
+    - { name: grpc-reports, port: 15016, targetPort: grpc-reports }
+    {{- end }}
+    {{- if $enforces }}
     - { name: https-webhook, port: 443, targetPort: https-webhook }
+    {{- end }}
+{{- if not $mode }}
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -145,3 +188,4 @@ metadata:
   labels: {{- include "rbacd.labels" . | nindent 4 }}
 data:
   mesh: {{ toYaml .Values.meshConfig | quote }}
+{{- end }}

@@ -1,4 +1,5 @@
-{{- $revision := .Values.revision }}
+{{- if ne (include "rbacd.istioMode" .) "watch" }}
+{{- $revision := include "rbacd.revision" . }}
 {{- $noInjectionLabel := dict "key" "istio-injection" "operator" "DoesNotExist" }}
 {{- $noRevision := dict "key" "istio.io/rev" "operator" "DoesNotExist" }}
 {{- $ourRevision := dict "key" "istio.io/rev" "operator" "In" "values" (list $revision) }}
@@ -36,3 +37,4 @@ webhooks:
     sideEffects: None
     admissionReviewVersions: [v1]
   {{- end }}
+{{- end }}

@@ -1,3 +1,4 @@
+{{- $watches := eq (include "rbacd.istioMode" .) "watch" }}
 apiVersion: v1
 kind: ServiceAccount
 {{ include "rbacd.metadata" . }}
@@ -33,6 +34,7 @@ rules:
     resources: [servicecidrs]
     verbs: [list, watch]
   {{- end }}
+  {{- if not $watches }}
   # The Accepted and Enforced conditions.
   - apiGroups: [security.istio.io]
     resources: [authorizationpolicies/status, peerauthentications/status, requestauthentications/status]
@@ -44,7 +46,21 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [rbacd-root-cert]
-    verbs: [get, list, watch, update, patch]
+    verbs: [update, patch]
+  # The caBundle of its own webhooks.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    resourceNames: [rbacd]
+    verbs: [patch]
+  {{- end }}
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [rbacd-root-cert]
+    verbs: [get, list, watch]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    resourceNames: [rbacd]
+    verbs: [get, list, watch]
   # Who a proxy or a reader of status is, and what the reader may see.
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
@@ -52,11 +68,6 @@ rules:
   - apiGroups: [authorization.k8s.io]
     resources: [subjectaccessreviews]
     verbs: [create]
-  # The caBundle of its own webhooks.
-  - apiGroups: [admissionregistration.k8s.io]
-    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
-    resourceNames: [rbacd]
-    verbs: [get, list, watch, patch]
   # The aggregated API, by which the API server says who reads status, and the CA of the certificate that it shows.
   - apiGroups: [apiregistration.k8s.io]
     resources: [apiservices]
@@ -81,7 +92,7 @@ rules:
   # The CA: the operator's own, or else the one that rbacd makes.
   - apiGroups: [""]
     resources: [secrets]
-    resourceNames: [cacerts, rbacd-ca]
+    resourceNames: [{{ if not $watches }}cacerts, {{ end }}rbacd-ca]
     verbs: [get, list, watch]
   - apiGroups: [""]
     resources: [secrets]

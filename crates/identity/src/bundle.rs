@@ -84,6 +84,15 @@ impl TrustBundle {
         self.roots().iter().filter(vouches).max_by_key(|root| x509::expiry(std::slice::from_ref(root)).ok())
     }
 
+    /// A root that was reissued for the same key counts as the same.
+    pub(crate) fn has_roots_of(&self, other: &Self) -> bool {
+        let signer = |root: &Certificate| {
+            x509::parse(root).ok().map(|root| [root.subject().as_raw(), root.public_key().raw].map(<[u8]>::to_vec))
+        };
+        let own = Vec::from_iter(self.roots().iter().map(signer));
+        other.roots().iter().all(|root| own.contains(&signer(root)))
+    }
+
     pub(crate) fn roots(&self) -> &[Certificate] {
         &self.paths.roots
     }

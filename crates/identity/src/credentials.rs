@@ -10,12 +10,12 @@ use tokio::time::sleep;
 
 use crate::bundle::TrustBundle;
 use crate::cert_dir;
-use crate::enrolment::Enrolment;
+use crate::enrolment::{Enrolment, read_authorization};
 use crate::x509::{self, Certificate};
 
 /// Jitter makes each pause up to twice as long.
 const FIRST_RETRY: Duration = Duration::from_millis(125);
-const LONGEST_RETRY: Duration = Duration::from_secs(5);
+pub(crate) const LONGEST_RETRY: Duration = Duration::from_secs(5);
 /// What Envoy trusts in rbacd. The lists for its peers come from rbacd, which is sooner than a mounted file changes.
 const XDS_ROOTS: &str = "xds-roots.pem";
 
@@ -39,7 +39,7 @@ impl Credentials {
     /// Tries until rbacd signs. Only a fault that waiting would not cure is an error.
     pub async fn obtain(enrolment: Enrolment, folder: PathBuf) -> Result<Self> {
         let mut bundle = enrolment.read_bundle()?;
-        enrolment.read_authorization()?;
+        read_authorization(&enrolment.token_file)?;
         let mut retries = backoff();
         loop {
             match Issued::request(&enrolment, &bundle).await {
@@ -119,7 +119,7 @@ impl Issued {
     }
 }
 
-fn backoff() -> ExponentialBackoff {
+pub(crate) fn backoff() -> ExponentialBackoff {
     let builder = ExponentialBuilder::new().with_min_delay(FIRST_RETRY).with_max_delay(LONGEST_RETRY);
     builder.without_max_times().with_jitter().with_jitter_seed(rand::random()).build()
 }

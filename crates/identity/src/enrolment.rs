@@ -2,14 +2,14 @@
 
 use std::fs;
 use std::io::ErrorKind;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use rcgen::{CertificateParams, KeyPair};
 use tonic::Request;
 use tonic::metadata::{Ascii, MetadataValue};
-use tonic::transport::{ClientTlsConfig, Endpoint};
+use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
 
 use crate::bundle::TrustBundle;
 use crate::proto::SignRequest;
@@ -17,7 +17,7 @@ use crate::proto::certificate_service_client::CertificateServiceClient;
 use crate::revocation;
 use crate::x509::{self, Certificate};
 
-const TIMEOUT: Duration = Duration::from_secs(15);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Where and how a workload gets its key signed. The files are read anew each time, since Kubernetes replaces them.
 pub struct Enrolment {
@@ -42,24 +42,11 @@ impl Enrolment {
         add_lists().with_context(|| format!("cannot use the revocation lists in {}", file.display()))
     }
 
-    pub(crate) fn read_authorization(&self) -> Result<MetadataValue<Ascii>> {
-        let read = || {
-            let token = fs::read_to_string(&self.token_file)?;
-            let header = format!("Bearer {}", token.trim());
-            let header = header.parse().ok().filter(|_| token.is_ascii());
-            let mut header: MetadataValue<Ascii> =
-                header.context("it must hold one token on one line, in plain ASCII")?;
-            header.set_sensitive(true);
-            anyhow::Ok(header)
-        };
-        read().with_context(|| format!("cannot use the token in {}", self.token_file.display()))
-    }
-
     /// A chain for `key` that is valid under `bundle`. The token is sent only to a server that `bundle` vouches for.
     pub(crate) async fn request(&self, key: &KeyPair, bundle: &TrustBundle) -> Result<Vec<Certificate>> {
         let csr = CertificateParams::default().serialize_request(key)?.der().to_vec();
         let mut request = Request::new(SignRequest { csr });
-        request.metadata_mut().insert("authorization", self.read_authorization()?);
+        request.metadata_mut().insert("authorization", read_authorization(&self.token_file)?);
         let answer = tokio::time::timeout(TIMEOUT, self.call(request, bundle)).await.context("no answer in time");
         let pem = answer.flatten().with_context(|| format!("no certificate from {}", self.address))?;
         let chain = x509::read_certificates(pem.as_bytes()).context("rbacd's answer is unusable")?;
@@ -70,13 +57,29 @@ impl Enrolment {
     }
 
     async fn call(&self, request: Request<SignRequest>, bundle: &TrustBundle) -> Result<String> {
-        let tls = ClientTlsConfig::new().domain_name(&self.server_name);
-        let endpoint = Endpoint::from_shared(format!("https://{}", self.address))?;
-        let endpoint = endpoint.tls_config_with_verifier(tls, bundle.server_verifier())?;
-        // tonic's chain of causes repeats itself, and only the last one says anything.
-        let channel = endpoint.connect().await.map_err(|error| anyhow!("{}", anyhow!(error).root_cause()))?;
+        let channel = connect(&self.address, &self.server_name, bundle).await?;
         let answer = CertificateServiceClient::new(channel).sign(request).await;
         let answer = answer.map_err(|status| anyhow!("{:?}: {}", status.code(), status.message()))?;
         Ok(answer.into_inner().certificate_chain)
     }
+}
+
+pub(crate) fn read_authorization(token_file: &Path) -> Result<MetadataValue<Ascii>> {
+    let read = || {
+        let token = fs::read_to_string(token_file)?;
+        let header = format!("Bearer {}", token.trim());
+        let header = header.parse().ok().filter(|_| token.is_ascii());
+        let mut header: MetadataValue<Ascii> = header.context("it must hold one token on one line, in plain ASCII")?;
+        header.set_sensitive(true);
+        anyhow::Ok(header)
+    };
+    read().with_context(|| format!("cannot use the token in {}", token_file.display()))
+}
+
+pub(crate) async fn connect(address: &str, server_name: &str, bundle: &TrustBundle) -> Result<Channel> {
+    let tls = ClientTlsConfig::new().domain_name(server_name);
+    let endpoint = Endpoint::from_shared(format!("https://{address}"))?;
+    let endpoint = endpoint.tls_config_with_verifier(tls, bundle.server_verifier())?;
+    // tonic's chain of causes repeats itself, and only the last one says anything.
+    endpoint.connect().await.map_err(|error| anyhow!("{}", anyhow!(error).root_cause()))
 }

@@ -1,6 +1,6 @@
 //! What a command can learn of a cluster's rbacd with nothing but a kubeconfig.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, time::Duration};
 
 use bytes::Bytes;
 use k8s_openapi::api::{
@@ -9,12 +9,16 @@ use k8s_openapi::api::{
     coordination::v1::Lease,
     core::v1::{ConfigMap, ServiceAccount},
 };
-use kube::api::{ListParams, PostParams};
+use kube::{
+    ResourceExt,
+    api::{ListParams, PostParams},
+};
 use rbacd_identity::TrustBundle;
+use rbacd_policy::Name;
 
 use crate::{
-    authority::{CONFIG_MAP, read_published},
-    cluster::{CHART_NAME, Cluster, Error, PROBE, within},
+    authority::{CA_SECRETS, CONFIG_MAP, ISTIO_CA_SECRETS, read_published},
+    cluster::{BULK, CHART_NAME, Cluster, Error, PROBE, within},
     leases::{LEASE_LABEL, Member},
     reviews::STATUS_AUDIENCE,
 };
@@ -22,6 +26,20 @@ use crate::{
 pub struct Installation {
     cluster: Cluster,
     pub namespace: String,
+    /// These three are as the chart records them.
+    pub revision: Option<String>,
+    pub mesh_config_map: Option<Name>,
+    pub istio_mode: Option<IstioMode>,
+}
+
+/// How rbacd runs beside istiod.
+#[derive(Clone, Copy, Debug, PartialEq, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
+pub enum IstioMode {
+    /// It changes no traffic, and holds no key that the mesh trusts.
+    Watch,
+    /// It also runs the sidecars of its own revision, under istiod's CA.
+    Move,
 }
 
 impl Installation {
@@ -31,11 +49,38 @@ impl Installation {
 
     /// In `namespace`, or else where the chart is installed.
     pub async fn find(cluster: Cluster, namespace: Option<String>) -> Self {
-        let namespace = match namespace {
-            Some(given) => given,
-            None => installed_namespace(&cluster).await.unwrap_or_else(|| Self::DEFAULT_NAMESPACE.to_owned()),
-        };
-        Self { cluster, namespace }
+        let chart = read_chart(&cluster, PROBE).await.ok();
+        Self::of(cluster, chart, namespace)
+    }
+
+    /// For whoever needs its settings: an API server that is slow or failing must not pass for a cluster without it.
+    pub async fn read(cluster: Cluster) -> Result<Self, Error> {
+        match read_chart(&cluster, BULK).await {
+            Err(error @ (Error::Timeout(_) | Error::Status { code: 429.., .. })) => Err(error),
+            chart => Ok(Self::of(cluster, chart.ok(), None)),
+        }
+    }
+
+    fn of(cluster: Cluster, chart: Option<ValidatingWebhookConfiguration>, namespace: Option<String>) -> Self {
+        let installed = chart.as_ref().and_then(namespace_of);
+        let namespace = namespace.or(installed.clone()).unwrap_or_else(|| Self::DEFAULT_NAMESPACE.to_owned());
+        let chart = chart.filter(|_| installed.as_ref() == Some(&namespace));
+        let setting = |key: &str| chart.as_ref()?.annotations().get(key).cloned();
+        Self {
+            cluster,
+            namespace,
+            revision: setting("rbacd.io/revision"),
+            mesh_config_map: setting("rbacd.io/mesh-config-map").and_then(|name| name.parse().ok()),
+            istio_mode: setting("rbacd.io/istio-mode").and_then(|mode| mode.parse().ok()),
+        }
+    }
+
+    /// The namespace and the names of the Secrets that may hold the mesh's CA.
+    pub fn ca_secrets(&self) -> (&str, &'static [&'static str]) {
+        match self.istio_mode.and(self.mesh_config_map.as_ref()) {
+            Some(istios) => (&istios.namespace, &ISTIO_CA_SECRETS),
+            None => (&self.namespace, &CA_SECRETS),
+        }
     }
 
     /// The status APIs of the replicas: those with TLS, or if there are none, those on loopback.
@@ -76,10 +121,15 @@ impl Installation {
     }
 }
 
-/// From an object that no tenant can write. Whoever could name the namespace could answer in rbacd's place.
-async fn installed_namespace(cluster: &Cluster) -> Option<String> {
-    let configuration = within(PROBE, cluster.all::<ValidatingWebhookConfiguration>().get(CHART_NAME)).await.ok()?;
-    configuration.webhooks?.into_iter().find_map(|hook| Some(hook.client_config.service?.namespace))
+/// No tenant can write it. Whoever could name the namespace could answer in rbacd's place.
+async fn read_chart(cluster: &Cluster, deadline: Duration) -> Result<ValidatingWebhookConfiguration, Error> {
+    within(deadline, cluster.all().get(CHART_NAME)).await
+}
+
+/// One that only watches has no webhook.
+fn namespace_of(chart: &ValidatingWebhookConfiguration) -> Option<String> {
+    let called = chart.webhooks.iter().flatten().find_map(|hook| Some(&hook.client_config.service.as_ref()?.namespace));
+    called.or(chart.annotations().get("rbacd.io/namespace")).cloned()
 }
 
 /// A way to rbacd through the API server, which alone gets the kubeconfig's credential.

@@ -22,7 +22,7 @@ use anyhow::Result;
 use futures::FutureExt;
 use history::{Checkpointing, Recorder};
 use jiff::{SignedDuration, Timestamp};
-pub use options::{Input, Kubernetes, Options, Tls};
+pub use options::{Input, Istio, Kubernetes, Options, Tls};
 use ranges::Ranges;
 use rbacd_envoy::EnvoyPlane;
 use rbacd_index::{DataPlane, Index, SharedIndex};
@@ -98,7 +98,9 @@ pub fn start(options: Options, version: &'static str, stop: &CancellationToken) 
     let mut tls = None;
     if let (Input::Kubernetes(mut kube), Some(statuses)) = (input, statuses) {
         let leading = watch::Sender::new(false);
-        spawn(stop, conditions::write(grpc.fleet.clone(), statuses, leading.subscribe()));
+        if !kube.only_watches() {
+            spawn(stop, conditions::write(grpc.fleet.clone(), statuses, leading.subscribe()));
+        }
         recorder.into_iter().for_each(|recorder| spawn(stop, recorder.run(leading.subscribe())));
         servers.spawn(join_replicas(&kube, &backend, &grpc, retention, leading).map(Ok));
         let records = EvidenceStore::new(&kube.cluster, &kube.namespace, kube.address);

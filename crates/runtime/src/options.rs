@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use ipnet::IpNet;
 use jiff::SignedDuration;
-use rbacd_kube::{Address, Cluster, KubeOptions};
+use rbacd_identity::Istiod;
+use rbacd_kube::{Address, Cluster, IstioMode, KubeOptions};
 use rbacd_server::TlsAdsOptions;
 use rbacd_sidecar::inject::Injector;
 use rbacd_sources::Files;
@@ -40,11 +41,30 @@ pub struct Kubernetes {
     pub tls: Option<Tls>,
 }
 
+impl Kubernetes {
+    /// It enforces nothing, so it has nothing to say in a policy's status.
+    pub(crate) fn only_watches(&self) -> bool {
+        self.tls.as_ref().and_then(|tls| tls.istio.as_ref()).is_some_and(|istio| istio.mode == IstioMode::Watch)
+    }
+}
+
 /// The ports that serve under the CA's certificate.
 pub struct Tls {
     pub server_names: Vec<String>,
-    pub ads: TcpListener,
+    /// `None` while rbacd only watches.
+    pub ads: Option<TcpListener>,
     pub ads_options: TlsAdsOptions,
     pub api: Option<TcpListener>,
     pub webhooks: Option<(TcpListener, Injector)>,
+    pub istio: Option<Istio>,
+}
+
+/// The istiod that rbacd runs beside.
+pub struct Istio {
+    pub mode: IstioMode,
+    pub namespace: String,
+    pub revision: String,
+    pub ca: Istiod,
+    /// For the access logs of its sidecars.
+    pub reports: TcpListener,
 }

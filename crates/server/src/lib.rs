@@ -20,7 +20,7 @@ mod standalone;
 mod view;
 mod webhooks;
 
-pub use ads::{TlsAdsOptions, serve_ads, serve_tls_ads};
+pub use ads::{TlsAdsOptions, serve_ads, serve_istio_reports, serve_tls_ads};
 pub use archive::writer::keep_evidence;
 pub use counts::{CountStore, keeper::keep_counts};
 pub use fleet::Fleet;
@@ -31,4 +31,4 @@ pub use metrics::Metrics;
 pub use ranges::Laggard;
 pub use replicas::Replicas;
 pub use view::{Access, Backend};
-pub use webhooks::serve_webhooks;
+pub use webhooks::{Move, serve_webhooks};

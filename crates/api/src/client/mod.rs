@@ -17,7 +17,7 @@ pub struct Client(Way);
 enum Way {
     Fixed(Endpoint),
     /// With the endpoint that was last found. Replicas come and go, and tokens and the aggregated API expire.
-    Found(Installation, Mutex<Option<Endpoint>>),
+    Found(Box<Installation>, Mutex<Option<Endpoint>>),
 }
 
 impl Client {
@@ -27,7 +27,7 @@ impl Client {
 
     /// For the rbacd in `namespace`, or else where the chart is installed.
     pub async fn in_cluster(cluster: Cluster, namespace: Option<String>) -> Self {
-        Self(Way::Found(Installation::find(cluster, namespace).await, Mutex::default()))
+        Self(Way::Found(Installation::find(cluster, namespace).await.into(), Mutex::default()))
     }
 
     pub async fn ask<Q: Serialize, T: DeserializeOwned>(&self, route: &Route<Q, T>, question: &Q) -> Result<T> {

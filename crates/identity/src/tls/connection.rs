@@ -14,7 +14,7 @@ use tokio::time::sleep;
 use tokio_rustls::server::TlsStream;
 
 use crate::x509::{self, Certificate};
-use crate::{Authority, SpiffeId};
+use crate::{Published, SpiffeId, TrustDomains};
 
 /// An honest proxy under a revoked CA must still be sent the list, or it would go on accepting that CA's certificates.
 const REVOCATION_NOTICE: Duration = Duration::from_secs(5);
@@ -46,9 +46,10 @@ impl TlsConnection {
         stream: TlsStream<TcpStream>,
         id: SpiffeId,
         chain: Vec<Certificate>,
-        authority: Authority,
+        trusted: watch::Receiver<Published>,
+        domains: watch::Receiver<TrustDomains>,
     ) -> Self {
-        Self { stream, trust_ends: trust_ends(id, chain, authority).boxed().fuse() }
+        Self { stream, trust_ends: trust_ends(id, chain, trusted, domains).boxed().fuse() }
     }
 
     /// An HTTP/2 server is always reading, so it notices the end of trust even on an idle connection.
@@ -61,16 +62,21 @@ impl TlsConnection {
     }
 }
 
-async fn trust_ends(id: SpiffeId, chain: Vec<Certificate>, authority: Authority) {
+async fn trust_ends(
+    id: SpiffeId,
+    chain: Vec<Certificate>,
+    trusted: watch::Receiver<Published>,
+    domains: watch::Receiver<TrustDomains>,
+) {
     let left = x509::expiry(&chain).ok().and_then(|end| end.duration_since(SystemTime::now()).ok());
     let distrusted = async {
-        until(authority.ca.subscribe(), |ca| ca.bundle.verify(&chain).is_err()).await;
-        let is_only_revoked = authority.ca.borrow().bundle.verify_path(&chain).is_ok();
+        until(trusted.clone(), |it| it.bundle.verify(&chain).is_err()).await;
+        let is_only_revoked = trusted.borrow().bundle.verify_path(&chain).is_ok();
         if is_only_revoked {
             sleep(REVOCATION_NOTICE).await;
         }
     };
-    let disowned = until(authority.trust_domains.clone(), |domains| !domains.include(&id));
+    let disowned = until(domains, |domains| !domains.include(&id));
     tokio::select! {
         () = sleep(left.unwrap_or(Duration::ZERO)) => {}
         () = distrusted => {}

@@ -5,11 +5,12 @@ use rbacd_ports::Handshake;
 use rustls::CertificateError;
 use rustls::server::WebPkiClientVerifier;
 use tokio::net::TcpStream;
+use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
 use super::connection::{TlsConnection, TlsPeer};
 use crate::x509::{self, Certificate};
-use crate::{Reason, Refusal, ServingCertificate, SpiffeId, TrustBundle};
+use crate::{Published, Reason, Refusal, ServingCertificate, SpiffeId, TrustBundle};
 
 /// Makes a port speak TLS. Handlers find the caller as a [`TlsPeer`], in axum's `ConnectInfo`.
 #[derive(Clone)]
@@ -22,7 +23,7 @@ pub struct TlsHandshake {
 #[derive(Clone)]
 enum Clients {
     Nobody,
-    Workloads,
+    Workloads(watch::Receiver<Published>),
     Others(Arc<dyn ClientRoots>),
 }
 
@@ -38,8 +39,14 @@ impl TlsHandshake {
 
     /// Asks clients for a workload certificate of the mesh's trust domain or an alias of it. One that shows it is
     /// disconnected when it expires or is revoked, or when its root or its trust domain is dropped.
-    pub fn identifying_workloads(mut self) -> Self {
-        self.clients = Clients::Workloads;
+    pub fn identifying_workloads(self) -> Self {
+        let trusted = self.certificate.authority.published();
+        self.identifying_workloads_under(trusted)
+    }
+
+    /// The same for a mesh whose CA is another's.
+    pub fn identifying_workloads_under(mut self, trusted: watch::Receiver<Published>) -> Self {
+        self.clients = Clients::Workloads(trusted);
         self
     }
 
@@ -50,9 +57,9 @@ impl TlsHandshake {
     }
 
     /// `chain` is not empty, and leads to a root.
-    fn identify(&self, chain: &[Certificate]) -> Result<SpiffeId, Refusal> {
+    fn identify(&self, chain: &[Certificate], bundle: &TrustBundle) -> Result<SpiffeId, Refusal> {
         let (authority, foreign) = (&self.certificate.authority, |why| Refusal::new(Reason::ForeignCertificate, why));
-        authority.ca.borrow().bundle.check_lists(chain).map_err(|fault| refusal_for(&fault))?;
+        bundle.check_lists(chain).map_err(|fault| refusal_for(&fault))?;
         let id = x509::spiffe_id(&chain[0]).map_err(|error| foreign(error.to_string()))?;
         if !authority.trust_domains.borrow().include(&id) {
             return Err(foreign(format!("{id} is of another trust domain")));
@@ -69,12 +76,12 @@ impl Handshake for TlsHandshake {
         let authority = &self.certificate.authority;
         let verifier = match &self.clients {
             Clients::Nobody => None,
-            Clients::Workloads => Some(authority.ca.borrow().bundle.client_verifier()),
+            Clients::Workloads(trusted) => Some(trusted.borrow().bundle.client_verifier()),
             Clients::Others(others) => others.roots().map(|roots| roots.client_verifier()),
         };
         let config = self.certificate.config(verifier.unwrap_or_else(WebPkiClientVerifier::no_client_auth));
         let acceptor = TlsAcceptor::from(config.ok()?);
-        let expects_workloads = matches!(self.clients, Clients::Workloads);
+        let expects_workloads = matches!(self.clients, Clients::Workloads(_));
         let stream = match acceptor.accept(stream).await {
             Ok(stream) => stream,
             Err(error) => {
@@ -88,15 +95,16 @@ impl Handshake for TlsHandshake {
             }
         };
         let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
-        if chain.is_empty() || !expects_workloads {
+        let (Clients::Workloads(trusted), false) = (&self.clients, chain.is_empty()) else {
             return Some((
                 TlsConnection::anonymous(stream),
                 TlsPeer { address, identity: None, certificates: chain.into() },
             ));
-        }
-        let id = self.identify(&chain).map_err(|refusal| authority.refuse(Some(address), refusal)).ok()?;
+        };
+        let id = self.identify(&chain, &trusted.borrow().bundle);
+        let id = id.map_err(|refusal| authority.refuse(Some(address), refusal)).ok()?;
         let peer = TlsPeer { address, identity: Some(id.clone()), certificates: Arc::default() };
-        Some((TlsConnection::identified(stream, id, chain, authority.clone()), peer))
+        Some((TlsConnection::identified(stream, id, chain, trusted.clone(), authority.trust_domains.clone()), peer))
     }
 }
 

@@ -1,7 +1,8 @@
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
+use rcgen::KeyPair;
 use rustls::ServerConfig;
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::server::NoServerSessionStorage;
@@ -10,7 +11,8 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use tokio::sync::watch;
 
 use crate::ca::Ca;
-use crate::{Authority, x509};
+use crate::credentials::{LONGEST_RETRY, backoff};
+use crate::{Authority, Certificate, Istiod, Published, x509};
 
 const LIFETIME: Duration = Duration::from_hours(24);
 /// Signing is local and cheap, and renewing often leaves most of the lifetime in reserve.
@@ -52,6 +54,28 @@ impl Authority {
         }));
         Ok(ServingCertificate { authority: self.clone(), issued })
     }
+
+    /// A workload certificate that istiod signs, under the roots that it publishes. It waits for the first.
+    pub async fn certificate_from(&self, istiod: Istiod, mut istios: watch::Receiver<Published>) -> ServingCertificate {
+        let metrics = self.metrics.clone();
+        metrics.expires("reports", UNIX_EPOCH);
+        let first = Issued::by_istiod(&istiod, &mut istios).await;
+        metrics.expires("reports", first.expiry);
+        let (sender, issued) = watch::channel(first);
+        tokio::spawn(self.stop.clone().run_until_cancelled_owned(async move {
+            while !sender.is_closed() {
+                let left = sender.borrow().expiry.duration_since(SystemTime::now()).unwrap_or_default();
+                tokio::select! {
+                    Ok(()) = istios.changed() => {}
+                    () = tokio::time::sleep((left / 2).max(LONGEST_RETRY)) => {}
+                }
+                let renewed = Issued::by_istiod(&istiod, &mut istios).await;
+                metrics.expires("reports", renewed.expiry);
+                sender.send_replace(renewed);
+            }
+        }));
+        ServingCertificate { authority: self.clone(), issued }
+    }
 }
 
 impl ServingCertificate {
@@ -72,7 +96,27 @@ impl ServingCertificate {
 impl Issued {
     fn by(ca: &Ca, names: &[String]) -> Result<Self> {
         let key = x509::new_key()?;
-        let chain = ca.sign_server(names, &key, LIFETIME)?;
+        Self::new(ca.sign_server(names, &key, LIFETIME)?, &key)
+    }
+
+    /// Asks until it gets one.
+    async fn by_istiod(istiod: &Istiod, istios: &mut watch::Receiver<Published>) -> Self {
+        let mut retries = backoff();
+        loop {
+            let bundle = istios.borrow_and_update().bundle.clone();
+            let request = async {
+                let key = x509::new_key()?;
+                Self::new(istiod.request(&key, &bundle).await?, &key)
+            };
+            match request.await {
+                Ok(issued) => return issued,
+                Err(error) => tracing::warn!("{error:#}; trying again, since Istio's sidecars need it to report"),
+            }
+            tokio::time::sleep(retries.next().unwrap_or(LONGEST_RETRY)).await;
+        }
+    }
+
+    fn new(chain: Vec<Certificate>, key: &KeyPair) -> Result<Self> {
         let (expiry, key) = (x509::expiry(&chain)?, PrivatePkcs8KeyDer::from(key.serialize_der()));
         let certificate = CertifiedKey::from_der(chain, key.into(), &x509::crypto())?;
         Ok(Self { certificate: Arc::new(certificate.into()), expiry })

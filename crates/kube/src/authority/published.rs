@@ -6,8 +6,8 @@ use kube::ResourceExt;
 use rbacd_identity::{Published, TrustBundle};
 
 pub const CONFIG_MAP: &str = rbacd_policy::well_known::ROOTS_CONFIG_MAP;
-const ROOTS: &str = "root-cert.pem";
-const LISTS: &str = "ca-crl.pem";
+pub const ROOTS: &str = "root-cert.pem";
+pub const LISTS: &str = "ca-crl.pem";
 const SECRET_ANNOTATION: &str = "rbacd.io/ca-secret";
 
 pub fn read_published(map: &ConfigMap) -> Result<Published> {

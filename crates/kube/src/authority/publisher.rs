@@ -18,6 +18,7 @@ use kube::runtime::watcher::{self, Event};
 use kube::{Resource, ResourceExt};
 use rbacd_identity::Published;
 use rbacd_policy::well_known::{NAMESPACE_INJECTION, REVISION, SIDECAR_STATUS};
+use rbacd_policy::{Labels, Sidecar};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::time::sleep;
@@ -30,7 +31,34 @@ const CONCURRENT_WRITES: usize = 8;
 const PAUSE: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_secs(5);
 
-pub async fn publish_trust_bundle(cluster: Cluster, own_namespace: String, mut bundle: watch::Receiver<Published>) {
+/// The namespaces that get the bundle, besides rbacd's own.
+#[derive(PartialEq)]
+pub enum Readers {
+    /// Those that ask for any sidecar, or have one of rbacd's.
+    Mesh,
+    /// Those that ask for a sidecar of this revision, or have one of rbacd's.
+    Revision(String),
+    Nobody,
+}
+
+impl Readers {
+    fn ask_with(&self, labels: &Labels) -> bool {
+        match self {
+            Self::Mesh => {
+                labels.get(NAMESPACE_INJECTION).is_some_and(|value| value == "enabled") || labels.contains_key(REVISION)
+            }
+            Self::Revision(revision) => labels.get(REVISION) == Some(revision),
+            Self::Nobody => false,
+        }
+    }
+}
+
+pub async fn publish_trust_bundle(
+    cluster: Cluster,
+    own_namespace: String,
+    readers: Readers,
+    mut bundle: watch::Receiver<Published>,
+) {
     let all = watcher::Config::default;
     let (namespaces, of_namespaces) = reflect(&cluster, all(), |mut namespace: PartialObjectMeta<Namespace>| {
         let ObjectMeta { name, labels, deletion_timestamp, .. } = namespace.metadata;
@@ -40,7 +68,7 @@ pub async fn publish_trust_bundle(cluster: Cluster, own_namespace: String, mut b
     let (sidecars, of_sidecars) = reflect(&cluster, all(), |mut pod: PartialObjectMeta<Pod>| {
         let ObjectMeta { name, namespace, annotations, .. } = pod.metadata;
         pod.metadata = ObjectMeta { name, namespace, ..ObjectMeta::default() };
-        annotations?.contains_key(SIDECAR_STATUS).then_some(pod)
+        (!Sidecar::read(annotations?.get(SIDECAR_STATUS)?).is_istio).then_some(pod)
     });
     let (published, of_published) =
         reflect(&cluster, all().fields(&format!("metadata.name={NAME}")), Some::<ConfigMap>);
@@ -60,9 +88,10 @@ pub async fn publish_trust_bundle(cluster: Cluster, own_namespace: String, mut b
         let with_sidecars: BTreeSet<_> = sidecars.iter().filter_map(|pod| pod.metadata.namespace.as_ref()).collect();
         let mut writes = Vec::new();
         for namespace in namespaces.state() {
-            let (name, labels) = (namespace.name_any(), namespace.labels());
-            let is_labelled = labels.get(NAMESPACE_INJECTION).is_some_and(|value| value == "enabled")
-                || labels.contains_key(REVISION);
+            let (name, is_labelled) = (namespace.name_any(), readers.ask_with(namespace.labels()));
+            if readers == Readers::Nobody && name != own_namespace {
+                continue;
+            }
             let existing = published.get(&ObjectRef::new(NAME).within(&name));
             // A copy that is no longer needed is kept current too: a VM's tooling may read it.
             let is_due = match &existing {

@@ -28,10 +28,29 @@ const OWN: usize = 1;
 const REMOVAL_GRACE: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_secs(2);
 
-enum Slot {
+pub enum Slot {
     Unknown,
     Absent,
     Present(CaFiles),
+}
+
+impl Slot {
+    pub fn of(secret: Secret) -> Self {
+        Self::Present(secret.data.into_iter().flatten().map(|(name, content)| (name, content.0)).collect())
+    }
+}
+
+/// Each event comes with the place of its Secret among `names`.
+pub fn watch_secrets(
+    cluster: &Cluster,
+    namespace: &str,
+    names: &[&'static str],
+) -> BoxStream<'static, (usize, watcher::Result<Option<Secret>>)> {
+    let api = cluster.namespaced(namespace);
+    let watch = |(slot, name)| {
+        watcher::watch_object(api.clone(), name).default_backoff().map(move |event| (slot, event)).boxed()
+    };
+    stream::select_all(names.iter().copied().enumerate().map(watch)).boxed()
 }
 
 #[derive(Clone, PartialEq)]
@@ -65,16 +84,14 @@ pub struct Secrets {
     in_force: Option<Published>,
     /// Until then, a Secret of lower precedence is not taken up.
     hold_until: Instant,
+    /// No mesh trusts it, so it owes nothing to what was published.
+    is_private: bool,
 }
 
 impl Secrets {
     pub fn watch(cluster: &Cluster, namespace: &str, trust_domains: watch::Receiver<TrustDomains>) -> Self {
-        let api = cluster.namespaced(namespace);
-        let watch = |(slot, name)| {
-            watcher::watch_object(api.clone(), name).default_backoff().map(move |event| (slot, event)).boxed()
-        };
         Self {
-            events: stream::select_all(NAMES.into_iter().enumerate().map(watch)).boxed(),
+            events: watch_secrets(cluster, namespace, &NAMES),
             cluster: cluster.clone(),
             namespace: namespace.to_owned(),
             trust_domains,
@@ -82,7 +99,14 @@ impl Secrets {
             reported: None,
             in_force: None,
             hold_until: Instant::now(),
+            is_private: false,
         }
+    }
+
+    /// Only rbacd's own Secret, for its status API.
+    pub fn private(self) -> Self {
+        let events = watch_secrets(&self.cluster, &self.namespace, &[NAMES[OWN]]).map(|(_, event)| (OWN, event));
+        Self { events: events.boxed(), slots: [Slot::Absent, Slot::Unknown], is_private: true, ..self }
     }
 
     /// Waits until the Secret in force has new content, and loads that, or until it is [`Missing`].
@@ -111,6 +135,7 @@ impl Secrets {
             [Slot::Absent, Slot::Absent] => None,
         };
         let published = match &self.in_force {
+            _ if self.is_private => None,
             Some(published) => Some((self.namespace.clone(), published.clone())),
             None => first_copy(&self.cluster, &self.namespace).await?,
         };
@@ -162,10 +187,7 @@ impl Secrets {
 
     fn note(&mut self, slot: usize, event: watcher::Result<Option<Secret>>) {
         match event {
-            Ok(Some(found)) => {
-                let files = found.data.into_iter().flatten().map(|(name, content)| (name, content.0));
-                self.slots[slot] = Slot::Present(files.collect());
-            }
+            Ok(Some(found)) => self.slots[slot] = Slot::of(found),
             Ok(None) => {
                 let before = std::mem::replace(&mut self.slots[slot], Slot::Absent);
                 let in_force = self.in_force.as_ref().and_then(|published| published.secret.as_deref());

@@ -15,7 +15,7 @@ use serde_json::json;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 
-use super::{publish_trust_bundle, start_authority};
+use super::{Readers, Signer, publish_trust_bundle, start_authority};
 
 const HOME: &str = "istio-system";
 const HOUR: Duration = Duration::from_hours(1);
@@ -60,14 +60,21 @@ impl Cluster {
     }
 
     async fn authority(&self, namespace: &str, metrics: CaMetrics) -> anyhow::Result<Authority> {
-        let start = start_authority(&self.account, namespace, self.domains.subscribe(), metrics, Default::default());
+        let start = start_authority(
+            &self.account,
+            namespace,
+            Signer::Own,
+            self.domains.subscribe(),
+            metrics,
+            Default::default(),
+        );
         in_time("the CA", start).await
     }
 
     /// With its metrics in `self.metrics`.
     async fn publishing_authority(&self) -> Authority {
         let authority = self.authority(HOME, self.metrics.clone()).await.unwrap();
-        tokio::spawn(publish_trust_bundle(self.account.clone(), HOME.to_owned(), authority.published()));
+        tokio::spawn(publish_trust_bundle(self.account.clone(), HOME.to_owned(), Readers::Mesh, authority.published()));
         authority
     }
 

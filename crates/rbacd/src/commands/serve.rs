@@ -1,3 +1,4 @@
+mod istio;
 mod replicas;
 mod tls;
 mod webhooks;
@@ -112,7 +113,7 @@ impl Args {
         let Self { input: flags, insecure, cluster_ranges, .. } = self;
         let ads = if self.shared_loopback { None } else { Some(listen(self.xds_addr, "--xds-addr")?) };
         let api = listen(self.http_addr, "--http-addr")?;
-        let (revision, http_addr) = (flags.revision.clone(), api.local_addr()?);
+        let (revision, http_addr) = (flags.revision.to_string(), api.local_addr()?);
         let xds_addr = ads.as_ref().map(|ads| ads.local_addr()).transpose()?;
         tracing::info!(xds = xds_addr.map(tracing::field::display), http = %http_addr, "listening");
         let input = if flags.kube {

@@ -62,6 +62,9 @@ impl Facts<'_> {
         let is_valid = self.meta.is_valid();
         let (status, reason, opening) = match is_valid {
             true => ("True", "Valid", "the policy is valid"),
+            false if self.tally.unconfirmable > 0 => {
+                ("False", "Invalid", "the policy is invalid, and fails closed only on rbacd's proxies")
+            }
             false => ("False", "Invalid", "the policy is invalid and fails closed"),
         };
         let found = self.meta.diagnostics.iter().filter(|found| is_valid || found.is_error());

@@ -1,6 +1,7 @@
 //! The admission webhooks: `/inject` for Pods and `/validate` for policies.
 
 mod intake;
+mod moving;
 mod validate;
 
 use std::{net::IpAddr, sync::Arc};
@@ -14,13 +15,16 @@ use axum::{
 use bytes::Bytes;
 use intake::{Fault, Intake, LARGEST_REVIEW, Parsed};
 use kube::{
+    ResourceExt,
     api::DynamicObject,
     core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview},
 };
+pub use moving::Move;
 use prometheus_client::metrics::{counter::Counter, family::Family};
 use rbacd_identity::{TlsHandshake, TlsPeer};
+use rbacd_policy::well_known::SIDECAR_STATUS;
 use rbacd_ports::Limits;
-use rbacd_sidecar::inject::Injector;
+use rbacd_sidecar::inject::{Injector, has_istios_sidecar};
 use serde_json::json;
 use tokio::net::TcpListener;
 
@@ -30,7 +34,13 @@ type Request = AdmissionRequest<DynamicObject>;
 type Calls = Family<[(&'static str, &'static str); 2], Counter>;
 type Review = Json<AdmissionReview<DynamicObject>>;
 
-pub async fn serve_webhooks(backend: Arc<Backend>, listener: TcpListener, tls: TlsHandshake, injector: Injector) {
+pub async fn serve_webhooks(
+    backend: Arc<Backend>,
+    listener: TcpListener,
+    tls: TlsHandshake,
+    injector: Injector,
+    moving: Option<Move>,
+) {
     let port = ports::open(listener, Limits::HTTP, &backend.metrics);
     let (stop, calls) = (backend.stop.clone(), Calls::default());
     backend.metrics.registry().register("webhook_requests", "Calls of the admission webhooks", calls.clone());
@@ -38,7 +48,7 @@ pub async fn serve_webhooks(backend: Arc<Backend>, listener: TcpListener, tls: T
         count(&calls, "inject", outcome, 0);
         count(&calls, "validate", outcome, 0);
     }
-    let (injector, injections) = (Arc::new(injector), calls.clone());
+    let (injector, injections) = (Arc::new((injector, moving)), calls.clone());
     // One for each webhook, so that no Pod waits for the lints of a policy.
     let (pods, policies) = (Arc::new(Intake::new()), Arc::new(Intake::new()));
     let inject = move |ConnectInfo(peer): ConnectInfo<TlsPeer>, body| async move {
@@ -78,11 +88,22 @@ async fn answer(
     Ok(Json(response.into_review()))
 }
 
-fn inject(injector: &Injector, request: &Request) -> AdmissionResponse {
+fn inject((injector, moving): &(Injector, Option<Move>), request: &Request) -> AdmissionResponse {
     let mut response = AdmissionResponse::from(request);
     let pod = json!(request.object);
+    if moving.is_some() && has_istios_sidecar(&pod) {
+        response.warnings = Some(vec!["this Pod comes with Istio's sidecar, and so stays Istio's".to_owned()]);
+        return response;
+    }
     match injector.inject(&pod) {
         Ok(injection) => {
+            let gets_sidecar = !injection.pod["metadata"]["annotations"][SIDECAR_STATUS].is_null();
+            if let Some((moving, object)) = moving.as_ref().filter(|_| gets_sidecar).zip(request.object.as_ref())
+                && let Some(obstacle) =
+                    moving.obstacle(request.namespace.as_deref().unwrap_or_default(), object.labels().clone())
+            {
+                return response.deny(obstacle);
+            }
             response.warnings = Some(injection.warnings);
             let patched = response.clone().with_patch(json_patch::diff(&pod, &injection.pod));
             patched.unwrap_or_else(|error| response.deny(error))

@@ -51,10 +51,15 @@ impl Injector {
             let warning = "a Pod on the host's network gets no sidecar, so no policy protects it";
             return Ok(Injection { pod, warnings: vec![warning.to_owned()] });
         }
+        ensure!(
+            !has_istios_sidecar(original),
+            "this Pod comes with Istio's sidecar, which rbacd never replaces; take it out of the manifest, or label the \
+             Pod {INJECT}=false"
+        );
         if items(&original["spec"]["containers"]).iter().any(|container| is_named(container, &[PROXY, CAPTURE])) {
             bail!(
                 "the container names {PROXY} and {CAPTURE} belong to the sidecar; remove or rename that container, \
-                 or label the Pod {INJECT}=false"
+                 or label the Pod {INJECT}=false. Istio's gateways need a namespace that Istio injects"
             );
         }
         let (settings, mut warnings) = annotations::read(&metadata["annotations"], &self.resources)?;
@@ -86,6 +91,12 @@ impl Injector {
         pod["metadata"]["labels"][TLS_MODE] = MESH_TLS.into();
         Ok(Injection { pod, warnings })
     }
+}
+
+/// As a native sidecar or an ordinary container.
+pub fn has_istios_sidecar(pod: &Value) -> bool {
+    let has = |list: &str, name| items(&pod["spec"][list]).iter().any(|item| is_named(item, &[name]));
+    has("volumes", "istio-envoy") && (has("initContainers", PROXY) || has("containers", PROXY))
 }
 
 /// Writing a key into JSON that is no object panics.

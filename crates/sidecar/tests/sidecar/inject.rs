@@ -217,3 +217,11 @@ fn what_is_no_pod_or_takes_the_sidecars_name_is_refused() {
         assert!(injector().inject(&object).is_err(), "{object}");
     }
 }
+
+#[test]
+fn istios_sidecar_is_never_replaced() {
+    for place in ["initContainers", "containers"] {
+        let pod = json!({ "spec": { place: [{ "name": "istio-proxy" }], "volumes": [{ "name": "istio-envoy" }] } });
+        assert!(injector().inject(&pod).unwrap_err().to_string().contains("never replaces"), "{place}");
+    }
+}

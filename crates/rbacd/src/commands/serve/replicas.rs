@@ -12,7 +12,7 @@ use crate::listen::listen;
 #[group(id = "replicas")]
 pub struct Args {
     /// Where to serve the status API over TLS, to other replicas, the API server and callers with a Kubernetes token
-    #[arg(long, value_name = "ADDR", requires = "tls_xds_addr")]
+    #[arg(long, value_name = "ADDR", requires = "certified")]
     tls_http_addr: Option<SocketAddr>,
     /// The address at which other replicas reach the port of --tls-http-addr
     #[arg(long, value_name = "IP", requires = "tls_http_addr")]
