@@ -12,6 +12,7 @@ use rbacd_sources::{Exclude, Files, Loaded};
 use crate::{
     cluster::{ClusterFlags, IMPLIES_KUBE},
     diagnostics::{self, Reported},
+    revision::Revision,
     selection::parse_namespace,
 };
 
@@ -51,19 +52,20 @@ pub struct Input {
     /// Istio's MeshConfig: bare, or in its ConfigMap, Helm values, an IstioOperator or a rendered installation
     #[arg(long, value_name = "FILE")]
     pub mesh_config: Option<PathBuf>,
-    /// With --kube and without --mesh-config, the ConfigMap that holds the MeshConfig [default: istio-system/istio, if it exists]
+    /// With --kube and without --mesh-config, the ConfigMap that holds the MeshConfig [default: that of the cluster's rbacd, or istio-system/istio]
     #[arg(long, value_name = "NS/NAME")]
     pub mesh_config_map: Option<Name>,
-    /// Leave out resources whose istio.io/rev label names another revision; "" reads all
-    #[arg(long, default_value = "default")]
-    pub revision: String,
+    #[command(flatten)]
+    pub revision: Revision,
 }
 
 impl Input {
     /// Faults in what was read are diagnostics of the result. A cluster that cannot be read is an error.
     pub async fn read(&self) -> Result<Loaded> {
         if self.kube {
-            return Ok(read_cluster(&self.cluster.open().await?, &self.kube_options()).await?);
+            let cluster = self.cluster.open().await?;
+            let options = self.revision.follow_installation(&cluster, self.kube_options()).await?;
+            return Ok(read_cluster(&cluster, &options).await?);
         }
         let mut loaded = self.files().read();
         let first = self.files.first().filter(|path| path.is_file() || path.is_dir());
@@ -83,7 +85,7 @@ impl Input {
 
     /// See `ClusterFlags::rbacd_after`.
     pub async fn rbacd_after(&self, error: Error, has_own_settings: bool) -> Result<Client> {
-        let has_own_mesh = self.mesh_config.is_some() || self.mesh_config_map.is_some() || self.revision != "default";
+        let has_own_mesh = self.mesh_config.is_some() || self.mesh_config_map.is_some() || self.revision.is_given();
         self.cluster.rbacd_after(error, has_own_settings || has_own_mesh).await
     }
 

@@ -11,6 +11,7 @@ mod listen;
 mod logging;
 mod output;
 mod plugin;
+mod revision;
 mod sarif;
 mod selection;
 mod verdicts;
@@ -91,6 +92,8 @@ enum Command {
     Migrate(commands::migrate::Args),
     /// Print the CRDs, for a cluster that does not have Istio's
     Crds,
+    /// Print the settings with which Istio's sidecars report their decisions to rbacd
+    Telemetry(commands::telemetry::Args),
     /// Lead this network namespace's TCP traffic through a sidecar (a Pod's init container runs this)
     Capture(commands::capture::Args),
     /// Print a completion script for a shell
@@ -126,6 +129,7 @@ impl Command {
             Self::Audit(args) => block_on(commands::audit::run(args)),
             Self::Migrate(args) => block_on(commands::migrate::run(args)),
             Self::Crds => output::print(CRDS).map(|()| ExitCode::SUCCESS),
+            Self::Telemetry(args) => block_on(commands::telemetry::run(args)),
             Self::Capture(args) => commands::capture::run(args),
             Self::Completions { shell } => print_completions(shell),
         }

@@ -21,6 +21,7 @@ use crate::{
     diagnostics,
     input::ManifestFlags,
     output,
+    revision::Revision,
     verdicts::VerdictsFlag,
 };
 
@@ -46,12 +47,11 @@ pub struct Args {
     /// The MeshConfig of OLD, if the change edits it
     #[arg(long, value_name = "FILE", requires = "mesh_config", conflicts_with_all = ["kube", "context", "kubeconfig"])]
     old_mesh_config: Option<PathBuf>,
-    /// With --kube and without --mesh-config, the ConfigMap that holds the MeshConfig [default: istio-system/istio, if it exists]
+    /// With --kube and without --mesh-config, the ConfigMap that holds the MeshConfig [default: that of the cluster's rbacd, or istio-system/istio]
     #[arg(long, value_name = "NS/NAME")]
     mesh_config_map: Option<Name>,
-    /// Leave out resources whose istio.io/rev label names another revision; "" reads all
-    #[arg(long, default_value = "default")]
-    revision: String,
+    #[command(flatten)]
+    revision: Revision,
     #[command(flatten)]
     verdicts: VerdictsFlag,
     /// Which changes make the exit status 1; an unknown answer and invalid files always do
@@ -138,6 +138,9 @@ impl Args {
         let mut files = self.manifests.files(slice::from_ref(new), self.mesh_config.as_ref());
         let namespace = files.namespace.get_or_insert_with(|| cluster.default_namespace().to_owned()).clone();
         let (loaded, manifests) = read(&files, true)?;
+        let options =
+            KubeOptions { mesh_config: self.mesh_config.clone(), mesh_config_map: self.mesh_config_map.clone() };
+        let options = self.revision.follow_installation(&cluster, options).await?;
         let folder = loaded.catalog(&self.revision);
         let mut replaced = namespaces_named(&folder);
         if !self.all_namespaces {
@@ -147,8 +150,6 @@ impl Args {
             let named = output::escape(&Vec::from_iter(replaced.iter().map(String::as_str)).join(", "));
             output::note(format_args!("NEW replaces the cluster's policies in: {named}\n"));
         }
-        let options =
-            KubeOptions { mesh_config: self.mesh_config.clone(), mesh_config_map: self.mesh_config_map.clone() };
         let answer = match read_cluster(&cluster, &options).await {
             Ok(held) => {
                 diagnostics::report(&held);
@@ -173,7 +174,7 @@ impl Args {
     }
 
     fn has_own_settings(&self) -> bool {
-        let has_own_mesh = self.mesh_config.is_some() || self.mesh_config_map.is_some() || self.revision != "default";
+        let has_own_mesh = self.mesh_config.is_some() || self.mesh_config_map.is_some() || self.revision.is_given();
         has_own_mesh || self.verdicts.is_given() || self.budget != DEFAULT_BUDGET
     }
 }

@@ -17,6 +17,7 @@ pub mod render;
 pub mod rollback;
 pub mod serve;
 pub mod status;
+pub mod telemetry;
 pub mod test;
 pub mod unused;
 pub mod validate;

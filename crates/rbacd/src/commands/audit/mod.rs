@@ -10,7 +10,7 @@ use rbacd_audit::{
     Asset, Calls, Outcome, OwnersNeeded, Subject, check_policies, check_wildcards, check_workloads, check_writers,
     writers, writers_as,
 };
-use rbacd_kube::{CA_SECRETS, Cluster, Installation, read_access, read_streams};
+use rbacd_kube::{Cluster, Installation, read_access, read_streams};
 use rbacd_policy::{Catalog, Name};
 use report::Report;
 
@@ -82,18 +82,18 @@ pub async fn run(mut args: Args) -> Result<ExitCode> {
     let mut installed = None;
     if args.input.kube {
         let cluster = args.input.cluster.open().await?;
-        let namespace = Installation::find(cluster.clone(), args.rbacd_namespace.clone()).await.namespace;
+        let rbacd = Installation::find(cluster.clone(), args.rbacd_namespace.clone()).await;
         // Elsewhere, the usual ConfigMap is not the one that this rbacd reads.
-        if namespace != Installation::DEFAULT_NAMESPACE {
-            args.input.mesh_config_map.get_or_insert_with(|| Name::new(&namespace, MESH_CONFIG_MAP));
-        }
-        installed = Some((cluster, namespace));
+        let is_elsewhere = rbacd.namespace != Installation::DEFAULT_NAMESPACE;
+        let map = rbacd.mesh_config_map.clone().or(is_elsewhere.then(|| Name::new(&rbacd.namespace, MESH_CONFIG_MAP)));
+        args.input.mesh_config_map = args.input.mesh_config_map.take().or(map);
+        installed = Some((cluster, rbacd));
     }
     let loaded = args.input.load().await?;
     diagnostics::report(&loaded);
     let mut catalog = loaded.catalog(&args.input.revision);
-    if let Some((cluster, namespace)) = &installed {
-        let streams = streams(cluster, namespace, &catalog).await;
+    if let Some((cluster, rbacd)) = &installed {
+        let streams = streams(cluster, &rbacd.namespace, &catalog).await;
         catalog = catalog.with_streams(streams);
     }
     let has_faults = if args.calls { export(&args, &catalog)? } else { audit(&args, &catalog, installed).await? };
@@ -110,10 +110,11 @@ async fn streams(cluster: &Cluster, rbacd_namespace: &str, catalog: &Catalog) ->
 }
 
 /// Tells whether it found anything.
-async fn audit(args: &Args, catalog: &Catalog, installed: Option<(Cluster, String)>) -> Result<bool> {
+async fn audit(args: &Args, catalog: &Catalog, installed: Option<(Cluster, Installation)>) -> Result<bool> {
     let mut report = Report { root_namespace: catalog.mesh().root_namespace.clone(), ..Report::default() };
     let (mut findings, mut rbac) = (Vec::new(), None);
-    if let Some((cluster, namespace)) = installed {
+    if let Some((cluster, rbacd)) = installed {
+        let (namespace, secrets) = rbacd.ca_secrets();
         let rbac = &*rbac.insert(read_access(&cluster).await?);
         let mut named = args.namespaces.iter().chain(&args.rbacd_namespace);
         if let Some(unknown) = named.find(|name| !rbac.namespaces.contains(*name)) {
@@ -127,13 +128,13 @@ async fn audit(args: &Args, catalog: &Catalog, installed: Option<(Cluster, Strin
             findings.extend(check_writers(&found, asset));
             found
         };
-        let map = args.input.mesh_config_map.clone().unwrap_or_else(|| Name::new(&namespace, MESH_CONFIG_MAP));
+        let map = args.input.mesh_config_map.clone().unwrap_or_else(|| Name::new(namespace, MESH_CONFIG_MAP));
         let mut of_policies = holders(Asset::Policies);
         of_policies.retain(|writer| writer.access.namespace.as_deref().is_none_or(|it| args.asks_about(it)));
         report.writers = Some(of_policies);
         report.mesh_config_writers = Some(holders(Asset::MeshConfig(&map)));
-        report.ca_readers = Some(holders(Asset::Ca { namespace: &namespace, secrets: &CA_SECRETS }));
-        (report.mesh_config_map, report.ca_namespace) = (Some(map), Some(namespace));
+        report.ca_readers = Some(holders(Asset::Ca { namespace, secrets }));
+        (report.mesh_config_map, report.ca_namespace) = (Some(map), Some(namespace.to_owned()));
     }
     let owners = if args.require_owners { OwnersNeeded::Everywhere } else { OwnersNeeded::InRootNamespace };
     findings.extend(check_policies(catalog, rbac.as_ref(), owners, Timestamp::now()));

@@ -33,6 +33,16 @@ pub fn check(metrics: &str, now: Timestamp) -> Vec<Finding> {
         let message = "the CA's Secret cannot be used, so rbacd signs with the CA from before and cannot restart";
         faults.push(CA.failed(message, "rbacd's log gives the cause; correct or restore the Secret"));
     }
+    if sample("rbacd_istio_trust_shared ") == Some(0.0) {
+        let message = "rbacd's sidecars and Istio's do not trust the same roots, so no Pod is injected";
+        faults.push(CA.failed(message, "rbacd's log gives the cause; let a change of Istio's CA finish"));
+    }
+    if end_of("reports").is_some_and(|end| end <= now) {
+        let message = "rbacd has no certificate from Istio's CA, so Istio's sidecars cannot report to it";
+        faults.push(
+            CA.failed(message, "rbacd's log gives the cause; check the chart's istio.revision and istio.caAddress"),
+        );
+    }
     for (label, what, notice, remedy) in CERTIFICATES {
         match end_of(label) {
             Some(end) if end <= now => faults.push(CA.failed(format!("{what} expired at {end}"), remedy)),

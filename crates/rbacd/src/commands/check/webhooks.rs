@@ -1,7 +1,7 @@
 //! The webhooks, as the API server sees them.
 
 use rbacd_kube::{
-    Cluster, Error, Installation, Webhook, injection_webhooks, offer_invalid_policy, validation_webhooks,
+    Cluster, Error, Installation, IstioMode, Webhook, injection_webhooks, offer_invalid_policy, validation_webhooks,
 };
 
 use super::finding::{Check, Finding};
@@ -15,10 +15,14 @@ pub async fn check(installed: Option<(Cluster, Installation)>, namespace: Option
     let Some((cluster, rbacd)) = installed else {
         return Vec::from([VALIDATION, INJECTION].map(|check| check.skipped("the webhook is checked with --kube")));
     };
+    if rbacd.istio_mode == Some(IstioMode::Watch) {
+        return Vec::from([VALIDATION, INJECTION].map(|check| check.skipped("rbacd only watches, and has no webhook")));
+    }
     let roots = rbacd.trust().await.ok().map(|bundle| bundle.to_pem());
     let mut findings = faults(VALIDATION, validation_webhooks(&cluster).await, roots.as_deref());
     if findings.is_empty() {
-        findings.push(probe(&cluster, namespace.unwrap_or(cluster.default_namespace())).await);
+        findings
+            .push(probe(&cluster, namespace.unwrap_or(cluster.default_namespace()), rbacd.istio_mode.is_some()).await);
     }
     let of_injection = faults(INJECTION, injection_webhooks(&cluster).await, roots.as_deref());
     findings.extend(INJECTION.or_ok(of_injection, "the webhook is registered, with the mesh's roots"));
@@ -55,8 +59,11 @@ fn faults(check: Check, webhooks: Result<Vec<Webhook>, Error>, roots: Option<&st
     faults
 }
 
-async fn probe(cluster: &Cluster, namespace: &str) -> Finding {
+async fn probe(cluster: &Cluster, namespace: &str, is_beside_istio: bool) -> Finding {
     match offer_invalid_policy(cluster, namespace).await {
+        Ok(()) if is_beside_istio => {
+            VALIDATION.skipped("the webhook is only for namespaces that moved; name one with -n")
+        }
         Ok(()) => VALIDATION.failed("the API server accepts an invalid policy", REINSTALL),
         Err(Error::Status { message, .. }) if message.contains("\"validate.rbacd.io\" denied") => {
             VALIDATION.ok("the API server reaches the webhook, which refuses an invalid policy")
