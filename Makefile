@@ -18,7 +18,7 @@ CAN_TEST_MESH := unshare --net --mount --pid --fork --mount-proc \
   sh -c 'nft list ruleset && ip link && curl --version' >/dev/null 2>&1
 
 .PHONY: demo test test-quick tools envoy lint cargo-test test-mesh test-mesh-if-possible test-cluster browser bench fuzz
-.PHONY: dist test-upgrade
+.PHONY: dist test-istio test-upgrade
 .NOTPARALLEL:
 
 test: tools lint cargo-test test-mesh-if-possible
@@ -65,6 +65,13 @@ test-mesh: tools
 test-mesh-if-possible:
 	@if [ "$$CI" = true ] || { $(CAN_TEST_MESH); }; then $(MAKE) test-mesh; \
 	else echo "NOT RUN: $(MESH_NEEDS) Run them with: sudo -E env PATH=\"\$$PATH\" make test-mesh"; fi
+
+# The tests beside Istio with a real istiod, in place of their stand-in. Needs root, and is no part of `make test`.
+# ISTIOD names Istio's pilot-discovery binary, and ISTIO_CHARTS the folder manifests/charts of its source.
+test-istio: tools
+	@[ -x "$(ISTIOD)" ] && [ -d "$(ISTIO_CHARTS)/base" ] || { echo "set ISTIOD and ISTIO_CHARTS; docs/migration.md says how" >&2; exit 1; }
+	ISTIOD="$(abspath $(ISTIOD))" ISTIO_CHARTS="$(abspath $(ISTIO_CHARTS))" \
+	  cargo test --workspace --locked --test mesh -- beside:: --ignored
 
 # The archive, the chart and the image. RBACD names a binary to package, in place of a release build.
 dist: tools

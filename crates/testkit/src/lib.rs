@@ -33,7 +33,7 @@ pub use client::{
 };
 pub use client::{Flood, OpenStream, StreamKind};
 pub use cluster::{
-    Cluster, Families, Host, HostApp, HostConnection, MACHINE_IMAGE, Node, RunningPod, Session, isolate_program,
+    Cluster, Families, Host, HostApp, HostConnection, Istio, MACHINE_IMAGE, Node, RunningPod, Session, isolate_program,
     isolated,
 };
 pub use command::{Output, run};

@@ -48,6 +48,18 @@ impl OpensslCa {
         self.sign(&format!("{NEW_KEY} -subj /O=test -addext subjectAltName=URI:spiffe://{principal}"))
     }
 
+    pub(crate) fn issue_server(&self, name: &str) -> Identity {
+        self.sign(&format!("{NEW_KEY} -subj /O=test -addext subjectAltName=DNS:{name}"))
+    }
+
+    /// The certificate for a PEM signing request.
+    pub(crate) fn sign_request(&self, request: &str, principal: &str) -> String {
+        self.folder.write("request.pem", request);
+        let name = format!("-addext subjectAltName=URI:spiffe://{principal}");
+        self.certify(&format!("-in request.pem {name} -CA ca-cert.pem -CAkey ca-key.pem -out issued.pem"));
+        self.read("issued.pem")
+    }
+
     pub fn certificate(&self) -> String {
         self.read("ca-cert.pem")
     }

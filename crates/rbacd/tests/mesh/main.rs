@@ -2,6 +2,7 @@
 
 mod admission;
 mod applications;
+mod beside;
 mod calls;
 mod capture;
 mod certificates;

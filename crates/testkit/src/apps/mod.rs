@@ -3,7 +3,7 @@
 mod app;
 mod authorizer;
 mod keep_open;
-mod listener;
+pub(crate) mod listener;
 mod mock;
 mod relay;
 

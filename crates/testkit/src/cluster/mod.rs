@@ -7,6 +7,7 @@ mod app;
 mod connection;
 mod container;
 mod isolate;
+mod istio;
 mod network;
 mod pod;
 mod session;
@@ -19,6 +20,7 @@ use std::path::PathBuf;
 pub use app::HostApp;
 pub use connection::HostConnection;
 pub use isolate::{isolate_program, isolated};
+pub use istio::Istio;
 use network::NODE_V6;
 pub use network::{Families, Host, Node};
 pub use pod::{MACHINE_IMAGE, RunningPod};
@@ -68,6 +70,12 @@ impl Cluster {
 
     /// Creates the Pod and runs what was admitted, with an application on `app_ports`, until it is ready.
     pub async fn run(&self, pod: &Value, app_ports: &[u16]) -> RunningPod {
+        let mut pod = self.start_unready(pod, app_ports).await;
+        pod.become_ready(self).await;
+        pod
+    }
+
+    async fn start_unready(&self, pod: &Value, app_ports: &[u16]) -> RunningPod {
         let created = self.kube.kubectl(&["create", "-o=json", "-f", "-"], &pod.to_string()).await.expect_success();
         RunningPod::start(self, created.json(), app_ports).await
     }

@@ -129,7 +129,7 @@ impl Node {
     }
 }
 
-async fn ip(mut ip: Command, commands: &str) {
+pub(super) async fn ip(mut ip: Command, commands: &str) {
     ip.args(["-batch", "-"]);
     run(ip, commands).await.expect_success();
 }

@@ -39,8 +39,12 @@ impl RunningPod {
         for container in items(&spec["containers"]) {
             pod.run(cluster, container, true).await;
         }
-        pod.report(cluster, json!({ "phase": "Running", "conditions": [{ "type": "Ready", "status": "True" }] })).await;
         pod
+    }
+
+    pub(super) async fn become_ready(&mut self, cluster: &Cluster) {
+        self.report(cluster, json!({ "phase": "Running", "conditions": [{ "type": "Ready", "status": "True" }] }))
+            .await;
     }
 
     pub fn name(&self) -> &str {

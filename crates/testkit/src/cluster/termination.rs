@@ -39,7 +39,7 @@ impl RunningPod {
         let deadline = Instant::now() + Duration::from_secs(grace);
         let applications: Vec<_> = items(&spec["containers"]).iter().collect();
         let sidecars: Vec<_> =
-            items(&spec["initContainers"]).iter().filter(|it| it["restartPolicy"] == "Always").collect();
+            items(&spec["initContainers"]).iter().filter(|it| self.running(text(&it["name"])).is_some()).collect();
         let stop_applications = async {
             self.run_pre_stop_hooks(&applications).await;
             last_moment.await;
