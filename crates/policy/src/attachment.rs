@@ -25,6 +25,10 @@ pub struct Attachment {
     pub selector: Labels,
     pub targets: Vec<Target>,
     pub position: Option<Position>,
+    /// It has `selector: {}`.
+    pub has_empty_selector: bool,
+    /// It has an error, so it also stands for the targets that may have been meant.
+    pub is_unreadable: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, derive_more::Display)]
@@ -36,7 +40,7 @@ pub struct Target {
 }
 
 impl Target {
-    /// Only gateways are proxies of ours; the other kinds need a waypoint.
+    /// The other kinds need a waypoint.
     pub fn is_gateway(&self) -> bool {
         self.group == GATEWAY_API && self.kind == "Gateway"
     }
@@ -78,8 +82,11 @@ impl Attachment {
         let targets_sound = spec.get("targetRef").is_sound() && spec.get("targetRefs").is_sound();
         let has_error = report.0.iter().skip(first_finding).any(Diagnostic::is_error);
         match selector {
-            Some(selector) if targets_sound && !has_error => (Self { selector, targets, position }, true),
-            _ => (Self { position, ..Self::default() }, false),
+            Some(selector) if targets_sound && !has_error => {
+                let has_empty_selector = selector.is_empty() && !spec.get("selector").is_null();
+                (Self { selector, targets, position, has_empty_selector, is_unreadable: false }, true)
+            }
+            _ => (Self { position, is_unreadable: true, ..Self::default() }, false),
         }
     }
 }

@@ -3,7 +3,7 @@
 //! Only the namespace's own objects count. So nobody else can close it, and every replica and every viewer of it comes
 //! to the same answer.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use crate::{
     Attachment, Labels, Service, ServicePort, Workload,
@@ -72,7 +72,7 @@ impl Namespace {
 
     /// Workloads with the same resources and ports share their filters, and count once.
     fn fits<'a>(&'a self, index: &SelectorIndex<'a, Selection<'a>>, with_dry_runs: bool) -> bool {
-        let (mut counted, mut total, mut last) = (HashSet::new(), 0, None::<&Workload>);
+        let (mut counted, mut total, mut last) = (HashSet::new(), self.waypoint_cost(with_dry_runs), None::<&Workload>);
         for workload in self.workloads.values().map(|workload| &**workload) {
             if last.replace(workload).is_some_and(|last| last.is_selected_like(workload)) {
                 continue;
@@ -98,7 +98,33 @@ impl Namespace {
                 return false;
             }
         }
-        true
+        total <= BUDGET_BYTES
+    }
+
+    /// A waypoint has filters for each Service and ServiceEntry that asks for it.
+    fn waypoint_cost(&self, with_dry_runs: bool) -> usize {
+        let policies = self.policies.values().filter(|policy| with_dry_runs || !policy.is_shadow());
+        let tokens = self.request_authentications.values();
+        let resources = (policies.map(|it| (&it.attachment, it.compiled_bytes)))
+            .chain(tokens.map(|it| (&it.attachment, it.spec_bytes + TOKEN_RULE_BYTES * it.rules.len())));
+        let mut by_target: HashMap<(&str, &str), Size> = HashMap::new();
+        for (attachment, chain_bytes) in resources {
+            for target in &attachment.targets {
+                by_target.entry((&target.kind, &target.name)).or_default().add(Size { resources: 1, chain_bytes });
+            }
+        }
+        let inherited = self.enrolment.values().next().map(|enrolment| &enrolment.waypoint);
+        let fronts = (self.services.values().map(|it| ("Service", &it.name, &it.waypoint, it.ports.len())))
+            .chain(self.service_entries.values().map(|it| ("ServiceEntry", &it.name, &it.waypoint, it.ports.len())));
+        let cost = fronts.filter_map(|(kind, name, label, ports)| {
+            let waypoint = label.or(inherited).name()?;
+            let mut size = Size::default();
+            for target in [(kind, &*name.name), ("Gateway", &*waypoint.name)] {
+                size.add(by_target.get(&target).copied().unwrap_or_default());
+            }
+            Some(size.cost(ports))
+        });
+        cost.sum()
     }
 
     fn by_selector(&self) -> BTreeMap<Labels, Selection<'_>> {

@@ -2,13 +2,16 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
+    iter::once,
     sync::{Arc, OnceLock},
 };
 
 use crate::{
-    AuthorizationPolicy, Authorizer, BudgetState, Enrolment, Gateway, Key, KeyDemand, KeySource, Keys, Kind,
-    MeshConfig, Meta, Name, Object, PeerAuthentication, RequestAuthentication, Service, ServiceEntry, Shared, Verdicts,
-    Workload, WorkloadKind,
+    AuthorizationPolicy, Authorizer, BudgetState, Enrolment, Gateway, GatewayApi, Key, KeyDemand, KeySource, Keys,
+    Kind, MeshConfig, Meta, Name, Object, PeerAuthentication, RequestAuthentication, Service, ServiceEntry, Shared,
+    Verdicts, WaypointLabel, Workload, WorkloadKind,
+    ambient::{Guards, Links},
+    well_known::ZTUNNEL_OWNER,
 };
 
 pub const MAX_KEY_SOURCES_PER_NAMESPACE: usize = 256;
@@ -16,6 +19,8 @@ pub const MAX_KEY_SOURCES_PER_NAMESPACE: usize = 256;
 const LARGE_KEY_SETS_PER_NAMESPACE: usize = 4;
 const LARGE_KEY_SET_BYTES: usize = 1 << 20;
 const KEY_SET_BYTES: usize = 64 << 10;
+/// Beside the root namespace. A tenant's Pod that looks like a ztunnel says nothing about the mesh.
+const ZTUNNEL_NAMESPACES: [&str; 2] = ["kube-system", "rbacd-system"];
 
 /// One edit to a catalog.
 #[derive(Clone, Debug)]
@@ -28,7 +33,7 @@ pub enum Change {
 }
 
 /// The workloads whose profile a change may have altered. That of a workload reaches its whole namespace too, if it
-/// alters `Catalog::budget_state`.
+/// alters `Catalog::budget_state`. Any other reaches the namespaces of the waypoints that it may bear on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reach {
     Nothing,
@@ -46,10 +51,10 @@ pub(crate) struct Namespace {
     pub peer_authentications: ByName<PeerAuthentication>,
     pub request_authentications: ByName<RequestAuthentication>,
     pub services: ByName<Service>,
-    service_entries: ByName<ServiceEntry>,
+    pub service_entries: ByName<ServiceEntry>,
     pub workloads: BTreeMap<(Arc<str>, WorkloadKind), Shared<Workload>>,
     /// At most one.
-    enrolment: ByName<Enrolment>,
+    pub enrolment: ByName<Enrolment>,
     /// The security resources that the catalog's revision does not read.
     of_other_revisions: BTreeMap<Key, Object>,
     /// With the most bytes that each may have.
@@ -69,6 +74,12 @@ pub struct Catalog {
     /// The workloads that are known by a stream to have a proxy of ours.
     streams: Arc<BTreeSet<Name>>,
     keys: Arc<HashMap<KeySource, Keys>>,
+    /// Who configures the ztunnels and waypoints, if that was stated.
+    ambient: Option<Verdicts>,
+    /// The workloads that run ztunnel, and whether each is marked as rbacd's.
+    ztunnels: Arc<BTreeMap<Key, bool>>,
+    links: Arc<Links>,
+    guards: Arc<Guards>,
     /// The namespaces that it was cut down to. `None` if it is whole.
     visible: Option<BTreeSet<String>>,
 }
@@ -82,8 +93,8 @@ impl Catalog {
     /// An unchanged object keeps its identity, and reaches nothing.
     pub fn apply(&mut self, change: Change) -> Reach {
         match change {
-            Change::Put(object) => self.set(object.key(), Some(object)),
-            Change::Remove(key) => self.set(key, None),
+            Change::Put(object) => self.replace(object.key(), Some(object)),
+            Change::Remove(key) => self.replace(key, None),
             Change::Mesh(mesh) if mesh == *self.mesh => Reach::Nothing,
             Change::Mesh(mesh) => {
                 self.mesh = Shared::new(mesh);
@@ -111,7 +122,40 @@ impl Catalog {
             return Reach::Everything;
         }
         let users = self.namespaces.iter().filter(|(_, space)| space.key_sources().contains_key(source));
-        Reach::Namespaces(users.map(|(name, _)| name.clone()).collect())
+        let reached = users.flat_map(|(name, _)| once(name).chain(self.waypoint_namespaces(name)));
+        Reach::Namespaces(Vec::from_iter(BTreeSet::from_iter(reached.cloned())))
+    }
+
+    /// `set`, with what follows for the waypoints and ztunnels.
+    fn replace(&mut self, key: Key, object: Option<Object>) -> Reach {
+        let (user, owner) = (key.name.namespace.clone(), self.ambient_owner());
+        let [was, is] = [self.object(&key).as_ref(), object.as_ref()].map(|it| foreign_waypoint_namespace(it?));
+        if was != is {
+            let links = Arc::make_mut(&mut self.links);
+            was.iter().for_each(|host| links.remove(&user, host));
+            is.iter().for_each(|host| links.add(&user, host));
+        }
+        match &object {
+            Some(Object::Workload(workload)) if workload.marks.is_ztunnel => {
+                let is_ours = workload.labels.get(ZTUNNEL_OWNER).is_some_and(|owner| owner == "rbacd");
+                Arc::make_mut(&mut self.ztunnels).insert(key.clone(), is_ours);
+            }
+            _ if self.ztunnels.contains_key(&key) => _ = Arc::make_mut(&mut self.ztunnels).remove(&key),
+            _ => {}
+        }
+        let is_gateway = key.kind == Kind::Gateway(GatewayApi::Kubernetes);
+        match self.set(key, object) {
+            _ if self.ambient_owner() != owner => Reach::Everything,
+            Reach::Namespace(own) => {
+                let users = self.waypoint_users(&own).filter(|_| is_gateway);
+                let others = BTreeSet::from_iter(self.waypoint_namespaces(&own).chain(users).chain(&was).cloned());
+                match others.is_empty() {
+                    true => Reach::Namespace(own),
+                    false => Reach::Namespaces(once(own).chain(others).collect()),
+                }
+            }
+            reach => reach,
+        }
     }
 
     fn set(&mut self, key: Key, mut object: Option<Object>) -> Reach {
@@ -180,6 +224,35 @@ impl Catalog {
     /// With `Some`, that product is taken to enforce every workload.
     pub fn with_verdicts(self, verdicts: Option<Verdicts>) -> Self {
         Self { verdicts, ..self }
+    }
+
+    /// States who configures the ztunnels and waypoints. No Pod that they front shows it.
+    pub fn with_ambient(self, owner: Verdicts) -> Self {
+        Self { ambient: Some(owner), ..self }
+    }
+
+    /// Unless that was stated, it is Istio if anything leaves a doubt.
+    pub fn ambient_owner(&self) -> Verdicts {
+        self.ambient.unwrap_or_else(|| {
+            let counts = |name: &str| name == self.mesh.root_namespace || ZTUNNEL_NAMESPACES.contains(&name);
+            let mut ztunnels = self.ztunnels.iter().filter(|(key, _)| counts(&key.name.namespace)).peekable();
+            let are_ours = ztunnels.peek().is_some() && ztunnels.all(|(_, is_ours)| *is_ours);
+            if are_ours { Verdicts::Rbacd } else { Verdicts::Istio }
+        })
+    }
+
+    /// The other namespaces in which something of `namespace` names a waypoint.
+    pub fn waypoint_namespaces(&self, namespace: &str) -> impl Iterator<Item = &Arc<str>> + use<'_> {
+        self.links.hosts_of(namespace)
+    }
+
+    /// The reverse.
+    pub fn waypoint_users(&self, namespace: &str) -> impl Iterator<Item = &Arc<str>> + use<'_> {
+        self.links.users_of(namespace).filter(|user| !self.hides(user))
+    }
+
+    pub(crate) fn guards(&self) -> &Guards {
+        &self.guards
     }
 
     /// These workloads have a proxy of ours, whatever their manifests say.
@@ -269,12 +342,16 @@ impl Catalog {
         self.namespaces.values().flat_map(|space| space.service_entries.values())
     }
 
-    pub(crate) fn service_entries_in(&self, namespace: &str) -> impl Iterator<Item = &Shared<ServiceEntry>> + use<'_> {
+    pub fn service_entries_in(&self, namespace: &str) -> impl Iterator<Item = &Shared<ServiceEntry>> + use<'_> {
         self.namespace(namespace).into_iter().flat_map(|space| space.service_entries.values())
     }
 
     pub fn enrolment(&self, namespace: &str) -> Option<&Shared<Enrolment>> {
         self.namespace(namespace)?.enrolment.get(namespace)
+    }
+
+    pub fn gateway(&self, api: GatewayApi, name: &Name) -> Option<&Shared<Gateway>> {
+        self.gateways.get(&Key { kind: Kind::Gateway(api), name: name.clone() })
     }
 
     pub fn gateways(&self) -> impl Iterator<Item = &Shared<Gateway>> {
@@ -369,10 +446,15 @@ impl Catalog {
     }
 
     /// What someone may know who can read only `namespaces`. Of all others it keeps just the objects that the mesh's
-    /// providers name, without which their CUSTOM rules would seem to deny.
+    /// providers name, without which their CUSTOM rules would seem to deny, and the waypoints that they may use.
     pub fn within(&self, namespaces: &[&str]) -> Self {
         let own = namespaces.iter().filter_map(|name| self.namespaces.get_key_value(*name));
-        let gateways = self.gateways.iter().filter(|(key, _)| namespaces.contains(&&*key.name.namespace));
+        let is_used = |gateway: &Gateway, user: &str| {
+            self.waypoint_namespaces(user).any(|host| *host == gateway.name.namespace) && self.admits(gateway, user)
+        };
+        let gateways = self.gateways.iter().filter(|(key, gateway)| {
+            namespaces.iter().any(|name| **name == *key.name.namespace || is_used(gateway, name))
+        });
         let mut part = Self {
             revision: self.revision.clone(),
             verdicts: self.verdicts,
@@ -381,6 +463,10 @@ impl Catalog {
             gateways: Arc::new(gateways.map(|(key, gateway)| (key.clone(), gateway.clone())).collect()),
             streams: self.streams.clone(),
             keys: self.keys.clone(),
+            ambient: Some(self.ambient_owner()),
+            ztunnels: Arc::default(),
+            links: self.links.clone(),
+            guards: self.guards.clone(),
             visible: Some(namespaces.iter().map(|name| (*name).to_owned()).collect()),
         };
         for authorizer in self.authorizers() {
@@ -455,6 +541,18 @@ impl Namespace {
             && self.service_entries.is_empty()
             && self.workloads.is_empty()
     }
+}
+
+/// Of the waypoint that the object's own label names, unless that is beside it.
+fn foreign_waypoint_namespace(object: &Object) -> Option<Arc<str>> {
+    let (label, name) = match object {
+        Object::Service(service) => (&service.waypoint, &service.name),
+        Object::ServiceEntry(entry) => (&entry.waypoint, &entry.name),
+        Object::Namespace(namespace) => (&namespace.waypoint, &namespace.name),
+        Object::Workload(workload) => (&WaypointLabel::of(&workload.labels, &workload.name.namespace), &workload.name),
+        _ => return None,
+    };
+    label.name().map(|waypoint| &waypoint.namespace).filter(|host| **host != name.namespace).cloned()
 }
 
 fn put<K: Ord, T: PartialEq>(map: &mut BTreeMap<K, Shared<T>>, key: K, new: Shared<T>) -> bool {

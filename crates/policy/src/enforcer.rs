@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Action, Attachment, Catalog, Code, GatewayListener, Injection, Meta, MtlsMode, PortSet, Profile, Protocol,
-    Verdicts, Workload, WorkloadKind,
+    Action, Attachment, Catalog, Code, GatewayListener, Hop, Injection, Meta, MtlsMode, PortSet, Profile, Protocol,
+    Redirection, Verdicts, Workload, WorkloadKind,
     marks::has_gateway_labels,
-    well_known::{DATAPLANE_MODE, DEFAULT_REVISION, INJECT, REVISION},
+    well_known::{DEFAULT_REVISION, INJECT, REVISION},
 };
 
 /// The webhooks never inject there.
@@ -16,10 +16,11 @@ const SYSTEM_NAMESPACES: [&str; 3] = ["kube-system", "kube-public", "kube-node-l
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Enforcer {
-    /// A sidecar or standalone proxy of this control plane.
+    /// A sidecar, waypoint or standalone proxy of this control plane.
     Rbacd,
-    /// Istio's sidecar or gateway, or any other revision's sidecar.
+    /// Istio's sidecar, gateway or waypoint, or any other revision's sidecar.
     Istio,
+    /// `Catalog::ambient_owner` says whose.
     Ztunnel,
     None(Gap),
 }
@@ -49,6 +50,10 @@ pub enum Gap {
     OptedOut,
     HostNetwork,
     ExcludedPort,
+    NotCaptured,
+    BypassesCapture,
+    /// Only of a RequestAuthentication.
+    TokensUnchecked,
 }
 
 impl Gap {
@@ -60,6 +65,9 @@ impl Gap {
             Self::OptedOut => "it or its namespace opts out of the sidecar",
             Self::HostNetwork => "it is on the host's network, and so gets no sidecar",
             Self::ExcludedPort => "the port is excluded from its sidecar's capture",
+            Self::NotCaptured => "it is labelled for ambient mode, but istio-cni has not captured it",
+            Self::BypassesCapture => "it opts out of ztunnel's inbound capture",
+            Self::TokensUnchecked => "ztunnel cannot check tokens",
         }
     }
 
@@ -70,6 +78,9 @@ impl Gap {
             Self::OptedOut => "remove sidecar.istio.io/inject=false or istio-injection=disabled, and restart it",
             Self::HostNetwork => "turn hostNetwork off, or guard the port with the node's firewall",
             Self::ExcludedPort => "capture the port in its traffic.sidecar.istio.io annotations, and restart it",
+            Self::NotCaptured => "check that istio-cni runs on its node, with ambient.enabled",
+            Self::BypassesCapture => "remove the annotation ambient.istio.io/bypass-inbound-capture, and restart it",
+            Self::TokensUnchecked => "give its Service a waypoint, and target that Service with targetRefs",
         }
     }
 }
@@ -90,25 +101,37 @@ impl Catalog {
         match &marks.sidecar {
             _ if self.has_stream(&workload.name) || workload.kind == WorkloadKind::Entry => return Enforcer::Rbacd,
             Some(mark) if !mark.is_istio && !marks.host_network => return sidecar,
+            None if self.waypoint_run_by(workload).is_some() && self.ambient_owner() == Verdicts::Rbacd => {
+                return Enforcer::Rbacd;
+            }
             _ if self.is_istio_gateway(workload) => return Enforcer::Istio,
             _ if marks.host_network => return Enforcer::None(Gap::HostNetwork),
             Some(_) => return Enforcer::Istio,
             None => {}
         }
         let enrolment = self.enrolment(&workload.name.namespace);
-        let is_ambient = match workload.labels.get(DATAPLANE_MODE) {
-            Some(mode) => mode == "ambient",
-            None => enrolment.is_some_and(|namespace| namespace.is_ambient),
-        };
         match self.injection(workload) {
             Injection::Asked(_) if !workload.is_live() => sidecar,
-            _ if is_ambient => Enforcer::Ztunnel,
+            _ if self.asks_for_ambient(workload) => self.ambient_enforcer(workload),
             Injection::Asked(_) => Enforcer::None(Gap::OlderThanLabel),
             Injection::Refused => Enforcer::None(Gap::OptedOut),
             Injection::Unstated if enrolment.is_some_and(|it| it.is_ambient) => Enforcer::None(Gap::OptedOut),
             Injection::Unstated if enrolment.is_some_and(|it| it.is_live) => Enforcer::None(Gap::OutsideMesh),
             Injection::Unstated if workload.is_live() => Enforcer::None(Gap::NotInjected),
             Injection::Unstated => Enforcer::Rbacd,
+        }
+    }
+
+    /// Istio's ztunnel is never vouched for, so its labels are enough.
+    fn ambient_enforcer(&self, workload: &Workload) -> Enforcer {
+        let is_missed =
+            workload.is_live() && !workload.addresses.is_empty() && workload.marks.redirection == Redirection::Absent;
+        if workload.marks.bypasses_capture {
+            Enforcer::None(Gap::BypassesCapture)
+        } else if is_missed && self.ambient_owner() == Verdicts::Rbacd {
+            Enforcer::None(Gap::NotCaptured)
+        } else {
+            Enforcer::Ztunnel
         }
     }
 
@@ -150,7 +173,8 @@ impl Catalog {
 
     fn verdicts_of(&self, enforcer: Enforcer) -> Verdicts {
         self.stated_verdicts().unwrap_or(match enforcer {
-            Enforcer::Istio | Enforcer::Ztunnel => Verdicts::Istio,
+            Enforcer::Istio => Verdicts::Istio,
+            Enforcer::Ztunnel | Enforcer::None(Gap::BypassesCapture) => self.ambient_owner(),
             Enforcer::Rbacd | Enforcer::None(_) => Verdicts::Rbacd,
         })
     }
@@ -170,9 +194,16 @@ impl Catalog {
         ports
     }
 
-    /// What decides the requests to `workload`. `profile` is what a proxy of ours would be served for it.
+    /// What decides the requests that go straight to `workload`; `routes` has those through a waypoint too. `profile`
+    /// is what a sidecar of ours would be served for it.
     pub fn effective_profile(&self, workload: &Workload) -> Profile {
         let enforcer = self.enforcer(workload);
+        if enforcer == Enforcer::Ztunnel {
+            return self.ztunnel_profile(workload);
+        }
+        if let Some(gateway) = self.waypoint_run_by(workload).filter(|_| !matches!(enforcer, Enforcer::None(_))) {
+            return self.profile_at(gateway, None);
+        }
         let revision = self.revision_of(workload).filter(|_| enforcer == Enforcer::Istio);
         let of_revision = revision.and_then(|revision| self.as_revision(&revision, &workload.name.namespace));
         let catalog = of_revision.as_ref().unwrap_or(self);
@@ -209,14 +240,29 @@ impl Catalog {
 
     /// The identity with which `caller` arrives. `target` is an effective profile.
     pub fn principal_of(&self, caller: &Workload, target: &Profile, port: u16) -> Option<String> {
-        let offers_mtls = match self.enforcer(caller) {
-            Enforcer::Rbacd | Enforcer::Istio => true,
-            // It tunnels only to workloads that istiod configures.
-            Enforcer::Ztunnel => target.verdicts == Verdicts::Istio,
+        let enforcer = self.enforcer(caller);
+        // A proxy tunnels only to those of its own control plane.
+        let tunnels = self.verdicts_of(enforcer) == target.verdicts;
+        let offers_mtls = match enforcer {
+            _ if (target.hop == Hop::Waypoint || target.passage.is_some()) && !self.honours_waypoints(caller) => false,
+            Enforcer::Ztunnel | Enforcer::None(Gap::BypassesCapture) => tunnels,
+            Enforcer::Rbacd | Enforcer::Istio => tunnels || target.hop == Hop::Sidecar,
             Enforcer::None(_) => false,
         };
         let is_accepted = !target.unguarded.contains(port) && target.mtls_mode(Some(port)) != MtlsMode::Disable;
         (offers_mtls && is_accepted).then(|| caller.principal(&self.mesh().trust_domain))
+    }
+
+    /// Whether its calls are sent through the waypoint of what it dials. Those of Istio's sidecars go round.
+    pub fn honours_waypoints(&self, caller: &Workload) -> bool {
+        match self.enforcer(caller) {
+            Enforcer::Ztunnel | Enforcer::None(Gap::BypassesCapture) => true,
+            Enforcer::None(_) => false,
+            enforcer => {
+                [self.verdicts_of(enforcer), self.ambient_verdicts()] == [Verdicts::Rbacd; 2]
+                    && self.waypoint_run_by(caller).is_none()
+            }
+        }
     }
 
     /// For a security resource that selects `workload`. `None` also if the gap has been accepted.
@@ -225,6 +271,9 @@ impl Catalog {
             return None;
         }
         let enforcer = self.enforcer(workload);
+        if enforcer == Enforcer::Ztunnel && self.ambient_owner() == Verdicts::Rbacd && self.is_about_tokens(meta) {
+            return Some(Unprotected { gap: Gap::TokensUnchecked, ports: Vec::new() });
+        }
         let mut ports = self.unguarded(workload, enforcer);
         if ports.is_empty() {
             return None;
@@ -259,6 +308,11 @@ impl Catalog {
                 all.ports.dedup();
                 all
             })
+    }
+
+    fn is_about_tokens(&self, meta: &Meta) -> bool {
+        let found = self.namespace(&meta.name.namespace).and_then(|it| it.request_authentications.get(&meta.name.name));
+        found.is_some_and(|policy| policy.meta.digest == meta.digest)
     }
 
     /// The ports on which the resource that `meta` belongs to has a say.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Labels, MtlsMode, Name, Node, Protocol, Workload};
+use crate::{Labels, MtlsMode, Name, Node, Protocol, Waypoint, Workload};
 
 /// Two APIs have a kind of this name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -21,6 +21,7 @@ pub struct Gateway {
     pub class: String,
     /// By the port of the gateway's Service.
     pub listeners: BTreeMap<u16, GatewayListener>,
+    pub waypoint: Option<Waypoint>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -86,6 +87,7 @@ impl Gateway {
             selector: spec.get("selector").string_map(),
             class: spec.get("gatewayClassName").string(),
             listeners,
+            waypoint: Waypoint::read(document),
         }
     }
 

@@ -8,6 +8,7 @@
 //! Reading never discards a security resource. What cannot be understood is replaced by a meaning that fails
 //! closed, and reported.
 
+mod ambient;
 mod attachment;
 mod authentication;
 mod authorization;
@@ -49,6 +50,10 @@ mod tests;
 pub mod well_known;
 mod workload;
 
+pub use ambient::{
+    Binding, ConnectionMatch, ConnectionRule, ConnectionRules, Destination, Lists, Narrowed, Narrowing, Refusal, Via,
+    ViaError, Waypoint, WaypointLabel,
+};
 pub use attachment::{Attachment, Target};
 pub use authentication::{
     JwtRule, KeyDemand, KeySetError, KeySource, Keys, MtlsMode, PeerAuthentication, RequestAuthentication, TokenHeader,
@@ -73,14 +78,14 @@ pub use hardening::{
 };
 pub use limits::{BudgetState, MAX_COMPILED_BYTES};
 pub use manifest::parse_manifests;
-pub use marks::{Marks, Sidecar};
+pub use marks::{Marks, Redirection, Sidecar};
 pub use mesh::{LogEncoding, MeshConfig, PathNormalization};
 pub use meta::{DRY_RUN, Labels, Meta, Name, NameError, digest};
 pub use namespace::{Enrolment, Injection};
 pub use object::{Key, Kind, Object, Reading, is_of_use, is_security_resource, read_document, read_document_in};
 pub use owner::Owner;
 pub use pattern::{Pattern, Template};
-pub use profile::{Profile, TokenRule, Transport};
+pub use profile::{Hop, Passage, Profile, Relay, TokenRule, Transport};
 pub use provider::{
     Authorizer, AuthorizerError, AuthorizerProtocol, HttpAuthorizer, Provider, ProviderFault, RequestBody,
 };

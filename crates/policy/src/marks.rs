@@ -4,10 +4,11 @@ use serde::Deserialize;
 
 use crate::{
     Labels, Node,
-    well_known::{IGNORE, INJECT, PROXY_CONTAINER, SIDECAR_STATUS, UNPROTECTED, VOLUME_PREFIX, lists},
+    well_known::{IGNORE, INJECT, PROXY_CONTAINER, REDIRECTION, SIDECAR_STATUS, UNPROTECTED, VOLUME_PREFIX, lists},
 };
 
 const INCLUDE_INBOUND_PORTS: &str = "traffic.sidecar.istio.io/includeInboundPorts";
+const BYPASS_CAPTURE: &str = "ambient.istio.io/bypass-inbound-capture";
 const INJECTION_TEMPLATES: &str = "inject.istio.io/templates";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -23,6 +24,20 @@ pub struct Marks {
     pub accepts_gaps: bool,
     /// The only ports that Istio captures. rbacd's capture ignores this.
     pub included_ports: Option<Box<[u16]>>,
+    pub redirection: Redirection,
+    /// It asks istio-cni to leave its inbound traffic alone.
+    pub bypasses_capture: bool,
+    pub is_ztunnel: bool,
+}
+
+/// How far istio-cni has come in handing a Pod to ztunnel.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Redirection {
+    #[default]
+    Absent,
+    /// Its traffic is captured, and refused until ztunnel answers.
+    Pending,
+    Enabled,
 }
 
 /// The mark of an injection.
@@ -47,7 +62,7 @@ impl Marks {
         let opts_out = inject.text() == Some("false") || inject.to_json() == false;
         let mut containers = spec.get("containers").items().iter().chain(spec.get("initContainers").items());
         let proxy = containers.find(|container| container.get("name").text() == Some(PROXY_CONTAINER));
-        let is_router = |proxy: &Node| proxy.get("args").items().iter().any(|word| word.text() == Some("router"));
+        let runs_as = |role| proxy.is_some_and(|proxy| proxy.get("args").texts().contains(&role));
         // Injection leaves a Pod that opts out as it is, with any mark that its author wrote.
         let status = annotations.entry(SIDECAR_STATUS).filter(|_| !opts_out || proxy.is_some());
         let included = annotations.get(INCLUDE_INBOUND_PORTS).text().filter(|list| list.trim() != "*");
@@ -55,11 +70,20 @@ impl Marks {
             sidecar: status.map(|entry| Sidecar::read(&entry.value.string())),
             opts_out,
             host_network: spec.get("hostNetwork").is_true(),
-            is_gateway: proxy.is_some_and(is_router)
-                || lists(&annotations.get(INJECTION_TEMPLATES).string(), "gateway"),
+            is_gateway: runs_as("router") || lists(&annotations.get(INJECTION_TEMPLATES).string(), "gateway"),
             has_finished: matches!(pod.get("status").get("phase").text(), Some("Succeeded" | "Failed")),
             accepts_gaps: lists(&annotations.get(IGNORE).string(), UNPROTECTED),
             included_ports: included.map(|list| list.split(',').filter_map(|port| port.trim().parse().ok()).collect()),
+            redirection: match annotations.get(REDIRECTION).text() {
+                Some("enabled") => Redirection::Enabled,
+                Some("pending") => Redirection::Pending,
+                _ => Redirection::Absent,
+            },
+            bypasses_capture: matches!(
+                annotations.get(BYPASS_CAPTURE).text(),
+                Some("1" | "t" | "T" | "true" | "True" | "TRUE")
+            ),
+            is_ztunnel: runs_as("ztunnel"),
         }
     }
 }

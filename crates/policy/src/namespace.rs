@@ -1,8 +1,8 @@
 //! Namespaces, reduced to what their labels say about the mesh.
 
 use crate::{
-    Labels, Name, Node,
-    well_known::{DATAPLANE_MODE, DEFAULT_REVISION, NAMESPACE_INJECTION, REVISION, USE_WAYPOINT},
+    Labels, Name, Node, WaypointLabel,
+    well_known::{DATAPLANE_MODE, DEFAULT_REVISION, NAMESPACE_INJECTION, REVISION},
 };
 
 /// What labels ask of the injection webhooks.
@@ -21,7 +21,8 @@ pub struct Enrolment {
     pub name: Name,
     pub injection: Injection,
     pub is_ambient: bool,
-    pub waypoint: Option<String>,
+    pub waypoint: WaypointLabel,
+    pub labels: Labels,
     /// It was read from a cluster, so a label that it lacks is not added elsewhere.
     pub is_live: bool,
 }
@@ -41,7 +42,8 @@ impl Enrolment {
             name: Name::new(&name, &name),
             injection,
             is_ambient: labels.get(DATAPLANE_MODE).is_some_and(|mode| mode == "ambient"),
-            waypoint: labels.get(USE_WAYPOINT).cloned(),
+            waypoint: WaypointLabel::of(&labels, &name),
+            labels,
             is_live: !metadata.get("uid").string().is_empty(),
         }
     }

@@ -2,15 +2,17 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
     time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Action, AuthorizationPolicy, Authorizer, AuthorizerError, Catalog, ConnectionSettings, Excess, JwtRule, Keys, Kind,
-    MeshConfig, Meta, MtlsMode, PeerAuthentication, PortSet, Protocol, RequestAuthentication, ServicePort, Shared,
-    Verdicts, Workload, catalog::Namespace,
+    Action, Attachment, AuthorizationPolicy, Authorizer, AuthorizerError, Catalog, ConnectionSettings, Excess, JwtRule,
+    Keys, Kind, MeshConfig, Meta, MtlsMode, Name, PeerAuthentication, PortSet, Protocol, RequestAuthentication,
+    ServicePort, Shared, Verdicts, Workload, catalog::Namespace,
 };
 
 /// A caller's proxy sends its ClientHello at once. This leaves time to send it again, twice, and delays each greeting.
@@ -22,6 +24,16 @@ const GREETING_DELAY: Duration = Duration::from_secs(1);
 pub enum Transport {
     Http,
     Tcp,
+}
+
+/// The kind of proxy that applies a profile.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Hop {
+    /// Or a gateway, or a standalone proxy.
+    #[default]
+    Sidecar,
+    Ztunnel,
+    Waypoint,
 }
 
 /// Workloads with equal profiles get equal verdicts and equal filters. Comparing two is cheap.
@@ -52,6 +64,32 @@ pub struct Profile {
     /// Of one of Istio's gateways: the mode of each port that a Gateway describes, in place of PeerAuthentication's.
     pub gateway: Option<BTreeMap<u16, MtlsMode>>,
     pub excess: Option<Box<Excess>>,
+    pub hop: Hop,
+    /// Of the calls that are sent to a waypoint. `None` in a profile that is served.
+    pub passage: Option<Arc<Passage>>,
+}
+
+/// How calls get from what the caller dials to one workload.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Passage {
+    /// `None` where they go straight, to be compared with a catalog in which they do not.
+    pub waypoint: Option<Name>,
+    /// From a Service's ports to the workload's. `None` if the workload's own address is dialled.
+    pub ports: Option<BTreeMap<u16, u16>>,
+    /// Why every call fails.
+    pub fault: Option<String>,
+    pub relay: Option<Relay>,
+}
+
+/// The second hop: the waypoint calls the workload.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Relay {
+    /// The workload's effective one.
+    pub profile: Profile,
+    pub principal: Option<String>,
+    /// The addresses of the waypoint's Pods and of the workload, as far as they are known and a rule looks at them.
+    pub sources: Vec<IpAddr>,
+    pub destinations: Vec<IpAddr>,
 }
 
 /// A JWT rule with its keys.
@@ -70,11 +108,17 @@ impl TokenRule {
 
 impl Profile {
     pub fn protocol(&self, port: u16) -> Protocol {
-        self.ports.get(&port).copied().unwrap_or(Protocol::Sniffed)
+        match self.hop {
+            Hop::Ztunnel => Protocol::Tcp,
+            Hop::Sidecar | Hop::Waypoint => self.ports.get(&port).copied().unwrap_or(Protocol::Sniffed),
+        }
     }
 
     /// `None` asks about a port that no PeerAuthentication names.
     pub fn mtls_mode(&self, port: Option<u16>) -> MtlsMode {
+        if self.hop == Hop::Waypoint || self.passage.is_some() {
+            return MtlsMode::Strict;
+        }
         if let Some(modes) = &self.gateway {
             return port.and_then(|port| modes.get(&port).copied()).unwrap_or(MtlsMode::Permissive);
         }
@@ -82,7 +126,8 @@ impl Profile {
             true => Some(MtlsMode::Strict),
             false => port.and_then(|port| policy.port_modes.get(&port).copied()).or(policy.mode),
         };
-        self.peer_authentications.iter().find_map(mode_of).unwrap_or(MtlsMode::Permissive)
+        let stated = self.peer_authentications.iter().find_map(mode_of).unwrap_or(MtlsMode::Permissive);
+        if self.hop == Hop::Ztunnel { self.mode_at_ztunnel(stated) } else { stated }
     }
 
     /// How long a silent caller may take to show what it speaks, before it counts as plaintext. Zero is without end.
@@ -108,9 +153,8 @@ impl Profile {
 
     /// The security resources that select the workload, even if it is past a limit.
     pub fn resources(&self) -> impl Iterator<Item = (Kind, &Meta)> {
-        let denies_all = self.excess.as_ref().is_some_and(|excess| excess.denies_all);
-        let policies = if denies_all { &[] } else { &self.policies[..] };
-        (policies.iter().map(|policy| (Kind::AuthorizationPolicy, &policy.meta)))
+        let policies = self.policies.iter().filter(|policy| !policy.is_built_in());
+        (policies.map(|policy| (Kind::AuthorizationPolicy, &policy.meta)))
             .chain(self.peer_authentications.iter().map(|policy| (Kind::PeerAuthentication, &policy.meta)))
             .chain(self.request_authentications.iter().map(|policy| (Kind::RequestAuthentication, &policy.meta)))
             .chain(self.excess.iter().flat_map(|excess| excess.left_out()))
@@ -134,48 +178,78 @@ impl Profile {
 impl Catalog {
     /// `Workload::is_selected_like` must compare all that this reads of a workload.
     pub fn profile(&self, workload: &Workload) -> Profile {
-        self.unlimited_profile(workload).within_limits(self.budget_state(&workload.name.namespace))
+        let mut profile = self.unlimited_profile(workload);
+        profile.policies.extend(self.waypoint_guard(workload));
+        profile.within_limits(self.budget_state(&workload.name.namespace))
     }
 
+    /// Without what only rbacd adds.
     pub(crate) fn unlimited_profile(&self, workload: &Workload) -> Profile {
-        let own = self.namespace(&workload.name.namespace);
-        let is_in_root = *workload.name.namespace == *self.mesh().root_namespace;
-        let root = self.namespace(&self.mesh().root_namespace).filter(|_| !is_in_root);
-        let in_reach = || root.into_iter().chain(own);
+        let (own, root) = (&*workload.name.namespace, self.mesh().root_namespace.as_str());
+        let (is_in_root, both) = (own == root, [root, own]);
+        let selects = |meta: &Meta, attachment: &Attachment| attachment.selects(&meta.name.namespace, workload);
+        let (own, root) = (self.namespace(own), self.namespace(root).filter(|_| !is_in_root));
+        Profile {
+            peer_authentications: peer_authentications(workload, own, root, is_in_root),
+            trusted_hops: workload.trusted_hops.or(workload.gateway().map(|_| self.mesh().gateway_trusted_hops)),
+            connections: workload.connections.or(self.mesh().connections),
+            ..self.profile_of(&both[usize::from(is_in_root)..], selects, &self.declared_ports(workload))
+        }
+    }
 
+    /// With the policies and token rules of `namespaces` that apply.
+    pub(crate) fn profile_of(
+        &self,
+        namespaces: &[&str],
+        applies: impl Fn(&Meta, &Attachment) -> bool,
+        declared: &BTreeMap<u16, &ServicePort>,
+    ) -> Profile {
+        let in_reach = || namespaces.iter().filter_map(|name| self.namespace(name));
         let policies = in_reach().flat_map(|space| space.policies.values());
-        let policies: Vec<_> = policies
-            .filter(|policy| policy.attachment.selects(&policy.meta.name.namespace, workload))
-            .cloned()
-            .collect();
+        let policies: Vec<_> = policies.filter(|policy| applies(&policy.meta, &policy.attachment)).cloned().collect();
         let mut request_authentications: Vec<_> = in_reach()
             .flat_map(|space| space.request_authentications.values())
-            .filter(|policy| policy.attachment.selects(&policy.meta.name.namespace, workload))
+            .filter(|policy| applies(&policy.meta, &policy.attachment))
             .cloned()
             .collect();
         request_authentications.sort_by(|a, b| a.meta.age_order().cmp(&b.meta.age_order()));
-        let declared = own.map(|space| declared_ports(space, workload)).unwrap_or_default();
         let declared_as = |is_so: fn(&ServicePort) -> bool| -> BTreeSet<u16> {
             declared.iter().filter(|(_, port)| is_so(port)).map(|(number, _)| *number).collect()
         };
         Profile {
             mesh: self.mesh().clone(),
-            peer_authentications: peer_authentications(workload, own, root, is_in_root),
+            peer_authentications: Vec::new(),
             token_rules: self.token_rules(&request_authentications),
             ports: declared.iter().map(|(number, port)| (*number, port.protocol)).collect(),
             http2_ports: declared_as(|port| port.http2),
             grpc_web_ports: declared_as(|port| port.grpc_web),
             server_first_ports: declared_as(|port| port.server_first),
             authorizer: self.authorizer(&policies),
-            trusted_hops: workload.trusted_hops.or(workload.gateway().map(|_| self.mesh().gateway_trusted_hops)),
-            connections: workload.connections.or(self.mesh().connections),
+            trusted_hops: None,
+            connections: self.mesh().connections,
             policies,
             request_authentications,
             verdicts: self.stated_verdicts().unwrap_or_default(),
             unguarded: PortSet::default(),
             gateway: None,
             excess: None,
+            hop: Hop::Sidecar,
+            passage: None,
         }
+    }
+
+    /// Where Services disagree about a port, the oldest wins.
+    pub(crate) fn declared_ports(&self, workload: &Workload) -> BTreeMap<u16, &ServicePort> {
+        let services = self.services_in(&workload.name.namespace);
+        let mut services: Vec<_> = services.filter(|service| service.selects(workload)).collect();
+        services.sort_by_key(|service| (service.created.is_none(), service.created));
+        let mut ports = BTreeMap::new();
+        for port in services.into_iter().flat_map(|service| &service.ports) {
+            if let Some(target) = port.target_on(workload) {
+                ports.entry(target).or_insert(port);
+            }
+        }
+        ports
     }
 
     fn token_rules(&self, owners: &[Shared<RequestAuthentication>]) -> Vec<TokenRule> {
@@ -214,17 +288,4 @@ fn peer_authentications(
     let unreadable = own.iter().chain(&root).filter(|policy| policy.fails_closed).cloned();
     let levels = [oldest(&own, true).filter(|_| !is_in_root), oldest(&own, false), oldest(&root, false)];
     unreadable.chain(levels.into_iter().flatten()).collect()
-}
-
-/// Where Services disagree about a port, the oldest wins.
-fn declared_ports<'a>(space: &'a Namespace, workload: &Workload) -> BTreeMap<u16, &'a ServicePort> {
-    let mut services: Vec<_> = space.services.values().filter(|service| service.selects(workload)).collect();
-    services.sort_by_key(|service| (service.created.is_none(), service.created));
-    let mut ports = BTreeMap::new();
-    for port in services.into_iter().flat_map(|service| &service.ports) {
-        if let Some(target) = port.target_on(workload) {
-            ports.entry(target).or_insert(port);
-        }
-    }
-    ports
 }

@@ -5,26 +5,15 @@ use std::sync::LazyLock;
 use serde_json::json;
 
 use crate::{
-    AuthorizationPolicy, Excess, Keys, Object, Profile, Shared,
+    AuthorizationPolicy, Excess, Keys, Profile, Shared,
     limits::{BUDGET_BYTES, BudgetState, MAX_COMPILED_BYTES, MAX_KEPT_BYTES, MAX_PORTS, TOKEN_RULE_BYTES},
-    read_document,
 };
 
 const WORKLOAD_REMEDY: &str = "give the workload fewer ports, or fewer and smaller policies";
 const NAMESPACE_REMEDY: &str = "give large policies a selector, let more workloads have the same policies and ports, or move some to another namespace";
 
-static DENY_ALL: LazyLock<Shared<AuthorizationPolicy>> = LazyLock::new(|| {
-    let document = json!({
-        "apiVersion": "security.istio.io/v1",
-        "kind": "AuthorizationPolicy",
-        "metadata": {"namespace": "rbacd", "name": "limit-exceeded"},
-        "spec": {"action": "DENY", "rules": [{}]},
-    });
-    match read_document(&document.into(), None).objects.pop() {
-        Some((Object::AuthorizationPolicy(policy), _)) => policy,
-        _ => unreachable!("the document above is a policy"),
-    }
-});
+static DENY_ALL: LazyLock<Shared<AuthorizationPolicy>> =
+    LazyLock::new(|| AuthorizationPolicy::built_in_deny("limit-exceeded", json!({})));
 
 impl Profile {
     /// An estimate of the filters for one port, before trust domain aliases.
@@ -79,7 +68,8 @@ impl Profile {
         excess.policies = self.policies.extract_if(.., |policy| policy.is_shadow()).collect();
         excess.denies_all = is_closed || ports > MAX_PORTS || self.compiled_bytes() > MAX_COMPILED_BYTES;
         if excess.denies_all {
-            excess.policies.extend(std::mem::replace(&mut self.policies, vec![DENY_ALL.clone()]));
+            let policies = std::mem::replace(&mut self.policies, vec![DENY_ALL.clone()]);
+            excess.policies.extend(policies.into_iter().filter(|policy| !policy.is_built_in()));
             excess.request_authentications = std::mem::take(&mut self.request_authentications);
             (self.token_rules, self.authorizer) = (Vec::new(), None);
         }

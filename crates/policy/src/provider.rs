@@ -59,6 +59,8 @@ pub enum AuthorizerError {
     SeveralProviders(Vec<String>),
     #[error("the authorizer takes only mTLS, and this proxy has no --cert-dir")]
     NoCertificate,
+    #[error("ztunnel cannot ask an authorizer")]
+    Ztunnel,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

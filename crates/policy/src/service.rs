@@ -6,8 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Code, Labels, Name, Node, Workload, WorkloadKind, diagnostic::Diagnostics, well_known::USE_WAYPOINT,
-    workload::read_labels,
+    Code, Labels, Name, Node, WaypointLabel, Workload, WorkloadKind, diagnostic::Diagnostics, workload::read_labels,
 };
 
 /// The server speaks first on these, so waiting to sniff would hang.
@@ -33,13 +32,14 @@ pub struct Service {
     pub selector: Labels,
     /// Empty for a headless Service.
     pub cluster_ips: Vec<IpAddr>,
+    pub is_headless: bool,
     pub publishes_not_ready: bool,
     /// Each caller keeps to one endpoint.
     pub is_sticky: bool,
     /// Each caller keeps to the endpoints on its own Node.
     pub is_node_local: bool,
     pub ports: Vec<ServicePort>,
-    pub waypoint: Option<String>,
+    pub waypoint: WaypointLabel,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -86,16 +86,18 @@ impl Service {
         cluster_ips.dedup();
         let tcp_ports =
             spec.get("ports").items().iter().filter(|port| port.get("protocol").text().is_none_or(|p| p == "TCP"));
+        let name = Name::read(metadata);
         Self {
-            name: Name::read(metadata),
             created: metadata.get("creationTimestamp").parsed(),
             selector: read_labels(spec.get("selector"), "spec.selector", report),
             cluster_ips,
+            is_headless: spec.get("clusterIP").text() == Some("None"),
             publishes_not_ready: spec.get("publishNotReadyAddresses").is_true(),
             is_sticky: spec.get("sessionAffinity").text() == Some("ClientIP"),
             is_node_local: spec.get("internalTrafficPolicy").text() == Some("Local"),
             ports: tcp_ports.filter_map(|port| ServicePort::read(port, report)).collect(),
-            waypoint: metadata.get("labels").get(USE_WAYPOINT).text().map(str::to_owned),
+            waypoint: WaypointLabel::of(&metadata.get("labels").string_map(), &name.namespace),
+            name,
         }
     }
 }
@@ -126,12 +128,17 @@ impl ServicePort {
         };
         let name = node.get("name").string();
         let label = node.get("appProtocol").text().unwrap_or(&name).to_ascii_lowercase();
+        Some(Self::speaking(&label, name, port, target))
+    }
+
+    /// `label` names the protocol, in lower case.
+    pub(crate) fn speaking(label: &str, name: String, port: u16, target: TargetPort) -> Self {
         let word = label.split('-').next().unwrap_or_default();
         let http2 = matches!(word, "http2" | "grpc" | "kubernetes.io/h2c");
         let grpc_web = label.starts_with("grpc-web");
         let protocol = protocol_of(word, port);
-        let server_first = protocol == Protocol::Tcp && names_server_first(&label, &name, port, &target);
-        Some(Self { name, port, target, protocol, http2, grpc_web, server_first })
+        let server_first = protocol == Protocol::Tcp && names_server_first(label, &name, port, &target);
+        Self { name, port, target, protocol, http2, grpc_web, server_first }
     }
 }
 

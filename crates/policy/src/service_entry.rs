@@ -1,9 +1,12 @@
-//! ServiceEntries, read only for where an extension provider's host leads.
+//! ServiceEntries, read for where an extension provider's host leads, and for their waypoints.
 
+use std::net::IpAddr;
+
+use ipnet::IpNet;
 use jiff::Timestamp;
 
 use crate::{
-    ContainerPort, Labels, Name, Node, Protocol, ServicePort, TargetPort, Workload, WorkloadKind,
+    ContainerPort, Labels, Name, Node, ServicePort, TargetPort, WaypointLabel, Workload, WorkloadKind,
     diagnostic::Diagnostics,
     workload::{entry_speaks_mtls, read_labels},
 };
@@ -12,8 +15,11 @@ use crate::{
 pub struct ServiceEntry {
     pub name: Name,
     pub created: Option<Timestamp>,
-    hosts: Vec<String>,
-    ports: Vec<ServicePort>,
+    pub hosts: Vec<String>,
+    /// Those of its spec, and those that were allocated to it.
+    pub addresses: Vec<IpNet>,
+    pub ports: Vec<ServicePort>,
+    pub waypoint: WaypointLabel,
     /// Empty if it selects no workloads.
     selector: Labels,
     pub endpoints: Vec<EntryEndpoint>,
@@ -57,7 +63,11 @@ impl ServiceEntry {
         let name = Name::read(metadata);
         let mut faults = Diagnostics::default();
         let selector = read_labels(spec.get("workloadSelector").get("labels"), "", &mut faults);
+        let allocated = document.get("status").get("addresses").items().iter().map(|address| address.get("value"));
+        let addresses = spec.get("addresses").items().iter().chain(allocated);
         Self {
+            addresses: addresses.filter_map(|it| it.parsed().or(it.parsed::<IpAddr>().map(IpNet::from))).collect(),
+            waypoint: WaypointLabel::of(&metadata.get("labels").string_map(), &name.namespace),
             created: metadata.get("creationTimestamp").parsed(),
             hosts: spec.get("hosts").strings(),
             ports: spec.get("ports").items().iter().filter_map(read_port).collect(),
@@ -74,15 +84,12 @@ impl ServiceEntry {
 fn read_port(node: &Node) -> Option<ServicePort> {
     let port = node.get("number").integer()?;
     let target = TargetPort::Number(node.get("targetPort").integer().filter(|number| *number != 0).unwrap_or(port));
-    Some(ServicePort {
-        name: node.get("name").string(),
+    Some(ServicePort::speaking(
+        &node.get("protocol").string().to_ascii_lowercase(),
+        node.get("name").string(),
         port,
         target,
-        protocol: Protocol::Sniffed,
-        http2: false,
-        grpc_web: false,
-        server_first: false,
-    })
+    ))
 }
 
 impl EntryEndpoint {

@@ -6,6 +6,8 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 pub const ADMIN_PORT: u16 = 15000;
 pub const OUTBOUND_PORT: u16 = 15001;
 pub const INBOUND_PORT: u16 = 15006;
+/// Where ztunnels, waypoints and sidecars accept tunnels.
+pub const HBONE_PORT: u16 = 15008;
 /// The agent's readiness, and the forwarded probes and scrapes. Never captured.
 pub const STATUS_PORT: u16 = 15021;
 /// The probes and metrics of Istio's sidecar, which it never captures.
@@ -30,6 +32,17 @@ pub const REVISION: &str = "istio.io/rev";
 pub const DEFAULT_REVISION: &str = "default";
 pub const DATAPLANE_MODE: &str = "istio.io/dataplane-mode";
 pub const USE_WAYPOINT: &str = "istio.io/use-waypoint";
+pub const USE_WAYPOINT_NAMESPACE: &str = "istio.io/use-waypoint-namespace";
+pub const WAYPOINT_FOR: &str = "istio.io/waypoint-for";
+pub const WAYPOINT_CLASS: &str = "istio-waypoint";
+/// The label that has the value `allow` on a Pod or a Namespace that may be called round its waypoints.
+pub const WAYPOINT_BYPASS: &str = "rbacd.io/waypoint-bypass";
+/// The label that has the value `rbacd` on the Pods of a ztunnel that rbacd configures.
+pub const ZTUNNEL_OWNER: &str = "rbacd.io/control-plane";
+/// The annotation that istio-cni leaves.
+pub const REDIRECTION: &str = "ambient.istio.io/redirection";
+/// The label that has the value `http` on a workload that accepts tunnels.
+pub const TUNNEL: &str = "networking.istio.io/tunnel";
 pub const GATEWAY_NAME: &str = "gateway.networking.k8s.io/gateway-name";
 
 /// The annotation that lists the warnings which a policy or a Pod accepts.

@@ -131,5 +131,6 @@ fn stage_name(stage: StageKind) -> &'static str {
         StageKind::Audit => "AUDIT",
         StageKind::Deny => "DENY",
         StageKind::Allow => "ALLOW",
+        StageKind::SecondHop => "second hop",
     }
 }

@@ -103,6 +103,10 @@ impl Input {
     }
 
     pub fn kube_options(&self) -> KubeOptions {
-        KubeOptions { mesh_config: self.mesh_config.clone(), mesh_config_map: self.mesh_config_map.clone() }
+        KubeOptions {
+            mesh_config: self.mesh_config.clone(),
+            mesh_config_map: self.mesh_config_map.clone(),
+            ambient: false,
+        }
     }
 }

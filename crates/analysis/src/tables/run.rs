@@ -155,7 +155,7 @@ fn record_coverage(profile: &Profile, evaluation: &Evaluation<'_>, covered: &mut
         Some(StageKind::Connection | StageKind::Http) => false,
         Some(StageKind::Custom | StageKind::Token) => action == Action::Custom,
         Some(StageKind::Deny) => action != Action::Allow,
-        Some(StageKind::Audit | StageKind::Allow) | None => true,
+        Some(StageKind::Audit | StageKind::Allow | StageKind::SecondHop) | None => true,
     };
     for policy in profile.policies.iter().filter(|policy| is_reached(policy.action)) {
         let rules = policy.rules.iter().enumerate();

@@ -39,6 +39,8 @@ pub struct KubeOptions {
     /// The ConfigMap with the mesh configuration under the key `mesh`, which must exist. `None` stands for
     /// `istio-system/istio`, or for the defaults in a cluster that has none.
     pub mesh_config_map: Option<Name>,
+    /// rbacd serves ztunnels and waypoints, so what they enforce depends on Namespaces and Gateways.
+    pub ambient: bool,
 }
 
 #[derive(Debug, thiserror::Error)]

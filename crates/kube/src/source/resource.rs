@@ -23,13 +23,19 @@ pub(super) struct Resource {
     group: &'static str,
     /// Nothing loads without it: its CRD, or the ConfigMap that was asked for by name.
     pub is_required: bool,
+    /// No proxy is served anything of it. It only makes answers more exact.
+    is_advisory: bool,
 }
 
 impl Resource {
     pub fn all(options: &KubeOptions) -> Vec<Self> {
         let of = |kind, plural, group: &'static str| {
             let is_required = matches!(kind, Kind::AuthorizationPolicy | Kind::Service);
-            Self { content: Content::Objects(kind), plural, group, is_required }
+            let is_advisory = match kind {
+                Kind::Namespace | Kind::Gateway(GatewayApi::Kubernetes) => !options.ambient,
+                _ => kind == Kind::Gateway(GatewayApi::Istio),
+            };
+            Self { content: Content::Objects(kind), plural, group, is_required, is_advisory }
         };
         let mut all = vec![
             of(Kind::AuthorizationPolicy, "authorizationpolicies", "security.istio.io"),
@@ -48,7 +54,7 @@ impl Resource {
             let named = options.mesh_config_map.clone();
             let is_required = named.is_some();
             let content = Content::MeshConfig(named.unwrap_or_else(|| Name::new("istio-system", "istio")));
-            all.push(Self { content, plural: "configmaps", group: "", is_required });
+            all.push(Self { content, plural: "configmaps", group: "", is_required, is_advisory: false });
         }
         all
     }
@@ -59,6 +65,7 @@ impl Resource {
             plural: "pods",
             group: "",
             is_required: true,
+            is_advisory: false,
         }
     }
 
@@ -77,9 +84,8 @@ impl Resource {
         self.content == Content::Objects(Kind::EndpointSlice)
     }
 
-    /// No proxy is served anything of it. It only makes answers more exact.
     pub fn is_advisory(&self) -> bool {
-        matches!(self.content, Content::Objects(Kind::Namespace | Kind::Gateway(_)))
+        self.is_advisory
     }
 
     pub fn api_version(&self) -> String {

@@ -50,8 +50,8 @@ impl PeerAuthentication {
         }
         let attachment = Attachment {
             selector: selector.unwrap_or_default(),
-            targets: Vec::new(),
             position: spec.position_of("selector"),
+            ..Attachment::default()
         };
         Self { meta, attachment, mode: spec.get("mtls").get("mode").parsed(), port_modes, fails_closed }
     }

@@ -42,9 +42,15 @@ pub struct AuthorizationPolicy {
     pub rules: Vec<Rule>,
     /// An estimate, for one filter chain.
     pub(crate) compiled_bytes: usize,
+    is_built_in: bool,
 }
 
 impl AuthorizationPolicy {
+    /// rbacd made it, to fail closed.
+    pub fn is_built_in(&self) -> bool {
+        self.is_built_in
+    }
+
     /// Istio's name for a rule, which Envoy logs and counts.
     pub fn rule_name(&self, index: usize) -> String {
         let name = &self.meta.name;

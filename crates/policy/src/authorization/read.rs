@@ -1,8 +1,10 @@
 //! An AuthorizationPolicy document to its type.
 
+use serde_json::json;
+
 use super::{Action, AuthorizationPolicy, Rule, read_rule::RuleReader};
 use crate::{
-    Attachment, Code, Meta, Node,
+    Attachment, Code, Meta, Node, Shared,
     attachment::{SELECTOR, TARGET},
     diagnostic::Diagnostics,
     document::Shape::{self, Closed, List, OneOf, Text},
@@ -81,7 +83,16 @@ impl AuthorizationPolicy {
             let rules = vec![Rule { position: document.position, ..Rule::default() }];
             let dry_run = dry_run && action != Action::Custom;
             let provider = String::new();
-            return Self { meta, attachment, action: Action::Deny, dry_run, provider, rules, compiled_bytes: 0 };
+            return Self {
+                meta,
+                attachment,
+                action: Action::Deny,
+                dry_run,
+                provider,
+                rules,
+                compiled_bytes: 0,
+                is_built_in: false,
+            };
         }
         if rules.is_empty() && matches!(action, Action::Deny | Action::Custom) {
             let message = format!("a {action} policy without rules matches nothing");
@@ -92,7 +103,17 @@ impl AuthorizationPolicy {
         let name_bytes = meta.name.namespace.len() + meta.name.name.len() + provider.len();
         let compiled_bytes =
             rules.iter().map(|rule| rule.compiled_bytes(action, name_bytes)).fold(0, usize::saturating_add);
-        Self { meta, attachment, action, dry_run, provider, rules, compiled_bytes }
+        Self { meta, attachment, action, dry_run, provider, rules, compiled_bytes, is_built_in: false }
+    }
+
+    pub(crate) fn built_in_deny(name: &str, rule: serde_json::Value) -> Shared<Self> {
+        let document = Node::from(json!({
+            "metadata": {"namespace": "rbacd", "name": name},
+            "spec": {"action": "DENY", "rules": [rule]},
+        }));
+        let mut report = Diagnostics::default();
+        let meta = Meta::read(&document, document.get("spec"), None, &mut report);
+        Shared::new(Self { is_built_in: true, ..Self::read(&document, meta, &mut report) })
     }
 }
 

@@ -6,7 +6,8 @@ use serde_json::Value as Json;
 
 use super::{request::SeenRequest, respelling};
 use crate::{
-    Action, Attribute, Condition, GRPC_WEB_TYPES, HostSpelling, MeshConfig, Pattern, Request, Rule, Value, Verdicts,
+    Action, Attribute, Condition, GRPC_WEB_TYPES, Hop, HostSpelling, MeshConfig, Pattern, Request, Rule, Value,
+    Verdicts,
 };
 
 /// A request at one point of the filter chain.
@@ -14,6 +15,7 @@ use crate::{
 pub struct Matcher<'a> {
     pub(super) mesh: &'a MeshConfig,
     pub(super) verdicts: Verdicts,
+    pub(super) hop: Hop,
     pub(super) takes_grpc_web_for_grpc: bool,
     pub(super) request: &'a Request,
     /// `None` on TCP.
@@ -24,8 +26,11 @@ impl Matcher<'_> {
     /// A DENY or CUSTOM rule also matches a caller that it would match without a doubted `X-Forwarded-For`.
     pub fn matches(&self, action: Action, rule: &Rule) -> bool {
         let all_hold = |conditions: &Vec<Condition>| conditions.iter().all(|it| self.holds(action, it).unwrap_or(true));
-        let any_holds = |entries: &[Vec<Condition>]| entries.is_empty() || entries.iter().any(all_hold);
-        if any_holds(&rule.from) && any_holds(&rule.to) && all_hold(&rule.when) {
+        let is_dropped = |condition: &Condition| self.is_istios_ztunnel() && self.is_unchecked(condition);
+        // To ztunnel, an entry of which istiod has dropped every field matches nothing.
+        let holds = |entry: &Vec<Condition>| all_hold(entry) && (entry.is_empty() || !entry.iter().all(is_dropped));
+        let any_holds = |entries: &[Vec<Condition>]| entries.is_empty() || entries.iter().any(holds);
+        if any_holds(&rule.from) && any_holds(&rule.to) && all_hold(&rule.when) && !rule.when.iter().any(is_dropped) {
             return !self.is_void(action, rule);
         }
         matches!(action, Action::Deny | Action::Custom)
@@ -42,17 +47,41 @@ impl Matcher<'_> {
 
     /// An ALLOW rule allows nothing if it is incomplete, or if any part of it cannot be checked on TCP.
     pub fn is_void(&self, action: Action, rule: &Rule) -> bool {
-        let needs_http = || rule.conditions().any(|condition| condition.attribute.is_http_only());
+        let needs_http = || match self.hop {
+            Hop::Ztunnel => rule.is_withheld_from_ztunnel(self.verdicts),
+            Hop::Sidecar | Hop::Waypoint => rule.conditions().any(|condition| condition.attribute.is_http_only()),
+        };
         action == Action::Allow && (rule.incomplete || (self.http.is_none() && needs_http()))
     }
 
-    /// `None` for an HTTP attribute on TCP.
+    fn is_istios_ztunnel(&self) -> bool {
+        self.hop == Hop::Ztunnel && self.verdicts == Verdicts::Istio
+    }
+
+    fn is_unchecked(&self, condition: &Condition) -> bool {
+        match self.hop {
+            Hop::Ztunnel => !condition.reaches_ztunnel(self.verdicts),
+            Hop::Sidecar | Hop::Waypoint => self.http.is_none() && condition.attribute.is_http_only(),
+        }
+    }
+
+    pub fn hop(&self) -> Hop {
+        self.hop
+    }
+
+    /// Istio's waypoint does not read it.
+    fn sni(&self) -> &str {
+        if self.hop == Hop::Waypoint && self.verdicts == Verdicts::Istio { "" } else { &self.request.sni }
+    }
+
+    /// `None` for an HTTP attribute on TCP, and for what ztunnel does not check.
     pub fn holds(&self, action: Action, condition: &Condition) -> Option<bool> {
-        if self.http.is_none() && condition.attribute.is_http_only() {
+        if self.is_unchecked(condition) {
             return None;
         }
         let any_fits = |values: &[Value]| values.iter().any(|value| self.fits(&condition.attribute, value));
-        let fits = match self.request.principal.is_some() && self.mesh.may_rewrite(condition) {
+        let has_aliases = self.request.principal.is_some() && !self.is_istios_ztunnel();
+        let fits = match has_aliases && self.mesh.may_rewrite(condition) {
             true => any_fits(&self.mesh.expand_aliases(condition)),
             false => any_fits(&condition.values),
         };
@@ -87,7 +116,7 @@ impl Matcher<'_> {
                 Some(self.address(attribute).to_string())
             }
             Attribute::Port => Some(self.request.port.to_string()),
-            Attribute::Sni => Some(self.request.sni.clone()).filter(|sni| !sni.is_empty()),
+            Attribute::Sni => Some(self.sni().to_owned()).filter(|sni| !sni.is_empty()),
             Attribute::Path => Some(self.http.as_ref()?.target().0.to_owned()),
             Attribute::Host | Attribute::Method | Attribute::Header(_) => {
                 let values: Vec<&str> = self.header_values(attribute).collect();
@@ -107,6 +136,10 @@ impl Matcher<'_> {
             Value::Port(port) => *port == self.request.port,
             Value::Range(range) => range.contains(&self.address(attribute)),
             Value::Template(template) => self.http.as_ref().is_some_and(|http| template.matches(http.target().0)),
+            Value::Text(text) if *attribute == Attribute::Namespace && self.hop == Hop::Ztunnel => {
+                let namespace = self.request.principal.as_deref().and_then(|peer| peer.split('/').nth(2));
+                namespace.is_some_and(|namespace| Pattern::of(text).matches(namespace))
+            }
             Value::Text(text) if attribute.is_peer_identity() => {
                 self.request.principal.as_deref().is_some_and(|peer| identity_fits(attribute, text, peer))
             }
@@ -119,7 +152,7 @@ impl Matcher<'_> {
         let string_fits =
             |pattern: Pattern<'_>, claim: &Json| claim.as_str().is_some_and(|value| pattern.matches(value));
         match attribute {
-            Attribute::Sni => pattern.matches(&self.request.sni),
+            Attribute::Sni => pattern.matches(self.sni()),
             Attribute::Path => self.http.as_ref().is_some_and(|http| pattern.matches(http.target().0)),
             Attribute::Host | Attribute::Method | Attribute::Header(_) => self.header_values(attribute).any(|value| {
                 pattern == Pattern::Present

@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use token::{GOOD_TOKEN, TokenCheck};
 
 use crate::{
-    Action, Attribute, AuthorizationPolicy, AuthorizerProtocol, DryRun, MtlsMode, Profile, Protocol, Rule, Transport,
-    Verdicts, has_hidden_dot_segment,
+    Action, Attribute, AuthorizationPolicy, AuthorizerProtocol, DryRun, Hop, MtlsMode, Profile, Protocol, Rule,
+    Transport, Verdicts, has_hidden_dot_segment,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
@@ -52,6 +52,8 @@ pub enum StageKind {
     Audit,
     Deny,
     Allow,
+    /// The workload's own proxy, behind a waypoint. It is listed only if it does not simply pass the request.
+    SecondHop,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -148,6 +150,7 @@ fn run<'a>(
     let matcher = Matcher {
         mesh: &profile.mesh,
         verdicts: profile.verdicts,
+        hop: profile.hop,
         takes_grpc_web_for_grpc: profile.takes_grpc_web_for_grpc(),
         request,
         http: None,
@@ -177,6 +180,7 @@ const DENY: StageOutcome = StageOutcome::Refuse(Decision::Deny);
 
 impl<'a> Run<'a> {
     fn all_stages(&mut self) -> Result<(), Decision> {
+        self.entrance()?;
         if self.profile.unguarded.contains(self.request.port) {
             let detail = "no proxy sees the request, so no policy is enforced".to_owned();
             return self.record(StageKind::Connection, PASS, None, detail);
@@ -187,17 +191,56 @@ impl<'a> Run<'a> {
         }
         self.custom()?;
         self.token()?;
-        self.rules(Action::Audit, StageKind::Audit, (PASS, "is marked for audit"), (PASS, "is not marked"))?;
+        if self.profile.hop != Hop::Ztunnel {
+            self.rules(Action::Audit, StageKind::Audit, (PASS, "is marked for audit"), (PASS, "is not marked"))?;
+        }
         self.rules(Action::Deny, StageKind::Deny, (DENY, "matches a DENY rule"), (PASS, "matches no DENY rule"))?;
         self.disguise()?;
-        self.allow()
+        self.allow()?;
+        self.second_hop()
+    }
+
+    fn entrance(&mut self) -> Result<(), Decision> {
+        let Some(passage) = &self.profile.passage else { return Ok(()) };
+        let detail = match (&passage.fault, passage.target(self.request.port), &self.request.principal) {
+            (Some(fault), ..) => format!("the call fails, because {fault}"),
+            (_, None, _) => format!("port {} does not lead to the workload", self.request.port),
+            (.., None) => "only a caller with an identity is sent to a waypoint".to_owned(),
+            _ => return Ok(()),
+        };
+        self.record(StageKind::Connection, DENY, None, detail)
+    }
+
+    /// The request gets as far as it does from any of the waypoint's Pods.
+    fn second_hop(&mut self) -> Result<(), Decision> {
+        let profile: &'a Profile = self.profile;
+        let Some(passage) = &profile.passage else { return Ok(()) };
+        let (Some(relay), Some(port)) = (&passage.relay, passage.target(self.request.port)) else { return Ok(()) };
+        let requests = relay.requests(self.request, port);
+        let evaluations = requests.iter().map(|request| evaluate(&relay.profile, request, self.dry_run));
+        let Some(best) = evaluations.max_by_key(|it| it.decision.openness()) else { return Ok(()) };
+        let outcome = match best.decision {
+            Decision::Allow => return Ok(()),
+            Decision::External => StageOutcome::Ask,
+            refusal => StageOutcome::Refuse(refusal),
+        };
+        let rule = best.named_rule().and_then(|rule| {
+            let policy = relay.profile.policies.iter().find(|policy| std::ptr::eq(&***policy, rule.policy))?;
+            Some(RuleRef { policy, index: rule.index, name: rule.name.clone() })
+        });
+        let why = best.stages.iter().rfind(|stage| stage.outcome != PASS).map_or("", |stage| &stage.detail);
+        let proxy = if relay.profile.hop == Hop::Ztunnel { "ztunnel" } else { "the workload's proxy" };
+        self.record(StageKind::SecondHop, outcome, rule, format!("{proxy} sees the waypoint as the caller, and {why}"))
     }
 
     fn disguise(&mut self) -> Result<(), Decision> {
         if self.transport == Transport::Http || !self.profile.http_only_ports().contains(self.request.port) {
             return Ok(());
         }
-        let detail = "what is not HTTP would skip this port's authorizer or token rules; no Service declares it as TCP";
+        let detail = match self.profile.hop {
+            Hop::Ztunnel => "ztunnel cannot check the tokens that this port relies on; no Service declares it as TCP",
+            _ => "what is not HTTP would skip this port's authorizer or token rules; no Service declares it as TCP",
+        };
         self.record(StageKind::Deny, DENY, None, detail.to_owned())
     }
 
@@ -231,6 +274,10 @@ impl<'a> Run<'a> {
     fn connection(&mut self) -> Result<(), Decision> {
         let mode = self.profile.mtls_mode(Some(self.request.port));
         let is_trusted = |peer: &str| {
+            if self.profile.hop == Hop::Ztunnel {
+                return matches!(Vec::from_iter(peer.split('/'))[..], [domain, "ns", namespace, "sa", account]
+                    if domain == self.profile.mesh.trust_domain && !namespace.is_empty() && !account.is_empty());
+            }
             let mut domains = self.profile.mesh.accepted_trust_domains();
             domains.any(|domain| peer.strip_prefix(domain).is_some_and(|rest| rest.starts_with('/')))
         };

@@ -6,6 +6,8 @@ mod path;
 mod port_set;
 mod verdicts;
 
+use std::sync::Arc;
+
 pub use grpc_web::GRPC_WEB_TYPES;
 pub use host::HostSpelling;
 pub use path::{PathPart, has_hidden_dot_segment, path_spellings};
@@ -13,7 +15,7 @@ pub use port_set::PortSet;
 pub use verdicts::Verdicts;
 
 use crate::{
-    Action, Attribute, AuthorizationPolicy, AuthorizerProtocol, Condition, DryRun, Profile, Protocol, Rule, Shared,
+    Action, Attribute, AuthorizationPolicy, AuthorizerProtocol, Condition, DryRun, Hop, Profile, Protocol, Rule, Shared,
 };
 
 impl Action {
@@ -40,7 +42,12 @@ impl Attribute {
 impl Profile {
     /// The same policies, enforced by Istio.
     pub fn under_istio(&self) -> Self {
-        Self { verdicts: Verdicts::Istio, ..self.clone() }
+        let mut profile = Self { verdicts: Verdicts::Istio, ..self.clone() };
+        profile.policies.retain(|policy| !policy.is_built_in() || self.excess.as_ref().is_some_and(|it| it.denies_all));
+        if let Some(relay) = profile.passage.as_mut().and_then(|passage| Arc::make_mut(passage).relay.as_mut()) {
+            relay.profile = relay.profile.under_istio();
+        }
+        if self.hop == Hop::Ztunnel { profile.at_ztunnel() } else { profile }
     }
 
     /// Whether Istio may let through what these policies are meant to stop.
@@ -88,9 +95,7 @@ impl Profile {
 
     /// The ports that refuse what is not HTTP, because it would skip a check that only HTTP gets.
     pub fn http_only_ports(&self) -> PortSet {
-        let mut rules = self.token_rules.iter().map(|token| token.rule());
-        let relies_on_tokens = self.request_authentications.iter().any(|policy| policy.fails_closed)
-            || rules.any(|rule| rule.required || !rule.claim_headers.is_empty() || !rule.payload_header.is_empty());
+        let relies_on_tokens = self.request_authentications.iter().any(|policy| policy.relies_on_tokens());
         let mut ports = match &self.authorizer {
             _ if self.verdicts == Verdicts::Istio => PortSet::default(),
             _ if relies_on_tokens => PortSet::all(),

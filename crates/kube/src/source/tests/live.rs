@@ -35,7 +35,7 @@ async fn client(kubeconfig: &Path) -> Cluster {
 }
 
 fn options(mesh_config: Option<PathBuf>) -> KubeOptions {
-    KubeOptions { mesh_config, mesh_config_map: None }
+    KubeOptions { mesh_config, mesh_config_map: None, ambient: false }
 }
 
 struct Watched {
@@ -61,7 +61,7 @@ async fn only_a_config_map_that_was_not_named_may_be_absent_at_the_start() {
     let unnamed = ClusterWatch::start(&admin, options(None), Recorder::default().sink(), Default::default());
     health_becomes(&unnamed.unwrap(), Healthy, "").await;
 
-    let named = KubeOptions { mesh_config: None, mesh_config_map: Some(Name::new("default", "mesh")) };
+    let named = KubeOptions { mesh_config: None, mesh_config_map: Some(Name::new("default", "mesh")), ambient: false };
     assert!(read_cluster(&admin, &named).await.unwrap().has_errors());
     let source = ClusterWatch::start(&admin, named, seen.sink(), CancellationToken::new()).unwrap();
     health_becomes(&source, Invalid, "ConfigMap default/mesh: it does not exist").await;

@@ -15,7 +15,7 @@ use crate::{
 
 /// AuthorizationPolicy and PeerAuthentication.
 fn resources() -> Vec<Resource> {
-    Resource::all(&KubeOptions { mesh_config: None, mesh_config_map: None })[..2].to_vec()
+    Resource::all(&KubeOptions { mesh_config: None, mesh_config_map: None, ambient: false })[..2].to_vec()
 }
 
 fn item(name: &str, version: Version) -> Item {
