@@ -1,13 +1,13 @@
 //! The answer of `who-can`, for a workload or all Pods of an owner.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
-use rbacd_policy::{Catalog, Decision, Name, UnknownName, Verdicts, Workload};
+use rbacd_policy::{Catalog, Decision, Name, UnknownName, Verdicts, Via, Workload};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
-    diff::{Access, Caller, Query, Unguarded, Unknown, blind_spots, explain_flags, who_can, who_can_beyond},
+    diff::{Access, Caller, Query, Unguarded, Unknown, blind_spots, who_can, who_can_beyond},
     explain::notes_on_port,
     pods::{alike, names},
 };
@@ -59,6 +59,9 @@ pub struct CallerRow {
     /// The request as flags of `explain`.
     pub flags: String,
     pub other_ports: bool,
+    /// What the caller dials, if the workload has a waypoint. Through a Service, `request` has that one's port.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub via: Option<Via>,
     /// The called Pods for which the row holds, where they differ. Empty for all.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub only_to: Vec<Name>,
@@ -79,7 +82,8 @@ impl From<&Access> for CallerRow {
             decision: access.decision,
             reason: access.reason.clone(),
             request: json!(access.request),
-            flags: explain_flags(&access.request.0),
+            flags: access.flags(),
+            via: access.via.clone(),
             other_ports: access.other_ports,
             only_to: Vec::new(),
         }
@@ -114,6 +118,7 @@ pub(crate) fn list_callers_with(
         }
         unknown.extend(blind_spots(catalog, target));
         notes.extend(query.port.into_iter().flat_map(|port| notes_on_port(catalog, target, port)));
+        notes.extend(forgotten_waypoints(catalog, target));
         notes.extend(other_revisions(catalog, target));
         if catalog.stated_verdicts().is_none() && more_can_in_istio(catalog, target, query, budget, &found) {
             notes.push("where Istio enforces, more callers get through; see --verdicts istio".to_owned());
@@ -136,6 +141,12 @@ fn add_owners(catalog: &Catalog, rows: &mut [CallerRow]) {
         row.owner = caller.map(|caller| caller.owner_name());
         row.owner_pods = row.owner.as_ref().and_then(|owner| sizes.get(owner).copied());
     }
+}
+
+fn forgotten_waypoints(catalog: &Catalog, target: &Workload) -> BTreeSet<String> {
+    let bindings = catalog.fronts_of(target).into_iter().map(|(_, binding)| binding);
+    let faults = bindings.filter(|binding| !catalog.is_detour(binding)).filter_map(|binding| binding.fault());
+    faults.map(|fault| format!("{fault}, so Istio sends calls straight to the workload")).collect()
 }
 
 fn other_revisions(catalog: &Catalog, target: &Workload) -> Option<String> {

@@ -6,6 +6,7 @@ mod callers;
 pub mod diff;
 pub mod edges;
 mod explain;
+mod hops;
 mod lint;
 mod pods;
 mod selector;
@@ -18,7 +19,8 @@ pub use applied::{applied, namespaces_named};
 pub use callers::{CallerKind, CallerList, CallerRow, CallersError, list_callers};
 pub use explain::{
     BadToken, Explanation, HeaderLines, Mismatch, NearMiss, Question, QuestionError, RequestSummary, Resource,
-    RulePlace, Step, StepOutcome, Token, Unguarded, Unselected, Verdict, explain, nearest_known_rule, notes_on_port,
+    RulePlace, Step, StepOutcome, Token, Unguarded, Unselected, Verdict, WaypointHop, explain, nearest_known_rule,
+    notes_on_port,
 };
 pub use lint::{lint, validate, validate_resource, validate_resource_within};
 pub use pods::{Explained, Group, explain_all};

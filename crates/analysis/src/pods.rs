@@ -1,6 +1,6 @@
 //! A question about a Deployment or other owner is one about each of its Pods, which may differ.
 
-use rbacd_policy::{Attribute, Catalog, Name, Rule, Workload};
+use rbacd_policy::{Attribute, Catalog, Name, Workload};
 use serde::{Deserialize, Serialize};
 
 use crate::{Explanation, Question, QuestionError, Verdict};
@@ -91,6 +91,7 @@ fn agree(a: &Explanation, b: &Explanation) -> bool {
     let gist = |it: &Verdict| (it.decision, it.reason.clone(), it.rule.clone());
     gist(&a.verdict) == gist(&b.verdict)
         && a.dry_run.as_ref().map(gist) == b.dry_run.as_ref().map(gist)
+        && (&a.via, &a.waypoint) == (&b.via, &b.waypoint)
         && (&a.policies, &a.enforcer, &a.request.from) == (&b.policies, &b.enforcer, &b.request.from)
 }
 
@@ -125,14 +126,13 @@ pub(crate) fn cases(catalog: &Catalog, question: &Question) -> Result<Vec<Case>,
 }
 
 fn reads_addresses(catalog: &Catalog, workload: &Workload) -> bool {
-    let profile = catalog.effective_profile(workload);
-    let mut conditions = profile.policies.iter().flat_map(|policy| &policy.rules).flat_map(Rule::conditions);
-    conditions.any(|condition| matches!(condition.attribute, Attribute::SourceIp | Attribute::RemoteIp))
+    let is_address = |attribute: &Attribute| matches!(attribute, Attribute::SourceIp | Attribute::RemoteIp);
+    catalog.routes(workload).iter().any(|(_, profile)| profile.looks_at(is_address))
 }
 
 /// In groups whose members decide every request the same way.
 pub(crate) fn alike<'a>(catalog: &Catalog, members: Vec<&'a Workload>) -> Vec<Vec<&'a Workload>> {
-    classes(members, |it| (catalog.effective_profile(it), catalog.enforcer(it), it.ports.clone()))
+    classes(members, |it| (catalog.routes(it), catalog.enforcer(it), it.ports.clone()))
 }
 
 fn classes<K: PartialEq>(members: Vec<&Workload>, key: impl Fn(&Workload) -> K) -> Vec<Vec<&Workload>> {

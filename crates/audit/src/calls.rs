@@ -5,8 +5,8 @@ use std::{
     fmt,
 };
 
-use rbacd_analysis::diff::{Access, Caller, Query, Unguarded, blind_spots, explain_flags, who_can};
-use rbacd_policy::{Attribute, Catalog, Change, Decision, Name, Object, Profile, Rule, Shared, Workload};
+use rbacd_analysis::diff::{Access, Caller, Query, Unguarded, blind_spots, who_can};
+use rbacd_policy::{Attribute, Catalog, Change, Decision, Name, Object, Profile, Shared, Workload};
 use serde::Serialize;
 
 /// Some request of `caller` to `workload` has this outcome.
@@ -123,12 +123,14 @@ impl<'a> Calls<'a> {
     }
 
     fn to_owner(&self, (workload, workload_kind): &Owner, pods: &[&Shared<Workload>]) -> Vec<Call> {
-        let pods = Vec::from_iter(pods.iter().filter(|pod| !pod.marks.has_finished));
+        // A waypoint's calls are listed for the workloads behind it.
+        let is_called = |pod: &Workload| !pod.marks.has_finished && self.catalog.waypoint_run_by(pod).is_none();
+        let pods = Vec::from_iter(pods.iter().filter(|pod| is_called(pod)));
         let (mut variants, mut places) = (Vec::new(), HashMap::new());
         for pod in &pods {
-            let (profile, doubts) = (self.catalog.effective_profile(pod), blind_spots(self.catalog, pod));
+            let (routes, doubts) = (self.catalog.routes(pod), blind_spots(self.catalog, pod));
             let place =
-                *places.entry((self.catalog.enforcer(pod), profile, doubts, &pod.ports)).or_insert(variants.len());
+                *places.entry((self.catalog.enforcer(pod), routes, doubts, &pod.ports)).or_insert(variants.len());
             if place == variants.len() {
                 variants.push((pod, 0));
             }
@@ -181,11 +183,11 @@ impl<'a> Calls<'a> {
             None => {}
         }
         found.extend(blind_spots(self.catalog, pod).iter().map(|reason| for_anyone(all(), Outcome::Unknown, reason)));
-        let is_thinned = !looks_at_addresses(&profile);
+        let is_thinned = !self.catalog.routes(pod).iter().any(|(_, profile)| looks_at_addresses(profile));
         let callers = if is_thinned { &self.thinned } else { self.catalog };
         match who_can(callers, pod, &Query { undeclared_ports: true, ..Query::default() }, self.budget) {
             Ok(accesses) => {
-                let guarded = accesses.into_iter().filter(|access| !profile.unguarded.contains(access.request.0.port));
+                let guarded = accesses.into_iter().filter(|access| !profile.unguarded.contains(access.workload_port));
                 found.extend(guarded.map(|access| self.row(access, is_thinned)));
             }
             Err(unknown) => found.push(for_anyone(all(), Outcome::Unknown, &unknown.reason)),
@@ -197,6 +199,7 @@ impl<'a> Calls<'a> {
     }
 
     fn row(&self, access: Access, is_thinned: bool) -> Found {
+        let example = access.flags();
         let (source, callers) = match access.caller {
             Caller::Workload(name) => {
                 let weight = self.weights.get(&name).filter(|_| is_thinned).copied().unwrap_or(1);
@@ -205,13 +208,12 @@ impl<'a> Calls<'a> {
             Caller::Identity(identity) => (Source::Identity(identity), 1),
             Caller::Plaintext => (Source::Plaintext, 1),
         };
-        let ports = if access.other_ports { Ports::Others } else { Ports::One(access.request.0.port) };
+        let ports = if access.other_ports { Ports::Others } else { Ports::One(access.workload_port) };
         let outcome = if access.decision == Decision::External { Outcome::External } else { Outcome::Allow };
-        (Row { ports, source, outcome, reason: access.reason }, explain_flags(&access.request.0), callers)
+        (Row { ports, source, outcome, reason: access.reason }, example, callers)
     }
 }
 
 fn looks_at_addresses(profile: &Profile) -> bool {
-    let mut conditions = profile.policies.iter().flat_map(|policy| &policy.rules).flat_map(Rule::conditions);
-    conditions.any(|condition| matches!(condition.attribute, Attribute::SourceIp | Attribute::RemoteIp))
+    profile.looks_at(|attribute| matches!(attribute, Attribute::SourceIp | Attribute::RemoteIp))
 }

@@ -23,8 +23,12 @@ pub fn check_workloads(catalog: &Catalog) -> Vec<Finding> {
         escaped.insert(found.workload);
     }
     for workload in catalog.workloads().filter(|it| !it.marks.accepts_gaps && !it.marks.has_finished) {
+        if catalog.waypoint_run_by(workload).is_some() {
+            continue;
+        }
+        findings.extend(open_waypoints(catalog, workload));
         let profile = catalog.effective_profile(workload);
-        if profile.denies_by_default() {
+        if profile.denies_by_default() || (profile.refuses_bypass() && profile.unguarded.is_empty()) {
             continue;
         }
         let accept = format!("or accept that with the annotation {IGNORE}: {UNPROTECTED} on the workload");
@@ -41,6 +45,25 @@ pub fn check_workloads(catalog: &Catalog) -> Vec<Finding> {
         }
     }
     findings.into_iter().collect()
+}
+
+/// The workload's own ALLOW policies see only the waypoint.
+fn open_waypoints(catalog: &Catalog, workload: &Workload) -> Vec<Finding> {
+    let open = catalog.detours(workload).into_iter().filter_map(|(front, binding)| {
+        let gateway = binding.gateway().filter(|it| !catalog.waypoint_profile(it, front).denies_by_default())?;
+        let message = format!(
+            "the waypoint {} has no ALLOW policy for {}, so it passes on every caller that nothing refuses",
+            gateway.name,
+            front.via()
+        );
+        Some(finding(
+            workload,
+            "no-allow-policy",
+            message,
+            "add one that targets the Service or the waypoint".to_owned(),
+        ))
+    });
+    open.collect()
 }
 
 fn finding(workload: &Workload, code: &'static str, message: String, remedy: String) -> Finding {

@@ -96,6 +96,7 @@ pub enum Code {
     EmptySelector,
     DenyClosesTcp,
     NeedsWaypoint,
+    MissingWaypoint,
     IgnoredPeerAuthentication,
     PrivateKey,
     Unprotected,
@@ -115,6 +116,10 @@ pub enum Code {
     IgnoredServiceEntry,
     RefusesEverything,
     AuditNotLogged,
+    UncheckedByZtunnel,
+    WaypointBypass,
+    WaypointRefused,
+    WaypointHidesCaller,
     PathEvasion,
     ForgeableRemoteIp,
     /// Stands for a code that a newer server sent.

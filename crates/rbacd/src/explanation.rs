@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rbacd_analysis::{
-    Explained, Explanation, Group, Mismatch, NearMiss, Resource, RulePlace, StepOutcome, Unselected, Verdict,
+    Explained, Explanation, Group, Mismatch, NearMiss, Resource, RulePlace, Step, StepOutcome, Unselected, Verdict,
 };
 use rbacd_policy::StageKind;
 
@@ -47,12 +47,20 @@ pub fn render(explanation: &Explanation, max_policies: usize) -> String {
         Some(_) => request.port.to_string(),
         None => format!("{} ({}, {})", request.port, request.protocol, request.mtls_mode),
     };
+    let (to, guard) = match (&explanation.waypoint, &explanation.via) {
+        (Some(hop), Some(via)) => (
+            format!("{workload} port {}, via {via} port {port}", hop.workload_port),
+            format!("the waypoint {}, then by {enforcer}", hop.name),
+        ),
+        (None, Some(_)) => (format!("{workload} port {port}, round its waypoint"), enforcer.to_owned()),
+        _ => (format!("{workload} port {port}"), enforcer.to_owned()),
+    };
     lines.extend([
         String::new(),
         format!("Request  {what}"),
         format!("From     {} at {}", request.from.as_deref().unwrap_or("plaintext"), request.source_ip),
-        format!("To       {workload} port {port}"),
-        format!("Guarded  by {enforcer}"),
+        format!("To       {to}"),
+        format!("Guarded  by {guard}"),
         String::new(),
         format!("{} {workload}", if policies.is_empty() { "No policy selects" } else { "Policies that select" }),
     ]);
@@ -60,15 +68,20 @@ pub fn render(explanation: &Explanation, max_policies: usize) -> String {
     if policies.len() > max_policies {
         lines.push(format!("  and {} more", policies.len() - max_policies));
     }
-    lines.extend([String::new(), "Stages".to_owned()]);
-    for step in &verdict.stages {
-        let outcome = match step.outcome {
-            StepOutcome::Pass => "pass",
-            StepOutcome::Ask => "ask",
-            StepOutcome::Refuse => "refuse",
-        };
-        let matched = step.rule.as_ref().map(|rule| format!(": {}", rule.name)).unwrap_or_default();
-        lines.push(format!("  {:<10}  {outcome:<6}  {}{matched}", stage_name(step.stage), step.detail));
+    let heading = if explanation.waypoint.is_some() { "Stages at the waypoint" } else { "Stages" };
+    lines.extend([String::new(), heading.to_owned()]);
+    let second_hop = explanation.waypoint.as_ref().and_then(|hop| Some((&hop.from, hop.second_hop.as_ref()?)));
+    lines
+        .extend(verdict.stages.iter().filter(|it| second_hop.is_none() || it.stage != StageKind::SecondHop).map(stage));
+    if let Some((from, second)) = second_hop {
+        lines.extend([
+            String::new(),
+            format!("Stages at the workload, from {}", from.as_deref().unwrap_or("plaintext")),
+        ]);
+        lines.extend(second.stages.iter().map(stage));
+        if second.nearest.is_some() {
+            lines.extend(summary("", second).into_iter().skip(1));
+        }
     }
     if let Some(dry_run) = &explanation.dry_run {
         lines.push(String::new());
@@ -76,6 +89,16 @@ pub fn render(explanation: &Explanation, max_policies: usize) -> String {
     }
     lines.extend(explanation.notes.iter().flat_map(|note| [String::new(), format!("note: {note}")]));
     lines.iter().map(|line| escape(line) + "\n").collect()
+}
+
+fn stage(step: &Step) -> String {
+    let outcome = match step.outcome {
+        StepOutcome::Pass => "pass",
+        StepOutcome::Ask => "ask",
+        StepOutcome::Refuse => "refuse",
+    };
+    let matched = step.rule.as_ref().map(|rule| format!(": {}", rule.name)).unwrap_or_default();
+    format!("  {:<10}  {outcome:<6}  {}{matched}", stage_name(step.stage), step.detail)
 }
 
 fn summary(lead: &str, verdict: &Verdict) -> Vec<String> {

@@ -35,7 +35,17 @@ fn as_updated(cluster: &Catalog, object: Object) -> Object {
         (Some(Object::ServiceEntry(old)), Object::ServiceEntry(new)) => {
             let mut aged = (*new).clone();
             aged.created = old.created;
+            if aged.addresses.is_empty() {
+                aged.addresses.clone_from(&old.addresses);
+            }
             Object::ServiceEntry(Shared::new(aged))
+        }
+        (Some(Object::Gateway(old)), Object::Gateway(new)) => {
+            let mut running = (*new).clone();
+            if let (Some(new), Some(old)) = (&mut running.waypoint, &old.waypoint) {
+                new.keep_status_of(old);
+            }
+            Object::Gateway(Shared::new(running))
         }
         (Some(Object::Namespace(old)), Object::Namespace(new)) => {
             Object::Namespace(Shared::new(Enrolment { is_live: old.is_live, ..(*new).clone() }))

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use rbacd_policy::{
-    Catalog, Name, Shared, Workload, WorkloadKind,
+    Catalog, Name, Redirection, Shared, Workload, WorkloadKind,
     well_known::{DATAPLANE_MODE, INJECT, REVISION, TLS_MODE},
 };
 
@@ -29,7 +29,7 @@ pub fn roll_out(cluster: &Catalog, applied: &Catalog, folder: &Catalog) -> Vec<S
         let mut next = manifest.map_or_else(|| (**pod).clone(), |manifest| from_manifest(pod, manifest));
         // Without its marks and uid it is judged as a manifest, by what asks for its sidecar.
         if injection_inputs(cluster, pod) != injection_inputs(applied, &next) {
-            (next.uid, next.marks.sidecar) = (String::new(), None);
+            (next.uid, next.marks.sidecar, next.marks.redirection) = (String::new(), None, Redirection::Absent);
         }
         workloads.push(Shared::new(next));
     }
@@ -54,7 +54,7 @@ fn from_manifest(pod: &Workload, manifest: &Workload) -> Workload {
         ..manifest.clone()
     };
     next.marks.sidecar.clone_from(&pod.marks.sidecar);
-    next.marks.has_finished = pod.marks.has_finished;
+    (next.marks.has_finished, next.marks.redirection) = (pod.marks.has_finished, pod.marks.redirection);
     let generated = || CONTROLLERS.iter().map(|(label, _)| label).chain(&GENERATED_LABELS);
     for (key, value) in pod.labels.iter().filter(|(key, _)| generated().any(|start| key.starts_with(start))) {
         next.labels.entry(key.clone()).or_insert_with(|| value.clone());

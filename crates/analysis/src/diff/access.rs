@@ -6,8 +6,8 @@ use std::{
 };
 
 use rbacd_policy::{
-    AuthorizationPolicy, Catalog, Decision, Name, Profile, Protocol, Request, Verdicts, Workload, evaluate_among,
-    has_hidden_dot_segment, normalize_path,
+    AuthorizationPolicy, Catalog, Decision, Hop, Name, Profile, Protocol, Request, Verdicts, Via, Workload,
+    evaluate_among, has_hidden_dot_segment, normalize_path,
 };
 use serde::Serialize;
 
@@ -16,7 +16,9 @@ use super::{
     engine::{Budget, Decided, Field, Form, Formulas, IdentityClass, Model, Origin, Term, Triggers, Undecided},
     report::reason,
     sieve::Sieve,
+    summary::explain_flags,
 };
+use crate::explain::service_port_mixup;
 
 /// For the memory that an answer takes.
 const STEPS_PER_CALLER: usize = 64;
@@ -50,6 +52,23 @@ pub struct Access {
     pub request: Example,
     /// The example's port stands for every port that nothing names.
     pub other_ports: bool,
+    /// What the caller dials, if the workload has a waypoint. Through a Service, the example has that one's port.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub via: Option<Via>,
+    #[serde(skip)]
+    pub workload_port: u16,
+}
+
+impl Access {
+    /// The example, as flags of `explain`.
+    pub fn flags(&self) -> String {
+        explain_flags(self.via.as_ref(), &self.request.0)
+    }
+
+    /// Of `Catalog::routes`, the one that it takes.
+    pub fn route<'a>(&self, routes: &'a [(Via, Profile)]) -> Option<&'a Profile> {
+        routes.iter().find(|(via, _)| via == self.via.as_ref().unwrap_or(&Via::Direct)).map(|(_, profile)| profile)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -61,7 +80,7 @@ pub enum Caller {
     Plaintext,
 }
 
-/// The callers for which some request that fits `query` gets through to `target`, port by port.
+/// The callers for which some request that fits `query` gets through to `target`, by route and port.
 pub fn who_can(catalog: &Catalog, target: &Workload, query: &Query, budget: u64) -> Result<Vec<Access>, Unknown> {
     who_can_beyond(catalog, target, query, budget, &[])
 }
@@ -74,30 +93,47 @@ pub(crate) fn who_can_beyond(
     budget: u64,
     given: &[Access],
 ) -> Result<Vec<Access>, Unknown> {
-    search(catalog, target, query, Budget(budget), given)
-        .map_err(|Undecided(reason)| Unknown { workload: target.name.clone(), reason })
+    let (routes, mut found) = (catalog.routes(target), Vec::new());
+    for (via, profile) in &routes {
+        let given = Vec::from_iter(given.iter().filter(|it| it.via.as_ref().unwrap_or(&Via::Direct) == via));
+        let accesses = search(catalog, target, profile, query, Budget(budget / routes.len() as u64), &given)
+            .map_err(|Undecided(reason)| Unknown { workload: target.name.clone(), reason })?;
+        let via = (routes.len() > 1).then_some(via);
+        found.extend(accesses.into_iter().map(|access| Access { via: via.cloned(), ..access }));
+    }
+    Ok(found)
+}
+
+/// The ports of a Service that are asked about. `None` if the workload's own are dialled.
+fn service_ports(catalog: &Catalog, target: &Workload, profile: &Profile, query: &Query) -> Option<Vec<u16>> {
+    let ports = profile.passage.as_ref()?.ports.as_ref()?;
+    let is_of_service = query.port.is_some_and(|port| service_port_mixup(catalog, target, port).is_some());
+    let is_asked = |dialled: u16, own: u16| query.port.is_none_or(|it| it == if is_of_service { dialled } else { own });
+    Some(ports.iter().filter(|(dialled, own)| is_asked(**dialled, **own)).map(|(dialled, _)| *dialled).collect())
 }
 
 fn search(
     catalog: &Catalog,
     target: &Workload,
+    profile: &Profile,
     query: &Query,
     budget: Budget,
-    given: &[Access],
+    given: &[&Access],
 ) -> Decided<Vec<Access>> {
-    let profile = &catalog.effective_profile(target);
+    let of_service = service_ports(catalog, target, profile, query);
     let of_containers = target.ports.iter().map(|port| &port.number);
     let declared: BTreeSet<u16> =
         profile.ports.keys().chain(of_containers).chain(&profile.unguarded.listed).copied().collect();
     let mut formulas = Formulas::new();
     // A port gets a class of its own by being tested.
-    formulas.numbers(Field::Port, declared.iter().copied());
+    formulas.numbers(Field::Port, declared.iter().chain(&query.port).chain(of_service.iter().flatten()).copied());
     let asked = query.formula(&mut formulas, profile);
     let mut model = Model::new(formulas, &[profile], budget)?;
-    let ports = match query.port {
-        Some(port) => vec![port],
-        None if query.undeclared_ports || declared.is_empty() => model.ports(),
-        None => declared.into_iter().filter(|port| *port != 0).collect(),
+    let ports = match (of_service, query.port) {
+        (Some(ports), _) => ports,
+        (None, Some(port)) => vec![port],
+        (None, None) if query.undeclared_ports || declared.is_empty() => model.ports(),
+        (None, None) => declared.into_iter().filter(|port| *port != 0).collect(),
     };
     let spare_port = model.ports().pop();
     let identities = model.named_identities()?;
@@ -127,9 +163,9 @@ fn search(
 }
 
 /// The identities that `given` allows, as `Search::known` holds them.
-fn by_port(model: &mut Model<'_>, given: &[Access]) -> HashMap<u16, HashMap<Origin, Option<Access>>> {
+fn by_port(model: &mut Model<'_>, given: &[&Access]) -> HashMap<u16, HashMap<Origin, Option<Access>>> {
     let (mut identities, mut allowed) = (Vec::new(), Vec::new());
-    for access in given {
+    for access in given.iter().copied() {
         if let (Caller::Identity(identity), Decision::Allow) = (&access.caller, access.decision) {
             identities.push(identity.as_str());
             allowed.push(access);
@@ -144,7 +180,6 @@ fn by_port(model: &mut Model<'_>, given: &[Access]) -> HashMap<u16, HashMap<Orig
 
 impl Query {
     fn formula(&self, formulas: &mut Formulas, profile: &Profile) -> Term {
-        let mut parts = Vec::from_iter(self.port.map(|port| formulas.numbers(Field::Port, [port])));
         // A path that Envoy refuses fits no request that gets through.
         let path =
             self.path.as_ref().map(|path| normalize_path(path, profile.mesh.path_normalization).unwrap_or_default());
@@ -155,17 +190,17 @@ impl Query {
             .into_iter()
             .filter_map(|(field, value)| Some(formulas.equals(field, &value?)))
             .collect();
-        if !http.is_empty() {
-            // A TCP port passes such a request on unread.
-            let tcp_ports = profile.ports.iter().filter(|(_, protocol)| **protocol == Protocol::Tcp);
-            let well_formed = formulas.form(if hides_dots { Form::HiddenDots } else { Form::Http });
-            let either = [
-                formulas.all(http.into_iter().chain([well_formed])),
-                formulas.numbers(Field::Port, tcp_ports.map(|(port, _)| *port)),
-            ];
-            parts.push(formulas.any(either));
+        // ztunnel and a TCP port pass such a request on unread.
+        if http.is_empty() || profile.hop == Hop::Ztunnel {
+            return Term::TRUE;
         }
-        formulas.all(parts)
+        let tcp_ports = profile.ports.iter().filter(|(_, protocol)| **protocol == Protocol::Tcp);
+        let well_formed = formulas.form(if hides_dots { Form::HiddenDots } else { Form::Http });
+        let either = [
+            formulas.all(http.into_iter().chain([well_formed])),
+            formulas.numbers(Field::Port, tcp_ports.map(|(port, _)| *port)),
+        ];
+        formulas.any(either)
     }
 }
 
@@ -336,7 +371,10 @@ fn replayed(
     let evaluation = evaluate_among(profile, &request, rules);
     let (decision, reason) = (evaluation.decision, reason(profile, request.port, &evaluation));
     let policy = evaluation.named_rule().map(|rule| rule.policy.meta.name.clone());
+    let workload_port = profile.passage.as_ref().and_then(|it| it.target(request.port)).unwrap_or(request.port);
     (decision.openness() > 0).then_some(Access {
+        via: None,
+        workload_port,
         caller,
         decision,
         reason,

@@ -67,6 +67,7 @@ fn change(workload: &Name, profiles: [&Profile; 2], cohort: &Cohort<'_>, request
         before_reason: reason(profiles[0], request.port, &old),
         after_reason: reason(profiles[1], request.port, &new),
         other_ports: false,
+        via: None,
         request: Example(is.clone()),
         request_before: Some(Example(was.clone())),
     })

@@ -7,7 +7,7 @@ use std::{
     rc::Rc,
 };
 
-use rbacd_policy::{Catalog, MtlsMode, Name, Profile, Verdicts, Workload};
+use rbacd_policy::{Catalog, Hop, MtlsMode, Name, Profile, Verdicts, Workload};
 
 use super::{
     KnownCallers,
@@ -23,11 +23,18 @@ pub struct Arrival<'a> {
     pub addresses: Option<[IpAddr; 2]>,
 }
 
-/// All that an arrival depends on at one side of a port: who enforces, and whether it takes mTLS. `None` has no proxy.
-type Reception = Option<(Verdicts, bool)>;
+/// All that an arrival depends on at one side of a port: who enforces, whether it takes mTLS, and whether callers
+/// are sent to a waypoint. `None` has no proxy.
+type Reception = Option<(Verdicts, Hop, bool, bool)>;
 
 fn reception(profile: &Profile, port: u16) -> Reception {
-    (!profile.unguarded.contains(port)).then(|| (profile.verdicts, profile.mtls_mode(Some(port)) != MtlsMode::Disable))
+    let takes_mtls = profile.mtls_mode(Some(port)) != MtlsMode::Disable;
+    (!profile.unguarded.contains(port)).then_some((
+        profile.verdicts,
+        profile.hop,
+        takes_mtls,
+        profile.passage.is_some(),
+    ))
 }
 
 pub struct Callers<'a> {
@@ -52,6 +59,8 @@ impl<'a> Callers<'a> {
         staying.any(|[was, is]| {
             was.service_account != is.service_account
                 || discriminant(&old.enforcer(was)) != discriminant(&new.enforcer(is))
+                || old.honours_waypoints(was) != new.honours_waypoints(is)
+                || old.ambient_verdicts() != new.ambient_verdicts()
                 || addresses(was, is).is_some_and(|[was, is]| was != is)
         })
     }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use rbacd_policy::{
-    Action, Attribute, Decision, DryRun, Evaluation, Name, Profile, Request, StageKind, Transport, evaluate_among,
+    Action, Attribute, Decision, DryRun, Evaluation, Hop, Name, Profile, Request, StageKind, Transport, evaluate_among,
 };
 
 use super::{
@@ -286,7 +286,10 @@ impl Search<'_, '_, '_, '_> {
             let [before, after] =
                 Some([old.decision, new.decision]).filter(|decisions| *decisions == group.decisions)?;
             let is_http_deny = new.deciding_rule().is_some_and(|rule| {
-                rule.policy.action == Action::Deny && rule.rule().conditions().any(|it| it.attribute.is_http_only())
+                let is_at_ztunnel = self.profiles[1].hop == Hop::Ztunnel;
+                !is_at_ztunnel
+                    && rule.policy.action == Action::Deny
+                    && rule.rule().conditions().any(|it| it.attribute.is_http_only())
             });
             let effect = match Effect::of(before, after) {
                 Effect::Gain if is_about_syntax(&old, &new, self.profiles[1], group.port) => Effect::Syntax,
@@ -308,6 +311,7 @@ impl Search<'_, '_, '_, '_> {
                     other_ports: group.other_ports,
                     request: Example(request.clone()),
                     request_before: None,
+                    via: None,
                 },
             })
         })

@@ -5,12 +5,13 @@ use std::{
     rc::Rc,
 };
 
-use rbacd_policy::{Catalog, Enforcer, Key, Name, Profile};
+use rbacd_policy::{Catalog, Enforcer, Hop, Key, Name, Profile};
 
 use super::{
     Change, Diff, Effect, Unknown, caller_changes,
     callers::{Callers, Cohorts},
     changes::{self, Findings},
+    detours::detours,
     edits::Edits,
     engine::{Budget, Formulas, Model, Undecided},
     meaning::{outside_influences, same_profile},
@@ -38,7 +39,9 @@ pub fn compare(old: &Catalog, new: &Catalog, budget: u64, drained_ports: Drained
     let has_workloads = !subjects.is_empty();
     let (made_up, mut unknown) = stand_ins(&catalogs, &edits);
     subjects.extend(made_up);
+    let through_waypoints = detours(&mut subjects, &catalogs);
     add_variants(&mut subjects, &catalogs, &edits);
+    subjects.extend(through_waypoints);
     subjects.sort_by_key(|subject| (subject.is_guess, !subject.is_known));
     unknown.extend(unmodelled::about_resources(&catalogs, &edits, &subjects));
 
@@ -92,7 +95,7 @@ struct Comparison<'a> {
 impl<'a> Comparison<'a> {
     /// Guesses come last.
     fn add(&mut self, subject: &'a Subject) {
-        if !subject.is_guess {
+        if !subject.is_guess && !subject.is_detour() {
             self.diff.compared += 1;
             self.notices.add_presence(subject);
         }
@@ -120,25 +123,28 @@ impl<'a> Comparison<'a> {
         if subject.is_guess && weight <= told && !has_new_doubt {
             return;
         }
-        self.diff.compared += usize::from(subject.is_guess);
+        self.diff.compared += usize::from(subject.is_guess && !subject.is_detour());
         let most = self.told.entry(causes).or_default();
         *most = weight.max(*most);
 
         let name = &subject.name;
-        let named = |change: &Change| Change { workload: name.clone(), ..change.clone() };
+        let named = |change: &Change| Change { workload: name.clone(), via: subject.via.clone(), ..change.clone() };
         self.diff.changes.extend(findings.changes.iter().filter(counts).map(named));
         self.diff.caller_changes.extend(findings.caller_changes.iter().filter(counts).map(named));
         self.diff.unknown.extend(doubts.into_iter().map(|reason| Unknown { workload: name.clone(), reason }));
         if self.has_workloads && !subject.is_known {
             self.notices.add_stand_in(name);
         }
-        if differs || !existed || subject.enforcers[0] != subject.enforcers[1] {
+        if subject.is_detour() {
+            self.notices.add_waypoint(subject);
+        } else if differs || !existed || subject.enforcers[0] != subject.enforcers[1] {
             self.notices.add_enforcer(subject);
         }
         if differs && existed {
             self.notices.add_workload(name, before, after, &findings);
         }
-        if differs && existed && subject.enforcers == [Enforcer::Rbacd; 2] {
+        let are_sidecars = profiles.iter().all(|profile| profile.hop == Hop::Sidecar && profile.passage.is_none());
+        if differs && existed && are_sidecars && subject.enforcers == [Enforcer::Rbacd; 2] {
             let drained = self.drained.entry(profiles).or_insert_with(|| (self.drained_ports)(before, after));
             self.notices.add_drain(name, drained);
         }

@@ -1,8 +1,9 @@
 //! Equality that overlooks where in which file something was written.
 
 use rbacd_policy::{
-    Attachment, Attribute, AuthorizationPolicy, Condition, JwtRule, Object, Profile, RequestAuthentication, Rule,
-    well_known::REVISION,
+    Attachment, Attribute, AuthorizationPolicy, Condition, JwtRule, Object, Passage, Profile, RequestAuthentication,
+    Rule,
+    well_known::{REVISION, WAYPOINT_BYPASS},
 };
 
 fn pairwise<T>(a: &[T], b: &[T], same: impl Fn(&T, &T) -> bool) -> bool {
@@ -14,13 +15,22 @@ pub fn same_profile(a: &Profile, b: &Profile) -> bool {
     let is_broken = |profile: &Profile| profile.request_authentications.iter().any(|policy| policy.fails_closed);
     let ports = || a.configured_ports().into_iter().chain(b.configured_ports()).map(Some).chain([None]);
     (&a.ports, &a.authorizer, a.trusted_hops, &*a.mesh) == (&b.ports, &b.authorizer, b.trusted_hops, &*b.mesh)
-        && (a.verdicts, &a.unguarded) == (b.verdicts, &b.unguarded)
+        && (a.verdicts, a.hop, &a.unguarded) == (b.verdicts, b.hop, &b.unguarded)
+        && pairwise(a.passage.as_slice(), b.passage.as_slice(), |a, b| same_passage(a, b))
         && pairwise(&a.policies, &b.policies, |a, b| a == b || same_rules(a, b))
         && ports().all(|port| a.mtls_mode(port) == b.mtls_mode(port))
         && is_broken(a) == is_broken(b)
         && a.gateway.is_some() == b.gateway.is_some()
         && a.takes_grpc_web_for_grpc() == b.takes_grpc_web_for_grpc()
         && pairwise(&a.token_rules, &b.token_rules, |a, b| same_jwt_rule(a.rule(), b.rule()))
+}
+
+fn same_passage(a: &Passage, b: &Passage) -> bool {
+    (&a.ports, a.fault.is_some()) == (&b.ports, b.fault.is_some())
+        && pairwise(a.relay.as_slice(), b.relay.as_slice(), |a, b| {
+            (&a.principal, &a.sources, &a.destinations) == (&b.principal, &b.sources, &b.destinations)
+                && same_profile(&a.profile, &b.profile)
+        })
 }
 
 /// `true` only if the one in place of the other changes no decision. Workloads are not compared.
@@ -35,9 +45,11 @@ pub fn same_object(a: &Object, b: &Object) -> bool {
         }
         (Object::Service(a), Object::Service(b)) => {
             (&a.selector, &a.ports, a.created, &a.waypoint) == (&b.selector, &b.ports, b.created, &b.waypoint)
+                && a.is_headless == b.is_headless
         }
         (Object::Namespace(a), Object::Namespace(b)) => {
             (&a.injection, a.is_ambient, &a.waypoint) == (&b.injection, b.is_ambient, &b.waypoint)
+                && a.labels.get(WAYPOINT_BYPASS) == b.labels.get(WAYPOINT_BYPASS)
         }
         (Object::ServiceEntry(a), Object::ServiceEntry(b)) => **a == **b,
         (Object::Gateway(a), Object::Gateway(b)) => **a == **b,
@@ -57,7 +69,7 @@ fn same_authentication(a: &RequestAuthentication, b: &RequestAuthentication) -> 
 }
 
 fn same_attachment(a: &Attachment, b: &Attachment) -> bool {
-    (&a.selector, &a.targets) == (&b.selector, &b.targets)
+    *a == Attachment { position: a.position, ..b.clone() }
 }
 
 fn same_jwt_rule(a: &JwtRule, b: &JwtRule) -> bool {

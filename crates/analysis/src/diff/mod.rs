@@ -7,6 +7,7 @@ mod caller_changes;
 mod callers;
 mod changes;
 mod comparison;
+mod detours;
 mod edits;
 mod engine;
 mod idle_rules;

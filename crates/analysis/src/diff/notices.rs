@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rbacd_policy::{Catalog, Decision, Enforcer, Key, Kind, Name, Profile};
+use rbacd_policy::{Catalog, Decision, Enforcer, Key, Kind, Name, Passage, Profile};
 
 use super::{
     Effect, Notice, changes::Findings, edits::Edits, subjects::Subject, summary::port_list, unguarded::Unguarded,
@@ -15,7 +15,13 @@ pub struct Notices(BTreeMap<(&'static str, String), Vec<Name>>);
 
 impl Notices {
     pub fn into_list(self) -> Vec<Notice> {
-        self.0.into_iter().map(|((code, message), workloads)| Notice { code, message, workloads }).collect()
+        let notice = |((code, message), mut workloads): ((&'static str, String), Vec<Name>)| {
+            // A workload is told of once for each of its routes.
+            let mut seen = BTreeSet::new();
+            workloads.retain(|name| seen.insert(name.clone()));
+            Notice { code, message, workloads }
+        };
+        self.0.into_iter().map(notice).collect()
     }
 
     fn add(&mut self, code: &'static str, message: impl Into<String>, workload: Option<&Name>) {
@@ -92,6 +98,18 @@ impl Notices {
         }
         if let Some(unguarded) = Unguarded::of(new, after) {
             self.add("unprotected", unguarded.to_string(), Some(&subject.name));
+        }
+    }
+
+    pub fn add_waypoint(&mut self, subject: &Subject) {
+        let (Some(via), [before, after]) = (&subject.via, &subject.profiles[..]) else { return };
+        let [was, is] = [before, after].map(|profile| match profile.passage.as_deref() {
+            Some(Passage { fault: Some(fault), .. }) => format!("fail, because {fault}"),
+            Some(Passage { waypoint: Some(waypoint), .. }) => format!("go through the waypoint {waypoint}"),
+            _ => "go straight to it".to_owned(),
+        });
+        if was != is {
+            self.add("waypoint", format!("the calls by {via} now {is}"), Some(&subject.name));
         }
     }
 

@@ -2,18 +2,19 @@
 
 use std::collections::HashSet;
 
-use rbacd_policy::{Catalog, Decision, DryRun, Enforcer, Name, PortSet, Profile, Request, evaluate};
+use rbacd_policy::{Catalog, Decision, DryRun, Name, PortSet, Profile, Request, evaluate};
 
 use super::{
     Example, Unknown,
+    detours::detours,
     edits::Edits,
     engine::{Budget, Decided, Formulas, Model, Origin, Term, Undecided},
     meaning::{outside_influences, same_profile},
     sides::completed,
     stand_ins::stand_ins,
     subjects::Subject,
-    unmodelled::ZTUNNEL,
 };
+use crate::hops::doubts_about_all;
 
 #[derive(Clone, Debug)]
 pub struct Opening {
@@ -58,6 +59,8 @@ fn find(catalogs: [&Catalog; 3], budget: u64, is_beyond: IsBeyond) -> Result<Opt
     for profile in subjects.iter_mut().flat_map(|subject| &mut subject.profiles) {
         profile.unguarded = PortSet::default();
     }
+    let through_waypoints = detours(&mut subjects, &catalogs);
+    subjects.extend(through_waypoints);
     let (mut seen, mut unknown) = (HashSet::new(), doubts.into_iter().next());
     for subject in subjects.iter().filter(|subject| subject.workloads[0].is_some()) {
         let [between, from, to] = &subject.profiles[..] else { continue };
@@ -65,8 +68,8 @@ fn find(catalogs: [&Catalog; 3], budget: u64, is_beyond: IsBeyond) -> Result<Opt
             continue;
         }
         let (workload, profiles) = (subject.name.clone(), [between, from, to]);
-        if subject.enforcers.contains(&Enforcer::Ztunnel) {
-            unknown.get_or_insert(Unknown { workload: workload.clone(), reason: ZTUNNEL.to_owned() });
+        if let Some(reason) = catalogs.iter().zip(profiles).flat_map(|(it, own)| doubts_about_all(it, own)).next() {
+            unknown.get_or_insert(Unknown { workload: workload.clone(), reason });
         }
         if !seen.insert(profiles) {
             continue;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rbacd_policy::{Decision, Evaluation, Name, Profile, Request};
+use rbacd_policy::{Decision, Evaluation, Name, Profile, Request, Via};
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
@@ -66,6 +66,9 @@ pub struct Change {
     pub after_reason: String,
     /// The example's port stands for every port that no Service or policy names.
     pub other_ports: bool,
+    /// What the caller dials, if the workload has a waypoint. Through a Service, the example has that one's port.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub via: Option<Via>,
     pub request: Example,
     /// How the same caller's request arrived before, if otherwise.
     #[serde(skip_serializing_if = "Option::is_none")]

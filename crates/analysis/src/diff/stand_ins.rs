@@ -42,7 +42,7 @@ pub fn stand_ins(catalogs: &[Catalog], edits: &Edits) -> (Vec<Subject>, Vec<Unkn
         });
         let listed: BTreeSet<&Labels> = selectors.iter().filter(|(_, it)| it.is_listed).map(|(it, _)| it).collect();
         for labels in listed.iter().copied().chain(combined.iter().filter(|labels| !listed.contains(labels))) {
-            made_up.push((stand_in(&namespace, labels, edits), !listed.contains(labels)));
+            made_up.push((stand_in(catalogs, &namespace, labels, edits), !listed.contains(labels)));
         }
     }
     made_up.sort_by_key(|(workload, _)| workload.labels.len());
@@ -53,10 +53,14 @@ pub fn stand_ins(catalogs: &[Catalog], edits: &Edits) -> (Vec<Subject>, Vec<Unkn
     (subjects.collect(), doubts)
 }
 
-fn stand_in(namespace: &str, labels: &Labels, edits: &Edits) -> Workload {
+fn stand_in(catalogs: &[Catalog], namespace: &str, labels: &Labels, edits: &Edits) -> Workload {
     let pairs: Vec<String> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
     let name = if pairs.is_empty() { ANY.to_owned() } else { pairs.join(",") };
     let mut workload = Workload::described(Name::new(namespace, &name), labels.clone());
+    let gateway = workload.gateway().map(|gateway| Name::new(namespace, gateway));
+    if let Some(waypoint) = catalogs.iter().rev().find_map(|it| it.waypoint(gateway.as_ref()?)?.waypoint.as_ref()) {
+        workload.service_account.clone_from(&waypoint.service_account);
+    }
     // An edit of a port that is known only by its name would not show at all, so it gets the Service's number.
     for object in &edits.objects {
         let Object::Service(service) = object else { continue };

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use rbacd_policy::{Name, Request};
+use rbacd_policy::{Name, Request, Via};
 use serde_json::Value;
 
 use super::{Change, Diff, Effect, owners::Owners};
@@ -58,6 +58,7 @@ fn entries(changes: &[&Change], owners: &Owners) -> Vec<Entry> {
 fn differ_only_in_port(a: &Change, b: &Change) -> bool {
     (a.effect, a.before, a.after, &a.callers, &a.known, &a.before_reason, &a.after_reason)
         == (b.effect, b.before, b.after, &b.callers, &b.known, &b.before_reason, &b.after_reason)
+        && a.via == b.via
         && Request { port: b.request.0.port, ..a.request.0.clone() } == b.request.0
 }
 
@@ -75,11 +76,17 @@ fn entry(like: &[&Change], owners: &Owners) -> Entry {
     if !first.known.names.is_empty() {
         details.push(("known", names(&owners.group(&first.known.names), first.known.more)));
     }
-    details.push(("such as", explain_flags(&first.request.0)));
-    details.extend(first.request_before.as_ref().map(|before| ("was", explain_flags(&before.0))));
+    details.push(("such as", explain_flags(first.via.as_ref(), &first.request.0)));
+    details.extend(first.request_before.as_ref().map(|before| ("was", explain_flags(first.via.as_ref(), &before.0))));
     details.push(("before", format!("{}: {}", first.before, first.before_reason)));
     details.push(("after", format!("{}: {}", first.after, first.after_reason)));
-    let what = format!("{verb} {transport} on {}", port_list(&ports));
+    let way = match first.via {
+        Some(Via::Service(_) | Via::Entry(_)) => " of the Service",
+        Some(Via::Address) => " of the Pod's address",
+        Some(Via::Direct) => ", round the waypoint",
+        None => "",
+    };
+    let what = format!("{verb} {transport} on {}{way}", port_list(&ports));
     Entry { effect: first.effect, callers: first.callers.clone(), what, details }
 }
 
@@ -104,9 +111,10 @@ pub fn port_list(ports: &BTreeSet<Option<u16>>) -> String {
 }
 
 /// The flags of `rbacd explain` for a request, quoted for a shell.
-pub fn explain_flags(request: &Request) -> String {
+pub fn explain_flags(via: Option<&Via>, request: &Request) -> String {
     let plain = Request::to_port(request.port);
-    let mut flags = vec![("port", request.port.to_string())];
+    let mut flags = Vec::from_iter(via.map(|via| ("via", via.to_string())));
+    flags.push(("port", request.port.to_string()));
     flags.extend(request.principal.clone().map(|principal| ("from", principal)));
     flags.extend((request.source_ip != plain.source_ip).then(|| ("source-ip", request.source_ip.to_string())));
     flags.extend(

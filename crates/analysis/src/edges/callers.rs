@@ -22,7 +22,7 @@ impl Callers {
     /// They can be asked about `targets` alone, whose policies decide which addresses are alike.
     pub fn new<'a>(catalog: &Catalog, targets: impl IntoIterator<Item = &'a Workload>, may_read_root: bool) -> Self {
         let mut ranges = BTreeSet::new();
-        for policy in targets.into_iter().flat_map(|target| catalog.effective_profile(target).policies) {
+        for policy in targets.into_iter().flat_map(|target| catalog.routes(target)).flat_map(|(_, it)| it.policies) {
             let values = policy.rules.iter().flat_map(|rule| rule.conditions()).flat_map(|it| &it.values);
             ranges.extend(values.filter_map(|value| if let Value::Range(range) = value { Some(*range) } else { None }));
         }

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use callers::Callers;
 use origin::Names;
 pub use origin::{Origin, account_of};
-use rbacd_policy::{DryRun, Name, Pattern, Profile, Request, Workload, evaluate};
+use rbacd_policy::{DryRun, Name, Pattern, Profile, Request, Via, Workload, evaluate};
 use terms::Grant;
 
 use crate::diff::{Access, Caller, Query, Unknown, who_can};
@@ -36,6 +36,8 @@ pub struct Edge {
     pub rules: BTreeSet<(Name, usize)>,
     /// A Pod and a request to it. `None` if that might quote a policy that the reader may not read.
     pub example: Option<(Name, Request)>,
+    /// What the example's caller dials, if the Pod has a waypoint.
+    pub via: Option<Via>,
     identity: Option<String>,
 }
 
@@ -57,23 +59,28 @@ impl Callers {
         let query = Query { undeclared_ports: true, ..Query::default() };
         let mut edges = BTreeMap::<Admission, Edge>::new();
         for target in targets {
-            let (profile, accesses) =
-                (self.catalog.effective_profile(target), who_can(&self.catalog, target, &query, budget)?);
-            let names = Names::new(&profile, |namespace| self.may_quote(namespace));
-            let has_secrets = profile.resources().any(|(_, meta)| !self.may_quote(&meta.name.namespace));
-            let mut by_port = BTreeMap::<u16, Vec<&Access>>::new();
-            accesses.iter().for_each(|access| by_port.entry(access.request.0.port).or_default().push(access));
-            for (number, accesses) in by_port {
-                let is_named = !accesses[0].other_ports && (!has_secrets || self.may_name(target, &profile, number));
-                for line in (Port { callers: self, profile: &profile, names: &names, number }).lines(&accesses) {
+            let (routes, accesses) = (self.catalog.routes(target), who_can(&self.catalog, target, &query, budget)?);
+            let mut resources = routes.iter().flat_map(|(_, profile)| profile.resources());
+            let has_secrets = resources.any(|(_, meta)| !self.may_quote(&meta.name.namespace));
+            let mut by_port = BTreeMap::<_, Vec<&Access>>::new();
+            accesses.iter().for_each(|it| by_port.entry((&it.via, it.request.0.port)).or_default().push(it));
+            let mut names = BTreeMap::new();
+            for ((via, number), accesses) in by_port {
+                let Some(profile) = accesses[0].route(&routes) else { continue };
+                let names = names.entry(via).or_insert_with(|| Names::new(profile, |it| self.may_quote(it)));
+                let is_named = !accesses[0].other_ports && (!has_secrets || self.may_name(target, profile, number));
+                let waypoint = profile.passage.as_ref().and_then(|passage| passage.waypoint.as_ref());
+                for mut line in (Port { callers: self, profile, names, number }).lines(&accesses) {
+                    line.admission.terms.extend(waypoint.map(|waypoint| format!("through the waypoint {waypoint}")));
                     let edge = edges.entry(line.admission.clone()).or_insert_with(|| Edge {
                         admission: line.admission,
                         ports: BTreeSet::new(),
                         rules: BTreeSet::new(),
                         example: (!has_secrets).then(|| (target.name.clone(), line.example.clone())),
+                        via: via.clone(),
                         identity: line.example.principal.clone(),
                     });
-                    edge.ports.insert(is_named.then_some(number));
+                    edge.ports.insert(is_named.then_some(accesses[0].workload_port));
                     edge.rules.extend(line.rules);
                 }
             }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use rbacd_policy::{Action, Attribute, Condition, Evaluation, Matcher, Name, Profile, Rule, Transport};
+use rbacd_policy::{Action, Attribute, Condition, Evaluation, Hop, Matcher, Name, Profile, Rule, Transport};
 
 use crate::text::listed;
 
@@ -25,6 +25,11 @@ impl Grant {
         for (action, opening) in
             [(Action::Allow, "only"), (Action::Deny, "not"), (Action::Custom, "the authorizer decides")]
         {
+            let opening = match (action, profile.hop, &profile.authorizer) {
+                (Action::Custom, Hop::Ztunnel, None) => continue,
+                (Action::Custom, Hop::Ztunnel, Some(_)) => "not",
+                _ => opening,
+            };
             let mut phrases = BTreeSet::new();
             for policy in profile.policies.iter().filter(|policy| policy.action == action && !policy.dry_run) {
                 for (index, rule) in policy.rules.iter().enumerate() {
@@ -53,9 +58,16 @@ impl Grant {
 
 /// `None` if the rule cannot match, and empty if it always does.
 fn rest_of(rule: &Rule, action: Action, matcher: &Matcher<'_>) -> Option<String> {
-    let is_settled = |it: &Condition| it.attribute.is_peer_identity() || it.attribute == Attribute::Port;
-    let can_hold =
-        |entry: &&Vec<Condition>| entry.iter().all(|it| !is_settled(it) || matcher.holds(action, it) != Some(false));
+    if rule.when.iter().any(|it| matcher.is_dropped(it)) {
+        return None;
+    }
+    let is_unchecked = |it: &Condition| matcher.hop() == Hop::Ztunnel && matcher.holds(action, it).is_none();
+    let is_settled =
+        |it: &Condition| it.attribute.is_peer_identity() || it.attribute == Attribute::Port || is_unchecked(it);
+    let can_hold = |entry: &&Vec<Condition>| {
+        entry.iter().all(|it| !is_settled(it) || matcher.holds(action, it) != Some(false))
+            && (entry.is_empty() || !entry.iter().all(|it| matcher.is_dropped(it)))
+    };
     let rest = |entry: &Vec<Condition>| describe(entry.iter().filter(|it| !is_settled(it) && !takes_anything(it)));
     let mut parts = Vec::new();
     for entries in [&rule.from[..], &rule.to[..], std::slice::from_ref(&rule.when)] {

@@ -4,6 +4,7 @@ use std::{net::IpAddr, sync::Arc};
 
 use rbacd_policy::{
     Action, AuthorizationPolicy, Decision, Diagnostic, Gap, MtlsMode, Name, Protocol, RuleRef, StageKind, Transport,
+    Via,
 };
 use serde::{Deserialize, Serialize};
 
@@ -17,8 +18,14 @@ pub struct Explanation {
     #[serde(default)]
     pub enforcer: String,
     pub unprotected: Option<Unguarded>,
+    /// The route that the request takes, if the workload has a waypoint.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub via: Option<Via>,
+    /// If that route has one. `request` and the stages are then the waypoint's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub waypoint: Option<WaypointHop>,
     pub request: RequestSummary,
-    /// The security resources that select the workload.
+    /// The security resources that its waypoint applies, and those that select the workload.
     pub policies: Vec<Resource>,
     /// The verdict if every dry-run policy were enforced. `None` if none selects the workload.
     pub dry_run: Option<Verdict>,
@@ -38,6 +45,17 @@ pub struct Verdict {
     /// For such a request too.
     pub unselected: Option<Unselected>,
     pub stages: Vec<Step>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct WaypointHop {
+    pub name: Name,
+    pub workload_port: u16,
+    /// The identity with which it calls the workload.
+    pub from: Option<String>,
+    /// The verdict of the workload's own enforcer, if the request gets that far.
+    pub second_hop: Option<Verdict>,
 }
 
 /// Why no proxy guards a port.

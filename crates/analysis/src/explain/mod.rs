@@ -1,5 +1,6 @@
 //! The verdict on one request, and the way to it.
 
+mod ambient;
 mod answer;
 mod authorizer;
 mod credentials;
@@ -9,48 +10,65 @@ mod port;
 mod question;
 mod scene;
 mod unselected;
+mod way;
 mod wire;
 
 use std::collections::HashMap;
 
 pub use answer::{
     Explanation, Mismatch, NearMiss, RequestSummary, Resource, RulePlace, Step, StepOutcome, Unguarded, Unselected,
-    Verdict,
+    Verdict, WaypointHop,
 };
 use authorizer::Supply;
 pub(crate) use credentials::without_tokens;
 pub use near_miss::nearest_known_rule;
-pub(crate) use notes::ZTUNNEL;
 pub use port::notes_on_port;
 pub(crate) use port::service_port_mixup;
 pub use question::{BadToken, HeaderLines, Question, QuestionError, Token};
 use rbacd_policy::{
-    Action, Catalog, Decision, DryRun, Enforcer, Evaluation, Kind, Meta, StageKind, StageOutcome, Transport,
+    Action, Catalog, Decision, DryRun, Enforcer, Evaluation, Hop, Kind, Meta, Profile, StageKind, StageOutcome,
+    Transport,
 };
 pub(crate) use scene::Scene;
+pub(crate) use way::ways;
+
+use crate::hops::relay_of;
 
 pub fn explain(catalog: &Catalog, question: &Question) -> Result<Explanation, QuestionError> {
     let target = question.target(catalog)?;
-    let profile = catalog.effective_profile(&target);
-    Ok(Scene::new(catalog, question, &target, &profile)?.explain(DryRun::Ignore))
+    let routes = catalog.routes(&target);
+    let ways = ways(catalog, question, &target, &routes)?;
+    let mut explanation = Scene::new(catalog, question, &target, ways[0])?.explain(DryRun::Ignore);
+    for way in &ways[1..] {
+        let decision = Scene::new(catalog, question, &target, *way)?.evaluate(DryRun::Ignore).decision;
+        if let Some(via) = way.via.filter(|_| decision.openness() > explanation.verdict.decision.openness()) {
+            let port = way.port;
+            explanation.notes.push(format!("the same caller gets further with --via {via} --port {port}: {decision}"));
+        }
+    }
+    Ok(explanation)
 }
 
 impl Scene<'_> {
     pub fn explain(&self, dry_run: DryRun) -> Explanation {
         let (profile, request) = (self.profile, &self.request);
         let evaluation = self.evaluate(dry_run);
-        let has_dry_run = dry_run == DryRun::Ignore && profile.policies.iter().any(|policy| policy.dry_run);
+        let has_dry_run = dry_run == DryRun::Ignore && self.hops().flat_map(|it| &it.policies).any(|it| it.dry_run);
         let http = request.http.as_ref().filter(|_| evaluation.transport == Transport::Http);
-        let findings = profile.resources().flat_map(|(_, meta)| &meta.diagnostics);
+        let findings = self.hops().flat_map(Profile::resources).flat_map(|(_, meta)| &meta.diagnostics);
         let mut notes = self.notes(&evaluation);
         notes.extend(self.more_open_in_istio(evaluation.decision, dry_run).map(|decision| {
-            format!("an Istio sidecar's decision would be {decision}; rbacd closes this way round the policy")
+            let whose =
+                if profile.hop == Hop::Sidecar && self.via.is_none() { "an Istio sidecar's" } else { "Istio's" };
+            format!("{whose} decision would be {decision}; rbacd closes this way round the policy")
         }));
         Explanation {
             verdict: self.verdict(&evaluation, dry_run),
             workload: self.target.name.clone(),
             enforcer: self.enforcer_name().to_owned(),
             unprotected: self.unprotected(),
+            via: self.via.cloned(),
+            waypoint: self.waypoint_hop(&evaluation, dry_run),
             request: RequestSummary {
                 port: request.port,
                 protocol: profile.protocol(request.port),
@@ -69,6 +87,20 @@ impl Scene<'_> {
         }
     }
 
+    /// The profiles that the request meets.
+    fn hops(&self) -> impl Iterator<Item = &Profile> {
+        [self.profile].into_iter().chain(relay_of(self.profile).map(|relay| &relay.profile))
+    }
+
+    fn waypoint_hop(&self, evaluation: &Evaluation<'_>, dry_run: DryRun) -> Option<WaypointHop> {
+        Some(WaypointHop {
+            name: self.profile.passage.as_ref()?.waypoint.clone()?,
+            workload_port: self.port,
+            from: relay_of(self.profile).and_then(|relay| relay.principal.clone()),
+            second_hop: self.second_hop(evaluation, dry_run).map(|it| it.verdict(&it.evaluate(dry_run), dry_run)),
+        })
+    }
+
     pub fn enforcer_name(&self) -> &'static str {
         match self.enforcer {
             Enforcer::Rbacd => "rbacd",
@@ -80,7 +112,7 @@ impl Scene<'_> {
 
     pub fn unprotected(&self) -> Option<Unguarded> {
         let Enforcer::None(gap) = self.enforcer else { return None };
-        Some(Unguarded { gap, cause: gap.cause().to_owned(), remedy: gap.remedy().to_owned() })
+        (!self.has_proxy()).then(|| Unguarded { gap, cause: gap.cause().to_owned(), remedy: gap.remedy().to_owned() })
     }
 
     fn verdict(&self, evaluation: &Evaluation<'_>, dry_run: DryRun) -> Verdict {
@@ -106,6 +138,9 @@ impl Scene<'_> {
                 "the workload's ALLOW policies have no rules, so nothing passes".to_owned()
             }
             (_, Some(last)) => last.detail.clone(),
+            (_, None) if self.profile.hop == Hop::Waypoint => {
+                "nothing refuses the request, and the waypoint has no enforced ALLOW policy for it".to_owned()
+            }
             (_, None) => "nothing refuses the request, and no enforced ALLOW policy selects the workload".to_owned(),
         };
         let stages = evaluation.stages.iter().map(|stage| Step {
@@ -123,14 +158,16 @@ impl Scene<'_> {
             reason,
             rule: evaluation.named_rule().map(RulePlace::of),
             nearest,
-            unselected: missed_allow.then(|| unselected::likeliest(self.catalog, self.target, matcher)).flatten(),
+            unselected: (missed_allow && self.profile.hop != Hop::Waypoint)
+                .then(|| unselected::likeliest(self.catalog, self.target, matcher))
+                .flatten(),
             stages: stages.collect(),
         }
     }
 
     fn resources(&self) -> Vec<Resource> {
         // Those of another revision are known only to the profile, and those past a limit only to the catalog.
-        let in_force: HashMap<_, _> = self.profile.policies.iter().map(|policy| (&policy.meta.name, policy)).collect();
+        let in_force: HashMap<_, _> = self.hops().flat_map(|it| &it.policies).map(|it| (&it.meta.name, it)).collect();
         let resource = |(kind, meta): (Kind, &Meta)| {
             let policy = in_force.get(&meta.name).copied().or_else(|| self.catalog.policy(&meta.name));
             let policy = policy.filter(|_| kind == Kind::AuthorizationPolicy);
@@ -144,6 +181,6 @@ impl Scene<'_> {
                 line: meta.position.map(|position| position.line),
             }
         };
-        self.profile.resources().map(resource).collect()
+        self.hops().flat_map(Profile::resources).map(resource).collect()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use rbacd_policy::{Action, Attribute, AuthorizationPolicy, Condition, Matcher, Pattern, Profile, Rule};
+use rbacd_policy::{Action, Attribute, AuthorizationPolicy, Condition, Hop, Matcher, Pattern, Profile, Rule};
 
 use super::{
     answer::{Mismatch, NearMiss, RulePlace},
@@ -113,7 +113,10 @@ fn mismatch(profile: &Profile, condition: &Condition, matcher: &Matcher<'_>) -> 
 fn hint(condition: &Condition, actual: Option<&str>, matcher: &Matcher<'_>) -> Option<&'static str> {
     let attribute = &condition.attribute;
     if matcher.holds(Action::Allow, condition).is_none() {
-        return Some("this is a TCP connection, and a rule with an HTTP field allows none");
+        return Some(match matcher.hop() {
+            Hop::Ztunnel => "ztunnel cannot check this field; it needs a waypoint, and a policy with targetRefs",
+            Hop::Sidecar | Hop::Waypoint => "this is a TCP connection, and a rule with an HTTP field allows none",
+        });
     }
     let Some(actual) = actual else {
         return match attribute {

@@ -2,23 +2,27 @@
 
 use std::collections::BTreeSet;
 
-use rbacd_policy::{Attribute, Enforcer, Evaluation, Keys, MtlsMode, Protocol, Rule, StageKind, Transport, Verdicts};
+use rbacd_policy::{
+    Attribute, Enforcer, Evaluation, Hop, Keys, MtlsMode, Protocol, Rule, StageKind, Transport, Verdicts,
+};
 
 use super::{port::notes_on_port, scene::Scene, wire};
-
-pub(crate) const ZTUNNEL: &str =
-    "ztunnel and any waypoint enforce this workload's policies, and rbacd has no model of them";
 
 impl Scene<'_> {
     pub(super) fn notes(&self, evaluation: &Evaluation<'_>) -> Vec<String> {
         let (question, port) = (self.question, self.request.port);
-        let mut notes = notes_on_port(self.catalog, self.target, port);
+        let mut notes = notes_on_port(self.catalog, self.target, self.port);
         notes.extend(self.doubts(evaluation));
         if !self.has_proxy() {
             return notes;
         }
         notes.extend(self.profile.excess.as_ref().map(ToString::to_string));
+        notes.extend(self.narrowings());
         match (evaluation.transport, self.profile.protocol(port)) {
+            _ if self.profile.hop == Hop::Ztunnel => notes.extend(
+                (question.names_http() || question.has_headers())
+                    .then(|| "ztunnel sees only the connection, so nothing of HTTP is looked at".to_owned()),
+            ),
             (Transport::Tcp, Protocol::Sniffed) => notes.push(format!(
                 "port {port} is sniffed and the request has no method, path or host, so it is a TCP connection"
             )),
@@ -45,13 +49,9 @@ impl Scene<'_> {
     /// Why real traffic may fare otherwise. These are told of a passing test too.
     pub(crate) fn doubts(&self, evaluation: &Evaluation<'_>) -> Vec<String> {
         let (name, port) = (&self.target.name, self.request.port);
-        let mut doubts = Vec::new();
-        if self.enforcer == Enforcer::Ztunnel {
-            doubts.push(format!(
-                "{ZTUNNEL}: this is an Istio sidecar's decision, and the real one may differ, above all if a rule \
-                 has HTTP fields or the policy targets a Service"
-            ));
-        }
+        let mut doubts = self.blind_spots();
+        doubts.extend(self.missed_waypoints());
+        doubts.extend(self.missed_capture());
         if self.has_proxy() && self.profile.gateway.as_ref().is_some_and(|ports| !ports.contains_key(&port)) {
             doubts.push(format!(
                 "no Gateway in the input describes port {port} of the gateway {name}, so its protocol and TLS are \
@@ -80,7 +80,10 @@ impl Scene<'_> {
         Some(match caller.map(|caller| self.catalog.enforcer(caller)) {
             Some(Enforcer::None(gap)) => format!("{from} has no proxy, so it calls in plaintext: {}", gap.cause()),
             Some(Enforcer::Ztunnel) if self.profile.mtls_mode(Some(port)) != MtlsMode::Disable => {
-                format!("{from} is in ambient mode, and ztunnel sends plaintext to a proxy of rbacd")
+                format!("{from} is in ambient mode, and its ztunnel sends plaintext to another control plane's proxy")
+            }
+            Some(_) if self.profile.hop != Hop::Sidecar => {
+                format!("{from} has a proxy of another control plane than this ztunnel's, and sends it plaintext")
             }
             _ if self.profile.gateway.is_some() => {
                 format!("port {port} of this gateway takes no mesh certificate, so {from} has no identity there")
@@ -91,7 +94,7 @@ impl Scene<'_> {
 
     fn wait_for_bytes(&self, evaluation: &Evaluation<'_>) -> Option<String> {
         let (profile, port) = (self.profile, self.request.port);
-        let is_sidecar = profile.gateway.is_none() && self.enforcer != Enforcer::Ztunnel;
+        let is_sidecar = profile.gateway.is_none() && profile.hop == Hop::Sidecar;
         if !is_sidecar || evaluation.transport != Transport::Tcp || evaluation.decision.openness() == 0 {
             return None;
         }

@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, collections::BTreeMap, net::IpAddr};
 
-use rbacd_policy::{Catalog, HttpRequest, Labels, MtlsMode, Name, Profile, Protocol, Request, Workload};
+use rbacd_policy::{Catalog, HttpRequest, Labels, MtlsMode, Name, Profile, Protocol, Request, Via, Workload};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -12,7 +12,11 @@ pub struct Question {
     pub workload: Name,
     /// Describes a workload that the input does not hold, or replaces the labels of one that it does.
     pub labels: Option<Labels>,
+    /// The workload's, unless `via` names a Service.
     pub port: u16,
+    /// Without it, a caller that honours waypoints dials a Service that has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub via: Option<Via>,
     pub method: Option<String>,
     pub path: Option<String>,
     pub host: Option<String>,
@@ -73,21 +77,30 @@ impl Question {
         &self,
         catalog: &Catalog,
         target: &Workload,
-        profile: &Profile,
+        (via, profile, port): (Option<&Via>, &Profile, u16),
     ) -> Result<Request, QuestionError> {
         if self.port == 0 {
             return Err(refuse("0 is not a port".to_owned(), "give the workload's port, from 1 to 65535"));
         }
-        let defaults = Request::to_port(self.port);
-        let (principal, address) = self.caller(catalog, profile)?;
-        let is_http = self.names_http() || profile.protocol(self.port) == Protocol::Http;
+        let defaults = Request::to_port(port);
+        let (principal, address) = self.caller(catalog, profile, port)?;
+        let is_http = self.names_http() || profile.protocol(port) == Protocol::Http;
         Ok(Request {
             principal,
             source_ip: self.source_ip.or(address).unwrap_or(defaults.source_ip),
             destination_ip: self.destination_ip.unwrap_or(defaults.destination_ip),
             sni: self.sni.clone().unwrap_or_default(),
-            http: is_http.then(|| self.http(catalog, target)).transpose()?,
+            http: is_http
+                .then(|| self.http(default_host(catalog, target, self.via.as_ref().or(via), port)))
+                .transpose()?,
             ..defaults
+        })
+    }
+
+    /// A principal is taken to be that of a caller in ambient mode.
+    pub(crate) fn caller_honours_waypoints(&self, catalog: &Catalog) -> bool {
+        self.from.as_ref().is_some_and(|from| {
+            from.parse().ok().and_then(|name| catalog.workload(&name)).is_none_or(|it| catalog.honours_waypoints(it))
         })
     }
 
@@ -100,12 +113,17 @@ impl Question {
     }
 
     /// The caller's principal, and its address if it is a workload that has one.
-    fn caller(&self, catalog: &Catalog, profile: &Profile) -> Result<(Option<String>, Option<IpAddr>), QuestionError> {
+    fn caller(
+        &self,
+        catalog: &Catalog,
+        profile: &Profile,
+        port: u16,
+    ) -> Result<(Option<String>, Option<IpAddr>), QuestionError> {
         let Some(from) = &self.from else { return Ok((None, None)) };
         if let Ok(name) = from.parse() {
             let remedy = "add its manifest, or give a principal such as cluster.local/ns/web/sa/front";
             let caller = catalog.workload(&name).ok_or_else(|| unknown_workload(catalog, &name, remedy))?;
-            return Ok((catalog.principal_of(caller, profile, self.port), caller.addresses.first().copied()));
+            return Ok((catalog.principal_of(caller, profile, port), caller.addresses.first().copied()));
         }
         let principal = from.strip_prefix("spiffe://").unwrap_or(from);
         if !principal.contains('/') {
@@ -113,19 +131,16 @@ impl Question {
             return Err(refuse(format!("the caller {from:?} is neither a workload nor a principal"), remedy));
         }
         // A gateway that ends TLS asks for no certificate, and without a proxy nobody does.
-        let is_at_edge = profile.gateway.is_some() && profile.mtls_mode(Some(self.port)) == MtlsMode::Disable;
-        let is_known = !is_at_edge && !profile.unguarded.contains(self.port);
+        let is_at_edge = profile.gateway.is_some() && profile.mtls_mode(Some(port)) == MtlsMode::Disable;
+        let is_known = !is_at_edge && !profile.unguarded.contains(port);
         Ok((is_known.then(|| principal.to_owned()), None))
     }
 
-    fn http(&self, catalog: &Catalog, target: &Workload) -> Result<HttpRequest, QuestionError> {
+    fn http(&self, default_host: Option<String>) -> Result<HttpRequest, QuestionError> {
         let mut http = HttpRequest::default();
-        let service = catalog.services_in(&target.name.namespace).find(|service| {
-            service.selects(target) && service.ports.iter().any(|port| port.target_on(target) == Some(self.port))
-        });
         http.method = self.method.clone().unwrap_or(http.method);
         http.path = self.path.clone().unwrap_or(http.path);
-        http.host = self.host.clone().or_else(|| service.map(|service| service.host())).unwrap_or(http.host);
+        http.host = self.host.clone().or(default_host).unwrap_or(http.host);
         for (name, lines) in &self.headers {
             let values = match lines {
                 HeaderLines::One(value) => std::slice::from_ref(value),
@@ -141,6 +156,19 @@ impl Question {
         }
         Ok(http)
     }
+}
+
+/// That of the Service which is dialled, or else of one that leads to the workload's `port`.
+fn default_host(catalog: &Catalog, target: &Workload, via: Option<&Via>, port: u16) -> Option<String> {
+    let named = |name: &str| Name::new(&target.name.namespace, name);
+    let service = match via {
+        Some(Via::Entry(name)) => return catalog.service_entry(&named(name))?.hosts.first().cloned(),
+        Some(Via::Service(name)) => catalog.service(&named(name)),
+        _ => catalog.services_in(&target.name.namespace).find(|service| {
+            service.selects(target) && service.ports.iter().any(|own| own.target_on(target) == Some(port))
+        }),
+    };
+    service.map(|service| service.host())
 }
 
 fn check_header(name: &str, values: &[String]) -> Result<(), QuestionError> {

@@ -1,7 +1,7 @@
 //! A question with everything in it looked up, and its decision.
 
 use rbacd_policy::{
-    Catalog, Decision, DryRun, Enforcer, Evaluation, Profile, Request, Stage, StageKind, StageOutcome, Transport,
+    Catalog, Decision, DryRun, Enforcer, Evaluation, Profile, Request, Stage, StageKind, StageOutcome, Transport, Via,
     Workload, evaluate_signed,
 };
 
@@ -9,16 +9,21 @@ use super::{
     authorizer::Supply,
     credentials::RealToken,
     question::{Question, QuestionError},
+    way::Way,
     wire::{self, Refusal},
 };
+use crate::hops::{relay_of, relayed};
 
 pub(crate) struct Scene<'a> {
     pub catalog: &'a Catalog,
     pub question: &'a Question,
     pub target: &'a Workload,
-    /// The effective one.
+    pub via: Option<&'a Via>,
+    /// That of the route.
     pub profile: &'a Profile,
-    /// Of the port that is called.
+    /// The workload's, while the request has the one that is dialled.
+    pub port: u16,
+    /// Of that port.
     pub enforcer: Enforcer,
     /// With the headers that policies see.
     pub request: Request,
@@ -31,9 +36,10 @@ impl<'a> Scene<'a> {
         catalog: &'a Catalog,
         question: &'a Question,
         target: &'a Workload,
-        profile: &'a Profile,
+        way: Way<'a>,
     ) -> Result<Self, QuestionError> {
-        let mut request = question.request(catalog, target, profile)?;
+        let (via, profile, port) = (way.via, way.profile, way.workload_port());
+        let mut request = question.request(catalog, target, (via, profile, way.port))?;
         let (mut token, mut refusal) = (None, None);
         if let Some(http) = &mut request.http {
             refusal = wire::check_size(http, profile).and(wire::receive(http)).err();
@@ -42,12 +48,24 @@ impl<'a> Scene<'a> {
                 http.claims = Some(token.claims.clone());
             }
         }
-        let enforcer = catalog.enforcer_on(target, request.port);
-        Ok(Self { catalog, question, target, profile, enforcer, request, token, refusal })
+        let enforcer = catalog.enforcer_on(target, port);
+        Ok(Self { catalog, question, target, via, profile, port, enforcer, request, token, refusal })
+    }
+
+    /// The waypoint's call to the workload, if `evaluation` gets that far.
+    pub fn second_hop(&self, evaluation: &Evaluation<'_>, dry_run: DryRun) -> Option<Self> {
+        let relay = relay_of(self.profile)?;
+        let is_stopped =
+            |stage: &Stage<'_>| matches!(stage.outcome, StageOutcome::Refuse(_)) && stage.kind != StageKind::SecondHop;
+        if evaluation.stages.iter().any(is_stopped) {
+            return None;
+        }
+        let (request, _) = relayed(relay, &self.request, self.port, dry_run);
+        Some(Self { via: None, profile: &relay.profile, request, token: None, refusal: None, ..*self })
     }
 
     pub fn has_proxy(&self) -> bool {
-        !matches!(self.enforcer, Enforcer::None(_))
+        self.profile.passage.is_some() || !matches!(self.enforcer, Enforcer::None(_))
     }
 
     pub fn evaluate(&self, dry_run: DryRun) -> Evaluation<'_> {

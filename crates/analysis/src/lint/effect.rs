@@ -65,7 +65,7 @@ fn overruled(rule: &Rule, groups: &[&Group<'_>], out: &mut Findings<'_>) {
     }
     for port in named_ports(rule) {
         let closes = |group: &Group<'_>, deny: &Rule| {
-            group.profile.protocol(port) == Protocol::Tcp && matches_all_tcp(deny, port)
+            group.reads_http() && group.profile.protocol(port) == Protocol::Tcp && matches_all_tcp(deny, port)
         };
         if let Some(deny) = on_all(groups, closes) {
             let message = format!("this rule never opens TCP port {port}, because {} closes it", deny.meta.name);

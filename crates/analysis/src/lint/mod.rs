@@ -2,6 +2,7 @@
 //!
 //! A lint that needs workloads says nothing when the catalog has none.
 
+mod ambient;
 mod effect;
 mod findings;
 mod limits;
@@ -38,6 +39,7 @@ fn lint_world(world: &World<'_>) -> Vec<Diagnostic> {
         .chain(catalog.of_other_revisions().cloned())
         .flat_map(|object| lint_object(world, &idle, &object))
         .chain(limits::closed_workloads(world))
+        .chain(ambient::missing_waypoints(catalog))
         .collect()
 }
 
@@ -112,11 +114,14 @@ fn lint_object(world: &World<'_>, idle: &IdleRules, object: &Object) -> Vec<Diag
         }
         Object::PeerAuthentication(policy) => {
             selection::peer_authentication(world, policy, &mut out);
+            ambient::peer_authentication(world, policy, &mut out);
             unprotected::check(world, &policy.attachment, &mut out);
         }
         Object::RequestAuthentication(policy) => {
             selection::attachment(world, &policy.attachment, &mut out);
             unprotected::check(world, &policy.attachment, &mut out);
+            ambient::missing_waypoint(world, &policy.attachment, &mut out);
+            ambient::request_authentication(world, policy, &mut out);
             limits::key_sources(world, policy, &mut out);
             tokens::copied_claims(policy, &mut out);
         }
@@ -130,16 +135,19 @@ fn lint_policy(world: &World<'_>, policy: &AuthorizationPolicy, out: &mut Findin
     if !policy.dry_run && policy.action != Action::Audit && !policy.allows_everything() {
         unprotected::check(world, &policy.attachment, out);
     }
+    ambient::missing_waypoint(world, &policy.attachment, out);
+    ambient::policy(world, policy, out);
     let groups = world.enforcing(&out.key);
-    let verdicts = world.verdicts(&groups);
+    let reading = Vec::from_iter(groups.iter().copied().filter(|group| group.reads_http()));
+    let verdicts = world.verdicts(&reading);
     rules::check(world, policy, &groups, out);
-    providers::check(world, policy, &groups, out);
+    providers::check(world, policy, &reading, out);
     effect::check(world, policy, &groups, out);
-    tokens::check(world, policy, &groups, out);
+    tokens::check(world, policy, &reading, out);
     for rule in while_wanted(rules::complete(policy)) {
         plaintext::check(policy, rule, &groups, out);
         for condition in while_wanted(rule.conditions()) {
-            values::check(world, &groups, policy.action, condition, out);
+            values::check(world, &reading, policy.action, condition, out);
             paths::check(world, verdicts, policy.action, condition, out);
             references::check(world, policy.action, condition, out);
         }

@@ -14,8 +14,10 @@ pub(super) const ANY_OTHER_PORT: u16 = 0;
 
 pub(super) fn check(group: &Group<'_>, action: Action, rule: &Rule, out: &mut Findings<'_>) {
     let reached = reached_ports(group, rule);
-    http_on_tcp(group, action, rule, &reached, out);
-    forged_address(group, action, rule, &reached, out);
+    if group.reads_http() {
+        http_on_tcp(group, action, rule, &reached, out);
+        forged_address(group, action, rule, &reached, out);
+    }
     for condition in rule.conditions() {
         condition.ports().for_each(|port| service_port(group, port, condition.position, out));
     }
@@ -113,6 +115,7 @@ fn http_on_tcp(group: &Group<'_>, action: Action, rule: &Rule, reached: &[u16], 
 pub(super) fn may_hide_tcp(group: &Group<'_>) -> bool {
     let is_sniffed = |port: &u16| group.profile.protocol(*port) == Protocol::Sniffed;
     match &group.profile.gateway {
+        _ if !group.reads_http() => false,
         Some(described) => described.is_empty() || described.keys().any(is_sniffed),
         None => group.profile.ports.is_empty() || group.profile.ports.keys().any(is_sniffed),
     }

@@ -16,11 +16,7 @@ use crate::selector::MissedLabel;
 
 pub(super) fn attachment(world: &World<'_>, attachment: &Attachment, out: &mut Findings<'_>) {
     let (gateways, others): (Vec<_>, Vec<_>) = attachment.targets.iter().partition(|target| target.is_gateway());
-    if !others.is_empty() && !may_have_waypoint(world, &out.meta.name.namespace) {
-        let message =
-            format!("nothing enforces this policy on {}: only a waypoint does, and rbacd has none", listed(&others));
-        out.warn(attachment.position, Code::NeedsWaypoint, message, "select the workloads behind it with `selector`");
-    }
+    needs_waypoint(world, attachment, out);
     if !world.has_workloads() || !world.selected_by(&out.key).is_empty() {
         return;
     }
@@ -31,11 +27,33 @@ pub(super) fn attachment(world: &World<'_>, attachment: &Attachment, out: &mut F
     }
 }
 
+/// In files the Service, or the label of its namespace, may be elsewhere. `missing-waypoint` tells of faulty bindings.
+fn needs_waypoint(world: &World<'_>, attachment: &Attachment, out: &mut Findings<'_>) {
+    let (catalog, namespace) = (world.catalog, &*out.meta.name.namespace);
+    let is_told = |target: &Target| match catalog.targeted(namespace, target) {
+        Some(front) if catalog.binding(front).name().is_some() => false,
+        Some(_) if catalog.enrolment(namespace).is_some() => true,
+        _ if target.kind == "GatewayClass" && namespace == catalog.mesh().root_namespace && !catalog.is_whole() => {
+            false
+        }
+        _ => world.is_live || !may_have_waypoint(world, namespace),
+    };
+    let unenforced = catalog.unenforced_targets(namespace, attachment).into_iter().filter(|(it, _)| is_told(it));
+    let places = Vec::from_iter(unenforced.map(|(target, cause)| format!("{target} ({cause})")));
+    if !places.is_empty() {
+        let message = format!("only a waypoint enforces this policy, and nothing does on {}", listed(places));
+        let remedy =
+            "give it one with the label istio.io/use-waypoint, or select the workloads behind it with `selector`";
+        out.warn(attachment.position, Code::NeedsWaypoint, message, remedy);
+    }
+}
+
 fn may_have_waypoint(world: &World<'_>, namespace: &str) -> bool {
     let catalog = world.catalog;
     let is_in_reach = |other: &str| other == namespace || namespace == catalog.mesh().root_namespace;
     let mut waypoints = catalog.gateways().filter(|gateway| gateway.class.contains("waypoint"));
     waypoints.any(|waypoint| is_in_reach(&waypoint.name.namespace))
+        || catalog.enrolment(namespace).is_some_and(|it| it.is_ambient || it.waypoint.name().is_some())
         || catalog.workloads_in(namespace).any(|workload| catalog.enforcer(workload) == Enforcer::Ztunnel)
 }
 

@@ -7,11 +7,11 @@ use std::{
 };
 
 use rbacd_policy::{
-    Action, Attribute, AuthorizationPolicy, AuthorizerProtocol, Catalog, Enforcer, Gap, Key, Name, Profile, Rule,
+    Action, Attribute, AuthorizationPolicy, AuthorizerProtocol, Catalog, Enforcer, Gap, Hop, Key, Name, Profile, Rule,
     Verdicts, Workload,
 };
 
-use crate::is_abandoned;
+use crate::{hops::relay_of, is_abandoned};
 
 /// Of all the rules with one action that another rule is compared with.
 const MAX_COMPARED_VALUES: usize = 256;
@@ -26,13 +26,15 @@ pub(super) struct World<'a> {
     pub is_live: bool,
     group_of: HashMap<&'a Name, usize>,
     groups_by_resource: HashMap<Key, Vec<usize>>,
+    /// The groups of a waypoint, by the resources that select the workloads behind it.
+    relays_by_resource: HashMap<Key, Vec<usize>>,
     accounts: OnceCell<Accounts<'a>>,
     by_label: OnceCell<HashMap<(&'a str, &'a str), Vec<&'a Workload>>>,
 }
 
-/// Workloads that get the same verdicts.
+/// Workloads that get the same verdicts, on the direct calls or on those through one waypoint.
 pub(super) struct Group<'a> {
-    /// The effective one.
+    /// That of the route.
     pub profile: Profile,
     /// The first of them.
     pub workload: &'a Workload,
@@ -58,26 +60,35 @@ impl<'a> World<'a> {
             // Replicas look alike, and share one selection.
             let proxy =
                 (catalog.enforcer(workload), &workload.marks, &workload.uncaptured_ports, workload.trusted_hops);
+            let proxy = (proxy, catalog.waypoint_run_by(workload).is_some());
             let looks = (&workload.name.namespace, &workload.labels, &workload.ports, workload.kind, proxy);
-            let index = *by_looks.entry(looks).or_insert_with(|| {
-                let key = (catalog.effective_profile(workload), &workload.ports);
-                *by_profile.entry(key).or_insert_with_key(|(profile, _)| {
-                    groups.push(Group::new(catalog, workload, profile.clone()));
-                    groups.len() - 1
-                })
+            let indexes: &Vec<usize> = by_looks.entry(looks).or_insert_with(|| {
+                let mut index_of = |profile: Profile| {
+                    *by_profile.entry((profile, &workload.ports)).or_insert_with_key(|(profile, _)| {
+                        groups.push(Group::new(catalog, workload, profile.clone()));
+                        groups.len() - 1
+                    })
+                };
+                let mut indexes = Vec::from_iter(catalog.routes(workload).into_iter().map(|(_, it)| index_of(it)));
+                indexes.dedup();
+                indexes
             });
-            groups[index].members.push(workload);
-            group_of.insert(&workload.name, index);
+            indexes.iter().for_each(|index| groups[*index].members.push(workload));
+            group_of.extend(indexes.last().map(|direct| (&workload.name, *direct)));
         }
         let mut groups_by_resource: HashMap<Key, Vec<usize>> = HashMap::new();
+        let mut relays_by_resource: HashMap<Key, Vec<usize>> = HashMap::new();
         for (index, group) in groups.iter().enumerate() {
+            for (kind, meta) in relay_of(&group.profile).into_iter().flat_map(|relay| relay.profile.resources()) {
+                relays_by_resource.entry(Key { kind, name: meta.name.clone() }).or_default().push(index);
+            }
             for (kind, meta) in group.profile.resources() {
                 groups_by_resource.entry(Key { kind, name: meta.name.clone() }).or_default().push(index);
             }
         }
         let is_live = catalog.workloads().any(|workload| workload.is_live());
         let (accounts, by_label) = (OnceCell::new(), OnceCell::new());
-        Self { catalog, groups, is_live, group_of, groups_by_resource, accounts, by_label }
+        Self { catalog, groups, is_live, group_of, groups_by_resource, relays_by_resource, accounts, by_label }
     }
 
     /// Istio's, if they count for any of `groups`.
@@ -94,7 +105,12 @@ impl<'a> World<'a> {
         self.groups_by_resource.get(resource).into_iter().flatten().map(|index| &self.groups[*index]).collect()
     }
 
-    /// Those of them on which a proxy enforces it.
+    /// The groups whose waypoint calls a workload that the resource selects.
+    pub fn relaying_to(&self, resource: &Key) -> Vec<&Group<'a>> {
+        self.relays_by_resource.get(resource).into_iter().flatten().map(|index| &self.groups[*index]).collect()
+    }
+
+    /// Those of `selected_by` on which a proxy enforces it.
     pub fn enforcing(&self, resource: &Key) -> Vec<&Group<'a>> {
         self.selected_by(resource).into_iter().filter(|group| group.has_proxy()).collect()
     }
@@ -136,9 +152,11 @@ impl<'a> World<'a> {
 
 impl<'a> Group<'a> {
     fn new(catalog: &'a Catalog, workload: &'a Workload, profile: Profile) -> Self {
-        let own: BTreeSet<u16> =
-            workload.ports.iter().map(|port| port.number).chain(profile.ports.keys().copied()).collect();
-        let services = catalog.services_in(&workload.name.namespace).filter(|service| service.selects(workload));
+        let is_of_service = profile.passage.as_ref().is_some_and(|passage| passage.ports.is_some());
+        let of_containers = workload.ports.iter().map(|port| port.number).filter(|_| !is_of_service);
+        let own: BTreeSet<u16> = of_containers.chain(profile.ports.keys().copied()).collect();
+        let services =
+            catalog.services_in(&workload.name.namespace).filter(|it| !is_of_service && it.selects(workload));
         let service_ports = services
             .flat_map(|service| service.ports.iter().map(move |port| (service, port)))
             .filter(|(_, port)| !own.contains(&port.port))
@@ -159,7 +177,8 @@ impl<'a> Group<'a> {
             service_ports,
         };
         let needs_identity = group.rules(Action::Allow).all(|(_, rule)| rule.requires(Attribute::is_peer_identity));
-        group.refuses_all_plaintext = needs_identity && group.profile.denies_by_default();
+        group.refuses_all_plaintext =
+            (needs_identity && group.profile.denies_by_default()) || group.profile.refuses_bypass();
         group
     }
 
@@ -177,6 +196,11 @@ impl<'a> Group<'a> {
     pub fn compared_rules(&self, action: Action) -> impl Iterator<Item = (&AuthorizationPolicy, &Rule)> {
         let rules = self.compared.iter().map(|(policy, index)| (&*self.profile.policies[*policy], *index));
         rules.filter(move |(policy, _)| policy.action == action).map(|(policy, index)| (policy, &policy.rules[index]))
+    }
+
+    /// Its proxy can read requests, which ztunnel cannot.
+    pub fn reads_http(&self) -> bool {
+        self.profile.hop != Hop::Ztunnel
     }
 
     pub fn has_http_authorizer(&self) -> bool {

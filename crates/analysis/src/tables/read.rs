@@ -12,12 +12,13 @@ use crate::{Question, explain::without_tokens};
 const API_VERSION: &str = "rbacd.io/v1";
 const KIND: &str = "PolicyTest";
 const DOCUMENT_KEYS: [&str; 5] = ["apiVersion", "kind", "metadata", "defaults", "tests"];
-const TEST_KEYS: [&str; 14] = [
+const TEST_KEYS: [&str; 15] = [
     "name",
     "expect",
     "workload",
     "labels",
     "port",
+    "via",
     "method",
     "path",
     "host",

@@ -7,15 +7,15 @@ use std::{
 };
 
 use rbacd_policy::{
-    Action, AuthorizationPolicy, Catalog, Code, Decision, Diagnostic, DryRun, Enforcer, Evaluation, Labels, Name,
-    Profile, Protocol, StageKind, StageOutcome,
+    Action, AuthorizationPolicy, Catalog, Code, Decision, Diagnostic, DryRun, Evaluation, Labels, Name, Profile,
+    Protocol, StageKind, StageOutcome, Via,
 };
 use serde::Serialize;
 
 use super::{Table, Test};
 use crate::{
     Explanation, Question, QuestionError, RulePlace, Unguarded,
-    explain::{Scene, ZTUNNEL, notes_on_port, service_port_mixup},
+    explain::{Scene, notes_on_port, service_port_mixup, ways},
     pods::cases,
 };
 
@@ -39,6 +39,9 @@ pub struct TestResult {
     pub expected: Decision,
     pub actual: Decision,
     pub enforcer: &'static str,
+    /// The route on which `actual` was decided, if the workload has a waypoint.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub via: Option<Via>,
     pub unprotected: Option<Unguarded>,
     /// That the port is unprotected, and why real traffic may fare otherwise.
     pub notes: Vec<String>,
@@ -51,7 +54,7 @@ pub struct TestResult {
 
 pub fn run_tables(catalog: &Catalog, tables: &[Table], dry_run: DryRun) -> TestReport {
     let has_owned_pods = catalog.workloads().any(|workload| workload.owner_name() != workload.name);
-    let mut runner = Runner { catalog, dry_run, has_owned_pods, profiles: HashMap::new(), covered: HashSet::new() };
+    let mut runner = Runner { catalog, dry_run, has_owned_pods, routes: HashMap::new(), covered: HashSet::new() };
     let mut report = TestReport::default();
     for (file, test) in tables.iter().flat_map(|table| table.tests.iter().map(|test| (&table.file, test))) {
         match runner.run(file, test) {
@@ -70,6 +73,7 @@ pub fn run_tables(catalog: &Catalog, tables: &[Table], dry_run: DryRun) -> TestR
     report
 }
 
+type Routes = Vec<(Via, Profile)>;
 type RuleId = (*const AuthorizationPolicy, usize);
 
 fn rule_id(policy: &AuthorizationPolicy, index: usize) -> RuleId {
@@ -81,7 +85,7 @@ struct Runner<'a> {
     dry_run: DryRun,
     /// Manifests seldom have any, which spares each test the search for them.
     has_owned_pods: bool,
-    profiles: HashMap<(Name, &'a Option<Labels>), Profile>,
+    routes: HashMap<(Name, &'a Option<Labels>), Routes>,
     covered: HashSet<RuleId>,
 }
 
@@ -107,14 +111,24 @@ impl<'a> Runner<'a> {
         let catalog = self.catalog;
         let target = &question.target(catalog)?;
         let key = (question.workload.clone(), &test.question.labels);
-        let profile = &*self.profiles.entry(key).or_insert_with(|| catalog.effective_profile(target));
-        let scene = Scene::new(catalog, question, target, profile)?;
-        let request = &scene.request;
+        let routes = &*self.routes.entry(key).or_insert_with(|| catalog.routes(target));
+        let ways = ways(catalog, question, target, routes)?;
+        let mut scene = Scene::new(catalog, question, target, ways[0])?;
+        // What is expected to be refused must be so on each of the caller's ways.
+        for way in &ways[1..] {
+            let (other, expected) = (Scene::new(catalog, question, target, *way)?, test.expect);
+            if scene.evaluate(self.dry_run).decision == expected
+                && other.evaluate(self.dry_run).decision.openness() > expected.openness()
+            {
+                scene = other;
+            }
+        }
+        let (profile, request) = (scene.profile, &scene.request);
         // A pass would vouch for traffic that was not modelled.
-        if scene.enforcer == Enforcer::Ztunnel && catalog.stated_verdicts().is_none() {
+        if let Some(reason) = scene.blind_spots().first() {
             return Err(QuestionError {
-                message: format!("the decision on {} is not known: {ZTUNNEL}", target.name),
-                remedy: "give --verdicts istio to test the policies as a sidecar would enforce them".to_owned(),
+                message: format!("the decision on {} is not known: {reason}", target.name),
+                remedy: "add what is missing to the input, or test another workload".to_owned(),
             });
         }
         if request.http.is_none() && question.has_headers() && profile.protocol(request.port) == Protocol::Sniffed {
@@ -124,12 +138,15 @@ impl<'a> Runner<'a> {
             });
         }
         // Such a test would pass for the wrong reason if it expects a denial.
-        if let Some(message) = service_port_mixup(catalog, target, request.port) {
+        if let Some(message) = service_port_mixup(catalog, target, scene.port) {
             return Err(QuestionError { message, remedy: "write the workload's port".to_owned() });
         }
         let evaluation = scene.evaluate(self.dry_run);
         if scene.has_proxy() {
             record_coverage(profile, &evaluation, &mut self.covered);
+        }
+        if let Some(second) = scene.second_hop(&evaluation, self.dry_run).filter(Scene::has_proxy) {
+            record_coverage(second.profile, &second.evaluate(self.dry_run), &mut self.covered);
         }
         let passed = evaluation.decision == test.expect;
         Ok(TestResult {
@@ -140,8 +157,9 @@ impl<'a> Runner<'a> {
             expected: test.expect,
             actual: evaluation.decision,
             enforcer: scene.enforcer_name(),
+            via: scene.via.cloned(),
             unprotected: scene.unprotected(),
-            notes: notes_on_port(catalog, target, request.port).into_iter().chain(scene.doubts(&evaluation)).collect(),
+            notes: notes_on_port(catalog, target, scene.port).into_iter().chain(scene.doubts(&evaluation)).collect(),
             istio: scene.more_open_in_istio(evaluation.decision, self.dry_run),
             explanation: (!passed).then(|| Box::new(scene.explain(self.dry_run))),
         })

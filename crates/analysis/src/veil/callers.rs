@@ -1,4 +1,4 @@
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use rbacd_policy::{Catalog, DryRun, Name, Profile, Workload, evaluate};
 use serde_json::json;
@@ -27,7 +27,7 @@ impl Veil {
                 })?
             }
         };
-        if self.real.members(name)?.iter().any(|it| self.hides_some_of(&self.real.effective_profile(it))) {
+        if self.real.members(name)?.iter().any(|it| self.hides_some_of(it)) {
             list.notes.push(format!("{MESH_WIDE_RULE} applies too, and may refuse some of those that a row is like"));
         }
         if !self.real.is_whole() {
@@ -45,19 +45,19 @@ impl Veil {
         found: &[Access],
         budget: u64,
     ) -> Result<Vec<CallerRow>, Unknown> {
-        let (profile, plain) = (self.real.effective_profile(target), who_can(own, target, query, budget)?);
+        let (routes, plain) = (self.real.routes(target), who_can(own, target, query, budget)?);
         let port_of = |access: &Access| (!access.other_ports).then_some(access.request.0.port);
-        let examples: HashMap<_, _> = plain.iter().map(|it| ((&it.caller, port_of(it)), it)).collect();
+        let examples: HashMap<_, _> = plain.iter().map(|it| ((&it.caller, &it.via, port_of(it)), it)).collect();
         let known_callers: HashSet<_> = plain.iter().map(|it| &it.caller).collect();
-        let mut known_ports = own.effective_profile(target).configured_ports();
+        let mut known_ports = BTreeSet::from_iter(own.routes(target).iter().flat_map(|(_, it)| it.configured_ports()));
         known_ports.extend(target.ports.iter().map(|port| port.number).chain(query.port));
         known_ports.extend(plain.iter().filter_map(port_of));
 
         let (mut rows, mut told) = (Vec::new(), HashSet::new());
         for access in found {
             let port = port_of(access).filter(|port| known_ports.contains(port));
-            let own = examples.get(&(&access.caller, port)).filter(|it| it.decision == access.decision);
-            let example = own.and_then(|own| replayed(&profile, own, access));
+            let own = examples.get(&(&access.caller, &access.via, port)).filter(|it| it.decision == access.decision);
+            let example = own.and_then(|own| replayed(access.route(&routes)?, own, access));
             let shown = example.as_ref().unwrap_or(access);
             let mut row = CallerRow::from(shown);
             if shown.policy.as_ref().is_some_and(|policy| self.hides(policy)) {

@@ -1,6 +1,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
-use rbacd_policy::{Catalog, DryRun, Name, evaluate};
+use rbacd_policy::{Catalog, DryRun, Name, Via, evaluate};
 use serde_json::json;
 
 use super::Veil;
@@ -92,7 +92,8 @@ fn by_workload(changes: &[diff::Change]) -> BTreeMap<&Name, Vec<&diff::Change>> 
 /// Whether its example is decided as it says.
 fn holds(change: &diff::Change, now: &Catalog, then: &Catalog) -> bool {
     let decide = |catalog: &Catalog| {
-        let profile = catalog.effective_profile(catalog.workload(&change.workload)?);
+        let mut routes = catalog.routes(catalog.workload(&change.workload)?).into_iter();
+        let (_, profile) = routes.find(|(via, _)| via == change.via.as_ref().unwrap_or(&Via::Direct))?;
         Some(evaluate(&profile, &change.request.0, DryRun::Ignore).decision)
     };
     (decide(now), decide(then)) == (Some(change.before), Some(change.after))

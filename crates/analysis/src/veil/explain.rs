@@ -18,6 +18,9 @@ impl Veil {
         let (hidden, shown): (Vec<_>, Vec<_>) = answer.policies.into_iter().partition(|it| self.hides_text(&it.name));
         self.cut_verdict(&mut answer.verdict, Some(&own.verdict), &hidden);
         answer.dry_run.iter_mut().for_each(|verdict| self.cut_verdict(verdict, own.dry_run.as_ref(), &hidden));
+        if let Some(second) = answer.waypoint.as_mut().and_then(|hop| hop.second_hop.as_mut()) {
+            self.cut_verdict(second, own.waypoint.as_ref().and_then(|hop| hop.second_hop.as_ref()), &hidden);
+        }
 
         let told = answer.notes.len();
         answer.notes.retain(|note| own.notes.contains(note));
@@ -54,6 +57,9 @@ impl Veil {
                     format!("the request is refused, since the authorizer of {MESH_WIDE_RULE} cannot be asked")
                 }
                 (StageKind::Token, _) if hides_invalid_issuer => format!("{MESH_WIDE_RULE} about tokens is invalid"),
+                (StageKind::SecondHop, _) if hides_provider || hides_invalid_issuer => {
+                    "the workload's own proxy does not simply pass the request".to_owned()
+                }
                 _ if has_hidden_rule => format!("the request matches {MESH_WIDE_RULE}"),
                 _ => continue,
             };

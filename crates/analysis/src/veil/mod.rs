@@ -8,7 +8,7 @@ mod diff;
 mod explain;
 mod lint;
 
-use rbacd_policy::{Action, Attachment, Catalog, Change, Diagnostic, Kind, Name, Object, Profile, Shared};
+use rbacd_policy::{Action, Attachment, Catalog, Change, Diagnostic, Kind, Name, Object, Shared, Workload};
 
 /// All that is said of a resource of the root namespace.
 const MESH_WIDE_RULE: &str = "a mesh-wide rule";
@@ -37,8 +37,8 @@ impl Veil {
         self.real.hides(&name.namespace)
     }
 
-    fn hides_some_of(&self, profile: &Profile) -> bool {
-        profile.resources().any(|(_, meta)| self.hides(&meta.name))
+    fn hides_some_of(&self, workload: &Workload) -> bool {
+        self.real.routes(workload).iter().any(|(_, it)| it.resources().any(|(_, meta)| self.hides(&meta.name)))
     }
 
     fn shows(&self, found: &Diagnostic) -> bool {

@@ -164,13 +164,11 @@ fn the_lints_know_a_gateways_ports() {
 }
 
 #[test]
-fn a_ztunnel_workload_is_not_vouched_for() {
+fn a_ztunnel_workload_gets_the_verdict_on_its_connection() {
     let documents = [pod("db", AMBIENT, ""), no_deletes()];
-    let answer = ask(&documents, json!({"workload": "lib/db", "port": 8080, "method": "DELETE"}));
-    assert!(answer.enforcer == "ztunnel" && answer.notes[0].contains("no model"), "{answer:?}");
-    let report = run(&documents, "deny", None);
-    assert!(report.tests.is_empty() && report.diagnostics[0].message.contains("is not known"), "{report:?}");
-    assert!(run(&documents, "deny", Some(Verdicts::Istio)).tests[0].passed);
+    let answer = ask(&documents, json!({"workload": "lib/db", "port": 8080, "method": "GET"}));
+    assert_eq!((&*answer.enforcer, answer.verdict.decision), ("ztunnel", Decision::Deny));
+    assert!(run(&documents, "deny", None).tests[0].passed);
     let for_waypoint = policy("p", "targetRefs: [{kind: Service, name: db}]");
     assert_eq!(codes(&[pod("db", AMBIENT, ""), for_waypoint]), [""; 0]);
 }

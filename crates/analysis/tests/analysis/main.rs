@@ -1,3 +1,4 @@
+mod ambient;
 mod diff;
 mod edges;
 mod enforcers;

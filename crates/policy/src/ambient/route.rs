@@ -73,30 +73,49 @@ impl Destination<'_> {
 }
 
 impl Catalog {
-    /// Those of `fronts_of` whose calls do not go straight to `workload`. istiod forgets a waypoint that is missing.
+    /// Whether the calls do not go straight to the workload. istiod forgets a waypoint that is missing.
+    pub fn is_detour(&self, binding: &Binding) -> bool {
+        binding.gateway().is_some() || (*binding != Binding::None && self.ambient_verdicts() == Verdicts::Rbacd)
+    }
+
+    /// Those of `fronts_of` that are.
     pub fn detours<'a>(&'a self, workload: &'a Workload) -> Vec<(Destination<'a>, Binding)> {
         let mut fronts = self.fronts_of(workload);
-        let fails_closed = self.ambient_verdicts() == Verdicts::Rbacd;
-        fronts.retain(|(_, binding)| binding.gateway().is_some() || (fails_closed && *binding != Binding::None));
+        fronts.retain(|(_, binding)| self.is_detour(binding));
         fronts
     }
 
     /// What decides the calls that take one of the `detours`, over both hops.
     pub fn detour_profile(&self, workload: &Workload, front: Destination<'_>, binding: &Binding) -> Profile {
-        let mut profile = match binding.gateway() {
+        let relay = binding.gateway().map(|gateway| self.relay(gateway, workload));
+        self.passage_profile(front, binding, front.ports_to(workload), relay)
+    }
+
+    /// What decides the calls to `front` before they reach any workload.
+    pub fn first_hop(&self, front: Destination<'_>, binding: &Binding) -> Profile {
+        let ports = front.ports().filter(|ports| !ports.is_empty());
+        self.passage_profile(front, binding, ports.map(|it| it.iter().map(|it| (it.port, it.port)).collect()), None)
+    }
+
+    fn passage_profile(
+        &self,
+        front: Destination<'_>,
+        binding: &Binding,
+        ports: Option<BTreeMap<u16, u16>>,
+        relay: Option<Relay>,
+    ) -> Profile {
+        let profile = match binding.gateway() {
             Some(gateway) => self.waypoint_profile(gateway, front),
             None => {
                 let nothing = self.profile_of(&[], |_, _| false, &BTreeMap::new());
                 Profile { hop: Hop::Waypoint, verdicts: self.ambient_verdicts(), ..nothing }
             }
         };
-        profile.passage = Some(Arc::new(Passage {
-            waypoint: binding.name().cloned(),
-            ports: front.ports_to(workload),
-            fault: binding.fault(),
-            relay: binding.gateway().map(|gateway| self.relay(gateway, workload)),
-        }));
-        profile
+        let (waypoint, fault) = match self.is_detour(binding) {
+            true => (binding.name().cloned(), binding.fault()),
+            false => (None, None),
+        };
+        Profile { passage: Some(Arc::new(Passage { waypoint, ports, fault, relay })), ..profile }
     }
 
     /// The profile of each of the `detours`, and last that of a direct call.
@@ -154,6 +173,11 @@ impl Profile {
     pub fn looks_at(&self, is_wanted: impl Fn(&Attribute) -> bool) -> bool {
         let mut conditions = self.policies.iter().flat_map(|policy| &policy.rules).flat_map(Rule::conditions);
         conditions.any(|condition| is_wanted(&condition.attribute))
+    }
+
+    /// Whether rbacd refuses all callers but the workload's waypoints, on every port.
+    pub fn refuses_bypass(&self) -> bool {
+        self.policies.iter().any(|policy| policy.is_built_in() && policy.rules.iter().all(|rule| rule.to.is_empty()))
     }
 
     /// This effective profile for the calls that would take a detour if there were one, in the ports that they dial.

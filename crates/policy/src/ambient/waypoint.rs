@@ -74,11 +74,9 @@ impl Waypoint {
         }
     }
 
-    /// Whether the one in place of the other changes no binding and no identity.
-    pub fn acts_like(&self, other: &Self) -> bool {
-        (self.has_hbone, self.for_services, self.for_workloads, &self.service_account, &self.users)
-            == (other.has_hbone, other.for_services, other.for_workloads, &other.service_account, &other.users)
-            && self.awaits_address() == other.awaits_address()
+    /// Applying a manifest leaves these as they are.
+    pub fn keep_status_of(&mut self, old: &Self) {
+        (self.addresses, self.uid, self.generation) = (old.addresses.clone(), old.uid.clone(), old.generation);
     }
 
     /// A manifest has no status, and is taken to get one.

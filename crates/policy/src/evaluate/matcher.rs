@@ -26,7 +26,7 @@ impl Matcher<'_> {
     /// A DENY or CUSTOM rule also matches a caller that it would match without a doubted `X-Forwarded-For`.
     pub fn matches(&self, action: Action, rule: &Rule) -> bool {
         let all_hold = |conditions: &Vec<Condition>| conditions.iter().all(|it| self.holds(action, it).unwrap_or(true));
-        let is_dropped = |condition: &Condition| self.is_istios_ztunnel() && self.is_unchecked(condition);
+        let is_dropped = |condition: &Condition| self.is_dropped(condition);
         // To ztunnel, an entry of which istiod has dropped every field matches nothing.
         let holds = |entry: &Vec<Condition>| all_hold(entry) && (entry.is_empty() || !entry.iter().all(is_dropped));
         let any_holds = |entries: &[Vec<Condition>]| entries.is_empty() || entries.iter().any(holds);
@@ -52,6 +52,11 @@ impl Matcher<'_> {
             Hop::Sidecar | Hop::Waypoint => rule.conditions().any(|condition| condition.attribute.is_http_only()),
         };
         action == Action::Allow && (rule.incomplete || (self.http.is_none() && needs_http()))
+    }
+
+    /// Whether istiod leaves it out of what ztunnel is sent.
+    pub fn is_dropped(&self, condition: &Condition) -> bool {
+        self.is_istios_ztunnel() && self.is_unchecked(condition)
     }
 
     fn is_istios_ztunnel(&self) -> bool {

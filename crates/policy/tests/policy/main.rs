@@ -1,3 +1,4 @@
+mod ambient;
 mod budget;
 mod codes;
 mod coverage;

@@ -3,7 +3,7 @@ use std::{collections::BTreeMap, net::IpAddr, process::ExitCode};
 use anyhow::Result;
 use rbacd_analysis::{Explained, HeaderLines, Question, Token, explain, explain_all};
 use rbacd_api::{Client, routes};
-use rbacd_policy::{Catalog, Name, WorkloadRef};
+use rbacd_policy::{Catalog, Name, Via, WorkloadRef};
 use rbacd_sources::Loaded;
 use reqwest::Url;
 use serde_json::{Map, Value};
@@ -43,9 +43,13 @@ struct RequestArgs {
     /// A label of a workload that the input does not hold; may be repeated
     #[arg(long = "label", value_name = "KEY=VALUE", value_parser = parse_label)]
     labels: Vec<(String, String)>,
-    /// The workload's own port, not its Service's
+    /// The workload's own port, not its Service's, unless --via names that
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     port: u16,
+    /// What the caller dials: service/NAME, serviceentry/NAME, address (the Pod's), or direct (round every waypoint)
+    /// [default: a Service that has a waypoint]
+    #[arg(long, value_name = "WAY")]
+    via: Option<Via>,
     /// The HTTP method [default: GET]
     #[arg(long)]
     method: Option<String>,
@@ -103,6 +107,7 @@ impl RequestArgs {
             workload,
             labels: (!self.labels.is_empty()).then(|| self.labels.into_iter().collect()),
             port: self.port,
+            via: self.via,
             method: self.method,
             path: self.path,
             host: self.host,

@@ -103,7 +103,7 @@ fn text(CallerList { workload, callers, gaps, unknown, .. }: &CallerList) -> Str
 /// One for all Pods of an owner that get through on the same ports for one reason.
 fn rows(callers: &[CallerRow]) -> Vec<[String; 5]> {
     fn cause(row: &CallerRow) -> impl Hash + Eq + '_ {
-        (row.kind, row.decision, &row.reason, row.request["from"].is_null(), &row.only_to)
+        (row.kind, row.decision, &row.reason, row.request["from"].is_null(), &row.only_to, &row.via)
     }
     let port = |row: &CallerRow| row.request["port"].as_u64().filter(|_| !row.other_ports);
     let by_caller = grouped(callers, |row| (&row.caller, cause(row))).into_iter();
@@ -127,6 +127,9 @@ fn rows(callers: &[CallerRow]) -> Vec<[String; 5]> {
         };
         let others = ports.contains(&None).then(|| "others".to_owned());
         let mut ports = Vec::from_iter(ports.iter().flatten().map(u64::to_string).chain(others)).join(",");
+        if let Some(via) = &row.via {
+            ports = format!("{ports} via {via}");
+        }
         if !row.only_to.is_empty() {
             ports = format!("{ports} of {}", listed(&row.only_to));
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use rbacd_policy::{
-    Action, Attribute, Condition, GRPC_WEB_TYPES, HostSpelling, MeshConfig, Pattern, Rule, Value, Verdicts,
+    Action, Attribute, Condition, GRPC_WEB_TYPES, Hop, HostSpelling, MeshConfig, Pattern, Rule, Value, Verdicts,
     path_spellings,
 };
 
@@ -21,6 +21,7 @@ pub struct View<'a> {
     /// The request meets the HTTP filters, not the TCP ones.
     pub(super) is_http: Term,
     pub(super) verdicts: Verdicts,
+    pub(super) hop: Hop,
     pub(super) trusted_hops: Option<u32>,
     /// A gateway ends the caller's own TLS. Elsewhere mTLS does not show in the scheme.
     pub(super) is_gateway: bool,
@@ -39,6 +40,7 @@ impl<'a> View<'a> {
             mesh,
             is_http,
             verdicts,
+            hop: Hop::Sidecar,
             trusted_hops: None,
             is_gateway: false,
             takes_grpc_web_for_grpc: false,
@@ -51,6 +53,9 @@ impl<'a> View<'a> {
         if action == Action::Allow && rule.incomplete {
             return Term::FALSE;
         }
+        if self.hop == Hop::Ztunnel {
+            return self.matches_at_ztunnel(formulas, action, rule);
+        }
         let mut parts = vec![self.all_hold(formulas, action, &rule.when)];
         for entries in [&rule.from, &rule.to].into_iter().filter(|entries| !entries.is_empty()) {
             let entries: Vec<Term> = entries.iter().map(|entry| self.all_hold(formulas, action, entry)).collect();
@@ -58,6 +63,27 @@ impl<'a> View<'a> {
         }
         if action == Action::Allow && rule.conditions().any(|condition| condition.attribute.is_http_only()) {
             parts.push(self.is_http);
+        }
+        formulas.all(parts)
+    }
+
+    /// What ztunnel is not sent counts as true, except that istiod's entry with nothing left matches nothing.
+    fn matches_at_ztunnel(&self, formulas: &mut Formulas, action: Action, rule: &Rule) -> Term {
+        if action == Action::Allow && rule.is_withheld_from_ztunnel(self.verdicts) {
+            return Term::FALSE;
+        }
+        let holds = |formulas: &mut Formulas, entry: &[Condition]| {
+            let sent = entry.iter().filter(|condition| condition.reaches_ztunnel(self.verdicts));
+            let sent = Vec::from_iter(
+                sent.map(|it| if it.negated { !self.fits(formulas, it) } else { self.fits(formulas, it) }),
+            );
+            let is_emptied = self.verdicts == Verdicts::Istio && sent.is_empty() && !entry.is_empty();
+            if is_emptied { Term::FALSE } else { formulas.all(sent) }
+        };
+        let mut parts = Vec::from_iter(rule.when.chunks(1).map(|condition| holds(formulas, condition)));
+        for entries in [&rule.from, &rule.to].into_iter().filter(|entries| !entries.is_empty()) {
+            let entries = Vec::from_iter(entries.iter().map(|entry| holds(formulas, entry)));
+            parts.push(formulas.any(entries));
         }
         formulas.all(parts)
     }
@@ -95,9 +121,14 @@ impl<'a> View<'a> {
         match &condition.attribute {
             Attribute::Principal | Attribute::Namespace | Attribute::ServiceAccount | Attribute::TrustDomain => {
                 // One test for each value, so that callers are told apart even where a rule lists them together.
-                let values = self.mesh.expand_aliases(condition);
-                let globs =
-                    values.iter().filter_map(Value::text).map(|text| Glob::of_identity(&condition.attribute, text));
+                let values = match (self.hop, self.verdicts) {
+                    (Hop::Ztunnel, Verdicts::Istio) => condition.values.clone(),
+                    _ => self.mesh.expand_aliases(condition),
+                };
+                let globs = values.iter().filter_map(Value::text).map(|text| match (&condition.attribute, self.hop) {
+                    (Attribute::Namespace, Hop::Ztunnel) => vec![Glob::of_namespace_part(text)],
+                    (attribute, _) => Glob::of_identity(attribute, text),
+                });
                 let tests: Vec<Term> = globs.map(|globs| formulas.texts(Field::Identity, globs)).collect();
                 formulas.any(tests)
             }
@@ -108,6 +139,8 @@ impl<'a> View<'a> {
                 let port = |value: &Value| if let Value::Port(port) = value { Some(*port) } else { None };
                 formulas.numbers(Field::Port, condition.values.iter().filter_map(port))
             }
+            // Istio's waypoint does not read it.
+            Attribute::Sni if self.hop == Hop::Waypoint && self.verdicts == Verdicts::Istio => Term::FALSE,
             Attribute::Sni => formulas.texts(Field::Sni, plain()),
             Attribute::Path => {
                 let template =

@@ -174,6 +174,19 @@ impl Glob {
         }
     }
 
+    /// A namespace as ztunnel matches it: by that part of the identity alone.
+    pub fn of_namespace_part(text: &str) -> Self {
+        let part = Bytes::ANY.minus(Bytes::one(b'/'));
+        let start = Self::default().some(part).text("/ns/");
+        let namespace = match Pattern::of(text) {
+            Pattern::Present => start.some(part),
+            Pattern::Exact(exact) => start.text(exact),
+            Pattern::Prefix(prefix) => start.text(prefix).many(part),
+            Pattern::Suffix(suffix) => start.many(part).text(suffix),
+        };
+        namespace.text("/sa/").some(part)
+    }
+
     pub fn is_exact(&self) -> bool {
         self.0.iter().all(|piece| matches!(piece, Piece::Text(_)))
     }

@@ -1,10 +1,10 @@
 //! A workload's whole filter chain as formulas: the symbolic twin of `rbacd_policy::evaluate`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rbacd_policy::{
-    Action, Attribute, AuthorizationPolicy, AuthorizerProtocol, Decision, DryRun, MtlsMode, PortSet, Profile, Protocol,
-    Rule, RuleRef, Verdicts,
+    Action, Attribute, AuthorizationPolicy, AuthorizerProtocol, Condition, Decision, DryRun, Hop, MtlsMode, PortSet,
+    Profile, Protocol, Request, Rule, RuleRef, Verdicts,
 };
 
 use super::{
@@ -13,8 +13,10 @@ use super::{
     field::{Field, Form},
     formula::{Formulas, Term},
     glob::Glob,
+    language::usual_identity,
     tokens::Tokens,
 };
+use crate::hops::{relay_of, relayed};
 
 /// Several profiles over one space of requests.
 pub struct Model<'a> {
@@ -148,7 +150,7 @@ fn in_set(formulas: &mut Formulas, set: &PortSet) -> Term {
 fn check_host_case(profile: &Profile) -> Decided<()> {
     let mut conditions = profile.policies.iter().flat_map(|policy| &policy.rules).flat_map(Rule::conditions);
     let tests_host_header = conditions.any(|it| it.attribute.is_host() && it.attribute != Attribute::Host);
-    if profile.verdicts == Verdicts::Istio && tests_host_header {
+    if profile.verdicts == Verdicts::Istio && profile.hop != Hop::Ztunnel && tests_host_header {
         let reason = "a rule tests the host as a header, in which Istio tells upper case from lower";
         return Err(Undecided(reason.to_owned()));
     }
@@ -156,6 +158,9 @@ fn check_host_case(profile: &Profile) -> Decided<()> {
 }
 
 fn ports_of(formulas: &mut Formulas, profile: &Profile, protocol: Protocol) -> Term {
+    if profile.hop == Hop::Ztunnel {
+        return if protocol == Protocol::Tcp { Term::TRUE } else { Term::FALSE };
+    }
     formulas.numbers(Field::Port, profile.ports.iter().filter(|(_, is)| **is == protocol).map(|(port, _)| *port))
 }
 
@@ -167,15 +172,52 @@ fn in_mode(formulas: &mut Formulas, profile: &Profile, mode: MtlsMode) -> Term {
     if is_default { !exceptions } else { exceptions }
 }
 
+/// The calls that never get to a waypoint or, without one, could not have.
+fn turned_away(formulas: &mut Formulas, profile: &Profile) -> Term {
+    let Some(passage) = &profile.passage else { return Term::FALSE };
+    if passage.fault.is_some() {
+        return Term::TRUE;
+    }
+    let served =
+        passage.ports.as_ref().map_or(Term::TRUE, |ports| formulas.numbers(Field::Port, ports.keys().copied()));
+    let has_identity = formulas.present(Field::Identity);
+    !formulas.all([served, has_identity])
+}
+
+/// The requests to which the second hop gives each decision. Its caller is always the waypoint, so only the port counts.
+fn second_hop(formulas: &mut Formulas, profile: &Profile) -> BTreeMap<Decision, Term> {
+    let (Some(passage), Some(relay)) = (&profile.passage, relay_of(profile)) else { return BTreeMap::new() };
+    let decide = |port| relayed(relay, &Request::to_port(port), port, DryRun::Ignore).1;
+    let mut ports: BTreeMap<Decision, PortSet> = BTreeMap::new();
+    let targets = passage.ports.clone().unwrap_or_else(|| {
+        let rules = relay.profile.policies.iter().flat_map(|policy| &policy.rules);
+        let mut named = relay.profile.configured_ports();
+        named.extend(rules.flat_map(Rule::conditions).flat_map(Condition::ports));
+        let spare = (1..=u16::MAX).find(|port| !named.contains(port));
+        ports.extend(spare.map(|spare| (decide(spare), PortSet { all_but: true, listed: named.clone() })));
+        named.into_iter().map(|port| (port, port)).collect()
+    });
+    for (dialled, target) in targets {
+        ports.entry(decide(target)).or_default().add(PortSet { all_but: false, listed: [dialled].into() });
+    }
+    ports.iter().map(|(decision, ports)| (*decision, in_set(formulas, ports))).collect()
+}
+
 impl<'a> Side<'a> {
     fn new(formulas: &mut Formulas, profile: &'a Profile) -> Decided<Self> {
         // A port gets a class of its own by being tested.
         formulas.numbers(Field::Port, profile.configured_ports());
-        let domains = profile.mesh.accepted_trust_domains().map(|domain| Glob::exact(domain).text("/").any());
+        let is_ztunnel = profile.hop == Hop::Ztunnel;
+        let domains =
+            profile.mesh.accepted_trust_domains().filter(|it| !is_ztunnel || *it == profile.mesh.trust_domain);
+        let domains = domains.map(|domain| Glob::exact(domain).text("/").any());
         let domains: Vec<Term> = domains.map(|glob| formulas.texts(Field::Identity, [glob])).collect();
+        let form = if is_ztunnel { formulas.texts(Field::Identity, [usual_identity()]) } else { Term::TRUE };
         let trusted = formulas.any(domains.iter().copied());
+        let trusted = formulas.all([trusted, form]);
         let mut side = Self { branches: Vec::new(), domains, rules: Vec::new() };
-        let unguarded = in_set(formulas, &profile.unguarded);
+        let (turned_away, unguarded) = (turned_away(formulas, profile), in_set(formulas, &profile.unguarded));
+        let unguarded = formulas.all([unguarded, !turned_away]);
         side.branches.push(Branch { decision: Decision::Allow, requests: unguarded });
         if unguarded == Term::TRUE {
             return Ok(side);
@@ -190,6 +232,7 @@ impl<'a> Side<'a> {
             mesh: &profile.mesh,
             is_http,
             verdicts: profile.verdicts,
+            hop: profile.hop,
             trusted_hops: profile.trusted_hops,
             is_gateway: profile.gateway.is_some(),
             takes_grpc_web_for_grpc: profile.takes_grpc_web_for_grpc(),
@@ -202,6 +245,7 @@ impl<'a> Side<'a> {
         let handshake = formulas.all([trusted, !disabled]);
         let malformed = formulas.form(Form::Malformed);
         let mut refusals = vec![
+            (Decision::Deny, turned_away),
             (Decision::Deny, formulas.choose(is_mtls, !handshake, strict)),
             (Decision::BadRequest, formulas.all([is_http, malformed])),
         ];
@@ -238,6 +282,14 @@ impl<'a> Side<'a> {
         if profile.policies.iter().any(|policy| enforced(Action::Allow)(policy)) {
             let allowed = side.any_rule(formulas, &mut view, profile, enforced(Action::Allow));
             refusals.push((Decision::Deny, !allowed));
+        }
+
+        for (decision, requests) in second_hop(formulas, profile) {
+            match decision {
+                Decision::Allow => {}
+                Decision::External => asks = formulas.any([asks, requests]),
+                refusal => refusals.push((refusal, requests)),
+            }
         }
 
         let mut left = !unguarded;

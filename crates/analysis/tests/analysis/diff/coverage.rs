@@ -162,22 +162,29 @@ fn gateways_are_compared_as_gateways() {
 }
 
 #[test]
-fn what_ztunnel_or_a_waypoint_enforces_is_unknown() {
-    let (orders, [old, new]) = (pod("orders"), [&["/a"][..], &["/a", "/b"]].map(paths));
+fn a_policy_for_a_waypoint_is_compared_without_the_workloads_behind_it() {
+    let [old, new] = [&["/a"][..], &["/a", "/b"]].map(paths);
     for kind in ["Service", "GatewayClass", "Gateway"] {
-        let both = [orders.clone(), gateway_of_class("istio-waypoint")];
-        let [old, new] = [&old, &new].map(|policy| [targeting(kind, policy.clone())]);
-        assert_unknown(&diff(&both, &old, &new), "waypoints are not modelled");
+        let both = [pod("orders"), gateway_of_class("istio-waypoint")];
+        let [old, new] = [&old, &new].map(|policy| {
+            let mut policy = targeting(kind, policy.clone());
+            if kind == "GatewayClass" {
+                policy["metadata"]["namespace"] = json!("istio-system");
+                policy["spec"]["targetRefs"][0]["name"] = json!("istio-waypoint");
+            }
+            [policy]
+        });
+        assert_eq!(gaining(&diff(&both, &old, &new)).len(), 1, "{kind}");
+        assert_eq!(gaining(&diff(&both, &new, &old)), [""; 0], "{kind}");
         assert_same(&diff(&both, &old, &old));
     }
-    let bound = [labelled(service("http"), "istio.io/use-waypoint", "orders")];
-    let both = [orders.clone(), targeting("Service", old.clone())];
-    assert_unknown(&diff(&both, &bound, &[service("http")]), "calls that reach Service orders");
+}
 
-    let ambient = [orders.clone(), labelled(namespace(), "istio.io/dataplane-mode", "ambient")];
-    assert_unknown(&diff(&ambient, from_ref(&new), from_ref(&old)), "ztunnel");
-    assert_unknown(&diff(from_ref(&old), &[orders], &ambient), "ztunnel");
-    assert_same(&diff(&ambient, from_ref(&old), from_ref(&old)));
+#[test]
+fn a_move_to_istios_ztunnel_opens_what_an_http_deny_closed() {
+    let both = [pod("orders"), service("http"), policy("deny", "DENY", json!([to("methods", json!(["PUT"]))]))];
+    let ambient = labelled(namespace(), "istio.io/dataplane-mode", "ambient");
+    assert_eq!(gaining(&diff(&both, &[], from_ref(&ambient))), ["shop/orders"]);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use rbacd_analysis::diff::Effect;
-use rbacd_policy::{Catalog, Decision, DryRun, HttpRequest, Name, Object, Request, evaluate};
+use rbacd_policy::{Catalog, Decision, DryRun, HttpRequest, Name, Request, evaluate};
 use serde_json::{Value, json};
 
 use super::{bare, compare, from, pod, policy, resource, seeds, to};
@@ -197,17 +197,6 @@ fn verdicts(estate: &Catalog) -> BTreeMap<String, Decision> {
     verdicts
 }
 
-/// The evaluator knows no waypoint, so any edit of what one enforces may change a verdict.
-fn for_waypoints(catalog: &Catalog) -> Vec<String> {
-    let targets_service =
-        |object: &Object| object.attachment().is_some_and(|it| it.targets.iter().any(|it| !it.is_gateway()));
-    catalog
-        .objects()
-        .filter(targets_service)
-        .filter_map(|it| Some(format!("{} {}", it.key(), it.meta()?.digest)))
-        .collect()
-}
-
 #[test]
 fn diff_never_says_no_change_where_a_verdict_changes() {
     let (mut modelled, mut quiet) = (BTreeMap::<Part, usize>::new(), 0);
@@ -223,7 +212,6 @@ fn diff_never_says_no_change_where_a_verdict_changes() {
         if !diff.unknown.is_empty() {
             continue;
         }
-        assert_eq!(for_waypoints(&read(&old)), for_waypoints(&read(&new)), "{case}");
         let (has_change, has_gain) =
             (diff.all_changes().count() > 0, diff.all_changes().any(|it| it.effect == Effect::Gain));
         let edits_policy = matches!(part, Part::Policy(_) | Part::Peer);

@@ -1,3 +1,4 @@
+mod ambient;
 mod cases;
 mod coverage;
 mod estate;

@@ -230,7 +230,7 @@ pub struct Universe {
 #[derive(Clone, Debug)]
 pub struct Side {
     pub policies: Vec<Value>,
-    surroundings: [Value; 4],
+    pub surroundings: [Value; 4],
 }
 
 impl Universe {

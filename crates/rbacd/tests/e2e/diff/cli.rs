@@ -116,8 +116,8 @@ async fn who_can_names_what_is_unprotected_or_unknown() {
     let text = who_can(excluded, &["--port=80"]).await.stdout;
     assert!(!text.contains("Nobody") && text.contains("unprotected on port 5432"), "{text}");
 
-    let text = who_can(json!({"labels": {"istio.io/dataplane-mode": "ambient"}}), &[]).await.expect_code(1).stdout;
-    assert!(!text.contains("Nobody") && text.contains("ztunnel"), "{text}");
+    let ambient = json!({"labels": {"istio.io/dataplane-mode": "ambient"}});
+    assert_eq!(who_can(ambient, &[]).await.expect_success().stdout, "Nobody can.\n");
 }
 
 #[tokio::test]

@@ -85,11 +85,11 @@ async fn wildcards_open_workloads_and_on_request_ownerless_policies_are_findings
 #[tokio::test]
 async fn the_export_groups_by_owner_and_says_what_is_unknown_or_unprotected() {
     let folder = mesh();
-    let export = ask(&folder, "audit --calls -n=shop -o=json").await.expect_code(1).json();
+    let export = ask(&folder, "audit --calls -n=shop -o=json").await.expect_success().json();
     let mut found = lines(&export["calls"], &["workload", "ports", "callerKind", "caller", "decision", "partial"]);
     found.retain(|line| !line.contains(" identity "));
     let expected = [
-        "shop/ambient all anyone  unknown false",
+        "shop/ambient all anyone  deny false",
         "shop/legacy all anyone  unprotected false",
         "shop/orders 80 Deployment bank/ledger allow true",
         "shop/orders 80 Deployment shop/web allow false",

@@ -1,5 +1,6 @@
 //! `validate`, `explain` and `test`.
 
+mod ambient;
 mod audit;
 mod explain;
 mod repositories;
