@@ -4,7 +4,7 @@ use rbacd_analysis::{
     Explanation, NearMiss, Question, QuestionError, RulePlace, Step, StepOutcome, Verdict, explain, nearest_known_rule,
 };
 use rbacd_policy::{
-    Action, AuthorizationPolicy, Catalog, Condition, Decision, DryRun, Profile, StageKind, Transport, Workload,
+    Action, AuthorizationPolicy, Catalog, Condition, Decision, DryRun, Profile, StageKind, Transport, Via, Workload,
 };
 use serde::{Deserialize, Serialize};
 
@@ -86,6 +86,7 @@ fn question(workload: &Workload, port: u16) -> Question {
         workload: workload.name.clone(),
         labels: Some(workload.labels.clone()),
         port,
+        via: Some(Via::Direct),
         method: None,
         path: None,
         host: None,

@@ -86,6 +86,8 @@ fn draw(catalog: &Catalog, question: &GraphQuestion, may_read_root: bool) -> Gra
             {
                 owners.entry(workload.owner_name()).or_default().push(workload);
             }
+            // A waypoint's calls are drawn to the workloads behind it.
+            owners.retain(|_, pods| pods.iter().any(|pod| catalog.waypoint_run_by(pod).is_none()));
             owners.retain(|name, _| name.to_string().contains(&question.search));
         }
     }
@@ -117,7 +119,7 @@ fn distinct<'a>(catalog: &Catalog, mut pods: Vec<&'a Workload>) -> Vec<&'a Workl
     let mut seen = HashSet::new();
     pods.retain(|pod| {
         let ports = Vec::from_iter(pod.ports.iter().map(|port| port.number));
-        seen.insert((catalog.enforcer(pod), catalog.effective_profile(pod), ports))
+        seen.insert((catalog.enforcer(pod), catalog.routes(pod), ports))
     });
     pods
 }

@@ -38,6 +38,7 @@ pub enum Param {
     Claims,
     DestinationIp,
     Sni,
+    Via,
 }
 
 impl Param {

@@ -8,7 +8,7 @@ use rbacd_analysis::{
     BadToken, Explained, Explanation, HeaderLines, Question, RulePlace, StepOutcome, Token, Verdict, text::listed,
 };
 use rbacd_evidence::{Decided, Retraced};
-use rbacd_policy::{Decision, Name, Request};
+use rbacd_policy::{Decision, Name, Request, Via};
 
 use super::{
     address::{Address, Param},
@@ -22,7 +22,7 @@ pub const FORM: &str = "form";
 const MAX_PODS: usize = 3;
 
 /// Opens the form over the view at `address`, filled in with `request`.
-pub fn link(address: &Address, workload: &Name, request: &Request) -> Address {
+pub fn link(address: &Address, workload: &Name, via: Option<&Via>, request: &Request) -> Address {
     let (plain, http) = (Request::to_port(request.port), request.http.as_ref());
     let headers = http.map(|http| Vec::from_iter(http.headers.iter().map(|(name, value)| format!("{name}: {value}"))));
     let fields = [
@@ -32,6 +32,7 @@ pub fn link(address: &Address, workload: &Name, request: &Request) -> Address {
             Param::DestinationIp,
             (request.destination_ip != plain.destination_ip).then(|| request.destination_ip.to_string()),
         ),
+        (Param::Via, via.map(Via::to_string)),
         (Param::Sni, Some(request.sni.clone())),
         (Param::Method, http.map(|http| http.method.clone())),
         (Param::Path, http.map(|http| http.path.clone())),
@@ -119,13 +120,14 @@ fn form(address: &Address) -> Markup {
             (field(Param::SourceIp, "Source address", "", false))
             (field(Param::Method, "Method", "Empty for TCP", false))
             (field(Param::Path, "Path", "", true))
-            details.whole open[[Param::Headers, Param::Claims].iter().any(|it| address.get(*it).is_some())] {
+            details.whole open[[Param::Headers, Param::Claims, Param::Via].iter().any(|it| address.get(*it).is_some())] {
                 summary { "Host, headers and token" }
                 (field(Param::Host, "Host", "", true))
                 (lines(Param::Headers, "Headers, one on each line. They become part of the link", "x-tenant: blue"))
                 (lines(Param::Claims, "Claims of a well-signed token", r#"{"iss": "issuer", "sub": "subject"}"#))
                 (field(Param::Sni, "Server name (SNI)", "", true))
                 (field(Param::DestinationIp, "Destination address", "", true))
+                (field(Param::Via, "Way past a waypoint", "service/NAME, address or direct", true))
             }
             button.primary { "Explain" }
         }
@@ -180,6 +182,7 @@ fn question(address: &Address) -> Result<Question, ApiError> {
         workload: parsed(address, Param::To, WORKLOAD)?.ok_or_else(|| refusal(WORKLOAD))?,
         labels: None,
         port: parsed(address, Param::Port, PORT)?.ok_or_else(|| refusal(PORT))?,
+        via: parsed(address, Param::Via, "Write the way as service/NAME, address or direct.")?,
         method: text(Param::Method),
         path: text(Param::Path),
         host: text(Param::Host),
@@ -218,6 +221,9 @@ fn explanation(answer: &Explanation) -> Markup {
     let (stages, dry_run) = (&answer.verdict.stages, answer.dry_run.as_ref());
     html! {
         (verdict(&answer.verdict))
+        @if let (Some(hop), Some(via)) = (&answer.waypoint, &answer.via) {
+            p { "The call is to " (via) ", and goes through the waypoint " (hop.name) " to port " (hop.workload_port) "." }
+        }
         @if stages.len() > 1 {
             ol.steps {
                 @for step in stages {

@@ -170,7 +170,7 @@ fn limits(edge: &Edge) -> Vec<String> {
 }
 
 fn example(address: &Address, edge: &Edge) -> Option<Address> {
-    edge.example.as_ref().map(|(pod, request)| explain::link(address, pod, request))
+    edge.example.as_ref().map(|(pod, request)| explain::link(address, pod, edge.via.as_ref(), request))
 }
 
 fn picture(address: &Address, targets: &[(&Target, Vec<Call<'_>>)]) -> Markup {
