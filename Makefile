@@ -6,7 +6,7 @@ export RUST_TEST_THREADS ?= 4
 
 TOOLS := $(CURDIR)/.tools
 WITH_TOOLS := PATH="$(TOOLS)/bin:$$PATH" PYTHONPATH="$(TOOLS)/python"
-BENCHMARKS ?= offline filters overhead sidecars agent compare capacity growth fleet flood tenant soak
+BENCHMARKS ?= offline filters overhead sidecars agent compare ambient capacity growth fleet flood tenant soak
 FUZZ_TARGETS ?= $(notdir $(wildcard crates/fuzz/seeds/*))
 FUZZ_SECONDS ?= 600
 DIST ?= $(CARGO_TARGET_DIR)/dist
@@ -18,7 +18,7 @@ CAN_TEST_MESH := unshare --net --mount --pid --fork --mount-proc \
   sh -c 'nft list ruleset && ip link && curl --version' >/dev/null 2>&1
 
 .PHONY: demo test test-quick tools envoy lint cargo-test test-mesh test-mesh-if-possible test-cluster browser bench fuzz
-.PHONY: dist test-istio test-upgrade
+.PHONY: dist test-ambient test-istio test-upgrade
 .NOTPARALLEL:
 
 test: tools lint cargo-test test-mesh-if-possible
@@ -72,6 +72,12 @@ test-istio: tools
 	@[ -x "$(ISTIOD)" ] && [ -d "$(ISTIO_CHARTS)/base" ] || { echo "set ISTIOD and ISTIO_CHARTS; docs/migration.md says how" >&2; exit 1; }
 	ISTIOD="$(abspath $(ISTIOD))" ISTIO_CHARTS="$(abspath $(ISTIO_CHARTS))" \
 	  cargo test --workspace --locked --test mesh -- beside:: --ignored
+
+# Ambient mode with the ztunnel binary that ZTUNNEL names. Needs what test-mesh needs, and is no part of `make test`.
+test-ambient: tools
+	@[ -n "$$ZTUNNEL" ] || { echo "set ZTUNNEL to a binary of Istio's ztunnel" >&2; exit 1; }
+	@$(CAN_TEST_MESH) || { echo "$(MESH_NEEDS)" >&2; exit 1; }
+	cargo test --workspace --locked --test ambient -- --ignored
 
 # The archive, the chart and the image. RBACD names a binary to package, in place of a release build.
 dist: tools

@@ -49,6 +49,12 @@ meshConfig:
   rootNamespace: istio-system
   trustDomain: cluster.local
 
+ambient:
+  # Serves ztunnel and waypoints in place of istiod. istio/ has the values for Istio's charts of ztunnel and istio-cni.
+  enabled: false
+  # Whoever can run a Pod as this account gets the identities of the ambient Pods on that Pod's node.
+  ztunnelAccount: istio-system/ztunnel
+
 sidecar:
   resources:
     requests: { cpu: 50m, memory: 64Mi }

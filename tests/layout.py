@@ -13,7 +13,8 @@ USE = re.compile(r"(?m)^\s*(?:pub(?:\(\w+\))? )?use ([\w\s:{},*]+);")
 CLIENTS = {"kube", "reqwest"}
 IO = CLIENTS | {"hyper", "rustix", "tokio"}
 ENVOY = {"envoy-types", "rbacd-envoy"}
-XDS = ENVOY | {"rbacd-xds"}
+PLANES = ENVOY | {"rbacd-ztunnel"}
+XDS = PLANES | {"rbacd-xds"}
 KNOWS_NOTHING_OF = {
     "rbacd-policy": IO | XDS,
     "rbacd-analysis": IO | XDS,
@@ -25,18 +26,19 @@ KNOWS_NOTHING_OF = {
     "rbacd-status": IO | XDS,
     "rbacd-xds": IO | ENVOY | {"rbacd-policy"},
     "rbacd-turns": CLIENTS | XDS | {"rbacd-policy"},
-    "rbacd-index": CLIENTS | ENVOY,
+    "rbacd-index": CLIENTS | PLANES,
     "rbacd-envoy": CLIENTS,
-    "rbacd-api": ENVOY | {"rbacd-server", "rbacd-runtime"},
+    "rbacd-ztunnel": CLIENTS | ENVOY,
+    "rbacd-api": PLANES | {"rbacd-server", "rbacd-runtime"},
     "rbacd-sources": XDS | {"kube"},
     "rbacd-kube": XDS,
     "rbacd-ports": CLIENTS | XDS | {"rbacd-policy", "rbacd-identity"},
     "rbacd-identity": {"rbacd-policy", "kube"},
     "rbacd-sidecar": XDS | {"kube"},
-    "rbacd-server": ENVOY,
+    "rbacd-server": PLANES,
 }
 # Envoy's generated types bring a transport with them, so here only the crate's own dependencies count.
-USES_NOTHING_OF = {"rbacd-envoy": IO | {"tonic"}}
+USES_NOTHING_OF = {"rbacd-envoy": IO | {"tonic"}, "rbacd-ztunnel": IO | {"tonic"}}
 
 Module = tuple[str, ...]
 

@@ -1,8 +1,8 @@
 const PROTOS: &str = "../../proto";
-const SERVICE: &str = "rbacd/identity/v1/certificates.proto";
+const SERVICES: [&str; 2] = ["rbacd/identity/v1/certificates.proto", "rbacd/identity/istio.proto"];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    println!("cargo::rerun-if-changed={PROTOS}/{SERVICE}");
-    tonic_prost_build::configure().compile_fds(protox::compile([SERVICE], [PROTOS])?)?;
+    println!("cargo::rerun-if-changed={PROTOS}/rbacd/identity");
+    tonic_prost_build::configure().compile_fds(protox::compile(SERVICES, [PROTOS])?)?;
     Ok(())
 }

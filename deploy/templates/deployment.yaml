@@ -96,6 +96,10 @@ spec:
             {{- range .Values.image.pullSecrets }}
             - --sidecar-image-pull-secret={{ . }}
             {{- end }}
+            {{- if (.Values.ambient).enabled }}
+            - --ambient
+            - --ztunnel-account={{ .Values.ambient.ztunnelAccount | default "istio-system/ztunnel" }}
+            {{- end }}
             {{- end }}
             {{- range .Values.clusterRanges }}
             - {{ printf "--cluster-range=%s" . | quote }}

@@ -33,7 +33,9 @@ enum Benchmark {
     Fleet(fleet::Args),
     /// Edits and memory against those of a server that does no work
     Compare(fleet::Size),
-    /// That server, which `compare` starts
+    /// Edits and memory with simulated ztunnels, against the same server
+    Ambient(fleet::ambient::Args),
+    /// That server, which those two start
     #[command(hide = true)]
     Floor(fleet::floor::Args),
     /// The resident memory of a sidecar's agent; needs the sidecar's ports and 15012
@@ -62,6 +64,7 @@ fn main() -> Result<()> {
         Benchmark::Offline(args) => offline::run(&rbacd, &args)?,
         Benchmark::Fleet(args) => fleet::run(&rbacd, &args)?,
         Benchmark::Compare(size) => fleet::run_compare(&rbacd, &size)?,
+        Benchmark::Ambient(args) => fleet::ambient::run(&rbacd, &args)?,
         Benchmark::Agent => Report::of(async |report| agent::run(&rbacd, report).await)?,
         Benchmark::Floor(args) => return fleet::floor::serve(&args),
         Benchmark::Growth(args) => fleet::run_growth(&rbacd, &args)?,

@@ -32,6 +32,8 @@ impl Counting {
 pub enum Blind {
     #[strum(to_string = "is enforced by Istio, which has reported nothing; see `rbacd telemetry`")]
     Istio,
+    #[strum(to_string = "is enforced by ztunnel, which reports nothing")]
+    Ztunnel,
     #[strum(to_string = "has no proxy")]
     Unprotected,
     #[strum(to_string = "has no connected proxy")]
@@ -91,7 +93,8 @@ impl BlindSpots {
                 let blind = match enforcer {
                     Enforcer::Istio if counting == Some(Counting::Everything) => None,
                     Enforcer::Istio if counting == Some(Counting::OnlyHttp) => Some(Blind::OpenConnections),
-                    Enforcer::Istio | Enforcer::Ztunnel => Some(Blind::Istio),
+                    Enforcer::Istio => Some(Blind::Istio),
+                    Enforcer::Ztunnel => Some(Blind::Ztunnel),
                     Enforcer::None(_) => match catalog.unprotected(workload, &policy.meta, &policy.attachment) {
                         Some(_) => Some(Blind::Unprotected),
                         None => continue,

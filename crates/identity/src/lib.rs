@@ -29,9 +29,13 @@ mod x509;
 
 mod proto {
     tonic::include_proto!("rbacd.identity.v1");
+
+    pub mod istio {
+        tonic::include_proto!("istio.v1.auth");
+    }
 }
 
-pub use authority::{Authority, CaMetrics, Published, TokenHolder, TokenVerifier};
+pub use authority::{Authority, CaMetrics, Delegation, Published, TokenHolder, TokenVerifier};
 pub use bundle::TrustBundle;
 pub use ca::{Ca, CaFiles};
 pub use credentials::Credentials;

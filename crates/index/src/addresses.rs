@@ -34,6 +34,16 @@ pub struct Stale {
     pub memberships: BTreeSet<Arc<str>>,
     /// Those whose EndpointSlices may say something else.
     pub(crate) services: BTreeSet<Name>,
+    pub profiles: Reached,
+}
+
+/// The workloads that a batch of changes may have altered, or whose profiles it may have.
+#[derive(Default)]
+pub struct Reached {
+    pub everything: bool,
+    pub namespaces: BTreeSet<Arc<str>>,
+    /// Each that came, changed or went.
+    pub workloads: BTreeSet<Name>,
 }
 
 pub enum Owner<'a> {

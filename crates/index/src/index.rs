@@ -1,11 +1,12 @@
 //! The catalog and the proxies, and which target each proxy has.
 
 mod doubts;
+mod nodes;
 
 use std::{
     borrow::Cow,
     collections::{BTreeMap, BTreeSet, VecDeque},
-    iter::from_fn,
+    iter::{from_fn, once},
     net::IpAddr,
     slice,
     sync::Arc,
@@ -14,13 +15,13 @@ use std::{
 use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
 use rbacd_policy::{
-    AuthorizationPolicy, BudgetState, Catalog, Change, Enforcer, Kind, Name, Object, Reach, Shared, Workload,
-    WorkloadKind,
+    AuthorizationPolicy, BudgetState, Catalog, Change, Enforcer, Key, Kind, Name, Object, Reach, Shared, Verdicts,
+    Workload, WorkloadKind,
 };
 use rbacd_turns::FairQueue;
 
 use crate::{
-    Addresses, Connection, DataPlane, Demand, Description, Inventory, Proxy, Revocations, Stale, Target,
+    Addresses, Connection, DataPlane, Demand, Description, Inventory, Proxy, Reached, Revocations, Stale, Target,
     lookups::Lookups, proxy::Assignment,
 };
 
@@ -42,6 +43,9 @@ type ByWorkload = BTreeMap<(Arc<str>, u64), Arc<Proxy>>;
 pub struct Index {
     options: Options,
     plane: Arc<dyn DataPlane>,
+    other_planes: Vec<Arc<dyn DataPlane>>,
+    /// The one whose Pods may enforce for their nodes.
+    ztunnel_account: Option<Name>,
     inventory: Inventory,
     ranges_changed_at: Timestamp,
     lookups: Lookups,
@@ -50,6 +54,8 @@ pub struct Index {
     loaded: bool,
     /// Proxies that name no workload are under the empty namespace.
     proxies: BTreeMap<Arc<str>, ByWorkload>,
+    /// Those of them that enforce for a Node's Pods, by Node and then serial number.
+    by_node: BTreeMap<(Arc<str>, u64), Arc<Proxy>>,
     disconnected: FairQueue<VecDeque<(Timestamp, Name, u64)>>,
     deletions: FairQueue<VecDeque<Name>>,
     last_serial: u64,
@@ -59,7 +65,7 @@ impl Index {
     pub fn new(options: Options, plane: Arc<dyn DataPlane>) -> Self {
         Self {
             inventory: Inventory {
-                catalog: Catalog::new(&options.revision),
+                catalog: Catalog::new(&options.revision).with_ambient(Verdicts::Istio),
                 addresses: Addresses::default(),
                 cluster_ranges: None,
                 are_ranges_discovered: false,
@@ -67,15 +73,24 @@ impl Index {
             },
             options,
             plane,
+            other_planes: Vec::new(),
+            ztunnel_account: None,
             ranges_changed_at: Timestamp::MIN,
             lookups: Lookups::default(),
             held: BTreeSet::new(),
             loaded: false,
             proxies: BTreeMap::new(),
+            by_node: BTreeMap::new(),
             disconnected: FairQueue::default(),
             deletions: FairQueue::default(),
             last_serial: 0,
         }
+    }
+
+    /// `plane` serves the proxies that it claims.
+    pub fn with_plane(mut self, plane: Arc<dyn DataPlane>) -> Self {
+        self.other_planes.push(plane);
+        self
     }
 
     pub fn catalog(&self) -> &Catalog {
@@ -86,8 +101,18 @@ impl Index {
         &self.inventory.addresses
     }
 
+    /// The first, whose proxies report decisions and counters.
     pub fn plane(&self) -> &Arc<dyn DataPlane> {
         &self.plane
+    }
+
+    /// That of a proxy with this node id.
+    pub fn plane_for(&self, id: &str) -> &Arc<dyn DataPlane> {
+        self.other_planes.iter().find(|plane| plane.claims(id)).unwrap_or(&self.plane)
+    }
+
+    pub fn planes(&self) -> impl Iterator<Item = &Arc<dyn DataPlane>> {
+        once(&self.plane).chain(&self.other_planes)
     }
 
     pub fn is_loaded(&self) -> bool {
@@ -104,7 +129,15 @@ impl Index {
             self.inventory.addresses.apply(&change, &self.inventory.catalog, &mut stale);
             self.remember_deletion(&change);
             let edited = self.policy_edited_by(&change, &budgets);
-            match self.inventory.catalog.apply(change) {
+            let may_rebind = may_rebind(&change);
+            let reach = self.inventory.catalog.apply(change);
+            match &reach {
+                Reach::Namespace(namespace) if may_rebind => _ = stale.namespaces.insert(namespace.clone()),
+                Reach::Namespaces(names) if may_rebind => stale.namespaces.extend(names.iter().cloned()),
+                Reach::Everything => stale.everything |= may_rebind,
+                _ => {}
+            }
+            match reach {
                 Reach::Nothing => {}
                 Reach::Workload(name) => _ = workloads.insert(name),
                 Reach::Namespace(namespace) => match edited.and_then(|edited| self.selected_by(edited)) {
@@ -121,7 +154,9 @@ impl Index {
         let slices = &self.inventory.addresses.slices;
         let relisted = stale.services.iter().flat_map(|service| slices.addresses_of(service));
         self.look_up_endpoints(relisted.chain(stale.addresses.iter().copied()).collect());
-        let rerouted = self.plane.refresh(&self.inventory, &stale);
+        stale.profiles = Reached { everything, namespaces, workloads };
+        let rerouted = Vec::from_iter(self.planes().flat_map(|plane| plane.refresh(&self.inventory, &stale)));
+        let Reached { namespaces, workloads, .. } = stale.profiles;
         let reached: Vec<Arc<Proxy>> = if everything {
             self.proxies(None)
         } else {
@@ -183,8 +218,9 @@ impl Index {
 
     pub fn connect(&mut self, connection: Connection, now: Timestamp) -> Arc<Proxy> {
         self.last_serial += 1;
-        let delivery = self.plane.delivery(connection.description.as_deref().ok());
-        let unsupported = connection.version.and_then(|version| self.plane.unsupported(version));
+        let plane = self.plane_for(&connection.id);
+        let delivery = plane.delivery(connection.description.as_deref().ok());
+        let unsupported = connection.version.and_then(|version| plane.unsupported(version));
         let proxy = Arc::new(Proxy::new(self.last_serial, connection, delivery, unsupported, now));
         let name = filed_under(&proxy);
         let earlier = self.claiming(&name).find(|other| is_same_process(other, &proxy) && other.presence().1.is_some());
@@ -192,6 +228,7 @@ impl Index {
             self.forget(&name, serial);
         }
         self.proxies.entry(name.namespace).or_default().insert((name.name, proxy.serial), proxy.clone());
+        self.by_node.extend(proxy.node().map(|node| ((node.into(), proxy.serial), proxy.clone())));
         self.assign(slice::from_ref(&proxy), now);
         proxy
     }
@@ -199,7 +236,7 @@ impl Index {
     /// The proxy stays listed for a while, since it still enforces what it last had.
     pub fn disconnect(&mut self, proxy: &Proxy, now: Timestamp) {
         let name = filed_under(proxy);
-        self.plane.disconnect(proxy);
+        self.plane_for(proxy.id()).disconnect(proxy);
         proxy.mark_disconnected(now);
         // A dead stream can be noticed long after its proxy has opened a new one.
         let last_heard = proxy.presence().0;
@@ -216,16 +253,20 @@ impl Index {
     /// Forgets the proxies that disconnected too long ago, or too many, and returns their workloads. The data plane
     /// expires what it has supplied.
     pub fn expire(&mut self, now: Timestamp) -> Vec<Name> {
-        self.plane.expire(&self.inventory, now);
+        self.planes().for_each(|plane| plane.expire(&self.inventory, now));
         let is_old = |(since, ..): &(Timestamp, Name, u64)| now.duration_since(*since) >= self.options.retention;
-        let (mut expired, mut workloads) = (Vec::new(), Vec::new());
+        let (mut expired, mut workloads, mut nodes) = (Vec::new(), Vec::new(), BTreeSet::new());
         while let Some(namespace) = self.disconnected.next_turn(|_, line| line.front().is_some_and(is_old)) {
             self.disconnected.edit(&namespace, |line| expired.extend(from_fn(|| line.pop_front_if(|it| is_old(it)))));
         }
         expired.extend(from_fn(|| self.disconnected.evict(MAX_DISCONNECTED)));
         for (_, name, serial) in expired {
-            self.forget(&name, serial);
+            nodes.extend(self.forget(&name, serial).and_then(|proxy| proxy.node().map(str::to_owned)));
             workloads.push(name);
+        }
+        if !nodes.is_empty() {
+            let is_on_one = |pod: &Workload| pod.node.as_deref().is_some_and(|node| nodes.contains(node));
+            workloads.extend(self.catalog().workloads().filter(|pod| is_on_one(pod)).map(|pod| pod.name.clone()));
         }
         workloads
     }
@@ -298,7 +339,7 @@ impl Index {
             Change::Remove(key) if matches!(key.kind, Kind::Workload(_)) => Some(&key.name.namespace),
             _ => policy_of(change).map(|name| &name.namespace),
         });
-        let served = namespaces.filter(|namespace| self.proxies.contains_key(*namespace));
+        let served = namespaces.filter(|namespace| self.proxies.contains_key(*namespace) || !self.by_node.is_empty());
         served.map(|namespace| (namespace.clone(), self.catalog().budget_state(namespace))).collect()
     }
 
@@ -317,14 +358,17 @@ impl Index {
         claiming.into_iter().flatten().map(|(_, proxy)| proxy)
     }
 
-    fn forget(&mut self, workload: &Name, serial: u64) {
-        let proxies = self.proxies.entry(workload.namespace.clone()).or_default();
-        if let Some(proxy) = proxies.remove(&(workload.name.clone(), serial)) {
-            self.plane.forget(&proxy);
-        }
+    fn forget(&mut self, workload: &Name, serial: u64) -> Option<Arc<Proxy>> {
+        let proxies = self.proxies.get_mut(&workload.namespace)?;
+        let proxy = proxies.remove(&(workload.name.clone(), serial))?;
         if proxies.is_empty() {
             self.proxies.remove(&workload.namespace);
         }
+        if let Some(node) = proxy.node() {
+            self.by_node.remove(&(node.into(), serial));
+        }
+        self.plane_for(proxy.id()).forget(&proxy);
+        Some(proxy)
     }
 
     fn assign(&self, proxies: &[Arc<Proxy>], now: Timestamp) {
@@ -360,12 +404,15 @@ impl Index {
             };
             return Assignment::Unknown(format!("there is no workload {name}{hint}"));
         };
+        if let Some(reason) = description.node().and_then(|node| self.refusal_of_node(&workload, node)) {
+            return Assignment::Refused(reason);
+        }
         if self.held.contains(name) {
             return Assignment::Held;
         }
         let alike = last.as_ref().filter(|last| last.workload.is_selected_like(&workload));
         let alike = alike.map(|last| (last.proxy, &last.target));
-        let Some(target) = self.plane.target(&self.inventory, proxy, &[&workload], alike) else {
+        let Some(target) = self.plane_for(proxy.id()).target(&self.inventory, proxy, &[&workload], alike) else {
             return Assignment::Waiting;
         };
         if let Cow::Borrowed(workload) = workload {
@@ -391,6 +438,15 @@ fn policy_of(change: &Change) -> Option<&Name> {
         Change::Remove(key) if key.kind == Kind::AuthorizationPolicy => Some(&key.name),
         _ => None,
     }
+}
+
+/// Whether it can change which waypoint a call goes through, or whether it is tunnelled.
+fn may_rebind(change: &Change) -> bool {
+    matches!(
+        change,
+        Change::Put(Object::Namespace(_) | Object::Gateway(_))
+            | Change::Remove(Key { kind: Kind::Namespace | Kind::Gateway(_), .. })
+    )
 }
 
 fn filed_under(proxy: &Proxy) -> Name {

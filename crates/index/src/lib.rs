@@ -9,6 +9,7 @@
 
 mod addresses;
 mod index;
+mod interner;
 mod lookups;
 mod proxy;
 mod seam;
@@ -17,14 +18,16 @@ mod slices;
 mod status;
 mod vacancies;
 
-pub use addresses::{Addresses, Owner, Stale, block_of};
+pub use addresses::{Addresses, Owner, Reached, Stale, block_of};
 pub use index::{Index, Options};
+pub use interner::{Interner, WeakSet};
 pub use lookups::Lookup;
 pub use proxy::{Connection, Peer, PeerIdentity, Proxy, Received};
 pub use seam::{
-    delivery::{Delivery, Demand, Origin, Target},
+    delivery::{Delivery, Demand, Origin, Target, Types, Ward},
     node::{DecisionReader, Description, PlaneError, RefusedStream, STREAM_LOG, StreamJudge, WORKLOAD_HEADER},
     plane::{DataPlane, Inventory, Revocations},
 };
 pub use shared::{Applied, Edit, SharedIndex};
 pub use slices::Slices;
+pub use status::{type_status, types_of};

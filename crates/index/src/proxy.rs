@@ -59,6 +59,8 @@ pub struct Received {
     pub caught_up_after: Option<SignedDuration>,
     /// If there are any, pass them to `Index::watch` before the next response is pulled.
     pub unsupplied: Vec<Demand>,
+    /// The Pods of its node that it has answered for.
+    pub wards: Vec<Name>,
 }
 
 #[derive(Clone, Default)]
@@ -180,6 +182,11 @@ impl Proxy {
         self.description().map(Description::workload)
     }
 
+    /// The Node for whose Pods it claims to enforce.
+    pub fn node(&self) -> Option<&str> {
+        self.description()?.node()
+    }
+
     /// Why it is being served nothing, unless that is only because the first load is not complete.
     pub fn refusal(&self) -> Option<String> {
         match &self.inbox.lock().assignment {
@@ -230,6 +237,7 @@ impl Proxy {
                 .map(|changed_at| now.duration_since(changed_at)),
             nack: receipt.answer.and_then(Result::err),
             unsupplied,
+            wards: progress.delivery.take_answered_wards(),
         })
     }
 

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rbacd_status::{ProxyState, ProxyStatus, TypeStatus};
-use rbacd_xds::{Subscription, SyncState};
+use rbacd_policy::Name;
+use rbacd_status::{AMBIENT, ProxyState, ProxyStatus, TypeStatus};
+use rbacd_xds::{Exchange, Stream, Subscription, SyncState};
 
 use crate::{
-    Proxy,
+    Proxy, Target, Types, Ward,
     proxy::{Assignment, Glance, Progress},
 };
 
@@ -14,8 +15,13 @@ use crate::{
 const MAX_VERSION_BYTES: usize = 64;
 const COMPILING: &str = "its configuration is very large, and takes turns at being compiled";
 
-fn type_status(subscription: &Subscription) -> TypeStatus {
-    let (sent, accepted, state) = (subscription.last_sent(), subscription.last_accepted(), subscription.state());
+pub fn types_of(stream: &Stream) -> Types {
+    let status = |it: &Subscription| type_status(it.last_sent(), it.last_accepted(), it.state());
+    let open = stream.subscriptions().iter().filter(|subscription| subscription.is_open());
+    open.map(|it| (it.resource_type().service.to_owned(), status(it))).collect()
+}
+
+pub fn type_status(sent: Option<Exchange>, accepted: Option<Exchange>, state: SyncState) -> TypeStatus {
     TypeStatus {
         state: match &state {
             _ if sent.is_none() => ProxyState::NotSent,
@@ -49,6 +55,43 @@ impl Proxy {
     /// Without `types`, which are most of a status.
     pub fn brief_status(&self) -> ProxyStatus {
         self.read_status(false)
+    }
+
+    /// A status for each Pod of its node that `is_wanted`, as if that had a proxy of its own.
+    pub fn ward_statuses(&self, is_wanted: &dyn Fn(&Name) -> bool) -> Vec<ProxyStatus> {
+        let wards = match self.glance() {
+            Glance::Current(progress) => progress.delivery.wards(is_wanted),
+            Glance::Behind(_) | Glance::Compiling => Vec::new(),
+        };
+        let Some(node) = self.node().filter(|_| !wards.is_empty()) else { return Vec::new() };
+        let own = self.brief_status();
+        let status = |Ward { workload, state, policies, mut pending_policies, target }| {
+            let (state, message) = match state {
+                SyncState::Nacked(reason) => (ProxyState::Error, Some(reason.to_string())),
+                SyncState::Synced => state_once_held(&*target),
+                SyncState::Pending => (ProxyState::Stale, None),
+            };
+            let left_out = target.excess().into_iter().flat_map(|excess| excess.left_out());
+            pending_policies.extend(left_out.map(|(_, meta)| meta.name.clone()));
+            ProxyStatus {
+                // Its own id names a Pod of a namespace that the ward's tenant may not read.
+                id: format!(
+                    "{}~{node}~{}.{}",
+                    own.kind.as_deref().unwrap_or_default(),
+                    workload.name,
+                    workload.namespace
+                ),
+                workload: Some(workload),
+                state: if own.disconnected_at.is_some() { ProxyState::Disconnected } else { state },
+                message,
+                kind: Some(AMBIENT.to_owned()),
+                current: state == ProxyState::Synced,
+                policies,
+                pending_policies,
+                ..own.clone()
+            }
+        };
+        wards.into_iter().map(status).collect()
     }
 
     fn read_status(&self, with_types: bool) -> ProxyStatus {
@@ -91,8 +134,7 @@ impl Proxy {
         status.draining = progress.delivery.draining().clone();
         status.streams_checked_by = progress.delivery.streams_checked_by();
         if with_types {
-            let open = progress.delivery.stream().subscriptions().iter().filter(|subscription| subscription.is_open());
-            status.types = open.map(|it| (it.resource_type().service.to_owned(), type_status(it))).collect();
+            status.types = progress.delivery.types();
         }
         status
     }
@@ -109,15 +151,19 @@ impl Proxy {
             }
             (Assignment::Serve(target), _) => match delivery.state() {
                 SyncState::Nacked(reason) => (ProxyState::Error, Some(reason.to_string())),
-                SyncState::Synced => match target.excess() {
-                    Some(excess) => (ProxyState::Error, Some(excess.to_string())),
-                    None => (ProxyState::Synced, target.caveat()),
-                },
+                SyncState::Synced => state_once_held(&**target),
                 SyncState::Pending => {
                     let state = if delivery.has_offered() { ProxyState::Stale } else { ProxyState::NotSent };
                     (state, delivery.shortfall().map(str::to_owned))
                 }
             },
         }
+    }
+}
+
+fn state_once_held(target: &dyn Target) -> (ProxyState, Option<String>) {
+    match target.excess() {
+        Some(excess) => (ProxyState::Error, Some(excess.to_string())),
+        None => (ProxyState::Synced, target.caveat()),
     }
 }

@@ -25,7 +25,7 @@ use jiff::{SignedDuration, Timestamp};
 pub use options::{Input, Istio, Kubernetes, Options, Tls};
 use ranges::Ranges;
 use rbacd_envoy::EnvoyPlane;
-use rbacd_index::{DataPlane, Index, SharedIndex};
+use rbacd_index::{Index, SharedIndex};
 use rbacd_kube::{
     ClusterWatch, Departures, EvidenceStore, HistoryStore, Member, Replica, Reviews, Statuses, hold_leases, key_store,
 };
@@ -36,6 +36,7 @@ use rbacd_server::{
     serve_api, serve_health,
 };
 use rbacd_sources::{FileWatch, KeyFetcher, KeyStore, RecordFolder, Sink, Source};
+use rbacd_ztunnel::ZtunnelPlane;
 use tokio::{sync::watch, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
@@ -58,13 +59,16 @@ pub struct Running {
 
 /// Streams end and background work stops when `stop` is cancelled.
 pub fn start(options: Options, version: &'static str, stop: &CancellationToken) -> Result<Running, InvalidInput> {
-    let Options { input, revision, retention, insecure, cluster_ranges, ads, api } = options;
+    let Options { input, revision, retention, insecure, cluster_ranges, ambient, ads, api } = options;
     let kube = if let Input::Kubernetes(kube) = &input { Some(kube) } else { None };
     let accept_described_workloads = kube.is_none();
-    let plane = Arc::new(EnvoyPlane::default());
-    let metrics = Arc::new(Metrics::new(plane.resource_types()));
-    let index =
-        SharedIndex::new(Index::new(rbacd_index::Options { revision, accept_described_workloads, retention }, plane));
+    let options = rbacd_index::Options { revision, accept_described_workloads, retention };
+    let mut index = Index::new(options, Arc::new(EnvoyPlane::default()));
+    if let Some(account) = ambient {
+        index = index.with_ambient(account).with_plane(Arc::new(ZtunnelPlane::default()));
+    }
+    let types = Vec::from_iter(index.planes().flat_map(|plane| plane.resource_types()).copied());
+    let (index, metrics) = (SharedIndex::new(index), Arc::new(Metrics::new(&types)));
     let ranges = Ranges::start(&index, kube.map(|kube| &kube.cluster), &cluster_ranges, stop);
     let arrivals = ranges.arrivals.clone();
     let sink: Sink = Arc::new(move |changes| ranges.apply(changes));

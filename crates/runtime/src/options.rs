@@ -6,6 +6,7 @@ use ipnet::IpNet;
 use jiff::SignedDuration;
 use rbacd_identity::Istiod;
 use rbacd_kube::{Address, Cluster, IstioMode, KubeOptions};
+use rbacd_policy::Name;
 use rbacd_server::TlsAdsOptions;
 use rbacd_sidecar::inject::Injector;
 use rbacd_sources::Files;
@@ -20,6 +21,8 @@ pub struct Options {
     pub insecure: bool,
     /// In a cluster, none has them discovered.
     pub cluster_ranges: Vec<IpNet>,
+    /// The account that ztunnel runs as, if ztunnels and waypoints are this control plane's.
+    pub ambient: Option<Name>,
     /// `None` where strangers share loopback. `api` then serves only readiness and metrics.
     pub ads: Option<TcpListener>,
     pub api: TcpListener,

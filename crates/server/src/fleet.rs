@@ -127,12 +127,19 @@ impl Fleet {
             let brief = (!question.with_types).then(|| proxy.brief_status());
             brief.filter(|status| status.message.is_none()).unwrap_or_else(|| proxy.status())
         };
-        proxies.iter().map(status).collect()
+        let of_nodes = self.index.read().node_proxies();
+        let wards = of_nodes.iter().flat_map(|proxy| proxy.ward_statuses(&|pod| question.covers(&pod.namespace)));
+        proxies.iter().map(status).chain(wards).collect()
     }
 
     pub fn own_proxies_of(&self, workloads: &[Name]) -> Vec<ProxyStatus> {
         let of_workload = |workload| self.index.read().proxies_of(workload);
-        workloads.iter().flat_map(of_workload).map(|proxy| proxy.brief_status()).collect()
+        let as_ward = |workload| {
+            let of_node = self.index.read().node_proxies_of(workload);
+            of_node.into_iter().flat_map(move |proxy| proxy.ward_statuses(&|pod| pod == workload))
+        };
+        let own = workloads.iter().flat_map(of_workload).map(|proxy| proxy.brief_status());
+        own.chain(workloads.iter().flat_map(as_ward)).collect()
     }
 
     pub(crate) async fn evidence(self: &Arc<Self>, selection: Selection) -> Result<Gathered<Evidence>, ApiError> {

@@ -10,7 +10,7 @@ use std::{
 
 use parking_lot::Mutex;
 use rbacd_index::{Applied, Edit};
-use rbacd_policy::{Catalog, Enrolment, Key, Kind, Name, Object};
+use rbacd_policy::{Catalog, Enrolment, Key, Kind, Name, Object, Verdicts};
 use tokio::{
     sync::Notify,
     time::{Instant, sleep_until},
@@ -67,6 +67,8 @@ pub struct Marks {
     workloads: HashSet<Name>,
     /// Those whose labels now say something else about the mesh, or whose keys have changed.
     namespaces: HashSet<Name>,
+    /// Those whose ztunnel has come or gone.
+    nodes: HashSet<Box<str>>,
     /// With each revision that came or went.
     policies: BTreeMap<Key, Vec<Object>>,
     count: usize,
@@ -90,6 +92,11 @@ impl Marks {
         for namespace in &self.namespaces {
             names.extend(catalog.workloads_in(&namespace.name).map(|workload| workload.name.clone()));
         }
+        if !self.nodes.is_empty() {
+            let on_nodes =
+                catalog.workloads().filter(|pod| pod.node.as_ref().is_some_and(|it| self.nodes.contains(it)));
+            names.extend(on_nodes.map(|pod| pod.name.clone()));
+        }
         for (key, revisions) in &self.policies {
             let namespace = &*key.name.namespace;
             let in_reach: Vec<_> = match catalog.mesh().root_namespace == namespace {
@@ -99,8 +106,29 @@ impl Marks {
             let attachments = || revisions.iter().filter_map(Object::attachment);
             let selected = in_reach.iter().filter(|workload| attachments().any(|one| one.selects(namespace, workload)));
             names.extend(selected.map(|workload| workload.name.clone()));
+            if attachments().any(|attachment| !attachment.targets.is_empty()) {
+                names.extend(waypoint_pods_for(catalog, namespace));
+            }
         }
         names
+    }
+}
+
+/// Those that may enforce the policies of `namespace`.
+fn waypoint_pods_for(catalog: &Catalog, namespace: &str) -> Vec<Name> {
+    let used = BTreeSet::from_iter(catalog.waypoint_namespaces(namespace).map(|it| it.to_string()));
+    let is_in_reach = |own: &str| own == namespace || used.contains(own) || catalog.mesh().root_namespace == namespace;
+    let waypoints = catalog.waypoints().filter(|gateway| is_in_reach(&gateway.name.namespace));
+    waypoints.flat_map(|gateway| catalog.waypoint_pods(gateway)).map(|pod| pod.name.clone()).collect()
+}
+
+/// Whether it can give a policy's target a waypoint, or take that away.
+fn may_rebind(Edit { key, before, after }: &Edit) -> bool {
+    match (before, after) {
+        (Some(Object::Service(old)), Some(Object::Service(new))) => old != new,
+        (Some(Object::Gateway(old)), Some(Object::Gateway(new))) => old != new,
+        (Some(Object::Namespace(old)), Some(Object::Namespace(new))) => old != new,
+        _ => matches!(key.kind, Kind::Service | Kind::ServiceEntry | Kind::Gateway(_) | Kind::Namespace),
     }
 }
 
@@ -121,9 +149,17 @@ impl Journal {
             return self.write(None, |marks| marks.everything = true);
         }
         applied.rekeyed.iter().for_each(|namespace| self.mark_namespace(Name::new(namespace, namespace)));
+        if applied.catalog.ambient_owner() == Verdicts::Rbacd {
+            self.mark_targeted(applied);
+        }
         for Edit { key, before, after } in &applied.edits {
             if matches!(key.kind, Kind::Workload(_)) {
                 self.mark(Some(&key.name));
+                if let Some(Object::Workload(pod)) = before
+                    && pod.marks.is_ztunnel
+                {
+                    self.mark_node(pod.node.as_deref());
+                }
             } else if key.kind == Kind::Namespace && enrolment(before.as_ref()) != enrolment(after.as_ref()) {
                 self.mark_namespace(key.name.clone());
             } else if before.as_ref().and_then(Object::meta) != after.as_ref().and_then(Object::meta) {
@@ -142,6 +178,34 @@ impl Journal {
         if let Some(workload) = workload {
             self.write(Some(&workload.namespace), |marks| {
                 marks.count += usize::from(marks.workloads.insert(workload.clone()))
+            });
+        }
+    }
+
+    /// The proxy that enforces for its Pods has come or gone.
+    pub fn mark_node(&self, node: Option<&str>) {
+        if let Some(node) = node {
+            self.write(None, |marks| marks.count += usize::from(marks.nodes.insert(node.into())));
+        }
+    }
+
+    /// Marks the policies whose targets may have got or lost a waypoint.
+    fn mark_targeted(&self, Applied { catalog, edits, .. }: &Applied<'_>) {
+        let mut namespaces = BTreeSet::new();
+        for Edit { key, .. } in edits.iter().filter(|edit| may_rebind(edit)) {
+            namespaces.insert(key.name.namespace.to_string());
+            if matches!(key.kind, Kind::Gateway(_)) {
+                namespaces.extend(catalog.waypoint_users(&key.name.namespace).map(|it| it.to_string()));
+                namespaces.insert(catalog.mesh().root_namespace.clone());
+            }
+        }
+        for (kind, meta) in namespaces.iter().flat_map(|namespace| catalog.security_resources_in(namespace)) {
+            let key = Key { kind, name: meta.name.clone() };
+            let has_targets = |policy: &Object| policy.attachment().is_some_and(|it| !it.targets.is_empty());
+            let Some(policy) = catalog.object(&key).filter(has_targets) else { continue };
+            self.write(Some(&meta.name.namespace), |marks| {
+                marks.count += usize::from(!marks.policies.contains_key(&key));
+                marks.policies.entry(key).or_insert_with(|| vec![policy]);
             });
         }
     }

@@ -21,7 +21,7 @@ impl Fleet {
     pub fn standalone_proxies(&self) -> StandaloneProxies {
         let (catalog, proxies) = (self.index.catalog(), self.index.read().proxies(None));
         let entry = |proxy: &Proxy| {
-            let description = proxy.description().filter(|it| it.kind() != SIDECAR && proxy.target().is_some())?;
+            let description = proxy.description().filter(|it| it.kind() != SIDECAR && serves_own_workload(proxy))?;
             let uid = &catalog.workload(description.workload())?.uid;
             Some((uid.clone(), mark(uid, proxy.id(), proxy.address())))
         };
@@ -35,7 +35,8 @@ impl Fleet {
     /// The catalog, told of this replica's streams and of those in the others' Leases. No replica is asked.
     pub(crate) fn catalog_with_listed_streams(&self) -> Catalog {
         let (catalog, proxies) = (self.index.catalog(), self.index.read().proxies(None));
-        let own = proxies.iter().filter(|proxy| proxy.target().is_some()).filter_map(|proxy| proxy.workload().cloned());
+        let own =
+            proxies.iter().filter(|proxy| serves_own_workload(proxy)).filter_map(|proxy| proxy.workload().cloned());
         let uids = self.replicas.serving().into_iter().flat_map(|member| member.standalone.into_keys()).collect();
         let others = workloads_with(&catalog, &uids);
         catalog.with_streams(own.chain(others))
@@ -73,6 +74,10 @@ impl Replicas {
             proxies.sort_by(|a, b| a.workload.cmp(&b.workload));
         }
     }
+}
+
+fn serves_own_workload(proxy: &Proxy) -> bool {
+    proxy.target().is_some() && proxy.node().is_none()
 }
 
 /// The same on any replica. Without the uid nobody can test a guess of the id.

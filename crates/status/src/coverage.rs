@@ -85,9 +85,13 @@ impl fmt::Display for UnprotectedWorkload {
 
 impl MissingProxy {
     pub(crate) fn new(guard: &Guard<'_>) -> Self {
-        let message = match guard.workload.is_some_and(|workload| workload.is_live()) {
-            true => "the Pod runs with a sidecar, which is connected to no replica".to_owned(),
-            false => format!("no proxy of this workload is connected; start one, {}", how_to_accept()),
+        let message = match guard.workload.filter(|workload| workload.is_live()) {
+            Some(pod) if pod.marks.sidecar.is_some() => {
+                "the Pod runs with a sidecar, which is connected to no replica".to_owned()
+            }
+            Some(pod) if pod.gateway().is_some() => "the Pod is a waypoint, and is connected to no replica".to_owned(),
+            Some(_) => "the Pod is in ambient mode, and its node's ztunnel is connected to no replica".to_owned(),
+            None => format!("no proxy of this workload is connected; start one, {}", how_to_accept()),
         };
         Self { workload: guard.name.clone(), message }
     }

@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use rbacd_policy::{Action, Catalog, Code, Enforcer, Key, Kind, Meta, Name, Object, Profile, Unprotected, Workload};
+use rbacd_policy::{
+    Action, Catalog, Code, Enforcer, Key, Kind, Meta, Name, Object, Profile, Unprotected, Verdicts, Workload,
+};
 
-use crate::{PolicyRevision, ProxyState, ProxyStatus};
+use crate::{AMBIENT, PolicyRevision, ProxyState, ProxyStatus, ZTUNNEL};
 
 pub(crate) const POLICY_KINDS: [Kind; 3] =
     [Kind::AuthorizationPolicy, Kind::PeerAuthentication, Kind::RequestAuthentication];
@@ -23,7 +25,7 @@ pub(crate) enum Presence<'a> {
     Proxy(&'a ProxyStatus),
     /// It should have a proxy of ours, and no replica knows of one.
     MissingProxy,
-    /// Istio's proxy or ztunnel, whose acknowledgements rbacd does not see.
+    /// Istio's proxy or a ztunnel of istiod's, whose acknowledgements rbacd does not see.
     OtherProxy,
     /// On the ports that this enforcer does not see.
     Nobody(Enforcer),
@@ -33,9 +35,17 @@ pub(crate) enum Presence<'a> {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Enforcement {
     Enforced,
+    /// As far as ztunnel can, which refuses what it cannot check.
+    EnforcedByZtunnel,
     Lagging,
     Unconfirmable,
     Unprotected(Unprotected),
+}
+
+impl Enforcement {
+    pub fn is_enforced(&self) -> bool {
+        matches!(self, Self::Enforced | Self::EnforcedByZtunnel)
+    }
 }
 
 pub(crate) type Enforcements = BTreeMap<Key, Enforcement>;
@@ -54,7 +64,12 @@ impl ProxyStatus {
 
     /// The workload that its stream shows to have a proxy of ours.
     pub fn served_workload(&self) -> Option<&Name> {
-        self.workload.as_ref().filter(|_| self.assigned)
+        self.workload.as_ref().filter(|_| self.assigned && !matches!(self.kind.as_deref(), Some(ZTUNNEL | AMBIENT)))
+    }
+
+    /// The Pod that this is a ztunnel's status for.
+    pub fn ward(&self) -> Option<&Name> {
+        self.workload.as_ref().filter(|_| self.kind.as_deref() == Some(AMBIENT))
     }
 }
 
@@ -97,7 +112,7 @@ impl<'a> Guard<'a> {
     /// Then both have the same `enforcements`. The Pods of one ReplicaSet come in a row, and mostly are.
     pub fn is_like(&self, other: &Self) -> bool {
         fn holding(proxy: &ProxyStatus) -> impl PartialEq {
-            (proxy.disconnected_at.is_some(), &proxy.pending_policies, &proxy.policies)
+            (proxy.disconnected_at.is_some(), &proxy.kind, &proxy.pending_policies, &proxy.policies)
         }
         fn enrolment(workload: &Workload) -> impl PartialEq {
             (workload.is_live(), &workload.marks, &workload.uncaptured_ports)
@@ -118,12 +133,15 @@ impl<'a> Guard<'a> {
 /// A proxy enforces a policy if it is connected, and has acknowledged the catalog's revision and been sent no other
 /// since. It may be behind on other policies.
 fn of_proxy(catalog: &Catalog, workload: Option<&Workload>, proxy: &ProxyStatus) -> Enforcements {
-    let held: HashMap<Key, &PolicyRevision> = proxy.held().iter().filter_map(|it| Some((key_of(it)?, it))).collect();
+    let is_ward = proxy.ward().is_some();
+    let held = proxy.held().iter().filter_map(|it| Some((key_of(it)?, it)));
+    let held: HashMap<Key, &PolicyRevision> = held.filter(|(key, _)| !is_ward || is_for_ztunnel(key)).collect();
+    let enforced = if is_ward { Enforcement::EnforcedByZtunnel } else { Enforcement::Enforced };
     // An edit that takes a policy off a workload is not live while its proxy holds the old revision.
     let mut enforcements: Enforcements = held.keys().map(|key| (key.clone(), Enforcement::Lagging)).collect();
 
     let selecting: Vec<Key> = match workload {
-        Some(workload) => keys(&catalog.profile(workload)).collect(),
+        Some(workload) => to_enforce(catalog, workload, |_| true),
         None => held.keys().cloned().collect(),
     };
     for key in selecting {
@@ -132,11 +150,12 @@ fn of_proxy(catalog: &Catalog, workload: Option<&Workload>, proxy: &ProxyStatus)
         let revisions = object.as_ref().and_then(Object::meta).zip(held.get(&key));
         let is_held =
             revisions.is_some_and(|(it, held)| (&it.digest, it.generation) == (&held.digest, held.generation));
-        enforcements.insert(key, if is_held && is_settled { Enforcement::Enforced } else { Enforcement::Lagging });
+        enforcements.insert(key, if is_held && is_settled { enforced.clone() } else { Enforcement::Lagging });
     }
     for name in &proxy.pending_policies {
         let keys = POLICY_KINDS.map(|kind| Key { kind, name: name.clone() });
         if !keys.iter().any(|key| enforcements.contains_key(key)) {
+            let keys = keys.into_iter().filter(|key| !is_ward || is_for_ztunnel(key));
             enforcements.extend(keys.map(|key| (key, Enforcement::Lagging)));
         }
     }
@@ -147,9 +166,29 @@ fn of_proxy(catalog: &Catalog, workload: Option<&Workload>, proxy: &ProxyStatus)
 fn of_missing_proxy(catalog: &Catalog, workload: &Workload) -> Enforcements {
     let is_needed =
         |meta: &Meta| workload.is_live() || !(workload.marks.accepts_gaps || meta.ignores(Code::Unprotected));
-    let profile = catalog.profile(workload);
-    let needed = profile.resources().filter(|(_, meta)| is_needed(meta));
-    needed.map(|(kind, meta)| (Key { kind, name: meta.name.clone() }, Enforcement::Lagging)).collect()
+    to_enforce(catalog, workload, is_needed).into_iter().map(|key| (key, Enforcement::Lagging)).collect()
+}
+
+/// What the sidecar, waypoint or ztunnel of ours is to enforce for `workload`, as far as it `is_wanted`.
+fn to_enforce(catalog: &Catalog, workload: &Workload, is_wanted: impl Fn(&Meta) -> bool) -> Vec<Key> {
+    let key = |(kind, meta): (Kind, &Meta)| is_wanted(meta).then(|| Key { kind, name: meta.name.clone() });
+    match catalog.waypoint_run_by(workload) {
+        Some(gateway) if catalog.ambient_owner() == Verdicts::Rbacd => {
+            catalog.waypoint_resources(gateway).into_iter().filter_map(key).collect()
+        }
+        _ if is_our_ztunnel(catalog, catalog.enforcer(workload)) => {
+            catalog.ztunnel_profile(workload).resources().filter_map(key).filter(is_for_ztunnel).collect()
+        }
+        _ => catalog.profile(workload).resources().filter_map(key).collect(),
+    }
+}
+
+pub(crate) fn is_our_ztunnel(catalog: &Catalog, enforcer: Enforcer) -> bool {
+    enforcer == Enforcer::Ztunnel && catalog.ambient_owner() == Verdicts::Rbacd
+}
+
+fn is_for_ztunnel(policy: &Key) -> bool {
+    policy.kind != Kind::RequestAuthentication
 }
 
 fn of_nobody(catalog: &Catalog, workload: &Workload) -> Enforcements {

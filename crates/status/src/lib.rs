@@ -14,13 +14,15 @@ mod proxy;
 mod rollout;
 mod survey;
 mod tally;
+mod targets;
 #[cfg(test)]
 mod tests;
 
 pub use coverage::{Coverage, MissingProxy, UnprotectedWorkload, describe_unconfirmable, unprotected_workloads};
 pub use fleet::merge;
 pub use ledger::Ledger;
-pub use proxy::{Drain, OWN_LISTENERS, PolicyRevision, ProxyState, ProxyStatus, SIDECAR, TypeStatus};
+pub use proxy::{AMBIENT, Drain, OWN_LISTENERS, PolicyRevision, ProxyState, ProxyStatus, SIDECAR, TypeStatus, ZTUNNEL};
 pub use rollout::{Deletion, DrainingProxy, Laggard, PolicyRollout, Rollout, Subject};
 pub use survey::Survey;
 pub use tally::{Tallies, Tally};
+pub use targets::unguarded_targets;

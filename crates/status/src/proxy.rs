@@ -15,6 +15,10 @@ use strum::{Display, IntoStaticStr};
 /// The `kind` of a proxy whose listeners are its user's.
 pub const OWN_LISTENERS: &str = "own-listeners";
 pub const SIDECAR: &str = "sidecar";
+/// A node's proxy, listed under its own Pod, which it does not guard.
+pub const ZTUNNEL: &str = "ztunnel";
+/// What a ztunnel holds for one Pod of its node, listed under that Pod.
+pub const AMBIENT: &str = "ambient";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, Display, IntoStaticStr)]
 #[serde(rename_all = "UPPERCASE")]
@@ -68,7 +72,7 @@ pub struct ProxyStatus {
     pub state: ProxyState,
     /// Why it is not SYNCED, or what else is worth knowing.
     pub message: Option<String>,
-    /// `sidecar`, `standalone` or `own-listeners`.
+    /// `sidecar`, `standalone`, `own-listeners`, `waypoint`, `ztunnel` or `ambient`.
     pub kind: Option<String>,
     pub address: Option<SocketAddr>,
     pub envoy_version: Option<String>,
@@ -95,7 +99,7 @@ pub struct ProxyStatus {
     /// By then its reports show whether its HTTP rules refuse a stream that was open before they changed.
     #[serde(default)]
     pub streams_checked_by: Option<Timestamp>,
-    /// By `cds`, `lds`, `ecds` and `sds`, for those that it asks for.
+    /// By `cds`, `lds`, `ecds` and `sds`, or ztunnel's `wds` and `wads`, for those that it asks for.
     pub types: BTreeMap<String, TypeStatus>,
 }
 

@@ -3,12 +3,13 @@
 use std::{collections::BTreeSet, fmt};
 
 use jiff::Timestamp;
-use rbacd_policy::{Catalog, Key, Meta, Name};
+use rbacd_policy::{Catalog, Key, Kind, Meta, Name};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     Drain, MissingProxy, OWN_LISTENERS, ProxyState, ProxyStatus, Survey, UnprotectedWorkload,
     guard::{Enforcement, Enforcements, Guard, POLICY_KINDS, Presence},
+    unguarded_targets,
 };
 
 const MAX_LAGGARDS: usize = 50;
@@ -102,20 +103,20 @@ pub struct Subject {
     /// Of resources of any kind.
     name: Option<Name>,
     deleted: bool,
-    reaches_all_namespaces: bool,
+    /// Those whose proxies it can affect, or `None` for all.
+    reach: Option<BTreeSet<String>>,
     errors: Vec<String>,
 }
 
 impl Subject {
     pub fn everything(catalog: &Catalog) -> Self {
-        let errors = first_errors(catalog.security_resources().map(|(_, meta)| meta));
-        Self { name: None, deleted: false, reaches_all_namespaces: true, errors }
+        let errors = first_errors(catalog, catalog.security_resources());
+        Self { name: None, deleted: false, reach: None, errors }
     }
 
     pub fn named(catalog: &Catalog, name: &Name, deletion: Deletion) -> Self {
-        let resources =
-            || catalog.security_resources_in(&name.namespace).map(|(_, it)| it).filter(|it| it.name == *name);
-        let (mut errors, deleted) = (first_errors(resources()), resources().next().is_none());
+        let resources = || catalog.security_resources_in(&name.namespace).filter(|(_, it)| it.name == *name);
+        let (mut errors, deleted) = (first_errors(catalog, resources()), resources().next().is_none());
         match deletion {
             Deletion::Expected if !deleted => errors.push(format!("{name} has not been deleted")),
             Deletion::Unseen if deleted => {
@@ -123,17 +124,19 @@ impl Subject {
             }
             _ => {}
         }
-        let reaches_all_namespaces = *name.namespace == *catalog.mesh().root_namespace;
-        Self { name: Some(name.clone()), deleted, reaches_all_namespaces, errors }
+        let of_waypoints = catalog.waypoint_namespaces(&name.namespace).map(|it| it.to_string());
+        let is_local = *name.namespace != *catalog.mesh().root_namespace;
+        let reach = is_local.then(|| of_waypoints.chain([name.namespace.to_string()]).collect());
+        Self { name: Some(name.clone()), deleted, reach, errors }
     }
 
-    /// The one namespace whose proxies it can affect, or `None` for all.
+    /// The one namespace whose proxies it can affect, or `None` for several.
     pub fn namespace(&self) -> Option<&str> {
-        self.name.as_ref().filter(|_| !self.reaches_all_namespaces).map(|name| &*name.namespace)
+        self.reach.as_ref().filter(|reach| reach.len() == 1)?.first().map(String::as_str)
     }
 
     fn reaches(&self, namespace: &str) -> bool {
-        self.namespace().is_none_or(|own| own == namespace)
+        self.reach.as_ref().is_none_or(|reach| reach.contains(namespace))
     }
 
     /// Each of `alike` has these `enforcements`.
@@ -147,7 +150,7 @@ impl Subject {
         };
         match alike[0].presence {
             Presence::Proxy(_) | Presence::MissingProxy if alike[0].is_awaited(enforcements) => {
-                let is_enforced = (!own.is_empty()).then(|| own.iter().all(|(_, it)| **it == Enforcement::Enforced));
+                let is_enforced = (!own.is_empty()).then(|| own.iter().all(|(_, it)| it.is_enforced()));
                 alike.iter().for_each(|guard| self.count_proxy(guard, is_enforced, progress));
             }
             // Any of them may still hold a deleted policy.
@@ -188,9 +191,12 @@ impl Subject {
     }
 }
 
-fn first_errors<'a>(resources: impl Iterator<Item = &'a Meta>) -> Vec<String> {
-    let errors = resources.filter_map(|meta| meta.diagnostics.iter().find(|found| found.is_error()));
-    errors.take(MAX_LAGGARDS).map(ToString::to_string).collect()
+fn first_errors<'a>(catalog: &Catalog, resources: impl Iterator<Item = (Kind, &'a Meta)>) -> Vec<String> {
+    let error = |(kind, meta): (Kind, &Meta)| match meta.diagnostics.iter().find(|found| found.is_error()) {
+        Some(error) => Some(error.to_string()),
+        None => unguarded_targets(catalog, &catalog.object(&Key { kind, name: meta.name.clone() })?).into_iter().next(),
+    };
+    resources.filter_map(error).take(MAX_LAGGARDS).collect()
 }
 
 impl Rollout {

@@ -6,7 +6,7 @@ use rbacd_policy::{Catalog, Enforcer, Name, Workload};
 
 use crate::{
     ProxyStatus,
-    guard::{Guard, Presence},
+    guard::{Guard, Presence, is_our_ztunnel},
 };
 
 pub struct Survey<'a> {
@@ -24,26 +24,31 @@ impl<'a> Survey<'a> {
         proxies: impl IntoIterator<Item = &'a ProxyStatus>,
     ) -> Self {
         let find = |name| catalog.workload(name).map(|workload| &**workload);
-        let mut guards = Vec::new();
+        let (mut guards, mut wards) = (Vec::new(), Vec::new());
         for proxy in proxies.into_iter().filter(|proxy| !proxy.has_ended(catalog)) {
             let guard = |name| Guard { name, workload: find(name), presence: Presence::Proxy(proxy) };
             guards.extend(proxy.served_workload().map(guard));
+            wards.extend(proxy.ward().map(guard));
         }
+        let catalog = catalog.clone().with_streams(guards.iter().map(|guard| guard.name.clone()));
+        // Another replica may not have seen yet that the Pod has left the mesh.
+        wards.retain(|ward| ward.workload.is_some_and(|pod| is_our_ztunnel(&catalog, catalog.enforcer(pod))));
+        guards.append(&mut wards);
         let served: BTreeSet<&Name> = guards.iter().map(|guard| guard.name).collect();
-        let catalog = catalog.clone().with_streams(served.iter().copied().cloned());
 
         let (mut missing, mut others, mut gaps) = (Vec::new(), Vec::new(), Vec::new());
         for workload in BTreeSet::from_iter(workloads).into_iter().filter_map(find) {
             let enforcer = catalog.enforcer(workload);
             match enforcer {
                 _ if !is_running(workload) => {}
-                Enforcer::Rbacd if !served.contains(&workload.name) => {
+                _ if served.contains(&workload.name) => {}
+                _ if enforcer == Enforcer::Rbacd || is_our_ztunnel(&catalog, enforcer) => {
                     missing.push(guard(workload, Presence::MissingProxy))
                 }
                 Enforcer::Istio | Enforcer::Ztunnel => others.push(guard(workload, Presence::OtherProxy)),
                 Enforcer::Rbacd | Enforcer::None(_) => {}
             }
-            gaps.extend(gap(workload, enforcer));
+            gaps.extend(gap(&catalog, workload, enforcer));
         }
         guards.extend([missing, others, gaps].concat());
         Self { catalog, guards }
@@ -51,7 +56,8 @@ impl<'a> Survey<'a> {
 
     /// Of only the ports that no proxy sees, in a catalog that has been told of any streams.
     pub(crate) fn of_gaps(catalog: &'a Catalog) -> Self {
-        let guards = catalog.workloads().filter_map(|workload| gap(workload, catalog.enforcer(workload))).collect();
+        let guards =
+            catalog.workloads().filter_map(|workload| gap(catalog, workload, catalog.enforcer(workload))).collect();
         Self { catalog: catalog.clone(), guards }
     }
 }
@@ -60,11 +66,12 @@ fn guard<'a>(workload: &'a Workload, presence: Presence<'a>) -> Guard<'a> {
     Guard { name: &workload.name, workload: Some(workload), presence }
 }
 
-fn gap(workload: &Workload, enforcer: Enforcer) -> Option<Guard<'_>> {
+fn gap<'a>(catalog: &Catalog, workload: &'a Workload, enforcer: Enforcer) -> Option<Guard<'a>> {
     let leaves_ports_out = !workload.uncaptured_ports.is_empty() || workload.marks.included_ports.is_some();
     // A Pod that is starting or being deleted can answer for as long as it has an address.
     let can_answer = is_running(workload) || !workload.addresses.is_empty();
-    let has_gap = matches!(enforcer, Enforcer::None(_)) || leaves_ports_out;
+    // ztunnel checks no tokens.
+    let has_gap = matches!(enforcer, Enforcer::None(_)) || leaves_ports_out || is_our_ztunnel(catalog, enforcer);
     (has_gap && can_answer).then(|| guard(workload, Presence::Nobody(enforcer)))
 }
 

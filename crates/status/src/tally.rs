@@ -12,6 +12,8 @@ use crate::{
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tally {
     pub enforcing: usize,
+    /// Those of them that are Pods of a ztunnel.
+    pub by_ztunnel: usize,
     pub lagging: usize,
     /// The workloads of those that lag.
     pub laggards: BTreeMap<Name, ProxyState>,
@@ -43,6 +45,10 @@ impl Tallies {
             let tally = self.0.entry(policy.clone()).or_default();
             match enforcement {
                 Enforcement::Enforced => tally.enforcing += workloads.len(),
+                Enforcement::EnforcedByZtunnel => {
+                    tally.enforcing += workloads.len();
+                    tally.by_ztunnel += workloads.len();
+                }
                 Enforcement::Unconfirmable => tally.unconfirmable += workloads.len(),
                 Enforcement::Unprotected(gap) => {
                     tally.unprotected.extend(workloads.iter().map(|(name, _)| ((*name).clone(), gap.clone())));
@@ -65,6 +71,10 @@ impl Tallies {
             let Some(tally) = self.0.get_mut(policy) else { continue };
             match enforcement {
                 Enforcement::Enforced => tally.enforcing -= 1,
+                Enforcement::EnforcedByZtunnel => {
+                    tally.enforcing -= 1;
+                    tally.by_ztunnel -= 1;
+                }
                 Enforcement::Unconfirmable => tally.unconfirmable -= 1,
                 Enforcement::Unprotected(_) => _ = tally.unprotected.remove(workload),
                 Enforcement::Lagging => {

@@ -22,6 +22,7 @@ pub mod static_config;
 mod tools;
 mod wait;
 mod web;
+mod ztunnel_client;
 
 pub use ads::{refusal_of_clusters, silent_stream};
 pub use apps::{APP_HEADER, APPROVAL_HEADER, App, Authorizer, MockReply, MockServer, Relay};
@@ -33,8 +34,8 @@ pub use client::{
 };
 pub use client::{Flood, OpenStream, StreamKind};
 pub use cluster::{
-    Cluster, Families, Host, HostApp, HostConnection, Istio, MACHINE_IMAGE, Node, RunningPod, Session, isolate_program,
-    isolated,
+    Cluster, Families, Host, HostApp, HostConnection, Istio, MACHINE_IMAGE, Node, RunningPod, Session, Ztunnel,
+    isolate_program, isolated,
 };
 pub use command::{Output, run};
 pub use envoy::{Envoy, EnvoyOptions};
@@ -47,3 +48,4 @@ pub use process::{Process, Signal};
 pub use rbacd::Rbacd;
 pub use tools::Tool;
 pub use wait::{Outcome, eventually, in_time};
+pub use ztunnel_client::{ZtunnelClient, ZtunnelStream};

@@ -2,7 +2,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-/// A program that `make tools` installs, or Python, or the browser.
+/// A program that `make tools` installs, or Python, the browser or ztunnel.
 #[derive(Clone, Copy, Debug)]
 pub enum Tool {
     Chromedriver,
@@ -24,6 +24,7 @@ pub enum Tool {
     Python,
     RedisCli,
     RedisServer,
+    Ztunnel,
 }
 
 impl Tool {
@@ -38,6 +39,7 @@ impl Tool {
         }
         let remedy = match self {
             Self::Chromedriver | Self::Chromium => "install the packages chromium and chromium-driver",
+            Self::Ztunnel => "build Istio's ztunnel, and put it on PATH",
             _ => "run `make tools`",
         };
         file(workspace().join(".tools/bin").join(program))
@@ -70,6 +72,7 @@ impl Tool {
             Self::Python => ("python3", "PYTHON"),
             Self::RedisCli => ("redis-cli", "REDIS_CLI"),
             Self::RedisServer => ("redis-server", "REDIS_SERVER"),
+            Self::Ztunnel => ("ztunnel", "ZTUNNEL"),
         }
     }
 }

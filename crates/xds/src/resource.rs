@@ -36,12 +36,12 @@ impl Version {
     }
 
     /// Of resources in name order. Each one's version already covers its name.
-    pub(crate) fn of_set(versions: impl IntoIterator<Item = Self>) -> Self {
+    pub fn of_set(versions: impl IntoIterator<Item = Self>) -> Self {
         Self::of_parts(versions.into_iter().map(|version| version.0.to_be_bytes()))
     }
 
     /// `None` for a version that another control plane made.
-    pub(crate) fn parse(text: &str) -> Option<Self> {
+    pub fn parse(text: &str) -> Option<Self> {
         u64::from_str_radix(text, 16).ok().filter(|_| text.len() == 16).map(Self)
     }
 }

@@ -23,6 +23,12 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn start(shape: Shape) -> Result<Self> {
+        let cluster = Self::without_pods(shape).await?;
+        concurrently("Pods", shape.pods(), async |pod| cluster.create_pod(pod).await).await?;
+        Ok(cluster)
+    }
+
+    pub async fn without_pods(shape: Shape) -> Result<Self> {
         eprintln!("starting Kubernetes");
         let kube = Kube::start().await;
         kube.install_crds(CRDS).await;
@@ -46,7 +52,6 @@ impl Cluster {
         self.post(&format!("/apis/{SECURITY}/namespaces/{ROOT_NAMESPACE}/peerauthentications"), strict).await?;
         concurrently("apps", shape.apps(), async |app| self.create_app(app).await).await?;
         concurrently("policies", shape.policies(), async |policy| self.create_policy(&policy).await).await?;
-        concurrently("Pods", shape.pods(), async |pod| self.create_pod(pod).await).await?;
         Ok(())
     }
 
@@ -58,7 +63,11 @@ impl Cluster {
     }
 
     pub async fn create_pod(&self, pod: Pod) -> Result<()> {
-        self.post(&core_path(pod.app, "pods"), pod.manifest()).await?;
+        self.create_pod_from(pod, pod.manifest()).await
+    }
+
+    pub async fn create_pod_from(&self, pod: Pod, manifest: Value) -> Result<()> {
+        self.post(&core_path(pod.app, "pods"), manifest).await?;
         let status = core_path(pod.app, &format!("pods/{}/status", pod.name()));
         self.send(Method::PATCH, &status, json!({"status": pod.running_status()})).await.map(drop)
     }

@@ -1,16 +1,14 @@
 //! rbacd against a server that does no work, one after the other on one cluster, over plaintext ADS.
 
 use std::{
-    env,
     net::SocketAddr,
     path::Path,
-    process::Command,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
-use rbacd_testkit::{Loopback, Process, Rbacd};
+use rbacd_testkit::{Process, Rbacd};
 use tokio::runtime::Handle;
 
 use super::{
@@ -39,11 +37,8 @@ struct Figures {
 pub async fn run(binary: &Path, shape: Shape, report: &mut Report) -> Result<()> {
     let cluster = Cluster::start(shape).await?;
     let floor = {
-        let (address, started) = (Loopback::unique().port(15010), Instant::now());
-        let mut command = Command::new(env::current_exe()?);
-        command.args(["floor", &format!("--xds-addr={address}")]);
-        let server = Process::spawn(command.env("KUBECONFIG", cluster.kubeconfig()).env("NO_PROXY", "127.0.0.0/8"));
-        server.wait_for_log(floor::READY_LINE).await;
+        let started = Instant::now();
+        let (server, address) = floor::start(cluster.kubeconfig()).await?;
         measure(&cluster, shape, &server, address, started).await?
     };
     let started = Instant::now();

@@ -1,7 +1,7 @@
 //! An ADS server that does no work: it knows no Pods and compiles nothing, and only forwards each policy to the
 //! sidecars that it selects. What an edit takes with it is the time of Kubernetes, gRPC and the benchmark itself.
 
-use std::{collections::HashMap, net::SocketAddr, pin::pin, sync::Arc};
+use std::{collections::HashMap, env, net::SocketAddr, path::Path, pin::pin, process::Command, sync::Arc};
 
 use anyhow::Result;
 use envoy_types::pb::{
@@ -26,6 +26,7 @@ use kube::{
 };
 use parking_lot::Mutex;
 use prost::{Message, Name};
+use rbacd_testkit::{Loopback, Process, ZtunnelStream};
 use tokio::net::TcpSocket;
 use tonic::{
     Request, Response, Status, Streaming,
@@ -37,7 +38,7 @@ use super::{
     world::App,
 };
 
-pub const READY_LINE: &str = "the floor is ready";
+const READY_LINE: &str = "the floor is ready";
 /// About the size of one port's filters.
 const RESOURCE_BYTES: usize = 2048;
 const BACKLOG: u32 = 65_535;
@@ -52,6 +53,16 @@ pub struct Args {
 struct Floor {
     policies: HashMap<Scope, HashMap<String, Resource>>,
     streams: HashMap<App, Vec<UnboundedSender<DeltaDiscoveryResponse>>>,
+}
+
+/// In a process of its own, so that its CPU and memory can be measured.
+pub async fn start(kubeconfig: &Path) -> Result<(Process, SocketAddr)> {
+    let address = Loopback::unique().port(15010);
+    let mut command = Command::new(env::current_exe()?);
+    command.args(["floor", &format!("--xds-addr={address}")]);
+    let server = Process::spawn(command.env("KUBECONFIG", kubeconfig).env("NO_PROXY", "127.0.0.0/8"));
+    server.wait_for_log(READY_LINE).await;
+    Ok((server, address))
 }
 
 #[tokio::main]
@@ -124,13 +135,17 @@ impl AggregatedDiscoveryService for Ads {
     ) -> Result<Response<Self::DeltaAggregatedResourcesStream>, Status> {
         let (floor, mut requests, (sender, responses)) = (self.0.clone(), request.into_inner(), unbounded());
         tokio::spawn(async move {
-            let mut app = None;
+            let mut apps = Vec::new();
             while let Ok(Some(request)) = requests.message().await {
-                app = app.or(request.node.and_then(|node| App::of_pod(&node.cluster)));
-                let is_ack = !request.response_nonce.is_empty();
-                match app {
-                    _ if is_ack => {}
-                    Some(app) if request.type_url == Listener::type_url() => floor.lock().subscribe(app, &sender),
+                // A simulated ztunnel names a Pod of each app on its node.
+                if let Some(node) = request.node.filter(|_| apps.is_empty()) {
+                    apps.extend(node.cluster.split(',').filter_map(App::of_pod));
+                }
+                match request.type_url.as_str() {
+                    _ if !request.response_nonce.is_empty() => {}
+                    url if url == ZtunnelStream::AUTHORIZATION || url == Listener::type_url() => {
+                        apps.iter().for_each(|app| floor.lock().subscribe(*app, &sender));
+                    }
                     _ => _ = sender.unbounded_send(response(request.type_url, Vec::new())),
                 }
             }

@@ -1,5 +1,6 @@
 //! `rbacd serve` between a real Kubernetes API and simulated sidecars, over TLS with identities.
 
+pub mod ambient;
 mod arrivals;
 mod churn;
 mod cluster;

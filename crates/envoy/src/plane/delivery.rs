@@ -90,8 +90,8 @@ struct Wanted {
 }
 
 impl Delivery for EnvoyDelivery {
-    fn stream(&self) -> &Stream {
-        &self.stream
+    fn types(&self) -> rbacd_index::Types {
+        rbacd_index::types_of(&self.stream)
     }
 
     fn receive(&mut self, mut request: Request, now: Timestamp) -> Result<Receipt, TooManyNames> {

@@ -4,20 +4,26 @@ mod metrics;
 mod quota;
 mod service;
 
-use std::net::SocketAddr;
+use std::net::{Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
+use tonic::metadata::MetadataMap;
 
 pub use self::metrics::CaMetrics;
 use crate::ca::Ca;
-use crate::{Refusal, SpiffeId, TrustBundle, TrustDomains};
+use crate::{Refusal, SpiffeId, TokenTurns, TrustBundle, TrustDomains};
 
 /// Says whose token a workload has shown.
 #[async_trait::async_trait]
 pub trait TokenVerifier: Send + Sync {
     async fn identify(&self, token: &str, trust_domain: &str) -> Result<TokenHolder, Refusal>;
+}
+
+/// Says which other identities the holder of a token may have certificates for.
+pub trait Delegation: Send + Sync {
+    fn check(&self, holder: &TokenHolder, wanted: &SpiffeId) -> Result<(), Refusal>;
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -39,6 +45,7 @@ pub struct Published {
 #[derive(Clone)]
 pub struct Authority {
     tokens: Arc<dyn TokenVerifier>,
+    reviews: Arc<TokenTurns>,
     pub(crate) trust_domains: watch::Receiver<TrustDomains>,
     pub(crate) ca: watch::Sender<Arc<Ca>>,
     bundle: watch::Sender<String>,
@@ -58,7 +65,19 @@ impl Authority {
     ) -> Self {
         metrics.using(&ca);
         let (bundle, published) = (watch::Sender::new(ca.bundle.to_pem()), watch::Sender::new(published));
-        Self { tokens, trust_domains, ca: watch::Sender::new(Arc::new(ca)), bundle, published, metrics, stop }
+        let (reviews, ca) = (Arc::default(), watch::Sender::new(Arc::new(ca)));
+        Self { tokens, reviews, trust_domains, ca, bundle, published, metrics, stop }
+    }
+
+    /// Whose bearer token a request has.
+    pub async fn identify(&self, headers: &MetadataMap, caller: Option<SocketAddr>) -> Result<TokenHolder, Refusal> {
+        let header = headers.get("authorization").and_then(|value| value.to_str().ok());
+        let token = header.and_then(|value| value.strip_prefix("Bearer ")).unwrap_or_default();
+        let (tokens, shown) = (self.tokens.clone(), token.to_owned());
+        let trust_domain = self.trust_domains.borrow().own.clone();
+        let review = async move { tokens.identify(&shown, &trust_domain).await };
+        let source = caller.map_or(Ipv6Addr::UNSPECIFIED.into(), |caller| caller.ip());
+        self.reviews.review(token, source, review).await
     }
 
     pub fn rotate(&self, (next, published): (Ca, Published)) {

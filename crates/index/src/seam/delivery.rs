@@ -1,9 +1,13 @@
-use std::{any::Any, collections::BTreeSet, sync::Arc};
+use std::{
+    any::Any,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use jiff::Timestamp;
-use rbacd_policy::Excess;
-use rbacd_status::{Drain, PolicyRevision};
-use rbacd_xds::{Receipt, Request, Resource, Response, Stream, SyncState, TooManyNames};
+use rbacd_policy::{Excess, Name};
+use rbacd_status::{Drain, PolicyRevision, TypeStatus};
+use rbacd_xds::{Receipt, Request, Resource, Response, SyncState, TooManyNames};
 
 use crate::RefusedStream;
 
@@ -38,9 +42,23 @@ pub enum Origin {
     EarlierRequest,
 }
 
+/// By the short name of each type that a proxy asks for.
+pub type Types = BTreeMap<String, TypeStatus>;
+
+/// How far a node's proxy has come for one of the Pods that it enforces for.
+pub struct Ward {
+    pub workload: Name,
+    pub state: SyncState,
+    /// The last set that was acknowledged in full.
+    pub policies: Option<Arc<[PolicyRevision]>>,
+    /// The policies of which the proxy may hold another revision than `target`'s.
+    pub pending_policies: BTreeSet<Name>,
+    pub target: Arc<dyn Target>,
+}
+
 /// Takes one stream from target to target, in an order that is safe.
 pub trait Delivery: Send {
-    fn stream(&self) -> &Stream;
+    fn types(&self) -> Types;
 
     fn receive(&mut self, request: Request, now: Timestamp) -> Result<Receipt, TooManyNames>;
 
@@ -79,4 +97,14 @@ pub trait Delivery: Send {
 
     /// By then the proxy's reports show whether its rules refuse a stream that was open before they changed.
     fn streams_checked_by(&self) -> Option<Timestamp>;
+
+    /// Those of the last target that `is_wanted`.
+    fn wards(&self, _is_wanted: &dyn Fn(&Name) -> bool) -> Vec<Ward> {
+        Vec::new()
+    }
+
+    /// Those that the last request acknowledged or rejected something for.
+    fn take_answered_wards(&mut self) -> Vec<Name> {
+        Vec::new()
+    }
 }

@@ -21,6 +21,11 @@ pub trait Description: Any + Send + Sync {
     /// Its own account of that workload, for a source that does not have it.
     fn described_workload(&self) -> Option<Workload>;
 
+    /// The Node for whose Pods it enforces, in place of its own workload.
+    fn node(&self) -> Option<&str> {
+        None
+    }
+
     /// As status shows it.
     fn kind(&self) -> &'static str;
 

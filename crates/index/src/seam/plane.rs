@@ -5,7 +5,7 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 use rbacd_counts::Report;
 use rbacd_evidence::IstioEntry;
-use rbacd_policy::{Catalog, Profile, Service, Transport, Workload};
+use rbacd_policy::{Catalog, Profile, Service, Transport, Workload, WorkloadKind};
 use rbacd_xds::ResourceType;
 
 use crate::{Addresses, Delivery, Demand, Description, Owner, PlaneError, Proxy, Stale, Target};
@@ -28,6 +28,12 @@ impl Inventory {
             let next = ranges.partition_point(|range| range.broadcast() < address);
             ranges.get(next).is_some_and(|range| range.contains(&address))
         })
+    }
+
+    /// The Node whose ztunnel is to enforce for `pod`. It must be able to before istio-cni hands the Pod over.
+    pub fn ward_node<'a>(&self, pod: &'a Workload) -> Option<&'a str> {
+        let is_ward = pod.kind == WorkloadKind::Pod && !pod.marks.has_finished && self.catalog.is_ambient(pod);
+        pod.node.as_deref().filter(|_| is_ward)
     }
 
     /// The workloads at an address that an EndpointSlice of `service` lists. `None` if calling it could reach a meshed
@@ -56,6 +62,11 @@ pub struct Revocations {
 /// The methods that take a proxy or an inventory run under the index's lock, so they compile no policy.
 pub trait DataPlane: Send + Sync {
     fn resource_types(&self) -> &'static [&'static ResourceType];
+
+    /// Whether a proxy with this node id is of its kind. An index's first plane gets those that no other claims.
+    fn claims(&self, _id: &str) -> bool {
+        false
+    }
 
     /// `metadata` is that of the xDS node, an encoded `google.protobuf.Struct`.
     fn describe(&self, id: &str, metadata: &[u8]) -> Result<Box<dyn Description>, PlaneError>;

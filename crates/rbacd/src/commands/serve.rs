@@ -7,6 +7,8 @@ use std::{env, net::SocketAddr, path::PathBuf, process::ExitCode, time::Duration
 
 use anyhow::Result;
 use ipnet::IpNet;
+use rbacd_kube::KubeOptions;
+use rbacd_policy::Name;
 use rbacd_runtime::{InvalidInput, Kubernetes, Options};
 use rbacd_sources::install_crypto_provider;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -49,6 +51,12 @@ pub struct Args {
     /// A range of Pod or Service addresses, within which sidecars use mTLS; may be repeated [default with --kube: discovered]
     #[arg(long = "cluster-range", value_name = "CIDR")]
     cluster_ranges: Vec<IpNet>,
+    /// Be the control plane of ztunnel and of waypoints, in place of istiod
+    #[arg(long)]
+    ambient: bool,
+    /// The account that ztunnel runs as. Its Pods get the certificates of the ambient Pods on their nodes
+    #[arg(long, value_name = "NAMESPACE/NAME", default_value = "istio-system/ztunnel", requires = "ambient")]
+    ztunnel_account: Name,
     /// How long a disconnected proxy stays listed
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = humantime::parse_duration)]
     disconnected_retention: Duration,
@@ -120,7 +128,7 @@ impl Args {
             let (address, tls_api) = self.replicas.bind(http_addr)?;
             rbacd_runtime::Input::Kubernetes(Box::new(Kubernetes {
                 cluster: flags.cluster.open().await?,
-                source: flags.kube_options(),
+                source: KubeOptions { ambient: self.ambient, ..flags.kube_options() },
                 namespace: flags.manifests.namespace.unwrap_or_else(|| "istio-system".to_owned()),
                 keeps_history: !self.no_history,
                 replica_name: self.replicas.name(http_addr),
@@ -137,7 +145,8 @@ impl Args {
             rbacd_runtime::Input::Files { files: flags.files(), state_dir }
         };
         let retention = self.disconnected_retention.try_into()?;
-        Ok(Options { input, revision, retention, insecure, cluster_ranges, ads, api })
+        let ambient = self.ambient.then_some(self.ztunnel_account);
+        Ok(Options { input, revision, retention, insecure, cluster_ranges, ambient, ads, api })
     }
 }
 

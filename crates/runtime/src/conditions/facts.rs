@@ -10,6 +10,7 @@ use super::followers::Unasked;
 const NAMED_LAGGARDS: usize = 5;
 const NAMED_UNPROTECTED: usize = 3;
 const QUOTED_DIAGNOSTICS: usize = 3;
+const QUOTED_NARROWINGS: usize = 8;
 const MAX_MESSAGE_CHARS: usize = 2_000;
 
 pub(super) struct Facts<'a> {
@@ -17,6 +18,10 @@ pub(super) struct Facts<'a> {
     pub is_dry_run: bool,
     pub tally: &'a Tally,
     pub unasked: Option<Unasked>,
+    /// A sentence for each rule that a ztunnel enforces otherwise than it is written.
+    pub narrowings: Vec<String>,
+    /// A sentence for each target that has no waypoint.
+    pub unguarded_targets: Vec<String>,
 }
 
 struct Condition {
@@ -73,16 +78,18 @@ impl Facts<'_> {
     }
 
     fn enforced(&self) -> Condition {
-        let Tally { enforcing, lagging, laggards, unprotected, unconfirmable } = self.tally;
+        let Tally { enforcing, by_ztunnel, lagging, laggards, unprotected, unconfirmable } = self.tally;
         let (status, reason) = match () {
             () if !self.meta.is_valid() => ("False", "Invalid"),
             () if *lagging > 0 => ("False", "Lagging"),
             () if self.unasked.is_some() => ("Unknown", "ReplicaUnreachable"),
             // Only now, since that replica may have the workload's proxy.
             () if !unprotected.is_empty() => ("False", "Unprotected"),
+            () if !self.unguarded_targets.is_empty() => ("False", "NoWaypoint"),
             () if *enforcing == 0 && *unconfirmable > 0 => ("Unknown", "NotConfirmable"),
             () if *enforcing == 0 => ("False", "NoProxies"),
             () if self.is_dry_run => ("True", "DryRun"),
+            () if *by_ztunnel > 0 && !self.narrowings.is_empty() => ("True", "Narrowed"),
             () => ("True", "Enforced"),
         };
         let verb = match (self.is_dry_run, self.meta.is_valid()) {
@@ -109,7 +116,22 @@ impl Facts<'_> {
         if *unconfirmable > 0 {
             message += &format!("; {}", describe_unconfirmable(*unconfirmable));
         }
+        message.extend(self.unguarded_targets.iter().map(|sentence| format!("; {sentence}")));
+        if *by_ztunnel > 0 {
+            message += &format!("; {by_ztunnel} through ztunnel{}", self.at_ztunnel());
+        }
         Condition { kind: "Enforced", status, reason, message: message + &self.gaps() }
+    }
+
+    fn at_ztunnel(&self) -> String {
+        if self.is_dry_run {
+            return ", which has no dry run and reports nothing".to_owned();
+        }
+        let mut text: String = self.narrowings.iter().take(QUOTED_NARROWINGS).map(|it| format!("; {it}")).collect();
+        if let more @ 1.. = self.narrowings.len().saturating_sub(QUOTED_NARROWINGS) {
+            text += &format!("; and {more} more, which `rbacd validate` names");
+        }
+        text
     }
 
     /// Like laggards, only those of the policy's own namespace are named.
@@ -137,7 +159,8 @@ mod tests {
             "metadata": {"name": "a", "namespace": "shop", "generation": 3}});
         let (object, _) = read_document(&policy.into(), None).objects.remove(0);
         let unasked = unasked.map(|replica| Unasked::Replica(replica.to_owned()));
-        let facts = Facts { meta: object.meta().unwrap(), is_dry_run: false, tally, unasked };
+        let (meta, narrowings) = (object.meta().unwrap(), Vec::new());
+        let facts = Facts { meta, is_dry_run: false, tally, unasked, narrowings, unguarded_targets: Vec::new() };
         facts.update(stored, Timestamp::from_second(second).unwrap())
     }
 

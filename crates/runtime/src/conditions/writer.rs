@@ -8,9 +8,9 @@ use std::{
 
 use jiff::Timestamp;
 use rbacd_kube::{Departed, Member, Statuses, StoredStatus, WriteFault};
-use rbacd_policy::{Key, Name, Object};
+use rbacd_policy::{Key, Name, Object, Verdicts};
 use rbacd_server::Fleet;
-use rbacd_status::{Ledger, Tally, merge};
+use rbacd_status::{Ledger, Tally, merge, unguarded_targets};
 use serde_json::Value;
 use tokio::{
     sync::{mpsc, watch},
@@ -194,10 +194,17 @@ impl<'a> Writer<'a> {
         }
         let stored = self.statuses.get(policy).filter(|stored| stored.is_of(meta))?;
         let nobody = Tally::default();
+        let tally = self.ledger.tally(policy).unwrap_or(&nobody);
+        let narrowings = match &object {
+            Object::AuthorizationPolicy(policy) if tally.by_ztunnel > 0 => policy.narrowings(Verdicts::Rbacd),
+            _ => Vec::new(),
+        };
         let facts = Facts {
             meta,
             is_dry_run: matches!(&object, Object::AuthorizationPolicy(policy) if policy.dry_run),
-            tally: self.ledger.tally(policy).unwrap_or(&nobody),
+            tally,
+            narrowings: narrowings.iter().map(ToString::to_string).collect(),
+            unguarded_targets: unguarded_targets(self.fleet.index.read().catalog(), &object),
             unasked: self.followers.unasked(),
         };
         let status = facts.update(&stored.value(), Timestamp::now())?;

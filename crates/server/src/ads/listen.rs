@@ -7,7 +7,7 @@ use rbacd_ports::{Limits, Plaintext, Protocol};
 use tokio::net::TcpListener;
 use tonic::service::Routes;
 
-use super::{Admission, Ads, quota};
+use super::{Admission, Ads, delegation::NodeDelegation, quota};
 use crate::{Grpc, access_log, counts, ports};
 
 /// A larger fleet waits in the kernel's queue, and its handshakes end no later for that.
@@ -38,8 +38,8 @@ pub struct TlsAdsOptions {
     pub max_streams_per_identity: usize,
 }
 
-/// Serves the certificate service to anyone, and ADS and the access log service to those who show a certificate,
-/// until the control plane stops.
+/// Serves the certificate services to anyone, ADS and the access log service to those who show a certificate, and ADS
+/// to a ztunnel that shows its token, until the control plane stops.
 pub async fn serve_tls_ads(
     grpc: Arc<Grpc>,
     listener: TcpListener,
@@ -48,7 +48,9 @@ pub async fn serve_tls_ads(
     options: TlsAdsOptions,
 ) {
     let (port, stop) = (ports::open(listener, TLS_LIMITS, &grpc.metrics), grpc.stop.clone());
-    let (certificates, authority) = (authority.certificate_service(options.certificate_ttl), Arc::new(authority));
+    let delegation = Arc::new(NodeDelegation(grpc.fleet.index.clone()));
+    let certificates = authority.certificate_service(options.certificate_ttl, delegation);
+    let authority = Arc::new(authority);
     let admission =
         || Admission::Certified(authority.clone(), quota::StreamQuota::new(options.max_streams_per_identity));
     let routes = certificates

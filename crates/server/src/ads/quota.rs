@@ -5,15 +5,18 @@ use std::{collections::HashMap, sync::Arc};
 use parking_lot::Mutex;
 use rbacd_index::PeerIdentity;
 
+/// An account, with the uid of a Pod that has a share of its own.
+type Holder = (PeerIdentity, Option<String>);
+
 pub struct StreamQuota {
     pub most: usize,
-    open: Mutex<HashMap<PeerIdentity, usize>>,
+    open: Mutex<HashMap<Holder, usize>>,
 }
 
 /// One open stream's share of the quota.
 pub struct Permit {
     quota: Arc<StreamQuota>,
-    identity: PeerIdentity,
+    identity: Holder,
 }
 
 impl StreamQuota {
@@ -21,7 +24,7 @@ impl StreamQuota {
         Arc::new(Self { most, open: Mutex::default() })
     }
 
-    pub fn take(self: &Arc<Self>, identity: &PeerIdentity) -> Option<Permit> {
+    pub fn take(self: &Arc<Self>, identity: &Holder) -> Option<Permit> {
         let mut open = self.open.lock();
         let count = open.entry(identity.clone()).or_default();
         (*count < self.most).then(|| {

@@ -43,6 +43,7 @@ impl Session {
             None => tracing::debug!(proxy = proxy.id(), "a proxy connected"),
         }
         grpc.fleet.journal.mark(proxy.workload());
+        grpc.fleet.journal.mark_node(proxy.node());
         let end = grpc.stop.child_token();
         grpc.streams.open.lock().insert(proxy.serial(), end.clone());
         Self { end, grpc, plane, proxy }
@@ -80,6 +81,7 @@ impl Session {
             self.grpc.fleet.index.write().watch(&self.proxy, &received.unsupplied);
         }
         self.grpc.fleet.journal.mark(self.proxy.workload());
+        received.wards.iter().for_each(|ward| self.grpc.fleet.journal.mark(Some(ward)));
         if let Some(reason) = received.nack {
             self.grpc.metrics.nacks.get_or_create(&[("type", kind.service)]).inc();
             let (proxy, reason) = (self.proxy.id(), &*reason);
@@ -123,6 +125,7 @@ impl Drop for Session {
         self.grpc.fleet.index.write().disconnect(&self.proxy, Timestamp::now());
         self.grpc.streams.open.lock().remove(&self.proxy.serial());
         self.grpc.fleet.journal.mark(self.proxy.workload());
+        self.grpc.fleet.journal.mark_node(self.proxy.node());
         tracing::debug!(proxy = self.proxy.id(), "a proxy disconnected");
     }
 }

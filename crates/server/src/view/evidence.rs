@@ -224,8 +224,7 @@ impl View {
                 let workload = fleet.index.read().workload_of(description)?.into_owned();
                 Some(Change::Put(Object::Workload(Shared::new(workload))))
             });
-            let served =
-                proxies.answer.iter().filter(|proxy| proxy.assigned).filter_map(|proxy| proxy.workload.clone());
+            let served = proxies.answer.iter().filter_map(|proxy| proxy.served_workload().cloned());
             (scope.governing_catalog(catalog.with(described)).with_streams(served), proxies)
         })
         .await

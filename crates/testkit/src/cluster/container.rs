@@ -102,7 +102,7 @@ impl Container<'_> {
         }
     }
 
-    async fn token(&self, audience: Option<&str>) -> String {
+    pub async fn token(&self, audience: Option<&str>) -> String {
         let (metadata, account) = (&self.pod["metadata"], text(&self.pod["spec"]["serviceAccountName"]));
         let mut args = vec!["create", "token", account, "-n", text(&metadata["namespace"])];
         args.extend(["--bound-object-kind=Pod", "--bound-object-name", text(&metadata["name"])]);
@@ -111,7 +111,7 @@ impl Container<'_> {
     }
 
     /// Waits for it, as the kubelet does.
-    async fn config_map(&self, name: &str) -> BTreeMap<String, String> {
+    pub async fn config_map(&self, name: &str) -> BTreeMap<String, String> {
         let kube = &self.cluster.kube;
         // No controller runs that would publish this one.
         if name == "kube-root-ca.crt" {

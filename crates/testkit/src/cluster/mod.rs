@@ -3,6 +3,7 @@
 //! Needs root, `ip`, `nft`, `curl` and util-linux. The fixture plays the ReplicaSet controller, the kubelet,
 //! kube-proxy and DNS, each only when the test asks.
 
+mod ambient;
 mod app;
 mod connection;
 mod container;
@@ -17,6 +18,7 @@ mod this_process;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
+pub use ambient::Ztunnel;
 pub use app::HostApp;
 pub use connection::HostConnection;
 pub use isolate::{isolate_program, isolated};

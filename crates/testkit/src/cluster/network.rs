@@ -9,7 +9,7 @@ use std::process::Command;
 use super::this_process::network_of;
 use crate::{APP_HEADER, Process, Verdict, run};
 
-const GATEWAY: &str = "169.254.1.1";
+pub(super) const GATEWAY: &str = "169.254.1.1";
 const GATEWAY_V6: &str = "fe80::1";
 pub(super) const NODE_V6: &str = "fd00:1::1";
 
@@ -137,8 +137,13 @@ pub(super) async fn ip(mut ip: Command, commands: &str) {
 impl Host {
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new("nsenter");
-        command.arg(format!("--net=/proc/{}/ns/net", self.holder.pid())).arg(program);
+        command.arg(format!("--net={}", self.network())).arg(program);
         command
+    }
+
+    /// The path of its network namespace.
+    pub(super) fn network(&self) -> String {
+        format!("/proc/{}/ns/net", self.holder.pid())
     }
 
     /// At its first address.

@@ -12,6 +12,7 @@ pub struct Pod {
     labels: BTreeMap<String, String>,
     ports: Vec<Value>,
     ip: Option<IpAddr>,
+    node: Option<String>,
 }
 
 impl Pod {
@@ -23,6 +24,7 @@ impl Pod {
             labels: BTreeMap::new(),
             ports: Vec::new(),
             ip: None,
+            node: None,
         }
     }
 
@@ -40,6 +42,10 @@ impl Pod {
         self
     }
 
+    pub fn node(self, name: &str) -> Self {
+        Self { node: Some(name.to_owned()), ..self }
+    }
+
     /// Makes the Pod running and ready at this address, as a kubelet would.
     pub fn ip(self, ip: IpAddr) -> Self {
         Self { ip: Some(ip), ..self }
@@ -52,6 +58,7 @@ impl Pod {
             "metadata": { "namespace": self.namespace, "name": self.name, "labels": self.labels },
             "spec": {
                 "serviceAccountName": self.service_account,
+                "nodeName": self.node,
                 "containers": [{ "name": "app", "image": "app", "ports": self.ports }],
             },
         })

@@ -82,6 +82,7 @@ async fn compare(sets: u64, with_invalid: bool) {
         retention: Default::default(),
         insecure: false,
         cluster_ranges: Vec::new(),
+        ambient: None,
         ads: Some(TcpListener::bind(rbacd.xds_addr()).await.unwrap()),
         api: TcpListener::bind(rbacd.http_addr()).await.unwrap(),
     };

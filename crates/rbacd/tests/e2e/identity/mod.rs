@@ -9,6 +9,7 @@ mod refusals;
 mod revocation;
 mod rotation;
 mod trust_domains;
+mod ztunnel;
 
 use std::{fs, path::Path};
 
