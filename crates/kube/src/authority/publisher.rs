@@ -1,4 +1,4 @@
-//! Keeps the trust bundle in a ConfigMap wherever a sidecar may mount it.
+//! Keeps the trust bundle in a ConfigMap wherever a sidecar or ztunnel may mount it.
 //!
 //! Every replica does this. They write the same content, and only where it differs, so they need no leader.
 
@@ -17,7 +17,7 @@ use kube::runtime::reflector::{self, ObjectRef, Store};
 use kube::runtime::watcher::{self, Event};
 use kube::{Resource, ResourceExt};
 use rbacd_identity::Published;
-use rbacd_policy::well_known::{NAMESPACE_INJECTION, REVISION, SIDECAR_STATUS};
+use rbacd_policy::well_known::{NAMESPACE_INJECTION, REVISION, SIDECAR_STATUS, ZTUNNEL_OWNER};
 use rbacd_policy::{Labels, Sidecar};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
@@ -66,9 +66,10 @@ pub async fn publish_trust_bundle(
         deletion_timestamp.is_none().then_some(namespace)
     });
     let (sidecars, of_sidecars) = reflect(&cluster, all(), |mut pod: PartialObjectMeta<Pod>| {
+        let is_ztunnel = pod.labels().contains_key(ZTUNNEL_OWNER);
         let ObjectMeta { name, namespace, annotations, .. } = pod.metadata;
         pod.metadata = ObjectMeta { name, namespace, ..ObjectMeta::default() };
-        (!Sidecar::read(annotations?.get(SIDECAR_STATUS)?).is_istio).then_some(pod)
+        (is_ztunnel || !Sidecar::read(annotations?.get(SIDECAR_STATUS)?).is_istio).then_some(pod)
     });
     let (published, of_published) =
         reflect(&cluster, all().fields(&format!("metadata.name={NAME}")), Some::<ConfigMap>);
