@@ -59,7 +59,7 @@ impl ZtunnelClient {
 
     /// Has a new key signed for a SPIFFE URI.
     pub async fn certificate(&self, uri: &str) -> Result<Identity, Status> {
-        let key = KeyPair::generate().expect("a key");
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).expect("a key");
         let csr = CertificateParams::default().serialize_request(&key).and_then(|it| it.pem()).expect("a request");
         let request = self.request(CertificateRequest { csr, metadata: Some(texts(&[("ImpersonatedIdentity", uri)])) });
         let mut client = tonic::client::Grpc::new(self.channel.clone());

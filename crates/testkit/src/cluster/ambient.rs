@@ -110,6 +110,7 @@ impl Cluster {
             command.env(format!("{service}_ADDRESS"), &address).env(format!("{service}_ROOT_CA"), &roots);
             command.env(format!("ALT_{service}_HOSTNAME"), format!("rbacd.{system}.svc"));
         }
+        command.env("CRL_PATH", files.path().join("ca-crl.pem"));
         command.envs([("POD_NAME", pod.name()), ("POD_NAMESPACE", NAMESPACE), ("NODE_NAME", node)]);
         command.envs([("IPV6_ENABLED", "false"), ("ISTIO_META_DNS_CAPTURE", "false")]);
         let process = Process::spawn(&mut command).named(format!("ztunnel on {node}"));

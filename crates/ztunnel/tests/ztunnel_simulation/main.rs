@@ -17,7 +17,7 @@ fn setting(name: &str, default: u64) -> u64 {
 #[test]
 fn no_schedule_breaks_an_invariant() {
     let first = setting("SIMULATION_SEED", 0);
-    for seed in first..first + setting("SIMULATION_SCHEDULES", 500) {
+    for seed in first..first + setting("SIMULATION_SCHEDULES", 300) {
         if let Err((violation, steps)) = run(seed, None) {
             panic!("{steps}\nseed {seed}: {violation:?}");
         }

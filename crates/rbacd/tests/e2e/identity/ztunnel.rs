@@ -66,6 +66,11 @@ async fn a_token_is_good_only_for_its_own_nodes_ambient_pods() {
         assert!(refusal.message().contains(reason), "{uri}: {refusal}");
     }
 
+    // Wherever its chart is installed, it finds the roots to mount.
+    cluster.kubectl("label pod ztunnel -n outside rbacd.io/control-plane=rbacd").await;
+    let roots = ["get", "configmap", "rbacd-root-cert", "-n", "outside"];
+    eventually("the roots are published", async || cluster.kube.kubectl(&roots, "").await.succeeded()).await;
+
     let unbound = cluster.kubectl("create token ztunnel -n istio-system --audience rbacd").await;
     for (token, reason) in [
         (unbound, "bound to no Pod"),
@@ -92,7 +97,7 @@ async fn apply(cluster: &Cluster, kind: &str, name: &str, spec: Value) {
 
 async fn await_condition(cluster: &Cluster, resource: &str, reason: &str, part: &str) {
     eventually(&format!("{resource} is {reason}"), async || {
-        let condition = cluster.kube.get(&[resource, "-n", "store"]).await["status"]["conditions"][1].take();
+        let condition = cluster.kube.get(&[resource, "-n", "store"]).await["status"]["conditions"][1].clone();
         let fits = condition["reason"] == reason && condition["message"].as_str().is_some_and(|it| it.contains(part));
         if fits { Ok(()) } else { Err(condition) }
     })
