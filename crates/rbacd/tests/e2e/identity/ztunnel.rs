@@ -62,7 +62,7 @@ async fn a_token_is_good_only_for_its_own_nodes_ambient_pods() {
         ("spiffe://other.example/ns/store/sa/front", "not of the trust domain"),
         ("front", "no SPIFFE identity"),
     ] {
-        let refusal = north.certificate(uri).await.err().expect("a refusal");
+        let refusal = north.certificate(uri).await.expect_err("a refusal");
         assert!(refusal.message().contains(reason), "{uri}: {refusal}");
     }
 
