@@ -89,7 +89,7 @@ impl BlindSpots {
                 continue;
             }
             let (enforcer, counting) = (catalog.enforcer(workload), counting.get(&workload.name).copied());
-            for policy in catalog.profile(workload).policies.iter().filter(|policy| is_counted(policy)) {
+            for policy in catalog.served_profiles(workload).policies().filter(|policy| is_counted(policy)) {
                 let blind = match enforcer {
                     Enforcer::Istio if counting == Some(Counting::Everything) => None,
                     Enforcer::Istio if counting == Some(Counting::OnlyHttp) => Some(Blind::OpenConnections),
@@ -142,7 +142,12 @@ fn of_proxies(policy: &AuthorizationPolicy, proxies: &[&ProxyStatus], counting: 
     match counting {
         Some(Counting::Nothing) => Some(Blind::OldBootstrap),
         // A Pod has one sidecar, so the other was that of an earlier Pod of its name.
-        _ if gone.iter().any(|proxy| proxy.kind.as_deref() != Some(SIDECAR)) => Some(Blind::Disconnected),
+        _ if gone
+            .iter()
+            .any(|proxy| proxy.kind.as_deref().is_none_or(|kind| ![SIDECAR, "waypoint"].contains(&kind))) =>
+        {
+            Some(Blind::Disconnected)
+        }
         _ if connected.iter().any(is_behind) => Some(Blind::Behind),
         Some(Counting::OnlyHttp) => Some(Blind::OwnListeners),
         _ => None,

@@ -72,7 +72,7 @@ impl Bootstrap {
             bootstrap["bootstrap_extensions"] =
                 json!([{"name": "envoy.bootstrap.internal_listener", "typed_config": {"@type": kind}}]);
         }
-        if self.node.role == Role::Sidecar {
+        if self.node.role.is_meshed() {
             // With it, Envoy 1.40 resets the application's connection when an internal listener closes in good order.
             let flags = &mut bootstrap["layered_runtime"]["layers"][0]["static_layer"];
             flags["envoy.reloadable_features.enable_send_rst_on_user_space_socket"] = false.into();

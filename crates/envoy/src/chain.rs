@@ -49,7 +49,7 @@ fn in_istio_order(
     filters.extend(stages.refusing.values().flat_map(|rules| rbac("istio_authz_custom_deny", Rbac::refusing(rules))));
     if let Some(custom) = &stages.custom {
         filters.extend(rbac("istio_authz_custom", Rbac::default().marking_custom(Some(&custom.rules))));
-        filters.push(ext_authz::filter(custom, transport));
+        filters.push(ext_authz::filter(custom, transport, stages.via));
     }
     if transport == Transport::Http {
         filters.extend(jwt::filter(profile, keys));
@@ -72,8 +72,10 @@ pub struct AllowFilters(#[prost(message, repeated, tag = "1")] Vec<TypedExtensio
 impl AllowFilters {
     pub fn new(profile: &Profile, ports: &Ports) -> Self {
         let stages = Stages::for_ports(profile, Transport::Http, ports);
-        let mut filters = Rbac::allow_peer(&stages.allow_peer).optimised("rbacd_allow_peer", &profile.mesh);
-        filters.extend(Rbac::allow(&stages.allow).optimised(filter_name(Transport::Http), &profile.mesh));
+        let mut filters =
+            Rbac::allow_peer(&stages.allow_peer).via(stages.via).optimised("rbacd_allow_peer", &profile.mesh);
+        filters
+            .extend(Rbac::allow(&stages.allow).via(stages.via).optimised(filter_name(Transport::Http), &profile.mesh));
         Self(filters)
     }
 
@@ -87,7 +89,7 @@ impl AllowFilters {
         let mut others = profile.clone();
         others.policies.retain(|policy| policy.action != Action::Allow);
         let stages = Stages::for_ports(&others, Transport::Http, ports);
-        let rbac = |name: &str, rbac: Rbac<'_>| rbac.optimised(name, &profile.mesh);
+        let rbac = |name: &str, rbac: Rbac<'_>| rbac.via(stages.via).optimised(name, &profile.mesh);
         let mut filters = Vec::from_iter(stream_notes::stamp(profile, ports));
         filters.extend(guard::filter(profile, ports));
         filters.extend(in_istio_order(&stages, profile, Transport::Http, KeySets::AlwaysUsable, rbac));

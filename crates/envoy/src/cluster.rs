@@ -10,10 +10,14 @@ use envoy_types::pb::envoy::{
             cluster::{ClusterDiscoveryType, DiscoveryType, DnsLookupFamily, LbPolicy},
         },
         core::v3::{
-            Address, BindConfig, EnvoyInternalAddress, Http2ProtocolOptions, SocketAddress, address,
+            Address, BindConfig, EnvoyInternalAddress, Http2ProtocolOptions, SocketAddress, TransportSocket, address,
             envoy_internal_address::AddressNameSpecifier, socket_address::PortSpecifier,
         },
         endpoint::v3::{ClusterLoadAssignment, Endpoint, LbEndpoint, LocalityLbEndpoints, lb_endpoint::HostIdentifier},
+    },
+    extensions::transport_sockets::{
+        internal_upstream::v3::{InternalUpstreamTransport, internal_upstream_transport::MetadataValueSource},
+        raw_buffer::v3::RawBuffer,
     },
     extensions::upstreams::http::v3::{
         HttpProtocolOptions,
@@ -28,6 +32,7 @@ use rbacd_policy::well_known::SIDECAR_SOURCE;
 use crate::{
     limits::{Limits, keepalive},
     proto::{duration, number, pack, socket_address},
+    tls,
 };
 
 /// Where an inbound TCP connection goes unless it is admitted. No listener has this name, so each attempt fails at once.
@@ -71,11 +76,27 @@ pub fn to_endpoints(name: &str, lb_endpoints: Vec<LbEndpoint>) -> Cluster {
 }
 
 pub fn to_internal_listener(name: &str, listener: &str) -> Cluster {
-    let address_name_specifier = Some(AddressNameSpecifier::ServerListenerName(listener.to_owned()));
-    let listener = EnvoyInternalAddress { address_name_specifier, ..Default::default() };
-    let address = Address { address: Some(address::Address::EnvoyInternalAddress(listener)) };
+    let address = internal_address(listener, String::new());
     // There is no socket to keep alive.
     Cluster { upstream_connection_options: None, ..to_endpoints(name, vec![endpoint(Some(address))]) }
+}
+
+/// `endpoint_id` tells the endpoints of one listener apart.
+pub fn internal_address(listener: &str, endpoint_id: String) -> Address {
+    let address_name_specifier = Some(AddressNameSpecifier::ServerListenerName(listener.to_owned()));
+    let listener = EnvoyInternalAddress { address_name_specifier, endpoint_id };
+    Address { address: Some(address::Address::EnvoyInternalAddress(listener)) }
+}
+
+/// A cluster that leads to an internal listener, and gives it the filter state that is shared.
+pub fn hand_over(name: &str, listener: &str) -> Cluster {
+    Cluster { transport_socket: Some(handing_over(Vec::new())), ..to_internal_listener(name, listener) }
+}
+
+pub fn handing_over(passthrough_metadata: Vec<MetadataValueSource>) -> TransportSocket {
+    let transport_socket = Some(tls::socket("envoy.transport_sockets.raw_buffer", &RawBuffer {}));
+    let handover = InternalUpstreamTransport { passthrough_metadata, transport_socket };
+    tls::socket("envoy.transport_sockets.internal_upstream", &handover)
 }
 
 pub fn to_original_destination(name: &str) -> Cluster {
@@ -105,6 +126,10 @@ pub fn speaking(version: HttpVersion, cluster: Cluster) -> Cluster {
 pub fn speaking_to_application(version: HttpVersion, limits: &Limits, cluster: Cluster) -> Cluster {
     let common_http_protocol_options = Some(limits.toward_application());
     with_options(cluster, &HttpProtocolOptions { common_http_protocol_options, ..choosing(version, limits.http2()) })
+}
+
+pub fn speaking_http2(options: Http2ProtocolOptions, cluster: Cluster) -> Cluster {
+    with_options(cluster, &choosing(HttpVersion::Two, options))
 }
 
 fn choosing(version: HttpVersion, http2: Http2ProtocolOptions) -> HttpProtocolOptions {

@@ -1,11 +1,12 @@
 //! A layout's listeners, clusters and secrets.
 
+use rbacd_policy::Transport;
 use rbacd_xds::Resource;
 
 use crate::{
     Epochs, Layout, Ports, Role, cluster,
     layout::Inbound,
-    listener::{self, checkpoint},
+    listener::{self, checkpoint, informer, tunnel_end},
     outbound, tls,
 };
 
@@ -21,8 +22,15 @@ impl Layout {
                 .chain([listener::captured(self, epochs)])
                 .chain(outbound::listeners(&self.cluster_ranges))
                 .collect(),
+            Role::Waypoint { address } => vec![listener::for_tunnels(self, *address)],
         };
-        listeners.extend(self.has_checkpoint().then(checkpoint::listener));
+        listeners.extend(self.has_checkpoint().then(|| checkpoint::listener(self.is_waypoint())));
+        listeners.extend(self.entrances.iter().map(|entrance| listener::entrance(self, entrance, epochs)));
+        listeners.extend(self.opens_tunnels.then(outbound::tunnel::listener));
+        // The informer is there before any provider is, or a first check could fail open.
+        if self.takes_tunnels() {
+            listeners.extend([tunnel_end::dispatcher(self), informer::listener()]);
+        }
         listeners.into_iter().map(|listener| self.listener_resource(listener)).collect()
     }
 
@@ -34,7 +42,7 @@ impl Layout {
 
     pub fn clusters(&self) -> Vec<Resource> {
         let application = |inbound: &Inbound| {
-            let name = inbound.cluster_name();
+            let name = inbound.cluster_name(Transport::Tcp);
             let cluster = match (&self.role, &inbound.ports) {
                 (Role::Standalone { app_host, .. }, Ports::One(port)) => cluster::to_host(&name, app_host, *port),
                 _ => cluster::to_captured_application(&name),
@@ -48,6 +56,11 @@ impl Layout {
             .chain(passthrough)
             .chain(self.tcp_ports().next().map(|_| cluster::to_internal_listener(cluster::HOLD, cluster::HOLD)))
             .chain(self.has_checkpoint().then(checkpoint::cluster))
+            .chain(self.opens_tunnels.then(|| outbound::tunnel::cluster(&self.mesh)))
+            .chain(
+                self.takes_tunnels().then(|| [tunnel_end::to_dispatcher(), informer::cluster()]).into_iter().flatten(),
+            )
+            .chain(self.entrances.iter().flat_map(tunnel_end::to_entrance))
             .map(|cluster| self.cluster_resource(cluster))
             .collect()
     }

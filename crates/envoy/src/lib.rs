@@ -40,7 +40,7 @@ pub use chain::{http_resource, refusing_resource, render};
 pub use drain::drained_ports;
 pub use json::RenderError;
 pub use layout::{Epochs, Layout};
-pub use names::{FilterName, Ports, TcpSlot};
+pub use names::{FilterName, Ports, TcpSlot, Via};
 pub use node::{Exposure, HostPort, NodeDescription, NodeError, Role};
 pub use outbound::{Destination, DestinationName};
 pub use plane::EnvoyPlane;

@@ -66,3 +66,12 @@ pub fn keepalive() -> TcpKeepalive {
         keepalive_probes: number(10_u32),
     }
 }
+
+/// Tunnels share a connection. With Envoy's own windows, two that stall would hold up all others.
+pub fn tunnel_options() -> Http2ProtocolOptions {
+    Http2ProtocolOptions {
+        initial_stream_window_size: number(1_u32 << 20),
+        initial_connection_window_size: number(1_u32 << 30),
+        ..Default::default()
+    }
+}

@@ -1,6 +1,10 @@
 //! What a proxy says about itself in its node metadata.
 
-use std::{fmt, net::SocketAddr, str::FromStr};
+use std::{
+    fmt,
+    net::{IpAddr, SocketAddr},
+    str::FromStr,
+};
 
 use envoy_types::pb::google::protobuf::Struct;
 use prost::Message;
@@ -52,8 +56,22 @@ pub struct NodeDescription {
 #[serde(tag = "kind", rename_all = "kebab-case", rename_all_fields = "camelCase")]
 pub enum Role {
     Sidecar,
-    Standalone { listen: Vec<Exposure>, app_host: String },
+    Standalone {
+        listen: Vec<Exposure>,
+        app_host: String,
+    },
     OwnListeners,
+    /// It takes tunnels on port 15008 of `address`.
+    Waypoint {
+        address: IpAddr,
+    },
+}
+
+impl Role {
+    /// It has certificates and internal listeners, whatever its bootstrap says.
+    pub(crate) fn is_meshed(&self) -> bool {
+        matches!(self, Self::Sidecar | Self::Waypoint { .. })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -64,7 +82,7 @@ pub enum NodeError {
     Format(Value),
     #[error("its node metadata is invalid: {0}")]
     Metadata(String),
-    #[error("a sidecar needs certificates")]
+    #[error("a sidecar or waypoint needs certificates")]
     NoCertificates,
     #[error("a standalone proxy listens on 1 to {MAX_EXPOSURES} addresses")]
     ExposureCount,
@@ -125,7 +143,7 @@ impl NodeDescription {
 
     pub fn check(&self) -> Result<(), NodeError> {
         let Role::Standalone { listen, app_host } = &self.role else {
-            let lacks_certificates = self.role == Role::Sidecar && self.cert_dir.is_none();
+            let lacks_certificates = self.role.is_meshed() && self.cert_dir.is_none();
             return if lacks_certificates { Err(NodeError::NoCertificates) } else { Ok(()) };
         };
         if listen.is_empty() || listen.len() > MAX_EXPOSURES {
@@ -156,6 +174,10 @@ impl NodeDescription {
         self.format >= 2
     }
 
+    pub(crate) fn has_internal_listeners(&self) -> bool {
+        self.role.is_meshed() || self.internal_listeners
+    }
+
     /// With the same profile, both get the same layout.
     pub(crate) fn is_laid_out_like(&self, other: &Self) -> bool {
         (self.format, &self.role, &self.cert_dir, self.internal_listeners, self.ipv6)
@@ -169,7 +191,7 @@ impl NodeDescription {
 
 fn is_host(text: &str) -> bool {
     let is_name = !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
-    is_name || text.parse::<std::net::IpAddr>().is_ok()
+    is_name || text.parse::<IpAddr>().is_ok()
 }
 
 /// `ADDR:PORT=WORKLOAD_PORT`: where Envoy listens, and the port of the workload that it stands for.

@@ -60,10 +60,10 @@ pub(crate) fn filter(profile: &Profile, ports: &Ports) -> Option<TypedExtensionC
 }
 
 fn can_hold(on_port: &Condition, ports: &Ports) -> bool {
-    match ports {
-        Ports::One(port) => on_port.values.contains(&Value::Port(*port)) != on_port.negated,
-        Ports::AllBut(others) => {
-            let is_ours = |value: &Value| matches!(value, Value::Port(port) if !others.contains(port));
+    match ports.number() {
+        Some(port) => on_port.values.contains(&Value::Port(port)) != on_port.negated,
+        None => {
+            let is_ours = |value: &Value| matches!(value, Value::Port(port) if ports.contains(*port));
             on_port.negated || on_port.values.iter().any(is_ours)
         }
     }

@@ -54,19 +54,19 @@ impl TcpChain {
     }
 
     fn filter(&self, slot: TcpSlot, epoch: u32) -> TypedExtensionConfig {
-        let Stages { custom, audit, deny, allow, .. } = &self.stages;
+        let Stages { custom, audit, deny, allow, via, .. } = &self.stages;
         let name = FilterName::Tcp { ports: self.ports.clone(), slot, epoch }.to_string();
         let rbac = match (slot, custom) {
             (TcpSlot::Gate, _) => return named(&name, gate::filter(&self.stages)),
             (TcpSlot::Mark, _) => Rbac::audit(audit).marking_custom(custom.as_ref().map(|custom| &custom.rules)),
             (TcpSlot::Custom, Some(custom)) => {
-                return TypedExtensionConfig { name, ..ext_authz::filter(custom, Transport::Tcp) };
+                return TypedExtensionConfig { name, ..ext_authz::filter(custom, Transport::Tcp, *via) };
             }
             (TcpSlot::Custom, None) => Rbac::default(),
             (TcpSlot::Deny, _) => Rbac::deny(deny),
             (TcpSlot::Allow, _) => Rbac::allow(allow),
         };
-        named(&name, rbac.encode(Transport::Tcp, Shape::Guarded))
+        named(&name, rbac.via(*via).encode(Transport::Tcp, Shape::Guarded))
     }
 
     /// Whether each filter alone admits all that it did in `old`. Then no open connection needs closing, and any mix

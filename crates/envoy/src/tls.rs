@@ -75,6 +75,17 @@ pub fn outbound<'a>(alpn: &[&str], servers: impl Iterator<Item = &'a str>, sni: 
     socket("envoy.transport_sockets.tls", &context)
 }
 
+/// For any server of the mesh. Each tunnel narrows that to the identities of its endpoint.
+pub fn tunnelling(mesh: &MeshConfig) -> TransportSocket {
+    let domains: Vec<String> = mesh.own_trust_domains().map(|domain| format!("spiffe://{domain}/")).collect();
+    let context = UpstreamTlsContext {
+        common_tls_context: Some(common(domains.iter().map(|prefix| Pattern::Prefix(prefix)), &["h2"])),
+        max_session_keys: number(0_u32),
+        ..Default::default()
+    };
+    socket("envoy.transport_sockets.tls", &context)
+}
+
 pub fn socket(name: &str, config: &impl Name) -> TransportSocket {
     TransportSocket { name: name.to_owned(), config_type: Some(ConfigType::TypedConfig(pack(config))) }
 }

@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
-use rbacd_policy::{Action, Catalog, Enforcer, Name, Profile, Protocol, Workload, well_known::ISTIO_OWN_PORTS};
+use rbacd_policy::{
+    Action, Catalog, Enforcer, Name, Profile, Protocol, ServedProfiles, Workload, well_known::ISTIO_OWN_PORTS,
+};
 
 use crate::{
     Call, DryRunAllow, Report,
@@ -42,8 +44,11 @@ pub fn has_istios_sidecar(catalog: &Catalog, workload: &Workload) -> bool {
 }
 
 /// What the proxy that reports for `workload` is to hold.
-pub(crate) fn reported_profile(catalog: &Catalog, workload: &Workload) -> Profile {
-    if has_istios_sidecar(catalog, workload) { catalog.effective_profile(workload) } else { catalog.profile(workload) }
+pub(crate) fn reported_profiles(catalog: &Catalog, workload: &Workload) -> ServedProfiles {
+    if has_istios_sidecar(catalog, workload) {
+        return ServedProfiles { own: catalog.effective_profile(workload), fronted: Default::default() };
+    }
+    catalog.served_profiles(workload)
 }
 
 /// The declared ports that may not be HTTP. Istio's sidecar reports no connection there for as long as it is open.

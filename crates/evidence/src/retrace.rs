@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     CallOutcome, Cause, Decided,
     filter::{HIDDEN_RULE, namespace_of},
-    istio::reported_profile,
+    istio::reported_profiles,
     replay::{Replay, Replayer, Truth},
 };
 
@@ -45,7 +45,8 @@ pub fn retrace(
     in_view: &dyn Fn(&str) -> bool,
 ) -> Result<Retraced, QuestionError> {
     let mut explanation = explain(catalog, &question(workload, row.call.port))?;
-    let profile = reported_profile(catalog, workload);
+    let mut profiles = reported_profiles(catalog, workload);
+    let profile = row.call.destination.as_deref().and_then(|it| profiles.fronted.remove(it)).unwrap_or(profiles.own);
     let (verdicts, findings) = Replayer::new(&profile).replay_with_host(&row.call, row.host.as_deref(), |replay| {
         let mut tracer = Tracer { profile: &profile, row, replay, in_view, findings: Findings::default() };
         ((tracer.enforced(), tracer.dry_run()), tracer.findings)

@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, str, sync::Arc};
 
-use rbacd_policy::has_hidden_dot_segment;
+use rbacd_policy::{Fronted, Name, has_hidden_dot_segment};
 use serde::{Deserialize, Serialize};
 use strum::VariantNames;
 
@@ -45,7 +45,10 @@ impl Origin {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Call {
-    /// The workload's port.
+    /// At a waypoint, what the caller dialled.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub destination: Option<Box<Fronted>>,
+    /// The port of that, or else of the workload.
     pub port: u16,
     /// The identity in its certificate, without `spiffe://`. `None` is plaintext.
     pub caller: Option<String>,
@@ -61,7 +64,7 @@ pub struct Call {
 impl Call {
     pub fn tcp(port: u16, caller: Option<String>, source_ip: Option<IpAddr>) -> Self {
         let source_ip = source_ip.filter(|_| caller.is_none());
-        Self { port, caller, source_ip, method: None, path: None, path_is_prefix: false }
+        Self { destination: None, port, caller, source_ip, method: None, path: None, path_is_prefix: false }
     }
 
     /// Leaves out the query, and the parameters after a `;`, where sessions are often named.
@@ -71,6 +74,14 @@ impl Call {
         let kept = path[..readable].iter().position(|byte| *byte == b';').map_or(readable, |at| at + 1);
         let text = String::from_utf8_lossy(&path[..kept]).into_owned();
         Self { method: Some(method), path: Some(text), path_is_prefix: kept < path.len(), ..self }
+    }
+
+    /// `shop/orders:8080`, or at a waypoint `service/shop/orders:80`.
+    pub fn place(&self, reporter: &Name) -> String {
+        match &self.destination {
+            Some(destination) => format!("{destination}:{}", self.port),
+            None => format!("{reporter}:{}", self.port),
+        }
     }
 
     /// Enforcing any rule about paths refuses such a request, whatever the rule matches.

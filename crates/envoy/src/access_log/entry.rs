@@ -10,20 +10,21 @@ use memchr::memmem::Finder;
 use prost::{Message, bytes::Bytes};
 use rbacd_evidence::{Call, Cause, DryRunAllow, Held, Kind, Origin, Report, Sighting, Verdict};
 use rbacd_index::DecisionReader;
-use rbacd_policy::Transport;
+use rbacd_policy::{Fronted, Transport};
 
 use super::pb;
 use crate::{
-    Role,
+    Ports, Role,
     causes::{self, BY_AUTHORIZER, BY_RULE, BY_TOKEN, cause},
     filter::gate::{REFUSE, first_rule, key},
-    listener::{DETAILS_TAG, REPORT_INTERVAL, checkpoint},
+    listener::{CALLER_TAG, CHAIN_TAG, DETAILS_TAG, REPORT_INTERVAL, SOURCE_TAG, checkpoint},
     stream_notes::STAMP,
 };
 
 /// More than any real identity or rule name has.
 const MAX_NAME: usize = 512;
 const MAX_METHOD: usize = 32;
+const MAX_PORT_LIST: usize = 6_000;
 
 /// How the details of a response start if one of our filters gave it.
 const REFUSALS: [&str; 3] = [BY_RULE, BY_TOKEN, BY_AUTHORIZER];
@@ -129,10 +130,9 @@ impl Reporter {
     }
 
     fn call(&self, common: &pb::Common) -> Option<Call> {
-        let names = common.tls_properties.iter().flat_map(|tls| &tls.peer_certificate_properties);
-        let uri = names.flat_map(|peer| &peer.subject_alt_name).map(|name| &name.uri).find(|uri| !uri.is_empty());
-        let caller = uri.map(|uri| text(uri.strip_prefix(b"spiffe://").unwrap_or(uri), MAX_NAME));
-        Some(Call::tcp(workload_port(&self.role, address(&common.downstream_local_address)?)?, caller, source(common)))
+        let port = workload_port(&self.role, address(&common.downstream_local_address)?)?;
+        let caller = callers(common).next().map(|caller| text(caller, MAX_NAME));
+        Some(Call { destination: destination(common).map(Box::new), ..Call::tcp(port, caller, source(common)) })
     }
 
     fn sighting(&self, common: &pb::Common, findings: &pb::Findings, details: &[u8]) -> Option<Sighting> {
@@ -175,8 +175,25 @@ pub(super) fn is_audited(common: &pb::Common) -> bool {
     findings(common, "envoy.common").fields.get("access_log_hint").is_some_and(|hint| hint.bool_value)
 }
 
-fn source(common: &pb::Common) -> Option<IpAddr> {
-    address(&common.downstream_direct_remote_address).map(|source| source.ip())
+pub(super) fn source(common: &pb::Common) -> Option<IpAddr> {
+    match common.custom_tags.get(SOURCE_TAG) {
+        Some(of_tunnel) => Some(str::from_utf8(of_tunnel).ok()?.parse::<IpAddr>().ok()?.to_canonical()),
+        None => address(&common.downstream_direct_remote_address).map(|source| source.ip()),
+    }
+}
+
+/// Those in the certificate of the connection or of its tunnel, without `spiffe://`.
+pub(super) fn callers(common: &pb::Common) -> impl Iterator<Item = &[u8]> {
+    let names = common.tls_properties.iter().flat_map(|tls| &tls.peer_certificate_properties);
+    let uris =
+        names.flat_map(|peer| &peer.subject_alt_name).map(|name| &name.uri).chain(common.custom_tags.get(CALLER_TAG));
+    uris.filter(|uri| !uri.is_empty()).map(|uri| uri.strip_prefix(b"spiffe://").unwrap_or(uri))
+}
+
+/// At a waypoint, what the caller dialled. A chain's name is its ports and two words.
+fn destination(common: &pb::Common) -> Option<Fronted> {
+    let chain = text(common.custom_tags.get(CHAIN_TAG)?, MAX_NAME + MAX_PORT_LIST);
+    Ports::parse(chain.rsplitn(3, '_').last()?)?.fronted().cloned()
 }
 
 /// The RBAC filters have seen nothing of a caller that has not sent.

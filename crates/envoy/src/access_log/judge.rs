@@ -1,13 +1,13 @@
 //! Which of one proxy's open streams the current policies refuse.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     hash::{BuildHasher, RandomState},
 };
 
 use prost::bytes::Bytes;
 use rbacd_index::{RefusedStream, StreamJudge};
-use rbacd_policy::{Profile, StreamCheck};
+use rbacd_policy::{Fronted, ServedProfiles, StreamCheck};
 
 use super::open_stream;
 use crate::{FilterName, Ports, Role, cache::Memo, http_resource};
@@ -18,8 +18,8 @@ const MAX_VERSIONS: usize = 100;
 
 pub(crate) struct Judge {
     role: Role,
-    profile: Profile,
-    check: Option<StreamCheck>,
+    profiles: ServedProfiles,
+    checks: HashMap<Option<Fronted>, StreamCheck>,
     /// A stream is reported again and again. Only a keyed hash of it is kept, since it can hold secrets.
     passed: HashSet<u64>,
     hasher: RandomState,
@@ -27,11 +27,11 @@ pub(crate) struct Judge {
 }
 
 impl Judge {
-    pub fn new(role: Role, profile: Profile) -> Self {
+    pub fn new(role: Role, profiles: ServedProfiles) -> Self {
         Self {
             role,
-            profile,
-            check: None,
+            profiles,
+            checks: HashMap::new(),
             passed: HashSet::new(),
             hasher: RandomState::new(),
             versions: Memo::new(MAX_VERSIONS),
@@ -40,19 +40,22 @@ impl Judge {
 }
 
 impl StreamJudge for Judge {
-    fn profile(&self) -> &Profile {
-        &self.profile
+    fn profiles(&self) -> &ServedProfiles {
+        &self.profiles
     }
 
     fn refused(&mut self, entry: Bytes) -> Option<RefusedStream> {
         let report = open_stream::read(&self.role, entry)?;
         let FilterName::Http { ports, .. } = FilterName::parse(&report.filter)? else { return None };
-        let hash = self.hasher.hash_one(&report.stream);
+        // The chains of what has left a waypoint are draining already.
+        let profile = self.profiles.of(ports.fronted())?;
+        let hash = self.hasher.hash_one((ports.fronted(), &report.stream));
         if self.passed.contains(&hash) {
             return None;
         }
-        if self.check.get_or_insert_with(|| StreamCheck::new(&self.profile)).refuses(&report.stream) {
-            let refused_by = self.versions.get(&ports, || http_resource(&self.profile, &ports).version.to_string());
+        let check = self.checks.entry(ports.fronted().cloned()).or_insert_with(|| StreamCheck::new(profile));
+        if check.refuses(&report.stream) {
+            let refused_by = self.versions.get(&ports, || http_resource(profile, &ports).version.to_string());
             return Some(RefusedStream { filter: report.filter, refused_by, age: report.age });
         }
         if self.passed.len() >= MAX_PASSED {

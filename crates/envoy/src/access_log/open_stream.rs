@@ -8,7 +8,7 @@ use rbacd_policy::OpenStream;
 use serde_json::{Map, Value};
 
 use super::{
-    entry::{address, finding, findings, workload_port},
+    entry::{address, callers, finding, findings, source, workload_port},
     pb,
 };
 use crate::{
@@ -32,11 +32,8 @@ pub(super) fn read(role: &Role, entry: Bytes) -> Option<StreamEntry> {
     let entry = pb::HttpEntry::decode(entry).ok()?;
     let (common, request) = (entry.common_properties?, entry.request?);
     common.upstream_remote_address.as_ref()?;
-    let (local, source) =
-        (address(&common.downstream_local_address)?, address(&common.downstream_direct_remote_address)?);
+    let (local, source_ip) = (address(&common.downstream_local_address)?, source(&common)?);
     let tls = common.tls_properties.as_ref();
-    let names = tls.iter().flat_map(|tls| &tls.peer_certificate_properties).flat_map(|peer| &peer.subject_alt_name);
-    let uris = names.map(|name| &name.uri).filter(|uri| !uri.is_empty());
     let notes = findings(&common, NOTES).fields;
     let noted_header = |(key, note): (&String, &pb::Finding)| match key.strip_prefix(NOTE_OF_HEADER) {
         Some(name) => Some((name.to_owned(), Some(text(&note.string_value)))),
@@ -44,9 +41,9 @@ pub(super) fn read(role: &Role, entry: Bytes) -> Option<StreamEntry> {
     };
     let stream = OpenStream {
         port: workload_port(role, local)?,
-        principals: uris.map(|uri| text(uri.strip_prefix(b"spiffe://").unwrap_or(uri))).collect(),
-        source_ip: source.ip(),
-        remote_ip: address(&common.downstream_remote_address).unwrap_or(source).ip(),
+        principals: callers(&common).map(text).collect(),
+        source_ip,
+        remote_ip: address(&common.downstream_remote_address).map_or(source_ip, |remote| remote.ip()),
         destination_ip: local.ip(),
         sni: tls.map(|tls| text(&tls.tls_sni_hostname)).unwrap_or_default(),
         method: text(request.request_headers.get(":method")?),

@@ -24,19 +24,21 @@ use super::{
     rbac::{CUSTOM_PREFIX, TCP_STAT_PREFIX, filter_name},
 };
 use crate::{
+    Via,
+    metadata::{TUNNELLED_CALLER, informer},
     outbound::authorizer_cluster_name,
     proto::{duration, extension, matching},
     rules::Custom,
 };
 
-pub fn filter(Custom { provider, authorizer, .. }: &Custom, transport: Transport) -> TypedExtensionConfig {
+pub fn filter(Custom { provider, authorizer, .. }: &Custom, transport: Transport, via: Via) -> TypedExtensionConfig {
     let matched_rule = format!("{CUSTOM_PREFIX}shadow_effective_policy_id");
     let of_provider = string_value(Pattern::Prefix(&format!("istio-ext-authz-{provider}")));
     let filter_enabled_metadata = Some(metadata(filter_name(transport), [matched_rule.as_str()], of_provider));
     if transport == Transport::Tcp {
         let config = network::ExtAuthz {
             stat_prefix: TCP_STAT_PREFIX.to_owned(),
-            grpc_service: Some(grpc_service(authorizer)),
+            grpc_service: Some(grpc_service(authorizer, via)),
             failure_mode_allow: authorizer.fail_open,
             transport_api_version: ApiVersion::V3.into(),
             filter_enabled_metadata,
@@ -45,7 +47,7 @@ pub fn filter(Custom { provider, authorizer, .. }: &Custom, transport: Transport
         return extension("envoy.filters.network.ext_authz", &config);
     }
     let (services, allowed_headers) = match &authorizer.protocol {
-        AuthorizerProtocol::Grpc => (Services::GrpcService(grpc_service(authorizer)), None),
+        AuthorizerProtocol::Grpc => (Services::GrpcService(grpc_service(authorizer, via)), None),
         AuthorizerProtocol::Http(http) => {
             (Services::HttpService(http_service(authorizer, http)), header_list(&http.request_headers))
         }
@@ -67,14 +69,18 @@ pub fn filter(Custom { provider, authorizer, .. }: &Custom, transport: Transport
     extension("envoy.filters.http.ext_authz", &config)
 }
 
-fn grpc_service(authorizer: &Authorizer) -> GrpcService {
-    let target = EnvoyGrpc {
-        cluster_name: authorizer_cluster_name(authorizer),
-        authority: authorizer.host.clone(),
-        ..Default::default()
-    };
+fn grpc_service(authorizer: &Authorizer, via: Via) -> GrpcService {
+    let (mut cluster_name, mut initial_metadata) = (authorizer_cluster_name(authorizer), Vec::new());
+    if via == Via::Tunnel {
+        let header = |key: &str, value| HeaderValue { key: key.to_owned(), value, ..Default::default() };
+        initial_metadata.push(header(informer::CALLER_HEADER, TUNNELLED_CALLER.to_owned()));
+        initial_metadata.push(header(informer::AUTHORIZER_HEADER, cluster_name.replace('%', "%%")));
+        cluster_name = informer::NAME.to_owned();
+    }
+    let target = EnvoyGrpc { cluster_name, authority: authorizer.host.clone(), ..Default::default() };
     GrpcService {
         target_specifier: Some(TargetSpecifier::EnvoyGrpc(target)),
+        initial_metadata,
         timeout: duration(authorizer.timeout),
         ..Default::default()
     }

@@ -17,7 +17,10 @@ use envoy_types::pb::{
                 common::matcher::action::v3::SkipFilter,
                 http::composite::v3::{Composite, ExecuteFilterAction},
             },
-            matching::common_inputs::ssl::v3::{DnsSanInput, SubjectInput, UriSanInput},
+            matching::common_inputs::{
+                network::v3::FilterStateInput,
+                ssl::v3::{DnsSanInput, SubjectInput, UriSanInput},
+            },
         },
     },
     google::protobuf::Any,
@@ -38,6 +41,8 @@ use prost::{Message, Name};
 
 use super::identity::plain_uri_regex;
 use crate::{
+    Via,
+    metadata::CALLER,
     proto::{extension, matcher_extension},
     rules::{ByCaller, Rules},
 };
@@ -97,29 +102,29 @@ struct OnMatch {
 }
 
 /// Runs the RBAC filter that `encode` makes of a plain caller's list.
-pub fn for_plain_callers(by_caller: &ByCaller, encode: impl Fn(&Rules) -> TypedExtensionConfig) -> Any {
+pub fn for_plain_callers(by_caller: &ByCaller, via: Via, encode: impl Fn(&Rules) -> TypedExtensionConfig) -> Any {
     let run = |rules| {
         let execute = ExecuteFilterAction { typed_config: Some(encode(rules)), ..Default::default() };
         action(matcher_extension("run", &execute))
     };
     let mut map: BTreeMap<_, _> = by_caller.lists.iter().map(|(prefix, rules)| (prefix.clone(), run(rules))).collect();
     let on_no_match = map.remove("");
-    let tree = MatcherTree { input: Some(uri_input()), prefix_match_map: Some(MatchMap { map }) };
+    let tree = MatcherTree { input: Some(uri_input(via)), prefix_match_map: Some(MatchMap { map }) };
     let lookup = Matcher { matcher_list: None, matcher_tree: Some(tree), on_no_match };
     let composite = extension("envoy.filters.http.composite", &Composite::default());
-    if_plain(by_caller, composite, OnMatch { matcher: Some(Box::new(lookup)), action: None })
+    if_plain(by_caller, via, composite, OnMatch { matcher: Some(Box::new(lookup)), action: None })
 }
 
-pub fn for_other_callers(by_caller: &ByCaller, whole_list: TypedExtensionConfig) -> Any {
-    if_plain(by_caller, whole_list, action(matcher_extension("skip", &SkipFilter {})))
+pub fn for_other_callers(by_caller: &ByCaller, via: Via, whole_list: TypedExtensionConfig) -> Any {
+    if_plain(by_caller, via, whole_list, action(matcher_extension("skip", &SkipFilter {})))
 }
 
 fn action(action: Extension) -> OnMatch {
     OnMatch { matcher: None, action: Some(action) }
 }
 
-fn if_plain(by_caller: &ByCaller, filter: TypedExtensionConfig, then: OnMatch) -> Any {
-    let matchers = vec![FieldMatcher { predicate: Some(is_plain(&by_caller.domains)), on_match: Some(then) }];
+fn if_plain(by_caller: &ByCaller, via: Via, filter: TypedExtensionConfig, then: OnMatch) -> Any {
+    let matchers = vec![FieldMatcher { predicate: Some(is_plain(&by_caller.domains, via)), on_match: Some(then) }];
     let matcher = Matcher { matcher_list: Some(MatcherList { matchers }), ..Default::default() };
     let config = FilterWithMatcher { extension_config: Some(filter), xds_matcher: Some(matcher) };
     Any { type_url: ExtensionWithMatcher::type_url(), value: config.encode_to_vec() }
@@ -127,7 +132,7 @@ fn if_plain(by_caller: &ByCaller, filter: TypedExtensionConfig, then: OnMatch) -
 
 /// Envoy joins several URIs with commas, which the regex refuses. RBAC tries DNS names and the subject as well as URIs,
 /// but only a name with a slash can fit a rule that was left out of a list.
-fn is_plain(domains: &[String]) -> Predicate {
+fn is_plain(domains: &[String], via: Via) -> Predicate {
     let predicate = |kind| Predicate { match_type: Some(kind) };
     let fits = |input, pattern| {
         let value = StringMatcher { match_pattern: Some(pattern), ignore_case: false };
@@ -137,14 +142,21 @@ fn is_plain(domains: &[String]) -> Predicate {
     let has_no_slash =
         |input| predicate(MatchType::NotMatcher(Box::new(fits(input, MatchPattern::Contains("/".to_owned())))));
     let uri = RegexMatcher { regex: plain_uri_regex(domains), engine_type: Some(EngineType::GoogleRe2(GoogleRe2 {})) };
+    let has_plain_uri = fits(uri_input(via), MatchPattern::SafeRegex(uri));
+    if via == Via::Tunnel {
+        return has_plain_uri;
+    }
     let all = vec![
-        fits(uri_input(), MatchPattern::SafeRegex(uri)),
+        has_plain_uri,
         has_no_slash(matcher_extension("dns", &DnsSanInput {})),
         has_no_slash(matcher_extension("subject", &SubjectInput {})),
     ];
     predicate(MatchType::AndMatcher(PredicateList { predicate: all }))
 }
 
-fn uri_input() -> Extension {
-    matcher_extension("uri", &UriSanInput {})
+fn uri_input(via: Via) -> Extension {
+    match via {
+        Via::Socket => matcher_extension("uri", &UriSanInput {}),
+        Via::Tunnel => matcher_extension("uri", &FilterStateInput { key: CALLER.to_owned(), ..Default::default() }),
+    }
 }

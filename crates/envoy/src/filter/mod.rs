@@ -9,6 +9,7 @@ mod lookup;
 pub mod matcher;
 pub mod rbac;
 mod respelling;
+pub mod tunnelled;
 
 /// How rules are written. All but Istio's also match the other spellings of a blocked path or host.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -16,9 +16,10 @@ use envoy_types::pb::{
 use prost::{Message, Name};
 use rbacd_policy::{MeshConfig, Transport};
 
-use super::{Shape, lookup, matcher};
+use super::{Shape, lookup, matcher, tunnelled};
 pub use crate::metadata::filter_name;
 use crate::{
+    Via,
     metadata::PEER_PREFIX,
     proto::named,
     rules::{ByCaller, Rules, Stage},
@@ -72,6 +73,7 @@ pub struct Rbac<'a> {
     enforced: Option<(Action, &'a Rules)>,
     enforced_prefix: &'static str,
     shadow: Option<(Action, &'a Rules, &'static str)>,
+    via: Via,
 }
 
 impl<'a> Rbac<'a> {
@@ -100,11 +102,16 @@ impl<'a> Rbac<'a> {
         Self { shadow: rules.map(|rules| (Action::Deny, rules, CUSTOM_PREFIX)).or(self.shadow), ..self }
     }
 
+    pub fn via(self, via: Via) -> Self {
+        Self { via, ..self }
+    }
+
     fn of(stage: &'a Stage, action: Action, prefix: &'static str) -> Self {
         Self {
             enforced: stage.enforced.as_ref().map(|rules| (action, rules)),
             enforced_prefix: "",
             shadow: stage.shadow.as_ref().map(|rules| (action, rules, prefix)),
+            via: Via::Socket,
         }
     }
 
@@ -122,8 +129,8 @@ impl<'a> Rbac<'a> {
         let enforcing = |rules: &Rules, shape| {
             named(name, Rbac { enforced: Some((action, rules)), shadow: None, ..*self }.encode(Transport::Http, shape))
         };
-        let lookup = lookup::for_plain_callers(&by_caller, |rules| enforcing(rules, Shape::ForPlainCallers));
-        let list = lookup::for_other_callers(&by_caller, enforcing(rules, Shape::Guarded));
+        let lookup = lookup::for_plain_callers(&by_caller, self.via, |rules| enforcing(rules, Shape::ForPlainCallers));
+        let list = lookup::for_other_callers(&by_caller, self.via, enforcing(rules, Shape::Guarded));
         // First, as within one filter, so that a refused request still gets its dry-run result.
         let dry_run =
             Self { enforced: None, ..*self }.filter(&format!("{name}.dry_run"), Transport::Http, Shape::Guarded);
@@ -131,8 +138,8 @@ impl<'a> Rbac<'a> {
     }
 
     pub fn encode(&self, transport: Transport, shape: Shape) -> Any {
-        let rules = self.enforced.map(|(action, rules)| rule_set(action, rules, shape));
-        let shadow_rules = self.shadow.map(|(action, rules, _)| rule_set(action, rules, shape));
+        let rules = self.enforced.map(|(action, rules)| rule_set(action, rules, shape, self.via));
+        let shadow_rules = self.shadow.map(|(action, rules, _)| rule_set(action, rules, shape, self.via));
         let shadow_rules_stat_prefix = self.shadow.map_or("", |(_, _, prefix)| prefix).to_owned();
         let is_served_audit = shape != Shape::Istio && matches!(self.enforced, Some((Action::Log, _)));
         let rules_stat_prefix = if is_served_audit { AUDIT_PREFIX } else { self.enforced_prefix }.to_owned();
@@ -159,13 +166,16 @@ pub fn guard(policies: BTreeMap<String, Policy>) -> Any {
     Any { type_url: http::Rbac::type_url(), value: config.encode_to_vec() }
 }
 
-fn rule_set(action: Action, rules: &Rules, shape: Shape) -> RuleSet {
+fn rule_set(action: Action, rules: &Rules, shape: Shape, via: Via) -> RuleSet {
     let effect = match action {
         Action::Allow => rbacd_policy::Action::Allow,
         Action::Deny => rbacd_policy::Action::Deny,
         Action::Log => rbacd_policy::Action::Audit,
     };
-    let policies =
+    let mut policies: BTreeMap<String, Policy> =
         rules.iter().map(|(name, rule)| (name.clone(), matcher::policy(rule.as_ref(), effect, shape))).collect();
+    if via == Via::Tunnel {
+        policies.values_mut().flat_map(|policy| &mut policy.principals).for_each(tunnelled::adapt);
+    }
     RuleSet { action: action.into(), policies }
 }

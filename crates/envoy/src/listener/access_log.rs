@@ -38,13 +38,14 @@ use super::{
     file_log::{self, Subject},
 };
 use crate::{
-    Layout,
+    Layout, Via,
     bootstrap::XDS_CLUSTER,
     causes,
     filter::{
         gate::{REFUSE, key},
         matcher::metadata,
     },
+    metadata::{SOURCE, TUNNELLED_CALLER},
     proto::{duration, flag, pack},
     stream_notes::STAMP,
 };
@@ -57,11 +58,17 @@ const DECISION_LOG: &str = "rbacd";
 /// The tag of a TCP entry that tells an authorizer's refusal from its failure.
 pub const DETAILS_TAG: &str = "details";
 
-pub fn logs(layout: &Layout, transport: Transport) -> Vec<AccessLog> {
-    let streams = (transport == Transport::Http).then(open_streams);
+/// An entry about a tunnelled connection has no TLS and no direct address, so these tell of the tunnel.
+pub const CALLER_TAG: &str = "caller";
+pub const SOURCE_TAG: &str = "source";
+/// The name of the filter chain, which starts with its ports.
+pub const CHAIN_TAG: &str = "chain";
+
+pub fn logs(layout: &Layout, transport: Transport, via: Via) -> Vec<AccessLog> {
+    let streams = (transport == Transport::Http).then(|| open_streams(via));
     let subject = if transport == Transport::Http { Subject::Request } else { Subject::Connection };
-    let file = file_log::log(&layout.mesh, subject, only(has_ended()));
-    [decisions(layout, transport)].into_iter().chain(streams).chain(file).collect()
+    let file = file_log::log(&layout.mesh, subject, via, only(has_ended()));
+    [decisions(layout, transport, via)].into_iter().chain(streams).chain(file).collect()
 }
 
 /// For connections that are refused before any filter. They are the same for every port and mode, since a change would
@@ -76,7 +83,7 @@ pub fn of_listener(layout: &Layout) -> Vec<AccessLog> {
     let has_failed = expression(&format!("has({failure})&&({})", failures.join("||")));
     let has_no_chain = When::ResponseFlagFilter(ResponseFlagFilter { flags: vec!["NR".to_owned()] });
     let is_refused = When::OrFilter(OrFilter { filters: vec![only(has_no_chain), only(has_failed)] });
-    let file = file_log::log(&layout.mesh, Subject::Handshake, only(is_refused.clone()));
+    let file = file_log::log(&layout.mesh, Subject::Handshake, Via::Socket, only(is_refused.clone()));
     [to_rbacd(DECISION_LOG, Vec::new(), Transport::Tcp, is_refused)].into_iter().chain(file).collect()
 }
 
@@ -114,16 +121,28 @@ fn to_rbacd(log_name: &str, custom_tags: Vec<CustomTag>, transport: Transport, w
 }
 
 /// A log of its own has its own buffer and gRPC stream, so no flood of decisions can hide an open stream.
-fn open_streams() -> AccessLog {
+fn open_streams(via: Via) -> AccessLog {
     let periodic = LogTypeFilter { types: vec![AccessLogType::DownstreamPeriodic.into()], exclude: false };
-    to_rbacd(STREAM_LOG, vec![tag(AGE_TAG, "%DURATION%")], Transport::Http, When::LogTypeFilter(periodic))
+    let tags = [tag(AGE_TAG, "%DURATION%")].into_iter().chain(of_tunnel(via)).collect();
+    to_rbacd(STREAM_LOG, tags, Transport::Http, When::LogTypeFilter(periodic))
+}
+
+fn of_tunnel(via: Via) -> Vec<CustomTag> {
+    match via {
+        Via::Socket => Vec::new(),
+        Via::Tunnel => vec![
+            tag(CALLER_TAG, TUNNELLED_CALLER),
+            tag(SOURCE_TAG, &format!("%FILTER_STATE({SOURCE}:FIELD:ip)%")),
+            tag(CHAIN_TAG, "%FILTER_CHAIN_NAME%"),
+        ],
+    }
 }
 
 fn tag(name: &str, format: &str) -> CustomTag {
     CustomTag { tag: name.to_owned(), r#type: Some(custom_tag::Type::Value(format.to_owned())) }
 }
 
-fn decisions(layout: &Layout, transport: Transport) -> AccessLog {
+fn decisions(layout: &Layout, transport: Transport, via: Via) -> AccessLog {
     let may_ask = transport == Transport::Tcp
         && layout.mesh.providers.iter().flat_map(|it| &it.authorizer).any(|it| it.protocol == AuthorizerProtocol::Grpc);
     let reasons = [
@@ -144,7 +163,7 @@ fn decisions(layout: &Layout, transport: Transport) -> AccessLog {
     };
     to_rbacd(
         DECISION_LOG,
-        Vec::from_iter(may_ask.then(|| tag(DETAILS_TAG, "%RESPONSE_CODE_DETAILS%"))),
+        may_ask.then(|| tag(DETAILS_TAG, "%RESPONSE_CODE_DETAILS%")).into_iter().chain(of_tunnel(via)).collect(),
         transport,
         when,
     )

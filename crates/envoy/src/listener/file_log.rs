@@ -19,12 +19,14 @@ use rbacd_policy::{LogEncoding, MeshConfig, Transport};
 
 use super::checkpoint::{FAILURE, REFUSAL};
 use crate::{
+    Via,
     causes::{self, AUTHORIZER_FAILED, AUTHORIZER_REFUSED, BY_AUTHORIZER, BY_RULE, BY_TOKEN, Causes},
     filter::{
         gate::{REFUSE, key},
         jwt,
         rbac::filter_name,
     },
+    metadata::{CALLER, SOURCE},
     proto::{extension, pack, single_field, text_format},
 };
 
@@ -55,11 +57,11 @@ enum Value {
 /// Its key in text, its key in JSON, which is Istio's where it has one, and its value.
 type Field = (&'static str, &'static str, Value);
 
-pub fn log(mesh: &MeshConfig, subject: Subject, filter: AccessLogFilter) -> Option<AccessLog> {
+pub fn log(mesh: &MeshConfig, subject: Subject, via: Via, filter: AccessLogFilter) -> Option<AccessLog> {
     let path = Some(mesh.access_log_file.clone()).filter(|path| !path.is_empty())?;
     let config = match mesh.access_log_encoding {
-        LogEncoding::Text => as_text(path, fields(subject)),
-        LogEncoding::Json => as_json(path, fields(subject)),
+        LogEncoding::Text => as_text(path, fields(subject, via)),
+        LogEncoding::Json => as_json(path, fields(subject, via)),
     };
     let name = "envoy.access_loggers.file".to_owned();
     Some(AccessLog { name, config_type: Some(ConfigType::TypedConfig(config)), filter: Some(filter) })
@@ -118,14 +120,17 @@ fn chosen(operator: &str, text: &str) -> Value {
     Value::Chosen(operator.to_owned(), text.to_owned())
 }
 
-fn fields(subject: Subject) -> Vec<Field> {
+fn fields(subject: Subject, via: Via) -> Vec<Field> {
+    let state = |key| operator(&format!("FILTER_STATE({key}:PLAIN)"));
+    let source = if via == Via::Tunnel { state(SOURCE) } else { operator("DOWNSTREAM_DIRECT_REMOTE_ADDRESS") };
     let caller = match subject {
         Subject::Handshake => chosen("DOWNSTREAM_PEER_URI_SAN", "connection.uri_san_peer_certificate"),
+        _ if via == Via::Tunnel => state(CALLER),
         _ => operator("DOWNSTREAM_PEER_URI_SAN"),
     };
     let mut fields = vec![
         ("caller", "caller", caller),
-        ("source", "downstream_remote_address", operator("DOWNSTREAM_DIRECT_REMOTE_ADDRESS")),
+        ("source", "downstream_remote_address", source),
         ("destination", "downstream_local_address", operator("DOWNSTREAM_LOCAL_ADDRESS")),
     ];
     fields.extend(match subject {

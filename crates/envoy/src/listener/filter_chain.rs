@@ -5,7 +5,7 @@ use rbacd_policy::{MtlsMode, Protocol, Transport};
 
 use super::{http, tcp};
 use crate::{
-    Epochs, Layout,
+    Epochs, Layout, Via,
     layout::Inbound,
     tls::{self, HTTP_ALPN, TCP_ALPN},
 };
@@ -64,8 +64,10 @@ pub fn chains(layout: &Layout, inbound: &Inbound, epochs: &Epochs) -> Vec<Filter
         }
     };
     // With this, only plaintext on a STRICT port finds no chain, which is all that the listener's log can tell of it.
-    let leaves_out_tls =
-        layout.cert_dir.is_some() && inbound.mode != MtlsMode::Strict && inbound.protocol == Protocol::Http;
+    let leaves_out_tls = inbound.ports.via() == Via::Socket
+        && layout.cert_dir.is_some()
+        && inbound.mode != MtlsMode::Strict
+        && inbound.protocol == Protocol::Http;
     let closed = leaves_out_tls.then(|| FilterChain {
         name: format!("closed_{}_tls", inbound.ports),
         filter_chain_match: Some(FilterChainMatch { transport_protocol: "tls".to_owned(), ..Default::default() }),

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use envoy_types::pb::envoy::{
     config::{
-        core::v3::Http1ProtocolOptions,
+        common::mutation_rules::v3::{HeaderMutation as Mutation, header_mutation},
+        core::v3::{Http1ProtocolOptions, header_value_option::HeaderAppendAction},
         listener::v3::Filter,
         route::v3::{
             DirectResponseAction, FilterConfig, Route, RouteAction, RouteConfiguration, RouteMatch, VirtualHost,
@@ -12,7 +13,12 @@ use envoy_types::pb::envoy::{
         },
     },
     extensions::filters::{
-        http::{filter_chain::v3::FilterChainConfig, grpc_web::v3::GrpcWeb, router::v3::Router},
+        http::{
+            filter_chain::v3::FilterChainConfig,
+            grpc_web::v3::GrpcWeb,
+            header_mutation::v3::{HeaderMutation, Mutations},
+            router::v3::Router,
+        },
         network::http_connection_manager::v3::{
             HttpConnectionManager, HttpFilter,
             http_connection_manager::{
@@ -26,12 +32,17 @@ use envoy_types::pb::envoy::{
 use prost::Name;
 use rbacd_policy::{PathNormalization, Transport};
 
-use super::{access_log, network_filter, scheme};
+use super::{
+    access_log,
+    parts::{http_filter, network_filter},
+    scheme,
+};
 use crate::{
-    Epochs, FilterName, Layout, Ports,
+    Epochs, FilterName, Layout, Via,
     filter::guard::has_lower_case_method,
-    layout::Inbound,
-    proto::{discovery, duration, flag, number, pack},
+    layout::{Inbound, PASSTHROUGH},
+    metadata::TUNNELLED_CALLER,
+    proto::{discovery, duration, flag, number, pack, set_header},
 };
 
 /// The host of an HTTP/1.0 request that names none, for the rules and the application alike. Nobody can own this name.
@@ -44,8 +55,9 @@ pub fn connection_manager(layout: &Layout, inbound: &Inbound, epochs: &Epochs, e
     let policies = FilterName::Http { ports: inbound.ports.clone(), epoch }.to_string();
     let filter =
         |name: &str, config| HttpFilter { name: name.to_owned(), config_type: Some(config), ..Default::default() };
-    let mut http_filters =
-        vec![filter(&policies, ConfigType::ConfigDiscovery(discovery(vec![FilterChainConfig::type_url()])))];
+    let via = inbound.ports.via();
+    let mut http_filters = Vec::from_iter((via == Via::Tunnel).then(naming_the_caller));
+    http_filters.push(filter(&policies, ConfigType::ConfigDiscovery(discovery(vec![FilterChainConfig::type_url()]))));
     // After the policies, as in Istio, so that a rule about gRPC-Web still sees it.
     if inbound.translates_grpc_web {
         http_filters.push(filter("envoy.filters.http.grpc_web", ConfigType::TypedConfig(pack(&GrpcWeb {}))));
@@ -59,17 +71,17 @@ pub fn connection_manager(layout: &Layout, inbound: &Inbound, epochs: &Epochs, e
         _ => PathWithEscapedSlashesAction::KeepUnchanged,
     };
     let mut manager = HttpConnectionManager {
-        stat_prefix: match inbound.ports {
-            Ports::One(port) => format!("inbound_0.0.0.0_{port}"),
-            Ports::AllBut(_) => inbound.cluster_name(),
+        stat_prefix: match inbound.ports.number() {
+            Some(port) => format!("inbound_0.0.0.0_{port}"),
+            None => PASSTHROUGH.to_owned(),
         },
-        route_specifier: Some(RouteSpecifier::RouteConfig(routes(&inbound.cluster_name(), &policies))),
+        route_specifier: Some(RouteSpecifier::RouteConfig(routes(&inbound.cluster_name(Transport::Http), &policies))),
         http_filters,
         normalize_path: flag(paths != PathNormalization::None),
         merge_slashes: matches!(paths, PathNormalization::MergeSlashes | PathNormalization::DecodeAndMergeSlashes),
         path_with_escaped_slashes_action: escaped_slashes.into(),
-        use_remote_address: flag(layout.trusted_hops.is_some()),
-        xff_num_trusted_hops: layout.trusted_hops.unwrap_or_default(),
+        use_remote_address: flag(inbound.trusted_hops.is_some()),
+        xff_num_trusted_hops: inbound.trusted_hops.unwrap_or_default(),
         // A caller's own entries would come before the true one.
         forward_client_cert_details: ForwardClientCertDetails::SanitizeSet.into(),
         set_current_client_cert_details: Some(SetCurrentClientCertDetails {
@@ -90,14 +102,23 @@ pub fn connection_manager(layout: &Layout, inbound: &Inbound, epochs: &Epochs, e
         // Otherwise Envoy invites the body itself, before any policy, and drops the application's 103.
         proxy_100_continue: true,
         stream_idle_timeout: duration(Duration::ZERO),
-        access_log: access_log::logs(layout, Transport::Http),
+        access_log: access_log::logs(layout, Transport::Http, via),
         access_log_options: access_log::http_options(),
         ..Default::default()
     };
     if ends_mtls {
-        scheme::hide_mtls(&mut manager, layout.trusted_hops);
+        scheme::hide_mtls(&mut manager, inbound.trusted_hops);
     }
     network_filter("envoy.filters.network.http_connection_manager", &manager)
+}
+
+/// Out of a tunnel, the connection manager only removes the caller's own header.
+fn naming_the_caller() -> HttpFilter {
+    let uri = format!("URI={TUNNELLED_CALLER}");
+    let header = set_header("x-forwarded-client-cert", &uri, HeaderAppendAction::OverwriteIfExistsOrAdd);
+    let request_mutations = vec![Mutation { action: Some(header_mutation::Action::Append(header)) }];
+    let mutations = Some(Mutations { request_mutations, ..Default::default() });
+    http_filter("envoy.filters.http.header_mutation", &HeaderMutation { mutations, ..Default::default() })
 }
 
 fn routes(cluster: &str, policies: &str) -> RouteConfiguration {

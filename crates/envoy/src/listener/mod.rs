@@ -5,21 +5,24 @@ pub mod checkpoint;
 mod file_log;
 mod filter_chain;
 mod http;
+pub mod informer;
 mod inspector;
+pub mod parts;
 mod scheme;
 mod tcp;
+pub mod tunnel_end;
 
 use std::{
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     time::Duration,
 };
 
-pub use access_log::{AGE_TAG, DETAILS_TAG, REPORT_INTERVAL};
+pub use access_log::{AGE_TAG, CALLER_TAG, CHAIN_TAG, DETAILS_TAG, REPORT_INTERVAL, SOURCE_TAG};
 use envoy_types::pb::envoy::{
     config::{
         core::v3::TrafficDirection,
         listener::v3::{
-            Filter, FilterChain, FilterChainMatch, Listener, ListenerFilter, ListenerFilterChainMatchPredicate, filter,
+            FilterChain, FilterChainMatch, Listener, ListenerFilter, ListenerFilterChainMatchPredicate,
             listener_filter,
             listener_filter_chain_match_predicate::{MatchSet, Rule},
         },
@@ -32,12 +35,15 @@ use envoy_types::pb::envoy::{
 pub use filter_chain::PLAINTEXT_HTTP;
 pub use inspector::inspector_resource;
 use prost::Name;
-use rbacd_policy::{MtlsMode, Protocol, well_known::INBOUND_PORT};
+use rbacd_policy::{
+    MtlsMode, Protocol,
+    well_known::{HBONE_PORT, INBOUND_PORT},
+};
 pub use tcp::tcp_proxy;
 
 use crate::{
     Epochs, Exposure, Layout, Ports,
-    layout::{Inbound, RESERVED_PORTS},
+    layout::{Entrance, Inbound, RESERVED_PORTS},
     proto::{duration, flag, number, pack, socket_address},
 };
 
@@ -80,50 +86,95 @@ fn for_one_port(layout: &Layout, inbound: &Inbound, socket: SocketAddr, epochs: 
     }
 }
 
-/// A sidecar's listener, to which capture sends every port.
+/// A sidecar's listener, to which capture sends every port, that of the tunnels too.
 pub fn captured(layout: &Layout, epochs: &Epochs) -> Listener {
     let own = || layout.inbound.iter().filter(|inbound| !inbound.is_server_first);
-    let matching_port = |inbound: &Inbound| {
-        let mut chains = filter_chain::chains(layout, inbound, epochs);
-        if let Ports::One(port) = inbound.ports {
-            chains
-                .iter_mut()
-                .for_each(|chain| chain.filter_chain_match.get_or_insert_default().destination_port = number(port));
-        }
-        chains
-    };
     // Until a port's own listener is up, its connections must not meet the rules for other ports.
-    let closed = RESERVED_PORTS.into_iter().chain(handed_over(layout).map(|(port, _)| port)).map(|port| FilterChain {
-        name: format!("closed_{port}"),
-        filter_chain_match: Some(FilterChainMatch { destination_port: number(port), ..Default::default() }),
-        ..Default::default()
-    });
+    let closed = RESERVED_PORTS.into_iter().chain(handed_over(layout).map(|(port, _)| port)).map(closed_chain);
+    let tunnels = layout.takes_tunnels().then(|| on_port(HBONE_PORT, tunnel_end::filter_chain(layout)));
+
     // An inspector waits for the client's first bytes, which never come where the server speaks first.
-    let is_tcp = |inbound: &Inbound| inbound.protocol == Protocol::Tcp;
     let skipping = |filter, skips: &dyn Fn(&Inbound) -> bool| ListenerFilter {
         filter_disabled: on_ports(layout.inbound.iter().filter(|inbound| skips(inbound))),
         ..filter
-    };
-    let switched = |inbound: &Inbound| {
-        let elsewhere = on_ports([inbound].into_iter())
-            .map(|here| ListenerFilterChainMatchPredicate { rule: Some(Rule::NotMatch(Box::new(here))) });
-        ListenerFilter { filter_disabled: elsewhere, ..inspector::discovered(&inbound.ports) }
     };
     let mut listener_filters = vec![
         original_destination(),
         skipping(tls_inspector(), &|inbound| inbound.is_server_first || layout.switches_inspector(inbound)),
     ];
-    listener_filters.extend(own().filter(|inbound| layout.switches_inspector(inbound)).map(switched));
-    listener_filters.push(skipping(http_inspector(), &is_tcp));
+    let switched = own().filter(|inbound| layout.switches_inspector(inbound));
+    listener_filters.extend(switched.map(|inbound| switched_inspector(inbound, &layout.inbound)));
+    listener_filters.push(skipping(http_inspector(), &|inbound| inbound.protocol == Protocol::Tcp));
+
+    let chains = own().flat_map(|inbound| port_chains(layout, inbound, epochs));
     Listener {
         name: "virtualInbound".to_owned(),
         address: socket_address("0.0.0.0", INBOUND_PORT),
         listener_filters,
-        filter_chains: own().flat_map(matching_port).chain(closed).collect(),
+        filter_chains: chains.chain(closed).chain(tunnels).collect(),
         tcp_keepalive: layout.limits.listener_keepalive(),
         use_original_dst: handed_over(layout).next().and(flag(true)),
         ..inbound_base(layout, layout.mesh.protocol_detection_timeout)
     }
+}
+
+/// A waypoint's only socket.
+pub fn for_tunnels(layout: &Layout, address: IpAddr) -> Listener {
+    Listener {
+        name: format!("{address}_{HBONE_PORT}"),
+        address: socket_address(address, HBONE_PORT),
+        filter_chains: vec![tunnel_end::filter_chain(layout)],
+        tcp_keepalive: layout.limits.listener_keepalive(),
+        ..inbound_base(layout, Duration::ZERO)
+    }
+}
+
+/// The internal listener that enforces. Each destination has its own, so that a change of its ports drains no other.
+pub fn entrance(layout: &Layout, entrance: &Entrance, epochs: &Epochs) -> Listener {
+    let all = &entrance.inbound;
+    let mut chains: Vec<FilterChain> = all.iter().flat_map(|inbound| port_chains(layout, inbound, epochs)).collect();
+    if entrance.fronted.is_none() {
+        chains.extend(RESERVED_PORTS.into_iter().chain([HBONE_PORT]).map(closed_chain));
+    }
+    let switched = all.iter().filter(|inbound| layout.switches_inspector(inbound));
+    let declared = all.iter().filter(|inbound| inbound.protocol != Protocol::Sniffed);
+    let mut listener_filters = vec![original_destination()];
+    listener_filters.extend(switched.map(|inbound| switched_inspector(inbound, all)));
+    listener_filters.push(ListenerFilter { filter_disabled: on_ports(declared), ..http_inspector() });
+    Listener {
+        listener_filters,
+        listener_filters_timeout: duration(layout.mesh.protocol_detection_timeout),
+        continue_on_listener_filters_timeout: true,
+        traffic_direction: TrafficDirection::Inbound.into(),
+        ..parts::internal_listener(&entrance.name(), chains)
+    }
+}
+
+/// For a listener that serves many ports.
+fn port_chains(layout: &Layout, inbound: &Inbound, epochs: &Epochs) -> Vec<FilterChain> {
+    let chains = filter_chain::chains(layout, inbound, epochs);
+    match inbound.ports.number() {
+        Some(port) => chains.into_iter().map(|chain| on_port(port, chain)).collect(),
+        None => chains,
+    }
+}
+
+fn closed_chain(port: u16) -> FilterChain {
+    on_port(port, parts::chain(&format!("closed_{port}"), Vec::new()))
+}
+
+fn on_port(port: u16, mut chain: FilterChain) -> FilterChain {
+    chain.filter_chain_match.get_or_insert_with(FilterChainMatch::default).destination_port = number(port);
+    chain
+}
+
+/// It runs only on the ports of `inbound`, which is one of `all`.
+fn switched_inspector(inbound: &Inbound, all: &[Inbound]) -> ListenerFilter {
+    let elsewhere = match on_ports([inbound].into_iter()) {
+        Some(here) => Some(ListenerFilterChainMatchPredicate { rule: Some(Rule::NotMatch(Box::new(here))) }),
+        None => on_ports(all.iter()),
+    };
+    ListenerFilter { filter_disabled: elsewhere, ..inspector::discovered(&inbound.ports) }
 }
 
 fn inbound_base(layout: &Layout, detection_timeout: Duration) -> Listener {
@@ -140,13 +191,9 @@ fn inbound_base(layout: &Layout, detection_timeout: Duration) -> Listener {
 
 fn on_ports<'a>(served: impl Iterator<Item = &'a Inbound>) -> Option<ListenerFilterChainMatchPredicate> {
     let predicate = |rule| ListenerFilterChainMatchPredicate { rule: Some(rule) };
-    let on_port = |inbound: &Inbound| match inbound.ports {
-        Ports::One(port) => {
-            Some(predicate(Rule::DestinationPortRange(Int32Range { start: port.into(), end: i32::from(port) + 1 })))
-        }
-        Ports::AllBut(_) => None,
-    };
-    let mut rules: Vec<_> = served.filter_map(on_port).collect();
+    let only = |port: u16| Int32Range { start: port.into(), end: i32::from(port) + 1 };
+    let ports = served.filter_map(|inbound| inbound.ports.number());
+    let mut rules: Vec<_> = ports.map(|port| predicate(Rule::DestinationPortRange(only(port)))).collect();
     if rules.len() > 1 { Some(predicate(Rule::OrMatch(MatchSet { rules }))) } else { rules.pop() }
 }
 
@@ -165,8 +212,4 @@ pub fn original_destination() -> ListenerFilter {
 fn listener_filter(name: &str, config: &impl Name) -> ListenerFilter {
     let config_type = Some(listener_filter::ConfigType::TypedConfig(pack(config)));
     ListenerFilter { name: name.to_owned(), config_type, filter_disabled: None }
-}
-
-pub fn network_filter(name: &str, config: &impl Name) -> Filter {
-    Filter { name: name.to_owned(), config_type: Some(filter::ConfigType::TypedConfig(pack(config))) }
 }

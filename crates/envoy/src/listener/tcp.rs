@@ -20,7 +20,7 @@ use envoy_types::pb::envoy::{
 use prost::Name;
 use rbacd_policy::Transport;
 
-use super::{access_log, checkpoint, network_filter};
+use super::{access_log, checkpoint, parts::network_filter};
 use crate::{
     Epochs, FilterName, Layout, TcpSlot,
     cluster::HOLD,
@@ -62,7 +62,7 @@ pub fn filters(layout: &Layout, inbound: &Inbound, epochs: &Epochs, has_client_h
 
 /// Picks the cluster by the gate's verdict.
 fn route(layout: &Layout, inbound: &Inbound) -> Vec<FilterStateValue> {
-    let (verdict, application) = (format!("filter_state['{}']", key::VERDICT), inbound.cluster_name());
+    let (verdict, application) = (format!("filter_state['{}']", key::VERDICT), inbound.cluster_name(Transport::Tcp));
     let has_verdict = format!("'{}' in filter_state", key::VERDICT);
     let asking = if layout.has_checkpoint() { checkpoint::NAME } else { &application };
     let cluster = format!(
@@ -79,7 +79,7 @@ fn route(layout: &Layout, inbound: &Inbound) -> Vec<FilterStateValue> {
 /// Without the runtime flag that new bootstraps set, Envoy picks the cluster before the handshake, and again for each
 /// retry. Then the first attempt fails on `HOLD`, and the second follows at once.
 fn gated_proxy(layout: &Layout, inbound: &Inbound) -> TcpProxy {
-    let cluster = inbound.cluster_name();
+    let (cluster, via) = (inbound.cluster_name(Transport::Tcp), inbound.ports.via());
     let backoff = BackoffStrategy {
         base_interval: duration(Duration::from_millis(1)),
         max_interval: duration(Duration::from_secs(1)),
@@ -94,8 +94,8 @@ fn gated_proxy(layout: &Layout, inbound: &Inbound) -> TcpProxy {
         max_early_data_bytes: number(EARLY_DATA_BYTES),
         max_connect_attempts: number(CONNECT_ATTEMPTS),
         backoff_options: Some(backoff),
-        tunneling_config: layout.has_checkpoint().then(|| checkpoint::tunnel(&cluster)),
-        access_log: [access_log::logs(layout, Transport::Tcp), vec![counters::of_connections()]].concat(),
+        tunneling_config: layout.has_checkpoint().then(|| checkpoint::tunnel(&cluster, via)),
+        access_log: [access_log::logs(layout, Transport::Tcp, via), vec![counters::of_connections()]].concat(),
         access_log_options: access_log::tcp_options(),
         ..tcp_proxy(&cluster, HOLD)
     }

@@ -4,10 +4,10 @@ use super::{
     http::{HTTP_LISTENER, carrying_requests},
     members::{Endpoint, to_members},
     name::{DestinationName, Stage},
-    relay::hand_over,
     sniffer::PACER,
 };
 use crate::{
+    cluster::hand_over,
     proto::resource,
     tls::{HTTP_ALPN, TCP_ALPN},
 };

@@ -27,12 +27,11 @@ use envoy_types::pb::envoy::{
                 router::v3::Router,
             },
             network::http_connection_manager::v3::{
-                HttpConnectionManager, HttpFilter,
+                HttpConnectionManager,
                 http_connection_manager::{
                     ForwardClientCertDetails, PathWithEscapedSlashesAction, RouteSpecifier, ServerHeaderTransformation,
                     UpgradeConfig,
                 },
-                http_filter::ConfigType,
             },
         },
         http::early_header_mutation::header_mutation::v3::HeaderMutation as EarlyMutation,
@@ -47,10 +46,10 @@ use prost::Name;
 
 use super::{
     name::Stage,
-    relay::{HANDED_OVER, LOOKUP_TIMEOUT, chain, internal_listener},
+    relay::{HANDED_OVER, LOOKUP_TIMEOUT},
 };
 use crate::{
-    listener::network_filter,
+    listener::parts::{chain, http_filter, internal_listener, network_filter},
     proto::{duration, extension, flag, from_ads, number, pack, set_header},
 };
 
@@ -206,8 +205,4 @@ fn retry_policy() -> RetryPolicy {
         host_selection_retry_max_attempts: 5,
         ..Default::default()
     }
-}
-
-fn http_filter(name: &str, config: &impl Name) -> HttpFilter {
-    HttpFilter { name: name.to_owned(), config_type: Some(ConfigType::TypedConfig(pack(config))), ..Default::default() }
 }

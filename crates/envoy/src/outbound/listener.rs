@@ -37,11 +37,11 @@ use rbacd_policy::well_known::OUTBOUND_PORT;
 use super::{
     PASSTHROUGH, http,
     name::Stage,
-    relay::{DIALLED, chain, on_demand, remember_destination, text_state, to_cluster},
+    relay::{DIALLED, on_demand, remember_destination, text_state, to_cluster},
     sniffer,
 };
 use crate::{
-    listener::original_destination,
+    listener::{original_destination, parts::chain},
     proto::{cidr, flag, matcher_extension, socket_address},
 };
 

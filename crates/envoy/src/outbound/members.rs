@@ -8,6 +8,7 @@ use envoy_types::pb::envoy::config::{
     endpoint::v3::LbEndpoint,
 };
 
+use super::tunnel::{self, Tunnel};
 use crate::{
     cluster::{endpoint, to_endpoints},
     proto::{single_field, socket_address},
@@ -21,12 +22,17 @@ pub struct Endpoint {
     pub port: u16,
     /// The SPIFFE URIs, any of which it may prove. Empty for plaintext.
     pub identities: Vec<String>,
+    /// It is called by HBONE, and `port` is where that ends.
+    pub tunnel: Option<Tunnel>,
 }
 
 /// Endpoints with identities get mTLS, and the others plaintext.
-pub(super) fn to_members(name: &str, endpoints: &[Endpoint], alpn: &[&str], sni: &str) -> Cluster {
+pub fn to_members(name: &str, endpoints: &[Endpoint], alpn: &[&str], sni: &str) -> Cluster {
     let meshed = || single_field("tlsMode", "istio");
-    let member = |Endpoint { host, port, identities }: &Endpoint| {
+    let member = |Endpoint { host, port, identities, tunnel }: &Endpoint| {
+        if let Some(tunnel) = tunnel {
+            return tunnel.member(host, *port, identities);
+        }
         let metadata = (!identities.is_empty()).then(|| Metadata {
             filter_metadata: [("envoy.transport_socket_match".to_owned(), meshed())].into(),
             ..Default::default()
@@ -34,7 +40,11 @@ pub(super) fn to_members(name: &str, endpoints: &[Endpoint], alpn: &[&str], sni:
         LbEndpoint { metadata, ..endpoint(socket_address(host, *port)) }
     };
     let mut cluster = to_endpoints(name, endpoints.iter().map(member).collect());
-    let identities: BTreeSet<&str> = endpoints.iter().flat_map(|it| &it.identities).map(String::as_str).collect();
+    if endpoints.iter().any(|it| it.tunnel.is_some()) {
+        tunnel::allow_members(&mut cluster);
+    }
+    let direct = endpoints.iter().filter(|it| it.tunnel.is_none());
+    let identities: BTreeSet<&str> = direct.flat_map(|it| &it.identities).map(String::as_str).collect();
     if !identities.is_empty() {
         let transport_socket = Some(tls::outbound(alpn, identities.into_iter(), sni));
         let mutual_tls = TransportSocketMatch { name: "mtls".to_owned(), r#match: Some(meshed()), transport_socket };

@@ -24,11 +24,12 @@ mod members;
 mod name;
 mod relay;
 mod sniffer;
+pub mod tunnel;
 
 pub use authorizer::{authorizer_cluster, authorizer_cluster_name, authorizer_endpoints};
 pub use destination::{Destination, next_stage};
 pub use listener::{Route, Routes, caller_listeners, listeners};
-pub use members::Endpoint;
+pub use members::{Endpoint, to_members};
 pub use name::{DestinationName, Stage};
 pub use sniffer::cluster as sniffer_cluster;
 

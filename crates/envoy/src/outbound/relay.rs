@@ -3,30 +3,19 @@
 use std::time::Duration;
 
 use envoy_types::pb::envoy::{
-    config::{
-        cluster::v3::Cluster,
-        listener::v3::{
-            Filter, FilterChain, Listener,
-            listener::{InternalListenerConfig, ListenerSpecifier},
+    config::listener::v3::Filter,
+    extensions::filters::{
+        common::set_filter_state::v3::{FilterStateValue, filter_state_value::SharedWithUpstream},
+        network::{
+            set_filter_state::v3::Config,
+            tcp_proxy::v3::{TcpProxy, tcp_proxy::OnDemand},
         },
-    },
-    extensions::{
-        filters::{
-            common::set_filter_state::v3::{FilterStateValue, filter_state_value::SharedWithUpstream},
-            network::{
-                set_filter_state::v3::Config,
-                tcp_proxy::v3::{TcpProxy, tcp_proxy::OnDemand},
-            },
-        },
-        transport_sockets::{internal_upstream::v3::InternalUpstreamTransport, raw_buffer::v3::RawBuffer},
     },
 };
 
 use crate::{
-    cluster::to_internal_listener,
-    listener::{network_filter, tcp_proxy},
+    listener::{parts::network_filter, tcp_proxy},
     proto::{duration, filter_state, from_ads},
-    tls,
 };
 
 /// How long a call to a new destination waits for rbacd before it fails.
@@ -46,29 +35,6 @@ pub fn remember_destination() -> FilterStateValue {
 
 pub fn text_state(key: &str, format: &str) -> FilterStateValue {
     FilterStateValue { factory_key: "envoy.string".to_owned(), ..filter_state(key, format) }
-}
-
-/// A cluster that leads to an internal listener, and tells it the destination.
-pub fn hand_over(name: &str, listener: &str) -> Cluster {
-    let handover = InternalUpstreamTransport {
-        transport_socket: Some(tls::socket("envoy.transport_sockets.raw_buffer", &RawBuffer {})),
-        ..Default::default()
-    };
-    let transport_socket = Some(tls::socket("envoy.transport_sockets.internal_upstream", &handover));
-    Cluster { transport_socket, ..to_internal_listener(name, listener) }
-}
-
-pub fn internal_listener(name: &str, filter_chains: Vec<FilterChain>) -> Listener {
-    Listener {
-        name: name.to_owned(),
-        listener_specifier: Some(ListenerSpecifier::InternalListener(InternalListenerConfig::default())),
-        filter_chains,
-        ..Default::default()
-    }
-}
-
-pub fn chain(name: &str, filters: Vec<Filter>) -> FilterChain {
-    FilterChain { name: name.to_owned(), filters, ..Default::default() }
 }
 
 pub fn to_cluster(cluster: &str) -> Vec<Filter> {

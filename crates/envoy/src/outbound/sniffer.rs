@@ -13,10 +13,14 @@ use envoy_types::pb::envoy::config::{
 
 use super::{
     name::Stage,
-    relay::{HANDED_OVER, chain, hand_over, internal_listener, on_demand},
+    relay::{HANDED_OVER, on_demand},
 };
 use crate::{
-    listener::{PLAINTEXT_HTTP, http_inspector},
+    cluster::hand_over,
+    listener::{
+        PLAINTEXT_HTTP, http_inspector,
+        parts::{chain, internal_listener},
+    },
     proto::{duration, filter_state, number},
     tls::HTTP_ALPN,
 };

@@ -3,29 +3,34 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    net::IpAddr,
+    net::{IpAddr, SocketAddr},
     sync::Arc,
 };
 
 use rbacd_index::{Inventory, Owner, Proxy, Stale};
-use rbacd_policy::{Authorizer, Catalog, MtlsMode, Readiness, Service, ServiceEntry, Workload};
+use rbacd_policy::{Authorizer, Binding, Catalog, MtlsMode, Name, Readiness, Service, ServiceEntry, Workload};
 use rbacd_xds::Resource;
 
-use super::destinations::{identities, listed, mesh_profile};
-use crate::outbound::{Endpoint, authorizer_endpoints};
+use super::destinations::{
+    binding, identities, is_meshed, is_tunnelled_to, listed, mesh_profile, tunnel_to, waypoint_endpoints,
+};
+use crate::outbound::{Endpoint, authorizer_endpoints, tunnel::Tunnel};
 
 /// Whom a proxy asks, and with what.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Call {
     pub authorizer: Authorizer,
     pub has_certificates: bool,
+    pub opens_tunnels: bool,
+    /// The waypoint that the proxy is.
+    pub waypoint: Option<Name>,
 }
 
 #[derive(Default)]
 pub(crate) struct Authorizers {
     watched: HashMap<Arc<Call>, Watched>,
     /// By the proxy's serial number.
-    calls: HashMap<u64, Arc<Call>>,
+    calls: HashMap<u64, Box<[Arc<Call>]>>,
 }
 
 struct Watched {
@@ -42,13 +47,19 @@ struct Route {
 }
 
 impl Authorizers {
-    /// Keeps the proxy supplied with the endpoints for `call`. Call it before the proxy gets the filter that uses them.
-    pub fn watch(&mut self, inventory: &Inventory, proxy: &Arc<Proxy>, call: Option<&Call>) {
-        if self.calls.get(&proxy.serial()).map(|old| &**old) == call {
+    /// Keeps the proxy supplied with the endpoints for `calls`. Call it before the proxy gets the filters that use them.
+    pub fn watch(&mut self, inventory: &Inventory, proxy: &Arc<Proxy>, calls: &[Call]) {
+        if self.calls.get(&proxy.serial()).into_iter().flatten().map(|old| &**old).eq(calls) {
             return;
         }
         self.unwatch(proxy);
-        let Some(call) = call else { return };
+        if !calls.is_empty() {
+            let shared = calls.iter().map(|call| self.add_caller(inventory, proxy, call)).collect();
+            self.calls.insert(proxy.serial(), shared);
+        }
+    }
+
+    fn add_caller(&mut self, inventory: &Inventory, proxy: &Arc<Proxy>, call: &Call) -> Arc<Call> {
         let call = self.watched.get_key_value(call).map_or_else(|| Arc::new(call.clone()), |(known, _)| known.clone());
         let unwatched = || Watched { route: Route::new(inventory, &call), callers: HashMap::new() };
         let watched = self.watched.entry(call.clone()).or_insert_with(unwatched);
@@ -56,20 +67,25 @@ impl Authorizers {
         if let Some(cluster) = &watched.route.cluster {
             proxy.supply(cluster.clone());
         }
-        self.calls.insert(proxy.serial(), call);
+        call
     }
 
     pub fn unwatch(&mut self, proxy: &Proxy) {
-        let Some(call) = self.calls.remove(&proxy.serial()) else { return };
-        let Some(watched) = self.watched.get_mut(&call) else { return };
-        watched.callers.remove(&proxy.serial());
-        if watched.callers.is_empty() {
-            self.watched.remove(&call);
+        for call in self.calls.remove(&proxy.serial()).into_iter().flatten() {
+            let Some(watched) = self.watched.get_mut(&call) else { continue };
+            watched.callers.remove(&proxy.serial());
+            if watched.callers.is_empty() {
+                self.watched.remove(&call);
+            }
         }
     }
 
-    pub fn call_of(&self, proxy: &Proxy) -> Option<Arc<Call>> {
-        self.calls.get(&proxy.serial()).cloned()
+    /// Has `proxy` make the calls that `other` does.
+    pub fn watch_like(&mut self, inventory: &Inventory, proxy: &Arc<Proxy>, other: &Proxy) {
+        if self.calls.get(&proxy.serial()) != self.calls.get(&other.serial()) {
+            let calls = Vec::from_iter(self.calls.get(&other.serial()).into_iter().flatten().map(|it| Call::clone(it)));
+            self.watch(inventory, proxy, &calls);
+        }
     }
 
     /// Whether every endpoint would refuse a watched call.
@@ -101,15 +117,14 @@ impl Authorizers {
 }
 
 impl Route {
-    fn new(inventory: &Inventory, Call { authorizer, has_certificates }: &Call) -> Self {
-        let catalog = &inventory.catalog;
+    fn new(inventory: &Inventory, call: &Call) -> Self {
+        let (catalog, Call { authorizer, has_certificates, .. }) = (&inventory.catalog, call);
         let mut search =
-            Search { catalog, inventory, authorizer, namespaces: BTreeSet::new(), addresses: BTreeSet::new() };
+            Search { catalog, inventory, call, authorizer, namespaces: BTreeSet::new(), addresses: BTreeSet::new() };
         let mut found = search.endpoints();
-        let mut is_refused = false;
+        let is_refused = !found.is_empty() && found.iter().all(|it| it.would_refuse);
+        found.retain(|it| !it.would_refuse);
         if !has_certificates {
-            is_refused = !found.is_empty() && found.iter().all(|it| it.is_strict);
-            found.retain(|it| !it.is_strict);
             found.iter_mut().for_each(|it| it.endpoint.identities.clear());
         }
         let endpoints: Vec<_> = found.into_iter().map(|it| it.endpoint).collect();
@@ -123,13 +138,14 @@ impl Route {
 
 struct Found {
     endpoint: Endpoint,
-    /// It takes no plaintext.
-    is_strict: bool,
+    /// It takes no call that this proxy can make.
+    would_refuse: bool,
 }
 
 struct Search<'a> {
     catalog: &'a Catalog,
     inventory: &'a Inventory,
+    call: &'a Call,
     authorizer: &'a Authorizer,
     namespaces: BTreeSet<Arc<str>>,
     addresses: BTreeSet<IpAddr>,
@@ -143,7 +159,11 @@ impl Search<'_> {
         catalog.service_entry(name).map(|entry| self.of_entry(entry)).unwrap_or_default()
     }
 
-    fn of_service(&self, service: &Service, port: u16) -> Vec<Found> {
+    fn of_service(&mut self, service: &Service, port: u16) -> Vec<Found> {
+        let dialled = service.cluster_ips.first().map(|address| SocketAddr::new(*address, port));
+        if let Some(found) = self.through_waypoint(&Owner::Service(service), dialled) {
+            return found;
+        }
         let members = self.catalog.workloads_in(&service.name.namespace).filter(|member| service.selects(member));
         let declared = service.ports.iter().find(|own| own.port == port);
         let target = |member: &Workload| match declared {
@@ -157,16 +177,33 @@ impl Search<'_> {
         let mut found: Vec<Found> = ready.filter_map(|(member, port)| self.of_member(member, *port)).collect();
         for backend in declared.into_iter().flat_map(|port| listed(self.inventory, service, port)) {
             let (host, port) = (backend.address.ip().to_string(), backend.address.port());
-            let meshed: Vec<_> = backend.owners.iter().filter(|it| it.speaks_mtls).map(|it| (*it, port)).collect();
+            let meshed: Vec<_> =
+                backend.owners.iter().filter(|it| is_meshed(self.catalog, it)).map(|it| (*it, port)).collect();
             found.extend((backend.readiness == Readiness::Ready).then(|| self.any_of(&meshed, &host, port)));
             members.extend(backend.owners.iter().map(|owner| (*owner, port)));
         }
-        let is_meshed = members.iter().any(|(member, _)| member.speaks_mtls);
-        if !found.is_empty() && (is_meshed || cluster_ip.is_none()) {
+        let is_any_meshed = members.iter().any(|(member, _)| is_meshed(self.catalog, member));
+        if !found.is_empty() && (is_any_meshed || cluster_ip.is_none()) {
             return found;
         }
         // The cluster's service proxy or DNS picks the endpoint, which may then be any of the members.
         vec![self.any_of(&members, &cluster_ip.unwrap_or_else(|| service.host()), port)]
+    }
+
+    /// `None` if the call goes straight. A waypoint does not ask through itself, which would ask again.
+    fn through_waypoint(&mut self, owner: &Owner<'_>, dialled: Option<SocketAddr>) -> Option<Vec<Found>> {
+        let gateway = match binding(self.catalog, owner) {
+            Binding::None => return None,
+            Binding::Bound(gateway) if Some(&gateway.name) == self.call.waypoint.as_ref() => return None,
+            Binding::Bound(gateway) => Some(gateway),
+            Binding::Missing(_) | Binding::Refused(..) => None,
+        };
+        let Some((gateway, dialled)) = gateway.zip(dialled).filter(|_| self.call.opens_tunnels) else {
+            return Some(vec![Found { would_refuse: true, ..self.any_of(&[], "", 0) }]);
+        };
+        self.namespaces.insert(gateway.name.namespace.clone());
+        let endpoints = waypoint_endpoints(self.catalog, &gateway, dialled);
+        Some(endpoints.into_iter().map(|endpoint| Found { endpoint, would_refuse: false }).collect())
     }
 
     fn of_entry(&mut self, entry: &ServiceEntry) -> Vec<Found> {
@@ -189,6 +226,10 @@ impl Search<'_> {
         for meshed in found.iter_mut().filter(|it| !it.endpoint.identities.is_empty()) {
             meshed.endpoint.identities.extend(entry.subject_alt_names.iter().filter(|name| !name.is_empty()).cloned());
         }
+        // Envoy cannot mix them with names to look up.
+        if found.iter().any(|it| it.endpoint.host.parse::<IpAddr>().is_err()) {
+            found.retain(|it| it.endpoint.tunnel.is_none());
+        }
         found
     }
 
@@ -196,7 +237,8 @@ impl Search<'_> {
     fn at_host(&mut self, host: &str, port: u16) -> Vec<Found> {
         if let Some(name) = Service::named_by(host) {
             self.namespaces.insert(name.namespace.clone());
-            if let Some(service) = self.catalog.service(&name) {
+            let catalog = self.catalog;
+            if let Some(service) = catalog.service(&name) {
                 return self.of_service(service, port);
             }
         }
@@ -209,11 +251,17 @@ impl Search<'_> {
                 || namespace.as_deref() == Some(other)
                 || entry.as_ref().is_some_and(|entry| *entry.namespace == *other)
         };
-        match self.inventory.addresses.owner(address, is_believed) {
+        let inventory = self.inventory;
+        let owner = inventory.addresses.owner(address, is_believed);
+        if let Some(found) = self.through_waypoint(&owner, Some(SocketAddr::new(address, port))) {
+            return found;
+        }
+        match owner {
             Owner::Nobody => vec![self.any_of(&[], host, port)],
             Owner::Service(service) => self.of_service(service, port),
             Owner::Workloads(owners) => {
-                let meshed: Vec<_> = owners.into_iter().filter(|it| it.speaks_mtls).map(|it| (it, port)).collect();
+                let meshed: Vec<_> =
+                    owners.into_iter().filter(|it| is_meshed(self.catalog, it)).map(|it| (it, port)).collect();
                 vec![self.any_of(&meshed, host, port)]
             }
         }
@@ -227,6 +275,18 @@ impl Search<'_> {
     /// An endpoint at which any of `members` may answer, each on its own port. It gets mTLS if one of them needs it,
     /// or if all of them take it.
     fn any_of(&self, members: &[(&Workload, u16)], host: &str, port: u16) -> Found {
+        if let ([(member, _)], Ok(address), true) = (members, host.parse::<IpAddr>(), self.call.opens_tunnels)
+            && member.addresses.contains(&address)
+            && is_tunnelled_to(self.catalog, member)
+        {
+            let endpoint = tunnel_to(self.catalog, member, address, Tunnel::To(SocketAddr::new(address, port)));
+            return Found { endpoint, would_refuse: false };
+        }
+        let needs_tunnel = |(member, port): &(&Workload, u16)| {
+            !self.call.opens_tunnels
+                && is_tunnelled_to(self.catalog, member)
+                && self.catalog.ztunnel_profile(member).mtls_mode(Some(*port)) == MtlsMode::Strict
+        };
         let (mut names, mut is_strict, mut all_take_it) = (Vec::new(), false, true);
         for (member, port) in members {
             match mesh_profile(self.catalog, member, *port) {
@@ -238,6 +298,7 @@ impl Search<'_> {
             }
         }
         let identities = if is_strict || all_take_it { names } else { Vec::new() };
-        Found { endpoint: Endpoint { host: host.to_owned(), port, identities }, is_strict }
+        let would_refuse = (is_strict && !self.call.has_certificates) || members.iter().any(needs_tunnel);
+        Found { endpoint: Endpoint { host: host.to_owned(), port, identities, tunnel: None }, would_refuse }
     }
 }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use rbacd_index::{Inventory, Proxy};
-use rbacd_policy::Catalog;
+use rbacd_policy::{Catalog, Name};
 use rbacd_xds::Resource;
 
 use super::destinations::{Routes, claimants};
@@ -85,6 +85,10 @@ impl Choices {
             }
         }
         changed
+    }
+
+    pub fn waypoints(&self) -> impl Iterator<Item = &Name> {
+        [&self.routes].into_iter().chain(self.of_claimants.values()).flat_map(|routes| &routes.waypoint)
     }
 
     pub fn has_endpoints(&self) -> bool {

@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     CLUSTER, DestinationName, Epochs, FILTER, FilterName, LISTENER, Ports, RESOURCE_TYPES, Role, SECRET, TcpSlot,
-    listener::{REPORT_INTERVAL, inspector_resource},
+    listener::{REPORT_INTERVAL, inspector_resource, tunnel_end::ENTRANCE_PREFIX},
     refusing_resource,
 };
 
@@ -38,8 +38,8 @@ type HttpFilter = (Ports, u32);
 pub(crate) struct EnvoyDelivery {
     is_sidecar: bool,
     stream: Stream,
-    /// The endpoints of authorizers, by the name of their cluster.
-    authorizers: BTreeMap<Arc<str>, Resource>,
+    /// The endpoints of authorizers and of what is behind a waypoint, by the name of their cluster.
+    endpoints: BTreeMap<Arc<str>, Resource>,
     /// `None` until a sidecar calls something in the cluster.
     calls: Option<Box<Calls>>,
     /// Why the offers fall short of the target.
@@ -51,7 +51,7 @@ pub(crate) struct EnvoyDelivery {
     is_locked_down: bool,
     /// Every cluster of a target on this stream. A draining listener or an unacknowledged filter may use an old one.
     clusters: BTreeMap<Arc<str>, Resource>,
-    authorizer_cluster: Option<Arc<str>>,
+    authorizer_clusters: Box<[Arc<str>]>,
     /// Held so that other proxies in the same epochs share them.
     listeners: Arc<Vec<Resource>>,
     http_plan: Option<Arc<Plan>>,
@@ -119,7 +119,8 @@ impl Delivery for EnvoyDelivery {
     fn supply(&mut self, cluster: Resource) {
         match DestinationName::parse(&cluster.name) {
             Some(name) => self.calls.get_or_insert_default().supply(name, cluster),
-            None => _ = self.authorizers.insert(cluster.name.clone(), cluster),
+            None if cluster.body.is_empty() => _ = self.endpoints.remove(&cluster.name),
+            None => _ = self.endpoints.insert(cluster.name.clone(), cluster),
         }
         self.last_offer = None;
     }
@@ -182,7 +183,7 @@ impl Delivery for EnvoyDelivery {
         self.spare_inspectors.clear();
         self.http.retain(|_| false);
         self.draining = drains(self.stream.of(FILTER).names().filter_map(|name| FilterName::parse(name)), |_, _| None);
-        (self.http_plan, self.authorizer_cluster) = (None, None);
+        (self.http_plan, self.authorizer_clusters) = (None, Box::default());
     }
 
     fn settle(&mut self, now: Timestamp) {
@@ -286,7 +287,7 @@ impl EnvoyDelivery {
         let is_enough = Arc::ptr_eq(&last.layout, layout)
             && last.chains <= plan.most_chains
             && !plan.awaits_keys()
-            && plan.authorizer_cluster == old_plan.authorizer_cluster
+            && plan.authorizer_clusters == old_plan.authorizer_clusters
             && self.tcp.iter().all(is_kept);
         if is_enough {
             let filters = last.http_filters.iter().map(|(ports, epoch)| plan.http(ports, *epoch));
@@ -320,7 +321,7 @@ impl EnvoyDelivery {
 
     /// State of the world cannot defer a removal, so there the HTTP filters go first, unless they need a cluster.
     fn would_drop_an_authorizer(&self) -> bool {
-        if !self.inherits_filters || self.is_locked_down || self.authorizer_cluster.is_some() {
+        if !self.inherits_filters || self.is_locked_down || !self.authorizer_clusters.is_empty() {
             return false;
         }
         let [clusters, listeners, filters] = [CLUSTER, LISTENER, FILTER].map(|kind| self.stream.of(kind));
@@ -360,18 +361,20 @@ impl EnvoyDelivery {
             // A filter without its cluster cannot ask the authorizer, and may be set to fail open.
             FILTER => {
                 let is_pending = |name: &Arc<str>| clusters.state_of(name) == SyncState::Pending;
-                clusters.is_open() && self.authorizer_cluster.as_ref().is_some_and(is_pending)
+                clusters.is_open() && self.authorizer_clusters.iter().any(is_pending)
             }
             _ => false,
         }
     }
 
     fn offer_clusters(&mut self, EnvoyTarget { plan, layout }: &EnvoyTarget) {
-        for cluster in layout.clusters.iter().chain(&plan.authorizer_cluster) {
+        // An address that has left a waypoint must lead nowhere.
+        self.clusters.retain(|name, _| !name.starts_with(ENTRANCE_PREFIX));
+        for cluster in layout.clusters.iter().chain(&plan.authorizer_clusters) {
             self.clusters.insert(cluster.name.clone(), cluster.clone());
         }
-        self.authorizer_cluster = plan.authorizer_cluster.as_ref().map(|cluster| cluster.name.clone());
-        let supplied = self.authorizers.values().chain(self.calls.iter().flat_map(|calls| calls.clusters()));
+        self.authorizer_clusters = plan.authorizer_clusters.iter().map(|cluster| cluster.name.clone()).collect();
+        let supplied = self.endpoints.values().chain(self.calls.iter().flat_map(|calls| calls.clusters()));
         self.stream.of_mut(CLUSTER).offer(self.clusters.values().chain(supplied).cloned());
     }
 
@@ -404,7 +407,7 @@ impl EnvoyDelivery {
             self.shortfall = Some(format!("it asks for {name:?}, which is no filter of rbacd's"));
         } else if filters.is_empty() && wanted.tcp.is_empty() {
             self.shortfall = Some("none of its listeners asks for a filter".to_owned());
-        } else if self.authorizer_cluster.is_some() && !self.stream.of(CLUSTER).is_open() {
+        } else if !self.authorizer_clusters.is_empty() && !self.stream.of(CLUSTER).is_open() {
             self.shortfall = Some("it needs `cds_config` to reach the authorizer of a CUSTOM policy".to_owned());
         }
         self.stream.of_mut(FILTER).offer(filters);
@@ -418,7 +421,8 @@ impl EnvoyDelivery {
             }
         }
         let layout = &target.layout.spec;
-        for (_, gone) in self.tcp.iter_mut().filter(|(ports, _)| !layout.tcp_ports().any(|served| served == *ports)) {
+        let served: BTreeSet<&Ports> = layout.tcp_ports().collect();
+        for (_, gone) in self.tcp.iter_mut().filter(|(ports, _)| !served.contains(ports)) {
             gone.chain = None;
         }
         let mut inherited = Vec::new();

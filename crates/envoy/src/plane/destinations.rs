@@ -8,11 +8,12 @@ use std::{
 
 use rbacd_index::{Inventory, Owner};
 use rbacd_policy::{
-    Catalog, MtlsMode, Profile, Protocol, Readiness, Service, ServicePort, Workload, WorkloadKind,
-    well_known::{ISTIO_OWN_PORTS, STATUS_PORT},
+    Binding, Catalog, Gateway, MtlsMode, Name, Profile, Protocol, Readiness, Service, ServicePort, Verdicts, Workload,
+    WorkloadKind,
+    well_known::{HBONE_PORT, ISTIO_OWN_PORTS, STATUS_PORT},
 };
 
-use crate::outbound::{Destination, Endpoint};
+use crate::outbound::{Destination, Endpoint, tunnel::Tunnel};
 
 /// Where an address leads, for a caller on any Node.
 #[derive(Default, PartialEq)]
@@ -25,6 +26,8 @@ pub(super) struct Routes {
     by_node: Option<BTreeMap<Box<str>, Vec<usize>>>,
     /// Each caller is kept to one endpoint.
     pub is_sticky: bool,
+    /// The endpoints are the Pods of this waypoint.
+    pub waypoint: Option<Name>,
 }
 
 /// One place that a Service's port leads to.
@@ -43,7 +46,14 @@ impl Routes {
         // A tenant could cut another's database off, by calling its address meshed.
         let is_believed =
             |other: &str| !*are_ranges_discovered || Some(other) == namespace || other == catalog.mesh().root_namespace;
-        match addresses.owner(dialled.ip(), is_believed) {
+        let owner = addresses.owner(dialled.ip(), is_believed);
+        match binding(catalog, &owner) {
+            Binding::None => {}
+            Binding::Bound(gateway) => return Self::through_waypoint(catalog, &gateway, &owner, dialled),
+            // The Pods may have no proxy that would refuse a call which goes straight to them.
+            Binding::Missing(_) | Binding::Refused(..) => return Self::default(),
+        }
+        match owner {
             Owner::Nobody if addresses.is_vacant(dialled.ip()) => Self::straight_to(catalog, dialled, &[]),
             // It may be a new meshed Pod's, so it leads nowhere rather than to plaintext.
             Owner::Nobody => Self::default(),
@@ -73,12 +83,25 @@ impl Routes {
         Destination { endpoints, sni: self.all.sni.clone(), ..self.all }
     }
 
-    fn straight_to(catalog: &Catalog, address: SocketAddr, owners: &[&Workload]) -> Self {
+    fn through_waypoint(catalog: &Catalog, gateway: &Gateway, owner: &Owner<'_>, dialled: SocketAddr) -> Self {
+        let is_http = |port: &ServicePort| port.port == dialled.port() && port.protocol == Protocol::Http;
+        let is_http = matches!(owner, Owner::Service(service) if service.ports.iter().any(is_http));
+        let endpoints = waypoint_endpoints(catalog, gateway, dialled);
+        Self {
+            cluster_wide: (0..endpoints.len()).collect(),
+            all: Destination { endpoints, is_http, ..Default::default() },
+            waypoint: Some(gateway.name.clone()),
+            ..Self::default()
+        }
+    }
+
+    pub fn straight_to(catalog: &Catalog, address: SocketAddr, owners: &[&Workload]) -> Self {
         let all = to_workloads(catalog, [(address, owners)], String::new());
         Self { all, cluster_wide: vec![0], ..Self::default() }
     }
 
-    fn to_service(inventory: &Inventory, service: &Service, dialled: SocketAddr) -> Self {
+    /// To its endpoints, whatever waypoint it has.
+    pub fn to_service(inventory: &Inventory, service: &Service, dialled: SocketAddr) -> Self {
         let catalog = &inventory.catalog;
         let members = catalog.workloads_in(&service.name.namespace).filter(|workload| service.selects(workload));
         let members: Vec<&Workload> = members.map(|workload| &**workload).collect();
@@ -100,8 +123,66 @@ impl Routes {
             cluster_wide: preferred(&backends, (0..backends.len()).collect()),
             by_node: service.is_node_local.then(|| by_node(&backends)),
             is_sticky: service.is_sticky,
+            waypoint: None,
         }
     }
+}
+
+/// Whether the ztunnels and waypoints are ours. Only then do our proxies take and open tunnels.
+pub(super) fn is_ambient_ours(catalog: &Catalog) -> bool {
+    catalog.ambient_owner() == Verdicts::Rbacd
+}
+
+/// The waypoint that callers of ours must go through.
+pub(super) fn binding(catalog: &Catalog, owner: &Owner<'_>) -> Binding {
+    use rbacd_policy::Destination::{Service, Workload};
+    match owner {
+        _ if !is_ambient_ours(catalog) => Binding::None,
+        Owner::Nobody => Binding::None,
+        Owner::Service(service) => catalog.binding(Service(service)),
+        Owner::Workloads(owners) => {
+            let mut bindings = owners.iter().map(|owner| catalog.binding(Workload(owner)));
+            bindings.find(|binding| !matches!(binding, Binding::None)).unwrap_or(Binding::None)
+        }
+    }
+}
+
+/// The ready Pods, or else those that still serve while they terminate.
+pub(super) fn waypoint_endpoints(catalog: &Catalog, gateway: &Gateway, dialled: SocketAddr) -> Vec<Endpoint> {
+    let with = |readiness| -> Vec<Endpoint> {
+        let pods = catalog.waypoint_pods(gateway).filter(|pod| pod.readiness() == readiness);
+        let endpoint = |pod: &Workload| {
+            let address = pod.addresses.iter().min_by_key(|address| address.is_ipv4() != dialled.is_ipv4())?;
+            Some(tunnel_to(catalog, pod, *address, Tunnel::To(dialled)))
+        };
+        pods.filter_map(|pod| endpoint(pod)).collect()
+    };
+    Some(with(Readiness::Ready)).filter(|ready| !ready.is_empty()).unwrap_or_else(|| with(Readiness::Terminating))
+}
+
+/// For any port that a waypoint's caller has dialled. Only a tunnel can carry that.
+pub(super) fn onward_to(catalog: &Catalog, workload: &Workload, address: IpAddr) -> Option<Endpoint> {
+    catalog.speaks_hbone(workload).then(|| tunnel_to(catalog, workload, address, Tunnel::Onward))
+}
+
+pub(super) fn tunnel_to(catalog: &Catalog, workload: &Workload, address: IpAddr, tunnel: Tunnel) -> Endpoint {
+    let identities = identities(catalog, workload);
+    Endpoint { host: address.to_string(), port: HBONE_PORT, identities, tunnel: Some(tunnel) }
+}
+
+/// Whether our proxies call it by HBONE. They call a sidecar with its own mTLS, and a waypoint takes no tunnel for itself.
+pub(super) fn is_tunnelled_to(catalog: &Catalog, workload: &Workload) -> bool {
+    !workload.speaks_mtls
+        && is_ambient_ours(catalog)
+        && catalog.speaks_hbone(workload)
+        && catalog.waypoint_run_by(workload).is_none()
+}
+
+/// Whether it takes mTLS in some way, or is about to.
+pub(super) fn is_meshed(catalog: &Catalog, workload: &Workload) -> bool {
+    workload.speaks_mtls
+        || is_tunnelled_to(catalog, workload)
+        || (is_ambient_ours(catalog) && catalog.is_ambient(workload))
 }
 
 /// The namespaces whose WorkloadEntries make `address` lead elsewhere for their own callers.
@@ -113,17 +194,17 @@ pub(super) fn claimants(inventory: &Inventory, address: IpAddr) -> BTreeSet<Arc<
     addresses.claims(address).map(|key| key.name.namespace.clone()).collect()
 }
 
-/// Whether no sidecar can be behind it, so that the cluster's own service proxy may do the work.
+/// Whether nothing meshed can be behind it, so that the cluster's own service proxy may do the work.
 fn is_unmeshed(inventory: &Inventory, service: &Service, members: &[&Workload]) -> bool {
     let slices = &inventory.addresses.slices;
     if service.selector.is_empty() && slices.of(service).next().is_none() {
         return !slices.are_all_known();
     }
     let mut listed = slices.of(service).flat_map(|slice| &slice.endpoints).peekable();
-    let is_plain = |owners: Vec<&Workload>| owners.iter().all(|owner| !owner.speaks_mtls);
+    let is_plain = |owners: Vec<&Workload>| owners.iter().all(|owner| !is_meshed(&inventory.catalog, owner));
     // The first endpoint to come may be meshed, and the service proxy may hear of it first.
     (!members.is_empty() || listed.peek().is_some())
-        && members.iter().all(|member| !member.speaks_mtls)
+        && members.iter().all(|member| !is_meshed(&inventory.catalog, member))
         && listed.all(|endpoint| inventory.behind(service, endpoint.address).is_some_and(is_plain))
 }
 
@@ -188,13 +269,16 @@ fn to_workloads<'a>(
 ) -> Destination {
     let mut destination = Destination { sni, ..Default::default() };
     for (address, owners) in endpoints {
-        let mut endpoint = Endpoint { host: address.ip().to_string(), port: address.port(), identities: Vec::new() };
+        let mut endpoint =
+            Endpoint { host: address.ip().to_string(), port: address.port(), identities: Vec::new(), tunnel: None };
         for owner in owners {
             let Some(profile) = mesh_profile(catalog, owner, address.port()) else { continue };
             destination.needs_sniffing |= profile.protocol(address.port()) == Protocol::Sniffed;
             endpoint.identities.extend(identities(catalog, owner));
         }
-        destination.endpoints.push(endpoint);
+        let ambient = owners.iter().find(|owner| endpoint.identities.is_empty() && is_tunnelled_to(catalog, owner));
+        let tunnelled = ambient.map(|owner| tunnel_to(catalog, owner, address.ip(), Tunnel::To(address)));
+        destination.endpoints.push(tunnelled.unwrap_or(endpoint));
     }
     destination
 }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use rbacd_index::{Inventory, Proxy, Stale};
+use rbacd_policy::{Catalog, Name, Shared, Workload};
 use rbacd_xds::Resource;
 
 use super::choices::Choices;
@@ -15,6 +16,32 @@ use crate::outbound::{DestinationName, next_stage};
 #[derive(Default)]
 pub(crate) struct Directory {
     watched: HashMap<IpAddr, BTreeMap<DestinationName, Watched>>,
+    behind: BehindWaypoints,
+}
+
+/// For each waypoint that some watched addresses lead through: its Pods as they were then, and those addresses.
+#[derive(Default)]
+struct BehindWaypoints(BTreeMap<Name, (Vec<Shared<Workload>>, BTreeSet<IpAddr>)>);
+
+impl BehindWaypoints {
+    fn note(&mut self, catalog: &Catalog, address: IpAddr, choices: &Choices) {
+        for waypoint in choices.waypoints() {
+            let unnoted = || (pods_of(catalog, waypoint), BTreeSet::new());
+            self.0.entry(waypoint.clone()).or_insert_with(unnoted).1.insert(address);
+        }
+    }
+
+    /// The addresses whose waypoint, in `namespace`, has other Pods now. They are to be noted again.
+    fn take_moved(&mut self, catalog: &Catalog, namespace: &str) -> Vec<IpAddr> {
+        let here = self.0.range(Name::new(namespace, "")..).take_while(|(name, _)| *name.namespace == *namespace);
+        let moved = here.filter(|(name, (pods, _))| *pods != pods_of(catalog, name));
+        let moved: Vec<Name> = moved.map(|(name, _)| name.clone()).collect();
+        moved.iter().filter_map(|name| self.0.remove(name)).flat_map(|(_, addresses)| addresses).collect()
+    }
+}
+
+fn pods_of(catalog: &Catalog, waypoint: &Name) -> Vec<Shared<Workload>> {
+    catalog.waypoint(waypoint).into_iter().flat_map(|gateway| catalog.waypoint_pods(gateway)).cloned().collect()
 }
 
 struct Watched {
@@ -28,9 +55,13 @@ impl Directory {
         let catalog = &inventory.catalog;
         let mut addresses = BTreeSet::new();
         if stale.everything || self.watched.is_empty() {
+            self.behind.0.clear();
             addresses.extend(self.watched.keys().copied());
         } else {
             addresses.extend(&stale.addresses);
+            for namespace in stale.namespaces.union(&stale.memberships) {
+                addresses.extend(self.behind.take_moved(catalog, namespace));
+            }
             for namespace in &stale.namespaces {
                 addresses.extend(catalog.workloads_in(namespace).flat_map(|workload| &workload.addresses));
                 addresses.extend(catalog.services_in(namespace).flat_map(|service| &service.cluster_ips));
@@ -43,6 +74,7 @@ impl Directory {
                     next_stages.extend(next_stage(&cluster).map(|stage| (caller.serial(), stage.of(name.address))));
                     caller.supply(cluster);
                 }
+                self.behind.note(catalog, address, &watched.choices);
             }
         }
         next_stages
@@ -53,6 +85,7 @@ impl Directory {
         let unwatched = || Watched { choices: Choices::new(inventory, name), watchers: HashMap::new() };
         let watched = self.watched.entry(name.address.ip()).or_default().entry(name).or_insert_with(unwatched);
         watched.watchers.insert(proxy.serial(), proxy.clone());
+        self.behind.note(&inventory.catalog, name.address.ip(), &watched.choices);
         let cluster = watched.choices.cluster_for(&inventory.catalog, proxy);
         proxy.supply(cluster.clone());
         cluster

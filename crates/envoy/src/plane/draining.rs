@@ -18,7 +18,7 @@ pub(crate) fn drains(
             FilterName::Tcp { ports, epoch, .. } => (ports, Transport::Tcp, epoch),
             FilterName::Inspector(_) => return None,
         };
-        let port = if let Ports::One(port) = ports { Some(port) } else { None };
+        let port = ports.number();
         (current_epoch(&ports, transport) != Some(epoch)).then_some(Drain { port, transport })
     };
     asked_for.filter_map(drain).collect()

@@ -18,12 +18,14 @@ mod shelf;
 mod target;
 #[cfg(test)]
 mod tests;
+mod waypoints;
 
 use std::{any::Any, collections::BTreeSet, net::IpAddr, sync::Arc};
 
 use authorizers::{Authorizers, Call};
 use callers::Callers;
 use delivery::EnvoyDelivery;
+use destinations::is_ambient_ours;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use prost::bytes::Bytes;
@@ -32,9 +34,10 @@ use rbacd_evidence::IstioEntry;
 use rbacd_index::{
     DataPlane, DecisionReader, Delivery, Demand, Description, Inventory, PlaneError, Proxy, Stale, StreamJudge, Target,
 };
-use rbacd_policy::{Name, Profile, Transport, Workload};
+use rbacd_policy::{Authorizer, AuthorizerError, Name, Profile, ServedProfiles, Transport, Workload};
 use rbacd_xds::ResourceType;
 use target::Targets;
+use waypoints::Waypoints;
 
 use crate::{
     Layout, NodeDescription, RESOURCE_TYPES, Role, SECRET,
@@ -51,6 +54,7 @@ pub struct EnvoyPlane {
     callers: Mutex<Callers>,
     authorizers: Mutex<Authorizers>,
     targets: Mutex<Targets>,
+    waypoints: Mutex<Waypoints>,
 }
 
 impl DataPlane for EnvoyPlane {
@@ -102,26 +106,34 @@ impl DataPlane for EnvoyPlane {
         if own.role == Role::Sidecar && inventory.cluster_ranges.is_none() {
             return None;
         }
-        let mut authorizers = self.authorizers.lock();
-        if let Some((other, target)) = alike
+        let (catalog, is_waypoint) = (&inventory.catalog, matches!(own.role, Role::Waypoint { .. }));
+        let gateway = catalog.waypoint_run_by(workload).map(|gateway| gateway.name.clone());
+        // Whether a Pod is a waypoint's depends on more than selection does.
+        if let Some((other, target)) = alike.filter(|_| !is_waypoint && workload.gateway().is_none())
             && node(other.description()).is_some_and(|other| other.is_laid_out_like(own))
         {
-            let call = authorizers.call_of(other);
-            authorizers.watch(inventory, proxy, call.as_deref());
+            self.authorizers.lock().watch_like(inventory, proxy, other);
             return Some(target.clone());
         }
-        let mut profile = inventory.catalog.profile(workload);
         let has_certificates = own.cert_dir.is_some();
-        let call =
-            profile.authorizer.clone().and_then(Result::ok).map(|authorizer| Call { authorizer, has_certificates });
-        authorizers.watch(inventory, proxy, call.as_ref());
-        // Left to fail, every check would count as an outage, and might fail open.
-        if call.is_some_and(|call| authorizers.refuses(&call)) {
-            profile.authorizer = Some(Err(rbacd_policy::AuthorizerError::NoCertificate));
+        let opens_tunnels = has_certificates && own.has_internal_listeners() && is_ambient_ours(catalog);
+        let mut profiles = catalog.served_profiles(workload);
+        let call_to = |authorizer| Call { authorizer, has_certificates, opens_tunnels, waypoint: gateway.clone() };
+        self.watch_authorizers(inventory, proxy, &mut profiles, call_to);
+
+        let mut layout = Layout::new(own, &profiles.own, &inventory.cluster_ranges.clone().unwrap_or_default());
+        (layout.revocations, layout.opens_tunnels) = (inventory.revocations.clone(), opens_tunnels);
+        if opens_tunnels && own.role == Role::Sidecar {
+            layout.add_own_entrance(&profiles.own);
         }
-        let mut layout = Layout::new(own, &profile, &inventory.cluster_ranges.clone().unwrap_or_default());
-        layout.revocations = inventory.revocations.clone();
-        Some(self.targets.lock().get(profile, layout))
+        for (fronted, profile) in profiles.fronted.iter().filter(|_| is_waypoint) {
+            layout.add_entrance(fronted, waypoints::addresses_of(inventory, fronted), profile);
+        }
+        let target = self.targets.lock().get(profiles, layout);
+        if is_waypoint {
+            self.waypoints.lock().watch(inventory, proxy, gateway, &target.layout);
+        }
+        Some(target)
     }
 
     fn address_of(&self, name: &str) -> Option<IpAddr> {
@@ -138,7 +150,9 @@ impl DataPlane for EnvoyPlane {
 
     fn refresh(&self, inventory: &Inventory, stale: &Stale) -> Vec<Arc<Proxy>> {
         self.callers.lock().refresh(inventory, stale);
-        self.authorizers.lock().refresh(inventory, stale)
+        let mut reached = self.authorizers.lock().refresh(inventory, stale);
+        reached.extend(self.waypoints.lock().refresh(inventory, stale));
+        reached
     }
 
     fn disconnect(&self, proxy: &Proxy) {
@@ -147,6 +161,33 @@ impl DataPlane for EnvoyPlane {
 
     fn forget(&self, proxy: &Proxy) {
         self.authorizers.lock().unwatch(proxy);
+        self.waypoints.lock().forget(proxy);
+    }
+}
+
+impl EnvoyPlane {
+    /// Keeps the proxy supplied with the endpoints of its authorizers. The rules of one that it cannot reach deny: left
+    /// to fail, every check would count as an outage, and might fail open.
+    fn watch_authorizers(
+        &self,
+        inventory: &Inventory,
+        proxy: &Arc<Proxy>,
+        profiles: &mut ServedProfiles,
+        call_to: impl Fn(Authorizer) -> Call,
+    ) {
+        let call_of = |profile: &Profile| profile.authorizer.clone()?.ok().map(&call_to);
+        let mut calls = Vec::new();
+        for call in profiles.all().filter_map(call_of) {
+            if !calls.contains(&call) {
+                calls.push(call);
+            }
+        }
+        let mut authorizers = self.authorizers.lock();
+        authorizers.watch(inventory, proxy, &calls);
+        for profile in profiles.all_mut().filter(|profile| call_of(profile).is_some_and(|it| authorizers.refuses(&it)))
+        {
+            profile.authorizer = Some(Err(AuthorizerError::NoCertificate));
+        }
     }
 }
 
@@ -168,6 +209,7 @@ impl Description for NodeDescription {
         match self.role {
             Role::Sidecar => "sidecar",
             Role::Standalone { .. } => "standalone",
+            Role::Waypoint { .. } => "waypoint",
             Role::OwnListeners => rbacd_status::OWN_LISTENERS,
         }
     }
@@ -184,7 +226,7 @@ impl Description for NodeDescription {
         match self.role {
             _ if !self.counts => Counting::Nothing,
             Role::OwnListeners => Counting::OnlyHttp,
-            Role::Sidecar | Role::Standalone { .. } => Counting::Everything,
+            Role::Sidecar | Role::Standalone { .. } | Role::Waypoint { .. } => Counting::Everything,
         }
     }
 
@@ -192,7 +234,7 @@ impl Description for NodeDescription {
         Box::new(Reporter::new(self.role.clone()))
     }
 
-    fn stream_judge(&self, profile: Profile) -> Box<dyn StreamJudge> {
-        Box::new(Judge::new(self.role.clone(), profile))
+    fn stream_judge(&self, profiles: ServedProfiles) -> Box<dyn StreamJudge> {
+        Box::new(Judge::new(self.role.clone(), profiles))
     }
 }

@@ -1,10 +1,13 @@
 //! What proxies should hold, compiled on first use and shared by all that need the same.
 
-use std::sync::{Arc, Weak};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, Weak},
+};
 
 use parking_lot::Mutex;
 use rbacd_index::Target;
-use rbacd_policy::{Excess, Keys, MAX_COMPILED_BYTES, MtlsMode, Profile};
+use rbacd_policy::{Excess, Keys, MAX_COMPILED_BYTES, MtlsMode, Profile, ServedProfiles};
 use rbacd_status::PolicyRevision;
 use rbacd_xds::Resource;
 
@@ -29,8 +32,8 @@ pub(crate) struct Targets {
 }
 
 impl Targets {
-    pub fn get(&mut self, profile: Profile, layout: Layout) -> Arc<EnvoyTarget> {
-        let plan = self.plans.get(profile, |plan| &plan.profile, |profile| Plan::new(profile, self.chains.clone()));
+    pub fn get(&mut self, profiles: ServedProfiles, layout: Layout) -> Arc<EnvoyTarget> {
+        let plan = self.plans.get(profiles, |plan| &plan.profiles, |profiles| Plan::new(profiles, self.chains.clone()));
         let layout = self.layouts.get(layout, CompiledLayout::new);
         self.targets.get([Arc::as_ptr(&plan).addr(), Arc::as_ptr(&layout).addr()], |_| EnvoyTarget { plan, layout })
     }
@@ -47,20 +50,25 @@ impl Target for EnvoyTarget {
     }
 
     fn excess(&self) -> Option<&Excess> {
-        self.plan.profile.excess.as_deref()
+        self.plan.excess.as_deref()
     }
 
     fn caveat(&self) -> Option<String> {
-        let (profile, layout) = (&self.plan.profile, &self.layout.spec);
-        if let Some((kind, meta)) = profile.resources().find(|(_, meta)| !meta.is_valid()) {
+        let (profiles, layout) = (&self.plan.profiles, &self.layout.spec);
+        if layout.is_waypoint() && profiles.own.hop != rbacd_policy::Hop::Waypoint {
+            return Some(
+                "its workload is no Pod of a waypoint that this rbacd serves, so it refuses everyone".to_owned(),
+            );
+        }
+        if let Some((kind, meta)) = profiles.all().flat_map(Profile::resources).find(|(_, meta)| !meta.is_valid()) {
             return Some(format!("{kind} {} is invalid and fails closed", meta.name));
         }
-        if let Some(Err(reason)) = &profile.authorizer {
+        if let Some(reason) = profiles.all().find_map(|profile| profile.authorizer.as_ref()?.as_ref().err()) {
             return Some(format!("its CUSTOM rules deny because {reason}"));
         }
         let (Role::Standalone { listen, .. }, None) = (&layout.role, &layout.cert_dir) else { return None };
         let mut ports = listen.iter().map(|exposure| exposure.workload_port);
-        let strict = ports.find(|port| profile.mtls_mode(Some(*port)) == MtlsMode::Strict)?;
+        let strict = ports.find(|port| profiles.own.mtls_mode(Some(*port)) == MtlsMode::Strict)?;
         Some(format!("port {strict} is STRICT, so without --cert-dir it refuses everyone"))
     }
 
@@ -69,11 +77,12 @@ impl Target for EnvoyTarget {
     }
 }
 
-/// The filters of one set of policies.
+/// The filters of one set of policies, or at a waypoint of one for each destination.
 pub(crate) struct Plan {
-    profile: Profile,
+    profiles: ServedProfiles,
+    excess: Option<Box<Excess>>,
     policies: Arc<[PolicyRevision]>,
-    pub authorizer_cluster: Option<Resource>,
+    pub authorizer_clusters: Vec<Resource>,
     /// How many chains one proxy may have compiled: those of its workload, and as many again that are draining.
     pub most_chains: usize,
     chain_bytes: usize,
@@ -85,14 +94,22 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    fn new(profile: Profile, all_chains: Arc<Chains>) -> Self {
-        let authorizer = profile.authorizer.iter().flatten().next();
-        let chain_bytes = profile.chain_bytes();
-        let most_chains = (2 * MAX_COMPILED_BYTES / chain_bytes.max(1)).min(MAX_CHAINS);
+    fn new(profiles: ServedProfiles, all_chains: Arc<Chains>) -> Self {
+        let authorizers = profiles.all().flat_map(|profile| profile.authorizer.iter().flatten());
+        let authorizers = BTreeMap::from_iter(authorizers.map(authorizer_cluster).map(|it| (it.name.clone(), it)));
+        let resources = profiles.all().flat_map(Profile::resources).map(|(kind, meta)| PolicyRevision::new(kind, meta));
+        let chain_bytes = profiles.all().map(Profile::chain_bytes).max().unwrap_or_default();
+        // Each destination of a waypoint is within the limit by itself.
+        let fronted_chains: usize = profiles.fronted.values().map(|profile| profile.ports.len() + 1).sum();
+        let most_chains = (2 * MAX_COMPILED_BYTES / chain_bytes.max(1) + 2 * fronted_chains).min(MAX_CHAINS);
         Self {
-            policies: profile.resources().map(|(kind, meta)| PolicyRevision::new(kind, meta)).collect(),
-            authorizer_cluster: authorizer.map(authorizer_cluster),
-            profile,
+            policies: match profiles.fronted.is_empty() {
+                true => resources.collect(),
+                false => BTreeSet::from_iter(resources).into_iter().collect(),
+            },
+            authorizer_clusters: authorizers.into_values().collect(),
+            excess: profiles.excess().map(Box::new),
+            profiles,
             most_chains,
             chain_bytes,
             all_chains,
@@ -104,7 +121,7 @@ impl Plan {
 
     /// Served now, its HTTP filters would refuse good tokens.
     pub fn awaits_keys(&self) -> bool {
-        self.profile.token_rules.iter().any(|token| token.keys == Keys::Pending)
+        self.profiles.all().flat_map(|profile| &profile.token_rules).any(|token| token.keys == Keys::Pending)
     }
 
     pub fn http(&self, ports: &Ports, epoch: u32) -> Resource {
@@ -126,7 +143,11 @@ impl Plan {
     }
 
     pub fn chain(&self, ports: &Ports) -> Arc<Chain> {
-        self.chains.get(ports, || self.all_chains.get(&self.profile, ports))
+        self.chains.get(ports, || match self.profiles.of(ports.fronted()) {
+            Some(profile) => self.all_chains.get(profile, ports),
+            // It has left the waypoint, and its chain is draining.
+            None => self.all_chains.get(&self.profiles.own.clone().denying_all(), ports),
+        })
     }
 }
 

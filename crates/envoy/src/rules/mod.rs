@@ -13,6 +13,8 @@ use rbacd_policy::{
 };
 pub use specialize::{bearing_on, may_ask_about_tcp, rule_on_ports};
 
+use crate::Via;
+
 /// Rules by the name that Envoy logs. `None` stands for a policy without rules, which matches nothing.
 pub type Rules = BTreeMap<String, Option<Rule>>;
 
@@ -41,6 +43,7 @@ pub struct Stages {
     pub allow: Stage,
     /// On TCP, the stamp that has every connection reported.
     pub held: Option<rbacd_evidence::Held>,
+    pub via: Via,
 }
 
 #[derive(Clone, Debug, PartialEq)]

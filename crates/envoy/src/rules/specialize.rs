@@ -14,7 +14,7 @@ const NOT_HTTP_RULE: &str = "rbacd-not-http";
 impl Stages {
     /// The stages as they are served.
     pub fn for_ports(profile: &Profile, transport: Transport, ports: &Ports) -> Self {
-        let mut stages = Self::new(profile, transport);
+        let mut stages = Self { via: ports.via(), ..Self::new(profile, transport) };
         stages.deny_also(STRICT_MTLS_RULE.to_owned(), plaintext_on_strict_ports(profile));
         if transport == Transport::Tcp {
             stages.deny_also(NOT_HTTP_RULE.to_owned(), anyone_on(&profile.http_only_ports()));
@@ -110,11 +110,11 @@ fn narrow_rule(rule: Rule, ports: &Ports) -> Option<Rule> {
 fn narrow_conditions(conditions: Vec<Condition>, ports: &Ports) -> Option<Vec<Condition>> {
     let mut open = Vec::new();
     for mut condition in conditions {
-        let listed = match ports {
+        let listed = match ports.number() {
             _ if condition.attribute != Attribute::Port => None,
-            Ports::One(port) => Some(condition.values.contains(&Value::Port(*port))),
-            Ports::AllBut(others) => {
-                condition.values.retain(|value| !matches!(value, Value::Port(port) if others.contains(port)));
+            Some(port) => Some(condition.values.contains(&Value::Port(port))),
+            None => {
+                condition.values.retain(|value| !matches!(value, Value::Port(port) if !ports.contains(*port)));
                 condition.values.is_empty().then_some(false)
             }
         };

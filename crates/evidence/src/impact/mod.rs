@@ -19,7 +19,7 @@ use trial::{Change, Finding, Trial};
 use crate::{
     Call, Coverage, Evidence, Sighting, Tally,
     evidence::{Counted, File, summed},
-    istio::{has_istios_sidecar, reported_profile},
+    istio::{has_istios_sidecar, reported_profiles},
     labels::Peers,
 };
 
@@ -163,7 +163,11 @@ fn subjects<'a>(
 ) -> Vec<Subject<'a>> {
     let subject = |workload: &Workload, exists: bool| {
         let is_unproxied = exists && matches!(catalog.enforcer(workload), Enforcer::None(_));
+        let at_waypoint = catalog.waypoint_run_by(workload).map(|_| catalog.served_profiles(workload));
         let selects = |policy: &&Policy| {
+            if let Some(profiles) = &at_waypoint {
+                return profiles.fronted.values().any(|profile| profile.policies.contains(policy));
+            }
             let own = &*policy.meta.name.namespace;
             (own == catalog.mesh().root_namespace || own == &*workload.name.namespace)
                 && policy.attachment.selects(own, workload)
@@ -197,12 +201,18 @@ impl<'a> Findings<'a> {
             return;
         }
         let (name, peers) = (&subject.workload.name, Peers::of(&subject.workload));
-        let trial = Trial::new(&reported_profile(catalog, &subject.workload), &subject.policies);
+        let profiles = reported_profiles(catalog, &subject.workload);
+        let mut trials = BTreeMap::from([(None, Trial::new(&profiles.own, &subject.policies))]);
+        for (fronted, profile) in &profiles.fronted {
+            let own = Vec::from_iter(subject.policies.iter().copied().filter(|it| profile.policies.contains(it)));
+            trials.insert(Some(fronted), Trial::new(profile, &own));
+        }
         let mut tallies = HashMap::<&'a Sighting, Tally>::new();
         for (sighting, Counted { tally, .. }) in subject.files.iter().flat_map(|file| &file.records) {
             tallies.entry(&**sighting).and_modify(|sum| sum.add(*tally)).or_insert(*tally);
         }
         for (sighting, tally) in tallies.into_iter().map(|(sighting, tally)| (sighting, tally.at_least_one())) {
+            let Some(trial) = trials.get(&sighting.call.destination.as_deref()) else { continue };
             match trial.judge(sighting) {
                 Finding::Beside => {}
                 Finding::Outdated => self.outdated = self.outdated.saturating_add(tally.count),

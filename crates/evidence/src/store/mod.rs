@@ -79,7 +79,8 @@ impl Store {
         if kind == Kind::Routine && sighting.under.is_none() {
             return;
         } else if kind == Kind::Routine {
-            sighting.call = Call::tcp(sighting.call.port, None, None);
+            sighting.call =
+                Call { destination: sighting.call.destination, ..Call::tcp(sighting.call.port, None, None) };
             origin = Default::default();
         }
         let ledger = self.ledger(workload, now);

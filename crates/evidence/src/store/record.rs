@@ -85,6 +85,9 @@ struct StoredWorkload {
     /// One for each row. They stand apart so that a replica of the first release, which wrote none, still reads the rows.
     #[serde(default)]
     details: Vec<Detail>,
+    /// Of a waypoint, one for each row: what its caller dialled.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    destinations: Vec<usize>,
 }
 
 /// The cause, the host and the address; and whether the last two vary.
@@ -239,10 +242,13 @@ impl Record {
             ledger.labels = stored.labels.get(workload.labels)?.clone();
             ledger.dropped = Dropped { tried: workload.dropped, beside: workload.beside };
             ledger.owner = workload.owner;
-            let mut details = workload.details.into_iter();
+            let (mut details, mut destinations) = (workload.details.into_iter(), workload.destinations.into_iter());
             for row in workload.rows {
-                let (sighting, counted) =
+                let (mut sighting, counted) =
                     row.restored(details.next().unwrap_or_default(), stored.started, &stored.texts)?;
+                if let Some(index) = destinations.next().and_then(|place| place.checked_sub(1)) {
+                    sighting.call.destination = Some(Box::new(stored.texts.get(index)?.parse().ok()?));
+                }
                 ledger.add(sighting, counted);
             }
             ledger.last_heard = ledger.rows().map(|(_, it)| it.tally.last_seen).fold(ledger.dropped.last(), Ord::max);
@@ -262,10 +268,16 @@ fn stored_workloads<'a>(
     for (name, ledger) in ledgers {
         let (rows, details) =
             ledger.rows().map(|(sighting, counted)| Row::of(sighting, counted, started, &mut texts)).unzip();
+        let dialled = ledger.rows().map(|(sighting, _)| sighting.call.destination.as_ref());
+        let mut destinations = Vec::from_iter(dialled.map(|it| it.map_or(0, |it| texts.place(it.to_string()) + 1)));
+        if destinations.iter().all(|place| *place == 0) {
+            destinations.clear();
+        }
         workloads.push(StoredWorkload {
             name: name.clone(),
             rows,
             details,
+            destinations,
             owner: ledger.owner.clone(),
             labels: labels.place(ledger.labels.clone()),
             dropped: ledger.dropped.tried,
@@ -280,7 +292,7 @@ impl Row {
         let Counted { tally, latest, varies } = counted;
         let mut text = |text: Option<&str>| text.map_or(0, |text| texts.place(text.to_owned()) + 1);
         let Sighting { call, verdict, cause, dry_run_deny, dry_run_allow, audit_rule, under } = sighting;
-        let Call { port, caller, source_ip, method, path, path_is_prefix } = call;
+        let Call { port, caller, source_ip, method, path, path_is_prefix, destination: _ } = call;
         let verdict = match verdict {
             Verdict::Passed => (0, 0),
             Verdict::NoAllowRule => (1, 0),
@@ -318,7 +330,7 @@ impl Row {
         let (source_ip, Detail([cause, host, latest_address], varies)) = (ip(address)?, detail);
         let (caller, method, path) = (text(caller)?, text(method)?, text(path)?);
         let sighting = Sighting {
-            call: Call { port, caller, source_ip, method, path, path_is_prefix: is_prefix != 0 },
+            call: Call { destination: None, port, caller, source_ip, method, path, path_is_prefix: is_prefix != 0 },
             verdict: match verdict {
                 (0, _) => Verdict::Passed,
                 (1, _) => Verdict::NoAllowRule,

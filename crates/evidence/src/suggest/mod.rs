@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 use crate::{
     Call, Coverage, DryRunAllow, Evidence, Selection, Verdict,
-    istio::{has_istios_sidecar, reported_profile, tcp_ports},
+    istio::{has_istios_sidecar, reported_profiles, tcp_ports},
     labels::{Peers, application_labels, written_labels},
     replay::Replayer,
 };
@@ -87,7 +87,9 @@ fn observed(
     let mut passed = BTreeMap::<&Name, (Workload, BTreeSet<Call>)>::new();
     for file in &evidence.files {
         for (sighting, _) in &file.records {
-            if sighting.verdict == Verdict::Passed && sighting.dry_run_allow != DryRunAllow::NotAsked {
+            if let Some(destination) = &sighting.call.destination {
+                out.omitted.insert(format!("no policy is suggested for {destination}, which is behind a waypoint"));
+            } else if sighting.verdict == Verdict::Passed && sighting.dry_run_allow != DryRunAllow::NotAsked {
                 let seen = passed.entry(&file.workload).or_insert_with(|| (file.workload(catalog), BTreeSet::new()));
                 seen.1.insert(paths::quotable(&sighting.call));
             }
@@ -95,7 +97,7 @@ fn observed(
     }
     let mut observed = Vec::new();
     for (name, (workload, seen)) in passed.into_iter().take_while(|_| !is_abandoned()) {
-        let (profile, mut calls) = (reported_profile(catalog, &workload), BTreeSet::new());
+        let (profile, mut calls) = (reported_profiles(catalog, &workload).own, BTreeSet::new());
         if has_istios_sidecar(catalog, &workload) && !tcp_ports(&profile, &workload).is_empty() {
             out.omitted.insert(format!("Istio has not reported the TCP connections to {name} that are still open"));
         }

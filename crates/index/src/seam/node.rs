@@ -3,7 +3,7 @@ use std::{any::Any, error::Error, time::Duration};
 use bytes::Bytes;
 use rbacd_counts::Counting;
 use rbacd_evidence::{Kind, Report};
-use rbacd_policy::{Name, Profile, Transport, Workload};
+use rbacd_policy::{Name, ServedProfiles, Transport, Workload};
 use serde::{Deserialize, Serialize};
 
 /// The access log in which a proxy reports its open streams. Any other holds decisions.
@@ -40,7 +40,7 @@ pub trait Description: Any + Send + Sync {
 
     fn decision_reader(&self) -> Box<dyn DecisionReader>;
 
-    fn stream_judge(&self, profile: Profile) -> Box<dyn StreamJudge>;
+    fn stream_judge(&self, profiles: ServedProfiles) -> Box<dyn StreamJudge>;
 }
 
 pub trait DecisionReader: Send + Sync {
@@ -52,7 +52,7 @@ pub trait DecisionReader: Send + Sync {
 
 /// Decides the entries of [`STREAM_LOG`] again.
 pub trait StreamJudge: Send {
-    fn profile(&self) -> &Profile;
+    fn profiles(&self) -> &ServedProfiles;
 
     /// May compile, and so take long.
     fn refused(&mut self, entry: Bytes) -> Option<RefusedStream>;

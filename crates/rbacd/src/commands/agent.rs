@@ -50,6 +50,9 @@ pub struct Args {
     /// Run as a sidecar, behind traffic capture
     #[arg(long, group = "role", requires = "pod_ip")]
     sidecar: bool,
+    /// Run as the waypoint whose Pod the workload is, on port 15008
+    #[arg(long, group = "role", conflicts_with_all = ["pod_ip", "probes", "scrape", "app_host"])]
+    waypoint: bool,
     /// The address of the sidecar's Pod
     #[arg(long, value_name = "IP", conflicts_with = "listen")]
     pod_ip: Option<IpAddr>,
@@ -65,7 +68,7 @@ pub struct Args {
     /// With --listen, where the application runs
     #[arg(long, value_name = "HOST", default_value = "127.0.0.1", conflicts_with = "sidecar")]
     app_host: String,
-    /// Where to serve GET /ready and /stats/prometheus [default for a sidecar: [::]:15021, which includes IPv4]
+    /// Where to serve GET /ready and /stats/prometheus [default for a sidecar or waypoint: [::]:15021, which includes IPv4]
     #[arg(long, value_name = "ADDR")]
     status_addr: Option<SocketAddr>,
     /// Where Envoy serves its admin interface
@@ -96,9 +99,11 @@ pub async fn drain() -> Result<ExitCode> {
 
 impl Args {
     fn into_agent(self) -> Result<Agent> {
-        let role = match self.sidecar {
-            true => Role::Sidecar,
-            false => Role::Standalone { listen: self.listen, app_host: self.app_host },
+        let is_in_pod = self.sidecar || self.waypoint;
+        let role = match (self.sidecar, self.waypoint) {
+            (true, _) => Role::Sidecar,
+            (_, true) => Role::Waypoint { address: Ipv4Addr::UNSPECIFIED.into() },
+            _ => Role::Standalone { listen: self.listen, app_host: self.app_host },
         };
         let work_dir = WorkDir::claim(&self.work_dir)?;
         let tls = XdsTls {
@@ -108,7 +113,7 @@ impl Args {
         };
         let node = NodeDescription {
             cert_dir: Some(tls.cert_dir.clone()),
-            ipv6: self.sidecar && has_ipv6(),
+            ipv6: is_in_pod && has_ipv6(),
             ..NodeDescription::new(self.workload, role)
         };
         node.check().map_err(usage)?;
@@ -124,7 +129,7 @@ impl Args {
         let bootstrap = Bootstrap { tls: Some(tls), ..Bootstrap::new(node, self.xds_addr, self.admin_addr) };
         let probes = self.probes.zip(self.pod_ip).map(|(probes, pod_ip)| probes.router(pod_ip));
         let scrape = self.scrape.zip(self.pod_ip).map(|(scrape, pod_ip)| scrape.router(pod_ip));
-        let status_addr = self.status_addr.or(self.sidecar.then_some(SIDECAR_STATUS_ADDR));
+        let status_addr = self.status_addr.or(is_in_pod.then_some(SIDECAR_STATUS_ADDR));
         Ok(Agent {
             enrolment,
             work_dir,

@@ -1,4 +1,8 @@
-use std::{net::SocketAddr, path::PathBuf, process::ExitCode};
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    process::ExitCode,
+};
 
 use anyhow::{Context, Result, bail};
 use rbacd_envoy::{Bootstrap, Exposure, HostPort, NodeDescription, Role, XdsProtocol};
@@ -21,6 +25,9 @@ pub struct Args {
     /// Listen on ADDR:PORT for a port of the workload; may be repeated. Without it, add your own listeners
     #[arg(long, value_name = "ADDR:PORT=WORKLOAD_PORT")]
     listen: Vec<Exposure>,
+    /// Run as the waypoint whose Pod the workload is, with port 15008 of this address
+    #[arg(long, value_name = "IP", conflicts_with_all = ["listen", "app_host", "labels"], requires = "cert_dir")]
+    waypoint: Option<IpAddr>,
     /// Where the application runs
     #[arg(long, value_name = "HOST", default_value = "127.0.0.1")]
     app_host: String,
@@ -55,9 +62,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 impl Args {
     pub fn build(self) -> Result<Bootstrap> {
-        let role = match self.listen.is_empty() {
-            true => Role::OwnListeners,
-            false => Role::Standalone { listen: self.listen, app_host: self.app_host },
+        let role = match self.waypoint {
+            Some(address) => Role::Waypoint { address },
+            None if self.listen.is_empty() => Role::OwnListeners,
+            None => Role::Standalone { listen: self.listen, app_host: self.app_host },
         };
         // Envoy may be started from another folder.
         let cert_dir = self.cert_dir.map(std::path::absolute).transpose().context("--cert-dir is not a usable path")?;

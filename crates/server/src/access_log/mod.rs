@@ -16,7 +16,7 @@ use pb::access_log_service_server::{AccessLogService, AccessLogServiceServer};
 use prost::Message;
 use rbacd_api::Sender;
 use rbacd_index::{DecisionReader, Description, Peer, STREAM_LOG};
-use rbacd_policy::{Profile, Transport, Workload};
+use rbacd_policy::{ServedProfiles, Transport, Workload};
 use revocation::Revocation;
 use tokio::time::timeout;
 use tonic::{Code, Request, Response, Status, Streaming};
@@ -94,7 +94,7 @@ impl AccessLogs {
             let host = peer.address.map(|address| address.ip());
             let sender = Sender { workload: node.workload().clone(), id, host };
             let revocation = Revocation { grpc: &self.grpc, turns: &self.turns, sender, node };
-            return revocation.follow(|| self.profile(node, &peer), next, messages).await;
+            return revocation.follow(|| self.profiles(node, &peer), next, messages).await;
         }
         let (reader, mut workload) = (node.decision_reader(), self.workload(node, &peer)?);
         while let Some(message) = next {
@@ -121,9 +121,9 @@ impl AccessLogs {
         Ok(workload.into_owned())
     }
 
-    fn profile(&self, node: &dyn Description, peer: &Peer) -> Result<Profile, Status> {
+    fn profiles(&self, node: &dyn Description, peer: &Peer) -> Result<ServedProfiles, Status> {
         let workload = self.workload(node, peer)?;
-        Ok(self.grpc.fleet.index.read().catalog().profile(&workload))
+        Ok(self.grpc.fleet.index.read().catalog().served_profiles(&workload))
     }
 
     fn record(&self, reader: &dyn DecisionReader, workload: &Workload, transport: Transport, entries: &pb::Entries) {

@@ -9,7 +9,7 @@ use std::{
 use parking_lot::Mutex;
 use rbacd_api::Sender;
 use rbacd_index::{Description, RefusedStream, StreamJudge};
-use rbacd_policy::Profile;
+use rbacd_policy::ServedProfiles;
 use tokio::{sync::Notify, time::sleep};
 use tonic::{Status, Streaming};
 
@@ -58,7 +58,7 @@ impl Revocation<'_> {
     /// Returns early if the proxy's ADS stream is out of reach. Envoy then dials again, and may get the right replica.
     pub async fn follow(
         &self,
-        current_profile: impl Fn() -> Result<Profile, Status>,
+        current_profiles: impl Fn() -> Result<ServedProfiles, Status>,
         first: Option<pb::StreamAccessLogsMessage>,
         mut messages: Streaming<pb::StreamAccessLogsMessage>,
     ) -> Result<(), Status> {
@@ -66,9 +66,9 @@ impl Revocation<'_> {
         let judging = async {
             let (mut next, mut last_judge) = (first, None::<Box<dyn StreamJudge>>);
             while let Some(message) = next.filter(|_| self.grpc.fleet.may_reach(&self.sender)) {
-                let profile = current_profile()?;
-                let judge = last_judge.filter(|judge| *judge.profile() == profile);
-                let judge = judge.unwrap_or_else(|| self.node.stream_judge(profile));
+                let profiles = current_profiles()?;
+                let judge = last_judge.filter(|judge| *judge.profiles() == profiles);
+                let judge = judge.unwrap_or_else(|| self.node.stream_judge(profiles));
                 last_judge = Some(self.judge(judge, message.http_logs.unwrap_or_default(), &refused).await?);
                 next = messages.message().await?;
             }

@@ -5,7 +5,7 @@ mod pb {
     tonic::include_proto!("opentelemetry.proto.collector.metrics.v1");
 }
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use jiff::{SignedDuration, Timestamp};
 use pb::metrics_service_server::{MetricsService, MetricsServiceServer};
@@ -121,8 +121,14 @@ impl Counts {
 
     /// False if the proxy must keep the report for later.
     pub(crate) fn record(&self, catalog: &Catalog, workload: &Workload, report: &Report, window: Window) -> bool {
-        let (hits, now) =
-            (Vec::from_iter(report.hits.iter().map(|hit| (hit, named(catalog, workload, hit)))), window.received);
+        let at_waypoint = catalog.waypoint_run_by(workload).map(|_| catalog.served_profiles(workload));
+        let at_waypoint =
+            at_waypoint.as_ref().map(|it| HashMap::<_, _>::from_iter(it.policies().map(|it| (&it.meta.name, &**it))));
+        let policy_of = |hit: &Hit| match &at_waypoint {
+            Some(policies) => policies.get(&hit.policy).copied().filter(|policy| is_counted(policy)),
+            None => named(catalog, workload, hit),
+        };
+        let (hits, now) = (Vec::from_iter(report.hits.iter().map(|hit| (hit, policy_of(hit)))), window.received);
         let mut books = self.books.lock();
         if !books.is_open {
             return false;
@@ -142,7 +148,7 @@ impl Counts {
         if !has_stray_connection && !report.follows_loss {
             return true;
         }
-        for policy in catalog.profile(workload).policies.iter().filter(|policy| is_counted(policy)) {
+        for policy in catalog.served_profiles(workload).policies().filter(|policy| is_counted(policy)) {
             self.change(&policy.meta.name.namespace, |ledger| match report.follows_loss {
                 true => ledger.interrupt(policy, |_| true, now),
                 // The rule that admitted it is gone, and it was left open because another one admits it.

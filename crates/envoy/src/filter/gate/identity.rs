@@ -6,7 +6,7 @@
 use rbacd_policy::{Attribute, Pattern};
 
 use super::cel::{state, string};
-use crate::proto::regex_literal;
+use crate::{Via, metadata::TUNNELLED_CALLER, proto::regex_literal};
 
 const URIS: &str = "rbacd.uris";
 const DNS_NAMES: &str = "rbacd.dns_names";
@@ -16,7 +16,11 @@ const REGEX_BUDGET: usize = 90;
 const STAR_COST: usize = 15;
 
 /// The keys and formats that `fits` relies on, in order.
-pub fn inputs() -> [(&'static str, String); 3] {
+pub fn inputs(via: Via) -> Vec<(&'static str, String)> {
+    // A tunnel is refused unless its caller has one name, of ordinary characters.
+    if via == Via::Tunnel {
+        return vec![(NAMES, format!("\n{TUNNELLED_CALLER}\n"))];
+    }
     // No name can hold a line feed or a mark. Envoy escapes them in the subject.
     let cleaned =
         |key| format!(r"string({}).replace('\x0a','\x01').replace('\x02','\x01').replace('\x03','\x01')", state(key));
@@ -25,7 +29,7 @@ pub fn inputs() -> [(&'static str, String); 3] {
     let uris = format!(r"{}.replace({is_single}?'\x0a':',','\x0a')", cleaned(URIS));
     let dns_names = format!(r"{}.replace(',','\x0a')", cleaned(DNS_NAMES));
     let lines = |key, names| format!("%CEL('{key}' in filter_state?{names}:'')%\n");
-    [
+    vec![
         (URIS, "%DOWNSTREAM_PEER_URI_SAN%".to_owned()),
         (DNS_NAMES, "%DOWNSTREAM_PEER_DNS_SAN%".to_owned()),
         (NAMES, format!("\n{}{}%DOWNSTREAM_PEER_SUBJECT%\n", lines(URIS, uris), lines(DNS_NAMES, dns_names))),

@@ -47,8 +47,8 @@ pub const ADMIT: &str = "admit";
 pub const ASK: &str = "ask";
 pub const REFUSE: &str = "refuse";
 
-pub fn filter(Stages { custom, audit, deny, allow, held, .. }: &Stages) -> Any {
-    let mut program = Program::default();
+pub fn filter(Stages { custom, audit, deny, allow, held, via, .. }: &Stages) -> Any {
+    let mut program = Program::new(*via);
     let mut stage = |key, rules: Option<&Rules>, doubt| rules.map(|rules| program.match_rules(key, rules, doubt));
     let asked = stage(key::CUSTOM, custom.as_ref().map(|custom| &custom.rules), Doubt::Matches);
     let denied = stage(key::DENY, deny.enforced.as_ref(), Doubt::Matches);

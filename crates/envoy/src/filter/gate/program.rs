@@ -17,6 +17,7 @@ use super::{
     identity, key,
 };
 use crate::{
+    Via,
     proto::{extension, filter_state, text_format},
     rules::Rules,
 };
@@ -35,10 +36,10 @@ pub enum Doubt {
     Misses,
 }
 
-#[derive(Default)]
 pub struct Program {
     pub steps: Vec<FilterStateValue>,
     keys: BTreeSet<String>,
+    via: Via,
 }
 
 /// The names of the rules that match. Each expression that did not fail has added one `END`.
@@ -64,6 +65,10 @@ pub fn first_rule(names: &str) -> Option<String> {
 }
 
 impl Program {
+    pub fn new(via: Via) -> Self {
+        Self { steps: Vec::new(), keys: BTreeSet::new(), via }
+    }
+
     /// A key is set once.
     pub fn set(&mut self, key: &str, format: &str) {
         if self.keys.insert(key.to_owned()) {
@@ -121,7 +126,7 @@ impl Program {
 
     fn alternatives(&mut self, Condition { attribute, values, .. }: &Condition) -> Vec<String> {
         if attribute.is_peer_identity() {
-            identity::inputs().iter().for_each(|(key, format)| self.set(key, format));
+            identity::inputs(self.via).iter().for_each(|(key, format)| self.set(key, format));
         }
         let mut alternatives = Vec::new();
         let mut ranges: BTreeMap<u8, Vec<IpNet>> = BTreeMap::new();
@@ -150,6 +155,8 @@ impl Program {
     /// CEL knows no addresses, but a format can mask one and print it as a range.
     fn network(&mut self, attribute: &Attribute, length: u8) -> String {
         let (name, address) = match attribute {
+            // Out of a tunnel, the direct address is an internal one, and the other has been restored.
+            Attribute::SourceIp if self.via == Via::Tunnel => ("remote", "REMOTE"),
             Attribute::SourceIp => ("source", "DIRECT_REMOTE"),
             Attribute::RemoteIp => ("remote", "REMOTE"),
             _ => ("destination", "LOCAL"),

@@ -192,7 +192,7 @@ fn cells(row: &Decided) -> [String; 8] {
         time(row.tally.last_seen),
         row.tally.count.to_string(),
         row.outcome.to_string(),
-        format!("{}:{}", row.owner, row.call.port),
+        row.call.place(&row.owner),
         match (row.cause, row.call.source_ip) {
             (Some(Cause::CertificateRefused | Cause::HandshakeFailed), Some(address)) => {
                 row.call.caller.as_ref().map_or(address.to_string(), |claim| format!("{address} (claims {claim})"))

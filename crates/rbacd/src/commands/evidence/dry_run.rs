@@ -123,7 +123,7 @@ fn describe(enforcing: &str, changes: &[Changed]) -> String {
         [
             effect(change).to_owned(),
             change.tally.count.to_string(),
-            format!("{}:{}", change.workload, change.call.port),
+            change.call.place(&change.workload),
             caller(&change.call),
             request(&change.call),
             change.rule.clone().unwrap_or_else(|| "none matches".to_owned()),

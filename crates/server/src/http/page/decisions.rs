@@ -137,7 +137,10 @@ fn row(address: &Address, seen: &Decided) -> Markup {
         tr.open[is_open] data-key=(identity(seen)) {
             td { (outcome_badge(seen.outcome)) }
             td.main title=[&seen.host] { (request(&seen.call)) }
-            td data-label="to" { (workload_link(&seen.owner)) span.quiet { ":" (seen.call.port) } }
+            td data-label="to" {
+                (workload_link(&seen.owner))
+                span.quiet { @if let Some(dialled) = &seen.call.destination { " for " (dialled) } ":" (seen.call.port) }
+            }
             td data-label="from" { (caller(&seen.call)) }
             td.long { (why(seen)) }
             td.number data-label="count" { (seen.tally.count) }

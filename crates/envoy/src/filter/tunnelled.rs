@@ -1,0 +1,41 @@
+//! RBAC principals for a connection that has come out of a tunnel.
+//!
+//! It has no TLS and no socket. `authenticated` and `direct_remote_ip` would never match there, so a DENY would pass.
+
+use envoy_types::pb::{
+    envoy::{
+        config::rbac::v3::{Principal, principal::Identifier as Who},
+        r#type::matcher::v3::{AddressMatcher, FilterStateMatcher, StringMatcher, filter_state_matcher::Matcher},
+    },
+    xds::core::v3::CidrRange,
+};
+
+use crate::{
+    metadata::{CALLER, SOURCE},
+    proto::regex,
+};
+
+/// Has `principal` read the certificate and the address of the tunnel.
+pub fn adapt(principal: &mut Principal) {
+    match &mut principal.identifier {
+        Some(Who::AndIds(set) | Who::OrIds(set)) => set.ids.iter_mut().for_each(adapt),
+        Some(Who::NotId(negated)) => adapt(negated),
+        Some(Who::Authenticated(peer)) => {
+            *principal = has_text(CALLER, peer.principal_name.take().unwrap_or_else(|| regex(".+".to_owned())));
+        }
+        Some(Who::DirectRemoteIp(range)) => {
+            let range = CidrRange { address_prefix: range.address_prefix.clone(), prefix_len: range.prefix_len };
+            *principal =
+                in_state(SOURCE, Matcher::AddressMatch(AddressMatcher { ranges: vec![range], ..Default::default() }));
+        }
+        _ => {}
+    }
+}
+
+pub fn has_text(key: &str, text: StringMatcher) -> Principal {
+    in_state(key, Matcher::StringMatch(text))
+}
+
+fn in_state(key: &str, matcher: Matcher) -> Principal {
+    Principal { identifier: Some(Who::FilterState(FilterStateMatcher { key: key.to_owned(), matcher: Some(matcher) })) }
+}
