@@ -21,6 +21,7 @@ mod rollback;
 mod source;
 mod telemetry;
 mod token;
+mod waypoints;
 mod webhooks;
 
 pub use aggregation::{API_GROUP, API_SERVICE, Aggregation, RegistrationError};
@@ -44,6 +45,7 @@ pub use source::{
     ClusterWatch, KubeOptions, ReadError, Search, Statuses, StoredStatus, WriteFault, read_cluster, read_pods,
 };
 pub use telemetry::{read_mesh_config_text, read_telemetries};
+pub use waypoints::Waypoints;
 pub use webhooks::{Webhook, injection_webhooks, offer_invalid_policy, validation_webhooks};
 
 /// SHA-256, in hex.

@@ -7,6 +7,7 @@ mod envoy;
 mod gate;
 mod invariants;
 mod schedule;
+mod waypoints;
 mod world;
 
 use invariants::Violation;

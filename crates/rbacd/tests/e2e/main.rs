@@ -31,3 +31,4 @@ mod stored;
 mod strangers;
 mod streams;
 mod updates;
+mod waypoints;

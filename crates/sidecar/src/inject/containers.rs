@@ -35,7 +35,7 @@ impl Injector {
         container
     }
 
-    pub(super) fn proxy(&self, settings: &PodSettings, probes: &Probes, scrape: Option<&Scrape>) -> Value {
+    pub(super) fn proxy(&self, settings: &PodSettings, probes: Option<&Probes>, scrape: Option<&Scrape>) -> Value {
         let mut args = vec![
             "agent".to_owned(),
             "--sidecar".to_owned(),
@@ -47,7 +47,7 @@ impl Injector {
             format!("--root-cert={ROOT_DIR}/root-cert.pem"),
             format!("--work-dir={WORK_DIR}"),
         ];
-        if !probes.routes.is_empty() {
+        if let Some(probes) = probes.filter(|probes| !probes.routes.is_empty()) {
             args.push(json_argument(PROBES_FLAG, &json!(probes)));
         }
         args.extend(scrape.map(|scrape| json_argument(SCRAPE_FLAG, &json!(scrape))));

@@ -7,6 +7,7 @@ mod containers;
 mod probes;
 mod resources;
 mod scrape;
+mod waypoint;
 
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
@@ -76,7 +77,7 @@ impl Injector {
                 warnings.push(format!("scrapes of this Pod meet policy like any other call, because {cause}"));
                 None
             });
-        let (spec, proxy) = (&mut pod["spec"], self.proxy(&settings, &probes, scrape.as_ref()));
+        let (spec, proxy) = (&mut pod["spec"], self.proxy(&settings, Some(&probes), scrape.as_ref()));
         // First, so that the Pod's own init containers are protected and can reach the mesh.
         list(&mut spec["initContainers"]).splice(0..0, [self.capture(&settings), proxy]);
         list(&mut spec["volumes"]).extend(containers::volumes());

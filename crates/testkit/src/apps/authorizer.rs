@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::future::ready;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -28,6 +29,7 @@ struct Gate {
     calls: AtomicU64,
     approves_tcp: AtomicBool,
     tcp_checks: Mutex<Vec<String>>,
+    principals: Mutex<BTreeSet<String>>,
 }
 
 impl Authorizer {
@@ -66,6 +68,11 @@ impl Authorizer {
         self.gate.tcp_checks.lock().expect("no check panics").clone()
     }
 
+    /// The `source.principal` of each gRPC check so far. It is empty for a check that had none.
+    pub fn principals(&self) -> BTreeSet<String> {
+        self.gate.principals.lock().expect("no check panics").clone()
+    }
+
     pub async fn stop(self) {
         self.listener.stop().await;
     }
@@ -88,6 +95,8 @@ impl Authorization for Gate {
     async fn check(&self, request: tonic::Request<CheckRequest>) -> Result<tonic::Response<CheckResponse>, Status> {
         self.calls.fetch_add(1, Ordering::SeqCst);
         let check = request.into_inner();
+        let source = check.attributes.as_ref().and_then(|it| it.source.clone()).unwrap_or_default();
+        self.principals.lock().expect("no check panics").insert(source.principal);
         let approved = match check.attributes.as_ref().and_then(|it| it.request.as_ref()?.http.as_ref()) {
             Some(http) => http.headers.get(GATE_HEADER).is_some_and(|value| value == "open"),
             None => {

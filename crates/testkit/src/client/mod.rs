@@ -9,6 +9,7 @@ mod request;
 mod stream;
 mod tcp;
 mod tls;
+mod tunnel;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -35,6 +36,7 @@ pub struct Client {
     sni: Option<String>,
     alpn: Option<Vec<String>>,
     source_ip: Option<IpAddr>,
+    tunnels: Option<tunnel::Tunnels>,
 }
 
 trait Stream: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
@@ -97,6 +99,9 @@ impl Client {
         istio_alpn: &[&str],
     ) -> (Link<Box<dyn Stream>>, Option<ServerCertificate>) {
         let attempt = async {
+            if let Some(tunnels) = &self.tunnels {
+                return Ok((tunnels.open(addr).await?, None));
+            }
             let stream = self.dial(addr).await.map_err(|error| match error.kind() {
                 io::ErrorKind::ConnectionReset => Reply::closed(error),
                 _ => Reply::Unreachable(error.to_string()),

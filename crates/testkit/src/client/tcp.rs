@@ -50,6 +50,17 @@ impl TcpConnection {
         in_time("an answer over TCP", exchange).await.map_or(Verdict::Closed, |_| Verdict::Allow)
     }
 
+    /// The same for a caller that ends its side at once.
+    pub async fn answer_to_last(&mut self, sent: &[u8]) -> Verdict {
+        if let Ok(stream) = &mut self.link {
+            stream.write_all(sent).await.and(stream.shutdown().await).ok();
+        }
+        match &mut self.link {
+            Ok(stream) => in_time("an answer", stream.read_u8()).await.map_or(Verdict::Closed, |_| Verdict::Allow),
+            Err(failure) => failure.verdict(),
+        }
+    }
+
     /// `Allow` if an app that speaks first is heard, else `Closed` or `Unreachable`. Sends nothing.
     pub async fn greeting(&mut self) -> Verdict {
         let stream = match &mut self.link {

@@ -127,6 +127,33 @@ impl Kube {
         .await;
     }
 
+    /// The Gateway API's kind Gateway, with any content.
+    pub async fn install_gateway_crd(&self) {
+        let schema = json!({ "type": "object", "x-kubernetes-preserve-unknown-fields": true });
+        let version = json!({
+            "name": "v1",
+            "served": true,
+            "storage": true,
+            "schema": { "openAPIV3Schema": schema },
+            "subresources": { "status": {} },
+        });
+        let crd = json!({
+            "apiVersion": "apiextensions.k8s.io/v1",
+            "kind": "CustomResourceDefinition",
+            "metadata": {
+                "name": "gateways.gateway.networking.k8s.io",
+                "annotations": { "api-approved.kubernetes.io": "unapproved, for tests" },
+            },
+            "spec": {
+                "group": "gateway.networking.k8s.io",
+                "scope": "Namespaced",
+                "names": { "kind": "Gateway", "plural": "gateways", "singular": "gateway" },
+                "versions": [version],
+            },
+        });
+        self.install_crds(self.files.write("gateway-crd.json", crd.to_string())).await;
+    }
+
     /// Does nothing if the namespace exists.
     pub async fn create_namespace(&self, name: &str) {
         self.create_missing(&[namespace(name)]).await;

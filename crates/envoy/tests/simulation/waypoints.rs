@@ -1,0 +1,77 @@
+//! Which waypoints an edit reaches.
+
+use std::sync::Arc;
+
+use jiff::{SignedDuration, Timestamp};
+use rbacd_envoy::{EnvoyPlane, NodeDescription, Role};
+use rbacd_index::{Connection, Index, Options, Peer, Proxy};
+use rbacd_policy::{Change, Name, read_document};
+use serde_json::{Value, json};
+
+const NOW: Timestamp = Timestamp::UNIX_EPOCH;
+
+fn puts(documents: Value) -> Vec<Change> {
+    read_document(&documents.into(), None).objects.into_iter().map(|(object, _)| Change::Put(object)).collect()
+}
+
+fn object(kind: &str, namespace: &str, name: &str, labels: Value, spec: Value) -> Value {
+    let version = match kind {
+        "Gateway" => "gateway.networking.k8s.io/v1",
+        "AuthorizationPolicy" => "security.istio.io/v1",
+        _ => "v1",
+    };
+    let metadata = json!({"namespace": namespace, "name": name, "labels": labels});
+    json!({"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec})
+}
+
+fn using(waypoint: &str) -> Value {
+    json!({"istio.io/use-waypoint": waypoint, "istio.io/use-waypoint-namespace": "infra", "app": "web"})
+}
+
+fn add_waypoint(index: &mut Index, name: &str) -> Arc<Proxy> {
+    let listener =
+        json!({"name": "mesh", "port": 15008, "protocol": "HBONE", "allowedRoutes": {"namespaces": {"from": "All"}}});
+    let spec = json!({"gatewayClassName": "istio-waypoint", "listeners": [listener]});
+    let gateway = object("Gateway", "infra", name, json!({"istio.io/waypoint-for": "all"}), spec);
+    let labels = json!({"gateway.networking.k8s.io/gateway-name": name});
+    index.apply(puts(json!([gateway, object("Pod", "infra", name, labels, json!({"serviceAccountName": name}))])), NOW);
+    let mut node = NodeDescription::new(Name::new("infra", name), Role::Waypoint { address: [0, 0, 0, 0].into() });
+    node.cert_dir = Some("/certs".to_owned());
+    let description = Ok(Box::new(node) as _);
+    index.connect(Connection { id: name.into(), description, version: None, delta: true, peer: Peer::default() }, NOW)
+}
+
+#[test]
+fn an_edit_gives_a_new_target_only_to_the_waypoint_that_needs_it() {
+    let options =
+        Options { revision: String::new(), accept_described_workloads: false, retention: SignedDuration::MAX };
+    let mut index =
+        Index::new(options, Arc::new(EnvoyPlane::default())).with_ambient(Name::new("istio-system", "ztunnel"));
+    let waypoints = ["left", "right"].map(|name| add_waypoint(&mut index, name));
+    let mut reached_by = |document: Value| {
+        let before = waypoints.each_ref().map(|proxy| proxy.target().unwrap());
+        index.apply(puts(document), NOW);
+        [0, 1].map(|at| !Arc::ptr_eq(&before[at], &waypoints[at].target().unwrap()))
+    };
+    let service = |name: &str, waypoint: &str, address: &str| {
+        let spec = json!({"selector": {"app": "web"}, "clusterIP": address, "ports": [{"name": "http", "port": 80}]});
+        object("Service", "shop", name, using(waypoint), spec)
+    };
+    let policy = |spec: Value| object("AuthorizationPolicy", "shop", "edited", json!({}), spec);
+    let pod = |labels: Value| {
+        let mut pod = object("Pod", "shop", "web", labels, json!({}));
+        pod["status"] = json!({"podIP": "10.1.0.1"});
+        pod
+    };
+
+    assert_eq!(reached_by(service("a", "left", "10.96.0.1")), [true, false]);
+    assert_eq!(reached_by(service("b", "right", "10.96.0.2")), [false, true]);
+    assert_eq!(reached_by(policy(json!({"selector": {"matchLabels": {"app": "web"}}}))), [false, false]);
+    assert_eq!(
+        reached_by(policy(json!({"targetRefs": [{"kind": "Service", "group": "", "name": "b"}]}))),
+        [false, true]
+    );
+    assert_eq!(reached_by(pod(json!({"app": "web"}))), [false, false], "endpoints are no part of a target");
+    assert_eq!(reached_by(pod(using("left"))), [true, false]);
+    assert_eq!(reached_by(pod(using("right"))), [true, true]);
+}
