@@ -34,6 +34,18 @@ rules:
     resources: [servicecidrs]
     verbs: [list, watch]
   {{- end }}
+  {{- if (.Values.ambient).enabled }}
+  # What each waypoint is made of, and the status of its Gateway.
+  - apiGroups: [""]
+    resources: [serviceaccounts, services]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [gateway.networking.k8s.io]
+    resources: [gateways/status]
+    verbs: [patch]
+  {{- end }}
   {{- if not $watches }}
   # The Accepted and Enforced conditions.
   - apiGroups: [security.istio.io]

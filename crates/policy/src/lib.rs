@@ -41,6 +41,7 @@ mod provider_lookup;
 mod proxy_config;
 mod reference;
 mod selector_index;
+mod served;
 mod service;
 mod service_entry;
 mod shared;
@@ -90,6 +91,7 @@ pub use provider::{
     Authorizer, AuthorizerError, AuthorizerProtocol, HttpAuthorizer, Provider, ProviderFault, RequestBody,
 };
 pub use reference::{UnknownName, WorkloadRef, WorkloadRefError};
+pub use served::{Fronted, FrontedError, ServedProfiles};
 pub use service::{Protocol, Service, ServicePort, TargetPort};
 pub use service_entry::{EntryEndpoint, ServiceEntry};
 pub use shared::Shared;

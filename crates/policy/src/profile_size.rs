@@ -37,6 +37,11 @@ impl Profile {
         self.chain_bytes().saturating_mul(self.named_ports() + 1)
     }
 
+    /// For requests that no proxy should get.
+    pub fn denying_all(self) -> Self {
+        Self { policies: vec![DENY_ALL.clone()], token_rules: Vec::new(), authorizer: None, ..self }
+    }
+
     /// Its filters are too large for each such profile to keep its own.
     pub fn is_large(&self) -> bool {
         self.compiled_bytes() > MAX_KEPT_BYTES

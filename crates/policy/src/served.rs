@@ -106,6 +106,6 @@ impl Catalog {
             };
             fronted.insert(key, self.waypoint_profile(gateway, destination));
         }
-        ServedProfiles { own: self.waypoint_profile(gateway, Destination::Workload(workload)), fronted }
+        ServedProfiles { own: self.profile_at(gateway, None), fronted }
     }
 }

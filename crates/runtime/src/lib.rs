@@ -15,6 +15,7 @@ mod options;
 mod ranges;
 mod secure;
 mod trust;
+mod waypoints;
 
 use std::{sync::Arc, time::Duration};
 
@@ -106,6 +107,9 @@ pub fn start(options: Options, version: &'static str, stop: &CancellationToken) 
             spawn(stop, conditions::write(grpc.fleet.clone(), statuses, leading.subscribe()));
         }
         recorder.into_iter().for_each(|recorder| spawn(stop, recorder.run(leading.subscribe())));
+        if let Some(waypoints) = waypoints::controller(&kube, grpc.fleet.index.catalog().revision()) {
+            spawn(stop, while_leading(leading.subscribe(), move || waypoints.clone().keep()));
+        }
         servers.spawn(join_replicas(&kube, &backend, &grpc, retention, leading).map(Ok));
         let records = EvidenceStore::new(&kube.cluster, &kube.namespace, kube.address);
         servers.spawn(keep_evidence(&grpc, records, until_ready(backend.ready.clone())).map(Ok));

@@ -109,7 +109,9 @@ impl Waypoints {
     fn fronting_changed_workloads(&self, inventory: &Inventory, stale: &Stale) -> BTreeSet<u64> {
         let catalog = &inventory.catalog;
         let mut serials = BTreeSet::new();
-        for workload in stale.profiles.workloads.iter().filter_map(|name| catalog.workload(name)) {
+        for workload in
+            stale.addresses.iter().flat_map(|address| inventory.addresses.workloads_within((*address).into()))
+        {
             let Binding::Bound(gateway) = catalog.binding(Destination::Workload(workload)) else { continue };
             let runs_it =
                 |serial: &u64| self.watched.get(serial).is_some_and(|it| it.gateway.as_ref() == Some(&gateway.name));

@@ -25,6 +25,7 @@ use tokio::time::sleep;
 
 use super::published::{CONFIG_MAP as NAME, Contents};
 use crate::cluster::{Cluster, Error, ROUTINE, within};
+use crate::waypoints::is_waypoint_pod;
 
 const CONCURRENT_WRITES: usize = 8;
 /// After writing, so that two writers who disagree cannot flood the API server.
@@ -66,10 +67,10 @@ pub async fn publish_trust_bundle(
         deletion_timestamp.is_none().then_some(namespace)
     });
     let (sidecars, of_sidecars) = reflect(&cluster, all(), |mut pod: PartialObjectMeta<Pod>| {
-        let is_ztunnel = pod.labels().contains_key(ZTUNNEL_OWNER);
+        let is_ambient_proxy = pod.labels().contains_key(ZTUNNEL_OWNER) || is_waypoint_pod(pod.labels());
         let ObjectMeta { name, namespace, annotations, .. } = pod.metadata;
         pod.metadata = ObjectMeta { name, namespace, ..ObjectMeta::default() };
-        (is_ztunnel || !Sidecar::read(annotations?.get(SIDECAR_STATUS)?).is_istio).then_some(pod)
+        (is_ambient_proxy || !Sidecar::read(annotations?.get(SIDECAR_STATUS)?).is_istio).then_some(pod)
     });
     let (published, of_published) =
         reflect(&cluster, all().fields(&format!("metadata.name={NAME}")), Some::<ConfigMap>);

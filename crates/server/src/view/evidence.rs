@@ -114,6 +114,7 @@ impl View {
         }
         self.require_ready()?;
         let only = namespaces.first().filter(|only| namespaces.len() == 1 && **only != self.root_namespace()).cloned();
+        let only = only.filter(|only| !self.uses_waypoint_elsewhere(only));
         let caught_up = self.catch_up_with(only.as_ref()).await;
         let catalog = self.fleet().index.catalog();
         let policies: Vec<_> = names.iter().map(|name| dry_run_policy(&catalog, name)).collect::<Result<_, _>>()?;
@@ -152,6 +153,11 @@ impl View {
             rbacd_evidence::suggest(&catalog, &evidence, &selection, |it| scope.shows(it))
         });
         Ok(Gathered { answer: suggest.await?, unasked })
+    }
+
+    /// Some of the namespace's policies are then enforced, and reported on, in another.
+    pub(super) fn uses_waypoint_elsewhere(&self, namespace: &str) -> bool {
+        self.fleet().index.read().catalog().waypoint_namespaces(namespace).next().is_some()
     }
 
     /// Refuses a name that neither the catalog, the evidence nor a proxy knows, which would read as an all-clear.

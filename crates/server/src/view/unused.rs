@@ -61,7 +61,9 @@ impl View {
         }
         self.require_ready()?;
         // A policy of the root namespace is counted in all of them.
-        let reach = namespace.clone().filter(|namespace| *namespace != self.root_namespace());
+        let reach = namespace
+            .clone()
+            .filter(|namespace| *namespace != self.root_namespace() && !self.uses_waypoint_elsewhere(namespace));
         let (fleet, scope) = (self.fleet().clone(), self.scope(reach.as_deref(), &[]).await?);
         let lag = self.catch_up_with(reach.as_ref()).await.err();
 

@@ -5,6 +5,7 @@
 
 mod generate;
 mod shapes;
+mod waypoint;
 
 use std::{collections::BTreeMap, env, net::SocketAddr};
 
@@ -56,41 +57,31 @@ fn setting(name: &str, default: u64) -> u64 {
     env::var(name).map_or(default, |text| text.parse().unwrap())
 }
 
+/// The server in this process.
+struct Server {
+    /// Only lends its addresses and its client side.
+    rbacd: Rbacd,
+    running: rbacd_runtime::Running,
+    stored: Vec<Key>,
+    _empty: Folder,
+}
+
 struct Bench {
     host: Host,
-    /// Only lends its addresses and its client side to the server in this process.
-    rbacd: Rbacd,
-    sink: rbacd_sources::Sink,
-    stored: Vec<Key>,
+    server: Server,
     callers: BTreeMap<&'static str, Identity>,
     issuer: JwtIssuer,
 }
 
 async fn compare(sets: u64, with_invalid: bool) {
-    let (host, rbacd, ca, certs) = (Host::start_with(App::greeting).await, Rbacd::new(RBACD), Ca::new(), Folder::new());
+    let (host, ca, certs) = (Host::start_with(App::greeting).await, Ca::new(), Folder::new());
     ca.issue("cluster.local/ns/shop/sa/orders").write_to(&certs);
     let authorizers = (Authorizer::http(host.ip.port(7001)).await, Authorizer::grpc(host.ip.port(7002)).await);
     authorizers.1.approve_tcp(true);
-    rbacd_sources::install_crypto_provider();
-    let empty = Folder::new();
-    let options = Options {
-        input: Input::Files {
-            files: Files { paths: vec![empty.write("none.json", list(&[]))], ..Files::default() },
-            state_dir: None,
-        },
-        revision: String::new(),
-        retention: Default::default(),
-        insecure: false,
-        cluster_ranges: Vec::new(),
-        ambient: None,
-        ads: Some(TcpListener::bind(rbacd.xds_addr()).await.unwrap()),
-        api: TcpListener::bind(rbacd.http_addr()).await.unwrap(),
-    };
-    let server = rbacd_runtime::start(options, "test", &CancellationToken::new()).unwrap();
-    let envoy = Envoy::spawn(&host.bootstrap(&rbacd, &["--cert-dir", certs.as_str()]).await).await;
+    let server = Server::start(None).await;
+    let envoy = Envoy::spawn(&host.bootstrap(&server.rbacd, &["--cert-dir", certs.as_str()]).await).await;
     let callers = CALLERS.into_iter().map(|principal| (principal, ca.issue(principal))).collect();
-    let mut bench =
-        Bench { host, rbacd, sink: server.sink.clone(), stored: Vec::new(), callers, issuer: JwtIssuer::new("unused") };
+    let mut bench = Bench { host, server, callers, issuer: JwtIssuer::new("unused") };
 
     let mut tally: BTreeMap<(Manner, Decision), usize> = BTreeMap::new();
     let mut loopholes: BTreeMap<&str, u64> = BTreeMap::new();
@@ -158,22 +149,49 @@ fn expected(profile: &Profile, request: &Request) -> Decision {
     }
 }
 
-impl Bench {
-    async fn load(&mut self, mesh: &Value, objects: &[Value], with_invalid: bool) -> Profile {
-        let puts = changes_for(mesh, objects, with_invalid);
-        let profile = profile_of(&puts);
+impl Server {
+    async fn start(ambient: Option<Name>) -> Self {
+        rbacd_sources::install_crypto_provider();
+        let (rbacd, empty) = (Rbacd::new(RBACD), Folder::new());
+        let options = Options {
+            input: Input::Files {
+                files: Files { paths: vec![empty.write("none.json", list(&[]))], ..Files::default() },
+                state_dir: None,
+            },
+            revision: String::new(),
+            retention: Default::default(),
+            insecure: false,
+            cluster_ranges: Vec::new(),
+            ambient,
+            ads: Some(TcpListener::bind(rbacd.xds_addr()).await.unwrap()),
+            api: TcpListener::bind(rbacd.http_addr()).await.unwrap(),
+        };
+        let running = rbacd_runtime::start(options, &CancellationToken::new()).unwrap();
+        Self { rbacd, running, stored: Vec::new(), _empty: empty }
+    }
+
+    /// Replaces all that it has. `objects` are what `puts` were read from.
+    async fn load(&mut self, puts: Vec<Change>, objects: &[Value]) {
         let mut changes: Vec<Change> = self.stored.drain(..).map(Change::Remove).collect();
         self.stored.extend(
             puts.iter().filter_map(|change| if let Change::Put(object) = change { Some(object.key()) } else { None }),
         );
         changes.extend(puts);
-        (self.sink)(changes);
+        (self.running.sink)(changes);
         eventually("the set is enforced", async || {
             let proxy = &self.rbacd.get_json("/v1/proxies").await["proxies"][0];
             assert_ne!(proxy["state"], "ERROR", "{}\n{}", proxy["message"], Value::from(objects));
             proxy["state"] == "SYNCED"
         })
         .await;
+    }
+}
+
+impl Bench {
+    async fn load(&mut self, mesh: &Value, objects: &[Value], with_invalid: bool) -> Profile {
+        let puts = changes_for(mesh, objects, with_invalid);
+        let profile = profile_of(&puts);
+        self.server.load(puts, objects).await;
         profile
     }
 
@@ -215,7 +233,16 @@ async fn send(
     if !request.sni.is_empty() {
         client = client.sni(&request.sni);
     }
-    let client = client.source_ip(request.source_ip);
+    send_as(client.source_ip(request.source_ip), request, address, issuer, manner).await
+}
+
+async fn send_as(
+    client: Client,
+    request: &Request,
+    address: SocketAddr,
+    issuer: &JwtIssuer,
+    manner: Manner,
+) -> (Manner, Result<Decision, Verdict>) {
     let (manner, verdict) = match &request.http {
         None if manner == Manner::DisguisedHttp => {
             (manner, client.tcp(address).await.answer_to(b"\r\nGET /admin HTTP/1.1\r\nhost: a\r\n\r\n").await)

@@ -85,7 +85,12 @@ fn retargeted(object: Value, generator: &mut Generator) -> Option<Value> {
     let (kind, name) = match object["metadata"]["namespace"].as_str()? {
         _ if object["kind"] != "AuthorizationPolicy" && object["kind"] != "RequestAuthentication" => return None,
         "istio-system" => ("GatewayClass", "istio-waypoint"),
-        _ => generator.pick(&[("Service", "orders"), ("Service", "orders"), ("Service", "other"), ("Gateway", "waypoint")]),
+        _ => generator.pick(&[
+            ("Service", "orders"),
+            ("Service", "orders"),
+            ("Service", "other"),
+            ("Gateway", "waypoint"),
+        ]),
     };
     Some(targeting(kind, name, object))
 }

@@ -87,7 +87,9 @@ async fn tunnels_lead_only_to_what_is_behind_it_and_name_only_their_own_caller()
         (Allow, Closed)
     );
     for (name, verdict) in [("open.shop", Allow), ("secret.shop", Closed)] {
-        assert_eq!(front.tcp(orders(TCP)).await.answer_to(&client_hello(name)).await, verdict, "{name}");
+        let hello = client_hello(name, 0);
+        let record = [&[22, 3, 1, 0, hello.len() as u8], &hello[..]].concat();
+        assert_eq!(front.tcp(orders(TCP)).await.answer_to(&record).await, verdict, "{name}");
     }
     // No Service declares this port of the Pod.
     let _app = rbacd_testkit::App::tcp(pod.port(7100)).await;
