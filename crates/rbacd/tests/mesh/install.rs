@@ -60,6 +60,19 @@ impl Mesh {
         self.apply(&json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": metadata })).await;
     }
 
+    /// Makes the Gateway `waypoint` for this kind of traffic, and runs a Pod of the Deployment that rbacd makes of it.
+    pub async fn waypoint(&self, namespace: &str, traffic: &str) -> RunningPod {
+        let metadata =
+            json!({ "namespace": namespace, "name": "waypoint", "labels": { "istio.io/waypoint-for": traffic } });
+        let listener = json!({ "name": "mesh", "port": 15008, "protocol": "HBONE" });
+        let spec = json!({ "gatewayClassName": "istio-waypoint", "listeners": [listener] });
+        let version = "gateway.networking.k8s.io/v1";
+        self.apply(&json!({ "apiVersion": version, "kind": "Gateway", "metadata": metadata, "spec": spec })).await;
+        let get = ["get", "deployment/waypoint", "-n", namespace];
+        eventually("the waypoint is deployed", async || self.cluster.kube.kubectl(&get, "").await.succeeded()).await;
+        self.cluster.run(&self.cluster.pod_of(namespace, "waypoint").await, &[]).await
+    }
+
     pub async fn apply(&self, object: &Value) {
         self.cluster.kube.apply(&object.to_string()).await;
     }

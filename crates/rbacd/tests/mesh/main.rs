@@ -18,6 +18,7 @@ mod shop;
 mod silent;
 mod traffic;
 mod trust;
+mod waypoint;
 
 const RBACD: &str = env!("CARGO_BIN_EXE_rbacd");
 
