@@ -28,8 +28,8 @@ use crate::{
 
 /// Time for two reports of every open stream, each of which Envoy may hold back for a second.
 const CHECK_TIME: Duration = Duration::from_secs(2 * (REPORT_INTERVAL.as_secs() + 1));
-/// Bounds the compiling that one proxy can ask for.
-const MAX_FILTERS: usize = 8_000;
+/// As many as a stream may name. A waypoint needs up to seven for each port of all that is behind it.
+const MAX_FILTERS: usize = 20_000;
 
 /// Its ports and its epoch.
 type HttpFilter = (Ports, u32);
@@ -425,6 +425,8 @@ impl EnvoyDelivery {
         for (_, gone) in self.tcp.iter_mut().filter(|(ports, _)| !served.contains(ports)) {
             gone.chain = None;
         }
+        // Pods come and go behind a waypoint without end. Envoy keeps no filter that it has stopped asking for.
+        self.tcp.retain(|ports, it| it.chain.is_some() || ports.fronted().is_none() || wanted.tcp.contains_key(ports));
         let mut inherited = Vec::new();
         for ports in layout.tcp_ports() {
             let chain = target.plan.chain(ports);

@@ -6,7 +6,7 @@ use futures::{StreamExt, stream};
 use rbacd_envoy::{Ports, TcpChain};
 use rbacd_policy::{Decision, Fronted, Name, Request, Verdicts};
 use rbacd_testkit::{Authorizer, Client, Envoy, JwtIssuer};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{
     REQUESTS_AT_ONCE, Server, catalog_of, changes_for, expected,
@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     site::OTHER_TCP,
-    waypoints::site::{Ambient, ORDERS, orders, other, targeting},
+    waypoints::site::{Ambient, ORDERS, WEB, orders, other, targeting},
 };
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -28,15 +28,20 @@ async fn a_waypoint_and_the_evaluator_agree() {
     let envoy = Envoy::spawn(&ambient.bootstrap(&server.rbacd).await).await;
     let identities = BTreeMap::from(CALLERS.map(|principal| (principal, ambient.ca.issue(principal))));
 
-    let (first_seed, sets) = (setting("DIFFERENTIAL_SEED", 1), setting("DIFFERENTIAL_SETS", 120) / 3);
+    let (first_seed, sets) = (setting("DIFFERENTIAL_SEED", 1), setting("DIFFERENTIAL_SETS", 120) / 6);
     let mut tally: BTreeMap<(Manner, Decision), u64> = BTreeMap::new();
     for seed in first_seed..first_seed + sets {
         let mut generator = Generator::new(seed, false, &issuer.jwks());
-        let (mesh, mut generated) = (generator.mesh(&ip.to_string()), generator.objects());
-        if seed.is_multiple_of(6) {
-            generated.extend(generator.large_policies());
-        }
+        let (mesh, generated) = (generator.mesh(&ip.to_string()), generator.objects());
         let mut objects = ambient.objects();
+        // Each port of each destination is compiled, and these requests need few.
+        objects.iter_mut().filter(|it| it["kind"] == "Gateway").for_each(|it| it["metadata"]["labels"] = json!({}));
+        for ports in objects.iter_mut().filter_map(|it| it.pointer_mut("/spec/ports")?.as_array_mut()) {
+            ports.retain(|port| port["port"] != WEB);
+        }
+        if seed.is_multiple_of(6) {
+            objects.extend(generator.large_policies().into_iter().map(|it| targeting("Service", "orders", it)));
+        }
         objects.extend(generated.into_iter().filter_map(|object| retargeted(object, &mut generator)));
         let changes = changes_for(&mesh, &objects, false);
         let catalog = catalog_of(&changes).with_ambient(Verdicts::Rbacd);
@@ -45,7 +50,7 @@ async fn a_waypoint_and_the_evaluator_agree() {
         envoy.wait_ready().await;
 
         let (mut pools, mut calls) = (BTreeMap::new(), Vec::new());
-        for _ in 0..setting("DIFFERENTIAL_REQUESTS", 50) {
+        for _ in 0..2 * setting("DIFFERENTIAL_REQUESTS", 50) {
             let (name, address) = generator.pick(&[("orders", orders(0)), ("orders", orders(0)), ("other", other(0))]);
             let profile = &profiles.fronted[&Fronted::Service(Name::new("shop", name))];
             let (request, caller) = (generator.request(address.ip()), generator.pick(&CALLERS));
