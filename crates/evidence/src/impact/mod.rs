@@ -11,7 +11,7 @@ use std::{
 };
 
 use rbacd_analysis::is_abandoned;
-use rbacd_policy::{Action, AuthorizationPolicy, Catalog, Decision, Enforcer, Name, Shared, Workload};
+use rbacd_policy::{Action, AuthorizationPolicy, Catalog, Decision, Enforcer, Fronted, Name, Shared, Workload};
 use serde::{Deserialize, Serialize};
 pub use traffic::{Enough, Judged, Shortfall, Traffic};
 use trial::{Change, Finding, Trial};
@@ -87,6 +87,8 @@ struct Findings<'a> {
     outdated: u64,
     by_workload: BTreeMap<&'a Name, Judged>,
     by_peers: BTreeMap<(Peers, &'a Name), Judged>,
+    /// At waypoints, by what was dialled and by policy.
+    by_destination: BTreeMap<(&'a Fronted, &'a Name), Judged>,
     changes: Vec<((&'a Name, &'a Call, Change), Tally)>,
 }
 
@@ -111,7 +113,9 @@ pub fn impact(
             Shortfall::of_amount(judged.unwrap_or_default(), enough, (policies.len() > 1).then_some(&policy.meta.name))
         };
         let of_proxy = subject.policies.iter().find_map(|it| Shortfall::of_proxy(catalog, &subject.workload, it));
-        of_proxy.or_else(|| subject.policies.iter().find_map(of_amount))
+        of_proxy
+            .or_else(|| subject.policies.iter().find_map(of_amount))
+            .or_else(|| found.of_services(catalog, subject, enough))
     };
     let traffic = Vec::from_iter(subjects.iter().map(|subject| Traffic {
         workload: subject.workload.name.clone(),
@@ -196,6 +200,21 @@ fn subjects<'a>(
 }
 
 impl<'a> Findings<'a> {
+    /// The traffic of one Service behind a waypoint says nothing of another's.
+    fn of_services(&self, catalog: &Catalog, subject: &Subject<'_>, enough: Enough) -> Option<Shortfall> {
+        catalog.waypoint_run_by(&subject.workload)?;
+        for (fronted, profile) in &catalog.served_profiles(&subject.workload).fronted {
+            let Fronted::Service(service) = fronted else { continue };
+            for policy in subject.policies.iter().filter(|policy| profile.policies.contains(policy)) {
+                let judged = self.by_destination.get(&(fronted, &policy.meta.name)).copied().unwrap_or_default();
+                if let Some(shortfall) = Shortfall::of_amount(judged, enough, Some(service)) {
+                    return Some(shortfall);
+                }
+            }
+        }
+        None
+    }
+
     fn add(&mut self, catalog: &Catalog, subject: &'a Subject<'a>, evidence: &Evidence) {
         if subject.files.is_empty() {
             return;
@@ -222,6 +241,9 @@ impl<'a> Findings<'a> {
                     self.by_workload.entry(name).or_default().add(judged);
                     by.iter()
                         .for_each(|it| self.by_peers.entry((peers.clone(), &it.meta.name)).or_default().add(judged));
+                    for key in by.iter().filter_map(|it| Some((sighting.call.destination.as_deref()?, &it.meta.name))) {
+                        self.by_destination.entry(key).or_default().add(judged);
+                    }
                     self.changes.extend(change.map(|change| ((name, &sighting.call, change), tally)));
                 }
             }

@@ -106,7 +106,7 @@ impl Shortfall {
         Some(Self::new("unprotected", format!("unprotected{place}: {}; {}", found.gap.cause(), found.gap.remedy())))
     }
 
-    /// `policy` is given where it has to be told from others.
+    /// `policy`, or a Service, is given where it has to be told from others.
     pub(super) fn of_amount(judged: Judged, enough: Enough, policy: Option<&Name>) -> Option<Self> {
         let Enough { min_requests, min_seconds } = enough;
         let (code, message) = if judged.count == 0 && min_requests > 0 {

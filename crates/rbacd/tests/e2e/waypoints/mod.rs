@@ -142,7 +142,7 @@ async fn an_edit_ends_only_what_it_revokes() {
 #[tokio::test]
 async fn it_reports_and_asks_with_the_callers_name() {
     let posts = json!([{"to": [{"operation": {"ports": [WEB.to_string()], "methods": ["POST"]}}]}]);
-    let mut trial = on_orders("trial", "DENY", posts);
+    let mut trial = targeting("Gateway", "waypoint", policy("trial", "DENY", posts));
     trial["metadata"]["annotations"] = json!({"istio.io/dry-run": "true"});
     let mut asking = targeting("Service", "other", policy("asking", "CUSTOM", json!([{}])));
     asking["spec"]["provider"] = json!({"name": "gate"});
@@ -172,8 +172,9 @@ async fn it_reports_and_asks_with_the_callers_name() {
         })
         .await;
     }
-    let impact = scene.rbacd.run(&["dry-run", "shop/trial", "-o=json"]).await.expect_code(1).json();
+    let impact = scene.rbacd.run(&["dry-run", "shop/trial", "--min-requests=1", "-o=json"]).await.expect_code(1).json();
     assert_eq!([&impact["changes"][0]["caller"], &impact["changes"][0]["method"]], [FRONT, "POST"], "{impact:#}");
+    assert_eq!(impact["traffic"][0]["shortfall"]["message"], "no traffic for shop/other", "{impact:#}");
     eventually("one rule is in use, and the other is not", async || {
         let usage = scene.rbacd.get_json("/v1/unused").await;
         let is_counted = usage["used"][0]["rule"] == "ns[shop]-policy[callers]-rule[0]"
