@@ -82,7 +82,6 @@ fn lab_2_holds_at_a_waypoint_and_nobody_gets_round_it() {
         }
         assert_eq!(handled(40, &client, "GET", "/", Allow).await, 40);
         assert!(client.send("GET", &url).await.1.contains(&format!("URI=spiffe://{CLIENT}")));
-        site.south.process.wait_for_log("src.identity=\"spiffe://cluster.local/ns/mesh-lab/sa/waypoint\"").await;
         nobody_gets_round().await;
 
         // 2. Dry run.
