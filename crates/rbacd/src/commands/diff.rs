@@ -138,8 +138,11 @@ impl Args {
         let mut files = self.manifests.files(slice::from_ref(new), self.mesh_config.as_ref());
         let namespace = files.namespace.get_or_insert_with(|| cluster.default_namespace().to_owned()).clone();
         let (loaded, manifests) = read(&files, true)?;
-        let options =
-            KubeOptions { mesh_config: self.mesh_config.clone(), mesh_config_map: self.mesh_config_map.clone() };
+        let options = KubeOptions {
+            mesh_config: self.mesh_config.clone(),
+            mesh_config_map: self.mesh_config_map.clone(),
+            ambient: false,
+        };
         let options = self.revision.follow_installation(&cluster, options).await?;
         let folder = loaded.catalog(&self.revision);
         let mut replaced = namespaces_named(&folder);

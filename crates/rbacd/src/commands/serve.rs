@@ -52,7 +52,7 @@ pub struct Args {
     #[arg(long = "cluster-range", value_name = "CIDR")]
     cluster_ranges: Vec<IpNet>,
     /// Be the control plane of ztunnel and of waypoints, in place of istiod
-    #[arg(long)]
+    #[arg(long, conflicts_with = "istio")]
     ambient: bool,
     /// The account that ztunnel runs as. Its Pods get the certificates of the ambient Pods on their nodes
     #[arg(long, value_name = "NAMESPACE/NAME", default_value = "istio-system/ztunnel", requires = "ambient")]

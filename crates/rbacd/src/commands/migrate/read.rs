@@ -105,7 +105,8 @@ async fn cluster(input: &Input, namespace: &str) -> Result<Mesh> {
     let wanted = everywhere.chain(OWNER_KINDS.map(|kinds| (kinds, Some(namespace))));
     let reads = wanted.map(|((group, kinds), namespace)| read_manifests(&cluster, Wanted { group, kinds, namespace }));
     let manifests = Vec::from_iter(try_join_all(reads).await?.into_iter().flatten());
-    let mut loaded = read_cluster(&cluster, &KubeOptions { mesh_config: None, mesh_config_map: None }).await?;
+    let mut loaded =
+        read_cluster(&cluster, &KubeOptions { mesh_config: None, mesh_config_map: None, ambient: false }).await?;
     let catalog = loaded.catalog(&input.revision);
     loaded.changes.extend(idle_owners(&catalog, &manifests, namespace));
 

@@ -166,7 +166,7 @@ impl Server {
             ads: Some(TcpListener::bind(rbacd.xds_addr()).await.unwrap()),
             api: TcpListener::bind(rbacd.http_addr()).await.unwrap(),
         };
-        let running = rbacd_runtime::start(options, &CancellationToken::new()).unwrap();
+        let running = rbacd_runtime::start(options, "test", &CancellationToken::new()).unwrap();
         Self { rbacd, running, stored: Vec::new(), _empty: empty }
     }
 
