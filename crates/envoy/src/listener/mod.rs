@@ -23,28 +23,24 @@ use envoy_types::pb::envoy::{
         core::v3::TrafficDirection,
         listener::v3::{
             FilterChain, FilterChainMatch, Listener, ListenerFilter, ListenerFilterChainMatchPredicate,
-            listener_filter,
             listener_filter_chain_match_predicate::{MatchSet, Rule},
         },
     },
-    extensions::filters::listener::{
-        http_inspector::v3::HttpInspector, original_dst::v3::OriginalDst, tls_inspector::v3::TlsInspector,
-    },
+    extensions::filters::listener::{http_inspector::v3::HttpInspector, tls_inspector::v3::TlsInspector},
     r#type::v3::Int32Range,
 };
 pub use filter_chain::PLAINTEXT_HTTP;
 pub use inspector::inspector_resource;
-use prost::Name;
+use parts::{listener_filter, original_destination};
 use rbacd_policy::{
     MtlsMode, Protocol,
     well_known::{HBONE_PORT, INBOUND_PORT},
 };
-pub use tcp::tcp_proxy;
 
 use crate::{
     Epochs, Exposure, Layout, Ports,
     layout::{Entrance, Inbound, RESERVED_PORTS},
-    proto::{duration, flag, number, pack, socket_address},
+    proto::{duration, flag, number, socket_address},
 };
 
 pub fn standalone(layout: &Layout, exposure: &Exposure, epochs: &Epochs) -> Option<Listener> {
@@ -203,13 +199,4 @@ fn tls_inspector() -> ListenerFilter {
 
 pub fn http_inspector() -> ListenerFilter {
     listener_filter("envoy.filters.listener.http_inspector", &HttpInspector::default())
-}
-
-pub fn original_destination() -> ListenerFilter {
-    listener_filter("envoy.filters.listener.original_dst", &OriginalDst::default())
-}
-
-fn listener_filter(name: &str, config: &impl Name) -> ListenerFilter {
-    let config_type = Some(listener_filter::ConfigType::TypedConfig(pack(config)));
-    ListenerFilter { name: name.to_owned(), config_type, filter_disabled: None }
 }

@@ -13,14 +13,17 @@ use envoy_types::pb::envoy::{
             ext_authz::v3::ExtAuthz,
             rbac::v3::Rbac,
             set_filter_state::v3::Config,
-            tcp_proxy::v3::{TcpProxy, UpstreamConnectMode, tcp_proxy::ClusterSpecifier},
+            tcp_proxy::v3::{TcpProxy, UpstreamConnectMode},
         },
     },
 };
 use prost::Name;
 use rbacd_policy::Transport;
 
-use super::{access_log, checkpoint, parts::network_filter};
+use super::{
+    access_log, checkpoint,
+    parts::{network_filter, tcp_proxy},
+};
 use crate::{
     Epochs, FilterName, Layout, TcpSlot,
     cluster::HOLD,
@@ -104,15 +107,4 @@ fn gated_proxy(layout: &Layout, inbound: &Inbound) -> TcpProxy {
 fn after_handshake(on_downstream_tls_handshake: Vec<FilterStateValue>) -> Filter {
     let config = Config { on_downstream_tls_handshake, ..Default::default() };
     network_filter("envoy.filters.network.set_filter_state", &config)
-}
-
-/// It lets a connection be silent for good. The cluster's keepalive finds a dead server.
-pub fn tcp_proxy(stat_prefix: &str, cluster: &str) -> TcpProxy {
-    let cluster_specifier = Some(ClusterSpecifier::Cluster(cluster.to_owned()));
-    TcpProxy {
-        stat_prefix: stat_prefix.to_owned(),
-        cluster_specifier,
-        idle_timeout: duration(Duration::ZERO),
-        ..Default::default()
-    }
 }

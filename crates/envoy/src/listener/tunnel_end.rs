@@ -29,10 +29,7 @@ use envoy_types::pb::envoy::{
 };
 use rbacd_policy::Transport;
 
-use super::{
-    parts::{chain, ending_connects, http_filter, internal_listener, network_filter, only_route},
-    tcp::tcp_proxy,
-};
+use super::parts::{chain, ending_connects, http_filter, internal_listener, network_filter, only_route, tcp_proxy};
 use crate::{
     Layout, Role,
     cluster::{HOLD, hand_over},

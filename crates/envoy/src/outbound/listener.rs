@@ -41,7 +41,7 @@ use super::{
     sniffer,
 };
 use crate::{
-    listener::{original_destination, parts::chain},
+    listener::parts::{chain, original_destination},
     proto::{cidr, flag, matcher_extension, socket_address},
 };
 

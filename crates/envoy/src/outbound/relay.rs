@@ -14,7 +14,7 @@ use envoy_types::pb::envoy::{
 };
 
 use crate::{
-    listener::{parts::network_filter, tcp_proxy},
+    listener::parts::{network_filter, tcp_proxy},
     proto::{duration, filter_state, from_ads},
 };
 

@@ -29,11 +29,7 @@ use rbacd_policy::MeshConfig;
 use crate::{
     cluster::{endpoint, handing_over, internal_address, speaking_http2, to_original_destination},
     limits::tunnel_options,
-    listener::{
-        original_destination,
-        parts::{chain, internal_listener, network_filter},
-        tcp_proxy,
-    },
+    listener::parts::{chain, internal_listener, network_filter, original_destination, tcp_proxy},
     proto::{duration, filter_state},
     tls,
 };
