@@ -5,7 +5,7 @@ use prost::Message;
 use rbacd_counts::Counting;
 use rbacd_evidence::{Kind, Report};
 use rbacd_index::{DecisionReader, Description, RefusedStream, StreamJudge};
-use rbacd_policy::{Name, Profile, Transport, Workload};
+use rbacd_policy::{Name, ServedProfiles, Transport, Workload};
 use rbacd_status::ZTUNNEL;
 
 use crate::pb;
@@ -65,8 +65,8 @@ impl Description for NodeDescription {
         Box::new(NoReports(()))
     }
 
-    fn stream_judge(&self, profile: Profile) -> Box<dyn StreamJudge> {
-        Box::new(NoReports(profile))
+    fn stream_judge(&self, profiles: ServedProfiles) -> Box<dyn StreamJudge> {
+        Box::new(NoReports(profiles))
     }
 }
 
@@ -83,8 +83,8 @@ impl DecisionReader for NoReports<()> {
     }
 }
 
-impl StreamJudge for NoReports<Profile> {
-    fn profile(&self) -> &Profile {
+impl StreamJudge for NoReports<ServedProfiles> {
+    fn profiles(&self) -> &ServedProfiles {
         &self.0
     }
 

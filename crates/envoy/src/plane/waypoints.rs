@@ -83,12 +83,14 @@ impl Waypoints {
         Some(watched)
     }
 
-    /// Returns the waypoints that a workload has come behind, changed behind or left.
+    /// Returns the waypoints that may need another target: those of a namespace that was edited, and those that a
+    /// workload has come behind, changed behind or left.
     pub fn refresh(&mut self, inventory: &Inventory, stale: &Stale) -> Vec<Arc<Proxy>> {
         if self.watched.is_empty() {
             return Vec::new();
         }
         let mut reached = self.fronting_changed_workloads(inventory, stale);
+        reached.extend(stale.profiles.namespaces.iter().flat_map(|namespace| self.filed_under(namespace)));
         let serials: BTreeSet<u64> = match stale.everything {
             true => self.watched.keys().copied().collect(),
             false => stale.namespaces.union(&stale.memberships).flat_map(|it| self.filed_under(it)).collect(),

@@ -9,6 +9,7 @@ mod install;
 mod lab2;
 mod rules;
 mod site;
+mod waypoint;
 
 const RBACD: &str = env!("CARGO_BIN_EXE_rbacd");
 

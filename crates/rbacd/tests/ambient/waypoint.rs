@@ -124,7 +124,8 @@ fn lab_2_holds_at_a_waypoint_and_nobody_gets_round_it() {
 
         // 6. Rollback.
         let to = format!("--to={revision}");
-        let rollback = mesh.rbacd(&["rollback", "-n", LAB, &to, "--timeout=100s", "-o=json"]).await.expect_success().json();
+        let rollback =
+            mesh.rbacd(&["rollback", "-n", LAB, &to, "--timeout=100s", "-o=json"]).await.expect_success().json();
         assert_eq!(rollback["outcome"], "restored", "{rollback:#}");
         answers_of_step_3().await;
 
@@ -152,12 +153,14 @@ fn sidecars_and_ambient_pods_call_each_other_by_name() {
             manifest["spec"]["serviceAccountName"] = name.into();
             cluster.run(&manifest, &[8080, 8081, 9000]).await
         };
-        let ambient = async |name: &str| site.pod(&site.north, "new", name, json!({"app": name}), &[8080, 8081, 9000]).await;
+        let ambient =
+            async |name: &str| site.pod(&site.north, "new", name, json!({"app": name}), &[8080, 8081, 9000]).await;
         let old = [with_sidecar("good").await, with_sidecar("bad").await];
         let new = [ambient("good").await, ambient("bad").await];
         for (namespace, other) in [("old", "new"), ("new", "old")] {
             let ports = json!([{"name": "http", "port": 80, "targetPort": 8080}, {"name": "tcp", "port": 9000}]);
-            let (metadata, spec) = (json!({"namespace": namespace, "name": "good"}), json!({"selector": {"app": "good"}, "ports": ports}));
+            let (metadata, spec) =
+                (json!({"namespace": namespace, "name": "good"}), json!({"selector": {"app": "good"}, "ports": ports}));
             mesh.apply(&json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec})).await;
             let mut strict = policy(namespace, "strict", json!({"mtls": {"mode": "STRICT"}}));
             strict["kind"] = "PeerAuthentication".into();
@@ -191,7 +194,8 @@ fn sidecars_and_ambient_pods_call_each_other_by_name() {
             let url = format!("http://{}/", cluster.cluster_ip(namespace, "good").await);
             eventually("a POST is refused", async || caller.send("POST", &url).await.0 == Deny).await;
             eventually("a GET passes", async || caller.get(&url).await == Allow).await;
-            eventually("the Pod refuses to be called straight", async || caller.get(&server.url(8080)).await != Allow).await;
+            eventually("the Pod refuses to be called straight", async || caller.get(&server.url(8080)).await != Allow)
+                .await;
         }
         mesh.assert_nothing_was_forbidden();
     });
