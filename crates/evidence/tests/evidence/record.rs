@@ -74,3 +74,18 @@ fn a_full_store_fits_a_config_map_and_counts_what_it_leaves_out() {
         assert_eq!((&*rows[0].workload.name, record.loss(at(4))), ("quiet", None));
     }
 }
+
+#[test]
+fn each_row_of_a_waypoint_keeps_its_destination() {
+    let dialled = [None, Some("service/shop/a"), Some("workload/shop/b.v2")];
+    let mut store = Store::new("replica".to_owned(), at(0));
+    for (second, destination) in (0..).zip(dialled) {
+        let mut sighting = observed("front", "GET", b"/");
+        sighting.call.destination = destination.map(|text| Box::new(text.parse().unwrap()));
+        store.record(&workload("waypoint"), sighting, at(second));
+    }
+    let record = Record::decode(&store.to_record(at(10)).encode().unwrap()).unwrap();
+    let rows = decisions(&record.read(&everything(), at(10)));
+    let kept = Vec::from_iter(rows.iter().rev().map(|row| row.call.destination.as_ref().map(ToString::to_string)));
+    assert_eq!(kept, dialled.map(|it| it.map(str::to_owned)));
+}
