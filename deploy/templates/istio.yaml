@@ -14,6 +14,9 @@
 
 {{- if $mode }}
 {{- $istio := .Values.istio }}
+{{- if (.Values.ambient).enabled }}
+{{- fail "ztunnel has one control plane, and beside istiod that is istiod: unset ambient.enabled or istio.mode" }}
+{{- end }}
 {{- if eq $istio.namespace .Release.Namespace }}
 {{- fail (printf "rbacd may write ConfigMaps and create Secrets in its own namespace, so that cannot be Istio's (%s): install it with -n rbacd-system --create-namespace" $istio.namespace) }}
 {{- end }}
