@@ -122,7 +122,9 @@ impl<'a> Writer<'a> {
     /// Keeps a feed for each other replica. Returns the workloads that a departure bears on, or no longer does.
     fn follow(&mut self, reporter: &Feed) -> BTreeSet<Name> {
         let replicas = &self.fleet.replicas;
-        let serving = replicas.others.borrow().is_some().then(|| replicas.serving());
+        // Apart, since `serving` borrows it too, and a second borrow waits for a sender that waits for the first.
+        let are_known = replicas.others.borrow().is_some();
+        let serving = are_known.then(|| replicas.serving());
         let start = |member: &Member| tokio::spawn(follow(self.fleet.clone(), member.clone(), reporter.clone()));
         let mut workloads = self.followers.keep(serving, start);
         let departed = replicas.departed.borrow().clone();
