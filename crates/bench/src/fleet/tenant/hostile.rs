@@ -15,7 +15,7 @@ use tokio::{runtime::Handle, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::transport::Identity;
 
-use super::{BYSTANDER, UNREVIEWED, denials};
+use super::{BYSTANDER, UNREVIEWED, denials, reviews::Webhook};
 use crate::{
     fleet::{
         cluster::{SECURITY, policies_path, security_object},
@@ -91,15 +91,15 @@ impl<'a> Hostile<'a> {
     }
 
     /// It ends only with an error.
-    pub async fn attack(&self) -> Result<()> {
+    pub async fn attack(&self, through_kubernetes: bool) -> Result<()> {
         let faults = async {
             tokio::try_join!(
                 self.store_large_policies(),
                 self.store_small_policies(),
                 self.name_issuers(),
                 self.flood_with_denials(),
-                self.try_dry_runs(),
-                self.try_dry_runs(),
+                self.try_dry_runs(through_kubernetes),
+                self.try_dry_runs(through_kubernetes),
                 self.plan_rollbacks(),
                 self.plan_rollbacks(),
             )
@@ -180,12 +180,17 @@ impl<'a> Hostile<'a> {
         try_join_all(self.sidecars.iter().take(self.scaled(FLOODING_PODS)).map(flood)).await.map(drop)
     }
 
-    async fn try_dry_runs(&self) -> Result<()> {
+    async fn try_dry_runs(&self, through_kubernetes: bool) -> Result<()> {
         let spec = json!({"rules": mixed_rules("tried", self.scaled(RULES_OF_DRY_RUN))});
+        let webhook = Webhook::new(self.mesh.replica.webhook_address(), &namespace_name(NAMESPACE), &spec)?;
         loop {
             self.dry_runs.update(|count| count + 1);
-            // The tenant may well be refused.
-            _ = self.mesh.cluster.dry_run_policy(NAMESPACE, &spec).await;
+            if through_kubernetes {
+                // The tenant may well be refused.
+                _ = self.mesh.cluster.dry_run_policy(NAMESPACE, &spec).await;
+            } else {
+                webhook.ask().await?;
+            }
             sleep(RETRY_PAUSE).await;
         }
     }

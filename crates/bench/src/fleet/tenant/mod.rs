@@ -3,6 +3,7 @@
 mod bystander;
 mod denials;
 mod hostile;
+mod reviews;
 
 use std::{
     path::Path,
@@ -37,6 +38,9 @@ pub struct Args {
     /// For how long it keeps them up
     #[arg(long, default_value = "60s", value_parser = humantime::parse_duration)]
     duration: Duration,
+    /// Send its dry runs through the API server, which shares these cores and takes seconds of them for each
+    #[arg(long)]
+    through_kubernetes: bool,
 }
 
 pub fn run(binary: &Path, args: &Args) -> Result<Vec<Row>> {
@@ -63,7 +67,7 @@ async fn measure(mesh: &Mesh, args: &Args, other_thread: &Handle, report: &mut R
 
     report.begin("Beside a hostile tenant");
     let loaded = tokio::select! {
-        Err(error) = hostile.attack() => return Err(error.context("the hostile tenant could not go on")),
+        Err(error) = hostile.attack(args.through_kubernetes) => return Err(error.context("the hostile tenant could not go on")),
         tries = Tries::make(mesh, args.duration) => tries,
     };
     hostile.report(report).await;
