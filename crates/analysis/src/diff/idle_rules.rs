@@ -31,7 +31,11 @@ pub type IdleRules = BTreeMap<Name, Vec<(Option<Position>, Diagnostic)>>;
 pub fn idle_rules(catalog: &Catalog, only: Option<&Name>) -> IdleRules {
     let mut by_namespace: BTreeMap<&str, BTreeMap<&Labels, Vec<&AuthorizationPolicy>>> = BTreeMap::new();
     let mut targeted = Vec::new();
-    for policy in catalog.policies().filter(|policy| policy.meta.is_valid()) {
+    // One namespace's admission must not wait for the grouping of another's policies.
+    let bears = |namespace: &str| {
+        only.is_none_or(|name| *name.namespace == *namespace) || namespace == catalog.mesh().root_namespace
+    };
+    for policy in catalog.policies().filter(|policy| bears(&policy.meta.name.namespace) && policy.meta.is_valid()) {
         if policy.attachment.targets.is_empty() {
             let selectors = by_namespace.entry(&policy.meta.name.namespace).or_default();
             selectors.entry(&policy.attachment.selector).or_default().push(policy);

@@ -17,6 +17,7 @@ use prost::Message;
 use rbacd_api::Sender;
 use rbacd_index::{DecisionReader, Description, Peer, STREAM_LOG};
 use rbacd_policy::{ServedProfiles, Transport, Workload};
+use rbacd_turns::FairPermits;
 use revocation::Revocation;
 use tokio::time::timeout;
 use tonic::{Code, Request, Response, Status, Streaming};
@@ -36,21 +37,28 @@ pub(crate) struct AccessLogs {
     grpc: Arc<Grpc>,
     admission: Admission,
     turns: Turns,
+    /// The store has one lock. Those who wait for it here keep no thread from a push.
+    recording: FairPermits,
     /// On the port for Istio's sidecars.
     istio: Option<Arc<istio::Edits>>,
 }
 
 pub(crate) fn service(grpc: Arc<Grpc>, admission: Admission) -> AccessLogServiceServer<AccessLogs> {
-    serving(AccessLogs { grpc, admission, turns: Turns::default(), istio: None })
+    serving(grpc, admission, None)
 }
 
 pub(crate) fn service_for_istio(grpc: Arc<Grpc>, admission: Admission) -> AccessLogServiceServer<AccessLogs> {
     grpc.fleet.counts.istio.listen(Timestamp::now());
     let istio = Some(istio::Edits::follow(&grpc.fleet));
-    serving(AccessLogs { grpc, admission, turns: Turns::default(), istio })
+    serving(grpc, admission, istio)
 }
 
-fn serving(logs: AccessLogs) -> AccessLogServiceServer<AccessLogs> {
+fn serving(
+    grpc: Arc<Grpc>,
+    admission: Admission,
+    istio: Option<Arc<istio::Edits>>,
+) -> AccessLogServiceServer<AccessLogs> {
+    let logs = AccessLogs { grpc, admission, turns: Turns::default(), recording: FairPermits::new(1, 0), istio };
     AccessLogServiceServer::new(logs).max_decoding_message_size(MAX_MESSAGE_BYTES)
 }
 
@@ -102,11 +110,13 @@ impl AccessLogs {
                 changes.mark_unchanged();
                 workload = self.workload(node, &peer)?;
             }
+            let turn = self.recording.acquire(&workload.name.namespace).await;
             for (transport, entries) in [(Transport::Http, message.http_logs), (Transport::Tcp, message.tcp_logs)] {
                 entries.inspect(|entries| self.record(&*reader, &workload, transport, entries));
             }
             // A flood takes turns with pushes.
             tokio::task::yield_now().await;
+            drop(turn);
             next = messages.message().await?;
         }
         Ok(())
