@@ -31,6 +31,8 @@ fn no_step_takes_anything_from_istio() {
         assert!(mesh.helm("install", &[]).await.expect_code(1).stderr.contains("istio.mode=watch"));
         let in_istios = ["install", "rbacd", &chart, "-n", ISTIO, "--set=image.repository=rbacd,istio.mode=watch"];
         assert!(mesh.cluster.kube.helm(&in_istios).await.expect_code(1).stderr.contains("cannot be Istio's"));
+        let ambient = mesh.helm("install", &["--set=istio.mode=move,ambient.enabled=true"]).await;
+        assert!(ambient.expect_code(1).stderr.contains("ztunnel has one control plane"));
         let injector = "mutatingwebhookconfiguration/istio-sidecar-injector";
         mesh.kubectl(&["label", injector, "istio.io/tag=taken"]).await;
         let clash = mesh.helm("install", &["--set=istio.mode=move,revision=taken"]).await;
