@@ -112,8 +112,8 @@ impl Reporter {
         // Envoy's timer may fire a little early.
         let seconds = common.duration.map_or(0, |age| age.seconds).saturating_add(is_open.into());
         let intervals = seconds / REPORT_INTERVAL.as_secs() as i64;
-        // A refusal ends the connection, so it is reported only once however long the caller was silent.
-        let is_repeat = seen.verdict == Verdict::Passed && intervals > i64::from(is_open);
+        // A refused caller that stays silent can be reported while it is held. It is counted when its connection ends.
+        let is_repeat = if seen.verdict == Verdict::Passed { intervals > i64::from(is_open) } else { is_open };
         Some(Report { sighting: seen, origin, is_repeat })
     }
 
@@ -243,4 +243,43 @@ pub(super) fn address(address: &Option<pb::Address>) -> Option<SocketAddr> {
 
 fn text(bytes: &[u8], limit: usize) -> String {
     String::from_utf8_lossy(&bytes[..bytes.len().min(limit)]).into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many of the reports about a connection that lasts for 12 s count.
+    fn times_counted(with: impl Fn(&mut pb::Common)) -> usize {
+        let socket_address = Some(pb::SocketAddress { address: "10.0.0.1".to_owned(), port_value: 9000 });
+        let reporter = Reporter::new(Role::Sidecar);
+        let (open, ended) = (AccessLogType::TcpPeriodic, AccessLogType::TcpConnectionEnd);
+        let reports = [(open, 4), (open, 9), (ended, 12)].map(|(at, seconds)| {
+            let mut common = pb::Common {
+                downstream_local_address: Some(pb::Address { socket_address: socket_address.clone() }),
+                access_log_type: at.into(),
+                duration: Some(pb::Duration { seconds }),
+                ..Default::default()
+            };
+            with(&mut common);
+            reporter.connection(&common).unwrap()
+        });
+        reports.iter().filter(|report| !report.is_repeat).count()
+    }
+
+    fn note(common: &mut pb::Common, key: &str, text: &str) {
+        let value = Some(pb::Text { value: text.to_owned().into() });
+        common.filter_state_objects.insert(key.to_owned(), pb::PackedText { value });
+    }
+
+    #[test]
+    fn a_connection_is_counted_once_however_often_it_is_reported() {
+        let unavailable = |common: &mut pb::Common| {
+            note(common, key::CUSTOM, ";ns[shop]-policy[ask]-rule[0]");
+            common.upstream_transport_failure_reason = checkpoint::FAILURE.into();
+        };
+        assert_eq!(times_counted(unavailable), 1);
+        assert_eq!(times_counted(|common| note(common, key::VERDICT, REFUSE)), 1);
+        assert_eq!(times_counted(|_| {}), 1);
+    }
 }

@@ -36,6 +36,8 @@ use crate::{
 /// With the back-off below, a refused connection lasts about half a second. That is time for a first byte, at which the
 /// RBAC filters close it and count it in their statistics.
 const CONNECT_ATTEMPTS: u32 = 10;
+/// Each pause is a random part of this. It must not grow: a chain's connections share one back-off, which never resets.
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 /// Without room for early data Envoy reads nothing, not even the handshake, until it has dialled.
 const EARLY_DATA_BYTES: u32 = 16 * 1024;
 
@@ -80,13 +82,10 @@ fn route(layout: &Layout, inbound: &Inbound) -> Vec<FilterStateValue> {
 }
 
 /// Without the runtime flag that new bootstraps set, Envoy picks the cluster before the handshake, and again for each
-/// retry. Then the first attempt fails on `HOLD`, and the second follows at once.
+/// retry. Then the first attempt fails on `HOLD`, and the second follows after a pause.
 fn gated_proxy(layout: &Layout, inbound: &Inbound) -> TcpProxy {
     let (cluster, via) = (inbound.cluster_name(Transport::Tcp), inbound.ports.via());
-    let backoff = BackoffStrategy {
-        base_interval: duration(Duration::from_millis(1)),
-        max_interval: duration(Duration::from_secs(1)),
-    };
+    let backoff = BackoffStrategy { base_interval: duration(RETRY_INTERVAL), max_interval: duration(RETRY_INTERVAL) };
     let connect_mode = match inbound.dials_at_first_byte {
         true => UpstreamConnectMode::OnDownstreamData,
         false => UpstreamConnectMode::OnDownstreamTlsHandshake,
