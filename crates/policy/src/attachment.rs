@@ -4,6 +4,7 @@ use crate::{
     Code, Diagnostic, Labels, Node, Position, Workload,
     diagnostic::Diagnostics,
     document::Shape::{self, Closed, Map, Text},
+    well_known::GATEWAY_NAME,
 };
 
 pub(crate) const SELECTOR: Shape = Closed(&[("matchLabels", Map(&Text))]);
@@ -54,6 +55,15 @@ impl Attachment {
         }
         namespace == &*workload.name.namespace
             && self.targets.iter().any(|target| target.is_gateway() && workload.gateway() == Some(&target.name))
+    }
+
+    /// Within its own namespace, it selects the workloads that fit one of these.
+    pub(crate) fn selectors(&self) -> Vec<Labels> {
+        if self.targets.is_empty() {
+            return vec![self.selector.clone()];
+        }
+        let gateways = self.targets.iter().filter(|target| target.is_gateway());
+        gateways.map(|gateway| Labels::from([(GATEWAY_NAME.to_owned(), gateway.name.clone())])).collect()
     }
 
     /// Also tells whether the attachment was understood. With any error, it selects all that may have been meant.

@@ -3,14 +3,16 @@
 //! Only the namespace's own objects count. So nobody else can close it, and every replica and every viewer of it comes
 //! to the same answer.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+};
 
 use crate::{
     Attachment, Labels, Service, ServicePort, Workload,
     catalog::Namespace,
     limits::{BUDGET_BYTES, BudgetState, MAX_COMPILED_BYTES, MAX_KEPT_BYTES, MAX_PORTS, TOKEN_RULE_BYTES},
     selector_index::SelectorIndex,
-    well_known::GATEWAY_NAME,
 };
 
 /// Large filters take no memory of their own, so they count only for the time that compiling them takes.
@@ -127,40 +129,35 @@ impl Namespace {
         cost.sum()
     }
 
-    fn by_selector(&self) -> BTreeMap<Labels, Selection<'_>> {
-        let mut all: BTreeMap<Labels, Selection<'_>> = BTreeMap::new();
-        let mut add = |attachment: &Attachment, is_dry_run: bool, chain_bytes: usize, ports_with_mode: usize| {
-            for selector in selectors(attachment) {
-                let selection = all.entry(selector).or_default();
-                let size = if is_dry_run { &mut selection.dry_run } else { &mut selection.enforced };
-                size.add(Size { resources: 1, chain_bytes });
+    fn by_selector(&self) -> BTreeMap<Cow<'_, Labels>, Selection<'_>> {
+        let of_policies = self.policies.by_selector().map(|(selector, policies)| {
+            let mut selection = Selection::default();
+            for policy in policies {
+                let size = if policy.is_shadow() { &mut selection.dry_run } else { &mut selection.enforced };
+                size.add(Size { resources: 1, chain_bytes: policy.compiled_bytes });
+            }
+            (Cow::Borrowed(selector), selection)
+        });
+        let mut all = BTreeMap::from_iter(of_policies);
+        let mut add = |attachment: &Attachment, chain_bytes: usize, ports_with_mode: usize| {
+            for selector in attachment.selectors() {
+                let selection = all.entry(Cow::Owned(selector)).or_default();
+                selection.enforced.add(Size { resources: 1, chain_bytes });
                 selection.ports_with_mode += ports_with_mode;
             }
         };
-        for policy in self.policies.values() {
-            add(&policy.attachment, policy.is_shadow(), policy.compiled_bytes, 0);
-        }
         // Fetched keys are left out: replicas get them at different times, and an issuer could close the namespace.
         for policy in self.request_authentications.values() {
-            add(&policy.attachment, false, policy.spec_bytes + TOKEN_RULE_BYTES * policy.rules.len(), 0);
+            add(&policy.attachment, policy.spec_bytes + TOKEN_RULE_BYTES * policy.rules.len(), 0);
         }
         for policy in self.peer_authentications.values() {
-            add(&policy.attachment, false, 0, policy.port_modes.len());
+            add(&policy.attachment, 0, policy.port_modes.len());
         }
         for service in self.services.values().filter(|service| !service.selector.is_empty()) {
-            all.entry(service.selector.clone()).or_default().services.push(service);
+            all.entry(Cow::Borrowed(&service.selector)).or_default().services.push(service);
         }
         all
     }
-}
-
-/// Within its own namespace, it selects the workloads that fit one of these.
-fn selectors(attachment: &Attachment) -> Vec<Labels> {
-    if attachment.targets.is_empty() {
-        return vec![attachment.selector.clone()];
-    }
-    let gateways = attachment.targets.iter().filter(|target| target.is_gateway());
-    gateways.map(|gateway| Labels::from([(GATEWAY_NAME.to_owned(), gateway.name.clone())])).collect()
 }
 
 fn how_served(port: &ServicePort) -> (u8, [bool; 3]) {

@@ -12,7 +12,8 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Action, Attachment, AuthorizationPolicy, Authorizer, AuthorizerError, Catalog, ConnectionSettings, Excess, JwtRule,
     Keys, Kind, MeshConfig, Meta, MtlsMode, Name, PeerAuthentication, PortSet, Protocol, RequestAuthentication,
-    ServicePort, Shared, Verdicts, Workload, catalog::Namespace,
+    ServicePort, Shared, Verdicts, Workload,
+    catalog::{Namespace, Policies},
 };
 
 /// A caller's proxy sends its ClientHello at once. This leaves time to send it again, twice, and delays each greeting.
@@ -187,25 +188,32 @@ impl Catalog {
     pub(crate) fn unlimited_profile(&self, workload: &Workload) -> Profile {
         let (own, root) = (&*workload.name.namespace, self.mesh().root_namespace.as_str());
         let (is_in_root, both) = (own == root, [root, own]);
+        let namespaces = &both[usize::from(is_in_root)..];
         let selects = |meta: &Meta, attachment: &Attachment| attachment.selects(&meta.name.namespace, workload);
         let (own, root) = (self.namespace(own), self.namespace(root).filter(|_| !is_in_root));
         Profile {
             peer_authentications: peer_authentications(workload, own, root, is_in_root),
             trusted_hops: workload.trusted_hops.or(workload.gateway().map(|_| self.mesh().gateway_trusted_hops)),
             connections: workload.connections.or(self.mesh().connections),
-            ..self.profile_of(&both[usize::from(is_in_root)..], selects, &self.declared_ports(workload))
+            ..self.profile_of(
+                namespaces,
+                |policies| policies.fitting(workload),
+                selects,
+                &self.declared_ports(workload),
+            )
         }
     }
 
-    /// With the policies and token rules of `namespaces` that apply.
+    /// With the policies and token rules of `namespaces` that apply. No policy but the `candidates` is asked.
     pub(crate) fn profile_of(
         &self,
         namespaces: &[&str],
+        candidates: impl Fn(&Policies) -> Vec<&Shared<AuthorizationPolicy>>,
         applies: impl Fn(&Meta, &Attachment) -> bool,
         declared: &BTreeMap<u16, &ServicePort>,
     ) -> Profile {
         let in_reach = || namespaces.iter().filter_map(|name| self.namespace(name));
-        let policies = in_reach().flat_map(|space| space.policies.values());
+        let policies = in_reach().flat_map(|space| candidates(&space.policies));
         let policies: Vec<_> = policies.filter(|policy| applies(&policy.meta, &policy.attachment)).cloned().collect();
         let mut request_authentications: Vec<_> = in_reach()
             .flat_map(|space| space.request_authentications.values())

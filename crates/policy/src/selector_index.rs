@@ -1,6 +1,9 @@
 //! Finds the selectors that a workload fits, without trying them all.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, HashMap},
+};
 
 use crate::{Labels, Workload};
 
@@ -11,14 +14,15 @@ pub(crate) struct SelectorIndex<'a, T> {
 }
 
 impl<'a, T> SelectorIndex<'a, T> {
-    pub fn new(by_selector: &'a BTreeMap<Labels, T>) -> Self {
+    pub fn new(by_selector: &'a BTreeMap<Cow<'_, Labels>, T>) -> Self {
+        let entries = Vec::from_iter(by_selector.iter().map(|(selector, entry)| (&**selector, entry)));
         let mut counts: HashMap<_, usize> = HashMap::new();
-        by_selector.keys().flatten().for_each(|label| *counts.entry(label).or_default() += 1);
+        entries.iter().flat_map(|(selector, _)| *selector).for_each(|label| *counts.entry(label).or_default() += 1);
         let mut by_label: HashMap<_, Vec<usize>> = HashMap::new();
-        for (number, selector) in by_selector.keys().enumerate() {
+        for (number, (selector, _)) in entries.iter().enumerate() {
             by_label.entry(selector.iter().min_by_key(|label| counts[label])).or_default().push(number);
         }
-        Self { entries: by_selector.iter().collect(), by_label }
+        Self { entries, by_label }
     }
 
     /// With a number for each selector. Workloads that fit the same selectors get them in the same order.

@@ -107,7 +107,7 @@ impl Catalog {
         let profile = match binding.gateway() {
             Some(gateway) => self.waypoint_profile(gateway, front),
             None => {
-                let nothing = self.profile_of(&[], |_, _| false, &BTreeMap::new());
+                let nothing = self.profile_of(&[], |_| Vec::new(), |_, _| false, &BTreeMap::new());
                 Profile { hop: Hop::Waypoint, verdicts: self.ambient_verdicts(), ..nothing }
             }
         };

@@ -33,7 +33,11 @@ impl Catalog {
             attachment.is_unreadable || attachment.targets.iter().any(is_meant)
         };
         let verdicts = self.ambient_verdicts();
-        let profile = Profile { hop: Hop::Waypoint, verdicts, ..self.profile_of(&namespaces, applies, &declared) };
+        let profile = Profile {
+            hop: Hop::Waypoint,
+            verdicts,
+            ..self.profile_of(&namespaces, |all| all.values().collect(), applies, &declared)
+        };
         match verdicts {
             Verdicts::Rbacd => profile.within_limits(self.budget_state(own)),
             Verdicts::Istio => profile,

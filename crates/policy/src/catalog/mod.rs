@@ -1,26 +1,27 @@
 //! All known objects, by namespace.
 
+mod ambient;
+mod namespace;
+mod parts;
+mod policies;
+
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     iter::once,
-    sync::{Arc, OnceLock},
+    sync::Arc,
 };
+
+pub use namespace::MAX_KEY_SOURCES_PER_NAMESPACE;
+pub(crate) use namespace::Namespace;
+use namespace::put;
+pub(crate) use policies::Policies;
 
 use crate::{
     AuthorizationPolicy, Authorizer, BudgetState, Enrolment, Gateway, GatewayApi, Key, KeyDemand, KeySource, Keys,
     Kind, MeshConfig, Meta, Name, Object, PeerAuthentication, RequestAuthentication, Service, ServiceEntry, Shared,
-    Verdicts, WaypointLabel, Workload, WorkloadKind,
+    Verdicts, Workload, WorkloadKind,
     ambient::{Guards, Links},
-    well_known::ZTUNNEL_OWNER,
 };
-
-pub const MAX_KEY_SOURCES_PER_NAMESPACE: usize = 256;
-/// Only a namespace's oldest key sets may be large. That bounds its memory in a way on which all replicas agree.
-const LARGE_KEY_SETS_PER_NAMESPACE: usize = 4;
-const LARGE_KEY_SET_BYTES: usize = 1 << 20;
-const KEY_SET_BYTES: usize = 64 << 10;
-/// Beside the root namespace. A tenant's Pod that looks like a ztunnel says nothing about the mesh.
-const ZTUNNEL_NAMESPACES: [&str; 2] = ["kube-system", "rbacd-system"];
 
 /// One edit to a catalog.
 #[derive(Clone, Debug)]
@@ -41,25 +42,6 @@ pub enum Reach {
     Namespace(Arc<str>),
     Namespaces(Vec<Arc<str>>),
     Everything,
-}
-
-type ByName<T> = BTreeMap<Arc<str>, Shared<T>>;
-
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Namespace {
-    pub policies: ByName<AuthorizationPolicy>,
-    pub peer_authentications: ByName<PeerAuthentication>,
-    pub request_authentications: ByName<RequestAuthentication>,
-    pub services: ByName<Service>,
-    pub service_entries: ByName<ServiceEntry>,
-    pub workloads: BTreeMap<(Arc<str>, WorkloadKind), Shared<Workload>>,
-    /// At most one.
-    pub enrolment: ByName<Enrolment>,
-    /// The security resources that the catalog's revision does not read.
-    of_other_revisions: BTreeMap<Key, Object>,
-    /// With the most bytes that each may have.
-    key_sources: OnceLock<Arc<BTreeMap<KeySource, usize>>>,
-    pub budget_state: OnceLock<BudgetState>,
 }
 
 /// A clone is a snapshot that shares everything. While one lives, an edit copies the namespace that it touches.
@@ -126,38 +108,6 @@ impl Catalog {
         Reach::Namespaces(Vec::from_iter(BTreeSet::from_iter(reached.cloned())))
     }
 
-    /// `set`, with what follows for the waypoints and ztunnels.
-    fn replace(&mut self, key: Key, object: Option<Object>) -> Reach {
-        let (user, owner) = (key.name.namespace.clone(), self.ambient_owner());
-        let [was, is] = [self.object(&key).as_ref(), object.as_ref()].map(|it| foreign_waypoint_namespace(it?));
-        if was != is {
-            let links = Arc::make_mut(&mut self.links);
-            was.iter().for_each(|host| links.remove(&user, host));
-            is.iter().for_each(|host| links.add(&user, host));
-        }
-        match &object {
-            Some(Object::Workload(workload)) if workload.marks.is_ztunnel => {
-                let is_ours = workload.labels.get(ZTUNNEL_OWNER).is_some_and(|owner| owner == "rbacd");
-                Arc::make_mut(&mut self.ztunnels).insert(key.clone(), is_ours);
-            }
-            _ if self.ztunnels.contains_key(&key) => _ = Arc::make_mut(&mut self.ztunnels).remove(&key),
-            _ => {}
-        }
-        let is_gateway = key.kind == Kind::Gateway(GatewayApi::Kubernetes);
-        match self.set(key, object) {
-            _ if self.ambient_owner() != owner => Reach::Everything,
-            Reach::Namespace(own) => {
-                let users = self.waypoint_users(&own).filter(|_| is_gateway);
-                let others = BTreeSet::from_iter(self.waypoint_namespaces(&own).chain(users).chain(&was).cloned());
-                match others.is_empty() {
-                    true => Reach::Namespace(own),
-                    false => Reach::Namespaces(once(own).chain(others).collect()),
-                }
-            }
-            reach => reach,
-        }
-    }
-
     fn set(&mut self, key: Key, mut object: Option<Object>) -> Reach {
         let namespaces = Arc::make_mut(&mut self.namespaces);
         let space = Arc::make_mut(namespaces.entry(key.name.namespace.clone()).or_default());
@@ -172,7 +122,7 @@ impl Catalog {
         let changed = match (kind, object) {
             // No verdict depends on them, so the index keeps them apart.
             (_, Some(Object::EndpointSlice(_))) | (Kind::EndpointSlice, None) => false,
-            (_, Some(Object::AuthorizationPolicy(new))) => put(&mut space.policies, own, new),
+            (_, Some(Object::AuthorizationPolicy(new))) => space.policies.put(new),
             (_, Some(Object::PeerAuthentication(new))) => put(&mut space.peer_authentications, own, new),
             (_, Some(Object::RequestAuthentication(new))) => put(&mut space.request_authentications, own, new),
             (_, Some(Object::Service(new))) => put(&mut space.services, own, new),
@@ -182,7 +132,7 @@ impl Catalog {
             (_, Some(Object::Gateway(new))) => put(Arc::make_mut(&mut self.gateways), key, new),
             (Kind::Namespace, None) => space.enrolment.remove(&own).is_some(),
             (Kind::Gateway(_), None) => Arc::make_mut(&mut self.gateways).remove(&key).is_some(),
-            (Kind::AuthorizationPolicy, None) => space.policies.remove(&own).is_some(),
+            (Kind::AuthorizationPolicy, None) => space.policies.remove(&own),
             (Kind::PeerAuthentication, None) => space.peer_authentications.remove(&own).is_some(),
             (Kind::RequestAuthentication, None) => space.request_authentications.remove(&own).is_some(),
             (Kind::Service, None) => space.services.remove(&own).is_some(),
@@ -226,35 +176,6 @@ impl Catalog {
         Self { verdicts, ..self }
     }
 
-    /// States who configures the ztunnels and waypoints. No Pod that they front shows it.
-    pub fn with_ambient(self, owner: Verdicts) -> Self {
-        Self { ambient: Some(owner), ..self }
-    }
-
-    /// Unless that was stated, it is Istio if anything leaves a doubt.
-    pub fn ambient_owner(&self) -> Verdicts {
-        self.ambient.unwrap_or_else(|| {
-            let counts = |name: &str| name == self.mesh.root_namespace || ZTUNNEL_NAMESPACES.contains(&name);
-            let mut ztunnels = self.ztunnels.iter().filter(|(key, _)| counts(&key.name.namespace)).peekable();
-            let are_ours = ztunnels.peek().is_some() && ztunnels.all(|(_, is_ours)| *is_ours);
-            if are_ours { Verdicts::Rbacd } else { Verdicts::Istio }
-        })
-    }
-
-    /// The other namespaces in which something of `namespace` names a waypoint.
-    pub fn waypoint_namespaces(&self, namespace: &str) -> impl Iterator<Item = &Arc<str>> + use<'_> {
-        self.links.hosts_of(namespace)
-    }
-
-    /// The reverse.
-    pub fn waypoint_users(&self, namespace: &str) -> impl Iterator<Item = &Arc<str>> + use<'_> {
-        self.links.users_of(namespace).filter(|user| !self.hides(user))
-    }
-
-    pub(crate) fn guards(&self) -> &Guards {
-        &self.guards
-    }
-
     /// These workloads have a proxy of ours, whatever their manifests say.
     pub fn with_streams(self, workloads: impl IntoIterator<Item = Name>) -> Self {
         Self { streams: Arc::new(workloads.into_iter().collect()), ..self }
@@ -262,17 +183,6 @@ impl Catalog {
 
     pub(crate) fn has_stream(&self, workload: &Name) -> bool {
         self.streams.contains(workload)
-    }
-
-    /// What the control plane of `revision` reads for the workloads of `namespace`. `None` if that is the same.
-    pub(crate) fn as_revision(&self, revision: &str, namespace: &str) -> Option<Self> {
-        let spaces = [namespace, &self.mesh.root_namespace].into_iter().filter_map(|name| self.namespace(name));
-        let resources =
-            spaces.flat_map(|space| space.security_objects().chain(space.of_other_revisions.values().cloned()));
-        let differs = |meta: &Meta| meta.is_seen_by(revision) != meta.is_seen_by(&self.revision);
-        let differing: Vec<Change> = resources.filter(|it| it.meta().is_some_and(differs)).map(Change::Put).collect();
-        let is_same = differing.is_empty() || self.revision.is_empty();
-        (!is_same).then(|| Self { revision: revision.into(), ..self.under_root(&[namespace]) }.with(differing))
     }
 
     pub fn stated_verdicts(&self) -> Option<Verdicts> {
@@ -424,70 +334,6 @@ impl Catalog {
         })
     }
 
-    /// The workloads that the policies of `namespace` reach, with all that bears on their verdicts.
-    pub fn reached_from(&self, namespace: &str) -> Self {
-        let root = self.mesh.root_namespace.as_str();
-        if namespace == root {
-            return self.clone();
-        }
-        self.under_root(&[namespace])
-    }
-
-    /// `within`, and with the root namespace's policies, which govern those namespaces too.
-    pub fn under_root(&self, namespaces: &[&str]) -> Self {
-        let root = self.mesh.root_namespace.as_str();
-        let mut part = self.within(&[namespaces, &[root]].concat());
-        if let Some(space) = Arc::make_mut(&mut part.namespaces).get_mut(root).filter(|_| !namespaces.contains(&root)) {
-            let space = Arc::make_mut(space);
-            space.workloads.clear();
-            space.budget_state.take();
-        }
-        part
-    }
-
-    /// What someone may know who can read only `namespaces`. Of all others it keeps just the objects that the mesh's
-    /// providers name, without which their CUSTOM rules would seem to deny, and the waypoints that they may use.
-    pub fn within(&self, namespaces: &[&str]) -> Self {
-        let own = namespaces.iter().filter_map(|name| self.namespaces.get_key_value(*name));
-        let is_used = |gateway: &Gateway, user: &str| {
-            self.waypoint_namespaces(user).any(|host| *host == gateway.name.namespace) && self.admits(gateway, user)
-        };
-        let gateways = self.gateways.iter().filter(|(key, gateway)| {
-            namespaces.iter().any(|name| **name == *key.name.namespace || is_used(gateway, name))
-        });
-        let mut part = Self {
-            revision: self.revision.clone(),
-            verdicts: self.verdicts,
-            mesh: self.mesh.clone(),
-            namespaces: Arc::new(own.map(|(name, space)| (name.clone(), space.clone())).collect()),
-            gateways: Arc::new(gateways.map(|(key, gateway)| (key.clone(), gateway.clone())).collect()),
-            streams: self.streams.clone(),
-            keys: self.keys.clone(),
-            ambient: Some(self.ambient_owner()),
-            ztunnels: Arc::default(),
-            links: self.links.clone(),
-            guards: self.guards.clone(),
-            visible: Some(namespaces.iter().map(|name| (*name).to_owned()).collect()),
-        };
-        for authorizer in self.authorizers() {
-            let service = authorizer.service_name().and_then(|name| self.service(&name).cloned()).map(Object::Service);
-            let entry = self.entry_for(authorizer, None).cloned().map(Object::ServiceEntry);
-            for object in service.into_iter().chain(entry) {
-                part.apply(Change::Put(object));
-            }
-        }
-        part
-    }
-
-    /// Whether it was cut down, and then says nothing about what exists in `namespace`.
-    pub fn hides(&self, namespace: &str) -> bool {
-        self.visible.as_ref().is_some_and(|visible| !visible.contains(namespace))
-    }
-
-    pub fn is_whole(&self) -> bool {
-        self.visible.is_none()
-    }
-
     /// The key sets that some rule needs fetched.
     pub fn key_sources(&self) -> BTreeMap<KeySource, KeyDemand> {
         let mut demands = BTreeMap::<KeySource, KeyDemand>::new();
@@ -505,60 +351,4 @@ impl Catalog {
     pub fn is_fetched_for(&self, namespace: &str, source: &KeySource) -> bool {
         self.namespace(namespace).is_some_and(|space| space.key_sources().contains_key(source))
     }
-}
-
-impl Namespace {
-    /// The oldest come first, so that a new rule takes no keys from one that works.
-    fn key_sources(&self) -> &BTreeMap<KeySource, usize> {
-        self.key_sources.get_or_init(|| {
-            let mut owners: Vec<_> = self.request_authentications.values().collect();
-            owners.sort_by(|a, b| a.meta.age_order().cmp(&b.meta.age_order()));
-            let mut named = owners.iter().flat_map(|policy| &policy.rules).filter_map(|rule| rule.key_source.as_ref());
-            let mut sources = BTreeMap::new();
-            while sources.len() < MAX_KEY_SOURCES_PER_NAMESPACE
-                && let Some(source) = named.next()
-            {
-                let may_be_large = sources.len() < LARGE_KEY_SETS_PER_NAMESPACE;
-                sources.entry(source.clone()).or_insert(if may_be_large { LARGE_KEY_SET_BYTES } else { KEY_SET_BYTES });
-            }
-            sources.into()
-        })
-    }
-
-    fn security_objects(&self) -> impl Iterator<Item = Object> {
-        (self.policies.values().cloned().map(Object::AuthorizationPolicy))
-            .chain(self.peer_authentications.values().cloned().map(Object::PeerAuthentication))
-            .chain(self.request_authentications.values().cloned().map(Object::RequestAuthentication))
-    }
-
-    fn is_empty(&self) -> bool {
-        self.policies.is_empty()
-            && self.enrolment.is_empty()
-            && self.of_other_revisions.is_empty()
-            && self.peer_authentications.is_empty()
-            && self.request_authentications.is_empty()
-            && self.services.is_empty()
-            && self.service_entries.is_empty()
-            && self.workloads.is_empty()
-    }
-}
-
-/// Of the waypoint that the object's own label names, unless that is beside it.
-fn foreign_waypoint_namespace(object: &Object) -> Option<Arc<str>> {
-    let (label, name) = match object {
-        Object::Service(service) => (&service.waypoint, &service.name),
-        Object::ServiceEntry(entry) => (&entry.waypoint, &entry.name),
-        Object::Namespace(namespace) => (&namespace.waypoint, &namespace.name),
-        Object::Workload(workload) => (&WaypointLabel::of(&workload.labels, &workload.name.namespace), &workload.name),
-        _ => return None,
-    };
-    label.name().map(|waypoint| &waypoint.namespace).filter(|host| **host != name.namespace).cloned()
-}
-
-fn put<K: Ord, T: PartialEq>(map: &mut BTreeMap<K, Shared<T>>, key: K, new: Shared<T>) -> bool {
-    let changed = map.get(&key).is_none_or(|old| *old != new && **old != *new);
-    if changed {
-        map.insert(key, new);
-    }
-    changed
 }

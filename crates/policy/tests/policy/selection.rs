@@ -1,8 +1,11 @@
 //! Which resources, modes and protocols apply to a workload.
 
 use rbacd_policy::{
+    Catalog, Change,
     Decision::{Allow, Deny},
+    Key, Kind,
     MtlsMode::{Disable, Permissive, Strict},
+    Name,
     Protocol::{Http, Sniffed, Tcp},
 };
 
@@ -28,6 +31,25 @@ fn policies_come_from_the_own_and_the_root_namespace() {
         assert_eq!(mesh.errors(), [""; 0], "{metadata} {spec}");
         assert_eq!(mesh.profile().policies.len(), usize::from(applies), "{metadata} {spec}");
     }
+}
+
+#[test]
+fn a_policy_follows_its_last_selector_and_all_come_in_the_order_of_their_names() {
+    let selecting = |(name, labels): (&str, &str)| {
+        let spec = format!("{{selector: {{matchLabels: {{{labels}}}}}}}");
+        resource("AuthorizationPolicy", &format!("name: {name}, namespace: lib"), &spec)
+    };
+    let first =
+        [("a", "tier: back"), ("b", "app: books"), ("c", "app: other"), ("d", "app: books"), ("e", "tier: back")];
+    let edits = [("b", "app: other"), ("c", "app: books, tier: back")];
+    let mut mesh = Mesh::of(&Vec::from_iter(first.into_iter().chain(edits).map(selecting)));
+    let names = |catalog: &Catalog| {
+        let profile = catalog.profile(catalog.workloads().next().unwrap());
+        String::from_iter(profile.policies.iter().map(|policy| &*policy.meta.name.name))
+    };
+    let snapshot = mesh.catalog.clone();
+    mesh.catalog.apply(Change::Remove(Key { kind: Kind::AuthorizationPolicy, name: Name::new("lib", "a") }));
+    assert_eq!([names(&snapshot), names(&mesh.catalog)], ["acde", "cde"]);
 }
 
 #[test]
