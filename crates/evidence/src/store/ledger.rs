@@ -45,11 +45,7 @@ impl Ledger {
 
     /// Returns the row's own copy of the sighting.
     pub fn add(&mut self, sighting: Sighting, counted: Counted) -> Arc<Sighting> {
-        let pool = &mut self.pools[sighting.kind() as usize];
-        let known = pool.0.get_key_value(&sighting).map(|(known, _)| known.clone());
-        let sighting = known.unwrap_or_else(|| Arc::new(sighting));
-        pool.merge(sighting.clone(), counted);
-        sighting
+        self.pools[sighting.kind() as usize].merge(Arc::new(sighting), counted)
     }
 
     pub fn expire(&mut self, oldest: Timestamp) {
@@ -63,29 +59,54 @@ impl Ledger {
         if pool.0.len() <= quota {
             return 0;
         }
-        for depth in (0..=MAX_MERGE_DEPTH).rev() {
+        let slashes = |row: &Arc<Sighting>| row.call.path.as_ref().map_or(0, |path| path.matches('/').count());
+        let most_slashes = pool.0.keys().map(slashes).max().unwrap_or(0);
+        for depth in (0..most_slashes.min(MAX_MERGE_DEPTH + 1)).rev() {
             if pool.0.len() > quota.max(MIN_MERGED - 1) {
                 pool.merge_paths(depth, quota);
             }
         }
-        let mut rows: Vec<_> = pool.0.drain().collect();
-        rows.sort_by_key(|(_, counted)| Reverse(counted.tally.last_seen));
         let mut dropped = 0;
         // Without a routine row there is less evidence, but nothing that it would have warned of.
-        for (_, Counted { tally, .. }) in rows.drain(quota.min(rows.len())..).filter(|_| kind != Kind::Routine) {
+        for Counted { tally, .. } in pool.take_oldest(quota).into_iter().filter(|_| kind != Kind::Routine) {
             let count = tally.at_least_one().count;
             self.dropped.merge(Dropped::of(kind, count, tally.last_seen));
             dropped += count;
         }
-        pool.0 = rows.into_iter().collect();
         dropped
     }
 }
 
 impl Pool {
+    /// Leaves `quota` rows.
+    fn take_oldest(&mut self, quota: usize) -> Vec<Counted> {
+        let mut ages =
+            Vec::from_iter(self.0.iter().map(|(row, counted)| (Reverse(counted.tally.last_seen), Arc::as_ptr(row))));
+        if ages.len() <= quota {
+            return Vec::new();
+        }
+        let youngest_to_go = *ages.select_nth_unstable(quota).1;
+        let old =
+            self.0.extract_if(|row, counted| (Reverse(counted.tally.last_seen), Arc::as_ptr(row)) >= youngest_to_go);
+        let old = old.map(|(_, counted)| counted).collect();
+        self.0.shrink_to(2 * quota);
+        old
+    }
+
+    /// The rows that share a caller and the start of a path with enough others. A scan mostly has none, so nothing is copied.
+    fn mergeable(&self, depth: usize) -> Vec<&Arc<Sighting>> {
+        let mut rows = Vec::new();
+        for row in self.0.keys() {
+            rows.extend(path_start(depth, row).map(|start| ((row.call.source_ip, start, &row.call.caller), row)));
+        }
+        rows.sort_unstable_by_key(|(family, _)| *family);
+        let families = rows.chunk_by(|a, b| a.0 == b.0).filter(|family| family.len() >= MIN_MERGED);
+        families.flatten().map(|(_, row)| *row).collect()
+    }
+
     fn merge_paths(&mut self, depth: usize, quota: usize) {
         let mut families = HashMap::<Sighting, Vec<Arc<Sighting>>>::new();
-        for row in self.0.keys() {
+        for row in self.mergeable(depth) {
             if let Some(parent) = cut_to(depth, row) {
                 families.entry(parent).or_default().push(row.clone());
             }
@@ -98,20 +119,27 @@ impl Pool {
             }
             let tallies: Vec<Counted> = members.iter().filter_map(|member| self.0.remove(member)).collect();
             let parent = Arc::new(parent);
-            tallies.into_iter().for_each(|tally| self.merge(parent.clone(), tally));
+            tallies.into_iter().for_each(|tally| drop(self.merge(parent.clone(), tally)));
         }
     }
 
-    fn merge(&mut self, sighting: Arc<Sighting>, counted: Counted) {
-        self.0.entry(sighting).and_modify(|sum| sum.add(&counted)).or_insert(counted);
+    fn merge(&mut self, sighting: Arc<Sighting>, counted: Counted) -> Arc<Sighting> {
+        let row = self.0.entry(sighting);
+        let own = row.key().clone();
+        row.and_modify(|sum| sum.add(&counted)).or_insert(counted);
+        own
     }
 }
 
-/// Keeps `depth` segments of the path and the slash after them. `None` if it has no more than that.
-fn cut_to(depth: usize, sighting: &Sighting) -> Option<Sighting> {
+/// `depth` segments of the path and the slash after them. `None` if it has no more than that.
+fn path_start(depth: usize, sighting: &Sighting) -> Option<&str> {
     let path = sighting.call.path.as_ref()?;
-    let (slash, _) = path.match_indices('/').nth(depth)?;
+    path.match_indices('/').nth(depth).map(|(slash, _)| &path[..=slash])
+}
+
+fn cut_to(depth: usize, sighting: &Sighting) -> Option<Sighting> {
+    let start = path_start(depth, sighting)?;
     let mut parent = sighting.clone();
-    (parent.call.path, parent.call.path_is_prefix) = (Some(path[..=slash].to_owned()), true);
+    (parent.call.path, parent.call.path_is_prefix) = (Some(start.to_owned()), true);
     Some(parent)
 }
