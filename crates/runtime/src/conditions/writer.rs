@@ -29,6 +29,8 @@ use crate::while_leading;
 
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
+/// A status costs the API server, and every watcher, as much as writing the whole policy. So a namespace gets 100 KB a second.
+const PAUSE_PER_BYTE: Duration = Duration::from_micros(10);
 /// This many workloads at once are a start or a large push, to which routine writes yield.
 const CROWD: usize = 50;
 
@@ -220,11 +222,16 @@ impl<'a> Writer<'a> {
         self.writes.spawn(async move { (policy, statuses.write(&stored, status).await.err()) });
     }
 
+    fn size_of(&self, policy: &Key) -> u32 {
+        let object = self.fleet.index.read().catalog().object(policy);
+        object.as_ref().and_then(Object::meta).map_or(0, |meta| meta.spec.len() as u32)
+    }
+
     fn end_write(&mut self, policy: &Key, fault: Option<WriteFault>) {
         let (pause, cause) = match &fault {
             None | Some(WriteFault::Overtaken) => {
                 self.faults.remove(&policy.name.namespace);
-                return self.schedule.end_write(policy, Duration::ZERO, Instant::now());
+                return self.schedule.end_write(policy, PAUSE_PER_BYTE * self.size_of(policy), Instant::now());
             }
             Some(WriteFault::Forbidden) => {
                 (PAUSE_AFTER_REFUSAL, "rbacd's account may not patch the status subresource")
