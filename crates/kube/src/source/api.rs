@@ -1,12 +1,14 @@
-//! Lists and watches as raw JSON, each request with a deadline.
+//! Lists and watches, each request with a deadline.
 
-use std::{collections::HashSet, time::Duration};
+use std::{collections::HashSet, fmt::Display, time::Duration};
 
+use bytes::Bytes;
 use futures::{AsyncBufReadExt, Stream, StreamExt};
 use http::{
     Request,
     header::{ACCEPT, CONTENT_TYPE},
 };
+use kube::core::Status;
 use rbacd_policy::Name;
 use rbacd_sources::root_cause;
 use serde::Deserialize;
@@ -14,16 +16,17 @@ use serde_json::value::RawValue;
 use tokio::task::spawn_blocking;
 
 use super::{
+    heads,
     item::{Head, Item, Metadata, Version},
     resource::{Resource, VERSION},
 };
 use crate::cluster::{BULK, Cluster, Error, PROBE, within};
 
-const PAGE_SIZE: &str = "500";
 /// The server ends each watch after this long, so a connection that stays silent for longer is dead.
 pub(super) const WATCH_DURATION: Duration = Duration::from_secs(60);
 const JSON: &str = "application/json";
-const METADATA_ONLY: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
+/// Reading an event of this size would keep a worker from its pushes for some milliseconds.
+const LARGE_EVENT_BYTES: usize = 32 << 10;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Fault {
@@ -55,6 +58,10 @@ impl Fault {
         }
     }
 
+    fn unreadable(error: impl Display) -> Self {
+        Self::Unreachable(format!("its answer cannot be read: {error}"))
+    }
+
     pub fn silence(waited: Duration) -> Self {
         // The client retries a 429 by itself, so throttling looks like silence from here.
         Self::Unreachable(format!("no answer in {} s; it hangs, or throttles rbacd", waited.as_secs()))
@@ -83,7 +90,7 @@ impl Fault {
 
 impl From<serde_json::Error> for Fault {
     fn from(error: serde_json::Error) -> Self {
-        Self::Unreachable(format!("its answer cannot be read: {error}"))
+        Self::unreadable(error)
     }
 }
 
@@ -137,7 +144,18 @@ struct Page<'a> {
     items: Option<Vec<&'a RawValue>>,
 }
 
-type Reader<T> = fn(&Resource, &RawValue) -> serde_json::Result<T>;
+/// How the pages of a list are asked for and read.
+struct Format<T> {
+    media_type: &'static str,
+    page_size: &'static str,
+    read: fn(&Resource, &[u8]) -> ReadPage<T>,
+}
+
+type ReadPage<T> = anyhow::Result<(Metadata, Vec<T>)>;
+
+const OBJECTS: Format<Item> = Format { media_type: JSON, page_size: "500", read: read_objects };
+const HEADS: Format<(Name, Version)> =
+    Format { media_type: heads::MEDIA_TYPE, page_size: "5000", read: |_, page| heads::read(page) };
 
 #[derive(Clone)]
 pub(super) struct Api(kube::Client);
@@ -156,22 +174,22 @@ impl Api {
     }
 
     pub async fn list(&self, resource: &Resource) -> Result<List<Item>, Fault> {
-        self.list_pages(resource, None, None, JSON, Item::read).await
+        self.list_pages(resource, None, None, OBJECTS).await
     }
 
     pub async fn list_in(&self, resource: &Resource, namespace: &str) -> Result<List<Item>, Fault> {
-        self.list_pages(resource, Some(namespace), None, JSON, Item::read).await
+        self.list_pages(resource, Some(namespace), None, OBJECTS).await
     }
 
     pub async fn inventory(&self, resource: &Resource, namespace: Option<&str>) -> Result<Inventory, Fault> {
-        let List { version, items } = self.list_pages(resource, namespace, None, METADATA_ONLY, read_head).await?;
+        let List { version, items } = self.list_pages(resource, namespace, None, HEADS).await?;
         let newest = items.iter().map(|(_, version)| *version).max().unwrap_or_default();
         Ok(Inventory { version, newest, names: items.into_iter().map(|(name, _)| name).collect() })
     }
 
     /// The version of the last write to any object that a field selector matches, or 0.
     pub async fn newest(&self, resource: &Resource, selector: Option<&str>) -> Result<Version, Fault> {
-        let list = self.list_pages(resource, None, selector, METADATA_ONLY, read_head).await?;
+        let list = self.list_pages(resource, None, selector, HEADS).await?;
         Ok(list.items.into_iter().map(|(_, version)| version).max().unwrap_or_default())
     }
 
@@ -180,30 +198,43 @@ impl Api {
         resource: &Resource,
         namespace: Option<&str>,
         selector: Option<&str>,
-        accept: &str,
-        read: Reader<T>,
+        format: Format<T>,
     ) -> Result<List<T>, Fault> {
         let (mut items, mut next) = (Vec::new(), String::new());
         loop {
             // Naming no resourceVersion asks for the latest state, never a cache's older one.
-            let mut query = vec![("limit", PAGE_SIZE), ("continue", &next)];
+            let mut query = vec![("limit", format.page_size), ("continue", &next)];
             query.extend(selector.map(|selector| ("fieldSelector", selector)));
             let url = resource.url(VERSION, namespace, &query);
-            let text = match in_time(self.0.request_text(get(&url, accept)?), "list").await {
+            let page = match in_time(self.fetch(get(&url, format.media_type)?), "list").await {
                 Err(Fault::NotServed) => {
                     let older = resource.url("v1beta1", None, &[("limit", "1")]);
-                    in_time(self.0.request_text(get(&older, METADATA_ONLY)?), "list").await?;
+                    in_time(self.fetch(get(&older, heads::MEDIA_TYPE)?), "list").await?;
                     return Err(Fault::Outdated);
                 }
-                text => text?,
+                page => page?,
             };
-            let (metadata, page) = read_page(resource.clone(), text, read).await?;
+            let resource = resource.clone();
+            let (metadata, page) =
+                off_thread(move || (format.read)(&resource, &page).map_err(Fault::unreadable)).await?;
             items.extend(page);
             if metadata.r#continue.is_empty() {
                 return Ok(List { version: metadata.version()?, items });
             }
             next = metadata.r#continue;
         }
+    }
+
+    /// The client's own calls take every answer for text.
+    async fn fetch(&self, request: Request<Vec<u8>>) -> kube::Result<Bytes> {
+        let (head, body) = self.0.send(request.map(Into::into)).await?.into_parts();
+        let body = body.collect_bytes().await?;
+        if head.status.is_success() {
+            return Ok(body);
+        }
+        let bare = || Status::failure(head.status.canonical_reason().unwrap_or_default(), "");
+        let status = serde_json::from_slice(&body).unwrap_or_else(|_| bare());
+        Err(kube::Error::Api(status.with_code(head.status.as_u16()).boxed()))
     }
 
     /// A merge patch. A conflict counts as `Expired`.
@@ -227,29 +258,26 @@ impl Api {
             ("timeoutSeconds", &seconds),
         ];
         let body = in_time(self.0.request_stream(get(&resource.url(VERSION, None, &query), JSON)?), "watch").await?;
-        Ok(body
-            .lines()
-            .map(|line| Event::read(resource, &line.map_err(|error| Fault::Unreachable(root_cause(&error)))?)))
+        Ok(body.lines().then(move |line| async move {
+            let line = line.map_err(|error| Fault::Unreachable(root_cause(&error)))?;
+            if line.len() < LARGE_EVENT_BYTES {
+                return Event::read(resource, &line);
+            }
+            let resource = resource.clone();
+            off_thread(move || Event::read(&resource, &line)).await
+        }))
     }
 }
 
-fn read_head(_: &Resource, json: &RawValue) -> serde_json::Result<(Name, Version)> {
-    let Head { metadata } = serde_json::from_str(json.get())?;
-    Ok((metadata.name(), metadata.version()?))
+fn read_objects(resource: &Resource, page: &[u8]) -> ReadPage<Item> {
+    let page: Page = serde_json::from_slice(page)?;
+    let items = page.items.into_iter().flatten().map(|json| Item::read(resource, json));
+    Ok((page.metadata, items.collect::<Result<_, _>>()?))
 }
 
-/// Off the runtime's workers, which have pushes to make.
-async fn read_page<T: Send + 'static>(
-    resource: Resource,
-    text: String,
-    read: Reader<T>,
-) -> Result<(Metadata, Vec<T>), Fault> {
-    let convert = move || {
-        let page: Page = serde_json::from_str(&text)?;
-        let items = page.items.into_iter().flatten().map(|json| read(&resource, json));
-        Ok((page.metadata, items.collect::<Result<_, _>>()?))
-    };
-    spawn_blocking(convert).await.map_err(|error| Fault::Unreachable(error.to_string()))?
+/// The runtime's workers have pushes to make.
+async fn off_thread<T: Send + 'static>(read: impl FnOnce() -> Result<T, Fault> + Send + 'static) -> Result<T, Fault> {
+    spawn_blocking(read).await.map_err(|error| Fault::Unreachable(error.to_string()))?
 }
 
 fn get(url: &str, accept: &str) -> Result<Request<Vec<u8>>, Fault> {

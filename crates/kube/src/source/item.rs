@@ -34,9 +34,9 @@ pub(super) struct Head {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct Metadata {
-    name: String,
-    namespace: String,
-    resource_version: String,
+    pub name: String,
+    pub namespace: String,
+    pub resource_version: String,
     pub r#continue: String,
 }
 

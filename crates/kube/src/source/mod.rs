@@ -8,6 +8,7 @@
 mod api;
 mod catch_up;
 mod claims;
+mod heads;
 mod item;
 mod mirror;
 mod reflector;
