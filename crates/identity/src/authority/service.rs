@@ -64,7 +64,7 @@ impl Signer {
 
     async fn delegated_chain(&self, request: &Request<CertificateRequest>) -> Result<CertificateResponse, Refusal> {
         let holder = self.authority.identify(request.metadata(), caller(request)).await?;
-        let CertificateRequest { csr, metadata } = request.get_ref();
+        let CertificateRequest { csr, metadata, .. } = request.get_ref();
         let named = metadata.as_ref().and_then(|metadata| metadata.fields.get(WANTED_IDENTITY));
         let id: SpiffeId = named.and_then(|value| value.text.parse().ok()).ok_or_else(|| {
             Refusal::new(Reason::BadRequest, format!("the request has no SPIFFE identity in {WANTED_IDENTITY}"))
