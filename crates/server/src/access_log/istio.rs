@@ -12,7 +12,7 @@ use rbacd_counts::{Hit, Outcome, Use, Window};
 use rbacd_evidence::{Call, Held, IstioEntry, IstioReport, Kind, Verdict, admissions, has_istios_sidecar};
 use rbacd_index::{Description, Peer};
 use rbacd_policy::{Name, Object, Profile, Transport, Workload};
-use tonic::{Status, Streaming};
+use tonic::Status;
 
 use super::{AccessLogs, pb};
 use crate::Fleet;
@@ -48,37 +48,26 @@ impl Edits {
     }
 }
 
-struct Subject {
+pub(super) struct Subject {
     workload: Workload,
     profile: Profile,
 }
 
 impl AccessLogs {
-    pub(super) async fn follow_istio(
+    pub(super) async fn read_istio(
         &self,
         edits: &Edits,
-        (node, peer): (&dyn Description, &Peer),
-        mut next: Option<pb::StreamAccessLogsMessage>,
-        mut messages: Streaming<pb::StreamAccessLogsMessage>,
+        subject: Arc<Subject>,
+        message: pb::StreamAccessLogsMessage,
     ) -> Result<(), Status> {
-        let mut changes = self.grpc.fleet.index.batches();
-        changes.mark_unchanged();
-        let mut subject = self.subject(node, peer)?;
-        while let Some(message) = next {
-            if changes.has_changed().unwrap_or_default() {
-                changes.mark_unchanged();
-                subject = self.subject(node, peer)?;
-            }
-            let (reports, unreadable) = self.read(&subject.workload, message);
-            self.count(&subject, &reports, unreadable > 0).await?;
-            self.keep(&subject, edits.last_reaching(&subject), reports, unreadable);
-            tokio::task::yield_now().await;
-            next = messages.message().await?;
-        }
+        let workload = &subject.workload;
+        let (reports, unreadable) = self.in_turn(workload, || self.read(workload, message)).await;
+        self.count(&subject, &reports, unreadable > 0).await?;
+        self.in_turn(workload, || self.keep(&subject, edits.last_reaching(&subject), reports, unreadable)).await;
         Ok(())
     }
 
-    fn subject(&self, node: &dyn Description, peer: &Peer) -> Result<Subject, Status> {
+    pub(super) fn istio_subject(&self, node: &dyn Description, peer: &Peer) -> Result<Subject, Status> {
         let (workload, index) = (self.workload(node, peer)?, self.grpc.fleet.index.read());
         if !has_istios_sidecar(index.catalog(), &workload) {
             return Err(Status::permission_denied("this port is for Istio's sidecars"));

@@ -92,11 +92,11 @@ impl AccessLogs {
         let node = &*plane.describe(&id, &metadata).map_err(|error| Status::invalid_argument(error.to_string()))?;
         drop(metadata);
 
-        let mut changes = self.grpc.fleet.index.batches();
         // Envoy holds its entries back meanwhile. It cannot fail while `self` holds the sender.
-        let _ = changes.wait_for(|batches| *batches > 0).await;
+        let _ = self.grpc.fleet.index.batches().wait_for(|batches| *batches > 0).await;
         if let Some(edits) = &self.istio {
-            return self.follow_istio(edits, (node, &peer), next, messages).await;
+            let read = |subject: Arc<istio::Subject>, message| self.read_istio(edits, subject, message);
+            return self.follow(|| self.istio_subject(node, &peer), read, next, messages).await;
         }
         if identifier.log_name == STREAM_LOG {
             let host = peer.address.map(|address| address.ip());
@@ -104,21 +104,53 @@ impl AccessLogs {
             let revocation = Revocation { grpc: &self.grpc, turns: &self.turns, sender, node };
             return revocation.follow(|| self.profiles(node, &peer), next, messages).await;
         }
-        let (reader, mut workload) = (node.decision_reader(), self.workload(node, &peer)?);
+        let reader = node.decision_reader();
+        let read = |workload, message| self.read_own(&*reader, workload, message);
+        self.follow(|| self.workload(node, &peer), read, next, messages).await
+    }
+
+    /// Reads each message for what `look_up` has found since the last change to the catalog.
+    async fn follow<T, Reading: Future<Output = Result<(), Status>>>(
+        &self,
+        look_up: impl Fn() -> Result<T, Status>,
+        read: impl Fn(Arc<T>, pb::StreamAccessLogsMessage) -> Reading,
+        mut next: Option<pb::StreamAccessLogsMessage>,
+        mut messages: Streaming<pb::StreamAccessLogsMessage>,
+    ) -> Result<(), Status> {
+        let mut changes = self.grpc.fleet.index.batches();
+        changes.mark_unchanged();
+        let mut subject = Arc::new(look_up()?);
         while let Some(message) = next {
             if changes.has_changed().unwrap_or_default() {
                 changes.mark_unchanged();
-                workload = self.workload(node, &peer)?;
+                subject = Arc::new(look_up()?);
             }
-            let turn = self.recording.acquire(&workload.name.namespace).await;
-            for (transport, entries) in [(Transport::Http, message.http_logs), (Transport::Tcp, message.tcp_logs)] {
-                entries.inspect(|entries| self.record(&*reader, &workload, transport, entries));
-            }
-            // A flood takes turns with pushes.
-            tokio::task::yield_now().await;
-            drop(turn);
+            read(subject.clone(), message).await?;
             next = messages.message().await?;
         }
+        Ok(())
+    }
+
+    /// A flood gets one worker, and takes turns there with pushes.
+    async fn in_turn<T>(&self, workload: &Workload, work: impl FnOnce() -> T) -> T {
+        let _turn = self.recording.acquire(&workload.name.namespace).await;
+        let result = work();
+        tokio::task::yield_now().await;
+        result
+    }
+
+    async fn read_own(
+        &self,
+        reader: &dyn DecisionReader,
+        workload: Arc<Workload>,
+        message: pb::StreamAccessLogsMessage,
+    ) -> Result<(), Status> {
+        let record = || {
+            for (transport, entries) in [(Transport::Http, message.http_logs), (Transport::Tcp, message.tcp_logs)] {
+                entries.inspect(|entries| self.record(reader, &workload, transport, entries));
+            }
+        };
+        self.in_turn(&workload, record).await;
         Ok(())
     }
 
