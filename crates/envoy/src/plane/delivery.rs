@@ -28,8 +28,9 @@ use crate::{
 
 /// Time for two reports of every open stream, each of which Envoy may hold back for a second.
 const CHECK_TIME: Duration = Duration::from_secs(2 * (REPORT_INTERVAL.as_secs() + 1));
+const MAX_FILTERS: usize = 8_000;
 /// As many as a stream may name. A waypoint needs up to seven for each port of all that is behind it.
-const MAX_FILTERS: usize = 20_000;
+const MAX_FILTERS_OF_WAYPOINT: usize = 20_000;
 
 /// Its ports and its epoch.
 type HttpFilter = (Ports, u32);
@@ -37,6 +38,7 @@ type HttpFilter = (Ports, u32);
 #[derive(Default)]
 pub(crate) struct EnvoyDelivery {
     is_sidecar: bool,
+    max_filters: usize,
     stream: Stream,
     /// The endpoints of authorizers and of what is behind a waypoint, by the name of their cluster.
     endpoints: BTreeMap<Arc<str>, Resource>,
@@ -174,7 +176,7 @@ impl Delivery for EnvoyDelivery {
             return;
         }
         let filters = self.stream.of_mut(FILTER);
-        let names = filters.names().take(MAX_FILTERS).filter_map(|name| FilterName::parse(name));
+        let names = filters.names().take(self.max_filters).filter_map(|name| FilterName::parse(name));
         let refusing: Vec<Resource> = names.map(|name| refusing_resource(&name)).collect();
         filters.offer(refusing);
         self.stream.of_mut(LISTENER).offer([]);
@@ -238,10 +240,12 @@ impl Delivery for EnvoyDelivery {
 }
 
 impl EnvoyDelivery {
-    pub fn new(is_sidecar: bool) -> Self {
+    pub fn new(role: Option<&Role>) -> Self {
+        let is_sidecar = role == Some(&Role::Sidecar);
+        let max_filters = if let Some(Role::Waypoint { .. }) = role { MAX_FILTERS_OF_WAYPOINT } else { MAX_FILTERS };
         let mut stream = Stream::new(&RESOURCE_TYPES);
         stream.of_mut(CLUSTER).defer_removals(true);
-        Self { is_sidecar, stream, inherits_filters: true, ..Self::default() }
+        Self { is_sidecar, max_filters, stream, inherits_filters: true, ..Self::default() }
     }
 
     /// The HTTP filters to keep current, and those past the limit, which are to refuse everything.
@@ -270,7 +274,7 @@ impl EnvoyDelivery {
     }
 
     fn drains(&self, layout: &CompiledLayout) -> BTreeSet<Drain> {
-        let names = self.stream.of(FILTER).names().take(MAX_FILTERS);
+        let names = self.stream.of(FILTER).names().take(self.max_filters);
         let tcp: BTreeSet<&Ports> = layout.spec.tcp_ports().collect();
         drains(names.filter_map(|name| FilterName::parse(name)), |ports, transport| match transport {
             Transport::Http => self.http.current(ports),
@@ -381,7 +385,7 @@ impl EnvoyDelivery {
     fn wanted_filters(&self) -> Wanted {
         let mut wanted = Wanted::default();
         for (count, name) in self.stream.of(FILTER).names().enumerate() {
-            match FilterName::parse(name).filter(|_| count < MAX_FILTERS) {
+            match FilterName::parse(name).filter(|_| count < self.max_filters) {
                 Some(FilterName::Http { ports, epoch }) => _ = wanted.http.entry(ports).or_default().insert(epoch),
                 Some(FilterName::Tcp { ports, slot, epoch }) => {
                     _ = wanted.tcp.entry(ports).or_default().insert((epoch, slot))

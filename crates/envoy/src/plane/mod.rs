@@ -74,7 +74,7 @@ impl DataPlane for EnvoyPlane {
     }
 
     fn delivery(&self, description: Option<&dyn Description>) -> Box<dyn Delivery> {
-        Box::new(EnvoyDelivery::new(node(description).is_some_and(|node| node.role == Role::Sidecar)))
+        Box::new(EnvoyDelivery::new(node(description).map(|node| &node.role)))
     }
 
     fn salted(&self, kind: &ResourceType, body: &[u8], salt: u64) -> Result<Bytes, PlaneError> {
