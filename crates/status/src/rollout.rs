@@ -39,9 +39,11 @@ pub struct DrainingProxy {
 }
 
 impl DrainingProxy {
-    /// `None` unless it is draining.
-    pub fn new(proxy: &ProxyStatus) -> Option<Self> {
-        (!proxy.draining.is_empty()).then(|| Self {
+    /// `None` unless it is draining. One that has disconnected cannot tell when that ends, but it does end.
+    pub fn new(proxy: &ProxyStatus, now: Timestamp) -> Option<Self> {
+        let away = proxy.disconnected_at.map(|since| now.duration_since(since).as_secs());
+        let has_ended = away.zip(proxy.drain_time_seconds).is_some_and(|(away, drain)| away > i64::from(drain));
+        (!proxy.draining.is_empty() && !has_ended).then(|| Self {
             id: proxy.id.clone(),
             workload: proxy.workload.clone(),
             draining: proxy.draining.clone(),
@@ -233,7 +235,7 @@ impl Rollout {
     ) {
         for proxy in proxies.filter(|proxy| subjects.iter().any(|subject| subject.reaches(proxy.namespace()))) {
             if self.draining.len() < MAX_LAGGARDS {
-                self.draining.extend(DrainingProxy::new(proxy));
+                self.draining.extend(DrainingProxy::new(proxy, now));
             }
             let heard_until = proxy.disconnected_at.unwrap_or(now);
             self.checking_streams += usize::from(proxy.streams_checked_by.is_some_and(|due| due > heard_until));

@@ -5,8 +5,8 @@ use rbacd_policy::{Catalog, Change, Gap, Key, Kind, Name, read_document};
 use serde_json::{Value, json};
 
 use crate::{
-    Deletion, Ledger, PolicyRevision, PolicyRollout, ProxyState, ProxyStatus, Rollout, Subject, Survey, Tallies,
-    unprotected_workloads,
+    Deletion, DrainingProxy, Ledger, PolicyRevision, PolicyRollout, ProxyState, ProxyStatus, Rollout, Subject, Survey,
+    Tallies, unprotected_workloads,
 };
 
 fn put(catalog: &mut Catalog, document: Value) {
@@ -228,4 +228,17 @@ fn no_annotation_excuses_a_sidecar_from_connecting() {
     let (mut catalog, proxies) = fleet();
     put(&mut catalog, live_pod("silent", json!({"sidecar.istio.io/status": "{}", "rbacd.io/ignore": "unprotected"})));
     assert_eq!(progress(&catalog, &proxies), (3, 4, false));
+}
+
+#[test]
+fn a_proxy_that_has_left_is_draining_until_its_drain_time_is_over() {
+    let at = |second| Timestamp::from_second(second).unwrap();
+    let draining = serde_json::from_value(json!([{"port": 9000, "transport": "tcp"}])).unwrap();
+    let proxy = ProxyStatus { draining, ..fleet().1.remove(0) };
+    for (disconnected_at, drain_time_seconds, expected) in
+        [(None, Some(10), true), (Some(95), Some(10), true), (Some(80), Some(10), false), (Some(80), None, true)]
+    {
+        let proxy = ProxyStatus { disconnected_at: disconnected_at.map(at), drain_time_seconds, ..proxy.clone() };
+        assert_eq!(DrainingProxy::new(&proxy, at(100)).is_some(), expected, "{proxy:?}");
+    }
 }

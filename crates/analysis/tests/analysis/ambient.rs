@@ -195,7 +195,13 @@ fn lints_name_each_trap() {
     let by_port =
         policy("p", &format!("{TARGET}, action: DENY, rules: [{{to: [{{operation: {{ports: ['8080']}}}}]}}]"));
     let from_web = deny("from: [{source: {namespaces: [web]}}]");
+    let one_strict_port = [
+        resource("PeerAuthentication", "name: all, namespace: istio-system", "mtls: {mode: STRICT}"),
+        peers("selector: {matchLabels: {app: books}}, mtls: {mode: PERMISSIVE}, portLevelMtls: {8080: {mode: STRICT}}"),
+    ];
     for (catalog, expected) in [
+        (without_waypoint(istio, &one_strict_port), "unchecked-by-ztunnel istiod loses this `portLevelMtls`"),
+        (without_waypoint(rbacd, &one_strict_port), ""),
         (mesh(istio, &[allowing("GET"), only_waypoint()]), ""),
         (mesh(rbacd, &[allowing("GET")]), ""),
         (mesh(istio, &[allowing("GET")]), "waypoint-bypass any plaintext caller"),

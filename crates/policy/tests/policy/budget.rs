@@ -115,3 +115,20 @@ fn dry_runs_are_left_out_and_close_nothing() {
         assert!(!excess.denies_all && excess.reason.starts_with("dry-run policies are left out"));
     }
 }
+
+#[test]
+fn each_service_behind_a_waypoint_counts_the_policies_that_target_the_waypoint() {
+    let target = json!({"group": "gateway.networking.k8s.io", "kind": "Gateway", "name": "gate"});
+    let spec = json!({"targetRefs": [target], "rules": [{"to": [{"operation": {"paths": *PATHS}}]}]});
+    let state = |count: usize, waypoint: &str| {
+        let service = |number| {
+            let labels = json!({"istio.io/use-waypoint": waypoint});
+            let metadata = json!({"namespace": "shop", "name": format!("app-{number}"), "labels": labels});
+            json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"ports": [{"port": 80}]}})
+        };
+        catalog(&[read((0..count).map(service).collect()), policy("shop", "large", false, spec.clone())])
+            .budget_state("shop")
+    };
+    let states = [state(FEW / 2, "gate"), state(MANY, "gate"), state(MANY, "none")];
+    assert_eq!(states, [BudgetState::Within, BudgetState::Closed, BudgetState::Within]);
+}

@@ -105,7 +105,8 @@ fn describe(list: &ProxyList, is_summary: bool) -> Result<String> {
     });
     let about_proxies =
         list.proxies.iter().filter_map(|proxy| Some(format!("{}: {}", proxy.id, proxy.message.as_ref()?)));
-    let about_drains = list.proxies.iter().filter_map(DrainingProxy::new).map(|proxy| proxy.to_string());
+    let about_drains =
+        list.proxies.iter().filter_map(|proxy| Some(DrainingProxy::new(proxy, Timestamp::now())?.to_string()));
     let about_proxies = about_owners.chain(about_proxies).chain(about_drains).chain(about_workloads(&list.coverage));
     let about_source = list.source.iter().filter(|source| source.state != SourceState::Healthy).map(|source| {
         let effect = if source.state == SourceState::Loading {

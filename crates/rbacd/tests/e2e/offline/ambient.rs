@@ -43,3 +43,13 @@ async fn the_examples_of_who_can_and_the_export_name_their_way() {
     let export = run_on(&folder, "audit --calls -o=json").await.expect_success().stdout;
     assert_says(&export, &["--via service/orders --port 80"]);
 }
+
+#[tokio::test]
+async fn audit_finds_a_waypoint_that_passes_every_caller_on() {
+    let finding = "the waypoint shop/waypoint has no ALLOW policy for service/orders";
+    let only_at_the_pod = SHOP.replace("targetRefs: [{kind: Service, name: orders}], ", "");
+    for (mesh, is_open) in [(SHOP, false), (&only_at_the_pod, true)] {
+        let said = run_on(&folder_with(mesh), "audit").await.stdout;
+        assert_eq!(said.contains(finding), is_open, "{said}");
+    }
+}

@@ -2,6 +2,7 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
+use jiff::Timestamp;
 use maud::{Markup, html};
 use rbacd_analysis::text::listed;
 use rbacd_policy::Name;
@@ -100,7 +101,7 @@ fn row(scene: &Scene, proxy: &ProxyStatus) -> Markup {
                 }
                 @if proxy.state == ProxyState::Disconnected { small.warn { (why_disconnected(scene, proxy)) } }
                 @if let Some(message) = &proxy.message { small class={ "reason " (tone(proxy.state)) } { (message) } }
-                @if let Some(draining) = DrainingProxy::new(proxy) { small.warn { (draining) } }
+                @if let Some(draining) = DrainingProxy::new(proxy, Timestamp::now()) { small.warn { (draining) } }
                 @if !pending.is_empty() {
                     small {
                         "Behind on "
