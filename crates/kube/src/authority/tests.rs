@@ -258,7 +258,7 @@ async fn connections_last_as_long_as_trust() {
     let (cluster, ca, root) = &with_cacerts().await;
     let address = serve(&cluster.publishing_authority().await).await;
     let of_alias = client(issue(ca, "alias", HOUR, root));
-    let (get, brief) = (Request::get("/"), client(issue(ca, "cluster.local", Duration::from_secs(4), root)));
+    let (get, brief) = (Request::get("/"), client(issue(ca, "cluster.local", Duration::from_secs(8), root)));
     let (mut expiring, mut lasting) = (brief.http1(address).await, of_alias.http1(address).await);
     assert_eq!(expiring.send(&get).await.status(), Some(200));
     eventually("the connection ends with its certificate", async || expiring.send(&get).await.status().is_none()).await;

@@ -95,6 +95,8 @@ async fn fetched_keys_check_tokens_and_a_bad_key_server_blocks_no_edit() {
     let outputs = json!([{"header": "x-team", "claim": "team"}]);
     site.apply(&[needs_token.clone(), rules(json!({"issuer": issuer.issuer(), "outputClaimToHeaders": outputs}))])
         .await;
+    let is_accepted = async || send(&site, Request::get("/").bearer(&token)).await == Verdict::Allow;
+    eventually("the keys are in use", is_accepted).await;
     let forged = Request::get("/").bearer(&token).header("x-team", "blue");
     let seen = Client::plaintext().send(site.host.proxy(HTTP), &forged).await.json()["headers"].to_string();
     assert!(seen.contains("red") && !seen.contains("blue") && !seen.contains(&token), "{seen}");

@@ -14,8 +14,11 @@ async fn a_half_open_connection_is_noticed_at_both_ends() {
 
     relay.cut();
     site.write(&[policy("guard", "DENY", paths(&["/new"]))]);
-    let waited = site.rbacd.run(&["wait", "--timeout=1s"]).await.expect_code(1);
-    assert!(waited.stdout.contains("0 of 1 prox"), "{}", waited.stdout);
+    eventually("wait counts the proxy as behind", async || {
+        let waited = site.rbacd.run(&["wait", "--timeout=1s"]).await.expect_code(1).stdout;
+        if waited.contains("0 of 1 prox") { Ok(()) } else { Err(waited) }
+    })
+    .await;
     assert_eq!(proxy_in_state(&site.rbacd, "DISCONNECTED").await["current"], false);
     assert_eq!(answers().await, [Verdict::Deny, Verdict::Allow]);
 

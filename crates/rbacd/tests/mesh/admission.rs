@@ -1,6 +1,6 @@
 //! Both webhooks, as the API server calls them.
 
-use rbacd_testkit::eventually;
+use rbacd_testkit::{Output, eventually};
 use serde_json::{Value, json};
 
 use crate::{
@@ -100,9 +100,8 @@ fn policies_are_validated() {
         let misspelt = admit(json!({ "rules": [{ "form": [] }] })).await;
         assert!(misspelt.expect_code(1).stderr.contains("form"));
 
-        let closes_tcp =
-            admit(json!({ "action": "DENY", "rules": [{ "to": [{ "operation": { "paths": ["/a"] } }] }] })).await;
-        let said = closes_tcp.expect_success().stderr;
+        let closes_tcp = json!({ "action": "DENY", "rules": [{ "to": [{ "operation": { "paths": ["/a"] } }] }] });
+        let said = once_linted(async || admit(closes_tcp.clone()).await).await;
         assert!(said.starts_with("Warning: ") && said.contains("TCP"), "{said}");
 
         // Lints see the cluster: the same selector is a finding only while nothing has its label.
@@ -146,7 +145,7 @@ fn warnings_name_only_what_their_reader_may_read() {
         eventually("an administrator is told", async || mesh.cluster.admit(&trial).await.stderr.contains("ledger"))
             .await;
         let as_tenant = ["create", "--dry-run=server", "--as=system:serviceaccount:default:policy-deployer", "-f", "-"];
-        let said = mesh.cluster.kube.kubectl(&as_tenant, &trial.to_string()).await.expect_success().stderr;
+        let said = once_linted(async || mesh.cluster.kube.kubectl(&as_tenant, &trial.to_string()).await).await;
         assert!(said.contains("selects-nothing") && !said.contains("ledger"), "{said}");
 
         // A Pod that calls the port itself is not believed about who is asking.
@@ -183,4 +182,10 @@ fn only_deletions_and_status_pass_while_rbacd_is_down() {
         mesh.kubectl(&["patch", "ap/stored", "--type=merge", "-p", r#"{"metadata": {"finalizers": null}}"#]).await;
         mesh.cluster.kube.kubectl(&["get", "ap/stored"], "").await.expect_code(1);
     });
+}
+
+/// The warnings of an admission. A busy webhook leaves its lints out.
+async fn once_linted(admit: impl AsyncFn() -> Output) -> String {
+    let linted = async || Some(admit().await.expect_success().stderr).filter(|said| !said.contains("had no time"));
+    eventually("the lints have run", linted).await
 }

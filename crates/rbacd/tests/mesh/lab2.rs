@@ -96,7 +96,9 @@ fn from_observation_to_default_deny() {
             assert_eq!(lab.handled(4, &wrong_client, "GET", "/", Verdict::Allow).await, 4);
         };
         answers_of_step_3().await;
-        let history = async || mesh.rbacd(&["history", "-n", LAB, "-o=json"]).await.expect_success().json();
+        let read_history = async || mesh.rbacd(&["history", "-n", LAB, "-o=json"]).await.expect_success().json();
+        let recorded = async || Some(read_history().await).filter(|history| !history["current"].is_null());
+        let history = async || eventually("the present state is recorded", &recorded).await;
         let revision_of_step_3 = history().await["current"].take();
 
         // 4. Default deny.

@@ -119,6 +119,10 @@ impl Node {
         );
         let host = Host { ip: ipv4, ipv6, families: self.families, holder };
         ip(Command::new("ip"), &node_side).await;
+        // Or a link that a test has cut stays silent for as long again. Older kernels lack the first setting.
+        let mut retry_soon = host.command("sh");
+        retry_soon.args(["-c", "cd /proc/sys/net/ipv4 && echo 1000 >tcp_rto_max_ms && echo 120 >tcp_retries2"]);
+        run(retry_soon, "").await;
         if self.families == Families::Ipv4 {
             let mut turn_off = host.command("tee");
             turn_off.arg("/proc/sys/net/ipv6/conf/all/disable_ipv6");

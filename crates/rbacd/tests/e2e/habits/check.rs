@@ -17,7 +17,7 @@ async fn check_names_each_fault_with_its_remedy() {
     site.write(&[policy("guard", "DENY", paths(&["/other"])), bare]);
     proxy_in_state(&site.rbacd, "STALE").await;
     site.folder.write("broken.yaml", "kind: [");
-    site.rbacd.run(&["wait", "--timeout=1s"]).await.expect_code(1);
+    site.rbacd.run(&["wait", "--timeout=100s"]).await.expect_code(1);
     let sick = run(&site.rbacd, &line).await.expect_code(1).stdout;
     assert_says(&sick, &["FAILED   sources", "1 STALE: orders.shop", "1 workload unprotected (shop/bare)", "-> "]);
 

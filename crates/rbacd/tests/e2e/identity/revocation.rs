@@ -59,8 +59,11 @@ async fn running_proxies_refuse_a_revoked_caller_and_end_its_connection() {
         eventually("another caller passes", async || verdict(&good, proxy).await == Verdict::Allow).await;
     }
     eventually("its connection ends", async || open.get("/").await.verdict() == Verdict::Closed).await;
-    let published = cluster.kube.get(&["configmap/rbacd-root-cert", "-n=istio-system"]).await;
-    assert_eq!(published["data"]["ca-crl.pem"].as_str().unwrap().matches("BEGIN X509 CRL").count(), 2);
+    eventually("both lists are published", async || {
+        let published = cluster.kube.get(&["configmap/rbacd-root-cert", "-n=istio-system"]).await;
+        published["data"]["ca-crl.pem"].as_str().is_some_and(|lists| lists.matches("BEGIN X509 CRL").count() == 2)
+    })
+    .await;
     let expiry = cluster.rbacd.metric("rbacd_certificate_expiry_timestamp_seconds", &[("certificate", "crl")]).await;
     assert!(expiry.unwrap() > jiff::Timestamp::now().as_second() as f64 + 86_400.0);
 

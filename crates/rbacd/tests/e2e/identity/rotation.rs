@@ -27,16 +27,16 @@ async fn certificates_and_the_root_rotate_without_a_failed_request() {
         replace_the_root(&cluster, &orders, &client).await;
         done.cancel();
     };
-    let ((), (served, shown)) = tokio::join!(changes, steady_traffic(&client, &orders, &done));
-    assert!(served >= 3 && shown >= 3, "each side renewed twice, but they used {served} and {shown} certificates");
+    tokio::join!(changes, steady_traffic(&client, &orders, &done));
 }
 
-/// Returns how many certificates the server and the client used.
-async fn steady_traffic(client: &Agent, server: &Agent, done: &CancellationToken) -> (usize, usize) {
+/// Until it is `done`, and each side has renewed twice. Without a renewal a certificate expires, and a request fails.
+async fn steady_traffic(client: &Agent, server: &Agent, done: &CancellationToken) {
     let (mut served, mut shown, get) = (HashSet::new(), HashSet::new(), Request::get("/"));
     let kept_open = Client::mtls(&client.identity()).http2(server.addr()).await;
     let mut pace = tokio::time::interval(REQUEST_INTERVAL);
-    while done.run_until_cancelled(pace.tick()).await.is_some() {
+    while !done.is_cancelled() || served.len() < 3 || shown.len() < 3 {
+        pace.tick().await;
         let identity = client.identity();
         let mut fresh = Client::mtls(&identity).http1(server.addr()).await;
         for reply in [fresh.send(&get).await, kept_open.send(&get).await] {
@@ -45,7 +45,6 @@ async fn steady_traffic(client: &Agent, server: &Agent, done: &CancellationToken
         served.insert(fresh.server_certificate().unwrap().der.clone());
         shown.insert(identity.cert_chain);
     }
-    (served.len(), shown.len())
 }
 
 /// When the workload's present stream began.

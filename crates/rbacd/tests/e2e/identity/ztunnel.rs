@@ -115,8 +115,11 @@ async fn a_pod_counts_through_its_nodes_ztunnel() {
     apply(&cluster, "AuthorizationPolicy", "callers", json!({"rules": rules})).await;
     let mut north = ztunnel(&cluster, "north").await.stream(NORTH, "north", "").await.unwrap();
     north.accept_during(await_condition(&cluster, "ap/callers", "Lagging", "1 of 2")).await;
-    let waited = wait(&cluster, "store/callers", "1s").await.expect_code(1);
-    assert!(format!("{waited:?}").contains("its node's ztunnel is connected to no replica"), "{waited:?}");
+    eventually("wait names the missing ztunnel", async || {
+        let waited = format!("{:?}", wait(&cluster, "store/callers", "1s").await.expect_code(1));
+        if waited.contains("its node's ztunnel is connected to no replica") { Ok(()) } else { Err(waited) }
+    })
+    .await;
 
     let mut south = ztunnel(&cluster, "south").await.stream("istio-system/south", "south", "").await.unwrap();
     let with_both = async {

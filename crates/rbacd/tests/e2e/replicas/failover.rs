@@ -72,8 +72,12 @@ async fn the_standalone_proxies_of_a_frozen_replica_are_still_missed_once_it_is_
     fleet.guard("/later").await;
     eventually("it is counted out", async || survivor.get_json("/v1/proxies").await["unasked"] == json!([])).await;
     assert_eq!(machines[frozen].0.get("/later").await, Verdict::Allow);
-    let answer = survivor.run(&["wait", "shop/guard", "--timeout=1s"]).await.expect_code(1).stdout;
-    assert!(answer.contains(&format!("shop/machine is DISCONNECTED: replica replica-{frozen} has gone")), "{answer}");
+    let gone = format!("shop/machine is DISCONNECTED: replica replica-{frozen} has gone");
+    eventually(&gone, async || {
+        let answer = survivor.run(&["wait", "shop/guard", "--timeout=1s"]).await.expect_code(1).stdout;
+        if answer.contains(&gone) { Ok(()) } else { Err(answer) }
+    })
+    .await;
     let object = condition(&fleet.kube, "ap/guard", "Enforced=False Lagging").await;
     assert!(object["status"].to_string().contains("shop/machine (DISCONNECTED)"), "{object}");
 

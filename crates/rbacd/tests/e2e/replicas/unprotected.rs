@@ -26,8 +26,12 @@ async fn metric_is(fleet: &Fleet, gap: &str, count: f64) {
 async fn wait_says(fleet: &Fleet, policy: &str, code: i32, words: &[&str]) {
     let timeout = if code == 0 { "--timeout=100s" } else { "--timeout=1s" };
     let args: Vec<&str> = ["wait", timeout, policy].into_iter().filter(|word| !word.is_empty()).collect();
-    let text = fleet.replicas[0].run(&args).await.expect_code(code).stdout;
-    assert!(words.iter().all(|word| text.contains(word)), "{words:?} are not all in:\n{text}");
+    // A short wait may also fail for want of time to catch up.
+    eventually(&format!("wait says {words:?}"), async || {
+        let text = fleet.replicas[0].run(&args).await.expect_code(code).stdout;
+        if words.iter().all(|word| text.contains(word)) { Ok(()) } else { Err(text) }
+    })
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -119,8 +123,12 @@ async fn a_tenant_hears_of_its_own_gaps_and_of_no_others() {
 
     let tenant = fleet.kube.kubeconfig_for("shop", "policy-deployer").await;
     for (command, code) in [("wait --timeout=1s -o=json", 1), ("status -o=json", 0)] {
-        let text = run_as(&tenant, command).await.expect_code(code).stdout;
-        assert!(text.contains("shop/old") && !text.contains("bank") && !text.contains("embargo"), "{text}");
+        eventually("the tenant hears of its gap", async || {
+            let text = run_as(&tenant, command).await.expect_code(code).stdout;
+            assert!(!text.contains("bank") && !text.contains("embargo"), "{text}");
+            if text.contains("shop/old") { Ok(()) } else { Err(text) }
+        })
+        .await;
     }
     let status = eventually("the root policy has a status", async || {
         let status = fleet.kube.get(&["ap/embargo", "-n=istio-system"]).await["status"].to_string();

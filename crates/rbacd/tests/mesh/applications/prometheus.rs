@@ -21,7 +21,7 @@ impl<'a> Prometheus<'a> {
         let kubeconfig = shop.files.write(&format!("{name}/kubeconfig"), kubeconfig.to_string());
         let address = ["__meta_kubernetes_pod_ip".to_owned(), format!("{ANNOTATION}_port")];
         let job = json!({
-            "job_name": "pods", "scrape_interval": "1s",
+            "job_name": "pods", "scrape_interval": "3s", "scrape_timeout": "3s",
             "kubernetes_sd_configs": [{ "role": "pod", "kubeconfig_file": kubeconfig, "namespaces": { "names": [SHOP] } }],
             "relabel_configs": [
                 { "source_labels": [format!("{ANNOTATION}_scrape")], "regex": "true", "action": "keep" },

@@ -47,6 +47,8 @@ async fn explain_opens_the_row_under_the_pointer_and_follows_the_policies() {
     browser.shows("#decisions tbody tr", &["/admin/second"]).await;
 
     follow(&browser, "#vary").await;
+    // The answer comes later, and pushes the form down.
+    count_is(&browser, "#vary, .answer:empty", 0).await;
     browser.fill("#explain [name=to]", "shop/ledger").await;
     browser.fill("#explain [name=path]", "/v1/entries").await;
     follow(&browser, "#explain button").await;
