@@ -73,7 +73,9 @@ impl Fleet {
         question: OwnProxiesQuestion,
         patience: Duration,
     ) -> Result<Proxies, ApiError> {
-        let ((others, unasked), fleet) = (self.replicas.ask_all(&OWN_PROXIES, &question, patience).await, self.clone());
+        let departed = self.replicas.departed.borrow().clone();
+        let ((others, mut unasked), fleet) =
+            (self.replicas.ask_all(&OWN_PROXIES, &question, patience).await, self.clone());
         let merged = move || {
             let mut proxies = merge(fleet.own_proxies(&question), others.into_iter().map(OwnProxies::unpack));
             let catalog = fleet.index.catalog();
@@ -82,7 +84,9 @@ impl Fleet {
             fleet.replicas.add_orphans(&catalog, &orphaned, &mut proxies);
             proxies
         };
-        Ok(Gathered { answer: off_thread(merged).await?, unasked })
+        let answer = off_thread(merged).await?;
+        unasked.extend(self.replicas.returned_since(&departed));
+        Ok(Gathered { answer, unasked })
     }
 
     /// All proxies, read once for all who have the page open.

@@ -50,6 +50,15 @@ impl Replicas {
         self.others.borrow().iter().flatten().filter(|member| member.ready).cloned().collect()
     }
 
+    /// Those of `departed` that are back. An answer that began before may have neither asked nor missed them.
+    pub(crate) fn returned_since(&self, departed: &[Departed]) -> Vec<Unasked> {
+        let mut returned = self.serving();
+        returned.retain(|member| departed.iter().any(|it| it.member.key_fingerprint == member.key_fingerprint));
+        let unasked =
+            |member: Member| Unasked { replica: member.name, reason: "it has only just come back".to_owned() };
+        returned.into_iter().map(unasked).collect()
+    }
+
     /// How many run each version, this one included.
     pub(crate) fn versions(&self) -> BTreeMap<String, usize> {
         let mut counts = BTreeMap::from([(self.own_version.to_owned(), 1)]);

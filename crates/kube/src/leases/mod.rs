@@ -71,7 +71,7 @@ pub fn hold_leases(
     others.send_replace(None);
     let mut candidate = Candidate { departures, ..Candidate::new(cluster, namespace, own, others, leading) };
     async move {
-        stop.run_until_cancelled(candidate.run(ready, streams, standalone)).await;
+        candidate.run(ready, streams, standalone, &stop).await;
         candidate.leave().await;
     }
 }
@@ -129,6 +129,7 @@ impl Candidate {
         mut ready: BoxFuture<'static, ()>,
         streams: impl Fn() -> usize,
         standalone: impl Fn() -> StandaloneProxies,
+        stop: &CancellationToken,
     ) {
         let config = watcher::Config::default().labels(LEASE_LABEL).timeout(30);
         let mut events = pin!(watcher(self.api.clone(), config).default_backoff());
@@ -137,6 +138,9 @@ impl Candidate {
         loop {
             let mut is_tick = false;
             tokio::select! {
+                biased;
+                // Only between writes: one that is cut off may still land, and `leave` would miss it.
+                () = stop.cancelled() => return,
                 _ = ticks.tick() => {
                     is_tick = true;
                     self.own.standalone = standalone();
@@ -184,10 +188,12 @@ impl Candidate {
         let is_alone = is_refused && !self.own.advertised;
         let peers = self.roster.others().filter(|other| other.advertised == self.own.advertised && !is_alone);
         let others: Option<Vec<Member>> = (self.roster.is_listed || is_alone).then(|| peers.collect());
-        // First, so that whoever misses a replica among the others finds it among the departed.
-        let after = others.as_deref().unwrap_or_default();
-        self.departures.update(self.others.borrow().as_deref().unwrap_or_default(), after, Timestamp::now());
-        self.others.send_if_modified(|current| std::mem::replace(current, others) != *current);
+        self.others.send_if_modified(|current| {
+            // Under this lock, so that whoever misses a replica in one list finds it next in the other.
+            let (before, after) = (current.as_deref().unwrap_or_default(), others.as_deref().unwrap_or_default());
+            self.departures.update(before, after, Timestamp::now());
+            std::mem::replace(current, others) != *current
+        });
         let leads = is_alone || self.term_ends.is_some_and(|end| now < end);
         if self.leading.send_if_modified(|current| std::mem::replace(current, leads) != leads) {
             tracing::info!("this replica {} the leader", if leads { "is" } else { "is no longer" });

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use rbacd_evidence::{End, Record, RecordError};
 use rbacd_kube::{Error, EvidenceStore};
 use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
 
 use super::running_ids;
 use crate::{Fleet, Grpc, background::off_thread};
@@ -51,7 +52,7 @@ pub fn keep_evidence<Ready: Future<Output = ()>>(
         if stop.run_until_cancelled(ready).await.is_none() {
             return;
         }
-        stop.run_until_cancelled(writer.run()).await;
+        writer.run(&stop).await;
         if let Err(fault) = writer.leave().await {
             writer.warn(&fault);
         }
@@ -59,10 +60,11 @@ pub fn keep_evidence<Ready: Future<Output = ()>>(
 }
 
 impl Writer {
-    async fn run(&mut self) {
+    /// A save that has begun is finished, or `leave` would not know of its record.
+    async fn run(&mut self, stop: &CancellationToken) {
         let (mut saved, mut next_save) = (None, Instant::now());
         let (mut tidied_with, mut next_tidying) = (None, Instant::now());
-        loop {
+        while !stop.is_cancelled() {
             // The first record is saved even if it is empty, so that a crash is never unknown.
             let revision = Some(self.fleet.evidence.lock().revision());
             if revision != saved && Instant::now() >= next_save {
@@ -76,13 +78,13 @@ impl Writer {
             if let Some(running) = running_ids(&self.fleet.replicas)
                 && (tidied_with.as_ref() != Some(&running) || Instant::now() >= next_tidying)
             {
-                let tidied = self.tidy(running.clone()).await;
+                let Some(tidied) = stop.run_until_cancelled(self.tidy(running.clone())).await else { return };
                 let pause = if tidied.is_ok() { TIDY_INTERVAL } else { PAUSE };
                 (tidied_with, next_tidying) = (Some(running), Instant::now() + pause);
                 // Replicas tidy side by side, so one often finds its work done.
                 tidied.unwrap_or_else(|fault| tracing::debug!("the records of evidence are tidied later: {fault}"));
             }
-            sleep(TICK).await;
+            stop.run_until_cancelled(sleep(TICK)).await;
         }
     }
 
