@@ -70,6 +70,7 @@ impl Index {
                 cluster_ranges: None,
                 are_ranges_discovered: false,
                 revocations: Revocations::default(),
+                first_key_sources: BTreeSet::new(),
             },
             options,
             plane,
@@ -121,13 +122,17 @@ impl Index {
 
     /// Applies `changes` as one. The first call is the complete load: no proxy is served before it.
     pub fn apply(&mut self, changes: Vec<Change>, now: Timestamp) {
-        let mut everything = !std::mem::replace(&mut self.loaded, true);
+        let is_first = !std::mem::replace(&mut self.loaded, true);
+        let mut everything = is_first;
         let (mut namespaces, mut workloads) = (BTreeSet::new(), BTreeSet::new());
         let mut stale = Stale { everything, ..Stale::default() };
         let budgets = self.budgets_at_stake(&changes);
         for change in changes {
             self.inventory.addresses.apply(&change, &self.inventory.catalog, &mut stale);
             self.remember_deletion(&change);
+            if let Change::Keys(source, _) = &change {
+                self.inventory.first_key_sources.remove(source);
+            }
             let edited = self.policy_edited_by(&change, &budgets);
             let may_rebind = may_rebind(&change);
             let reach = self.inventory.catalog.apply(change);
@@ -147,6 +152,9 @@ impl Index {
                 Reach::Namespaces(names) => namespaces.extend(names),
                 Reach::Everything => everything = true,
             }
+        }
+        if is_first {
+            self.inventory.first_key_sources = self.catalog().key_sources().into_keys().collect();
         }
         let moved = budgets.into_iter().filter(|(namespace, before)| self.catalog().budget_state(namespace) != *before);
         namespaces.extend(moved.map(|(namespace, _)| namespace));

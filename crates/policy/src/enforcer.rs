@@ -93,6 +93,16 @@ pub struct Unprotected {
     pub ports: Vec<u16>,
 }
 
+impl Unprotected {
+    fn on(ports: PortSet, enforcer: Enforcer) -> Self {
+        match enforcer {
+            Enforcer::None(gap) => Self { gap, ports: Vec::new() },
+            _ if ports.all_but => Self { gap: Gap::ExcludedPort, ports: Vec::new() },
+            _ => Self { gap: Gap::ExcludedPort, ports: ports.listed.into_iter().collect() },
+        }
+    }
+}
+
 impl Catalog {
     pub fn enforcer(&self, workload: &Workload) -> Enforcer {
         let marks = &workload.marks;
@@ -285,10 +295,22 @@ impl Catalog {
         match enforcer {
             _ if ports.is_empty() => None,
             Enforcer::None(_) if is_mesh_wide && !self.is_in_mesh(&workload.name.namespace) => None,
-            Enforcer::None(gap) => Some(Unprotected { gap, ports: Vec::new() }),
-            _ if ports.all_but => Some(Unprotected { gap: Gap::ExcludedPort, ports: Vec::new() }),
-            _ => Some(Unprotected { gap: Gap::ExcludedPort, ports: ports.listed.into_iter().collect() }),
+            _ => Some(Unprotected::on(ports, enforcer)),
         }
+    }
+
+    /// The same for one that its waypoint enforces. A rule's ports are a Service's there, so every open port counts.
+    pub fn way_round_waypoint(&self, workload: &Workload, meta: &Meta) -> Option<Unprotected> {
+        let enforcer = self.enforcer(workload);
+        let ports = self.unguarded(workload, enforcer);
+        if ports.is_empty()
+            || meta.ignores(Code::Unprotected)
+            || workload.marks.accepts_gaps
+            || workload.marks.has_finished
+        {
+            return None;
+        }
+        Some(Unprotected::on(ports, enforcer))
     }
 
     /// The same for any security resource that selects `workload` and can refuse a request.

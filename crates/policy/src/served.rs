@@ -1,10 +1,17 @@
 //! The profiles that one proxy of ours is served: its workload's, and at a waypoint one for all that is behind it.
 
-use std::{collections::BTreeMap, str::FromStr};
+use std::{
+    collections::{BTreeMap, BinaryHeap},
+    str::FromStr,
+    sync::Arc,
+};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{AuthorizationPolicy, Catalog, Destination, Excess, Name, Profile, Shared, Workload};
+
+/// Each destination counts one more. A port takes up to seven of the 20,000 filters that a stream may name.
+const MAX_SHARED_PORTS: usize = 2_500;
 
 /// What a caller of a waypoint has dialled, as in `service/shop/orders`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, derive_more::Display)]
@@ -58,6 +65,8 @@ pub struct ServedProfiles {
     /// Of a waypoint, what applies to all that is behind it.
     pub own: Profile,
     pub fronted: BTreeMap<Fronted, Profile>,
+    /// One of those for which a shared waypoint has no room.
+    pub crowded_out: Option<Fronted>,
 }
 
 impl ServedProfiles {
@@ -93,7 +102,7 @@ impl ServedProfiles {
 impl Catalog {
     pub fn served_profiles(&self, workload: &Workload) -> ServedProfiles {
         let Some(gateway) = self.waypoint_run_by(workload) else {
-            return ServedProfiles { own: self.profile(workload), fronted: BTreeMap::new() };
+            return ServedProfiles { own: self.profile(workload), fronted: BTreeMap::new(), crowded_out: None };
         };
         let mut fronted = BTreeMap::new();
         for destination in self.behind(gateway) {
@@ -106,6 +115,33 @@ impl Catalog {
             };
             fronted.insert(key, self.waypoint_profile(gateway, destination));
         }
-        ServedProfiles { own: self.profile_at(gateway, None), fronted }
+        let crowded_out = make_room(&mut fronted, &gateway.name.namespace);
+        ServedProfiles { own: self.profile_at(gateway, None), fronted, crowded_out }
     }
+}
+
+/// So that no guest can close a shared waypoint, the one with the most ports loses destinations until all fit.
+fn make_room(fronted: &mut BTreeMap<Fronted, Profile>, host: &str) -> Option<Fronted> {
+    let ports_of = |profile: &Profile| profile.ports.len() + 1;
+    let mut total: usize = fronted.values().map(ports_of).sum();
+    if total <= MAX_SHARED_PORTS {
+        return None;
+    }
+    let mut guests = BTreeMap::<Arc<str>, (usize, Vec<Fronted>)>::new();
+    for (destination, profile) in fronted.iter().filter(|(it, _)| *it.name().namespace != *host) {
+        let (ports, destinations) = guests.entry(destination.name().namespace.clone()).or_default();
+        *ports += ports_of(profile);
+        destinations.push(destination.clone());
+    }
+    let (mut by_size, mut first) = (BinaryHeap::from_iter(guests.into_values()), None);
+    while total > MAX_SHARED_PORTS
+        && let Some((ports, mut destinations)) = by_size.pop()
+        && let Some(destination) = destinations.pop()
+    {
+        let freed = fronted.remove(&destination).as_ref().map_or(0, ports_of);
+        total -= freed;
+        by_size.push((ports - freed, destinations));
+        first.get_or_insert(destination);
+    }
+    first
 }

@@ -33,6 +33,8 @@ pub struct Service {
     /// Empty for a headless Service.
     pub cluster_ips: Vec<IpAddr>,
     pub is_headless: bool,
+    /// Of type ExternalName.
+    pub is_alias: bool,
     pub publishes_not_ready: bool,
     /// Each caller keeps to one endpoint.
     pub is_sticky: bool,
@@ -92,6 +94,7 @@ impl Service {
             selector: read_labels(spec.get("selector"), "spec.selector", report),
             cluster_ips,
             is_headless: spec.get("clusterIP").text() == Some("None"),
+            is_alias: spec.get("type").text() == Some("ExternalName"),
             publishes_not_ready: spec.get("publishNotReadyAddresses").is_true(),
             is_sticky: spec.get("sessionAffinity").text() == Some("ClientIP"),
             is_node_local: spec.get("internalTrafficPolicy").text() == Some("Local"),

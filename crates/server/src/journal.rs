@@ -108,6 +108,10 @@ impl Marks {
             names.extend(selected.map(|workload| workload.name.clone()));
             if attachments().any(|attachment| !attachment.targets.is_empty()) {
                 names.extend(waypoint_pods_for(catalog, namespace));
+                // Their own proxies keep callers from going round.
+                let is_ours = catalog.ambient_owner() == Verdicts::Rbacd;
+                let fronted = in_reach.iter().filter(|workload| is_ours && !catalog.detours(workload).is_empty());
+                names.extend(fronted.map(|workload| workload.name.clone()));
             }
         }
         names
@@ -193,9 +197,13 @@ impl Journal {
     fn mark_targeted(&self, Applied { catalog, edits, .. }: &Applied<'_>) {
         let mut namespaces = BTreeSet::new();
         for Edit { key, .. } in edits.iter().filter(|edit| may_rebind(edit)) {
-            namespaces.insert(key.name.namespace.to_string());
+            let users = catalog.waypoint_users(&key.name.namespace).filter(|_| matches!(key.kind, Kind::Gateway(_)));
+            for namespace in users.chain([&key.name.namespace]) {
+                // Its Pods may have come behind a waypoint, or left it.
+                self.mark_namespace(Name::new(namespace, namespace));
+                namespaces.insert(namespace.to_string());
+            }
             if matches!(key.kind, Kind::Gateway(_)) {
-                namespaces.extend(catalog.waypoint_users(&key.name.namespace).map(|it| it.to_string()));
                 namespaces.insert(catalog.mesh().root_namespace.clone());
             }
         }

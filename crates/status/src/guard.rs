@@ -98,7 +98,7 @@ impl<'a> Guard<'a> {
 
     /// Of each policy that it should or may hold.
     pub fn enforcements(&self, catalog: &Catalog) -> Enforcements {
-        match (self.presence, self.workload) {
+        let mut enforcements = match (self.presence, self.workload) {
             (Presence::Proxy(proxy), workload) => of_proxy(catalog, workload, proxy),
             (Presence::MissingProxy, Some(workload)) => of_missing_proxy(catalog, workload),
             (Presence::OtherProxy, Some(workload)) => {
@@ -106,13 +106,32 @@ impl<'a> Guard<'a> {
             }
             (Presence::Nobody(_), Some(workload)) => of_nobody(catalog, workload),
             (_, None) => Enforcements::new(),
+        };
+        if let Some(workload) = self.workload.filter(|_| !self.proxy().is_some_and(ProxyStatus::is_confirmed)) {
+            for key in catalog.enforced_at_waypoints(workload) {
+                if let Some(way_round) = self.way_round(catalog, workload, &key) {
+                    enforcements.entry(key).or_insert(way_round);
+                }
+            }
+        }
+        enforcements
+    }
+
+    /// Of a policy at the workload's waypoint, while no proxy is known to refuse the callers that go round it.
+    fn way_round(&self, catalog: &Catalog, workload: &Workload, policy: &Key) -> Option<Enforcement> {
+        let object = catalog.object(policy).filter(can_refuse)?;
+        match self.presence {
+            Presence::Proxy(_) => Some(Enforcement::Lagging),
+            Presence::MissingProxy => workload.is_live().then_some(Enforcement::Lagging),
+            Presence::OtherProxy => Some(Enforcement::Unconfirmable),
+            Presence::Nobody(_) => catalog.way_round_waypoint(workload, object.meta()?).map(Enforcement::Unprotected),
         }
     }
 
     /// Then both have the same `enforcements`. The Pods of one ReplicaSet come in a row, and mostly are.
     pub fn is_like(&self, other: &Self) -> bool {
         fn holding(proxy: &ProxyStatus) -> impl PartialEq {
-            (proxy.disconnected_at.is_some(), &proxy.kind, &proxy.pending_policies, &proxy.policies)
+            (proxy.disconnected_at.is_some(), proxy.current, &proxy.kind, &proxy.pending_policies, &proxy.policies)
         }
         fn enrolment(workload: &Workload) -> impl PartialEq {
             (workload.is_live(), &workload.marks, &workload.uncaptured_ports)

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fmt};
 
 use jiff::Timestamp;
-use rbacd_policy::{Catalog, Key, Kind, Meta, Name};
+use rbacd_policy::{Catalog, Key, Kind, Meta, Name, Verdicts};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -112,7 +112,11 @@ pub struct Subject {
 
 impl Subject {
     pub fn everything(catalog: &Catalog) -> Self {
-        let errors = first_errors(catalog, catalog.security_resources());
+        let mut errors = first_errors(catalog, catalog.security_resources());
+        let hosts = BTreeSet::from_iter(catalog.namespaces().flat_map(|it| catalog.waypoint_namespaces(it)));
+        for host in hosts.iter().filter(|host| catalog.hides(host) && catalog.ambient_owner() == Verdicts::Rbacd) {
+            errors.push(format!("a waypoint is in {host}, which you may not read; name the policies to wait for"));
+        }
         Self { name: None, deleted: false, reach: None, errors }
     }
 

@@ -1,12 +1,12 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use rbacd_policy::{Catalog, Change, Gap, Key, Kind, Name, read_document};
+use rbacd_policy::{Catalog, Change, Gap, Key, Kind, Name, Verdicts, read_document};
 use serde_json::{Value, json};
 
 use crate::{
-    Deletion, DrainingProxy, Ledger, PolicyRevision, PolicyRollout, ProxyState, ProxyStatus, Rollout, Subject, Survey,
-    Tallies, unprotected_workloads,
+    AMBIENT, Deletion, DrainingProxy, Ledger, PolicyRevision, PolicyRollout, ProxyState, ProxyStatus, Rollout, Subject,
+    Survey, Tallies, unprotected_workloads,
 };
 
 fn put(catalog: &mut Catalog, document: Value) {
@@ -241,4 +241,56 @@ fn a_proxy_that_has_left_is_draining_until_its_drain_time_is_over() {
         let proxy = ProxyStatus { disconnected_at: disconnected_at.map(at), drain_time_seconds, ..proxy.clone() };
         assert_eq!(DrainingProxy::new(&proxy, at(100)).is_some(), expected, "{proxy:?}");
     }
+}
+
+/// The Pod `shop/x` behind the waypoint of `host`, whose proxy enforces the policy `a`. Its ztunnel comes second.
+fn behind_a_waypoint(host: &str, dataplane_mode: &str) -> (Catalog, Vec<ProxyStatus>) {
+    let mut catalog = Catalog::new("").with_ambient(Verdicts::Rbacd);
+    let listener = json!({"port": 15008, "protocol": "HBONE", "allowedRoutes": {"namespaces": {"from": "All"}}});
+    let labels = json!({"istio.io/use-waypoint": "gate", "istio.io/use-waypoint-namespace": host});
+    let mut pod = live_pod("x", json!({"ambient.istio.io/redirection": "enabled"}));
+    pod["metadata"]["labels"] = json!({"app": "x", "istio.io/dataplane-mode": dataplane_mode});
+    pod["metadata"]["annotations"].as_object_mut().unwrap().retain(|_, _| dataplane_mode == "ambient");
+    for document in [
+        pod,
+        json!({"apiVersion": "gateway.networking.k8s.io/v1", "kind": "Gateway", "metadata": {"name": "gate", "namespace": host},
+            "spec": {"gatewayClassName": "istio-waypoint", "listeners": [listener]}}),
+        json!({"apiVersion": "v1", "kind": "Pod", "spec": {"serviceAccountName": "gate"},
+            "metadata": {"name": "gate", "namespace": host, "labels": {"gateway.networking.k8s.io/gateway-name": "gate"}}}),
+        json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "x", "namespace": "shop", "labels": labels},
+            "spec": {"selector": {"app": "x"}, "ports": [{"port": 80}]}}),
+        policy("a", json!({"targetRefs": [{"kind": "Service", "name": "x"}]})),
+    ] {
+        put(&mut catalog, document);
+    }
+    let held = catalog.security_resources().map(|(kind, meta)| PolicyRevision::new(kind, meta)).collect();
+    let synced = fleet().1.remove(0);
+    let waypoint = ProxyStatus { workload: Some(Name::new(host, "gate")), policies: Some(held), ..synced.clone() };
+    let ztunnel = ProxyStatus { kind: Some(AMBIENT.to_owned()), policies: Some([].into()), ..synced };
+    (catalog, vec![waypoint, ztunnel])
+}
+
+#[test]
+fn a_policy_at_a_waypoint_is_live_only_while_the_way_round_is_shut() {
+    let (catalog, mut proxies) = behind_a_waypoint("shop", "ambient");
+    assert_eq!(progress(&catalog, &proxies), (1, 1, true));
+    assert_eq!(progress(&catalog, &proxies[..1]), (1, 2, false));
+    proxies[1].current = false;
+    assert_eq!(progress(&catalog, &proxies), (1, 2, false));
+
+    let (catalog, proxies) = behind_a_waypoint("shop", "none");
+    let rollout = rollout(&catalog, &proxies[..1]);
+    assert_eq!((rollout.done, rollout.enforced, rollout.unprotected_count), (false, 1, 1));
+}
+
+#[test]
+fn a_tenant_cannot_wait_for_everything_behind_a_waypoint_that_it_cannot_see() {
+    let (catalog, proxies) = behind_a_waypoint("infra", "ambient");
+    let answer = |catalog: &Catalog| {
+        let survey = Survey::new(catalog, catalog.workloads().map(|workload| &workload.name), &proxies);
+        Rollout::new(&[Subject::everything(catalog)], &survey)
+    };
+    assert!(answer(&catalog).done);
+    let of_tenant = answer(&catalog.within(&["shop"]));
+    assert!(!of_tenant.done && of_tenant.errors[0].contains("name the policies"), "{of_tenant:?}");
 }

@@ -45,7 +45,7 @@ pub fn same_object(a: &Object, b: &Object) -> bool {
         }
         (Object::Service(a), Object::Service(b)) => {
             (&a.selector, &a.ports, a.created, &a.waypoint) == (&b.selector, &b.ports, b.created, &b.waypoint)
-                && a.is_headless == b.is_headless
+                && (a.is_headless, a.is_alias) == (b.is_headless, b.is_alias)
         }
         (Object::Namespace(a), Object::Namespace(b)) => {
             (&a.injection, a.is_ambient, &a.waypoint) == (&b.injection, b.is_ambient, &b.waypoint)

@@ -57,7 +57,7 @@ impl Routes {
             Owner::Nobody if addresses.is_vacant(dialled.ip()) => Self::straight_to(catalog, dialled, &[]),
             // It may be a new meshed Pod's, so it leads nowhere rather than to plaintext.
             Owner::Nobody => Self::default(),
-            Owner::Service(service) => Self::to_service(inventory, service, dialled),
+            Owner::Service(service) => Self::to_service(inventory, service, dialled, None),
             Owner::Workloads(owners) => Self::straight_to(catalog, dialled, &owners),
         }
     }
@@ -100,8 +100,8 @@ impl Routes {
         Self { all, cluster_wide: vec![0], ..Self::default() }
     }
 
-    /// To its endpoints, whatever waypoint it has.
-    pub fn to_service(inventory: &Inventory, service: &Service, dialled: SocketAddr) -> Self {
+    /// To its endpoints, whatever waypoint it has. `caller` is the waypoint that is to call them, if one is.
+    pub fn to_service(inventory: &Inventory, service: &Service, dialled: SocketAddr, caller: Option<&Name>) -> Self {
         let catalog = &inventory.catalog;
         let members = catalog.workloads_in(&service.name.namespace).filter(|workload| service.selects(workload));
         let members: Vec<&Workload> = members.map(|workload| &**workload).collect();
@@ -115,6 +115,10 @@ impl Routes {
         let is_new = |it: &Backend| it.address.is_ipv4() == dialled.is_ipv4() && taken.insert(it.address);
         let usable = listed(inventory, service, port).into_iter().filter(|it| it.readiness != Readiness::Unready);
         backends.extend(usable.filter(is_new));
+        // A tenant can list another's Pod, which admits a waypoint that they share whatever was dialled.
+        if caller.is_some_and(|waypoint| waypoint.namespace != service.name.namespace) {
+            backends.retain(|it| it.owners.iter().all(|owner| owner.name.namespace == service.name.namespace));
+        }
 
         let sni = format!("outbound_.{}_._.{}", port.port, service.host());
         let all = to_workloads(catalog, backends.iter().map(|it| (it.address, it.owners.as_slice())), sni);

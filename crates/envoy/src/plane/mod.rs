@@ -118,6 +118,7 @@ impl DataPlane for EnvoyPlane {
         let has_certificates = own.cert_dir.is_some();
         let opens_tunnels = has_certificates && own.has_internal_listeners() && is_ambient_ours(catalog);
         let mut profiles = catalog.served_profiles(workload);
+        waypoints::await_no_keys_of_guests(inventory, &mut profiles, &workload.name.namespace);
         let call_to = |authorizer| Call { authorizer, has_certificates, opens_tunnels, waypoint: gateway.clone() };
         self.watch_authorizers(inventory, proxy, &mut profiles, call_to);
 

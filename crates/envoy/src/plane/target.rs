@@ -60,6 +60,9 @@ impl Target for EnvoyTarget {
                 "its workload is no Pod of a waypoint that this rbacd serves, so it refuses everyone".to_owned(),
             );
         }
+        if let Some(first) = &profiles.crowded_out {
+            return Some(format!("it has too many ports behind it, so calls to {first} and perhaps others fail"));
+        }
         if let Some((kind, meta)) = profiles.all().flat_map(Profile::resources).find(|(_, meta)| !meta.is_valid()) {
             return Some(format!("{kind} {} is invalid and fails closed", meta.name));
         }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use rbacd_index::{Inventory, Owner, Proxy, Stale};
-use rbacd_policy::{Binding, Destination, Fronted, Name, Protocol, Transport};
+use rbacd_policy::{Binding, Destination, Fronted, Keys, Name, Protocol, ServedProfiles, Transport};
 use rbacd_xds::{Resource, Version};
 
 use super::{
@@ -135,7 +135,7 @@ impl Watched {
 
     fn supply(&mut self, inventory: &Inventory, entrance: &Entrance) {
         for inbound in &entrance.inbound {
-            let endpoints = endpoints(inventory, entrance, inbound);
+            let endpoints = endpoints(inventory, self.gateway.as_ref(), entrance, inbound);
             for transport in transports(inbound) {
                 let cluster = backend(&self.layout.spec, inbound, transport, &endpoints);
                 if self.supplied.insert(cluster.name.clone(), cluster.version) != Some(cluster.version) {
@@ -152,6 +152,19 @@ impl Watched {
             all.flat_map(|it| transports(it).map(|transport| it.cluster_name(transport))).collect();
         for (name, _) in self.supplied.extract_if(|name, _| !needed.contains(&**name)) {
             self.proxy.supply(Resource::new(&name, Vec::new()));
+        }
+    }
+}
+
+/// Keys that are on their way hold back all of a proxy's HTTP filters, and a guest could name new ones without end.
+/// So its tokens are refused until they come. Those of the first load are awaited, or every restart would refuse some.
+pub(super) fn await_no_keys_of_guests(inventory: &Inventory, profiles: &mut ServedProfiles, host: &str) {
+    let tokens = profiles.fronted.values_mut().flat_map(|profile| &mut profile.token_rules);
+    for token in tokens.filter(|token| token.keys == Keys::Pending) {
+        let owner = &*token.owner.meta.name.namespace;
+        let is_first = token.rule().key_source.as_ref().is_some_and(|it| inventory.first_key_sources.contains(it));
+        if owner != host && owner != inventory.catalog.mesh().root_namespace && !is_first {
+            token.keys = Keys::Unavailable;
         }
     }
 }
@@ -182,13 +195,13 @@ fn transports(inbound: &Inbound) -> impl Iterator<Item = Transport> {
 }
 
 /// By the name, and not by the address: whoever has that next may be under other policies.
-fn endpoints(inventory: &Inventory, entrance: &Entrance, inbound: &Inbound) -> Vec<Endpoint> {
+fn endpoints(inventory: &Inventory, gateway: Option<&Name>, entrance: &Entrance, inbound: &Inbound) -> Vec<Endpoint> {
     let (catalog, port) = (&inventory.catalog, inbound.ports.number());
     let (Some(fronted), Some(&address)) = (&entrance.fronted, entrance.addresses.first()) else { return Vec::new() };
     let dialled = port.map(|port| SocketAddr::new(address, port));
     let routes = match (fronted, dialled) {
         (Fronted::Service(name), Some(dialled)) => {
-            catalog.service(name).map(|it| Routes::to_service(inventory, it, dialled))
+            catalog.service(name).map(|it| Routes::to_service(inventory, it, dialled, gateway))
         }
         (Fronted::Service(_), None) => None,
         (Fronted::Workload(name), Some(dialled)) => {

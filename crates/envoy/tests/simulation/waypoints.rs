@@ -1,6 +1,9 @@
 //! Which waypoints an edit reaches.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    task::{Context, Waker},
+};
 
 use jiff::{SignedDuration, Timestamp};
 use rbacd_envoy::{EnvoyPlane, NodeDescription, Role};
@@ -17,7 +20,7 @@ fn puts(documents: Value) -> Vec<Change> {
 fn object(kind: &str, namespace: &str, name: &str, labels: Value, spec: Value) -> Value {
     let version = match kind {
         "Gateway" => "gateway.networking.k8s.io/v1",
-        "AuthorizationPolicy" => "security.istio.io/v1",
+        "AuthorizationPolicy" | "RequestAuthentication" => "security.istio.io/v1",
         _ => "v1",
     };
     let metadata = json!({"namespace": namespace, "name": name, "labels": labels});
@@ -41,12 +44,53 @@ fn add_waypoint(index: &mut Index, name: &str) -> Arc<Proxy> {
     index.connect(Connection { id: name.into(), description, version: None, delta: true, peer: Peer::default() }, NOW)
 }
 
-#[test]
-fn an_edit_gives_a_new_target_only_to_the_waypoint_that_needs_it() {
+fn ambient_index() -> Index {
     let options =
         Options { revision: String::new(), accept_described_workloads: false, retention: SignedDuration::MAX };
-    let mut index =
-        Index::new(options, Arc::new(EnvoyPlane::default())).with_ambient(Name::new("istio-system", "ztunnel"));
+    Index::new(options, Arc::new(EnvoyPlane::default())).with_ambient(Name::new("istio-system", "ztunnel"))
+}
+
+/// A Service behind the waypoint `shared`, and a resource that targets it.
+fn guest(namespace: &str, name: &str, ports: u16, kind: &str, mut spec: Value) -> Vec<Change> {
+    let ports = Vec::from_iter((1..=ports).map(|port| json!({"name": format!("http-{port}"), "port": port})));
+    spec["targetRefs"] = json!([{"kind": "Service", "group": "", "name": name}]);
+    let service = object("Service", namespace, name, using("shared"), json!({"ports": ports}));
+    puts(json!([service, object(kind, namespace, name, json!({}), spec)]))
+}
+
+#[test]
+fn a_guest_with_too_many_ports_loses_only_its_own_destinations() {
+    let mut index = ambient_index();
+    let waypoint = add_waypoint(&mut index, "shared");
+    for (namespace, name, ports) in [("shop", "a", 900), ("shop", "b", 900), ("shop", "c", 900), ("zoo", "a", 500)] {
+        index.apply(guest(namespace, name, ports, "AuthorizationPolicy", json!({})), NOW);
+    }
+    let target = waypoint.target().unwrap();
+    let served = Vec::from_iter(target.policies().iter().map(|policy| policy.name.to_string()));
+    assert_eq!(served, ["shop/a", "shop/b", "zoo/a"]);
+    assert!(target.caveat().unwrap().contains("calls to service/shop/c"));
+}
+
+#[test]
+fn a_shared_waypoint_awaits_the_keys_of_its_host_and_of_the_first_load_only() {
+    let tokens = |namespace: &str| {
+        let rule = json!({"issuer": namespace, "jwksUri": format!("https://{namespace}.test/keys")});
+        guest(namespace, "a", 1, "RequestAuthentication", json!({"jwtRules": [rule]}))
+    };
+    for (namespace, is_first, is_awaited) in [("shop", false, false), ("shop", true, true), ("infra", false, true)] {
+        let mut index = ambient_index();
+        index.apply(if is_first { tokens(namespace) } else { Vec::new() }, NOW);
+        let waypoint = add_waypoint(&mut index, "shared");
+        index.apply(tokens(namespace), NOW);
+        let _ = waypoint.poll_response(&mut Context::from_waker(Waker::noop()), NOW);
+        let message = waypoint.status().message.unwrap_or_default();
+        assert_eq!(message.contains("being fetched"), is_awaited, "{namespace} {is_first}: {message}");
+    }
+}
+
+#[test]
+fn an_edit_gives_a_new_target_only_to_the_waypoint_that_needs_it() {
+    let mut index = ambient_index();
     let waypoints = ["left", "right"].map(|name| add_waypoint(&mut index, name));
     let mut reached_by = |document: Value| {
         let before = waypoints.each_ref().map(|proxy| proxy.target().unwrap());

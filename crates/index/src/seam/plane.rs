@@ -5,7 +5,7 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 use rbacd_counts::Report;
 use rbacd_evidence::IstioEntry;
-use rbacd_policy::{Catalog, Profile, Service, Transport, Workload, WorkloadKind};
+use rbacd_policy::{Catalog, KeySource, Profile, Service, Transport, Workload, WorkloadKind};
 use rbacd_xds::ResourceType;
 
 use crate::{Addresses, Delivery, Demand, Description, Owner, PlaneError, Proxy, Stale, Target};
@@ -19,6 +19,8 @@ pub struct Inventory {
     /// No operator stated them, so they may hold any host.
     pub are_ranges_discovered: bool,
     pub revocations: Revocations,
+    /// Those of the first load of which nothing has been heard yet.
+    pub first_key_sources: BTreeSet<KeySource>,
 }
 
 impl Inventory {

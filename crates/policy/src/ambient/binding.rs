@@ -32,6 +32,8 @@ pub enum Refusal {
     Traffic,
     #[strum(to_string = "gets no calls to a headless Service, since those go to the Pods' addresses")]
     Headless,
+    #[strum(to_string = "gets no calls to a Service of type ExternalName, which has no address")]
+    ExternalName,
     #[strum(to_string = "is rbacd's, and serves no ServiceEntry")]
     Entry,
 }
@@ -63,7 +65,7 @@ impl<'a> Destination<'a> {
         }
     }
 
-    fn label(self) -> WaypointLabel {
+    pub(super) fn label(self) -> WaypointLabel {
         match self {
             Self::Service(service) => service.waypoint.clone(),
             Self::Entry(entry) => entry.waypoint.clone(),
@@ -109,6 +111,9 @@ impl Catalog {
         };
         if matches!(destination, Destination::Service(service) if service.is_headless) {
             return misfit(Refusal::Headless);
+        }
+        if matches!(destination, Destination::Service(service) if service.is_alias) {
+            return misfit(Refusal::ExternalName);
         }
         if matches!(destination, Destination::Entry(_)) && self.ambient_verdicts() == Verdicts::Rbacd {
             return misfit(Refusal::Entry);

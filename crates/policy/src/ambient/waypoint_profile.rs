@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    Attachment, AuthorizationPolicy, Binding, Catalog, Destination, Gateway, Hop, Kind, Meta, Profile, Shared, Target,
-    Verdicts, Workload,
+    Attachment, AuthorizationPolicy, Binding, Catalog, Destination, Gateway, Hop, Key, Kind, Meta, Name, Profile,
+    Shared, Target, Verdicts, WaypointLabel, Workload,
     well_known::{WAYPOINT_BYPASS, WAYPOINT_CLASS},
 };
 
@@ -78,6 +78,25 @@ impl Catalog {
         found
     }
 
+    /// What its waypoints of ours enforce for `workload`, which holds only while its own proxy refuses a way round them.
+    /// It leaves out a shared waypoint's own resources, whose status must name no tenant's Pod.
+    pub fn enforced_at_waypoints(&self, workload: &Workload) -> BTreeSet<Key> {
+        let mut keys = BTreeSet::new();
+        if self.ambient_owner() != Verdicts::Rbacd || self.allows_bypass(workload) {
+            return keys;
+        }
+        let is_near =
+            |name: &Name| name.namespace == workload.name.namespace || *name.namespace == *self.mesh().root_namespace;
+        for (front, binding) in self.fronts_of(workload) {
+            let Some(profile) = binding.gateway().map(|gateway| self.waypoint_profile(gateway, front)) else {
+                continue;
+            };
+            let near = profile.resources().filter(|(_, meta)| is_near(&meta.name));
+            keys.extend(near.map(|(kind, meta)| Key { kind, name: meta.name.clone() }));
+        }
+        keys
+    }
+
     /// Whether its own label, or else its namespace's, lets callers go round its waypoints.
     pub fn allows_bypass(&self, workload: &Workload) -> bool {
         let of_namespace = || self.enrolment(&workload.name.namespace)?.labels.get(WAYPOINT_BYPASS);
@@ -97,6 +116,8 @@ impl Catalog {
         for (front, binding) in &fronts {
             principals.extend(binding.gateway().map(|gateway| self.waypoint_principal(gateway)));
             match (front.ports(), binding) {
+                // A headless Service, or one that nobody thought of, must not open a way round.
+                (Some(_), Binding::None) if front.label() != WaypointLabel::None => {}
                 (Some(ports), Binding::None) => open.extend(ports.iter().filter_map(|port| port.target_on(workload))),
                 (Some(ports), _) => guarded.extend(ports.iter().filter_map(|port| port.target_on(workload))),
                 (None, Binding::None) => {}

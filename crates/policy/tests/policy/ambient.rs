@@ -143,6 +143,10 @@ fn a_binding_follows_labels_traffic_and_allowed_routes() {
         (vec![labelled(own)], Err(Binding::Missing(name.clone()))),
         (vec![for_pods.clone(), namespace(own)], Err(Binding::None)),
         (vec![for_pods, labelled(own)], Err(Binding::Refused(name.clone(), Refusal::Traffic))),
+        (
+            vec![near.clone(), service("books", own, "type: ExternalName")],
+            Err(Binding::Refused(name.clone(), Refusal::ExternalName)),
+        ),
         (vec![near, service("books", own, "clusterIP: None")], Err(Binding::Refused(name.clone(), Refusal::Headless))),
         (vec![far(""), labelled(elsewhere)], Err(Binding::Refused(foreign.clone(), Refusal::Namespace))),
         (vec![far("namespaces: {from: All}"), labelled(elsewhere)], Ok(&foreign)),
@@ -174,6 +178,11 @@ fn under_rbacd_only_its_waypoint_reaches_a_workload() {
     let apart = service("metrics", "istio.io/use-waypoint: none", "ports: [{port: 9090}, {port: 80}]");
     let partly = mesh(Verdicts::Rbacd, &[&bound[..], &[apart]].concat());
     assert_eq!([who(&partly, 80), who(&partly, 9090)], [[true, false, false], [true; 3]]);
+    for spec in ["clusterIP: None, ports: [{port: 9090}]", "ports: [{port: 9090}]"] {
+        let labelled = service("books", "istio.io/use-waypoint: gate", "ports: [{port: 80}]");
+        let beside = mesh(Verdicts::Rbacd, &[bound[1].clone(), labelled, service("peers", "", spec)]);
+        assert_eq!(who(&beside, 9090), [true, false, false], "{spec}");
+    }
     let opted_out = [namespace("istio.io/use-waypoint: gate, rbacd.io/waypoint-bypass: allow"), bound[1].clone()];
     assert_eq!(who(&mesh(Verdicts::Rbacd, &opted_out), 80), [true; 3]);
 }

@@ -47,10 +47,16 @@ fn write(inventory: &mut Inventory, writes: &[&Value]) -> Stale {
 }
 
 fn inventory_after(writes: &[&Value]) -> Inventory {
-    let (addresses, are_ranges_discovered, revocations) = Default::default();
+    let (addresses, are_ranges_discovered, revocations, first_key_sources) = Default::default();
     let cluster_ranges = Some(["10.0.0.0/16".parse().unwrap()].into());
-    let mut inventory =
-        Inventory { catalog: Catalog::new(""), addresses, cluster_ranges, are_ranges_discovered, revocations };
+    let mut inventory = Inventory {
+        catalog: Catalog::new(""),
+        addresses,
+        cluster_ranges,
+        are_ranges_discovered,
+        revocations,
+        first_key_sources,
+    };
     write(&mut inventory, writes);
     inventory
 }

@@ -99,6 +99,25 @@ fn no_written_address_leads_to_a_meshed_pod_in_plaintext() {
 }
 
 #[test]
+fn a_shared_waypoint_leads_no_service_to_the_pod_of_another_namespace() {
+    let (mut entry, mut victim) = (entry("shop", true, 1, 1), member(3, true, true));
+    (entry["spec"]["address"], entry["spec"]["labels"]["app"]) = ("10.0.1.3".into(), "orders".into());
+    victim["metadata"]["namespace"] = "bank".into();
+    let (own, slice) = (member(1, true, true), slice_of(&["10.0.1.1", "10.0.1.3"]));
+    for (service, claim) in [(selecting_service(), &entry), (bare_service(), &slice)] {
+        let inventory = inventory_after(&[&service, claim, &own, &victim]);
+        let service = inventory.catalog.service(&Name::new("shop", "all")).unwrap();
+        let reached_from = |namespace| {
+            let waypoint = Name::new(namespace, "waypoint");
+            let routes = Routes::to_service(&inventory, service, SERVICE.parse().unwrap(), Some(&waypoint));
+            described(routes.through(routes.places_for(None)))
+        };
+        assert_eq!(reached_from("shop"), ["10.0.1.1:8080 mTLS", "10.0.1.3:8080 mTLS"]);
+        assert_eq!([reached_from("infra"), reached_from("bank")], [["10.0.1.1:8080 mTLS"]; 2]);
+    }
+}
+
+#[test]
 fn another_namespace_has_no_say_in_a_service() {
     let (mut foreign_slice, mut foreign_entry) = (slice_of(&["10.0.1.1"]), entry("thief", true, 1, 1));
     foreign_slice["metadata"]["namespace"] = "thief".into();
