@@ -53,7 +53,7 @@ impl Replicas {
     /// Those of `departed` that are back. An answer that began before may have neither asked nor missed them.
     pub(crate) fn returned_since(&self, departed: &[Departed]) -> Vec<Unasked> {
         let mut returned = self.serving();
-        returned.retain(|member| departed.iter().any(|it| it.member.key_fingerprint == member.key_fingerprint));
+        returned.retain(|member| departed.iter().any(|it| it.member.is_same(member)));
         let unasked =
             |member: Member| Unasked { replica: member.name, reason: "it has only just come back".to_owned() };
         returned.into_iter().map(unasked).collect()
@@ -127,5 +127,21 @@ impl Replicas {
         }
         let body = response.json::<ErrorBody>().await;
         Err(fault(&body.map_or_else(|_| format!("it answered {status}"), |body| body.error)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_replica_that_came_back_during_a_question_counts_as_unasked() {
+        let member =
+            |name: &str| Member { name: name.into(), key_fingerprint: name.into(), ready: true, ..Member::default() };
+        let departed = ["back", "gone"].map(|name| Departed { member: member(name), noticed: Default::default() });
+        let replicas = Replicas::new(None, "");
+        replicas.others.send_replace(Some(vec![member("steady"), member("back")]));
+        let unasked = Vec::from_iter(replicas.returned_since(&departed).into_iter().map(|it| it.replica));
+        assert_eq!(unasked, ["back"]);
     }
 }

@@ -92,8 +92,8 @@ impl AccessLogs {
         let node = &*plane.describe(&id, &metadata).map_err(|error| Status::invalid_argument(error.to_string()))?;
         drop(metadata);
 
-        // Envoy holds its entries back meanwhile. It cannot fail while `self` holds the sender.
-        let _ = self.grpc.fleet.index.batches().wait_for(|batches| *batches > 0).await;
+        // Envoy holds its entries back meanwhile.
+        self.grpc.fleet.index.until_loaded().await;
         if let Some(edits) = &self.istio {
             let read = |subject: Arc<istio::Subject>, message| self.read_istio(edits, subject, message);
             return self.follow(|| self.istio_subject(node, &peer), read, next, messages).await;
