@@ -103,6 +103,11 @@ impl Unprotected {
     }
 }
 
+/// The resource or the workload accepts it, or the workload has finished.
+fn is_gap_harmless(workload: &Workload, meta: &Meta) -> bool {
+    meta.ignores(Code::Unprotected) || workload.marks.accepts_gaps || workload.marks.has_finished
+}
+
 impl Catalog {
     pub fn enforcer(&self, workload: &Workload) -> Enforcer {
         let marks = &workload.marks;
@@ -277,7 +282,7 @@ impl Catalog {
 
     /// For a security resource that selects `workload`. `None` also if the gap has been accepted.
     pub fn unprotected(&self, workload: &Workload, meta: &Meta, attachment: &Attachment) -> Option<Unprotected> {
-        if meta.ignores(Code::Unprotected) || workload.marks.accepts_gaps || workload.marks.has_finished {
+        if is_gap_harmless(workload, meta) {
             return None;
         }
         let enforcer = self.enforcer(workload);
@@ -303,11 +308,7 @@ impl Catalog {
     pub fn way_round_waypoint(&self, workload: &Workload, meta: &Meta) -> Option<Unprotected> {
         let enforcer = self.enforcer(workload);
         let ports = self.unguarded(workload, enforcer);
-        if ports.is_empty()
-            || meta.ignores(Code::Unprotected)
-            || workload.marks.accepts_gaps
-            || workload.marks.has_finished
-        {
+        if ports.is_empty() || is_gap_harmless(workload, meta) {
             return None;
         }
         Some(Unprotected::on(ports, enforcer))

@@ -107,7 +107,7 @@ impl<'a> Guard<'a> {
             (Presence::Nobody(_), Some(workload)) => of_nobody(catalog, workload),
             (_, None) => Enforcements::new(),
         };
-        if let Some(workload) = self.workload.filter(|_| !self.proxy().is_some_and(ProxyStatus::is_confirmed)) {
+        if let Some(workload) = self.workload.filter(|_| self.may_leave_a_way_round()) {
             for key in catalog.enforced_at_waypoints(workload) {
                 if let Some(way_round) = self.way_round(catalog, workload, &key) {
                     enforcements.entry(key).or_insert(way_round);
@@ -115,6 +115,15 @@ impl<'a> Guard<'a> {
             }
         }
         enforcements
+    }
+
+    fn may_leave_a_way_round(&self) -> bool {
+        match self.presence {
+            Presence::Proxy(proxy) => !proxy.is_confirmed(),
+            // Every Pod of our ztunnel has this guard, for its tokens. No port of it is open.
+            Presence::Nobody(enforcer) => enforcer != Enforcer::Ztunnel,
+            Presence::MissingProxy | Presence::OtherProxy => true,
+        }
     }
 
     /// Of a policy at the workload's waypoint, while no proxy is known to refuse the callers that go round it.
