@@ -13,7 +13,8 @@ pub fn escape(text: &str) -> String {
 }
 
 pub fn is_unprintable(character: char) -> bool {
-    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    character.is_control()
+        || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
 }
 
 /// `1 error`, `2 errors`.
@@ -25,4 +26,12 @@ pub fn counted(count: usize, noun: &str) -> String {
 pub fn listed(all: &[impl ToString], most: usize, separator: &str) -> String {
     let shown = Vec::from_iter(all.iter().take(most).map(ToString::to_string)).join(separator);
     if all.len() > most { format!("{shown} and {} more", all.len() - most) } else { shown }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn what_xml_forbids_is_escaped() {
+        assert_eq!(super::escape("a\u{1}\u{fffe}é"), "a\\u{1}\\u{fffe}é");
+    }
 }

@@ -43,6 +43,12 @@ const RESOURCE_WORDS: [&str; 15] = [
 
 /// Every non-empty document that may be of use. The error has a position but no file.
 pub fn parse_manifests(text: &str) -> Result<Vec<Node>, Box<Diagnostic>> {
+    let mut documents = parse_past_harmless_faults(text)?;
+    documents.iter_mut().for_each(Node::complete_items);
+    Ok(documents)
+}
+
+fn parse_past_harmless_faults(text: &str) -> Result<Vec<Node>, Box<Diagnostic>> {
     let fault = match parse_strictly(text) {
         Ok(documents) => return Ok(documents),
         Err(Refusal::PastLimit(fault)) => return Err(fault),

@@ -159,21 +159,38 @@ fn in_namespace<'a>(resource: &'a Node, namespace: Option<&str>) -> Cow<'a, Node
     }
 }
 
+/// Selectors reach a workload that leaves its name to the API, such as a hook's Job.
+fn named(resource: &Node, kind: Kind) -> Cow<'_, Node> {
+    let metadata = resource.get("metadata");
+    match metadata.get("generateName").text() {
+        Some(stem) if matches!(kind, Kind::Workload(_)) && metadata.get("name").is_null() => {
+            let mut named = resource.clone();
+            named.get_mut("metadata").into_iter().for_each(|it| it.set_text("name", &format!("{stem}generated")));
+            Cow::Owned(named)
+        }
+        _ => Cow::Borrowed(resource),
+    }
+}
+
 fn read_into(document: &Node, file: &Option<Arc<str>>, namespace: Option<&str>, reading: &mut Reading) {
     let mut report = Diagnostics::default();
     let Some(kind) = classify(document, &mut report) else {
         return reading.diagnostics.extend(report.0.into_iter().map(|found| found.in_file(file.clone())));
     };
-    let document = &*in_namespace(document, namespace.filter(|_| kind != Kind::Namespace));
+    let document = named(document, kind);
+    let document = &*in_namespace(&document, namespace.filter(|_| kind != Kind::Namespace));
     let key = Key { kind, name: Name::read(document.get("metadata")) };
+    if key.name.name.is_empty() && !kind.is_security() {
+        // A part of something, such as a patch.
+        return;
+    }
     if !key.name.is_legal() {
-        if !kind.is_security() {
-            // A Job with `generateName`, say. Nothing can refer to it.
-            return;
-        }
         let message = format!("{:?} is not a valid namespace and name", key.name.to_string());
         let remedy = "set metadata.name, and use only lower-case letters, digits and hyphens";
         report.error(document.position_of("metadata"), Code::InvalidName, message, remedy);
+        if !kind.is_security() {
+            return reading.diagnostics.extend(report.0.into_iter().map(|found| found.in_file(file.clone())));
+        }
     }
     let locate = |report: Diagnostics| -> Vec<Diagnostic> {
         report.0.into_iter().map(|found| found.in_file(file.clone()).about(&key)).collect()

@@ -57,8 +57,7 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
 /// `a, b, c and 2 more`.
 pub fn listed(items: &[impl ToString]) -> String {
     const SHOWN: usize = 3;
-    let shown = Vec::from_iter(items.iter().take(SHOWN).map(ToString::to_string)).join(", ");
-    if items.len() > SHOWN { format!("{shown} and {} more", items.len() - SHOWN) } else { shown }
+    rbacd_analysis::text::listed(items, SHOWN, ", ")
 }
 
 /// Writes to standard error, adding no line feed. If that fails there is nobody left to tell.

@@ -1,5 +1,6 @@
 //! Untyped documents with source positions, and the shapes they are checked against.
 
+mod merges;
 mod node;
 mod origin;
 mod shape;

@@ -60,13 +60,36 @@ impl Node {
 
     /// The resources of a `List`, or the members of a bare list.
     pub fn members(&self) -> &[Node] {
-        let is_list = self.get("kind").text().is_some_and(|kind| kind.ends_with("List"));
-        if is_list { self.get("items").items() } else { self.items() }
+        match self.get("items") {
+            _ if !self.is_list() => self.items(),
+            // It has lost its `- `.
+            only if only.is_mapping() => std::slice::from_ref(only),
+            items => items.items(),
+        }
+    }
+
+    /// kubectl goes by the items, whatever the kind.
+    fn is_list(&self) -> bool {
+        let is_resource = |item: &Node| item.entry("apiVersion").is_some() && item.entry("kind").is_some();
+        self.get("kind").text().is_some_and(|kind| kind.ends_with("List"))
+            || self.get("items").items().iter().any(is_resource)
+    }
+
+    /// The API leaves the kind out of each item of a `PodList` and its like.
+    pub(crate) fn complete_items(&mut self) {
+        let (api_version, list_kind) = (self.get("apiVersion").string(), self.get("kind").string());
+        let Some(kind) = list_kind.strip_suffix("List").filter(|kind| !kind.is_empty()) else { return };
+        let Some(Node { content: Content::List(items), .. }) = self.get_mut("items") else { return };
+        for item in items.iter_mut().filter(|item| item.entry("kind").is_none() && item.entry("apiVersion").is_none()) {
+            item.set_text("apiVersion", &api_version);
+            item.set_text("kind", kind);
+        }
     }
 
     /// This document, or what it lists at any depth.
     pub fn resources(&self) -> Vec<&Node> {
         match self.members() {
+            [] if self.is_list() && self.get("items").content == Content::List(Vec::new()) => Vec::new(),
             [] => vec![self],
             members => members.iter().flat_map(Node::resources).collect(),
         }

@@ -3,9 +3,14 @@
 use std::{fmt, panic, thread};
 
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
-use serde_saphyr::{DuplicateKeyPolicy, Error, Location, Spanned, UserMessageFormatter, budget::BudgetBreach};
+use serde_saphyr::{
+    DuplicateKeyPolicy, Error, Location, MergeKeyPolicy, Spanned, UserMessageFormatter, budget::BudgetBreach,
+};
 
-use super::{Content, Entry, Node};
+use super::{
+    Content, Entry, Node,
+    merges::{MERGE_KEY, check_merges},
+};
 use crate::{Code, Diagnostic, Position, diagnostic::Diagnostics};
 
 const MAX_DOCUMENTS: usize = 200_000;
@@ -48,7 +53,14 @@ pub(crate) fn parse_with_repeats(text: &str) -> Result<Vec<Node>, Box<Diagnostic
 }
 
 fn parse_on_large_stack(text: &str, repeats: DuplicateKeyPolicy) -> Result<Vec<Node>, Refusal> {
-    let work = move || parse(text, repeats);
+    let work = move || {
+        let documents = parse(text, repeats, MergeKeyPolicy::Merge)?;
+        if text.contains(MERGE_KEY) {
+            let unmerged = parse(text, repeats, MergeKeyPolicy::AsOrdinary)?;
+            unmerged.iter().try_for_each(check_merges).map_err(Refusal::Malformed)?;
+        }
+        Ok(documents)
+    };
     thread::scope(|scope| match thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work) {
         Ok(parser) => parser.join().unwrap_or_else(|cause| panic::resume_unwind(cause)),
         Err(_) => work(),
@@ -65,7 +77,7 @@ pub(crate) fn only_document(text: &str, report: &mut Diagnostics) -> Option<Node
     documents.pop()
 }
 
-fn parse(text: &str, repeats: DuplicateKeyPolicy) -> Result<Vec<Node>, Refusal> {
+fn parse(text: &str, repeats: DuplicateKeyPolicy, merges: MergeKeyPolicy) -> Result<Vec<Node>, Refusal> {
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! {
             max_documents: MAX_DOCUMENTS,
@@ -82,6 +94,7 @@ fn parse(text: &str, repeats: DuplicateKeyPolicy) -> Result<Vec<Node>, Refusal> 
         },
         alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: MAX_ALIASED },
         duplicate_keys: repeats,
+        merge_keys: merges,
         with_snippet: false,
     };
     match serde_saphyr::from_multiple_with_options::<Node>(text, options) {
@@ -105,9 +118,16 @@ fn syntax_error(error: &Error, text: &str) -> Diagnostic {
         let fault = Diagnostic::error(Code::Syntax, "this line is indented with a tab", "indent with spaces");
         return fault.at(Some(Position { line, column: 1 }));
     }
-    let remedy = match text.lines().any(|line| line.trim_start().starts_with("{{") || line.contains("{{ ")) {
-        true => "if this is a template, give rbacd what it renders to",
-        false => "indent with spaces, write each key once, and quote values that start with *, & or {",
+    let remedy = if text.lines().any(|line| line.trim_start().starts_with("{{") || line.contains("{{ ")) {
+        "if this is a template, give rbacd what it renders to"
+    } else if message.contains("not a finite number") {
+        "put the value in quotes"
+    } else if message.contains("BOM") {
+        "remove the byte order mark, which joining files leaves"
+    } else if message.contains("<document start>") {
+        "put a line with `---` between two resources"
+    } else {
+        "indent with spaces, write each key once, and quote values that start with *, & or {"
     };
     Diagnostic::error(Code::Syntax, message, remedy).at(at)
 }

@@ -21,6 +21,30 @@ fn anchors_and_merge_keys_work() {
 }
 
 #[test]
+fn a_merge_key_that_tools_read_differently_is_refused() {
+    let anchors = "a: &a {app: common}\nb: &b {<<: *a, tier: web}\n";
+    for merged in ["*a", "*b", "[*b]"] {
+        let fault = parse_documents(&format!("{anchors}c:\n  app: orders\n  <<: {merged}\n")).unwrap_err();
+        assert_eq!((fault.line, fault.message.contains("\"app\"")), (Some(5), true), "{fault}");
+    }
+    for (own, app) in [("{<<: *b, app: orders}", "orders"), ("{app: common, more: x, <<: *b}", "common")] {
+        assert_eq!(parse_documents(&format!("{anchors}c: {own}")).unwrap()[0].get("c").get("app").text(), Some(app));
+    }
+}
+
+#[test]
+fn what_kubectl_would_take_gets_its_own_remedy() {
+    for (text, remedy) in [
+        ("version: 12e3456\n", "in quotes"),
+        ("a: 1\n---\n\u{feff}b: 2\n", "byte order mark"),
+        ("{\"a\": 1}\n{\"a\": 2}\n", "`---`"),
+    ] {
+        let fault = parse_documents(text).unwrap_err();
+        assert!(fault.remedy.contains(remedy), "{fault}");
+    }
+}
+
+#[test]
 fn nesting_is_limited() {
     let nested = |depth: usize| "[".repeat(depth) + &"]".repeat(depth);
     assert!(parse_documents(&nested(60)).is_ok());

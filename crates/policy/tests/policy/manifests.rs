@@ -158,3 +158,33 @@ fn a_rendered_installation_is_a_mesh_configuration() {
         assert_eq!((config, found[0].code.as_str(), found[0].line), (None, code, line), "{text}");
     }
 }
+
+#[test]
+fn no_list_loses_its_members() {
+    let policy = "{apiVersion: security.istio.io/v1, kind: AuthorizationPolicy, metadata: {name: p}}";
+    let typed = "apiVersion: security.istio.io/v1, kind: AuthorizationPolicyList";
+    for (text, count) in [
+        (format!("{{apiVersion: v1, kind: list, items: [{policy}]}}"), 1),
+        (format!("{{items: [{policy}]}}"), 1),
+        (format!("{{apiVersion: v1, kind: List, items: {policy}}}"), 1),
+        (format!("{{{typed}, items: [{{metadata: {{name: p}}}}]}}"), 1),
+        (format!("{{{typed}, items: []}}"), 0),
+        ("{apiVersion: v1, kind: NamespaceList, items: [{metadata: {name: a}}, {metadata: {name: b}}]}".to_owned(), 2),
+    ] {
+        let (objects, errors) = read_in(&text, None);
+        assert_eq!((objects.len(), errors), (count, vec![]), "{text}");
+    }
+}
+
+#[test]
+fn a_workload_without_a_proper_name_does_not_vanish() {
+    let job = |metadata: &str| {
+        format!(
+            "{{apiVersion: batch/v1, kind: Job, metadata: {{{metadata}}}, spec: {{template: {{spec: {{containers: []}}}}}}}}"
+        )
+    };
+    assert_eq!(read_in(&job("generateName: hook-"), None).0[0].key().name.to_string(), "default/hook-generated");
+    for metadata in ["name: RELEASE-NAME-hook", "name: hook, namespace: '${NAMESPACE}'"] {
+        assert_eq!(errors(&job(metadata)), ["invalid-name 1"]);
+    }
+}

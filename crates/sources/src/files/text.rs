@@ -29,9 +29,10 @@ pub fn read_text(path: &Path) -> Result<String, Box<Diagnostic>> {
         return refuse(Diagnostic::error(Code::FileTooLarge, message, "split it into several files, or --exclude it"));
     }
     let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    if malformed {
-        let message = format!("the file is not valid {}", encoding.name());
-        let line = text.lines().zip(1..).find(|(line, _)| line.contains(char::REPLACEMENT_CHARACTER));
+    // UTF-16 without a byte order mark is valid UTF-8, in which no word can be made out.
+    if malformed || text.contains('\0') {
+        let message = format!("the file is not valid {} text", encoding.name());
+        let line = text.lines().zip(1..).find(|(line, _)| line.contains(['\0', char::REPLACEMENT_CHARACTER]));
         let fault = Diagnostic::error(Code::Encoding, message, "save it as UTF-8, or --exclude it");
         return refuse(Diagnostic { line: line.map(|(_, number)| number), ..fault });
     }

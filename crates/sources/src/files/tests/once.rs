@@ -69,6 +69,19 @@ fn byte_order_marks_and_crlf_change_nothing() {
 }
 
 #[test]
+fn a_policy_that_was_appended_in_utf16_is_not_passed_over() {
+    let appended = format!("---\n{}", policy("a", 1));
+    let mut bytes = b"apiVersion: v1\nkind: ServiceAccount\n".to_vec();
+    bytes.extend(appended.encode_utf16().flat_map(u16::to_le_bytes));
+    let folder = Folder::new();
+    let loaded = read(&folder.write("a.yaml", bytes));
+    assert_eq!(
+        Vec::from_iter(loaded.diagnostics.iter().map(|it| (it.code.as_str(), it.line))),
+        [("encoding", Some(3))]
+    );
+}
+
+#[test]
 fn what_cannot_be_read_is_an_error_that_names_the_file() {
     type Make = fn(&Path);
     let cases: [(&str, &str, Make); 6] = [
