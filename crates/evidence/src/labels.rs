@@ -1,12 +1,15 @@
 //! Which workloads are the same thing, by their labels.
 
-use rbacd_policy::{Labels, Name, Workload, well_known::TLS_MODE};
+use rbacd_policy::{
+    Labels, Name, Workload,
+    well_known::{CANONICAL_NAME, CANONICAL_REVISION, TLS_MODE},
+};
 
 /// Each of these sets names an application, the first that a workload has counting.
 const APPLICATION_LABELS: [&[&str]; 3] =
     [&["app.kubernetes.io/name", "app.kubernetes.io/instance", "app.kubernetes.io/component"], &["app"], &["k8s-app"]];
-/// Controllers and injection add these. They differ between Pods of one application, or say nothing about it.
-const GENERATED_LABELS: [&str; 8] = [
+/// They differ between Pods of one application, or say nothing about it.
+const CONTROLLER_LABELS: [&str; 7] = [
     "pod-template-hash",
     "pod-template-generation",
     "controller-revision-hash",
@@ -14,8 +17,8 @@ const GENERATED_LABELS: [&str; 8] = [
     "job-name",
     "statefulset.kubernetes.io/pod-name",
     "apps.kubernetes.io/pod-index",
-    TLS_MODE,
 ];
+const INJECTED_LABELS: [&str; 3] = [TLS_MODE, CANONICAL_NAME, CANONICAL_REVISION];
 
 /// The labels that all Pods of an application share, and go on sharing when it is upgraded.
 pub fn application_labels(labels: &Labels) -> Labels {
@@ -27,11 +30,11 @@ pub fn application_labels(labels: &Labels) -> Labels {
 
 /// Those of the Pod's template.
 pub(crate) fn written_labels(labels: &Labels) -> Labels {
-    only(labels, |key| !is_generated(key))
+    only(labels, |key| !is_controllers(key) && !INJECTED_LABELS.contains(&key))
 }
 
-fn is_generated(key: &str) -> bool {
-    GENERATED_LABELS.contains(&key) || key.starts_with("batch.kubernetes.io/")
+fn is_controllers(key: &str) -> bool {
+    CONTROLLER_LABELS.contains(&key) || key.starts_with("batch.kubernetes.io/")
 }
 
 fn only(labels: &Labels, is_wanted: impl Fn(&str) -> bool) -> Labels {
@@ -48,7 +51,7 @@ pub(crate) enum Peers {
 impl Peers {
     pub fn of(workload: &Workload) -> Self {
         let labels = written_labels(&workload.labels);
-        let has_controller = workload.labels.keys().any(|key| is_generated(key) && key != TLS_MODE);
+        let has_controller = workload.labels.keys().any(|key| is_controllers(key));
         match has_controller && !labels.is_empty() {
             true => Self::Replicas { namespace: workload.name.namespace.to_string(), labels },
             false => Self::Alone(workload.name.clone()),

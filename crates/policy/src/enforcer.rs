@@ -8,7 +8,7 @@ use crate::{
     Action, Attachment, Catalog, Code, GatewayListener, Hop, Injection, Meta, MtlsMode, PortSet, Profile, Protocol,
     Redirection, Verdicts, Workload, WorkloadKind,
     marks::has_gateway_labels,
-    well_known::{DEFAULT_REVISION, INJECT, REVISION},
+    well_known::{DATAPLANE_MODE, DEFAULT_REVISION, INJECT, REVISION},
 };
 
 /// The webhooks never inject there.
@@ -75,7 +75,10 @@ impl Gap {
         match self {
             Self::OlderThanLabel => "restart it",
             Self::OutsideMesh | Self::NotInjected => "label its namespace for injection, and restart it",
-            Self::OptedOut => "remove sidecar.istio.io/inject=false or istio-injection=disabled, and restart it",
+            Self::OptedOut => {
+                "remove sidecar.istio.io/inject=false, istio-injection=disabled or istio.io/dataplane-mode=none, and \
+                 restart it"
+            }
             Self::HostNetwork => "turn hostNetwork off, or guard the port with the node's firewall",
             Self::ExcludedPort => "capture the port in its traffic.sidecar.istio.io annotations, and restart it",
             Self::NotCaptured => "check that istio-cni runs on its node, with ambient.enabled",
@@ -125,6 +128,7 @@ impl Catalog {
             None => {}
         }
         let enrolment = self.enrolment(&workload.name.namespace);
+        let leaves_ambient_mode = workload.labels.get(DATAPLANE_MODE).is_some_and(|mode| mode == "none");
         match self.injection(workload) {
             Injection::Asked(_) if !workload.is_live() => sidecar,
             _ if self.asks_for_ambient(workload) => self.ambient_enforcer(workload),
@@ -133,6 +137,9 @@ impl Catalog {
             Injection::Unstated if enrolment.is_some_and(|it| it.is_ambient) => Enforcer::None(Gap::OptedOut),
             Injection::Unstated if enrolment.is_some_and(|it| it.is_live) => Enforcer::None(Gap::OutsideMesh),
             Injection::Unstated if workload.is_live() => Enforcer::None(Gap::NotInjected),
+            // Its Namespace is kept elsewhere. What it opts out of shows that to be ambient.
+            Injection::Unstated if marks.bypasses_capture => Enforcer::None(Gap::BypassesCapture),
+            Injection::Unstated if leaves_ambient_mode => Enforcer::None(Gap::OptedOut),
             Injection::Unstated => Enforcer::Rbacd,
         }
     }
@@ -183,7 +190,8 @@ impl Catalog {
     /// A Gateway resource makes no gateway of a Pod that runs, since it could select one without a proxy.
     pub fn is_istio_gateway(&self, workload: &Workload) -> bool {
         let is_named = || self.gateways().any(|gateway| gateway.names_istio_gateways() && gateway.selects(workload));
-        workload.marks.is_gateway || has_gateway_labels(&workload.labels) || (!workload.is_live() && is_named())
+        let looks_so = workload.marks.is_gateway || has_gateway_labels(&workload.labels);
+        !workload.marks.is_no_gateway && (looks_so || (!workload.is_live() && is_named()))
     }
 
     fn verdicts_of(&self, enforcer: Enforcer) -> Verdicts {
@@ -202,11 +210,11 @@ impl Catalog {
             Enforcer::Istio if self.is_istio_gateway(workload) => return PortSet::default(),
             Enforcer::Istio | Enforcer::Rbacd => {}
         }
-        let mut ports = PortSet { all_but: false, listed: workload.uncaptured_ports.iter().copied().collect() };
-        if let (Some(included), Verdicts::Istio) = (&workload.marks.included_ports, self.verdicts_of(enforcer)) {
-            ports.add(PortSet { all_but: true, listed: included.iter().copied().collect() });
+        match (&workload.marks.included_ports, self.verdicts_of(enforcer)) {
+            // Istio then reads no exclusion.
+            (Some(included), Verdicts::Istio) => PortSet { all_but: true, listed: included.iter().copied().collect() },
+            _ => PortSet { all_but: false, listed: workload.uncaptured_ports.iter().copied().collect() },
         }
-        ports
     }
 
     /// What decides the requests that go straight to `workload`; `routes` has those through a waypoint too. `profile`
@@ -231,6 +239,8 @@ impl Catalog {
         profile.unguarded = self.unguarded(workload, enforcer);
         if enforcer == Enforcer::Istio && self.is_istio_gateway(workload) {
             self.make_gateway(&mut profile, workload);
+        } else if profile.verdicts == Verdicts::Istio {
+            profile.trusted_hops = profile.hops_trusted_by_istio();
         }
         profile
     }

@@ -4,7 +4,10 @@ use serde::Deserialize;
 
 use crate::{
     Labels, Node,
-    well_known::{IGNORE, INJECT, PROXY_CONTAINER, REDIRECTION, SIDECAR_STATUS, UNPROTECTED, VOLUME_PREFIX, lists},
+    well_known::{
+        IGNORE, INJECT, MERGE_METRICS, PROXY_CONTAINER, REDIRECTION, SCRAPE_FLAG, SCRAPE_WISHES, SIDECAR_FLAG,
+        SIDECAR_STATUS, UNPROTECTED, VOLUME_PREFIX, lists,
+    },
 };
 
 const INCLUDE_INBOUND_PORTS: &str = "traffic.sidecar.istio.io/includeInboundPorts";
@@ -18,6 +21,8 @@ pub struct Marks {
     pub host_network: bool,
     /// It is built as one of Istio's gateways.
     pub is_gateway: bool,
+    /// Its containers show that it is none, whatever its labels say.
+    pub is_no_gateway: bool,
     /// Its containers have ended for good.
     pub has_finished: bool,
     /// It accepts that no proxy guards it.
@@ -28,6 +33,8 @@ pub struct Marks {
     /// It asks istio-cni to leave its inbound traffic alone.
     pub bypasses_capture: bool,
     pub is_ztunnel: bool,
+    /// rbacd's sidecar serves its metrics to anyone, or would if it were injected.
+    pub is_scraped: bool,
 }
 
 /// How far istio-cni has come in handing a Pod to ztunnel.
@@ -63,11 +70,30 @@ impl Marks {
         let mut containers = spec.get("containers").items().iter().chain(spec.get("initContainers").items());
         let proxy = containers.find(|container| container.get("name").text() == Some(PROXY_CONTAINER));
         let runs_as = |role| proxy.is_some_and(|proxy| proxy.get("args").texts().contains(&role));
+        // Annotations and labels can be copied and edited. The containers of a cluster's Pod cannot.
+        let is_final = !pod.get("metadata").get("uid").is_null() && !spec.get("containers").items().is_empty();
+        let lacks_proxy = is_final && proxy.is_none();
         // Injection leaves a Pod that opts out as it is, with any mark that its author wrote.
         let status = annotations.entry(SIDECAR_STATUS).filter(|_| !opts_out || proxy.is_some());
+        let sidecar = match status.map(|entry| Sidecar::read(&entry.value.string())) {
+            mark if is_final && runs_as(SIDECAR_FLAG) => {
+                Some(Sidecar { is_istio: false, revision: mark.and_then(|mark| mark.revision) })
+            }
+            // A proxy of ours that never comes is missed, but nothing would miss Istio's.
+            mark => mark.filter(|mark| !(mark.is_istio && lacks_proxy)),
+        };
         let included = annotations.get(INCLUDE_INBOUND_PORTS).text().filter(|list| list.trim() != "*");
+        let is_scraped = match proxy {
+            Some(proxy) => proxy.get("args").texts().iter().any(|arg| arg.starts_with(SCRAPE_FLAG)),
+            None => {
+                SCRAPE_WISHES.iter().any(|key| annotations.get(key).text() == Some("true"))
+                    && annotations.get(MERGE_METRICS).text() != Some("false")
+            }
+        };
         Self {
-            sidecar: status.map(|entry| Sidecar::read(&entry.value.string())),
+            is_scraped,
+            sidecar,
+            is_no_gateway: lacks_proxy || (is_final && runs_as("sidecar")),
             opts_out,
             host_network: spec.get("hostNetwork").is_true(),
             is_gateway: runs_as("router") || lists(&annotations.get(INJECTION_TEMPLATES).string(), "gateway"),

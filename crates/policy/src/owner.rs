@@ -23,7 +23,7 @@ impl Owner {
     }
 
     /// Told from the Pod alone, so that rbacd need not watch ReplicaSets and Jobs.
-    pub(crate) fn of_pod(metadata: &Node) -> Option<Self> {
+    pub fn of_pod(metadata: &Node) -> Option<Self> {
         let owners = metadata.get("ownerReferences").items();
         let Some(controller) = owners.iter().find(|it| it.get("controller").is_true()) else {
             // A program that makes bare Pods gives them the same stem.

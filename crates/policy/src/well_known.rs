@@ -27,6 +27,9 @@ pub const EXCLUDE_INBOUND_PORTS: &str = "traffic.sidecar.istio.io/excludeInbound
 /// The label that has the value `MESH_TLS` on a workload that speaks mTLS.
 pub const TLS_MODE: &str = "security.istio.io/tlsMode";
 pub const MESH_TLS: &str = "istio";
+/// Injection adds these labels, and policies may select by them.
+pub const CANONICAL_NAME: &str = "service.istio.io/canonical-name";
+pub const CANONICAL_REVISION: &str = "service.istio.io/canonical-revision";
 pub const NAMESPACE_INJECTION: &str = "istio-injection";
 pub const REVISION: &str = "istio.io/rev";
 pub const DEFAULT_REVISION: &str = "default";
@@ -49,7 +52,17 @@ pub const GATEWAY_NAME: &str = "gateway.networking.k8s.io/gateway-name";
 pub const IGNORE: &str = "rbacd.io/ignore";
 pub const UNPROTECTED: &str = "unprotected";
 
+/// Istio's names, which people and their tools already know.
 pub const PROXY_CONTAINER: &str = "istio-proxy";
+pub const CAPTURE_CONTAINER: &str = "istio-init";
+pub const CAPTURE_COMMAND: &str = "capture";
+pub const EXCLUDE_INBOUND_FLAG: &str = "--exclude-inbound-port=";
+pub const SIDECAR_FLAG: &str = "--sidecar";
+pub const SCRAPE_FLAG: &str = "--scrape=";
+/// The last two are the usual way to ask for a longer interval.
+pub const SCRAPE_WISHES: [&str; 3] = ["prometheus.io/scrape", "prometheus.io/scrape-slow", "prometheus.io/scrape_slow"];
+/// Istio's way to have those annotations left alone.
+pub const MERGE_METRICS: &str = "prometheus.istio.io/merge-metrics";
 /// Starts the names of the volumes that rbacd injects.
 pub const VOLUME_PREFIX: &str = "rbacd-";
 

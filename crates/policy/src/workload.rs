@@ -12,7 +12,10 @@ use crate::{
         conform, only_document,
     },
     proxy_config::{ISTIO_PROXY_CONFIG, PROXY_CONFIG, trusted_proxies},
-    well_known::{EXCLUDE_INBOUND_PORTS, GATEWAY_NAME, MESH_TLS, TLS_MODE},
+    well_known::{
+        CAPTURE_COMMAND, CAPTURE_CONTAINER, EXCLUDE_INBOUND_FLAG, EXCLUDE_INBOUND_PORTS, GATEWAY_NAME, MESH_TLS,
+        TLS_MODE,
+    },
 };
 
 const TRUSTED_HOPS: &str = "rbacd.io/trusted-proxy-hops";
@@ -152,6 +155,13 @@ impl Workload {
             && self.connections == other.connections
     }
 
+    /// Those at which another's proxy may call it. A tenant writes an entry's address, and a proxy that dialled a local
+    /// one would reach its own admin port or application, round policy.
+    pub fn remote_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let is_tenants = self.kind == WorkloadKind::Entry && !self.uid.is_empty();
+        self.addresses.iter().copied().filter(move |address| !(is_tenants && is_local(*address)))
+    }
+
     /// Its SPIFFE identity as policies write it.
     pub fn principal(&self, trust_domain: &str) -> String {
         format!("{trust_domain}/ns/{}/sa/{}", self.name.namespace, self.service_account)
@@ -193,7 +203,8 @@ impl Workload {
                 !sidecar.is_istio || metadata.get("labels").get(TLS_MODE).text() == Some(MESH_TLS)
             }),
             marks,
-            uncaptured_ports: read_excluded_ports(metadata.get("annotations"), report),
+            uncaptured_ports: left_out_by_capture(pod)
+                .unwrap_or_else(|| read_excluded_ports(metadata.get("annotations"), report)),
             running,
             ready: running && serving,
             terminating,
@@ -237,6 +248,14 @@ impl Workload {
     }
 }
 
+fn is_local(address: IpAddr) -> bool {
+    match address.to_canonical() {
+        IpAddr::V4(address) => address.is_loopback() || address.is_unspecified() || address.is_link_local(),
+        // `::/96` holds `::`, `::1` and the sidecar's own `::6`.
+        IpAddr::V6(address) => address.to_bits() >> 32 == 0 || address.is_unicast_link_local(),
+    }
+}
+
 /// Of a WorkloadEntry's spec, or an endpoint of a ServiceEntry. As in Istio, the label wins over naming an account.
 pub(crate) fn entry_speaks_mtls(labels: &Labels, spec: &Node) -> bool {
     match labels.get(TLS_MODE) {
@@ -248,6 +267,15 @@ pub(crate) fn entry_speaks_mtls(labels: &Labels, spec: &Node) -> bool {
 /// A label that is not a string would match no selector, and so escape its DENY policies.
 pub(crate) fn read_labels(node: &Node, path: &str, report: &mut Diagnostics) -> Labels {
     if node.is_null() { Labels::new() } else { conform(node, &Map(&Text), path, report).string_map() }
+}
+
+/// What rbacd's capture was told when a cluster's Pod was made. Its annotation can be edited afterwards, to no effect.
+fn left_out_by_capture(pod: &Node) -> Option<Vec<u16>> {
+    let containers = pod.get("spec").get("initContainers").items();
+    let args = containers.iter().find(|it| it.get("name").text() == Some(CAPTURE_CONTAINER))?.get("args").texts();
+    let ports = args.iter().filter_map(|arg| arg.strip_prefix(EXCLUDE_INBOUND_FLAG)?.parse().ok());
+    let is_ours = args.first() == Some(&CAPTURE_COMMAND) && !pod.get("metadata").get("uid").is_null();
+    is_ours.then(|| ports.collect())
 }
 
 /// A port that was left out here would be called protected.

@@ -142,8 +142,7 @@ fn forged_address(group: &Group<'_>, action: Action, rule: &Rule, reached: &[u16
             "on {group}, `{}` reads the last X-Forwarded-For entry, which any caller can write",
             condition.field
         );
-        let remedy = "annotate the workload with rbacd.io/trusted-proxy-hops, check the address on the gateway, or \
-                      also require the gateway's principal";
+        let remedy = "check the address on the gateway, or also require the gateway's principal";
         out.warn(condition.position, Code::ForgeableRemoteIp, message, remedy);
     }
 }

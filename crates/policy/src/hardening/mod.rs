@@ -42,7 +42,8 @@ impl Attribute {
 impl Profile {
     /// The same policies, enforced by Istio.
     pub fn under_istio(&self) -> Self {
-        let mut profile = Self { verdicts: Verdicts::Istio, ..self.clone() };
+        let mut profile =
+            Self { verdicts: Verdicts::Istio, trusted_hops: self.hops_trusted_by_istio(), ..self.clone() };
         profile.policies.retain(|policy| !policy.is_built_in() || self.excess.as_ref().is_some_and(|it| it.denies_all));
         if let Some(relay) = profile.passage.as_mut().and_then(|passage| Arc::make_mut(passage).relay.as_mut()) {
             relay.profile = relay.profile.under_istio();
@@ -50,11 +51,16 @@ impl Profile {
         if self.hop == Hop::Ztunnel { profile.at_ztunnel() } else { profile }
     }
 
+    /// Its sidecars read the last entry of `X-Forwarded-For`, whatever is stated.
+    pub(crate) fn hops_trusted_by_istio(&self) -> Option<u32> {
+        self.trusted_hops.filter(|_| self.gateway.is_some())
+    }
+
     /// Whether Istio may let through what these policies are meant to stop.
     pub fn has_loopholes_in_istio(&self) -> bool {
         let has_loophole = |policy: &Shared<AuthorizationPolicy>| {
             policy.rules.iter().flat_map(Rule::conditions).any(|condition| match &condition.attribute {
-                Attribute::RemoteIp => self.trusted_hops.is_none(),
+                Attribute::RemoteIp => self.hops_trusted_by_istio().is_none(),
                 _ if condition.names_grpc() => !self.grpc_web_ports.is_empty() && policy.action.blocks(condition),
                 other => (*other == Attribute::Path || other.is_host()) && policy.action.blocks(condition),
             })

@@ -57,6 +57,12 @@ fn every_workload_has_one_enforcer() {
         (vec![pod("annotations: {sidecar.istio.io/inject: 'false'}", "")], Enforcer::None(Gap::OptedOut)),
         (vec![pod("", "hostNetwork: true")], Enforcer::None(Gap::HostNetwork)),
         (vec![pod("labels: {istio: ingressgateway, sidecar.istio.io/inject: 'false'}", "")], Enforcer::Istio),
+        (vec![pod("labels: {istio.io/dataplane-mode: none}", "")], Enforcer::None(Gap::OptedOut)),
+        (vec![pod("labels: {istio.io/dataplane-mode: none}", ""), namespace(ENABLED)], Enforcer::Rbacd),
+        (
+            vec![pod("annotations: {ambient.istio.io/bypass-inbound-capture: 'true'}", "")],
+            Enforcer::None(Gap::BypassesCapture),
+        ),
         (vec![live_pod(OURS)], Enforcer::Rbacd),
         (vec![live_pod(&format!("labels: {{istio: ingressgateway}}, {OURS}"))], Enforcer::Rbacd),
         (vec![live_pod(ISTIOS)], Enforcer::Istio),
@@ -72,6 +78,25 @@ fn every_workload_has_one_enforcer() {
     for (documents, expected) in cases {
         let (catalog, workload) = scene(&documents);
         assert_eq!(catalog.enforcer(&workload), expected, "{documents:?}");
+    }
+}
+
+#[test]
+fn a_running_pods_containers_count_for_more_than_its_labels_and_annotations() {
+    let gateway = "labels: {istio: api-gateway}";
+    let with_proxy = |args: &str| format!("containers: [{{name: app}}, {{name: istio-proxy, args: [{args}]}}]");
+    let without = "containers: [{name: app}]".to_owned();
+    for (metadata, spec, enforcer, is_gateway) in [
+        (ISTIOS, without.clone(), Enforcer::None(Gap::NotInjected), false),
+        (gateway, without, Enforcer::None(Gap::NotInjected), false),
+        (gateway, with_proxy("proxy, router"), Enforcer::Istio, true),
+        (&format!("{gateway}, {ISTIOS}"), with_proxy("proxy, sidecar"), Enforcer::Istio, false),
+        (ISTIOS, with_proxy("agent, --sidecar"), Enforcer::Rbacd, false),
+        ("", with_proxy("agent, --sidecar"), Enforcer::Rbacd, false),
+    ] {
+        let (catalog, workload) = scene(&[pod(&format!("uid: p1, {metadata}"), &spec)]);
+        let found = (catalog.enforcer(&workload), catalog.is_istio_gateway(&workload), workload.speaks_mtls);
+        assert_eq!(found, (enforcer, is_gateway, enforcer == Enforcer::Rbacd), "{metadata} {spec}");
     }
 }
 
@@ -97,6 +122,34 @@ fn only_istio_limits_its_capture_to_the_included_ports() {
     assert_eq!(catalog.enforcer_on(&workload, 80), Enforcer::Rbacd);
     let under_istio = catalog.with_verdicts(Some(Verdicts::Istio));
     assert_eq!(under_istio.enforcer_on(&workload, 80), Enforcer::None(Gap::ExcludedPort));
+}
+
+#[test]
+fn istio_captures_an_included_port_even_if_it_is_excluded_too() {
+    let both = "traffic.sidecar.istio.io/includeInboundPorts: '81', traffic.sidecar.istio.io/excludeInboundPorts: '81'";
+    let (catalog, workload) = scene(&[pod(&format!("annotations: {{{both}}}"), "")]);
+    assert_eq!(catalog.enforcer_on(&workload, 81), Enforcer::None(Gap::ExcludedPort));
+    assert_eq!(catalog.with_verdicts(Some(Verdicts::Istio)).enforcer_on(&workload, 81), Enforcer::Rbacd);
+}
+
+#[test]
+fn editing_the_annotation_of_a_running_pod_captures_no_other_port() {
+    let annotations = "sidecar.istio.io/status: '{}', traffic.sidecar.istio.io/excludeInboundPorts: '82'";
+    let capture = "initContainers: [{name: istio-init, args: [capture, --exclude-inbound-port=81]}]";
+    let (catalog, workload) = scene(&[pod(&format!("uid: p1, annotations: {{{annotations}}}"), capture)]);
+    assert_eq!(
+        [81, 82].map(|it| catalog.enforcer_on(&workload, it)),
+        [Enforcer::None(Gap::ExcludedPort), Enforcer::Rbacd]
+    );
+}
+
+#[test]
+fn of_istios_proxies_only_a_gateway_heeds_trusted_hops() {
+    let hops = "proxy.istio.io/config: 'gatewayTopology: {numTrustedProxies: 2}'";
+    for (labels, expected) in [("", Some(2)), ("istio.io/rev: canary", None), ("istio: ingressgateway", Some(2))] {
+        let (catalog, workload) = scene(&[pod(&format!("labels: {{{labels}}}, annotations: {{{hops}}}"), "")]);
+        assert_eq!(catalog.effective_profile(&workload).trusted_hops, expected, "{labels}");
+    }
 }
 
 #[test]

@@ -15,16 +15,16 @@ use axum::{
 use bytes::Bytes;
 use intake::{Fault, Intake, LARGEST_REVIEW, Parsed};
 use kube::{
-    ResourceExt,
     api::DynamicObject,
     core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview},
 };
 pub use moving::Move;
 use prometheus_client::metrics::{counter::Counter, family::Family};
 use rbacd_identity::{TlsHandshake, TlsPeer};
-use rbacd_policy::well_known::SIDECAR_STATUS;
+use rbacd_policy::{Labels, well_known::SIDECAR_STATUS};
 use rbacd_ports::Limits;
 use rbacd_sidecar::inject::{Injector, has_istios_sidecar};
+use serde::Deserialize;
 use serde_json::json;
 use tokio::net::TcpListener;
 
@@ -98,9 +98,9 @@ fn inject((injector, moving): &(Injector, Option<Move>), request: &Request) -> A
     match injector.inject(&pod) {
         Ok(injection) => {
             let gets_sidecar = !injection.pod["metadata"]["annotations"][SIDECAR_STATUS].is_null();
-            if let Some((moving, object)) = moving.as_ref().filter(|_| gets_sidecar).zip(request.object.as_ref())
-                && let Some(obstacle) =
-                    moving.obstacle(request.namespace.as_deref().unwrap_or_default(), object.labels().clone())
+            let labels = || Labels::deserialize(&injection.pod["metadata"]["labels"]).unwrap_or_default();
+            if let Some(moving) = moving.as_ref().filter(|_| gets_sidecar)
+                && let Some(obstacle) = moving.obstacle(request.namespace.as_deref().unwrap_or_default(), labels())
             {
                 return response.deny(obstacle);
             }

@@ -2,15 +2,14 @@
 
 use std::str::FromStr;
 
-use rbacd_policy::well_known::{PROXY_UID, ROOTS_CONFIG_MAP, STATUS_PORT, TOKEN_AUDIENCE};
+use rbacd_policy::well_known::{
+    CAPTURE_COMMAND, CAPTURE_CONTAINER, EXCLUDE_INBOUND_FLAG, PROXY_CONTAINER, PROXY_UID, ROOTS_CONFIG_MAP,
+    SCRAPE_FLAG, SIDECAR_FLAG, STATUS_PORT, TOKEN_AUDIENCE,
+};
 use serde_json::{Value, json};
 
 use super::{Injector, annotations::PodSettings, is_named, items};
 use crate::{agent::DRAIN_COMMAND, probes::Probes, scrape::Scrape};
-
-/// Istio's names, which people and their tools already know.
-pub(super) const CAPTURE: &str = "istio-init";
-pub(super) const PROXY: &str = "istio-proxy";
 
 const TOKEN_VOLUME: &str = "rbacd-token";
 const ROOT_VOLUME: &str = "rbacd-root-cert";
@@ -21,16 +20,15 @@ const TOKEN_DIR: &str = "/var/run/secrets/rbacd/token";
 const ROOT_DIR: &str = "/var/run/secrets/rbacd/root";
 const WORK_DIR: &str = "/var/run/rbacd";
 pub(super) const PROBES_FLAG: &str = "--probes=";
-pub(super) const SCRAPE_FLAG: &str = "--scrape=";
 
 impl Injector {
     pub(super) fn capture(&self, settings: &PodSettings) -> Value {
         let exclusions = &settings.exclusions;
-        let mut args = vec!["capture".to_owned()];
-        args.extend(exclusions.inbound_ports.iter().map(|port| format!("--exclude-inbound-port={port}")));
+        let mut args = vec![CAPTURE_COMMAND.to_owned()];
+        args.extend(exclusions.inbound_ports.iter().map(|port| format!("{EXCLUDE_INBOUND_FLAG}{port}")));
         args.extend(exclusions.outbound_ports.iter().map(|port| format!("--exclude-outbound-port={port}")));
         args.extend(exclusions.outbound_ranges.iter().map(|range| format!("--exclude-outbound-range={range}")));
-        let mut container = self.container(CAPTURE, 0, args, settings);
+        let mut container = self.container(CAPTURE_CONTAINER, 0, args, settings);
         container["securityContext"]["capabilities"]["add"] = json!(["NET_ADMIN"]);
         container
     }
@@ -38,7 +36,7 @@ impl Injector {
     pub(super) fn proxy(&self, settings: &PodSettings, probes: Option<&Probes>, scrape: Option<&Scrape>) -> Value {
         let mut args = vec![
             "agent".to_owned(),
-            "--sidecar".to_owned(),
+            SIDECAR_FLAG.to_owned(),
             // A Pod of a ReplicaSet has no name yet when it is admitted.
             "--workload=$(POD_NAMESPACE)/$(POD_NAME)".to_owned(),
             "--pod-ip=$(POD_IP)".to_owned(),
@@ -58,7 +56,7 @@ impl Injector {
             let request = json!({ "path": "/ready", "port": STATUS_PORT });
             json!({ "httpGet": request, "periodSeconds": period, "timeoutSeconds": 3, "failureThreshold": failures })
         };
-        let mut container = self.container(PROXY, PROXY_UID, args, settings);
+        let mut container = self.container(PROXY_CONTAINER, PROXY_UID, args, settings);
         container["restartPolicy"] = "Always".into();
         container["env"] = json!([
             field("POD_NAMESPACE", "metadata.namespace"),
@@ -124,6 +122,6 @@ fn json_argument(flag: &str, value: &Value) -> String {
 
 /// What an earlier injection took over and handed to the agent.
 pub(super) fn earlier_argument<T: FromStr>(spec: &Value, flag: &str) -> Option<T> {
-    let sidecar = items(&spec["initContainers"]).iter().find(|container| is_named(container, &[PROXY]))?;
+    let sidecar = items(&spec["initContainers"]).iter().find(|container| is_named(container, &[PROXY_CONTAINER]))?;
     items(&sidecar["args"]).iter().find_map(|arg| arg.as_str()?.strip_prefix(flag)?.parse().ok())
 }

@@ -4,6 +4,7 @@
 
 mod annotations;
 mod containers;
+mod labels;
 mod probes;
 mod resources;
 mod scrape;
@@ -12,8 +13,8 @@ mod waypoint;
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 
-use containers::{CAPTURE, PROBES_FLAG, PROXY, SCRAPE_FLAG, VOLUMES};
-use rbacd_policy::well_known::{INJECT, MESH_TLS, PROXY_UID, SIDECAR_STATUS, TLS_MODE};
+use containers::{PROBES_FLAG, VOLUMES};
+use rbacd_policy::well_known::{CAPTURE_CONTAINER, INJECT, PROXY_CONTAINER, PROXY_UID, SCRAPE_FLAG, SIDECAR_STATUS};
 pub use resources::Resources;
 
 /// The same for every Pod of a cluster.
@@ -57,9 +58,12 @@ impl Injector {
             "this Pod comes with Istio's sidecar, which rbacd never replaces; take it out of the manifest, or label the \
              Pod {INJECT}=false"
         );
-        if items(&original["spec"]["containers"]).iter().any(|container| is_named(container, &[PROXY, CAPTURE])) {
+        if items(&original["spec"]["containers"])
+            .iter()
+            .any(|container| is_named(container, &[PROXY_CONTAINER, CAPTURE_CONTAINER]))
+        {
             bail!(
-                "the container names {PROXY} and {CAPTURE} belong to the sidecar; remove or rename that container, \
+                "the container names {PROXY_CONTAINER} and {CAPTURE_CONTAINER} belong to the sidecar; remove or rename that container, \
                  or label the Pod {INJECT}=false. Istio's gateways need a namespace that Istio injects"
             );
         }
@@ -68,7 +72,7 @@ impl Injector {
         let spec = &mut pod["spec"];
         let earlier = containers::earlier_argument(spec, PROBES_FLAG);
         let earlier_scrape = containers::earlier_argument(spec, SCRAPE_FLAG);
-        remove_named(&mut spec["initContainers"], &[PROXY, CAPTURE]);
+        remove_named(&mut spec["initContainers"], &[PROXY_CONTAINER, CAPTURE_CONTAINER]);
         remove_named(&mut spec["volumes"], &VOLUMES);
         warnings.extend(uncaptured_containers(spec));
         let probes = probes::reroute(spec, earlier, settings.rewrite_probes);
@@ -87,9 +91,9 @@ impl Injector {
             }
         }
 
-        let status = json!({ "initContainers": [CAPTURE, PROXY], "volumes": VOLUMES, "revision": self.revision });
+        let status = json!({ "initContainers": [CAPTURE_CONTAINER, PROXY_CONTAINER], "volumes": VOLUMES, "revision": self.revision });
         pod["metadata"]["annotations"][SIDECAR_STATUS] = status.to_string().into();
-        pod["metadata"]["labels"][TLS_MODE] = MESH_TLS.into();
+        labels::add(&mut pod["metadata"]);
         Ok(Injection { pod, warnings })
     }
 }
@@ -97,7 +101,7 @@ impl Injector {
 /// As a native sidecar or an ordinary container.
 pub fn has_istios_sidecar(pod: &Value) -> bool {
     let has = |list: &str, name| items(&pod["spec"][list]).iter().any(|item| is_named(item, &[name]));
-    has("volumes", "istio-envoy") && (has("initContainers", PROXY) || has("containers", PROXY))
+    has("volumes", "istio-envoy") && (has("initContainers", PROXY_CONTAINER) || has("containers", PROXY_CONTAINER))
 }
 
 /// Writing a key into JSON that is no object panics.

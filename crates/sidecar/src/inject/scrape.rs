@@ -2,20 +2,16 @@
 
 use std::{collections::BTreeSet, num::NonZeroU16};
 
-use rbacd_policy::well_known::{ADMIN_PORT, INBOUND_PORT, OUTBOUND_PORT, STATUS_PORT};
+use rbacd_policy::well_known::{ADMIN_PORT, INBOUND_PORT, MERGE_METRICS, OUTBOUND_PORT, SCRAPE_WISHES, STATUS_PORT};
 use serde_json::Value;
 
 use super::items;
 use crate::scrape::{ROUTE, Scrape};
 
-/// The last two are the usual way to ask for a longer interval.
-const WISHES: [&str; 3] = ["prometheus.io/scrape", "prometheus.io/scrape-slow", "prometheus.io/scrape_slow"];
 const PORT: &str = "prometheus.io/port";
 const PATH: &str = "prometheus.io/path";
 const SCHEME: &str = "prometheus.io/scheme";
 const PARAM_PREFIX: &str = "prometheus.io/param_";
-/// Istio's way to have the annotations left alone.
-const MERGE: &str = "prometheus.istio.io/merge-metrics";
 
 /// Why a Pod's annotations stay as they are.
 #[derive(Debug, thiserror::Error)]
@@ -53,7 +49,9 @@ fn restore(pod: &mut Value, key: &str, rerouted: &str, declared: String) {
 }
 
 fn read(pod: &Value, uncaptured: &[NonZeroU16]) -> Result<Option<Scrape>, Unserved> {
-    if !WISHES.iter().any(|key| annotation(pod, key) == Some("true")) || annotation(pod, MERGE) == Some("false") {
+    if !SCRAPE_WISHES.iter().any(|key| annotation(pod, key) == Some("true"))
+        || annotation(pod, MERGE_METRICS) == Some("false")
+    {
         return Ok(None);
     }
     let port = match annotation(pod, PORT) {

@@ -42,6 +42,24 @@ fn capture_and_an_unprivileged_native_sidecar_come_before_all_else() {
 }
 
 #[test]
+fn a_pod_gets_the_canonical_labels_that_istio_gives_it() {
+    let of_deployment = json!([{"kind": "ReplicaSet", "name": "orders-v2-5d8f7c", "controller": true}]);
+    let long = format!("{}-b", "a".repeat(62));
+    for (metadata, expected) in [
+        (json!({"labels": {"app": "a", "version": "1"}}), ["a", "1"]),
+        (json!({"labels": {"app": "a", "app.kubernetes.io/name": "b", "app.kubernetes.io/version": "2"}}), ["b", "2"]),
+        (json!({"labels": {"app": "a", "service.istio.io/canonical-name": "c"}}), ["c", "latest"]),
+        (json!({"labels": {"pod-template-hash": "5d8f7c"}, "ownerReferences": of_deployment}), ["orders-v2", "latest"]),
+        (json!({"name": long}), [&long[..62], "latest"]),
+    ] {
+        let mut original = pod(json!({}));
+        original["metadata"] = metadata;
+        let labels = &injected(&original)["metadata"]["labels"];
+        assert_eq!(["name", "revision"].map(|it| &labels[format!("service.istio.io/canonical-{it}")]), expected);
+    }
+}
+
+#[test]
 fn a_second_injection_changes_nothing() {
     let once = injected(&busy_pod());
     assert_eq!(injected(&once), once);

@@ -11,6 +11,7 @@ pub struct Pod {
     pub(super) service_account: String,
     labels: BTreeMap<String, String>,
     ports: Vec<Value>,
+    more_containers: Vec<Value>,
     ip: Option<IpAddr>,
     node: Option<String>,
 }
@@ -23,6 +24,7 @@ impl Pod {
             service_account: "default".to_owned(),
             labels: BTreeMap::new(),
             ports: Vec::new(),
+            more_containers: Vec::new(),
             ip: None,
             node: None,
         }
@@ -42,6 +44,11 @@ impl Pod {
         self
     }
 
+    pub fn container(mut self, name: &str) -> Self {
+        self.more_containers.push(json!({ "name": name, "image": name }));
+        self
+    }
+
     pub fn node(self, name: &str) -> Self {
         Self { node: Some(name.to_owned()), ..self }
     }
@@ -52,6 +59,7 @@ impl Pod {
     }
 
     pub(super) fn manifest(&self) -> Value {
+        let app = json!({ "name": "app", "image": "app", "ports": self.ports });
         json!({
             "apiVersion": "v1",
             "kind": "Pod",
@@ -59,7 +67,7 @@ impl Pod {
             "spec": {
                 "serviceAccountName": self.service_account,
                 "nodeName": self.node,
-                "containers": [{ "name": "app", "image": "app", "ports": self.ports }],
+                "containers": Vec::from_iter([&app].into_iter().chain(&self.more_containers)),
             },
         })
     }

@@ -12,7 +12,7 @@ use serde_json::json;
 use super::{compare, idle_rules, pod, seeds, universe::Universe};
 
 fn profile(catalog: &Catalog) -> Profile {
-    catalog.profile(catalog.workload(&Name::new("shop", "orders")).expect("the workload"))
+    catalog.effective_profile(catalog.workload(&Name::new("shop", "orders")).expect("the workload"))
 }
 
 fn decide(profile: &Profile, request: &Request) -> Decision {

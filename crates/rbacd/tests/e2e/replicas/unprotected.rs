@@ -94,7 +94,8 @@ async fn a_stream_to_either_replica_protects_all_but_an_excluded_port() {
 #[tokio::test(flavor = "multi_thread")]
 async fn istios_sidecars_hold_nothing_up_and_confirm_nothing() {
     let fleet = &Fleet::guarded().await;
-    fleet.kube.create_pod(&Pod::new("shop", "theirs").label("app", "theirs").ip([10, 9, 0, 1].into())).await;
+    let theirs = Pod::new("shop", "theirs").label("app", "theirs").container("istio-proxy");
+    fleet.kube.create_pod(&theirs.ip([10, 9, 0, 1].into())).await;
     fleet.kubectl(&format!("annotate pod/theirs {ISTIOS_MARK}")).await.expect_success();
     let mut only_theirs = policy("only-theirs", "DENY", paths(&["/admin"]));
     only_theirs["spec"]["selector"] = json!({"matchLabels": {"app": "theirs"}});
