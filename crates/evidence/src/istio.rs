@@ -46,11 +46,7 @@ pub fn has_istios_sidecar(catalog: &Catalog, workload: &Workload) -> bool {
 /// What the proxy that reports for `workload` is to hold.
 pub(crate) fn reported_profiles(catalog: &Catalog, workload: &Workload) -> ServedProfiles {
     if has_istios_sidecar(catalog, workload) {
-        return ServedProfiles {
-            own: catalog.effective_profile(workload),
-            fronted: Default::default(),
-            crowded_out: None,
-        };
+        return catalog.effective_profile(workload).into();
     }
     catalog.served_profiles(workload)
 }

@@ -376,8 +376,9 @@ impl Progress {
 
     /// The policies that select its workload, but that a limit keeps from it.
     pub fn left_out(&self) -> impl Iterator<Item = &Name> {
-        let excess = if let Assignment::Serve(target) = &self.assignment { target.excess() } else { None };
-        excess.into_iter().flat_map(|excess| excess.left_out()).map(|(_, meta)| &meta.name)
+        let target = if let Assignment::Serve(target) = &self.assignment { Some(target) } else { None };
+        let own = target.and_then(|it| it.excess()).into_iter().flat_map(|excess| excess.left_out());
+        own.map(|(_, meta)| &meta.name).chain(target.and_then(|it| it.kept_from_guests()).into_iter().flatten())
     }
 
     /// The policies whose revision in the target is not the one last enforced.

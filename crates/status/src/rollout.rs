@@ -69,6 +69,8 @@ pub struct PolicyRollout {
     /// `None` stands for all policies.
     pub name: Option<Name>,
     pub deleted: bool,
+    /// The proxies that count as enforcing it refuse nothing by it.
+    pub dry_run: bool,
     pub done: bool,
     pub affected: usize,
     pub enforced: usize,
@@ -175,7 +177,7 @@ impl Subject {
         let proxy = guard.proxy();
         let is_confirmed = proxy.is_some_and(ProxyStatus::is_confirmed);
         let is_enforced = match &self.name {
-            None => Some(is_confirmed),
+            None => Some(is_confirmed && proxy.is_some_and(|it| it.pending_policies.is_empty())),
             Some(_) if self.deleted && guard.is_unknown() => Some(false),
             Some(_) => is_enforced,
         };
@@ -207,7 +209,10 @@ fn first_errors<'a>(catalog: &Catalog, resources: impl Iterator<Item = (Kind, &'
 
 impl Rollout {
     pub fn new(subjects: &[Subject], survey: &Survey<'_>) -> Self {
-        let start = |it: &Subject| PolicyRollout { name: it.name.clone(), deleted: it.deleted, ..Default::default() };
+        let start = |Subject { name, deleted, .. }: &Subject| {
+            let dry_run = name.as_ref().and_then(|name| survey.catalog.policy(name)).is_some_and(|it| it.dry_run);
+            PolicyRollout { name: name.clone(), deleted: *deleted, dry_run, ..Default::default() }
+        };
         let mut policies: Vec<PolicyRollout> = subjects.iter().map(start).collect();
         let has_names = subjects.iter().any(|subject| subject.name.is_some());
         // Whether a proxy is current tells all that a question without names needs.

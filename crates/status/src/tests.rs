@@ -195,6 +195,23 @@ fn a_dry_run_leaves_nothing_unprotected() {
 }
 
 #[test]
+fn a_rollout_tells_a_dry_run_apart() {
+    let (mut catalog, proxies) = fleet();
+    let mut trial = policy("a", json!({}));
+    trial["metadata"]["annotations"] = json!({"istio.io/dry-run": "true"});
+    put(&mut catalog, trial);
+    assert_eq!(["a", "b"].map(|it| wait(&catalog, &proxies, Some(&Name::new("shop", it))).dry_run), [true, false]);
+}
+
+#[test]
+fn a_policy_that_a_current_proxy_lacks_holds_up_only_those_who_wait_for_it() {
+    let (catalog, mut proxies) = fleet();
+    proxies[0].pending_policies.insert(Name::new("shop", "b"));
+    let is_done = |name: Option<&str>| wait(&catalog, &proxies, name.map(|it| Name::new("shop", it)).as_ref()).done;
+    assert_eq!([Some("a"), Some("b"), None].map(is_done), [true, false, false]);
+}
+
+#[test]
 fn istios_sidecars_are_counted_apart_and_confirm_nothing() {
     let (mut catalog, proxies) = fleet();
     put(&mut catalog, live_pod("theirs", istios_mark()));

@@ -135,7 +135,9 @@ impl Delivery for EnvoyDelivery {
         self.last_offer = None;
         let EnvoyTarget { plan, layout } = target;
         let wanted = self.wanted_filters();
-        let (chains, most) = (wanted.http.len().max(wanted.tcp.len()).max(layout.chains), plan.most_chains);
+        // What a waypoint still asks for may be a guest's that has left, and must close nobody else.
+        let asked_for = if layout.spec.is_waypoint() { 0 } else { wanted.http.len().max(wanted.tcp.len()) };
+        let (chains, most) = (asked_for.max(layout.chains), plan.most_chains);
         if chains > most {
             self.lock_down();
             self.shortfall = Some(format!(
@@ -269,6 +271,8 @@ impl EnvoyDelivery {
             let others = epochs.iter().rev().filter(|epoch| self.http.current(ports) != Some(**epoch));
             filters.extend(others.map(|epoch| (ports.clone(), *epoch)));
         }
+        // Ports that are gone are the first to refuse.
+        filters.sort_by_key(|(ports, _)| self.http.current(ports).is_none());
         let surplus = filters.split_off(most.min(filters.len()));
         (filters, surplus)
     }

@@ -220,7 +220,7 @@ fn selected<'a>(
     dialled: SocketAddr,
 ) -> Option<Backend<'a>> {
     let readiness = if service.publishes_not_ready { Readiness::Ready } else { member.readiness() };
-    let ip = *member.addresses.iter().find(|ip| ip.is_ipv4() == dialled.is_ipv4())?;
+    let ip = member.remote_addresses().find(|ip| ip.is_ipv4() == dialled.is_ipv4())?;
     // A tenant writes an entry's address, which may be that of a meshed Pod or of its Service.
     let owners = match (member.kind == WorkloadKind::Entry).then(|| inventory.addresses.owner(ip, |_| false)) {
         None | Some(Owner::Nobody) => vec![member],

@@ -117,7 +117,9 @@ impl DataPlane for EnvoyPlane {
         }
         let has_certificates = own.cert_dir.is_some();
         let opens_tunnels = has_certificates && own.has_internal_listeners() && is_ambient_ours(catalog);
-        let mut profiles = catalog.served_profiles(workload);
+        // A waypoint's policies leave out all that select a workload, which any other proxy must enforce.
+        let mut profiles =
+            if is_waypoint { catalog.served_profiles(workload) } else { catalog.profile(workload).into() };
         waypoints::await_no_keys_of_guests(inventory, &mut profiles, &workload.name.namespace);
         let call_to = |authorizer| Call { authorizer, has_certificates, opens_tunnels, waypoint: gateway.clone() };
         self.watch_authorizers(inventory, proxy, &mut profiles, call_to);
@@ -127,8 +129,9 @@ impl DataPlane for EnvoyPlane {
         if opens_tunnels && own.role == Role::Sidecar {
             layout.add_own_entrance(&profiles.own);
         }
-        for (fronted, profile) in profiles.fronted.iter().filter(|_| is_waypoint) {
-            layout.add_entrance(fronted, waypoints::addresses_of(inventory, fronted), profile);
+        let believed = waypoints::namespaces_of_workloads(&profiles);
+        for (fronted, profile) in &profiles.fronted {
+            layout.add_entrance(fronted, waypoints::addresses_of(inventory, fronted, &believed), profile);
         }
         let target = self.targets.lock().get(profiles, layout);
         if is_waypoint {

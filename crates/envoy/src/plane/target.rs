@@ -7,7 +7,7 @@ use std::{
 
 use parking_lot::Mutex;
 use rbacd_index::Target;
-use rbacd_policy::{Excess, Keys, MAX_COMPILED_BYTES, MtlsMode, Profile, ServedProfiles};
+use rbacd_policy::{Excess, Keys, MAX_COMPILED_BYTES, MtlsMode, Name, Profile, ServedProfiles};
 use rbacd_status::PolicyRevision;
 use rbacd_xds::Resource;
 
@@ -53,6 +53,10 @@ impl Target for EnvoyTarget {
         self.plan.excess.as_deref()
     }
 
+    fn kept_from_guests(&self) -> Option<&BTreeSet<Name>> {
+        Some(&self.plan.profiles.kept_from_guests)
+    }
+
     fn caveat(&self) -> Option<String> {
         let (profiles, layout) = (&self.plan.profiles, &self.layout.spec);
         if layout.is_waypoint() && profiles.own.hop != rbacd_policy::Hop::Waypoint {
@@ -61,7 +65,10 @@ impl Target for EnvoyTarget {
             );
         }
         if let Some(first) = &profiles.crowded_out {
-            return Some(format!("it has too many ports behind it, so calls to {first} and perhaps others fail"));
+            return Some(format!("it has too much behind it, so calls to {first} and perhaps others fail"));
+        }
+        if let Some(first) = profiles.kept_from_guests.first() {
+            return Some(format!("a namespace that uses it is past a limit, so it lacks {first} and perhaps others"));
         }
         if let Some((kind, meta)) = profiles.all().flat_map(Profile::resources).find(|(_, meta)| !meta.is_valid()) {
             return Some(format!("{kind} {} is invalid and fails closed", meta.name));

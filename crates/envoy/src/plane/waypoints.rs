@@ -169,18 +169,24 @@ pub(super) fn await_no_keys_of_guests(inventory: &Inventory, profiles: &mut Serv
     }
 }
 
-/// Those that are really its own. A tenant's WorkloadEntry may claim any address.
-pub(super) fn addresses_of(inventory: &Inventory, fronted: &Fronted) -> Vec<IpAddr> {
+/// The namespaces with workloads behind a waypoint. Another's WorkloadEntry may claim any address, and is not believed.
+pub(super) fn namespaces_of_workloads(profiles: &ServedProfiles) -> BTreeSet<&str> {
+    let workloads = profiles.fronted.keys().filter(|it| matches!(it, Fronted::Workload(_)));
+    workloads.map(|it| &*it.name().namespace).collect()
+}
+
+/// Those that are really its own.
+pub(super) fn addresses_of(inventory: &Inventory, fronted: &Fronted, believed: &BTreeSet<&str>) -> Vec<IpAddr> {
     let claimed = match fronted {
-        Fronted::Service(name) => inventory.catalog.service(name).map(|service| &service.cluster_ips),
-        Fronted::Workload(name) => inventory.catalog.workload(name).map(|workload| &workload.addresses),
+        Fronted::Service(name) => inventory.catalog.service(name).map(|service| service.cluster_ips.clone()),
+        Fronted::Workload(name) => inventory.catalog.workload(name).map(|it| it.remote_addresses().collect()),
     };
-    let is_own = |address: &IpAddr| match (inventory.addresses.owner(*address, |_| true), fronted) {
+    let is_own = |address: &IpAddr| match (inventory.addresses.owner(*address, |it| believed.contains(it)), fronted) {
         (Owner::Service(owner), Fronted::Service(name)) => owner.name == *name,
         (Owner::Workloads(owners), Fronted::Workload(name)) => matches!(owners[..], [owner] if owner.name == *name),
         _ => false,
     };
-    claimed.into_iter().flatten().copied().filter(is_own).collect()
+    claimed.into_iter().flatten().filter(is_own).collect()
 }
 
 fn is_stale(entrance: &Entrance, stale: &Stale) -> bool {

@@ -18,6 +18,11 @@ pub trait Target: Any + Send + Sync {
     /// What a limit keeps out of it.
     fn excess(&self) -> Option<&Excess>;
 
+    /// The policies that limits keep from other namespaces than its own, which fail closed by themselves.
+    fn kept_from_guests(&self) -> Option<&BTreeSet<Name>> {
+        None
+    }
+
     /// Why a proxy that holds it refuses more than its policies seem to say.
     fn caveat(&self) -> Option<String>;
 

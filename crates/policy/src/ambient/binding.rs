@@ -123,7 +123,10 @@ impl Catalog {
             Destination::Workload(_) => waypoint.for_workloads,
             Destination::Service(_) | Destination::Entry(_) => waypoint.for_services,
         });
-        if !is_for {
+        let is_mistaken = gateway.waypoint.as_ref().is_some_and(|waypoint| waypoint.has_unknown_traffic);
+        if is_mistaken && self.ambient_verdicts() == Verdicts::Rbacd {
+            Binding::Refused(name, Refusal::Traffic)
+        } else if !is_for {
             misfit(Refusal::Traffic)
         } else if self.admits(gateway, namespace) {
             Binding::Bound(gateway.clone())

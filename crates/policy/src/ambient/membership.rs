@@ -66,7 +66,7 @@ impl Catalog {
         let gateway = self.waypoint(&Name::new(&workload.name.namespace, workload.gateway()?))?;
         let has_account = gateway.waypoint.as_ref()?.service_account == workload.service_account;
         let has_other_proxy = workload.marks.sidecar.is_some() || workload.marks.redirection != Redirection::Absent;
-        (has_account && !has_other_proxy).then_some(gateway)
+        (has_account && !has_other_proxy && workload.kind != WorkloadKind::Entry).then_some(gateway)
     }
 
     pub fn waypoint_pods<'a>(&'a self, gateway: &'a Gateway) -> impl Iterator<Item = &'a Shared<Workload>> {

@@ -13,6 +13,8 @@ pub struct Waypoint {
     pub has_hbone: bool,
     pub for_services: bool,
     pub for_workloads: bool,
+    /// Its label `istio.io/waypoint-for` has no value that means anything.
+    pub has_unknown_traffic: bool,
     pub service_account: String,
     /// Those of its status.
     pub addresses: Vec<String>,
@@ -54,6 +56,7 @@ impl Waypoint {
             has_hbone: hbone.is_some(),
             for_services: matches!(traffic, "service" | "all"),
             for_workloads: matches!(traffic, "workload" | "all"),
+            has_unknown_traffic: !matches!(traffic, "service" | "workload" | "all" | "none"),
             service_account: account.map_or_else(|| metadata.get("name").string(), str::to_owned),
             addresses: addresses.map(|address| address.get("value").string()).collect(),
             uid: metadata.get("uid").string(),

@@ -174,6 +174,8 @@ fn under_rbacd_only_its_waypoint_reaches_a_workload() {
     assert_eq!(guarded.profile(books(&guarded)), guarded.profile(books(&guarded)));
     assert_eq!(guarded.profile(books(&guarded)).resources().count(), 0);
     assert_eq!(who(&mesh(Verdicts::Rbacd, &bound[..1]), 80), [false; 3]);
+    let misspelt = [bound[0].clone(), gateway("namespace: lib, labels: {istio.io/waypoint-for: services}", "")];
+    assert_eq!(who(&mesh(Verdicts::Rbacd, &misspelt), 80), [false; 3]);
 
     let apart = service("metrics", "istio.io/use-waypoint: none", "ports: [{port: 9090}, {port: 80}]");
     let partly = mesh(Verdicts::Rbacd, &[&bound[..], &[apart]].concat());

@@ -150,6 +150,7 @@ fn summary(policy: &PolicyRollout) -> String {
         Some(name) if deleted && done => format!("{name} is deleted, and no proxy enforces it"),
         Some(name) if deleted => format!("timed out: {name} is deleted, but these proxies may still enforce it"),
         Some(name) if affected == 0 => format!("timed out: {name} reaches no proxy; check its namespace and selector"),
+        Some(name) if done && policy.dry_run => format!("{name} is held as a dry run by {share}, and refuses nothing"),
         Some(name) if done => format!("{name} is enforced by {share}"),
         Some(name) if enforced == affected => {
             format!("timed out: {name} is enforced by {share}, but not all are current")

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use rbacd_analysis::Veil;
 use rbacd_api::Unasked;
-use rbacd_policy::{Catalog, Kind, Name};
+use rbacd_policy::{Catalog, Fronted, Kind, Name};
 use rbacd_sources::SourceHealth;
 use rbacd_status::{ProxyStatus, UnprotectedWorkload};
 
@@ -90,7 +90,9 @@ fn redact_proxy(proxy: &mut ProxyStatus, readable: &BTreeSet<String>) {
 
     if let Some(message) = &mut proxy.message {
         let mut hidden = hidden_held().map(|policy| &policy.name).chain(hidden_pending());
-        let names_hidden = hidden.any(|name| message.contains(&name.to_string()));
+        let mut destinations = message.split(' ').filter_map(|word| word.parse::<Fronted>().ok());
+        let names_hidden =
+            hidden.any(|name| message.contains(&name.to_string())) || destinations.any(|it| !is_readable(it.name()));
         let is_rejection = proxy.types.values().any(|status| status.error.as_ref() == Some(message));
         // The providers that it names may be those of a hidden policy.
         let names_providers = has_hidden_rules && message.contains("provider");
@@ -148,6 +150,8 @@ mod tests {
             (root, None, "its CUSTOM rules deny because the provider \"quince\" is unknown", false),
             (own, None, "its CUSTOM rules deny because the provider \"quince\" is unknown", true),
             (root, None, "AuthorizationPolicy shop/quince is invalid", true),
+            (own, None, "so calls to service/shop/quince and perhaps others fail", true),
+            (own, None, "so calls to service/zoo/quince and perhaps others fail", false),
         ] {
             let text = shown(held, rejected, message);
             assert_eq!((text.contains("quince"), text.contains("embargo")), (is_shown, false), "{message}: {text}");

@@ -99,6 +99,25 @@ fn no_written_address_leads_to_a_meshed_pod_in_plaintext() {
 }
 
 #[test]
+fn no_entry_of_a_cluster_leads_a_caller_to_its_own_pod() {
+    let through_entry_at = |address: &str| {
+        let (mut service, mut entry) = (selecting_service(), entry("shop", true, 1, 1));
+        let (cluster_ip, dialled) = match address.contains(':') {
+            true => ("fd00::7", "[fd00::7]:80"),
+            false => (ADDRESS, SERVICE),
+        };
+        (service["spec"]["clusterIP"], entry["metadata"]["uid"]) = (cluster_ip.into(), "1".into());
+        (entry["spec"]["address"], entry["spec"]["labels"]["app"]) = (address.into(), "orders".into());
+        routes(&[&service, &entry], dialled).len()
+    };
+    assert_eq!(["192.0.2.1", "fd00::1"].map(through_entry_at), [1, 1]);
+    for local in ["127.0.0.1", "127.0.0.6", "0.0.0.0", "169.254.0.1", "::", "::1", "::6", "::ffff:127.0.0.1", "fe80::1"]
+    {
+        assert_eq!(through_entry_at(local), 0, "{local}");
+    }
+}
+
+#[test]
 fn a_shared_waypoint_leads_no_service_to_the_pod_of_another_namespace() {
     let (mut entry, mut victim) = (entry("shop", true, 1, 1), member(3, true, true));
     (entry["spec"]["address"], entry["spec"]["labels"]["app"]) = ("10.0.1.3".into(), "orders".into());
