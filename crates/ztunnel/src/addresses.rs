@@ -21,6 +21,8 @@ use crate::{
 
 /// No Service has this name, so ztunnel fails every call that should go through it.
 const NO_WAYPOINT: &str = "no-waypoint.invalid";
+/// Of Services and named ports, for one Pod. Every ztunnel holds them for every Pod.
+const MAX_MEMBERSHIPS: usize = 1_000;
 
 /// Brings a directory up to date with an inventory.
 pub(crate) struct Lister<'a> {
@@ -88,7 +90,7 @@ impl Lister<'_> {
             service_port: port.port.into(),
             target_port: if let TargetPort::Number(number) = port.target { number.into() } else { 0 },
         };
-        let on_own_node = pb::Balancing { preferences: vec![pb::balancing::Locality::Node.into()], is_strict: true };
+        let on_own_node = pb::Balancing { preferences: vec![pb::balancing::Locality::Subzone.into()], is_strict: true };
         let message = pb::Service {
             name: service.name.name.to_string(),
             namespace: service.name.namespace.to_string(),
@@ -106,14 +108,21 @@ impl Lister<'_> {
     fn pod(&self, pod: &Workload) -> Option<Listing> {
         let catalog = &self.inventory.catalog;
         let selecting = catalog.services_in(&pod.name.namespace).filter(|it| it.selects(pod) && self.has(it));
-        let services: Vec<&Service> = selecting.map(|service| &**service).collect();
+        // Whatever answers for a waypoint gets the calls of all who use it.
+        let own_waypoint = catalog.waypoint_run_by(pod).map(|gateway| &gateway.name);
+        let may_serve = |it: &&Service| catalog.waypoint(&it.name).is_none() || own_waypoint == Some(&it.name);
+        let (mut services, mut memberships) = (Vec::new(), 0);
+        for service in selecting.map(|service| &**service).filter(may_serve) {
+            memberships += 1 + named_ports(service).count();
+            if memberships > MAX_MEMBERSHIPS {
+                break;
+            }
+            services.push(service);
+        }
         if !is_meshed(catalog, pod) && (services.is_empty() || pod.addresses.is_empty()) {
             return None;
         }
         let guarded_on = self.inventory.ward_node(pod);
-        // ztunnel serves any Pod that is said to be on its node, with or without policies, and asks for its
-        // certificate. istio-cni hands it no Pod with a sidecar.
-        let needs_node = pod.marks.sidecar.is_some() && services.iter().any(|service| service.is_node_local);
         let is_own = |address: &&IpAddr| match self.inventory.addresses.owner(**address, |_| false) {
             Owner::Workloads(owners) => owners.iter().any(|owner| owner.name == pod.name),
             Owner::Nobody | Owner::Service(_) => false,
@@ -131,7 +140,10 @@ impl Lister<'_> {
             trust_domain: catalog.mesh().trust_domain.clone(),
             service_account: pod.service_account.clone(),
             waypoint: waypoint(catalog, Destination::Workload(pod)),
-            node: guarded_on.or(pod.node.as_deref().filter(|_| needs_node)).unwrap_or_default().to_owned(),
+            // ztunnel serves any Pod that is said to be on its node, with or without policies. So a node-local Service
+            // goes by the subzone.
+            node: guarded_on.unwrap_or_default().to_owned(),
+            place: pod.node.as_deref().map(|node| pb::Place { subzone: node.to_owned() }),
             policies: guarded_on.iter().flat_map(|_| policy_names(&pod.name)).collect(),
             is_unhealthy: !pod.ready && !is_taken_unready,
             services: served.map(|service| (service_name(&service.name), ports(service, pod))).collect(),
@@ -152,7 +164,8 @@ pub(crate) fn pod_named<'a>(catalog: &'a Catalog, name: &Name) -> Option<&'a Wor
 fn is_meshed(catalog: &Catalog, pod: &Workload) -> bool {
     let has_waypoint = || waypoint(catalog, Destination::Workload(pod)).is_some();
     let has_own_network = !pod.marks.has_finished && !pod.marks.host_network;
-    has_own_network && (catalog.is_ambient(pod) || catalog.speaks_hbone(pod) || has_waypoint())
+    let is_scheduled = pod.node.is_some() || !pod.addresses.is_empty();
+    has_own_network && is_scheduled && (catalog.is_ambient(pod) || catalog.speaks_hbone(pod) || has_waypoint())
 }
 
 fn waypoint(catalog: &Catalog, destination: Destination<'_>) -> Option<pb::Waypoint> {
@@ -164,10 +177,13 @@ fn waypoint(catalog: &Catalog, destination: Destination<'_>) -> Option<pb::Waypo
     Some(pb::Waypoint { service: Some(pb::Hostname { namespace, hostname }), port: HBONE_PORT.into() })
 }
 
+/// For the others, ztunnel takes the Service's own target.
+fn named_ports(service: &Service) -> impl Iterator<Item = &ServicePort> {
+    service.ports.iter().filter(|port| matches!(port.target, TargetPort::Named(_)))
+}
+
 fn ports(service: &Service, pod: &Workload) -> pb::Ports {
-    let ports = service
-        .ports
-        .iter()
+    let ports = named_ports(service)
         .filter_map(|port| Some(pb::Port { service_port: port.port.into(), target_port: port.target_on(pod)?.into() }));
     pb::Ports { ports: ports.collect() }
 }

@@ -29,6 +29,12 @@ pub struct Caller {
     ztunnel: Option<Shared<Workload>>,
 }
 
+impl Caller {
+    pub fn is_ztunnel(&self) -> bool {
+        self.ztunnel.is_some()
+    }
+}
+
 impl Admission {
     /// Like `peer`, but it also takes a ztunnel's token.
     pub async fn caller(&self, request: &Request<()>, index: &SharedIndex) -> Result<Caller, Refusal> {

@@ -16,6 +16,8 @@ use tokio_util::codec::{Decoder, LengthDelimitedCodec};
 use tonic::{Status, body::Body, metadata::GRPC_CONTENT_TYPE};
 
 pub const MAX_REQUEST_BYTES: usize = 4 << 20;
+/// A returning ztunnel lists every Pod of the mesh, and would be refused for good.
+pub const MAX_ZTUNNEL_REQUEST_BYTES: usize = 64 << 20;
 /// A flag for compression, which rbacd does not offer, and the length.
 const PREFIX_BYTES: usize = 5;
 /// Responses that are ready together are written together.
@@ -29,17 +31,17 @@ pub struct Requests {
 }
 
 impl Requests {
-    pub fn new(body: Body, too_large: Counter) -> Self {
-        let codec =
-            LengthDelimitedCodec::builder().length_field_offset(1).max_frame_length(MAX_REQUEST_BYTES).new_codec();
+    pub fn new(body: Body, max_bytes: usize, too_large: Counter) -> Self {
+        let codec = LengthDelimitedCodec::builder().length_field_offset(1).max_frame_length(max_bytes).new_codec();
         Self { body, unread: BytesMut::new(), codec, too_large }
     }
 
     /// `None` once the caller has closed its side. Loses nothing if it is cancelled.
     pub async fn next<M: Message + Default>(&mut self) -> Result<Option<M>, Status> {
+        let max_bytes = self.codec.max_frame_length();
         let too_large = |_| {
             self.too_large.inc();
-            Status::resource_exhausted(format!("a request may have at most {MAX_REQUEST_BYTES} bytes"))
+            Status::resource_exhausted(format!("a request may have at most {max_bytes} bytes"))
         };
         loop {
             if let Some(message) = self.codec.decode(&mut self.unread).map_err(too_large)? {

@@ -22,7 +22,7 @@ use std::{
 
 pub(crate) use admission::Admission;
 use admission::Caller;
-use framing::Requests;
+use framing::{MAX_REQUEST_BYTES, MAX_ZTUNNEL_REQUEST_BYTES, Requests};
 use futures::{FutureExt, future::BoxFuture};
 pub use listen::{TlsAdsOptions, serve_ads, serve_istio_reports, serve_tls_ads};
 use rbacd_ports::Call;
@@ -78,7 +78,8 @@ impl Ads {
         request.extensions().get::<Call>().inspect(|call| call.retire_connection());
         let caller = self.admission.caller(&request, &self.grpc.fleet.index).await?;
         let permit = self.admission.permit_for(&caller, &self.grpc.metrics)?;
-        let mut requests = Requests::new(body, self.grpc.metrics.refusals(Limit::AdsRequestSize));
+        let max_bytes = if caller.is_ztunnel() { MAX_ZTUNNEL_REQUEST_BYTES } else { MAX_REQUEST_BYTES };
+        let mut requests = Requests::new(body, max_bytes, self.grpc.metrics.refusals(Limit::AdsRequestSize));
         Ok(framing::response(async_stream::try_stream! {
             let _permit = permit;
             // Boxed, so that an open stream keeps no room for it.

@@ -22,6 +22,8 @@ use crate::{
 
 /// So that many streams which start together do not each hold a copy of the whole directory.
 const MAX_BATCH: usize = 500;
+/// ztunnel drops its stream at a response of 200 MiB, and would get the same on the next.
+const MAX_BATCH_BYTES: usize = 4 << 20;
 
 #[derive(Default)]
 pub(super) struct Addresses {
@@ -99,8 +101,9 @@ impl Addresses {
     /// False if the draft is full before the end.
     fn read_on(&mut self, directory: &Directory, node: &str, draft: &mut Draft) -> bool {
         let began_at = *self.began_at.get_or_insert(directory.last());
+        let mut bytes = 0;
         for (serial, entry) in directory.after(self.read) {
-            if draft.resources.len() + draft.removed.len() == MAX_BATCH {
+            if draft.resources.len() + draft.removed.len() == MAX_BATCH || bytes >= MAX_BATCH_BYTES {
                 return false;
             }
             self.read = serial;
@@ -117,7 +120,10 @@ impl Addresses {
                 (true, true) => draft.batch.listed.push(name.clone()),
                 (true, false) => {}
                 (false, true) => _ = self.withheld.insert(name.clone()),
-                (false, false) => draft.resources.push(resource.clone()),
+                (false, false) => {
+                    bytes += resource.body.len();
+                    draft.resources.push(resource.clone());
+                }
             }
         }
         true

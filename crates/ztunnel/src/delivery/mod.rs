@@ -6,7 +6,7 @@ mod policies;
 mod target;
 mod ward;
 
-use std::{any::Any, collections::BTreeSet, sync::Arc};
+use std::{any::Any, cell::RefCell, collections::BTreeSet, sync::Arc};
 
 use addresses::Addresses;
 use jiff::Timestamp;
@@ -28,6 +28,8 @@ pub(crate) struct ZtunnelDelivery {
     addresses: Addresses,
     last_nonce: u64,
     answered: Vec<Name>,
+    /// The wards that a reader found waiting for addresses. The answer to those concerns them too.
+    seen_waiting: RefCell<BTreeSet<Name>>,
 }
 
 impl Delivery for ZtunnelDelivery {
@@ -46,6 +48,9 @@ impl Delivery for ZtunnelDelivery {
             self.policies.wards.get_mut(pod).into_iter().for_each(|ward| ward.is_listed = ward.left_at.is_none());
         }
         self.answered = answered;
+        if is_of_addresses {
+            self.answered.extend(self.seen_waiting.take());
+        }
         Ok(Receipt { answer: Some(error.map_or(Ok(()), Err)), interest_changed: false })
     }
 
@@ -115,6 +120,9 @@ impl Delivery for ZtunnelDelivery {
         let status = |pod: &Name| {
             let ward = self.policies.wards.get(pod)?;
             let has_addresses = self.addresses.has_acknowledged(target.serial) && !self.addresses.withholds(pod);
+            if !has_addresses {
+                self.seen_waiting.borrow_mut().insert(pod.clone());
+            }
             let of_addresses = match self.addresses.rejection_of(pod) {
                 Some(reason) => SyncState::Nacked(reason.clone()),
                 None if has_addresses && !has_foreign => SyncState::Synced,

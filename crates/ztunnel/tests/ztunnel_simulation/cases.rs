@@ -109,3 +109,88 @@ fn a_ztunnel_that_outlives_its_pod_closes_the_node() {
     stream.settle(&mut ztunnel);
     assert!(ztunnel.policies["shop/a:allow"].1.rules.is_empty() && index.node_proxies().is_empty());
 }
+
+fn with_ports(name: &str, host: u8, count: u16, target: &Value) -> Value {
+    let mut service = service("shop", "left", &format!("10.96.0.{host}"));
+    service["metadata"]["name"] = name.into();
+    service["spec"]["ports"] = (1..=count).map(|port| json!({"port": port, "targetPort": target})).collect();
+    service
+}
+
+#[test]
+fn no_response_grows_with_a_tenants_ports() {
+    let services = (0..40).map(|host| with_ports(&format!("s{host}"), host, 20_000, &json!(8080)));
+    let mut index = server(services.chain([pod("shop", "a", "front", "south", 2)]).map(read));
+    let mut ztunnel = Ztunnel::on("north");
+    let mut stream = Stream::open(&mut index, &ztunnel);
+    while stream.read() || stream.write() {
+        let Some(response) = stream.responses.pop_front() else { continue };
+        assert!(response.resources.iter().map(|it| it.body.len()).sum::<usize>() < 5 << 20);
+        stream.requests.push_back(ztunnel.receive(&response, None).0);
+    }
+    let memberships = &ztunnel.workloads().next().unwrap().services;
+    assert!(memberships.len() == 40 && memberships.values().all(|it| it.ports.is_empty()));
+}
+
+#[test]
+fn a_pod_has_a_bounded_number_of_named_ports() {
+    let mut named = pod("shop", "a", "front", "south", 2);
+    named["spec"]["containers"][0]["ports"] = json!([{"name": "web", "containerPort": 8080}]);
+    let services = (0..3).map(|host| with_ports(&format!("s{host}"), host, 400, &json!("web")));
+    let (_, ztunnel) = connect(&mut server(services.chain([named]).map(read)), "north");
+    let memberships = &ztunnel.workloads().next().unwrap().services;
+    assert_eq!(Vec::from_iter(memberships.values().map(|it| it.ports.len())), [400, 400]);
+}
+
+#[test]
+fn a_pod_that_is_not_scheduled_is_sent_nowhere() {
+    let mut pending = pod("shop", "a", "front", "", 2);
+    pending["status"] = json!({"phase": "Pending"});
+    let (_, ztunnel) = connect(&mut server([read(pending)]), "north");
+    assert!(ztunnel.addresses.is_empty() && ztunnel.is_ready());
+}
+
+#[test]
+fn a_node_local_service_finds_the_pods_that_are_not_meshed() {
+    let mut local = service("shop", "left", "10.96.0.9");
+    local["spec"]["internalTrafficPolicy"] = "Local".into();
+    let pods = [pod("shop", "meshed", "front", "south", 2), without_mesh(pod("shop", "plain", "front", "north", 3))];
+    let (_, ztunnel) = connect(&mut server(pods.into_iter().chain([local]).map(read)), "north");
+    let seen = ztunnel.workloads().map(|it| (&*it.node, &*it.place.as_ref().unwrap().subzone));
+    assert_eq!(Vec::from_iter(seen), [("south", "south"), ("", "north")]);
+    let Some(pb::address::Owner::Service(sent)) = &ztunnel.addresses["shop/left.shop.svc.cluster.local"].1.owner else {
+        panic!("a Service");
+    };
+    assert_eq!(sent.balancing.as_ref().unwrap().preferences, [pb::balancing::Locality::Subzone as i32]);
+}
+
+#[test]
+fn only_a_waypoints_own_pods_answer_for_it() {
+    let gateway = json!({
+        "apiVersion": "gateway.networking.k8s.io/v1", "kind": "Gateway", "metadata": {"namespace": "shop", "name": "left"},
+        "spec": {"gatewayClassName": "istio-waypoint", "listeners": [{"port": 15008, "protocol": "HBONE"}]},
+    });
+    let pods = [("own", "left", 2), ("stranger", "other", 3)].map(|(name, account, host)| {
+        let mut pod = without_mesh(pod("shop", name, account, "south", host));
+        pod["metadata"]["labels"]["gateway.networking.k8s.io/gateway-name"] = "left".into();
+        pod["metadata"]["labels"]["networking.istio.io/tunnel"] = "http".into();
+        pod
+    });
+    let documents = pods.into_iter().chain([gateway, service("shop", "left", "10.96.0.9")]);
+    let (_, ztunnel) = connect(&mut server(documents.map(read)), "north");
+    assert_eq!(
+        Vec::from_iter(ztunnel.workloads().map(|it| (&*it.name, it.services.len()))),
+        [("own", 1), ("stranger", 0)]
+    );
+}
+
+#[test]
+fn a_ward_that_was_seen_to_wait_for_anothers_address_is_told_of_once_that_is_acknowledged() {
+    let mut index = server([read(pod("shop", "a", "front", "north", 2))]);
+    let (mut stream, mut ztunnel) = connect(&mut index, "north");
+    index.apply(vec![Change::Put(read(pod("zoo", "b", "back", "south", 3)))], NOW);
+    assert!(stream.write());
+    assert_eq!(stream.proxy.ward_statuses(&|_| true)[0].state, ProxyState::Stale);
+    let (answer, _) = ztunnel.receive(&stream.responses.pop_front().unwrap(), None);
+    assert_eq!(stream.proxy.receive(answer, NOW).unwrap().wards, [Name::new("shop", "a")]);
+}
