@@ -8,5 +8,5 @@ mod resource;
 
 pub use compare::compare_sets;
 pub use log::{Log, LogError, MAX_REVISIONS, Revision};
-pub use plan::{Plan, RootRules};
+pub use plan::{OthersRules, Plan};
 pub use resource::{Edit, PolicySet, Resource, ResourceKind, Step, Verb};

@@ -26,14 +26,15 @@ pub struct Plan {
     pub refusal: Option<String>,
 }
 
-/// Whether a plan's reader may see the policies of the root namespace. They count for its safety either way.
+/// Whether a plan's reader may see the root namespace, and those with which its own shares waypoints. They count for
+/// its safety either way.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum RootRules {
+pub enum OthersRules {
     Shown,
     Hidden,
 }
 
-impl RootRules {
+impl OthersRules {
     /// Of two catalogs that differ only in `namespace`.
     pub(crate) fn diff(self, old: &Catalog, new: &Catalog, namespace: &str, drained_ports: DrainedPorts) -> Diff {
         let own = [namespace];
@@ -48,7 +49,7 @@ impl Plan {
         now: &Catalog,
         namespace: &str,
         target: &PolicySet,
-        root_rules: RootRules,
+        others_rules: OthersRules,
         drained_ports: DrainedPorts,
         is_late: &dyn Fn() -> bool,
     ) -> Self {
@@ -57,10 +58,11 @@ impl Plan {
         steps.sort_by_key(|step| (step.edit.kind, step.edit.verb));
         let changes: Vec<Change> = steps.iter().map(|step| change(namespace, step)).collect();
         let then = now.with(changes.iter().cloned());
-        let diff = root_rules.diff(now, &then, namespace, drained_ports);
+        let diff = others_rules.diff(now, &then, namespace, drained_ports);
         let is_root_rule = |key: Key| key.kind.is_security() && *key.name.namespace == *now.mesh().root_namespace;
-        let has_root_rules = now.objects().any(|object| is_root_rule(object.key()));
-        let gives_examples = root_rules == RootRules::Shown || !has_root_rules;
+        let has_others_rules = now.objects().any(|object| is_root_rule(object.key()))
+            || now.sharing_waypoints_with(namespace).next().is_some();
+        let gives_examples = others_rules == OthersRules::Shown || !has_others_rules;
         let order = match steps.len() {
             ..=MAX_STEPS => check_ages(&then, namespace, target, &steps, is_late),
             count => Err(NoOrder::TooManyWrites { count, limit: MAX_STEPS }),

@@ -49,6 +49,18 @@ pub enum RollbackError {
     Encoding(#[from] serde_json::Error),
 }
 
+impl RollbackError {
+    /// Whether the write that failed so may be stored all the same.
+    pub fn may_have_written(&self) -> bool {
+        matches!(
+            self,
+            Self::NoAnswer
+                | Self::Altered
+                | Self::Kubernetes(Error::Unreachable(_) | Error::Status { code: 500.., .. })
+        )
+    }
+}
+
 async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
     within(PATIENT, request).await.map_err(|error| match error {
         Error::Timeout(_) => RollbackError::NoAnswer,
@@ -164,4 +176,22 @@ fn owner(metadata: &ObjectMeta) -> Option<String> {
     let tool = MARKS.iter().find(|(mark, _)| marks.contains(mark)).map(|(_, tool)| (*tool).to_owned());
     let controller = metadata.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));
     tool.or_else(|| controller.map(|owner| format!("{} {}", owner.kind, owner.name)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_clear_refusal_shows_that_nothing_was_written() {
+        let status =
+            |code| RollbackError::Kubernetes(Error::Status { code, reason: String::new(), message: String::new() });
+        let broken = RollbackError::Kubernetes(Error::Unreachable(String::new()));
+        assert!(
+            [RollbackError::NoAnswer, RollbackError::Altered, status(504), broken]
+                .iter()
+                .all(RollbackError::may_have_written)
+        );
+        assert!(![RollbackError::Changed, status(403), status(409)].iter().any(RollbackError::may_have_written));
+    }
 }

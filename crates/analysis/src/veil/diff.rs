@@ -1,6 +1,9 @@
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
-use rbacd_policy::{Catalog, DryRun, Name, Via, evaluate};
+use rbacd_policy::{Attachment, Catalog, DryRun, Name, Object, Via, evaluate};
 use serde_json::json;
 
 use super::Veil;
@@ -25,13 +28,27 @@ impl Veil {
         (diff, outcome)
     }
 
-    /// The workloads that will call as someone else, and the namespaces of edited Gateways, which select anywhere.
+    /// The workloads that will call as someone else, the namespaces of edited Gateways, which select anywhere, and those
+    /// whose waypoints now decide otherwise for others.
     fn felt_elsewhere(&self, new: &Self, diff: &Diff) -> BTreeSet<Name> {
         let callers = diff.notices.iter().filter(|notice| ["account", "enforcer"].contains(&notice.code));
         let callers = callers.flat_map(|notice| &notice.workloads).filter(|it| self.real.workload(it).is_some());
         let edited = new.real.gateways().filter(|it| !self.real.gateways().any(|old| **old == ***it));
-        callers.cloned().chain(edited.map(|gateway| Name::new(&gateway.name.namespace, "*"))).collect()
+        let shared = [[&self.real, &new.real], [&new.real, &self.real]].into_iter().flat_map(hosts_with_own_version);
+        let namespaces = edited.map(|gateway| gateway.name.namespace.clone()).chain(shared);
+        callers.cloned().chain(namespaces.map(|namespace| Name::new(&namespace, "*"))).collect()
     }
+}
+
+/// The namespace of each resource that reaches the hidden guests of a waypoint, and that `other` lacks as it is.
+fn hosts_with_own_version([one, other]: [&Catalog; 2]) -> impl Iterator<Item = Arc<str>> {
+    let digest = |object: &Object| Some(object.meta()?.digest.clone());
+    let reaches_guests = |it: &Attachment| it.is_unreadable || it.targets.iter().any(|target| target.is_gateway());
+    let for_guests = one.objects().filter(move |object| {
+        object.attachment().is_some_and(reaches_guests) && one.has_hidden_waypoint_users(&object.key().name.namespace)
+    });
+    let edited = for_guests.filter(move |it| other.object(&it.key()).and_then(|it| digest(&it)) != digest(it));
+    edited.map(|object| object.key().name.namespace)
 }
 
 /// What `own` says, as far as it also holds in `whole`.

@@ -1,13 +1,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
-use rbacd_history::{Plan, RootRules};
+use rbacd_history::{OthersRules, Plan};
 use rbacd_policy::{Catalog, Change, Decision, DryRun, HttpRequest, MeshConfig, Name, Request, evaluate};
 use serde_json::{Value, json};
 
 use crate::{catalog, policy, resource, set};
 
 fn plan(from: &[Value], to: &[Value]) -> Plan {
-    Plan::new(&catalog(from), "shop", &set(to), RootRules::Shown, |_, _| BTreeSet::new(), &|| false)
+    Plan::new(&catalog(from), "shop", &set(to), OthersRules::Shown, |_, _| BTreeSet::new(), &|| false)
 }
 
 #[track_caller]
@@ -62,7 +62,7 @@ fn policies_that_swap_their_rules_are_refused_with_a_request() {
 fn a_search_that_runs_out_of_time_refuses() {
     let target = set(&[policy("a", "DENY", &["/x"]), policy("b", "DENY", &["/y"])]);
     assert!(
-        Plan::new(&catalog(&[]), "shop", &target, RootRules::Shown, |_, _| BTreeSet::new(), &|| true)
+        Plan::new(&catalog(&[]), "shop", &target, OthersRules::Shown, |_, _| BTreeSet::new(), &|| true)
             .refusal
             .unwrap()
             .contains("in time")
@@ -141,8 +141,8 @@ fn in_root(mut resource: Value) -> Value {
 }
 
 /// All that a reader is told of the way from `from` to `to`, beside `root`.
-fn told(root: &[Value], from: &[Value], to: &[Value], root_rules: RootRules) -> Value {
-    let plan = Plan::new(&catalog(&[root, from].concat()), "shop", &set(to), root_rules, |_, _| [].into(), &|| false);
+fn told(root: &[Value], from: &[Value], to: &[Value], others_rules: OthersRules) -> Value {
+    let plan = Plan::new(&catalog(&[root, from].concat()), "shop", &set(to), others_rules, |_, _| [].into(), &|| false);
     json!({"diff": plan.diff, "warnings": plan.warnings, "refusal": plan.refusal})
 }
 
@@ -156,10 +156,10 @@ fn a_tenants_plan_quotes_no_root_rule_and_hides_no_effect() {
         (&[], &lockdown, "some requests lose access"),
         (&swapped("/q*", "/r*"), &swapped("/r*", "/q*"), "provably safe"),
     ] {
-        let hidden = told(&root, from, to, RootRules::Hidden).to_string();
+        let hidden = told(&root, from, to, OthersRules::Hidden).to_string();
         assert!(!hidden.contains("quince") && hidden.contains(said), "{hidden}");
     }
-    assert!(told(&root, &lockdown, &[], RootRules::Shown).to_string().contains("quince"));
+    assert!(told(&root, &lockdown, &[], OthersRules::Shown).to_string().contains("quince"));
 }
 
 #[test]
@@ -167,9 +167,9 @@ fn a_tenants_plan_quotes_no_root_rule_of_another_revision() {
     let mut root = in_root(policy("quince", "ALLOW", &["/quince"]));
     root["metadata"]["labels"] = json!({"istio.io/rev": "canary"});
     let now = Catalog::new("default").with(catalog(&[root]).objects().map(Change::Put));
-    let [shown, hidden] = [RootRules::Shown, RootRules::Hidden].map(|root_rules| {
+    let [shown, hidden] = [OthersRules::Shown, OthersRules::Hidden].map(|others_rules| {
         let target = set(&[policy("open", "ALLOW", &["/a"])]);
-        json!(Plan::new(&now, "shop", &target, root_rules, |_, _| [].into(), &|| false).diff).to_string()
+        json!(Plan::new(&now, "shop", &target, others_rules, |_, _| [].into(), &|| false).diff).to_string()
     });
     assert!(shown.contains("canary") && !hidden.contains("canary") && !hidden.contains("quince"), "{hidden}");
 }
@@ -178,7 +178,7 @@ fn a_tenants_plan_quotes_no_root_rule_of_another_revision() {
 fn a_tenant_keeps_its_whole_diff_under_the_usual_mesh_wide_defaults() {
     let root = [in_root(policy("quince", "ALLOW", &[])), in_root(peer("quince", "STRICT", 1))];
     let [shown, hidden] =
-        [RootRules::Shown, RootRules::Hidden].map(|it| told(&root, &[], &[policy("open", "ALLOW", &["/a"])], it));
+        [OthersRules::Shown, OthersRules::Hidden].map(|it| told(&root, &[], &[policy("open", "ALLOW", &["/a"])], it));
     assert_eq!((&hidden, &hidden["diff"]["changes"][0]["effect"]), (&shown, &json!("gain")));
 }
 
@@ -192,6 +192,62 @@ fn an_authorizer_of_another_namespace_counts_as_one_that_may_approve() {
     let now = catalog(&[service, ask.clone(), policy("guard", "DENY", &["/admin"])])
         .with([Change::Mesh(MeshConfig::parse(mesh, None).0.unwrap())])
         .reached_from("shop");
-    let plan = Plan::new(&now, "shop", &set(&[ask]), RootRules::Shown, |_, _| [].into(), &|| false);
+    let plan = Plan::new(&now, "shop", &set(&[ask]), OthersRules::Shown, |_, _| [].into(), &|| false);
     assert!(plan.diff.changes.iter().any(|change| change.after == Decision::External), "{:?}", plan.diff);
+}
+
+/// The waypoint `shop/shared`, and behind it the Service `quince/books` of a Pod.
+fn shared_waypoint() -> Vec<Value> {
+    let object = |version: &str, kind: &str, namespace: &str, name: &str, labels: Value, spec: Value| {
+        let metadata = json!({"namespace": namespace, "name": name, "labels": labels});
+        json!({"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec})
+    };
+    let listener =
+        json!({"name": "mesh", "port": 15008, "protocol": "HBONE", "allowedRoutes": {"namespaces": {"from": "All"}}});
+    let gateway = json!({"gatewayClassName": "istio-waypoint", "listeners": [listener]});
+    let using = json!({"istio.io/use-waypoint": "shared", "istio.io/use-waypoint-namespace": "shop"});
+    let service = json!({"selector": {"app": "books"}, "ports": [{"name": "http", "port": 80}]});
+    vec![
+        object("gateway.networking.k8s.io/v1", "Gateway", "shop", "shared", json!({}), gateway),
+        object("v1", "Service", "quince", "books", using, service),
+        object(
+            "v1",
+            "Pod",
+            "quince",
+            "books",
+            json!({"app": "books", "istio.io/dataplane-mode": "ambient"}),
+            json!({}),
+        ),
+    ]
+}
+
+fn at_waypoint(mut policy: Value) -> Value {
+    policy["spec"]["targetRefs"] = json!([{"group": "gateway.networking.k8s.io", "kind": "Gateway", "name": "shared"}]);
+    policy
+}
+
+fn plan_of_host(from: &[Value], to: &[Value], others_rules: OthersRules) -> Plan {
+    let mut own = at_waypoint(resource("AuthorizationPolicy", "own", json!({"rules": [{}]})));
+    own["metadata"]["namespace"] = "quince".into();
+    own["spec"]["targetRefs"] = json!([{"group": "", "kind": "Service", "name": "books"}]);
+    let closed = [at_waypoint(policy("closed", "ALLOW", &[]))];
+    let now = catalog(&[&shared_waypoint(), &[own][..], &closed, from].concat()).reached_from("shop");
+    Plan::new(&now, "shop", &set(&[&closed, to].concat()), others_rules, |_, _| [].into(), &|| false)
+}
+
+#[test]
+fn the_guests_of_a_waypoint_count_for_the_order() {
+    let pair = |a, b| [policy("a", "DENY", &[a]), policy("b", "DENY", &[b])].map(at_waypoint);
+    let [shown, hidden] = [OthersRules::Shown, OthersRules::Hidden]
+        .map(|it| plan_of_host(&pair("/x", "/y"), &pair("/y", "/x"), it).refusal.unwrap());
+    assert!(shown.contains("quince/books") && !hidden.contains("quince"), "{shown}\n{hidden}");
+}
+
+#[test]
+fn what_a_waypoints_guests_gain_is_shown_or_unknown() {
+    let guard = [at_waypoint(policy("a", "DENY", &["/x"]))];
+    let [shown, hidden] = [OthersRules::Shown, OthersRules::Hidden].map(|it| plan_of_host(&guard, &[], it).diff);
+    assert!(shown.changes.iter().any(|it| it.workload == Name::new("quince", "books")), "{shown:?}");
+    assert!(hidden.unknown.iter().any(|it| it.reason.contains("you may not read")), "{hidden:?}");
+    assert!(!json!(hidden).to_string().contains("quince"), "{hidden:?}");
 }

@@ -66,6 +66,16 @@ impl Catalog {
         self.links.users_of(namespace).filter(|user| !self.hides(user))
     }
 
+    /// Both of those, as far as they are not hidden.
+    pub fn sharing_waypoints_with(&self, namespace: &str) -> impl Iterator<Item = &str> + use<'_> {
+        let hosts = self.waypoint_namespaces(namespace).filter(|host| !self.hides(host));
+        hosts.chain(self.waypoint_users(namespace)).map(|other| &**other)
+    }
+
+    pub fn has_hidden_waypoint_users(&self, namespace: &str) -> bool {
+        self.links.users_of(namespace).any(|user| self.hides(user))
+    }
+
     pub(crate) fn guards(&self) -> &Guards {
         &self.guards
     }

@@ -23,7 +23,7 @@ impl Catalog {
         if namespace == root {
             return self.clone();
         }
-        self.under_root(&[namespace])
+        self.under_root(&Vec::from_iter(self.sharing_waypoints_with(namespace).chain([namespace])))
     }
 
     /// `within`, and with the root namespace's policies, which govern those namespaces too.

@@ -209,6 +209,16 @@ async fn an_unacknowledged_write_holds_back_the_next_kind() {
 }
 
 #[tokio::test]
+async fn a_plan_knows_the_pods_that_have_a_standalone_proxy() {
+    let shop = Shop::start().await;
+    let to = format!("--to={}", shop.apply(&[policy("admin", "DENY", paths(&["/admin"]))]).await);
+    shop.apply(&[policy("admin", "DENY", paths(&["/admin", "/debug"]))]).await;
+    shop.wait().await;
+    let plan = shop.rollback(&shop.tenant, &[&to, "--dry-run"]).await.expect_success().stdout;
+    assert!(plan.contains("gains") && !plan.contains("proxy"), "{plan}");
+}
+
+#[tokio::test]
 async fn an_unprotected_pod_does_not_stop_a_rollback_but_fails_it() {
     let shop = Shop::start().await;
     let to = format!("--to={}", shop.apply(&[policy("admin", "DENY", paths(&["/admin"]))]).await);

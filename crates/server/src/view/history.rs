@@ -9,8 +9,8 @@ use rbacd_analysis::{
     is_abandoned,
 };
 use rbacd_api::{ComparisonQuestion, HistoryAnswer, HistoryQuestion, RevisionComparison, RollbackPlan};
-use rbacd_history::{Log, Plan, PolicySet, RootRules, compare_sets};
-use rbacd_policy::Name;
+use rbacd_history::{Log, OthersRules, Plan, PolicySet, compare_sets};
+use rbacd_policy::{Catalog, Name};
 use rbacd_turns::FairPermits;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
@@ -51,20 +51,26 @@ impl View {
         self.require_history(&namespace).await?;
         let Reading { log, current, .. } = self.read_history(&namespace).await?;
         self.require_whole_mesh_for(Some(&namespace))?;
-        let (root_rules, now) = (self.root_rules().await?, self.catalog_with_streams().await?.reached_from(&namespace));
+        let (now, others_rules) = self.reached_from(&namespace).await?;
         let drains = self.fleet().index.read().plane().drained_ports();
         self.analyse(Some(&namespace.clone()), move || {
             let old = find(&log, &namespace, from)?;
             let new = to.map_or_else(|| Ok(PolicySet::of(&now, &namespace)), |to| find(&log, &namespace, to))?;
-            let (changes, diff) = compare_sets(&now, &namespace, [&old, &new], root_rules, drains);
+            let (changes, diff) = compare_sets(&now, &namespace, [&old, &new], others_rules, drains);
             let (diff, diff_text) = (json!(diff), diff::text(&diff));
             Ok(RevisionComparison { namespace, from, to: to.or(current), changes, diff, diff_text })
         })
         .await?
     }
 
-    async fn root_rules(&self) -> Result<RootRules, ApiError> {
-        Ok(if self.may_read(&self.root_namespace()).await? { RootRules::Shown } else { RootRules::Hidden })
+    async fn reached_from(&self, namespace: &str) -> Result<(Catalog, OthersRules), ApiError> {
+        let (now, root) = (self.catalog_with_streams().await?.reached_from(namespace), self.root_namespace());
+        for other in Vec::from_iter(now.sharing_waypoints_with(namespace).chain([&*root])) {
+            if !self.may_read(other).await? {
+                return Ok((now, OthersRules::Hidden));
+            }
+        }
+        Ok((now, OthersRules::Shown))
     }
 
     pub async fn rollback_plan(&self, question: HistoryQuestion) -> Result<RollbackPlan<Diff>, ApiError> {
@@ -74,10 +80,9 @@ impl View {
         let turn = PLANNERS.acquire(&namespace).await;
         let Reading { log, current, mut warnings } = self.read_history(&namespace).await?;
         let drains = self.fleet().index.read().plane().drained_ports();
-        let now = self.fleet().index.catalog().reached_from(&namespace);
+        let (now, others_rules) = self.reached_from(&namespace).await?;
         let is_root_namespace = now.mesh().root_namespace == namespace;
         self.require_whole_mesh_for(Some(&namespace))?;
-        let root_rules = self.root_rules().await?;
         let deadline = Instant::now() + PLANNING_TIME;
         in_turn(turn, move || {
             let present = PolicySet::of(&now, &namespace);
@@ -87,7 +92,7 @@ impl View {
                     .ok_or_else(|| ApiError(StatusCode::NOT_FOUND, format!("{namespace} has no earlier revision")))?,
             };
             let must_stop = || is_abandoned() || Instant::now() >= deadline;
-            let plan = Plan::new(&now, &namespace, &target, root_rules, drains, &must_stop);
+            let plan = Plan::new(&now, &namespace, &target, others_rules, drains, &must_stop);
             warnings.extend(plan.warnings);
             let (diff_text, diff, steps, refusal) = (diff::text(&plan.diff), plan.diff, plan.steps, plan.refusal);
             Ok(RollbackPlan { from: current, to, is_root_namespace, diff, diff_text, steps, warnings, refusal })

@@ -6,7 +6,7 @@ use anyhow::{Context, Error, Result, ensure};
 use enforcement::{Proxies, await_enforcement, count_proxies};
 use rbacd_api::{Client, HistoryQuestion, RollbackPlan, routes};
 use rbacd_history::Edit;
-use rbacd_kube::RollbackWriter;
+use rbacd_kube::{RollbackError, RollbackWriter};
 use rbacd_status::{UnprotectedWorkload, describe_unconfirmable};
 use serde::Serialize;
 use serde_json::Value;
@@ -116,7 +116,11 @@ async fn roll_back(args: &Args, client: &Client, plan: &RollbackPlan, report: &m
     // kinds only if the proxies have one kind's writes before the next kind's are made.
     for steps in plan.steps.chunk_by(|a, b| a.edit.kind == b.edit.kind) {
         for step in steps {
-            writer.write(step).await.with_context(|| format!("cannot {}", step.edit))?;
+            let written = writer.write(step).await;
+            if written.as_ref().is_err_and(RollbackError::may_have_written) {
+                report.outcome = Outcome::Stopped;
+            }
+            written.with_context(|| format!("cannot {}", step.edit))?;
             (report.written, report.outcome) = (report.written + 1, Outcome::Stopped);
             args.say([step.edit.to_string()])?;
         }
@@ -184,6 +188,9 @@ fn conclusion(report: &Report<'_>) -> Vec<String> {
     }
     lines.extend(report.unprotected.iter().map(|workload| format!("error: {workload}")));
     lines.extend((report.unconfirmable > 0).then(|| describe_unconfirmable(report.unconfirmable)));
-    lines.extend(report.from.filter(|_| *written > 0).map(|from| format!("To undo it, roll back with --to {from}.")));
+    let may_have_written = matches!(report.outcome, Outcome::Restored | Outcome::Stopped);
+    lines.extend(
+        report.from.filter(|_| may_have_written).map(|from| format!("To undo it, roll back with --to {from}.")),
+    );
     lines
 }
