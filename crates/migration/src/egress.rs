@@ -10,6 +10,8 @@ use crate::{
 };
 
 const REGISTRY_ONLY: &str = "REGISTRY_ONLY ends, so the Pods can call any address";
+const EXPORT_TO: &str = "networking.istio.io/exportTo";
+const DEFAULT_EXPORT: &str = "defaultServiceExportTo";
 
 /// The Pods that one Sidecar resource governs, or that none does.
 pub struct Scope<'a> {
@@ -71,6 +73,25 @@ pub fn findings(scene: &Scene, scopes: &[Scope]) -> Vec<Finding> {
         let finding = Finding::new(Effect::Opens, "MeshConfig", "outboundTrafficPolicy", REGISTRY_ONLY);
         findings.extend(finding.on(bound.flat_map(|scope| scope.pods.iter().copied())));
     }
+    findings.extend(about_hidden_services(scene));
+    findings
+}
+
+/// Istio calls a Service that it hides from a Pod without the Pod's identity.
+fn about_hidden_services(scene: &Scene) -> Vec<Finding> {
+    let hides = |list: Vec<&str>| !list.is_empty() && !list.iter().any(|to| *to == "*" || *to == scene.namespace);
+    let mut findings = Vec::new();
+    if hides(texts(scene.mesh_setting(DEFAULT_EXPORT)).collect()) {
+        let message = "the Pods can call the Services of other namespaces that it hides, and with their identity";
+        findings.extend(Finding::new(Effect::Opens, "MeshConfig", DEFAULT_EXPORT, message).on(&scene.moving));
+    }
+    for service in scene.manifests.iter().filter(|it| it.kind == "Service" && *it.name.namespace != *scene.namespace) {
+        let exported_to = service.annotation(EXPORT_TO).unwrap_or_default().split(',').map(str::trim);
+        if hides(exported_to.filter(|to| !to.is_empty()).collect()) {
+            let message = "it is not exported to these Pods, which can then call it with their identity";
+            findings.extend(service.finding(Effect::Opens, message).on(&scene.moving));
+        }
+    }
     findings
 }
 
@@ -79,7 +100,8 @@ fn about_sidecar(scope: &Scope) -> Option<Finding> {
     let spec = sidecar.spec();
     let is_for_any_port = |listener: &&serde_json::Value| listener["port"].is_null();
     let mut on_any_port = items(&spec["egress"]).iter().filter(is_for_any_port).flat_map(|it| texts(&it["hosts"]));
-    let hides_hosts = !hosts.is_empty() && !on_any_port.any(|host| host == "*/*");
+    let excludes_some = hosts.iter().any(|host| host.starts_with('~'));
+    let hides_hosts = excludes_some || (!hosts.is_empty() && !on_any_port.any(|host| host == "*/*"));
     let (effect, message) = if scope.is_registry_only() == Some(true) {
         (Effect::Opens, REGISTRY_ONLY)
     } else if !spec["outboundTrafficPolicy"]["egressProxy"].is_null() {

@@ -67,6 +67,10 @@ impl Manifest {
         self.json["metadata"]["labels"][key].as_str()
     }
 
+    pub(crate) fn annotation(&self, key: &str) -> Option<&str> {
+        self.json["metadata"]["annotations"][key].as_str()
+    }
+
     /// Empty if it selects every Pod.
     pub(crate) fn selector(&self) -> Labels {
         let spec = self.spec();

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use rbacd_policy::{
     Enforcer, Name, Workload, parse_documents,
-    well_known::{EXCLUDE_INBOUND_PORTS, INJECT, PROXY_CONTAINER, REVISION, SIDECAR_STATUS},
+    well_known::{EXCLUDE_INBOUND_PORTS, INJECT, MERGE_METRICS, PROXY_CONTAINER, REVISION, SIDECAR_STATUS},
 };
 use serde_json::Value;
 
@@ -32,7 +32,7 @@ const KEPT: [&str; 14] = [
     "sidecar.istio.io/proxyMemory",
     "sidecar.istio.io/proxyMemoryLimit",
     "sidecar.istio.io/rewriteAppHTTPProbers",
-    "prometheus.istio.io/merge-metrics",
+    MERGE_METRICS,
 ];
 /// With these values, they ask for what rbacd does anyway.
 const KEPT_VALUES: [(&str, &str); 5] = [

@@ -15,6 +15,7 @@ use crate::{
 
 const ROUTE_LISTS: [&str; 3] = ["http", "tls", "tcp"];
 const HOSTS_SHOWN: usize = 3;
+const ROUND_GATEWAY: &str = "go round the gateway that it sends them through, and round that gateway's policies";
 
 pub fn findings(scene: &Scene, scopes: &[Scope]) -> Vec<Finding> {
     let routing = Routing { scene, scopes };
@@ -68,7 +69,7 @@ impl<'a> Routing<'a> {
         let routes = ROUTE_LISTS.iter().flat_map(|list| items(&spec[list]));
         let mut destinations = routes.flat_map(|route| items(&route["route"])).map(|it| &it["destination"]["host"]);
         if destinations.any(|host| self.is_gateway(&hosts::qualified(text(host), namespace))) {
-            (Effect::Opens, "go round the gateway that it sends them through, and round that gateway's policies")
+            (Effect::Opens, ROUND_GATEWAY)
         } else if http.iter().any(answers_itself) {
             (Effect::Opens, "that it answers or redirects itself reach the application")
         } else if !http.is_empty() && !http.iter().any(|route| self.takes_all(route)) {
@@ -150,9 +151,14 @@ impl<'a> Routing<'a> {
             |rule: &Value| items(&rule["matches"]).is_empty() || items(&rule["matches"]).iter().any(is_open);
         let rules = items(&spec["rules"]);
         let forwards = |rule: &Value| !items(&rule["backendRefs"]).is_empty();
-        let (effect, what) = match rules.iter().any(takes_all) && rules.iter().all(forwards) {
-            true => (Effect::Loses, "lose its routes"),
-            false => (Effect::Opens, "that it passes to no backend reach the application"),
+        let host_of = |it: &Value| hosts::qualified(text(&it["name"]), it["namespace"].as_str().unwrap_or(own));
+        let mut backends = rules.iter().flat_map(|rule| items(&rule["backendRefs"]));
+        let (effect, what) = if backends.any(|backend| self.is_gateway(&host_of(backend))) {
+            (Effect::Opens, ROUND_GATEWAY)
+        } else if rules.iter().any(takes_all) && rules.iter().all(forwards) {
+            (Effect::Loses, "lose its routes")
+        } else {
+            (Effect::Opens, "that it passes to no backend reach the application")
         };
         let finding = manifest.finding(effect, format!("calls to {} {what}", shown(&parents)));
         finding.on(self.scene.moving.iter().filter(|_| !parents.is_empty()))

@@ -101,7 +101,7 @@ fn passed_over(file: &str, text: &str) -> Option<Finding> {
 
 async fn cluster(input: &Input, namespace: &str) -> Result<Mesh> {
     let cluster = input.cluster.open().await?;
-    let everywhere = ISTIO_KINDS.into_iter().chain([("", &["Namespace"][..])]).map(|kinds| (kinds, None));
+    let everywhere = ISTIO_KINDS.into_iter().chain([("", &["Namespace", "Service"][..])]).map(|kinds| (kinds, None));
     let wanted = everywhere.chain(OWNER_KINDS.map(|kinds| (kinds, Some(namespace))));
     let reads = wanted.map(|((group, kinds), namespace)| read_manifests(&cluster, Wanted { group, kinds, namespace }));
     let manifests = Vec::from_iter(try_join_all(reads).await?.into_iter().flatten());

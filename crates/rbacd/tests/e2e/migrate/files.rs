@@ -91,6 +91,7 @@ async fn each_resource_that_reaches_the_pods_is_named_with_its_effect() {
     let web = json!({"labels": {"app": "web"}});
     let parent = json!([{"group": "", "kind": "Service", "name": "pay"}]);
     let backend = json!([{"name": "pay-v2"}]);
+    let way_out = json!([{"name": "pay-egress-istio", "namespace": "edge"}]);
     let mut foreign = resource("VirtualService", "shop/foreign", routes("web", json!([only_api])));
     foreign["apiVersion"] = "appmesh.k8s.aws/v1beta2".into();
     let cases = [
@@ -121,6 +122,7 @@ async fn each_resource_that_reaches_the_pods_is_named_with_its_effect() {
         ("unknown", "WasmPlugin", "shop/login", json!({})),
         ("loses", "Telemetry", "istio-system/traces", json!({})),
         ("loses", "HTTPRoute", "bank/split", json!({"parentRefs": parent, "rules": [{"backendRefs": backend}]})),
+        ("opens", "HTTPRoute", "bank/out", json!({"parentRefs": parent, "rules": [{"backendRefs": way_out}]})),
         ("", "HTTPRoute", "shop/public", json!({"parentRefs": [{"name": "public"}]})),
     ];
     let resources = cases.iter().map(|(_, kind, name, spec)| resource(kind, name, spec.clone()));
@@ -167,6 +169,38 @@ async fn the_one_sidecar_resource_of_each_pod_decides_its_egress() {
     let values = settings.write("values.yaml", format!("meshConfig: {{{REGISTRY_ONLY}}}"));
     let text = migrate(&shop(&[]), &["--mesh-config", values.to_str().unwrap()]).await.expect_code(1).stdout;
     assert!(text.contains("REGISTRY_ONLY ends") && text.ends_with("that would open access.\n"), "{text}");
+}
+
+#[tokio::test]
+async fn hosts_that_istio_hides_from_the_pods_open() {
+    let exported = |namespace: &str, name: &str, to: &str| {
+        let metadata =
+            json!({"namespace": namespace, "name": name, "annotations": {"networking.istio.io/exportTo": to}});
+        json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"ports": [{"port": 80}]}})
+    };
+    let output = check(&[
+        mesh_config_map("istio", "defaultServiceExportTo: ['.']"),
+        exported("bank", "vault", "., audit"),
+        exported("bank", "pay", "., shop"),
+        exported("shop", "own", "."),
+        resource("Sidecar", "shop/default", json!({"egress": [{"hosts": ["*/*", "~bank/*"]}]})),
+    ])
+    .await;
+    let opened = ["MeshConfig defaultServiceExportTo", "Service bank/vault", "Sidecar shop/default"];
+    assert_eq!(findings(&output.expect_code(1)), opened.map(|it| format!("opens {it} {BOTH}")));
+}
+
+#[tokio::test]
+async fn annotations_that_the_two_sidecars_read_differently_show_as_gains() {
+    let by_address = json!({"from": [{"source": {"remoteIpBlocks": ["203.0.113.0/24"]}}]});
+    let hops = json!({"proxy.istio.io/config": "gatewayTopology: {numTrustedProxies: 2}"});
+    let ports = json!({
+        "traffic.sidecar.istio.io/includeInboundPorts": "80,81", "traffic.sidecar.istio.io/excludeInboundPorts": "81",
+    });
+    for (annotations, rule) in [(hops, by_address), (ports, json!({}))] {
+        let output = check(&[deployment("shop/cart", annotations), deny("shop/guard", "cart", rule)]).await;
+        assert_eq!(changed(&output.expect_code(1), "gain"), ["shop/cart"]);
+    }
 }
 
 #[tokio::test]
