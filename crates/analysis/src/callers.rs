@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::{
     diff::{Access, Caller, Query, Unguarded, Unknown, blind_spots, who_can, who_can_beyond},
-    explain::notes_on_port,
+    explain::{notes_on_port, open_scrape},
     pods::{alike, names},
 };
 
@@ -117,7 +117,10 @@ pub(crate) fn list_callers_with(
             unprotected.get_or_insert(json!(gap));
         }
         unknown.extend(blind_spots(catalog, target));
-        notes.extend(query.port.into_iter().flat_map(|port| notes_on_port(catalog, target, port)));
+        match query.port {
+            Some(port) => notes.extend(notes_on_port(catalog, target, port)),
+            None => notes.extend(open_scrape(catalog, target)),
+        }
         notes.extend(forgotten_waypoints(catalog, target));
         notes.extend(other_revisions(catalog, target));
         if catalog.stated_verdicts().is_none() && more_can_in_istio(catalog, target, query, budget, &found) {

@@ -101,6 +101,7 @@ pub enum Code {
     PrivateKey,
     Unprotected,
     IdentityWithoutMtls,
+    Ipv4Only,
     HttpFieldOnTcp,
     ServicePort,
     HostAsSelector,

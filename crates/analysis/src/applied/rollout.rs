@@ -11,7 +11,8 @@ use rbacd_policy::{
 const CONTROLLERS: [(&str, &[usize]); 3] =
     [("pod-template-hash", &[2]), ("controller-revision-hash", &[1]), ("job-name", &[1, 2])];
 /// The starts of the other labels that a Pod has without its template.
-const GENERATED_LABELS: [&str; 6] = [
+const GENERATED_LABELS: [&str; 7] = [
+    "rollouts-pod-template-hash",
     "pod-template-generation",
     "statefulset.kubernetes.io/",
     "apps.kubernetes.io/",
@@ -39,7 +40,8 @@ pub fn roll_out(cluster: &Catalog, applied: &Catalog, folder: &Catalog) -> Vec<S
 
 fn manifest_of<'a>(pod: &Workload, folder: &'a Catalog) -> Option<&'a Shared<Workload>> {
     let suffixes = CONTROLLERS.iter().filter(|(label, _)| pod.labels.contains_key(*label)).flat_map(|(_, it)| *it);
-    let mut owners = suffixes.filter_map(|parts| pod.name.name.rsplitn(parts + 1, '-').nth(*parts));
+    let guessed = suffixes.filter_map(|parts| pod.name.name.rsplitn(parts + 1, '-').nth(*parts));
+    let mut owners = pod.owner.iter().map(|owner| &*owner.name).chain(guessed);
     let of_kind =
         |name: &str, kind| folder.workload(&Name::new(&pod.name.namespace, name)).filter(|it| it.kind == kind);
     of_kind(&pod.name.name, WorkloadKind::Pod).or_else(|| owners.find_map(|name| of_kind(name, WorkloadKind::Template)))

@@ -7,12 +7,17 @@ use std::{
     rc::Rc,
 };
 
-use rbacd_policy::{Catalog, Hop, MtlsMode, Name, Profile, Verdicts, Workload};
+use rbacd_policy::{Catalog, Hop, MtlsMode, Name, Pattern, Profile, Verdicts, Workload};
 
 use super::{
     KnownCallers,
     engine::{Decided, IdentityClass, Origin, Space, Term, Undecided},
 };
+
+/// What a new workload is taken to have run as.
+const UNNAMED_ACCOUNT: &str = "unnamed-account";
+/// The labels that two versions of one application share.
+const APPLICATION_LABELS: [&str; 2] = ["app", "app.kubernetes.io/name"];
 
 /// How one workload's calls arrive, before and after.
 #[derive(Clone)]
@@ -41,6 +46,8 @@ pub struct Callers<'a> {
     catalogs: [&'a Catalog; 2],
     /// One that is new counts as unchanged.
     workloads: Vec<[&'a Workload; 2]>,
+    /// The new ones that take on an account which the old policies name, each also as it would be without.
+    newcomers: Vec<(Workload, &'a Workload)>,
     arrivals: HashMap<[Reception; 2], Vec<Arrival<'a>>>,
 }
 
@@ -48,26 +55,32 @@ impl<'a> Callers<'a> {
     pub fn new(old: &'a Catalog, new: &'a Catalog) -> Self {
         let running = new.workloads().filter(|workload| !workload.marks.has_finished);
         let running = running.filter(|workload| new.workload(&workload.name) == Some(workload));
-        let workloads = running.map(|is| [&**old.workload(&is.name).unwrap_or(is), &**is]).collect();
-        Self { catalogs: [old, new], workloads, arrivals: HashMap::new() }
+        let workloads = Vec::from_iter(running.map(|is| [&**old.workload(&is.name).unwrap_or(is), &**is]));
+        let without_account = |is: &Workload| Workload { service_account: UNNAMED_ACCOUNT.to_owned(), ..is.clone() };
+        // A cluster does not show a workload while it has no Pod, so nothing tells that one is new.
+        let is_cluster = old.workloads().any(|workload| workload.is_live());
+        let newcomers = workloads.iter().map(|[_, is]| *is).filter(|is| !is_cluster && takes_named_account(old, is));
+        let newcomers = newcomers.map(|is| (without_account(is), is)).collect();
+        Self { catalogs: [old, new], workloads, newcomers, arrivals: HashMap::new() }
     }
 
     /// Whether any may now arrive otherwise at a port that is itself unchanged.
     pub fn any_changes(&self) -> bool {
         let [old, new] = self.catalogs;
         let mut staying = self.workloads.iter().filter(|[was, _]| old.workload(&was.name).is_some());
-        staying.any(|[was, is]| {
-            was.service_account != is.service_account
-                || discriminant(&old.enforcer(was)) != discriminant(&new.enforcer(is))
-                || old.honours_waypoints(was) != new.honours_waypoints(is)
-                || old.ambient_verdicts() != new.ambient_verdicts()
-                || addresses(was, is).is_some_and(|[was, is]| was != is)
-        })
+        !self.newcomers.is_empty()
+            || staying.any(|[was, is]| {
+                was.service_account != is.service_account
+                    || discriminant(&old.enforcer(was)) != discriminant(&new.enforcer(is))
+                    || old.honours_waypoints(was) != new.honours_waypoints(is)
+                    || old.ambient_verdicts() != new.ambient_verdicts()
+                    || addresses(was, is).is_some_and(|[was, is]| was != is)
+            })
     }
 
     fn arrivals(&mut self, profiles: [&Profile; 2], port: u16) -> &[Arrival<'a>] {
         let receptions = profiles.map(|profile| reception(profile, port));
-        let arrival = |&[was, is]: &[&'a Workload; 2]| {
+        let arrival = |was: &Workload, is: &'a Workload| {
             let catalog_before = self.catalogs[usize::from(self.catalogs[0].workload(&is.name).is_none())];
             let before = catalog_before.principal_of(was, profiles[0], port);
             let after = self.catalogs[1].principal_of(is, profiles[1], port);
@@ -79,8 +92,31 @@ impl<'a> Callers<'a> {
             };
             Arrival { name: &is.name, principals, addresses: addresses(was, is) }
         };
-        self.arrivals.entry(receptions).or_insert_with(|| self.workloads.iter().map(arrival).collect())
+        self.arrivals.entry(receptions).or_insert_with(|| {
+            let newcomers = self.newcomers.iter().map(|(was, is)| arrival(was, is));
+            self.workloads.iter().map(|[was, is]| arrival(was, is)).chain(newcomers).collect()
+        })
     }
+}
+
+/// Whether it is new, no further version of an application with that account, and a rule may admit it by the account.
+fn takes_named_account(old: &Catalog, workload: &Workload) -> bool {
+    let shares = |other: &Workload, key| workload.labels.get(key).is_some_and(|own| other.labels.get(key) == Some(own));
+    let is_twin = |other: &Workload| {
+        other.service_account == workload.service_account && APPLICATION_LABELS.iter().any(|key| shares(other, *key))
+    };
+    if old.workload(&workload.name).is_some() || old.workloads_in(&workload.name.namespace).any(|it| is_twin(it)) {
+        return false;
+    }
+    let names_it = |value: &str| {
+        let account = value.rsplit('/').next().unwrap_or(value);
+        account != "*" && Pattern::of(account).matches(&workload.service_account)
+    };
+    old.policies().any(|policy| {
+        let conditions = policy.rules.iter().flat_map(|rule| rule.conditions());
+        let mut admitting = conditions.filter(|it| it.attribute.is_peer_identity() && !policy.action.blocks(it));
+        admitting.any(|condition| condition.texts().any(names_it))
+    })
 }
 
 fn addresses(was: &Workload, is: &Workload) -> Option<[IpAddr; 2]> {

@@ -98,6 +98,7 @@ impl<'a> Comparison<'a> {
         if !subject.is_guess && !subject.is_detour() {
             self.diff.compared += 1;
             self.notices.add_presence(subject);
+            self.notices.add_scrape(self.catalogs, subject);
         }
         let ([before, after], [was, Some(_)]) = (&subject.profiles[..], &subject.workloads[..]) else { return };
         let (profiles, existed, differs) = ([before, after], was.is_some(), !same_profile(before, after));

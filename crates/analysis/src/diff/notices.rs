@@ -7,7 +7,7 @@ use rbacd_policy::{Catalog, Decision, Enforcer, Key, Kind, Name, Passage, Profil
 use super::{
     Effect, Notice, changes::Findings, edits::Edits, subjects::Subject, summary::port_list, unguarded::Unguarded,
 };
-use crate::text::counted;
+use crate::{explain::open_scrape, text::counted};
 
 /// The workloads that each code and message is about.
 #[derive(Default)]
@@ -83,6 +83,13 @@ impl Notices {
             _ => return,
         };
         self.add(code, message, Some(&subject.name));
+    }
+
+    pub fn add_scrape(&mut self, catalogs: &[Catalog], subject: &Subject) {
+        let scrape = |side: usize| open_scrape(&catalogs[side], subject.workloads.get(side)?.as_ref()?);
+        if let (None, Some(message)) = (scrape(0), scrape(1)) {
+            self.add("scrape", message, Some(&subject.name));
+        }
     }
 
     pub fn add_stand_in(&mut self, name: &Name) {

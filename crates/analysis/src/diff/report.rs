@@ -87,6 +87,7 @@ pub struct KnownCallers {
 impl KnownCallers {
     pub(super) fn new(mut all: Vec<&Name>) -> Self {
         all.sort_unstable();
+        all.dedup();
         let names = Vec::from_iter(all.iter().take(MAX_KNOWN_CALLERS).copied().cloned());
         Self { more: all.len() - names.len(), names }
     }

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rbacd_policy::{
-    Action, Attachment, Catalog, ContainerPort, Gateway, GatewayApi, Kind, Labels, Name, Object, Shared, TargetPort,
-    Workload, well_known::GATEWAY_NAME,
+    Action, Attachment, Catalog, ContainerPort, Gateway, GatewayApi, Key, Kind, Labels, Name, Object, Shared,
+    TargetPort, Workload, well_known::GATEWAY_NAME,
 };
 
 use super::{Unknown, edits::Edits, subjects::Subject};
@@ -18,8 +18,10 @@ const MAX_COMBINATIONS: usize = 256;
 #[derive(Clone, Copy, Default)]
 struct Selector {
     is_edited: bool,
-    /// It matches no workload of its side, or is empty. Any other is taken to match only those that it does.
+    /// It matches no workload of its side, or is empty.
     is_open: bool,
+    /// It has workloads, but its edit may do more to others that it matches.
+    is_probed: bool,
     /// A security resource of this namespace has it.
     is_own: bool,
     /// It is listed even if it adds nothing to the answer.
@@ -78,12 +80,20 @@ fn selectors(catalogs: &[Catalog], edits: &Edits) -> BTreeMap<String, Selectors>
     let may_move_authorizer = edits.keys.iter().any(|key| matches!(key.kind, Kind::Service | Kind::ServiceEntry));
     let everywhere: BTreeSet<&str> = catalogs.iter().flat_map(Catalog::namespaces).chain([ANY]).collect();
     let mut all: BTreeMap<String, Selectors> = BTreeMap::new();
-    let unselected = Selector { is_edited: edits.reach_all, is_open: true, is_own: true, is_listed: !has_workloads };
+    let are_all_known = catalogs.iter().flat_map(Catalog::workloads).any(|workload| workload.is_live());
+    let unselected = Selector {
+        is_edited: edits.reach_all,
+        is_open: true,
+        is_probed: false,
+        is_own: true,
+        is_listed: !has_workloads,
+    };
     let mut add = |namespace: &str, labels: &Labels, more: Selector| {
         let selectors = all.entry(namespace.to_owned()).or_insert_with(|| [(Labels::new(), unselected)].into());
         let selector = selectors.entry(labels.clone()).or_default();
         selector.is_edited |= more.is_edited;
         selector.is_open |= more.is_open;
+        selector.is_probed |= more.is_probed;
         selector.is_own |= more.is_own;
         selector.is_listed |= more.is_listed;
     };
@@ -97,14 +107,22 @@ fn selectors(catalogs: &[Catalog], edits: &Edits) -> BTreeMap<String, Selectors>
             let is_custom = matches!(&object, Object::AuthorizationPolicy(policy) if policy.action == Action::Custom);
             let (label_sets, is_mesh_wide) = reach(catalog, &object, is_edited);
             for labels in label_sets {
-                let is_missing = match is_mesh_wide {
-                    true => !catalog.workloads().any(|workload| workload.has_labels(&labels)),
-                    false => !catalog.workloads_in(own).any(|workload| workload.has_labels(&labels)),
+                let has_match = |side: &Catalog| match is_mesh_wide {
+                    true => side.workloads().any(|workload| workload.has_labels(&labels)),
+                    false => side.workloads_in(own).any(|workload| workload.has_labels(&labels)),
                 };
+                let is_missing = !has_match(catalog);
+                // A policy that comes or goes with its workloads is taken to be theirs alone.
+                let is_probed = is_edited
+                    && key.kind.is_security()
+                    && !are_all_known
+                    && catalogs.iter().all(has_match)
+                    && !is_rewritten(catalogs, &key, &labels);
                 let is_gateway = matches!(key.kind, Kind::Gateway(_));
                 let selector = Selector {
                     is_edited: is_edited || edits.reach_all || (is_custom && may_move_authorizer),
                     is_open: is_missing,
+                    is_probed,
                     is_own: false,
                     is_listed: !has_workloads && !is_gateway,
                 };
@@ -118,6 +136,13 @@ fn selectors(catalogs: &[Catalog], edits: &Edits) -> BTreeMap<String, Selectors>
         }
     }
     all
+}
+
+/// Whether the selector's other version names its workloads by other labels, and not just by more or fewer.
+fn is_rewritten(catalogs: &[Catalog], key: &Key, selector: &Labels) -> bool {
+    let is_within = |some: &Labels, all: &Labels| some.iter().all(|(key, value)| all.get(key) == Some(value));
+    let is_apart = |other: &Attachment| !is_within(&other.selector, selector) && !is_within(selector, &other.selector);
+    catalogs.iter().filter_map(|catalog| catalog.object(key)).any(|version| version.attachment().is_some_and(is_apart))
 }
 
 /// The selectors of an object, and whether they reach beyond its namespace.
@@ -168,7 +193,7 @@ fn combinations(selectors: &Selectors) -> Option<BTreeSet<Labels>> {
                     pending.push(union);
                 }
             }
-            if about.is_open || labels != *seed {
+            if about.is_open || about.is_probed || labels != *seed {
                 found.insert(labels);
             }
             if found.len() > selectors.len() + MAX_COMBINATIONS {

@@ -34,12 +34,15 @@ pub fn about_subject(catalogs: &[Catalog], subject: &Subject, edits: &Edits, dif
         }));
     }
     if let ([old, new], [Some(was), Some(is)]) = (catalogs, &subject.workloads[..])
-        && old.revision_of(was).is_some()
+        && (old.revision_of(was).is_some() || old.enforcer(was) == Enforcer::Ztunnel)
         && new.revision_of(is).is_none()
         && new.enforcer(is) == Enforcer::Rbacd
         && is.marks.sidecar.is_none()
     {
-        reasons.push("no label asks for its sidecar any more; add its Namespace, if that does".to_owned());
+        reasons.push("no label asks for its proxy any more; add its Namespace, if that does".to_owned());
+    }
+    if let ([old, new], [Some(was), Some(is)], false) = (catalogs, &subject.workloads[..], subject.is_detour()) {
+        reasons.extend(moved_ports([old, new], [was, is], subject));
     }
     if let (Some(Ok(old)), Some(Ok(new))) = (&before.authorizer, &after.authorizer)
         && old == new
@@ -57,6 +60,27 @@ pub fn about_subject(catalogs: &[Catalog], subject: &Subject, edits: &Edits, dif
                 route.key()
             )
         }));
+    }
+    reasons
+}
+
+/// Requests are compared port by port, so a call that lands on another port escapes the comparison.
+fn moved_ports([old, new]: [&Catalog; 2], [was, is]: [&Workload; 2], subject: &Subject) -> Vec<String> {
+    let mut reasons = Vec::new();
+    for service in new.services_in(&is.name.namespace).filter(|service| service.selects(is)) {
+        let Some(earlier) = old.service(&service.name).filter(|earlier| earlier.selects(was)) else { continue };
+        for port in &service.ports {
+            let by_number = earlier.ports.iter().find(|it| it.port == port.port);
+            let same = by_number.or_else(|| earlier.ports.iter().find(|it| it.name == port.name));
+            if let (Some(from), Some(to)) = (same.and_then(|it| it.target_on(was)), port.target_on(is))
+                && from != to
+                && !ports_in_rules(subject).is_disjoint(&BTreeSet::from([from, to]))
+            {
+                let name = &service.name;
+                reasons
+                    .push(format!("Service {name} leads to port {to} instead of {from}, and a rule names one of them"));
+            }
+        }
     }
     reasons
 }

@@ -23,6 +23,7 @@ use authorizer::Supply;
 pub(crate) use credentials::without_tokens;
 pub use near_miss::nearest_known_rule;
 pub use port::notes_on_port;
+pub(crate) use port::open_scrape;
 pub(crate) use port::service_port_mixup;
 pub use question::{BadToken, HeaderLines, Question, QuestionError, Token};
 use rbacd_policy::{

@@ -4,7 +4,8 @@ use std::collections::{BTreeSet, HashSet};
 
 use rbacd_policy::{
     Action, Attachment, Attribute, AuthorizationPolicy, Binding, Catalog, Code, Condition, Destination, Diagnostic,
-    DryRun, Hop, MtlsMode, PeerAuthentication, Profile, Relay, Request, RequestAuthentication, Verdicts, evaluate,
+    DryRun, Hop, MtlsMode, Name, PeerAuthentication, Profile, Relay, Request, RequestAuthentication, Verdicts, Via,
+    evaluate,
 };
 
 use super::{
@@ -131,7 +132,23 @@ fn bypass(world: &World<'_>, attachment: &Attachment, out: &mut Findings<'_>) {
                 return out.warn(attachment.position, Code::WaypointBypass, message, remedy);
             }
         }
+        if let Some(via) = open_way_through_waypoint(world.catalog, group, &out.meta.name) {
+            let message = format!("any caller gets round this policy by calling {group} through {via}");
+            let remedy = "target that too, or the Gateway, or close it with an ALLOW policy";
+            return out.warn(attachment.position, Code::WaypointBypass, message, remedy);
+        }
     }
+}
+
+/// Another way to the same ports, on which a waypoint has neither `policy` nor any ALLOW policy.
+fn open_way_through_waypoint(catalog: &Catalog, group: &Group<'_>, policy: &Name) -> Option<Via> {
+    let guarded = relayed_ports(group);
+    let (via, _) = catalog.routes(group.workload).into_iter().find(|(_, profile)| {
+        let Some(passage) = profile.passage.as_deref().filter(|passage| passage.relay.is_some()) else { return false };
+        let overlaps = passage.ports.as_ref().is_none_or(|ports| ports.values().any(|port| guarded.contains(port)));
+        overlaps && !profile.denies_by_default() && profile.resources().all(|(_, meta)| meta.name != *policy)
+    })?;
+    Some(via)
 }
 
 /// `policy` selects the workload, and so sees the waypoint as the caller.

@@ -4,6 +4,7 @@
 
 mod ambient;
 mod effect;
+mod families;
 mod findings;
 mod limits;
 mod paths;
@@ -144,6 +145,7 @@ fn lint_policy(world: &World<'_>, policy: &AuthorizationPolicy, out: &mut Findin
     providers::check(world, policy, &reading, out);
     effect::check(world, policy, &groups, out);
     tokens::check(world, policy, &reading, out);
+    families::check(policy, &groups, out);
     for rule in while_wanted(rules::complete(policy)) {
         plaintext::check(policy, rule, &groups, out);
         for condition in while_wanted(rule.conditions()) {

@@ -195,6 +195,8 @@ fn lints_name_each_trap() {
     let by_port =
         policy("p", &format!("{TARGET}, action: DENY, rules: [{{to: [{{operation: {{ports: ['8080']}}}}]}}]"));
     let from_web = deny("from: [{source: {namespaces: [web]}}]");
+    let second_service = "{apiVersion: v1, kind: Service, metadata: {name: books-v1, namespace: lib},
+                          spec: {selector: {app: books}, ports: [{name: http, port: 80, targetPort: 8080}]}}";
     let one_strict_port = [
         resource("PeerAuthentication", "name: all, namespace: istio-system", "mtls: {mode: STRICT}"),
         peers("selector: {matchLabels: {app: books}}, mtls: {mode: PERMISSIVE}, portLevelMtls: {8080: {mode: STRICT}}"),
@@ -206,6 +208,7 @@ fn lints_name_each_trap() {
         (mesh(rbacd, &[allowing("GET")]), ""),
         (mesh(istio, &[allowing("GET")]), "waypoint-bypass any plaintext caller"),
         (mesh(istio, &[allowing("GET"), admitting("namespaces: [lib]")]), "waypoint-bypass any workload of lib"),
+        (mesh(rbacd, &[allowing("GET"), second_service.to_owned()]), "waypoint-bypass through service/books-v1"),
         (mesh(rbacd, &[allowing("GET"), admitting("namespaces: [web]")]), "waypoint-refused ports 5432 and 8080"),
         (mesh(rbacd, &[policy("nothing", "")]), "waypoint-refused cluster.local/ns/lib/sa/gate"),
         (mesh(rbacd, &[from_web]), "waypoint-hides-caller `namespaces` stops no caller"),

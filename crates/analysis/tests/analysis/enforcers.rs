@@ -184,3 +184,17 @@ fn a_workload_of_another_revision_has_that_revisions_policies() {
     assert_eq!(codes(&documents), [""; 0]);
     assert_eq!(codes(&[pod("db", "", ""), closing]), ["other-revision"]);
 }
+
+#[test]
+fn a_refusal_tells_of_what_the_agent_serves_to_anyone() {
+    let notes = |annotations: &str, port: u16| {
+        let documents = [pod("db", &format!("annotations: {{{annotations}}}"), ""), policy("p", "")];
+        ask(&documents, json!({"workload": "lib/db", "port": port, "path": "/metrics"})).notes.join("; ")
+    };
+    let scraped = "prometheus.io/scrape: 'true'";
+    assert!(notes(scraped, 8080).contains("anyone can read the path"));
+    assert!(notes("", 15021).contains("meets no policy"));
+    for annotations in [String::new(), format!("{scraped}, prometheus.istio.io/merge-metrics: 'false'")] {
+        assert!(!notes(&annotations, 8080).contains("anyone can read"));
+    }
+}

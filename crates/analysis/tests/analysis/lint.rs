@@ -176,7 +176,27 @@ fn what_ports_cannot_check() {
     check_in_mesh(&[operation("ALLOW", "methods: [GET]"), for_books("ports: ['5432']")], "");
     let edge = "{apiVersion: v1, kind: Pod, metadata: {name: books, namespace: lib, \
                 annotations: {rbacd.io/trusted-proxy-hops: '1'}}}";
-    check_in_mesh(&[edge.to_owned(), source("ALLOW", "remoteIpBlocks: [10.0.0.1]"), IN_ISTIO.to_owned()], "");
+    let by_address = source("ALLOW", "remoteIpBlocks: [10.0.0.1]");
+    check_in_mesh(&[edge.to_owned(), by_address, IN_ISTIO.to_owned()], "forgeable-remote-ip");
+}
+
+#[test]
+fn ranges_that_block_one_family_of_a_pod_with_both() {
+    let dual_stack = "{apiVersion: v1, kind: Pod, metadata: {name: both, namespace: lib}, \
+                      status: {podIPs: [{ip: 10.0.0.8}, {ip: 'fd00::8'}]}}";
+    let twin = policy("twin", "action: DENY, rules: [{from: [{source: {ipBlocks: ['fd00:1::/64']}}]}]");
+    let blocking = source("DENY", "ipBlocks: [10.1.0.0/16]");
+    for (policies, expected) in [
+        (vec![blocking.clone()], "ipv4-only lib/both"),
+        (vec![source("ALLOW", "notIpBlocks: [10.1.0.0/16]")], "ipv4-only"),
+        (vec![blocking.clone(), twin], ""),
+        (vec![source("DENY", "ipBlocks: [10.1.0.0/16, 'fd00:1::/64']")], ""),
+        (vec![source("ALLOW", "ipBlocks: [10.0.0.0/8], notIpBlocks: [10.1.0.0/16]")], ""),
+        (vec![source("DENY", "notIpBlocks: [10.1.0.0/16]")], ""),
+    ] {
+        check_in_mesh(&[policies, vec![dual_stack.to_owned()]].concat(), expected);
+    }
+    check_in_mesh(&[blocking], "");
 }
 
 #[test]

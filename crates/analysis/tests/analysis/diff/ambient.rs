@@ -179,7 +179,7 @@ fn diff_misses_no_change_on_any_route_and_reports_no_false_one() {
         }
         unchanged += usize::from(diff.changes.is_empty());
     }
-    assert!(through > 20 && direct > 10 && unchanged > 20 && unknown < 20, "{through} {direct} {unchanged} {unknown}");
+    assert!(through > 20 && direct > 10 && unchanged > 20 && unknown < 30, "{through} {direct} {unchanged} {unknown}");
 }
 
 #[test]

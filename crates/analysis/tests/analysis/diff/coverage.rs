@@ -215,6 +215,66 @@ fn a_selector_may_be_rewritten_where_its_workload_is_known() {
 }
 
 #[test]
+fn an_edited_selector_may_match_more_than_the_known_workloads() {
+    let mut of_team = policy("team", "ALLOW", json!([]));
+    of_team["spec"]["selector"] = json!({"matchLabels": {"team": "pay"}});
+    let cart = [labelled(pod("cart"), "team", "pay"), selecting("cart", paths(&["/a"]))];
+    assert_eq!(gaining(&diff(&cart, &[of_team], &[])), ["shop/team=pay"]);
+
+    let (first, guard) = (labelled(pod("orders"), "version", "v1"), selecting("orders", closed("closed")));
+    let mut narrowed = guard.clone();
+    narrowed["spec"]["selector"]["matchLabels"]["version"] = json!("v1");
+    assert_eq!(gaining(&diff(from_ref(&first), from_ref(&guard), &[narrowed])), ["shop/app=orders"]);
+    assert_eq!(gaining(&diff(&[pod("cart")], &[first, guard], &[])), [""; 0]);
+}
+
+#[test]
+fn a_port_that_moves_from_under_a_rule_is_unknown() {
+    let [old, new] = [8080, 9090].map(|target| {
+        let mut service = service("web");
+        service["spec"]["ports"][0]["targetPort"] = json!(target);
+        [service]
+    });
+    let closing = |port: &str| [pod("orders"), policy("deny", "DENY", json!([to("ports", json!([port]))]))];
+    assert_unknown(&diff(&closing("8080"), &old, &new), "port 9090 instead of 8080");
+    assert_eq!(gaining(&diff(&closing("7000"), &old, &new)), [""; 0]);
+}
+
+#[test]
+fn leaving_ambient_mode_shows_without_the_namespace() {
+    let in_mode = |mode| [labelled(pod("orders"), "istio.io/dataplane-mode", mode)];
+    assert_eq!(gaining(&diff(&[closed("closed")], &[pod("orders")], &in_mode("none"))), ["shop/orders"]);
+    assert_unknown(&diff(&[closed("closed")], &in_mode("ambient"), &[pod("orders")]), "no label asks");
+}
+
+#[test]
+fn a_new_scrape_is_noticed() {
+    let mut scraped = [pod("orders")];
+    scraped[0]["metadata"]["annotations"] = json!({"prometheus.io/scrape": "true"});
+    assert!(notice(&diff(&[closed("closed")], &[pod("orders")], &scraped), "scrape").contains("anyone can read"));
+    assert!(diff(&[closed("closed")], &scraped, &scraped).notices.is_empty());
+}
+
+#[test]
+fn a_new_workload_gains_what_its_account_was_granted() {
+    let running_as = |name: &str, account: &str| {
+        let mut workload = pod(name);
+        workload["spec"]["serviceAccountName"] = json!(account);
+        workload
+    };
+    let admins = selecting("orders", allow(from("principals", json!(["cluster.local/ns/web/sa/admin"]))));
+    let both = [pod("orders"), admins, running_as("web/console", "admin")];
+    let added = diff(&both, &[], &[running_as("web/job", "admin")]);
+    assert_eq!(gaining(&added), ["shop/orders"]);
+    assert_eq!(added.caller_changes[0].known.names, [Name::new("web", "job")]);
+
+    let next_version = labelled(running_as("web/console-v2", "admin"), "app", "console");
+    for harmless in [next_version, running_as("web/job", "other"), running_as("ops/job", "admin")] {
+        assert_eq!(gaining(&diff(&both, &[], &[harmless])), [""; 0]);
+    }
+}
+
+#[test]
 fn a_stand_ins_ports_may_be_tcp_or_known_only_by_name() {
     let rule = json!({"issuer": "i", "jwksUri": "https://keys.test/", "presence": "REQUIRED"});
     let required = [resource("RequestAuthentication", "jwt", json!({"jwtRules": [rule]}))];

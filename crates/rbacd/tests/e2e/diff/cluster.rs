@@ -75,3 +75,20 @@ async fn a_folders_workloads_and_namespaces_count_against_the_cluster() {
         assert_eq!(effects(&kube, &new, &[]).await, [format!("gain shop/{POD}")], "{new:?}");
     }
 }
+
+#[tokio::test]
+async fn a_manifest_counts_for_the_pods_that_it_owns_whatever_their_names() {
+    let kube = cluster().await;
+    let owner =
+        json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "cart-7c9", "uid": "1", "controller": true});
+    let metadata = json!({
+        "namespace": "shop", "name": "cart-7c9-x2x4z", "labels": {"rollouts-pod-template-hash": "7c9"},
+        "annotations": {"sidecar.istio.io/status": "{}"}, "ownerReferences": [owner],
+    });
+    let spec = json!({"containers": [{"name": "app", "image": "app"}]});
+    kube.apply(&json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}).to_string()).await;
+    let mut rollout = deployment(json!({"sidecar.istio.io/inject": "false"}));
+    (rollout["apiVersion"], rollout["kind"]) = ("argoproj.io/v1alpha1".into(), "Rollout".into());
+    rollout["metadata"]["name"] = "cart".into();
+    assert_eq!(effects(&kube, &[allow_namespaces(&["a"]), rollout], &[]).await, ["gain shop/cart-7c9-x2x4z"]);
+}
