@@ -43,6 +43,9 @@ pub struct ProxyList {
     pub server_versions: BTreeMap<String, usize>,
     pub source: Option<SourceHealth>,
     pub key_sets: Vec<KeyHealth>,
+    /// The caller may not read every namespace.
+    #[serde(default)]
+    pub key_sets_hidden: bool,
     /// The errors of stored policies, which fail closed.
     pub diagnostics: Vec<Diagnostic>,
 }

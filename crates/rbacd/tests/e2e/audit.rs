@@ -187,3 +187,23 @@ async fn neglected_policies_are_findings() {
     audit(&kube, &["-n", "tenant-a"]).await.expect_success();
     assert!(audit(&kube, &["-n", "tenant-c"]).await.expect_code(1).stderr.contains("no namespace"));
 }
+
+#[tokio::test]
+async fn one_namespace_is_audited_with_those_who_write_the_root_namespaces_policies() {
+    let kube = cluster().await;
+    let creating = [rule(&["create"], SECURITY, "authorizationpolicies", &[])];
+    let items = grant("open", ("Group", "system:authenticated"), "istio-system", &creating);
+    kube.apply(&json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string()).await;
+    let text = audit(&kube, &["-n", "tenant-a"]).await.expect_code(1).stdout;
+    assert!(text.contains("binder") && text.contains("open-to-everyone"), "{text}");
+    assert!(!text.contains("escalator"), "{text}");
+}
+
+#[tokio::test]
+async fn a_namespace_that_the_files_lack_gets_no_all_clear() {
+    let folder = rbacd_testkit::Folder::new();
+    folder.write("a.yaml", "{apiVersion: v1, kind: Pod, metadata: {name: a, namespace: shop}}");
+    let output =
+        Rbacd::new(crate::site::RBACD).run(&["audit", "-f", folder.as_str(), "-n", "shpo"]).await.expect_code(1);
+    assert!(output.stderr.contains("nothing in the namespace"), "{output:?}");
+}

@@ -60,7 +60,8 @@ impl View {
         self.require_known(without_proxies, filter.workload.as_ref().filter(|name| !is_claimed(name))).await?;
         let (scope, whole) = (self.scope(namespace, &proxies).await?, self.fleet().index.catalog());
         let source = Some(scope.source(self.fleet().source.health()));
-        let key_sets = if self.sees_all() { self.backend.keys.health() } else { Vec::new() };
+        let key_sets_hidden = !self.sees_all();
+        let key_sets = if key_sets_hidden { Vec::new() } else { self.backend.keys.health() };
         let server_versions = self.fleet().replicas.versions();
         off_thread(move || {
             let coverage = coverage(whole.clone(), &scope, &filter, &question, &proxies);
@@ -75,6 +76,7 @@ impl View {
                 server_versions,
                 source,
                 key_sets,
+                key_sets_hidden,
                 diagnostics,
             }
         })

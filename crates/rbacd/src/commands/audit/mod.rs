@@ -112,7 +112,10 @@ async fn streams(cluster: &Cluster, rbacd_namespace: &str, catalog: &Catalog) ->
 /// Tells whether it found anything.
 async fn audit(args: &Args, catalog: &Catalog, installed: Option<(Cluster, Installation)>) -> Result<bool> {
     let mut report = Report { root_namespace: catalog.mesh().root_namespace.clone(), ..Report::default() };
-    let (mut findings, mut rbac) = (Vec::new(), None);
+    let (mut findings, mut of_writers, mut rbac) = (Vec::new(), Vec::new(), None);
+    // A policy of the root namespace can open any other.
+    let bears_on_asked =
+        |it: Option<&str>| it.is_none_or(|it| it == catalog.mesh().root_namespace || args.asks_about(it));
     if let Some((cluster, rbacd)) = installed {
         let (namespace, secrets) = rbacd.ca_secrets();
         let rbac = &*rbac.insert(read_access(&cluster).await?);
@@ -125,23 +128,26 @@ async fn audit(args: &Args, catalog: &Catalog, installed: Option<(Cluster, Insta
                 Some(user) => writers_as(rbac, asset, &Subject::user(user), &args.groups),
                 None => writers(rbac, asset),
             };
-            findings.extend(check_writers(&found, asset));
+            of_writers.extend(check_writers(&found, asset));
             found
         };
         let map = args.input.mesh_config_map.clone().unwrap_or_else(|| Name::new(namespace, MESH_CONFIG_MAP));
         let mut of_policies = holders(Asset::Policies);
-        of_policies.retain(|writer| writer.access.namespace.as_deref().is_none_or(|it| args.asks_about(it)));
+        of_policies.retain(|writer| bears_on_asked(writer.access.namespace.as_deref()));
         report.writers = Some(of_policies);
         report.mesh_config_writers = Some(holders(Asset::MeshConfig(&map)));
         report.ca_readers = Some(holders(Asset::Ca { namespace, secrets }));
         (report.mesh_config_map, report.ca_namespace) = (Some(map), Some(namespace.to_owned()));
+    } else if let Some(unknown) = args.namespaces.iter().find(|name| catalog.namespaces().all(|it| it != *name)) {
+        bail!("the manifests have nothing in the namespace {unknown:?}");
     }
+    of_writers.retain(|finding| bears_on_asked(finding.namespace.as_deref()));
     let owners = if args.require_owners { OwnersNeeded::Everywhere } else { OwnersNeeded::InRootNamespace };
     findings.extend(check_policies(catalog, rbac.as_ref(), owners, Timestamp::now()));
     findings.extend(check_wildcards(catalog));
     findings.extend(check_workloads(catalog));
     findings.retain(|finding| finding.namespace.as_deref().is_none_or(|it| args.asks_about(it)));
-    report.findings = findings;
+    report.findings = of_writers.into_iter().chain(findings).collect();
     match args.output {
         Format::Json => output::print_json(&report)?,
         Format::Text | Format::Csv => output::print(report.describe(args.built_in))?,

@@ -67,7 +67,12 @@ pub fn source(list: &ProxyList) -> Vec<Finding> {
         }
     }
     let is_cluster = list.source.as_ref().is_some_and(|source| source.kind == SourceKind::Kube);
-    check.or_ok(faults, if is_cluster { "rbacd follows the cluster" } else { "rbacd follows its files" })
+    let mut findings =
+        check.or_ok(faults, if is_cluster { "rbacd follows the cluster" } else { "rbacd follows its files" });
+    if list.key_sets_hidden {
+        findings.push(check.skipped("JWT key sets are shown only to those who may read every namespace"));
+    }
+    findings
 }
 
 pub fn policies(list: &ProxyList) -> Vec<Finding> {

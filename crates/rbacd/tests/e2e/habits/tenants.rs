@@ -75,7 +75,7 @@ async fn a_tenant_gets_true_answers_that_quote_nothing_from_elsewhere() {
 
     // This cluster has a stub for one webhook, and lacks the other.
     let report = ask("check", 1).await;
-    assert_says(&report, &["ok       ca", "FAILED   validation", "skipped  injection"]);
+    assert_says(&report, &["ok       ca", "FAILED   validation", "skipped  injection", "skipped  sources"]);
     assert_says(&ask("status --workload=ordres-0", 1).await, &["did you mean shop/orders-0?"]);
     assert_says(&ask("validate -n=shoq", 1).await, &["did you mean shop?"]);
     assert!(!ask("decisions -n=shoqq", 1).await.contains("mean shoq"));
