@@ -347,7 +347,10 @@ impl Index {
             Change::Remove(key) if matches!(key.kind, Kind::Workload(_)) => Some(&key.name.namespace),
             _ => policy_of(change).map(|name| &name.namespace),
         });
-        let served = namespaces.filter(|namespace| self.proxies.contains_key(*namespace) || !self.by_node.is_empty());
+        let uses_waypoint_elsewhere = |namespace: &str| self.catalog().waypoint_namespaces(namespace).next().is_some();
+        let served = namespaces.filter(|namespace| {
+            self.proxies.contains_key(*namespace) || !self.by_node.is_empty() || uses_waypoint_elsewhere(namespace)
+        });
         served.map(|namespace| (namespace.clone(), self.catalog().budget_state(namespace))).collect()
     }
 

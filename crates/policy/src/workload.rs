@@ -38,8 +38,8 @@ pub struct Workload {
     pub owner: Option<Owner>,
     /// Tells a Pod from an earlier one of the same name. Empty in files.
     pub uid: String,
-    /// Of a WorkloadEntry only: together they show since when it can have had its address.
     pub created: Option<Timestamp>,
+    /// Of a WorkloadEntry only. With `created`, it shows since when that can have had its address.
     pub generation: Option<i64>,
     pub labels: Labels,
     pub service_account: String,
@@ -223,7 +223,6 @@ impl Workload {
         let ports = spec.get("ports").entries().iter();
         Self {
             kind: WorkloadKind::Entry,
-            created: document.get("metadata").get("creationTimestamp").parsed(),
             generation: document.get("metadata").get("generation").integer(),
             ready: true,
             marks: Marks { accepts_gaps: Marks::read(document).accepts_gaps, ..Marks::default() },
@@ -240,6 +239,7 @@ impl Workload {
         let account = account.iter().filter_map(|node| node.text()).find(|account| !account.is_empty());
         Self {
             uid: document.get("metadata").get("uid").string(),
+            created: document.get("metadata").get("creationTimestamp").parsed(),
             service_account: account.unwrap_or("default").to_owned(),
             trusted_hops: read_trusted_hops(metadata.get("annotations"), report),
             connections: ConnectionSettings::of_annotations(metadata.get("annotations"), report),

@@ -6,7 +6,7 @@ use rbacd_policy::{
     Action, Catalog, Code, Enforcer, Key, Kind, Meta, Name, Object, Profile, Unprotected, Verdicts, Workload,
 };
 
-use crate::{AMBIENT, PolicyRevision, ProxyState, ProxyStatus, ZTUNNEL};
+use crate::{AMBIENT, PolicyRevision, ProxyState, ProxyStatus, SIDECAR, ZTUNNEL};
 
 pub(crate) const POLICY_KINDS: [Kind; 3] =
     [Kind::AuthorizationPolicy, Kind::PeerAuthentication, Kind::RequestAuthentication];
@@ -56,10 +56,17 @@ impl ProxyStatus {
         self.current && self.disconnected_at.is_none()
     }
 
-    /// It is the sidecar of a Pod that has finished or is being deleted, so nothing is left for it to guard.
+    /// It is connected, and has acknowledged all that it was sent of the policy.
+    pub fn is_settled_on(&self, policy: &Name) -> bool {
+        self.disconnected_at.is_none() && self.policies.is_some() && !self.pending_policies.contains(policy)
+    }
+
+    /// It is the sidecar of a Pod that has finished, is being deleted or has been made anew, so it has nothing to guard.
     pub fn has_ended(&self, catalog: &Catalog) -> bool {
         let workload = self.disconnected_at.and(self.workload.as_ref()).and_then(|name| catalog.workload(name));
-        workload.is_some_and(|it| it.is_live() && it.marks.sidecar.is_some() && !it.running)
+        let Some(pod) = workload.filter(|workload| workload.is_live()) else { return false };
+        let is_older = pod.created.is_some_and(|created| self.connected_since < created);
+        (pod.marks.sidecar.is_some() && !pod.running) || (is_older && self.kind.as_deref() == Some(SIDECAR))
     }
 
     /// The workload that its stream shows to have a proxy of ours.
@@ -173,7 +180,7 @@ fn of_proxy(catalog: &Catalog, workload: Option<&Workload>, proxy: &ProxyStatus)
         None => held.keys().cloned().collect(),
     };
     for key in selecting {
-        let is_settled = proxy.disconnected_at.is_none() && !proxy.pending_policies.contains(&key.name);
+        let is_settled = proxy.is_settled_on(&key.name);
         let object = catalog.object(&key);
         let revisions = object.as_ref().and_then(Object::meta).zip(held.get(&key));
         let is_held =

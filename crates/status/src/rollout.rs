@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fmt};
 
 use jiff::Timestamp;
-use rbacd_policy::{Catalog, Key, Kind, Meta, Name, Verdicts};
+use rbacd_policy::{Catalog, Key, Kind, Meta, Name, Object, Verdicts};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -125,7 +125,11 @@ impl Subject {
     pub fn named(catalog: &Catalog, name: &Name, deletion: Deletion) -> Self {
         let resources = || catalog.security_resources_in(&name.namespace).filter(|(_, it)| it.name == *name);
         let (mut errors, deleted) = (first_errors(catalog, resources()), resources().next().is_none());
+        let is_named = |object: &Object| object.meta().is_some_and(|meta| meta.name == *name);
         match deletion {
+            _ if deleted && catalog.of_other_revisions().any(is_named) => {
+                errors.push(format!("{name} is labelled for another revision, so this rbacd does not enforce it"));
+            }
             Deletion::Expected if !deleted => errors.push(format!("{name} has not been deleted")),
             Deletion::Unseen if deleted => {
                 errors.push(format!("there is no policy {name}; if you have deleted it, add --deleted"));

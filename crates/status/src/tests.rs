@@ -311,3 +311,28 @@ fn a_tenant_cannot_wait_for_everything_behind_a_waypoint_that_it_cannot_see() {
     let of_tenant = answer(&catalog.within(&["shop"]));
     assert!(!of_tenant.done && of_tenant.errors[0].contains("name the policies"), "{of_tenant:?}");
 }
+
+#[test]
+fn the_sidecar_of_an_earlier_pod_of_the_same_name_holds_nothing_up() {
+    let (mut catalog, mut proxies) = fleet();
+    let mut anew = live_pod("x", json!({"sidecar.istio.io/status": "{}"}));
+    anew["metadata"]["creationTimestamp"] = "1970-01-01T00:01:00Z".into();
+    put(&mut catalog, anew);
+    let [left, came] = [50, 70].map(|second| Timestamp::from_second(second).unwrap());
+    proxies[0].kind = Some(crate::SIDECAR.to_owned());
+    proxies.push(ProxyStatus { state: ProxyState::Disconnected, disconnected_at: Some(left), ..proxies[0].clone() });
+    proxies[0].connected_since = came;
+    assert_eq!(progress(&catalog, &proxies), (3, 3, true));
+    proxies[3].connected_since = came;
+    assert_eq!(progress(&catalog, &proxies), (3, 4, false));
+}
+
+#[test]
+fn a_policy_of_another_revision_is_not_a_deleted_one() {
+    let (mut catalog, mut moved) = (Catalog::new("default"), policy("a", json!({})));
+    moved["metadata"]["labels"] = json!({"istio.io/rev": "canary"});
+    put(&mut catalog, moved);
+    let subject = Subject::named(&catalog, &Name::new("shop", "a"), Deletion::Seen);
+    let rollout = Rollout::new(&[subject], &Survey::new(&catalog, [], []));
+    assert!(!rollout.done && rollout.errors[0].contains("another revision"), "{rollout:?}");
+}

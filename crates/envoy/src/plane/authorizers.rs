@@ -268,7 +268,7 @@ impl Search<'_> {
     }
 
     fn of_member(&self, member: &Workload, port: u16) -> Option<Found> {
-        let address = member.addresses.iter().min_by_key(|address| address.is_ipv6())?;
+        let address = member.remote_addresses().min_by_key(IpAddr::is_ipv6)?;
         Some(self.any_of(&[(member, port)], &address.to_string(), port))
     }
 

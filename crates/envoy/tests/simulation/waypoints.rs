@@ -226,3 +226,22 @@ fn a_waypoints_label_takes_no_policy_off_another_kind_of_proxy() {
     }
     assert!(index.catalog().waypoint_run_by(index.catalog().workload(&Name::new("infra", "vm")).unwrap()).is_none());
 }
+
+#[test]
+fn a_guests_pods_take_its_destinations_past_the_budget_and_back() {
+    let mut index = ambient_index();
+    let waypoint = add_waypoint(&mut index, "shared");
+    index.apply(guest("shop", "a", 1, "AuthorizationPolicy", json!({})), NOW);
+    index.apply(puts(object("AuthorizationPolicy", "shop", "large", json!({}), large_deny())), NOW);
+    let pods = puts(Value::from_iter((0..600).map(|number| {
+        let mut pod = object("Pod", "shop", &format!("p{number}"), json!({}), json!({}));
+        pod["metadata"]["annotations"] = json!({"rbacd.io/trusted-proxy-hops": number.to_string()});
+        pod
+    })));
+    let keys = pods.iter().filter_map(|change| if let Change::Put(pod) = change { Some(pod.key()) } else { None });
+    let removals = Vec::from_iter(keys.map(Change::Remove));
+    index.apply(pods, NOW);
+    assert_eq!(kept_from_guests(&waypoint), ["shop/a"]);
+    index.apply(removals, NOW);
+    assert_eq!(kept_from_guests(&waypoint), [""; 0]);
+}

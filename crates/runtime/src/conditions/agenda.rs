@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use rbacd_policy::{Key, Name};
+use rbacd_policy::{Catalog, Key, Name};
 use rbacd_turns::FairQueue;
 
 const JOBS_IN_A_TURN: usize = 100;
@@ -57,7 +57,7 @@ impl Agenda {
     }
 
     /// Holds `policies` until the workloads in their reach that now wait have been counted, and then reviews them.
-    pub fn hold(&mut self, policies: BTreeSet<Key>, root_namespace: &str) {
+    pub fn hold(&mut self, policies: BTreeSet<Key>, catalog: &Catalog) {
         let mut by_namespace = BTreeMap::<Arc<str>, Vec<Key>>::new();
         for policy in policies {
             *self.holds.entry(policy.clone()).or_default() += 1;
@@ -65,7 +65,8 @@ impl Agenda {
         }
         for (namespace, policies) in by_namespace {
             let mut reach = BTreeSet::from([namespace.clone()]);
-            if *namespace == *root_namespace {
+            reach.extend(catalog.waypoint_namespaces(&namespace).cloned());
+            if *namespace == *catalog.mesh().root_namespace {
                 reach.extend(self.jobs.lines().map(|(other, _)| other.clone()));
             }
             let policies = Arc::new(policies);
@@ -117,7 +118,8 @@ impl Agenda {
 
 #[cfg(test)]
 mod tests {
-    use rbacd_policy::Kind;
+    use rbacd_policy::{Change, Kind, read_document};
+    use serde_json::json;
 
     use super::*;
 
@@ -127,7 +129,10 @@ mod tests {
 
     fn edit(agenda: &mut Agenda, namespace: &str, workloads: usize) {
         agenda.count((0..workloads).map(|number| Name::new(namespace, &number.to_string())).collect());
-        agenda.hold([key(namespace)].into(), "root");
+        let labels = json!({"istio.io/use-waypoint": "shared", "istio.io/use-waypoint-namespace": "host"});
+        let guest = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "guest", "labels": labels}});
+        let objects = read_document(&guest.into(), None).objects.into_iter().map(|(object, _)| Change::Put(object));
+        agenda.hold([key(namespace)].into(), &Catalog::new("").with(objects));
     }
 
     /// How many workloads are counted until the policy of `namespace` is reviewed.
@@ -158,9 +163,17 @@ mod tests {
         let mut agenda = Agenda::default();
         edit(&mut agenda, "busy", 20);
         edit(&mut agenda, "quiet", 3);
-        edit(&mut agenda, "root", 0);
-        agenda.review([key("root")]);
-        assert_eq!(counted_before(&mut agenda, "root"), 23);
+        edit(&mut agenda, "istio-system", 0);
+        agenda.review([key("istio-system")]);
+        assert_eq!(counted_before(&mut agenda, "istio-system"), 23);
+    }
+
+    #[test]
+    fn a_policy_is_held_until_the_waypoints_that_its_namespace_uses_are_counted() {
+        let mut agenda = Agenda::default();
+        edit(&mut agenda, "host", 250);
+        edit(&mut agenda, "guest", 1);
+        assert_eq!(counted_before(&mut agenda, "guest"), 251);
     }
 
     #[test]

@@ -147,6 +147,21 @@ impl Facts<'_> {
     }
 }
 
+/// The members to write for a policy that is now another revision's. `None` if `stored` claims nothing.
+pub(super) fn withdrawn(stored: &Value, now: Timestamp) -> Option<Value> {
+    let mut conditions = stored["conditions"].as_array()?.clone();
+    let enforced = conditions.iter_mut().find(|it| it["type"] == "Enforced" && it["reason"] != "OtherRevision")?;
+    *enforced = json!({
+        "type": "Enforced",
+        "status": "Unknown",
+        "reason": "OtherRevision",
+        "message": "it is labelled for another revision, so the rbacd that enforced it no longer does",
+        "observedGeneration": enforced["observedGeneration"],
+        "lastTransitionTime": format!("{now:.0}"),
+    });
+    Some(json!({"conditions": conditions}))
+}
+
 #[cfg(test)]
 mod tests {
     use rbacd_policy::{Gap, Name, Unprotected, read_document};

@@ -20,7 +20,7 @@ use tokio::{
 
 use super::{
     agenda::{Agenda, Turn},
-    facts::Facts,
+    facts::{Facts, withdrawn},
     feed::{Feed, follow},
     followers::Followers,
     schedule::Schedule,
@@ -46,6 +46,8 @@ struct Writer<'a> {
     departed: Vec<Departed>,
     /// The workloads of which one of those had a proxy.
     orphaned: BTreeSet<Name>,
+    /// The policies that have been labelled for another revision, and whose status may still be ours.
+    relabelled: BTreeSet<Key>,
     agenda: Agenda,
     ledger: Ledger,
     schedule: Schedule,
@@ -69,6 +71,7 @@ impl<'a> Writer<'a> {
             followers: Followers::default(),
             departed: Vec::new(),
             orphaned: BTreeSet::new(),
+            relabelled: BTreeSet::new(),
             agenda: Agenda::default(),
             ledger,
             schedule,
@@ -143,6 +146,7 @@ impl<'a> Writer<'a> {
         let mut workloads = marks.workloads(&self.fleet.index.catalog());
         let mut policies: BTreeSet<Key> = marks.policies().cloned().collect();
         policies.iter().for_each(|policy| self.schedule.note_edit(policy, Instant::now()));
+        self.note_relabelled(&policies);
         if marks.everything {
             self.orphaned = self.fleet.replicas.orphaned_workloads(&self.fleet.index.catalog());
             workloads.extend(self.ledger.workloads().cloned());
@@ -153,6 +157,16 @@ impl<'a> Writer<'a> {
         next_page
     }
 
+    /// Their status is withdrawn only once, since it may be another installation's to write.
+    fn note_relabelled(&mut self, edited: &BTreeSet<Key>) {
+        let catalog = self.fleet.index.catalog();
+        let mut gone = BTreeSet::from_iter(edited.iter().filter(|policy| catalog.object(policy).is_none()).cloned());
+        gone.append(&mut self.relabelled);
+        if !gone.is_empty() {
+            self.relabelled = catalog.of_other_revisions().map(Object::key).filter(|it| gone.contains(it)).collect();
+        }
+    }
+
     fn count(&mut self, workloads: BTreeSet<Name>) {
         if workloads.len() >= CROWD {
             self.schedule.note_busy(Instant::now());
@@ -161,7 +175,7 @@ impl<'a> Writer<'a> {
     }
 
     fn hold(&mut self, policies: BTreeSet<Key>) {
-        self.agenda.hold(policies, &self.fleet.index.catalog().mesh().root_namespace);
+        self.agenda.hold(policies, &self.fleet.index.catalog());
     }
 
     fn take_turn(&mut self) {
@@ -171,7 +185,11 @@ impl<'a> Writer<'a> {
             self.recount(&to_count);
         }
         for policy in to_review {
-            match self.update(&policy) {
+            let update = self.update(&policy);
+            if update.is_none() {
+                self.relabelled.remove(&policy);
+            }
+            match update {
                 Some(update) => self.schedule.request(&policy, update.is_settled, Instant::now()),
                 None if self.statuses.get(&policy).is_none() => self.schedule.forget(&policy),
                 None => self.schedule.cancel(&policy),
@@ -190,7 +208,10 @@ impl<'a> Writer<'a> {
 
     /// `None` if there is nothing to write, or not until its workloads have been counted.
     fn update(&self, policy: &Key) -> Option<Update> {
-        let object = self.fleet.index.read().catalog().object(policy)?;
+        let Some(object) = self.fleet.index.read().catalog().object(policy) else {
+            let stored = self.statuses.get(policy).filter(|_| self.relabelled.contains(policy))?;
+            return Some(Update { status: withdrawn(&stored.value(), Timestamp::now())?, stored, is_settled: true });
+        };
         let meta = object.meta()?;
         // The tally of an earlier revision must never be written under this one's generation.
         if self.fleet.journal.is_marked(policy) || self.agenda.is_held(policy) {

@@ -50,6 +50,16 @@ async fn tell_a_dry_run_from_the_real_thing() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn are_withdrawn_from_a_policy_that_goes_to_another_revision() {
+    let fleet = &Fleet::guarded().await;
+    condition(&fleet.kube, "ap/guard", "Enforced=True").await;
+    fleet.kubectl("label ap/guard istio.io/rev=canary").await.expect_success();
+    condition(&fleet.kube, "ap/guard", "Enforced=Unknown OtherRevision").await;
+    fleet.kubectl("label ap/guard istio.io/rev-").await.expect_success();
+    condition(&fleet.kube, "ap/guard", "Enforced=True Enforced: 2 of 2").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn keep_those_of_others_and_cause_no_push() {
     let fleet = &Fleet::guarded().await;
     let all_pushes = async || pushes(&fleet.replicas[0]).await + pushes(&fleet.replicas[1]).await;
