@@ -263,9 +263,14 @@ impl Evidence {
 impl File {
     /// A Pod that is gone still stands for the one that has replaced it.
     pub fn workload(&self, catalog: &Catalog) -> Workload {
-        match catalog.workload(&self.workload) {
-            Some(known) => Workload::clone(known),
-            None => Workload::described(self.workload.clone(), Labels::clone(&self.labels)),
+        if let Some(known) = catalog.workload(&self.workload) {
+            return Workload::clone(known);
         }
+        let mut gone = Workload::described(self.workload.clone(), Labels::clone(&self.labels));
+        let gateway = gone.gateway().and_then(|name| catalog.waypoint(&Name::new(&gone.name.namespace, name)));
+        if let Some(waypoint) = gateway.and_then(|gateway| gateway.waypoint.as_ref()) {
+            gone.service_account.clone_from(&waypoint.service_account);
+        }
+        gone
     }
 }

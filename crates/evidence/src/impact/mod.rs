@@ -132,6 +132,10 @@ pub fn impact(
         if *name.namespace == *catalog.mesh().root_namespace && !catalog.is_whole() {
             doubts.push(format!("{name} may select workloads in namespaces that you may not read"));
         }
+        if reaches_hidden_namespace(catalog, policy) {
+            doubts
+                .push(format!("{name} also applies through a waypoint that a namespace shares which you may not read"));
+        }
         tried.push(Tried { policy: name.clone(), action: policy.action, workloads: selected.count() });
     }
     if found.total.count == 0 {
@@ -155,6 +159,23 @@ pub fn impact(
         doubts,
         changes: rows(found.changes),
         coverage,
+    })
+}
+
+impl Impact {
+    /// Its siblings' traffic says nothing of a workload whose proxy cannot report.
+    pub fn doubt_those(&mut self, cannot_report: impl Fn(&Name) -> bool) {
+        for traffic in self.traffic.iter_mut().filter(|it| it.shortfall.is_none() && cannot_report(&it.workload)) {
+            (traffic.shortfall, self.enough) = (Some(Shortfall::of_absent_proxy()), false);
+        }
+    }
+}
+
+fn reaches_hidden_namespace(catalog: &Catalog, policy: &Policy) -> bool {
+    let own = &*policy.meta.name.namespace;
+    policy.attachment.targets.iter().any(|target| match catalog.targeted(own, target) {
+        Some(front) => catalog.binding(front).name().is_some_and(|waypoint| catalog.hides(&waypoint.namespace)),
+        None => target.is_gateway() && catalog.has_hidden_waypoint_users(own),
     })
 }
 
@@ -226,13 +247,15 @@ impl<'a> Findings<'a> {
             let own = Vec::from_iter(subject.policies.iter().copied().filter(|it| profile.policies.contains(it)));
             trials.insert(Some(fronted), Trial::new(profile, &own));
         }
+        // For what has left the waypoint, or is hidden.
+        let for_all = Vec::from_iter(subject.policies.iter().copied().filter(|it| profiles.own.policies.contains(it)));
+        let elsewhere = Trial::new(&profiles.own, &for_all);
         let mut tallies = HashMap::<&'a Sighting, Tally>::new();
         for (sighting, Counted { tally, .. }) in subject.files.iter().flat_map(|file| &file.records) {
             tallies.entry(&**sighting).and_modify(|sum| sum.add(*tally)).or_insert(*tally);
         }
         for (sighting, tally) in tallies.into_iter().map(|(sighting, tally)| (sighting, tally.at_least_one())) {
-            let Some(trial) = trials.get(&sighting.call.destination.as_deref()) else { continue };
-            match trial.judge(sighting) {
+            match trials.get(&sighting.call.destination.as_deref()).unwrap_or(&elsewhere).judge(sighting) {
                 Finding::Beside => {}
                 Finding::Outdated => self.outdated = self.outdated.saturating_add(tally.count),
                 Finding::Judged { by, change } => {

@@ -70,7 +70,7 @@ pub struct Traffic {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Shortfall {
-    /// `unprotected`, `not-ours`, `open-connections`, `no-traffic`, `too-few` or `too-short`.
+    /// `unprotected`, `not-ours`, `open-connections`, `not-reporting`, `no-traffic`, `too-few` or `too-short`.
     pub code: String,
     pub message: String,
 }
@@ -82,6 +82,10 @@ impl Shortfall {
 
     pub(super) fn of_silent_istio() -> Self {
         Self::new("not-ours", "Istio enforces it, and has reported nothing; see `rbacd telemetry`".to_owned())
+    }
+
+    pub(super) fn of_absent_proxy() -> Self {
+        Self::new("not-reporting", "no connected proxy of it holds the policy; see `rbacd status`".to_owned())
     }
 
     /// For traffic that no proxy reports.

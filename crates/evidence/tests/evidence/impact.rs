@@ -1,8 +1,8 @@
 use rbacd_evidence::{Impact, LossCause, Selection, Store};
-use rbacd_policy::Request;
+use rbacd_policy::{Catalog, Name, Request, Verdicts};
 use serde_json::{Value, json};
 
-use crate::{at, catalog, dry_run, everything, get, judged, on_paths, pod, policy, send};
+use crate::{at, catalog, dry_run, everything, get, judged, on_paths, pod, policy, send, sighting};
 
 fn old() -> Value {
     dry_run(policy("old", "DENY", on_paths(&["/old"])))
@@ -107,4 +107,47 @@ fn a_restart_that_nothing_was_stored_for_is_a_gap() {
     };
     assert_eq!((answer(None).enough, answer(None).coverage.losses[0].cause), (false, LossCause::NotStored));
     assert_eq!(answer(Some(10)).coverage.losses, []);
+}
+
+#[test]
+fn a_replica_that_cannot_report_is_not_covered_by_its_siblings() {
+    let replica = |name: &str| pod(name, json!({"app": "db", "controller-revision-hash": "1"}));
+    let (now, mut store) = (catalog(&[old(), replica("db-0"), replica("db-1")]), Store::new("a".to_owned(), at(0)));
+    send(&mut store, &now, "db-1", &get("/new"), 1);
+    let mut impact = judged(&now, &["old"], &store.read(&everything(), at(2)), 1);
+    assert!(impact.enough);
+    impact.doubt_those(|workload| &*workload.name == "db-0");
+    assert_eq!((impact.enough, shortfalls(&impact)), (false, vec!["db-0 not-reporting".to_owned()]));
+}
+
+/// The waypoint `shop/gate` with one Pod and the dry run, and behind it a Service of each namespace.
+fn behind_waypoint(waypoint_pod: &str, namespaces: &[&str]) -> Catalog {
+    let listener = json!({"port": 15008, "protocol": "HBONE", "allowedRoutes": {"namespaces": {"from": "All"}}});
+    let gateway = json!({
+        "apiVersion": "gateway.networking.k8s.io/v1", "kind": "Gateway", "metadata": {"namespace": "shop", "name": "gate"},
+        "spec": {"gatewayClassName": "istio-waypoint", "listeners": [listener]},
+    });
+    let (mut pod, mut trial) = (pod(waypoint_pod, json!({"gateway.networking.k8s.io/gateway-name": "gate"})), old());
+    pod["spec"] = json!({"serviceAccountName": "gate"});
+    trial["spec"]["targetRefs"] = json!([{"group": "gateway.networking.k8s.io", "kind": "Gateway", "name": "gate"}]);
+    let service = |namespace: &&str| {
+        let labels = json!({"istio.io/use-waypoint": "gate", "istio.io/use-waypoint-namespace": "shop"});
+        let metadata = json!({"namespace": namespace, "name": "web", "labels": labels});
+        json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"ports": [{"port": 8080}]}})
+    };
+    catalog(&Vec::from_iter(namespaces.iter().map(service).chain([gateway, pod, trial]))).with_ambient(Verdicts::Rbacd)
+}
+
+#[test]
+fn what_a_waypoint_reported_counts_when_its_pod_or_the_destination_is_out_of_sight() {
+    let (then, mut store) = (behind_waypoint("first", &["shop", "zoo"]), Store::new("a".to_owned(), at(0)));
+    let (pod, destination) = (then.workload(&Name::new("shop", "first")).unwrap(), "service/zoo/web".parse().unwrap());
+    let mut seen = sighting(&then.served_profiles(pod).fronted[&destination], &get("/old"));
+    seen.call.destination = Some(destination.into());
+    store.record(pod, seen, at(1));
+    let judge = |now: &Catalog| judged(now, &["old"], &store.read(&everything(), at(2)), 0);
+    for now in [behind_waypoint("second", &["shop", "zoo"]), behind_waypoint("first", &["shop"])] {
+        assert_eq!(judge(&now).changes.len(), 1);
+    }
+    assert!(judge(&then).enough && judge(&then.under_root(&["shop"])).doubts[0].contains("you may not read"));
 }

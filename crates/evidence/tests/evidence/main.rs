@@ -11,8 +11,8 @@ use rbacd_evidence::{
     Call, DryRunAllow, Enough, Evidence, Held, Impact, Selection, Sighting, Store, Suggestion, Verdict,
 };
 use rbacd_policy::{
-    Action, Catalog, Change, Decision, DryRun, HttpRequest, Name, Request, Workload, evaluate, parse_documents,
-    read_document,
+    Action, Catalog, Change, Decision, DryRun, HttpRequest, Name, Profile, Request, Workload, evaluate,
+    parse_documents, read_document,
 };
 use serde_json::{Value, json};
 
@@ -77,10 +77,9 @@ fn get(path: &str) -> Request {
     Request { principal: Some(FRONT.to_owned()), http, ..Request::to_port(8080) }
 }
 
-/// What the Envoy of `workload` would report of it.
-fn sighting(catalog: &Catalog, workload: &Workload, request: &Request) -> Sighting {
-    let profile = catalog.profile(workload);
-    let evaluation = evaluate(&profile, request, DryRun::Ignore);
+/// What an Envoy with `profile` would report of it.
+fn sighting(profile: &Profile, request: &Request) -> Sighting {
+    let evaluation = evaluate(profile, request, DryRun::Ignore);
     let verdict = match (evaluation.decision, evaluation.deciding_rule()) {
         (Decision::Allow, _) => Verdict::Passed,
         (_, Some(rule)) => Verdict::RefusedBy(rule.name.clone()),
@@ -100,14 +99,14 @@ fn sighting(catalog: &Catalog, workload: &Workload, request: &Request) -> Sighti
     if let Some(http) = &request.http {
         call = call.with_request(http.method.clone(), http.path.as_bytes());
     }
-    let (dry_run_deny, under) = (first_match(Action::Deny), Held::of(&profile));
+    let (dry_run_deny, under) = (first_match(Action::Deny), Held::of(profile));
     Sighting { call, verdict, cause: None, dry_run_deny, dry_run_allow, audit_rule: None, under }
 }
 
 /// `name` is a workload of the catalog.
 fn send(store: &mut Store, catalog: &Catalog, name: &str, request: &Request, second: i64) {
     let workload = catalog.workload(&Name::new("shop", name)).unwrap();
-    store.record(workload, sighting(catalog, workload, request), at(second));
+    store.record(workload, sighting(&catalog.profile(workload), request), at(second));
 }
 
 fn everything() -> Selection {

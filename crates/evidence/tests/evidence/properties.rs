@@ -57,7 +57,7 @@ fn decide(catalog: &Catalog, request: &Request) -> Decision {
 
 fn store_of(catalog: &Catalog) -> Store {
     let (mut store, orders) = (Store::new("a".to_owned(), at(0)), workload("orders"));
-    requests().iter().for_each(|request| store.record(&orders, sighting(catalog, &orders, request), at(1)));
+    requests().iter().for_each(|request| store.record(&orders, sighting(&catalog.profile(&orders), request), at(1)));
     store
 }
 

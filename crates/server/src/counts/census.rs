@@ -58,6 +58,7 @@ impl Fleet {
             self.note_holders(&catalog, counting, &holders);
         }
         self.note_istio(&catalog, now);
+        self.note_unprotected(&catalog, now);
         partial
     }
 
@@ -76,6 +77,20 @@ impl Fleet {
         }
         if counting != Counting::Everything {
             self.counts.change(namespace, |ledger| ledger.interrupt(policy, |rule| counting.misses(rule), until));
+        }
+    }
+
+    /// A rule that only such a workload needs will be used once that has a proxy.
+    fn note_unprotected(&self, catalog: &Catalog, now: Timestamp) {
+        let (mut owners, mut seen) = (HashSet::new(), HashSet::new());
+        let bare = catalog.workloads().filter(|workload| matches!(catalog.enforcer(workload), Enforcer::None(_)));
+        for workload in bare.filter(|workload| owners.insert((workload.owner_name(), &workload.labels))) {
+            for policy in catalog.profile(workload).policies.iter().filter(|policy| is_counted(policy)) {
+                let has_gap = || catalog.unprotected(workload, &policy.meta, &policy.attachment).is_some();
+                if has_gap() && seen.insert(policy.meta.name.clone()) {
+                    self.note_holding(policy, Counting::Nothing, now, now);
+                }
+            }
         }
     }
 

@@ -9,7 +9,7 @@ use rbacd_api::{
 use rbacd_evidence::{
     Cursor, Decided, Enough, Evidence, Filter, Impact, Retraced, Selection, Suggestion, UnknownOutcome,
 };
-use rbacd_policy::{Action, AuthorizationPolicy, Catalog, Change, Name, Object, Shared, Workload};
+use rbacd_policy::{Action, AuthorizationPolicy, Catalog, Change, Enforcer, Name, Object, Shared, Workload};
 use rbacd_sources::CatchUpError;
 
 use super::{Scope, View};
@@ -121,7 +121,7 @@ impl View {
 
         let mut selection = Selection { since_seconds, with_routine: true, ..Selection::default() };
         let (Gathered { answer: evidence, unasked }, scope) = self.evidence(only.clone(), &mut selection).await?;
-        let catalog = self.with_proxies(catalog, only.clone(), &scope).await?;
+        let (catalog, proxies) = self.catalog_and_proxies(catalog, only.clone(), &scope).await?;
         let usual = Enough::default();
         let enough = Enough {
             min_requests: min_requests.unwrap_or(usual.min_requests),
@@ -130,7 +130,13 @@ impl View {
         let lag =
             caught_up.err().map(|reason| format!("the policies may have changed: {}", scope.source_fault(reason)));
         let impact = self.analyse(only.as_deref(), move || {
-            rbacd_evidence::impact(&catalog, &policies, &evidence, enough, |it| scope.shows(it))
+            let mut impact = rbacd_evidence::impact(&catalog, &policies, &evidence, enough, |it| scope.shows(it))?;
+            let holding = proxies.answer.iter().filter(|proxy| names.iter().all(|name| proxy.is_settled_on(name)));
+            let reporting = BTreeSet::from_iter(holding.filter_map(|proxy| proxy.served_workload()));
+            let is_ours = |pod: &Workload| pod.is_live() && pod.running && catalog.enforcer(pod) == Enforcer::Rbacd;
+            impact
+                .doubt_those(|name| !reporting.contains(name) && catalog.workload(name).is_some_and(|it| is_ours(it)));
+            Some(impact)
         });
         let mut answer = impact.await?.ok_or_else(|| bad_request("name a policy".to_owned()))?;
         answer.enough &= unasked.is_empty() && lag.is_none();

@@ -174,6 +174,20 @@ async fn nothing_is_called_unused_where_nothing_counts() {
 }
 
 #[tokio::test]
+async fn the_time_in_which_a_workload_had_no_proxy_is_not_counted() {
+    let (site, _envoy) = start(&[policy("web", "ALLOW", each(&["/a"]))]).await;
+    usage(&site.rbacd, &["web[0] unused"]).await;
+    let mut bare = workload()[0].clone();
+    bare["metadata"] = json!({"name": "bare", "namespace": "shop", "labels": {"sidecar.istio.io/inject": "false"}});
+    let before = jiff::Timestamp::now();
+    site.folder.write("bare.json", bare.to_string());
+    usage(&site.rbacd, &["web[0] shop/bare has no proxy"]).await;
+    site.folder.remove("bare.json");
+    let since = usage(&site.rbacd, &["web[0] unused"]).await["rules"][0]["countedSince"].take();
+    assert!(since.as_str().unwrap().parse::<jiff::Timestamp>().unwrap() > before, "{since}");
+}
+
+#[tokio::test]
 async fn a_proxy_counts_only_for_the_rules_of_its_workload() {
     let mut elsewhere = policy("web", "ALLOW", each(&["/a"]));
     elsewhere["metadata"]["namespace"] = "bank".into();
