@@ -13,6 +13,7 @@ mod attachment;
 mod authentication;
 mod authorization;
 mod budget;
+mod canonical;
 mod catalog;
 mod code;
 mod connection_settings;
@@ -61,6 +62,7 @@ pub use authentication::{
     check_key_set,
 };
 pub use authorization::{Action, Attribute, AuthorizationPolicy, Condition, DryRun, Rule, Value, covers};
+pub use canonical::canonical_labels;
 pub use catalog::{Catalog, Change, MAX_KEY_SOURCES_PER_NAMESPACE, Reach};
 pub use code::Code;
 pub use connection_settings::ConnectionSettings;

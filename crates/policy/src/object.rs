@@ -14,6 +14,7 @@ use crate::{
     },
     headless,
     meta::METADATA,
+    meta::digest,
     nearest,
 };
 
@@ -164,8 +165,9 @@ fn named(resource: &Node, kind: Kind) -> Cow<'_, Node> {
     let metadata = resource.get("metadata");
     match metadata.get("generateName").text() {
         Some(stem) if matches!(kind, Kind::Workload(_)) && metadata.get("name").is_null() => {
-            let mut named = resource.clone();
-            named.get_mut("metadata").into_iter().for_each(|it| it.set_text("name", &format!("{stem}generated")));
+            // Two hooks may have one stem.
+            let (mut named, name) = (resource.clone(), format!("{stem}{:05x}", digest(metadata.to_json()) >> 44));
+            named.get_mut("metadata").into_iter().for_each(|it| it.set_text("name", &name));
             Cow::Owned(named)
         }
         _ => Cow::Borrowed(resource),

@@ -3,21 +3,20 @@
 use std::collections::BTreeSet;
 
 use rbacd_policy::{
-    Catalog, Name, Redirection, Shared, Workload, WorkloadKind,
-    well_known::{DATAPLANE_MODE, INJECT, REVISION, TLS_MODE},
+    Catalog, Name, Redirection, Shared, Workload, WorkloadKind, canonical_labels,
+    well_known::{CANONICAL_NAME, DATAPLANE_MODE, INJECT, REVISION, TLS_MODE},
 };
 
 /// The labels with which controllers mark their Pods, and how many parts each adds to its own name for a Pod's.
 const CONTROLLERS: [(&str, &[usize]); 3] =
     [("pod-template-hash", &[2]), ("controller-revision-hash", &[1]), ("job-name", &[1, 2])];
 /// The starts of the other labels that a Pod has without its template.
-const GENERATED_LABELS: [&str; 7] = [
+const GENERATED_LABELS: [&str; 6] = [
     "rollouts-pod-template-hash",
     "pod-template-generation",
     "statefulset.kubernetes.io/",
     "apps.kubernetes.io/",
     "batch.kubernetes.io/",
-    "service.istio.io/",
     TLS_MODE,
 ];
 
@@ -57,6 +56,9 @@ fn from_manifest(pod: &Workload, manifest: &Workload) -> Workload {
     };
     next.marks.sidecar.clone_from(&pod.marks.sidecar);
     (next.marks.has_finished, next.marks.redirection) = (pod.marks.has_finished, pod.marks.redirection);
+    if pod.labels.contains_key(CANONICAL_NAME) {
+        next.labels.extend(canonical_labels(&manifest.labels, &manifest.name.name));
+    }
     let generated = || CONTROLLERS.iter().map(|(label, _)| label).chain(&GENERATED_LABELS);
     for (key, value) in pod.labels.iter().filter(|(key, _)| generated().any(|start| key.starts_with(start))) {
         next.labels.entry(key.clone()).or_insert_with(|| value.clone());

@@ -7,17 +7,13 @@ use std::{
     rc::Rc,
 };
 
-use rbacd_policy::{Catalog, Hop, MtlsMode, Name, Pattern, Profile, Verdicts, Workload};
+use rbacd_policy::{Catalog, Hop, MtlsMode, Name, Profile, Verdicts, Workload};
 
 use super::{
     KnownCallers,
     engine::{Decided, IdentityClass, Origin, Space, Term, Undecided},
+    newcomers::newcomers,
 };
-
-/// What a new workload is taken to have run as.
-const UNNAMED_ACCOUNT: &str = "unnamed-account";
-/// The labels that two versions of one application share.
-const APPLICATION_LABELS: [&str; 2] = ["app", "app.kubernetes.io/name"];
 
 /// How one workload's calls arrive, before and after.
 #[derive(Clone)]
@@ -56,11 +52,7 @@ impl<'a> Callers<'a> {
         let running = new.workloads().filter(|workload| !workload.marks.has_finished);
         let running = running.filter(|workload| new.workload(&workload.name) == Some(workload));
         let workloads = Vec::from_iter(running.map(|is| [&**old.workload(&is.name).unwrap_or(is), &**is]));
-        let without_account = |is: &Workload| Workload { service_account: UNNAMED_ACCOUNT.to_owned(), ..is.clone() };
-        // A cluster does not show a workload while it has no Pod, so nothing tells that one is new.
-        let is_cluster = old.workloads().any(|workload| workload.is_live());
-        let newcomers = workloads.iter().map(|[_, is]| *is).filter(|is| !is_cluster && takes_named_account(old, is));
-        let newcomers = newcomers.map(|is| (without_account(is), is)).collect();
+        let newcomers = newcomers(old, new, workloads.iter().map(|[_, is]| *is));
         Self { catalogs: [old, new], workloads, newcomers, arrivals: HashMap::new() }
     }
 
@@ -97,26 +89,6 @@ impl<'a> Callers<'a> {
             self.workloads.iter().map(|[was, is]| arrival(was, is)).chain(newcomers).collect()
         })
     }
-}
-
-/// Whether it is new, no further version of an application with that account, and a rule may admit it by the account.
-fn takes_named_account(old: &Catalog, workload: &Workload) -> bool {
-    let shares = |other: &Workload, key| workload.labels.get(key).is_some_and(|own| other.labels.get(key) == Some(own));
-    let is_twin = |other: &Workload| {
-        other.service_account == workload.service_account && APPLICATION_LABELS.iter().any(|key| shares(other, *key))
-    };
-    if old.workload(&workload.name).is_some() || old.workloads_in(&workload.name.namespace).any(|it| is_twin(it)) {
-        return false;
-    }
-    let names_it = |value: &str| {
-        let account = value.rsplit('/').next().unwrap_or(value);
-        account != "*" && Pattern::of(account).matches(&workload.service_account)
-    };
-    old.policies().any(|policy| {
-        let conditions = policy.rules.iter().flat_map(|rule| rule.conditions());
-        let mut admitting = conditions.filter(|it| it.attribute.is_peer_identity() && !policy.action.blocks(it));
-        admitting.any(|condition| condition.texts().any(names_it))
-    })
 }
 
 fn addresses(was: &Workload, is: &Workload) -> Option<[IpAddr; 2]> {

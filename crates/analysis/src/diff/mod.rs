@@ -12,6 +12,7 @@ mod edits;
 mod engine;
 mod idle_rules;
 mod meaning;
+mod newcomers;
 mod notices;
 mod opening;
 mod owners;

@@ -1,6 +1,6 @@
 //! What one side of a comparison leaves unsaid, and the other tells.
 
-use rbacd_policy::{Catalog, Change, Enrolment, Object, Shared};
+use rbacd_policy::{Catalog, Change, Enrolment, Object, Shared, WorkloadKind};
 
 pub fn completed(catalogs: &[&Catalog]) -> Vec<Catalog> {
     let donor = catalogs.iter().copied().find(|catalog| catalog.workloads().next().is_some());
@@ -23,4 +23,10 @@ fn unlabelled(catalog: &Catalog, all: &[&Catalog]) -> Vec<Object> {
     let enrolments = catalog.namespaces().filter(is_labelled_in_another).filter_map(|name| catalog.enrolment(name));
     let bare = enrolments.filter(|enrolment| !enrolment.is_in_mesh());
     bare.map(|bare| Object::Namespace(Shared::new(Enrolment { is_live: true, ..(**bare).clone() }))).collect()
+}
+
+/// A cluster shows every workload that has a Pod, and no other. Files may hold an exported Pod among their manifests.
+pub fn is_cluster(catalog: &Catalog) -> bool {
+    let mut pods = catalog.workloads().filter(|workload| workload.kind != WorkloadKind::Entry).peekable();
+    pods.peek().is_some() && pods.all(|pod| pod.is_live())
 }

@@ -7,7 +7,7 @@ use rbacd_policy::{
     TargetPort, Workload, well_known::GATEWAY_NAME,
 };
 
-use super::{Unknown, edits::Edits, subjects::Subject};
+use super::{Unknown, edits::Edits, sides::is_cluster, subjects::Subject};
 
 /// In the name of a stand-in: any other namespace, or no labels.
 pub const ANY: &str = "*";
@@ -80,7 +80,7 @@ fn selectors(catalogs: &[Catalog], edits: &Edits) -> BTreeMap<String, Selectors>
     let may_move_authorizer = edits.keys.iter().any(|key| matches!(key.kind, Kind::Service | Kind::ServiceEntry));
     let everywhere: BTreeSet<&str> = catalogs.iter().flat_map(Catalog::namespaces).chain([ANY]).collect();
     let mut all: BTreeMap<String, Selectors> = BTreeMap::new();
-    let are_all_known = catalogs.iter().flat_map(Catalog::workloads).any(|workload| workload.is_live());
+    let are_all_known = catalogs.iter().any(is_cluster);
     let unselected = Selector {
         is_edited: edits.reach_all,
         is_open: true,
@@ -117,7 +117,7 @@ fn selectors(catalogs: &[Catalog], edits: &Edits) -> BTreeMap<String, Selectors>
                     && key.kind.is_security()
                     && !are_all_known
                     && catalogs.iter().all(has_match)
-                    && !is_rewritten(catalogs, &key, &labels);
+                    && !is_rewritten(catalogs, catalog, edits, &key, &labels);
                 let is_gateway = matches!(key.kind, Kind::Gateway(_));
                 let selector = Selector {
                     is_edited: is_edited || edits.reach_all || (is_custom && may_move_authorizer),
@@ -138,11 +138,20 @@ fn selectors(catalogs: &[Catalog], edits: &Edits) -> BTreeMap<String, Selectors>
     all
 }
 
-/// Whether the selector's other version names its workloads by other labels, and not just by more or fewer.
-fn is_rewritten(catalogs: &[Catalog], key: &Key, selector: &Labels) -> bool {
+/// Whether another side names the same workloads by other labels, and not just by more or fewer: in the same resource,
+/// or in one that replaces it.
+fn is_rewritten(catalogs: &[Catalog], own: &Catalog, edits: &Edits, key: &Key, selector: &Labels) -> bool {
     let is_within = |some: &Labels, all: &Labels| some.iter().all(|(key, value)| all.get(key) == Some(value));
     let is_apart = |other: &Attachment| !is_within(&other.selector, selector) && !is_within(selector, &other.selector);
-    catalogs.iter().filter_map(|catalog| catalog.object(key)).any(|version| version.attachment().is_some_and(is_apart))
+    let versions = Vec::from_iter(catalogs.iter().filter_map(|catalog| catalog.object(key)));
+    if versions.len() == catalogs.len() {
+        return versions.iter().filter_map(Object::attachment).any(is_apart);
+    }
+    let selected = Vec::from_iter(own.workloads_in(&key.name.namespace).filter(|it| it.has_labels(selector)));
+    let takes_over = |other: &Attachment| is_apart(other) && selected.iter().all(|it| it.has_labels(&other.selector));
+    let is_rival = |other: &&Object| other.meta().is_some_and(|meta| meta.name.namespace == key.name.namespace);
+    let mut successors = edits.objects.iter().filter(is_rival).filter(|it| it.attachment().is_some_and(takes_over));
+    !selected.is_empty() && successors.any(|it| it.key().kind == key.kind && own.object(&it.key()).is_none())
 }
 
 /// The selectors of an object, and whether they reach beyond its namespace.

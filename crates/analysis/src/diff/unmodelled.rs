@@ -41,8 +41,8 @@ pub fn about_subject(catalogs: &[Catalog], subject: &Subject, edits: &Edits, dif
     {
         reasons.push("no label asks for its proxy any more; add its Namespace, if that does".to_owned());
     }
-    if let ([old, new], [Some(was), Some(is)], false) = (catalogs, &subject.workloads[..], subject.is_detour()) {
-        reasons.extend(moved_ports([old, new], [was, is], subject));
+    if let ([old, new], [was, Some(is)], false) = (catalogs, &subject.workloads[..], subject.is_detour()) {
+        reasons.extend(moved_ports([old, new], [was.as_ref().unwrap_or(is), is], subject));
     }
     if let (Some(Ok(old)), Some(Ok(new))) = (&before.authorizer, &after.authorizer)
         && old == new
@@ -68,7 +68,9 @@ pub fn about_subject(catalogs: &[Catalog], subject: &Subject, edits: &Edits, dif
 fn moved_ports([old, new]: [&Catalog; 2], [was, is]: [&Workload; 2], subject: &Subject) -> Vec<String> {
     let mut reasons = Vec::new();
     for service in new.services_in(&is.name.namespace).filter(|service| service.selects(is)) {
-        let Some(earlier) = old.service(&service.name).filter(|earlier| earlier.selects(was)) else { continue };
+        let renamed =
+            || old.services_in(&is.name.namespace).find(|it| it.selects(was) && new.service(&it.name).is_none());
+        let Some(earlier) = old.service(&service.name).or_else(renamed).filter(|it| it.selects(was)) else { continue };
         for port in &service.ports {
             let by_number = earlier.ports.iter().find(|it| it.port == port.port);
             let same = by_number.or_else(|| earlier.ports.iter().find(|it| it.name == port.name));

@@ -1,6 +1,6 @@
 //! YAML as people write it, and as nobody should.
 
-use rbacd_policy::{MeshConfig, parse_documents};
+use rbacd_policy::{MeshConfig, parse_documents, parse_manifests};
 use serde_json::json;
 
 use crate::support::{Mesh, policy};
@@ -27,6 +27,7 @@ fn a_merge_key_that_tools_read_differently_is_refused() {
         let fault = parse_documents(&format!("{anchors}c:\n  app: orders\n  <<: {merged}\n")).unwrap_err();
         assert_eq!((fault.line, fault.message.contains("\"app\"")), (Some(5), true), "{fault}");
     }
+    assert!(parse_manifests("kind: Pod\nlabels: {<<: {a: b}, app: orders, <<: {app: common}}\n").is_err());
     for (own, app) in [("{<<: *b, app: orders}", "orders"), ("{app: common, more: x, <<: *b}", "common")] {
         assert_eq!(parse_documents(&format!("{anchors}c: {own}")).unwrap()[0].get("c").get("app").text(), Some(app));
     }

@@ -211,7 +211,10 @@ fn a_selector_may_be_rewritten_where_its_workload_is_known() {
     let both = [labelled(pod("orders"), "name", "orders"), gate];
     let mut by_name = paths(&["/a"]);
     by_name["spec"]["selector"] = json!({"matchLabels": {"name": "orders"}});
-    assert_same(&diff(&both, &[selecting("orders", paths(&["/a"]))], &[by_name]));
+    for name in [by_name["metadata"]["name"].clone(), json!("renamed")] {
+        by_name["metadata"]["name"] = name;
+        assert_same(&diff(&both, &[selecting("orders", paths(&["/a"]))], from_ref(&by_name)));
+    }
 }
 
 #[test]
@@ -224,7 +227,9 @@ fn an_edited_selector_may_match_more_than_the_known_workloads() {
     let (first, guard) = (labelled(pod("orders"), "version", "v1"), selecting("orders", closed("closed")));
     let mut narrowed = guard.clone();
     narrowed["spec"]["selector"]["matchLabels"]["version"] = json!("v1");
-    assert_eq!(gaining(&diff(from_ref(&first), from_ref(&guard), &[narrowed])), ["shop/app=orders"]);
+    let mut exported = pod("tools/debug");
+    exported["metadata"]["uid"] = json!("1");
+    assert_eq!(gaining(&diff(&[first.clone(), exported], from_ref(&guard), &[narrowed])), ["shop/app=orders"]);
     assert_eq!(gaining(&diff(&[pod("cart")], &[first, guard], &[])), [""; 0]);
 }
 
@@ -238,6 +243,11 @@ fn a_port_that_moves_from_under_a_rule_is_unknown() {
     let closing = |port: &str| [pod("orders"), policy("deny", "DENY", json!([to("ports", json!([port]))]))];
     assert_unknown(&diff(&closing("8080"), &old, &new), "port 9090 instead of 8080");
     assert_eq!(gaining(&diff(&closing("7000"), &old, &new)), [""; 0]);
+    for place in [0, 1] {
+        let mut renamed = [pod("orders"), new[0].clone()];
+        renamed[place]["metadata"]["name"] = json!("orders-v2");
+        assert_unknown(&diff(&closing("8080")[1..], &[pod("orders"), old[0].clone()], &renamed), "instead of 8080");
+    }
 }
 
 #[test]
@@ -268,6 +278,7 @@ fn a_new_workload_gains_what_its_account_was_granted() {
     assert_eq!(gaining(&added), ["shop/orders"]);
     assert_eq!(added.caller_changes[0].known.names, [Name::new("web", "job")]);
 
+    assert_eq!(gaining(&diff(&both[..2], &both[2..], &[running_as("web/renamed", "admin")])), [""; 0]);
     let next_version = labelled(running_as("web/console-v2", "admin"), "app", "console");
     for harmless in [next_version, running_as("web/job", "other"), running_as("ops/job", "admin")] {
         assert_eq!(gaining(&diff(&both, &[], &[harmless])), [""; 0]);

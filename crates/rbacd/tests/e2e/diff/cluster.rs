@@ -92,3 +92,17 @@ async fn a_manifest_counts_for_the_pods_that_it_owns_whatever_their_names() {
     rollout["metadata"]["name"] = "cart".into();
     assert_eq!(effects(&kube, &[allow_namespaces(&["a"]), rollout], &[]).await, ["gain shop/cart-7c9-x2x4z"]);
 }
+
+#[tokio::test]
+async fn a_new_version_changes_the_label_that_injection_derives_from_it() {
+    let kube = cluster().await;
+    let labels = ["service.istio.io/canonical-name=orders", "service.istio.io/canonical-revision=v1"];
+    kube.kubectl(&[&["label", "-n=shop", "pod", POD], &labels[..]].concat(), "").await.expect_success();
+    let mut allow = allow_namespaces(&["a"]);
+    allow["spec"]["selector"] = json!({"matchLabels": {"service.istio.io/canonical-revision": "v1"}});
+    kube.apply(&allow.to_string()).await;
+    for (version, gains) in [("v1", 0), ("v2", 1)] {
+        let new = [allow.clone(), deployment(json!({"app": "orders", "version": version}))];
+        assert_eq!(effects(&kube, &new, &[]).await, vec![format!("gain shop/{POD}"); gains]);
+    }
+}
