@@ -36,6 +36,8 @@ impl EndpointSlice {
         let ports = document.get("ports").items().iter();
         let ports = ports.filter(|port| port.get("protocol").text().is_none_or(|protocol| protocol == "TCP"));
         let port = |it: &Node| Some(ContainerPort { name: it.get("name").string(), number: it.get("port").integer()? });
+        // Kubernetes refuses `127.0.0.1` as an address, but takes it as a name.
+        let has_addresses = document.get("addressType").text() != Some("FQDN");
         let endpoint = |endpoint: &Node| {
             Some(SliceEndpoint {
                 address: endpoint.get("addresses").items().first()?.parsed::<IpAddr>()?.to_canonical(),
@@ -48,7 +50,13 @@ impl EndpointSlice {
             service: labels.get(SERVICE_NAME).text().map(Arc::from),
             is_generated,
             ports: ports.filter_map(port).collect(),
-            endpoints: document.get("endpoints").items().iter().filter_map(endpoint).collect(),
+            endpoints: document
+                .get("endpoints")
+                .items()
+                .iter()
+                .filter(|_| has_addresses)
+                .filter_map(endpoint)
+                .collect(),
         }
     }
 

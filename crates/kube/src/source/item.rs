@@ -103,7 +103,7 @@ fn read_object(
         document["status"] = parse(members, "status").unwrap_or_default();
     }
     if resource.is_endpoint_slices() {
-        for member in ["ports", "endpoints"] {
+        for member in ["addressType", "ports", "endpoints"] {
             document[member] = parse(members, member).unwrap_or_default();
         }
     }

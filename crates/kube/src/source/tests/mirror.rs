@@ -1,6 +1,6 @@
 //! Orders of events that a real server cannot be made to give at will.
 
-use rbacd_policy::{Change, Name};
+use rbacd_policy::{Change, Name, Object};
 use serde_json::{json, value::to_raw_value};
 
 use crate::{
@@ -77,4 +77,19 @@ fn an_inventory_is_passed_once_its_writes_and_deletions_have_been_delivered() {
 
     deliver(&mut mirror, 0, Delta::Event(Event::Put(item("shop/later", 21).into())));
     assert!(has_passed(&mirror));
+}
+
+#[test]
+fn a_slice_is_read_with_the_type_of_its_addresses() {
+    let all = Resource::all(&KubeOptions { mesh_config: None, mesh_config_map: None, ambient: false });
+    let slices = all.iter().find(|resource| resource.is_endpoint_slices()).unwrap();
+    for (kind, count) in [("IPv4", 1), ("FQDN", 0)] {
+        let metadata = json!({"namespace": "shop", "name": "a", "resourceVersion": "1"});
+        let slice = json!({"metadata": metadata, "addressType": kind, "endpoints": [{"addresses": ["192.0.2.1"]}]});
+        let change = Item::read(slices, &to_raw_value(&slice).unwrap()).unwrap().change;
+        assert!(
+            matches!(change, Some(Change::Put(Object::EndpointSlice(it))) if it.endpoints.len() == count),
+            "{kind}"
+        );
+    }
 }

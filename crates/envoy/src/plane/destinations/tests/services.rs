@@ -118,6 +118,14 @@ fn no_entry_of_a_cluster_leads_a_caller_to_its_own_pod() {
 }
 
 #[test]
+fn a_slice_of_names_leads_nowhere_even_if_they_look_like_addresses() {
+    let mut slice = slice_of(&["127.0.0.1"]);
+    slice["addressType"] = "FQDN".into();
+    assert_eq!(routes(&[&selecting_service(), &member(1, true, false), &slice], SERVICE), [""; 0]);
+    assert_eq!(routes(&[&bare_service(), &slice], SERVICE), [""; 0]);
+}
+
+#[test]
 fn a_shared_waypoint_leads_no_service_to_the_pod_of_another_namespace() {
     let (mut entry, mut victim) = (entry("shop", true, 1, 1), member(3, true, true));
     (entry["spec"]["address"], entry["spec"]["labels"]["app"]) = ("10.0.1.3".into(), "orders".into());
