@@ -11,7 +11,7 @@ use guards::{Guard, Unguardable, guards};
 use paths::Ids;
 use proof::{Prover, Unproved};
 use rbacd_analysis::is_abandoned;
-use rbacd_policy::{Action, Catalog, Enforcer, Labels, Name, Workload};
+use rbacd_policy::{Action, Catalog, Enforcer, Labels, Name, Protocol, Workload};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -103,6 +103,11 @@ fn observed(
         }
         let replayer = Replayer::new(&profile);
         for call in seen {
+            if call.method.is_none() && profile.protocol(call.port) != Protocol::Tcp {
+                let port = call.port;
+                out.notes
+                    .insert(format!("port {port} of {name} is not declared as TCP, so a rule for TCP admits HTTP too"));
+            }
             match replayer.replay(&call, |replay| guards(&profile, replay, in_view)) {
                 Ok(guards) => calls.extend(guards.into_iter().map(|guard| (guard, call.clone()))),
                 Err(Unguardable::Refused) => {

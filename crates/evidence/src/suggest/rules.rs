@@ -34,7 +34,13 @@ pub(super) fn admitting(policy: &Name, calls: &BTreeSet<&(Guard, Call)>, ids: Id
     }
     // Callers that do just the same share a rule. Ports never do: one HTTP field would void a rule on TCP.
     let mut sources = BTreeMap::<(u16, &Guard, &str, String), (Vec<Value>, Vec<String>)>::new();
-    for ((guard, field, value, port), calls) in by_source {
+    for ((guard, field, value, port), mut calls) in by_source {
+        if calls.len() > 1 && calls.remove(&None).is_some() {
+            out.omitted.insert(format!(
+                "{policy} leaves out what {value} sent to port {port} that was not HTTP, since a rule for that would \
+                 admit all its requests"
+            ));
+        }
         let operations = operations(port, &calls, ids);
         if field == "ipBlocks" {
             out.notes.insert(format!("{policy} names plaintext callers by their addresses, which may change"));

@@ -1,5 +1,5 @@
 use rbacd_evidence::{Selection, Store, Suggestion, suggest};
-use rbacd_policy::{Catalog, Name};
+use rbacd_policy::{Catalog, Name, Request};
 use serde_json::{Value, json};
 
 use crate::{at, catalog, dry_run, get, on_paths, pod, policy, send, suggested};
@@ -112,4 +112,14 @@ fn hundreds_of_paths_are_proved_but_not_hundreds_of_alternatives() {
 
     let tangled = after(&[policy("plans", "ALLOW", (0..100).map(by_plan).collect())], &["/"]);
     assert!(tangled.policies.is_empty() && tangled.omitted.first().unwrap().contains("too many"), "{tangled:?}");
+}
+
+#[test]
+fn a_stray_connection_does_not_open_a_port_to_all_of_a_callers_requests() {
+    let (now, mut store) = (observing(&[]), Store::new("a".to_owned(), at(0)));
+    send(&mut store, &now, "orders", &Request { http: None, ..get("/") }, 1);
+    assert!(json!(suggested(&now, &store).notes).to_string().contains("admits HTTP too"));
+    send(&mut store, &now, "orders", &get("/health"), 1);
+    let suggestion = suggested(&now, &store);
+    assert_eq!((&operation(&suggestion)["paths"], suggestion.omitted.len()), (&json!(["/health"]), 1));
 }
