@@ -53,7 +53,9 @@ impl View {
             let whole = view.with_described(view.fleet().index.catalog(), &proxies.answer);
             let streams = proxies.answer.iter().filter_map(|proxy| proxy.served_workload().cloned());
             let catalog = scope.governing_catalog(whole).with_streams(streams);
-            draw(&catalog, &question, scope.shows(&catalog.mesh().root_namespace))
+            let lagging = proxies.answer.iter().filter(|proxy| !proxy.is_confirmed() && !proxy.has_ended(&catalog));
+            let lagging = BTreeSet::from_iter(lagging.filter_map(|proxy| proxy.workload.as_ref()));
+            draw(&catalog, &question, &lagging, scope.shows(&catalog.mesh().root_namespace))
         })
         .await
     }
@@ -74,7 +76,7 @@ impl View {
     }
 }
 
-fn draw(catalog: &Catalog, question: &GraphQuestion, may_read_root: bool) -> Graph {
+fn draw(catalog: &Catalog, question: &GraphQuestion, lagging: &BTreeSet<&Name>, may_read_root: bool) -> Graph {
     let mut owners = BTreeMap::<Name, Vec<&Workload>>::new();
     match (&question.workload, &question.namespace) {
         (Some(name), _) => {
@@ -108,6 +110,11 @@ fn draw(catalog: &Catalog, question: &GraphQuestion, may_read_root: bool) -> Gra
             false => "the reason may quote a mesh-wide policy".to_owned(),
         }));
         doubts.extend((pods.len() > 1).then(|| "its Pods differ, so a caller may reach only some of them".to_owned()));
+        if found.as_ref().is_ok_and(Vec::is_empty)
+            && catalog.workloads_named(&name).any(|it| lagging.contains(&it.name))
+        {
+            doubts.insert("its policies admit nobody, but a proxy has not confirmed them".to_owned());
+        }
         let gap = pods.iter().find_map(|pod| Unguarded::of(catalog.enforcer(pod), &catalog.effective_profile(pod)));
         graph.targets.push(Target { name, edges: found.ok(), doubts, gap });
     }

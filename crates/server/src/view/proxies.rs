@@ -23,12 +23,20 @@ pub struct Overview {
 }
 
 impl Overview {
-    /// Of one namespace or of all. Only the tallies of `catalog`'s policies may be shown.
+    /// Of one namespace with the waypoints that it uses, or of all. Only the tallies of `catalog`'s policies may be shown.
     pub fn tallies_and_coverage(&self, namespace: Option<&str>) -> (Tallies, Coverage) {
-        let is_asked = |own: &str| namespace.is_none_or(|asked| asked == own);
-        let workloads = self.governing.workloads().map(|it| &it.name).filter(|name| is_asked(&name.namespace));
-        let proxies = self.proxies.answer.iter().filter(|proxy| is_asked(proxy.namespace()));
-        let survey = Survey::new(&self.governing, workloads, proxies);
+        let (catalog, is_asked) = (&self.governing, |own: &str| namespace.is_none_or(|asked| asked == own));
+        let hosts = Vec::from_iter(namespace.into_iter().flat_map(|it| catalog.waypoint_namespaces(it)));
+        let is_its_waypoint = |name: &Name| {
+            hosts.contains(&&name.namespace)
+                && catalog.workload(name).is_some_and(|it| catalog.waypoint_run_by(it).is_some())
+        };
+        let workloads =
+            catalog.workloads().map(|it| &it.name).filter(|it| is_asked(&it.namespace) || is_its_waypoint(it));
+        let proxies = self.proxies.answer.iter();
+        let proxies =
+            proxies.filter(|it| is_asked(it.namespace()) || it.workload.as_ref().is_some_and(is_its_waypoint));
+        let survey = Survey::new(catalog, workloads, proxies);
         let mut coverage = survey.coverage(None);
         self.scope.cut_unprotected(&mut coverage.unprotected);
         (Tallies::of(&survey), coverage)

@@ -190,3 +190,15 @@ async fn it_reports_and_asks_with_the_callers_name() {
     assert_eq!(bot.tcp(other(TCP)).await.round_trip().await, Allow);
     assert_eq!(authorizer.principals(), [format!("spiffe://{BOT}")].into());
 }
+
+#[tokio::test]
+async fn the_page_counts_the_waypoint_for_a_guests_policy() {
+    let mut guest =
+        [service("web", ([127, 3, 0, 12], WEB).into()), targeting("Service", "web", policy("p", "ALLOW", from(FRONT)))];
+    guest.iter_mut().for_each(|object| object["metadata"]["namespace"] = "zoo".into());
+    guest[0]["metadata"]["labels"] =
+        json!({"istio.io/use-waypoint": "waypoint", "istio.io/use-waypoint-namespace": "shop"});
+    let scene = Scene::start(&guest).await;
+    let view = async || scene.rbacd.get_text("/page/view?policy=zoo/p").await;
+    eventually("the policy is held", async || view().await.contains("1 of 1")).await;
+}

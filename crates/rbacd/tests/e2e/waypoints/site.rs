@@ -27,7 +27,8 @@ pub fn other(port: u16) -> SocketAddr {
 
 pub fn gateway(namespace: &str, name: &str) -> Value {
     let metadata = json!({"namespace": namespace, "name": name, "labels": {"istio.io/waypoint-for": "all"}});
-    let listener = json!({"name": "mesh", "port": HBONE, "protocol": "HBONE"});
+    let listener =
+        json!({"name": "mesh", "port": HBONE, "protocol": "HBONE", "allowedRoutes": {"namespaces": {"from": "All"}}});
     let spec = json!({"gatewayClassName": "istio-waypoint", "listeners": [listener]});
     json!({"apiVersion": "gateway.networking.k8s.io/v1", "kind": "Gateway", "metadata": metadata, "spec": spec})
 }

@@ -103,6 +103,9 @@ impl<'a> Rollout<'a> {
         };
         let (affected, rejections) = (enforcing + lagging, self.rejections());
         let is_mesh_wide = *self.key.name.namespace == *scene.root();
+        let has_targets = self.object.as_ref().and_then(Object::attachment).is_some_and(|it| !it.targets.is_empty());
+        let mut hosts = scene.catalog().waypoint_namespaces(&self.key.name.namespace);
+        let has_hidden_waypoint = has_targets && hosts.any(|host| scene.catalog().hides(host));
         html! {
             @if self.object.is_none() {
                 span.warn { (lagging) " may still enforce it" }
@@ -118,6 +121,7 @@ impl<'a> Rollout<'a> {
                 None if is_mesh_wide && !scene.catalog().is_whole() => { small { "in your namespaces" } }
                 _ => {}
             }
+            @if has_hidden_waypoint { small.warn { "without a waypoint that you may not read" } }
             @if rejections > 0 { small.bad { (rejections) " in ERROR" } }
             @if !unprotected.is_empty() { small.bad { (unprotected.len()) " unprotected" } }
             @if *unconfirmable > 0 {

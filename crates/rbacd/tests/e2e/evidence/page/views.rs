@@ -1,12 +1,12 @@
 //! Links, search, and the views of a workload and a policy.
 
-use rbacd_testkit::{Browser, Envoy, Request};
+use rbacd_testkit::{Browser, Envoy, Request, eventually};
 use serde_json::json;
 
 use super::{count_is, follow, guard, open, pod, rule};
 use crate::{
     evidence::{FRONT, Meshed, dry_run},
-    site::{HTTP, list, paths},
+    site::{HTTP, Site, list, paths, policy, proxy_in_state},
 };
 
 const MARKUP: &str = "<img/src=x/onerror=document.title='run'>";
@@ -121,4 +121,17 @@ async fn long_lists_come_in_parts(mesh: &Meshed, browser: &Browser) {
     follow(browser, "#tabs [href*=graph]").await;
     browser.shows("#graph", &["1–6 of 510", "web/*"]).await;
     assert!(site.rbacd.get_text("/page/view").await.len() < 50_000);
+}
+
+#[tokio::test]
+async fn nobody_is_said_to_be_kept_out_only_once_the_proxy_has_confirmed_it() {
+    let site = Site::start(&[]).await;
+    let envoy = Envoy::start(&site.host.bootstrap(&site.rbacd, &[]).await).await;
+    proxy_in_state(&site.rbacd, "SYNCED").await;
+    envoy.process().pause().await;
+    site.write(&[policy("nothing", "ALLOW", json!([]))]);
+    let says = async |words: &str| site.rbacd.get_text("/page/graph?workload=shop/orders").await.contains(words);
+    eventually("the graph doubts", async || says("a proxy has not confirmed them").await).await;
+    envoy.process().resume();
+    eventually("the graph is sure", async || says("Nobody may call it").await).await;
 }
