@@ -178,9 +178,12 @@ async fn the_time_in_which_a_workload_had_no_proxy_is_not_counted() {
     let (site, _envoy) = start(&[policy("web", "ALLOW", each(&["/a"]))]).await;
     usage(&site.rbacd, &["web[0] unused"]).await;
     let mut bare = workload()[0].clone();
-    bare["metadata"] = json!({"name": "bare", "namespace": "shop", "labels": {"sidecar.istio.io/inject": "false"}});
+    let labels = json!({"sidecar.istio.io/inject": "false"});
+    bare["metadata"] = json!({"name": "bare-b", "generateName": "bare-", "namespace": "shop", "labels": labels});
+    let mut evicted = bare.clone();
+    (evicted["metadata"]["name"], evicted["status"]) = ("bare-a".into(), json!({"phase": "Failed"}));
     let before = jiff::Timestamp::now();
-    site.folder.write("bare.json", bare.to_string());
+    site.folder.write("bare.json", json!([evicted, bare]).to_string());
     usage(&site.rbacd, &["web[0] shop/bare has no proxy"]).await;
     site.folder.remove("bare.json");
     let since = usage(&site.rbacd, &["web[0] unused"]).await["rules"][0]["countedSince"].take();
