@@ -237,6 +237,9 @@ impl Catalog {
         };
         profile.verdicts = self.verdicts_of(enforcer);
         profile.unguarded = self.unguarded(workload, enforcer);
+        profile.takes_tunnels = enforcer == Enforcer::Rbacd
+            && workload.kind != WorkloadKind::Entry
+            && [profile.verdicts, self.ambient_owner()] == [Verdicts::Rbacd; 2];
         if enforcer == Enforcer::Istio && self.is_istio_gateway(workload) {
             self.make_gateway(&mut profile, workload);
         } else if profile.verdicts == Verdicts::Istio {
@@ -274,7 +277,9 @@ impl Catalog {
             Enforcer::Rbacd | Enforcer::Istio => tunnels || target.hop == Hop::Sidecar,
             Enforcer::None(_) => false,
         };
-        let is_accepted = !target.unguarded.contains(port) && target.mtls_mode(Some(port)) != MtlsMode::Disable;
+        let is_tunnelled = target.takes_tunnels && matches!(enforcer, Enforcer::Ztunnel | Enforcer::None(_));
+        let is_accepted =
+            !target.unguarded.contains(port) && (is_tunnelled || target.mtls_mode(Some(port)) != MtlsMode::Disable);
         (offers_mtls && is_accepted).then(|| caller.principal(&self.mesh().trust_domain))
     }
 

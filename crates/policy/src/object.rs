@@ -160,13 +160,18 @@ fn in_namespace<'a>(resource: &'a Node, namespace: Option<&str>) -> Cow<'a, Node
     }
 }
 
+/// These tell two hooks of one stem apart, and stay the same from one release to the next.
+const HOOK_PHASES: [&str; 4] =
+    ["helm.sh/hook", "helm.sh/hook-weight", "argocd.argoproj.io/hook", "argocd.argoproj.io/sync-wave"];
+
 /// Selectors reach a workload that leaves its name to the API, such as a hook's Job.
 fn named(resource: &Node, kind: Kind) -> Cow<'_, Node> {
     let metadata = resource.get("metadata");
     match metadata.get("generateName").text() {
         Some(stem) if matches!(kind, Kind::Workload(_)) && metadata.get("name").is_null() => {
-            // Two hooks may have one stem.
-            let (mut named, name) = (resource.clone(), format!("{stem}{:05x}", digest(metadata.to_json()) >> 44));
+            let phase = HOOK_PHASES.map(|key| metadata.get("annotations").get(key).to_json());
+            let (mut named, name) =
+                (resource.clone(), format!("{stem}{:05x}", digest(phase.into_iter().collect()) >> 44));
             named.get_mut("metadata").into_iter().for_each(|it| it.set_text("name", &name));
             Cow::Owned(named)
         }

@@ -62,6 +62,9 @@ pub struct Profile {
     pub verdicts: Verdicts,
     /// The ports on which no proxy sees the requests. Empty in a profile that is served.
     pub unguarded: PortSet,
+    /// A sidecar that ztunnel calls by HBONE, which brings an identity even to a DISABLE port. False in a profile that is
+    /// served.
+    pub takes_tunnels: bool,
     /// Of one of Istio's gateways: the mode of each port that a Gateway describes, in place of PeerAuthentication's.
     pub gateway: Option<BTreeMap<u16, MtlsMode>>,
     pub excess: Option<Box<Excess>>,
@@ -239,6 +242,7 @@ impl Catalog {
             request_authentications,
             verdicts: self.stated_verdicts().unwrap_or_default(),
             unguarded: PortSet::default(),
+            takes_tunnels: false,
             gateway: None,
             excess: None,
             hop: Hop::Sidecar,

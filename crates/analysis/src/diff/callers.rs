@@ -24,16 +24,16 @@ pub struct Arrival<'a> {
     pub addresses: Option<[IpAddr; 2]>,
 }
 
-/// All that an arrival depends on at one side of a port: who enforces, whether it takes mTLS, and whether callers
-/// are sent to a waypoint. `None` has no proxy.
-type Reception = Option<(Verdicts, Hop, bool, bool)>;
+/// All that an arrival depends on at one side of a port: who enforces, whether it takes mTLS and tunnels, and whether
+/// callers are sent to a waypoint. `None` has no proxy.
+type Reception = Option<(Verdicts, Hop, [bool; 2], bool)>;
 
 fn reception(profile: &Profile, port: u16) -> Reception {
     let takes_mtls = profile.mtls_mode(Some(port)) != MtlsMode::Disable;
     (!profile.unguarded.contains(port)).then_some((
         profile.verdicts,
         profile.hop,
-        takes_mtls,
+        [takes_mtls, profile.takes_tunnels],
         profile.passage.is_some(),
     ))
 }

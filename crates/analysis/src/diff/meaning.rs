@@ -15,7 +15,7 @@ pub fn same_profile(a: &Profile, b: &Profile) -> bool {
     let is_broken = |profile: &Profile| profile.request_authentications.iter().any(|policy| policy.fails_closed);
     let ports = || a.configured_ports().into_iter().chain(b.configured_ports()).map(Some).chain([None]);
     (&a.ports, &a.authorizer, a.trusted_hops, &*a.mesh) == (&b.ports, &b.authorizer, b.trusted_hops, &*b.mesh)
-        && (a.verdicts, a.hop, &a.unguarded) == (b.verdicts, b.hop, &b.unguarded)
+        && (a.verdicts, a.hop, &a.unguarded, a.takes_tunnels) == (b.verdicts, b.hop, &b.unguarded, b.takes_tunnels)
         && pairwise(a.passage.as_slice(), b.passage.as_slice(), |a, b| same_passage(a, b))
         && pairwise(&a.policies, &b.policies, |a, b| a == b || same_rules(a, b))
         && ports().all(|port| a.mtls_mode(port) == b.mtls_mode(port))

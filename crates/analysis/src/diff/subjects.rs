@@ -87,8 +87,8 @@ impl Subject {
 
 /// Its Services and Gateways come and go with it. Its gaps do too, unless they let it escape a policy.
 fn profile_of_absent(catalog: &Catalog, holder: &Catalog, workload: &Workload) -> Profile {
-    let Profile { ports, gateway, verdicts, unguarded, hop, .. } = holder.effective_profile(workload);
+    let Profile { ports, gateway, verdicts, unguarded, hop, takes_tunnels, .. } = holder.effective_profile(workload);
     let escapes = [catalog, holder].iter().any(|catalog| catalog.unprotected_by_any(workload).is_some());
     let unguarded = if escapes { PortSet::default() } else { unguarded };
-    Profile { ports, gateway, verdicts, unguarded, hop, ..catalog.effective_profile(workload) }
+    Profile { ports, gateway, verdicts, unguarded, hop, takes_tunnels, ..catalog.effective_profile(workload) }
 }

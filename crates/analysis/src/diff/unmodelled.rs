@@ -2,7 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use rbacd_policy::{Action, Binding, Catalog, Enforcer, Key, Kind, Name, Object, Via, Workload, well_known::REVISION};
+use rbacd_policy::{
+    Action, Binding, Catalog, Enforcer, Key, Kind, Name, Object, Service, Via, Workload, canonical_labels,
+    well_known::REVISION,
+};
 
 use super::{Unknown, edits::Edits, stand_ins::ANY, subjects::Subject, variants::ports_in_rules};
 use crate::hops::{IS_WAYPOINT, doubts_about_all};
@@ -42,7 +45,9 @@ pub fn about_subject(catalogs: &[Catalog], subject: &Subject, edits: &Edits, dif
         reasons.push("no label asks for its proxy any more; add its Namespace, if that does".to_owned());
     }
     if let ([old, new], [was, Some(is)], false) = (catalogs, &subject.workloads[..], subject.is_detour()) {
-        reasons.extend(moved_ports([old, new], [was.as_ref().unwrap_or(is), is], subject));
+        let versions = [&**was.as_ref().unwrap_or(is), is];
+        reasons.extend(moved_ports([old, new], versions, subject));
+        reasons.extend(changed_injected_labels(catalogs, versions));
     }
     if let (Some(Ok(old)), Some(Ok(new))) = (&before.authorizer, &after.authorizer)
         && old == new
@@ -68,20 +73,39 @@ pub fn about_subject(catalogs: &[Catalog], subject: &Subject, edits: &Edits, dif
 fn moved_ports([old, new]: [&Catalog; 2], [was, is]: [&Workload; 2], subject: &Subject) -> Vec<String> {
     let mut reasons = Vec::new();
     for service in new.services_in(&is.name.namespace).filter(|service| service.selects(is)) {
-        let renamed =
-            || old.services_in(&is.name.namespace).find(|it| it.selects(was) && new.service(&it.name).is_none());
-        let Some(earlier) = old.service(&service.name).or_else(renamed).filter(|it| it.selects(was)) else { continue };
+        let is_forerunner = |it: &Service| match old.service(&service.name) {
+            Some(_) => it.name == service.name,
+            None => new.service(&it.name).is_none(),
+        };
+        let forerunners = old.services_in(&is.name.namespace).filter(|it| is_forerunner(it) && it.selects(was));
+        let earlier = Vec::from_iter(forerunners.flat_map(|it| &it.ports));
         for port in &service.ports {
-            let by_number = earlier.ports.iter().find(|it| it.port == port.port);
-            let same = by_number.or_else(|| earlier.ports.iter().find(|it| it.name == port.name));
-            if let (Some(from), Some(to)) = (same.and_then(|it| it.target_on(was)), port.target_on(is))
-                && from != to
-                && !ports_in_rules(subject).is_disjoint(&BTreeSet::from([from, to]))
-            {
-                let name = &service.name;
-                reasons
-                    .push(format!("Service {name} leads to port {to} instead of {from}, and a rule names one of them"));
+            let mut same = Vec::from_iter(earlier.iter().filter(|it| it.port == port.port));
+            if same.is_empty() {
+                same.extend(earlier.iter().filter(|it| it.name == port.name));
             }
+            let before = BTreeSet::from_iter(same.iter().filter_map(|it| it.target_on(was)));
+            let Some(to) = port.target_on(is).filter(|to| !before.is_empty() && !before.contains(to)) else { continue };
+            let named = ports_in_rules(subject);
+            reasons.extend(before.iter().find(|from| named.contains(from) || named.contains(&to)).map(|from| {
+                format!("Service {} leads to port {to} instead of {from}, and a rule names one of them", service.name)
+            }));
+        }
+    }
+    reasons
+}
+
+/// A manifest does not show the labels that injection derives from its own.
+fn changed_injected_labels(catalogs: &[Catalog], [was, is]: [&Workload; 2]) -> Vec<String> {
+    let [before, after] = [was, is].map(|it| canonical_labels(&it.labels, &it.name.name));
+    let mut reasons = Vec::new();
+    for ((key, from), (_, to)) in before.iter().zip(&after).filter(|(old, new)| old != new) {
+        let selects_by_it = |catalog: &Catalog| {
+            let selects = |it: Object| it.attachment()?.selector.get(key).map(|value| value == from || value == to);
+            catalog.under_root(&[&is.name.namespace]).objects().filter_map(selects).any(|selects| selects)
+        };
+        if !is.labels.contains_key(key) && catalogs.iter().any(selects_by_it) {
+            reasons.push(format!("injection changes its label {key}, by which a policy selects"));
         }
     }
     reasons

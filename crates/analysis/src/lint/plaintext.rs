@@ -54,7 +54,9 @@ fn never_identified(action: Action, rule: &Rule, groups: &[&Group<'_>], out: &mu
     let (Some(condition), Some(first)) = (rule.conditions().find(closes), groups.first()) else { return };
     let has_no_mtls = |group: &&Group<'_>| {
         let ports = reached_ports(group, rule);
-        !ports.is_empty() && ports.iter().all(|port| group.profile.mtls_mode(Some(*port)) == MtlsMode::Disable)
+        !ports.is_empty()
+            && !group.profile.takes_tunnels
+            && ports.iter().all(|port| group.profile.mtls_mode(Some(*port)) == MtlsMode::Disable)
     };
     if groups.iter().all(has_no_mtls) {
         let effect = if action == Action::Allow { "admits nobody" } else { "spares nobody" };

@@ -240,3 +240,15 @@ fn a_tenant_is_not_told_a_mesh_wide_rule_of_either_hop() {
         assert!(answer["decision"] == "deny" && !answer.to_string().contains("quince"), "{answer}");
     }
 }
+
+#[test]
+fn an_ambient_caller_brings_its_identity_to_a_sidecars_port_without_mtls() {
+    let injected = "{apiVersion: v1, kind: Namespace, metadata: {name: lib, labels: {istio-injection: enabled}}}";
+    let with = |more: &[String]| {
+        without_waypoint(Verdicts::Rbacd, &[&[injected.to_owned(), peers("mtls: {mode: DISABLE}")], more].concat())
+    };
+    let (open, closed) = (with(&[admitting("namespaces: [web]")]), with(&[admitting("namespaces: [ops]")]));
+    assert_eq!([&open, &closed].map(|it| ask(it, json!({})).verdict.decision), [Decision::Allow, Decision::Deny]);
+    let diff = compare(&closed, &open, DEFAULT_BUDGET, |_, _| [].into());
+    assert!(diff.changes.iter().any(|it| it.known.names.contains(&Name::new("web", "site"))), "{diff:?}");
+}

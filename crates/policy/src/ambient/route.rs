@@ -157,7 +157,10 @@ impl Relay {
     /// `request` as the waypoint's Pods pass it on to `port`. There is at least one.
     pub fn requests(&self, request: &Request, port: u16) -> Vec<Request> {
         let mut onward = Request { http: request.http.clone(), ..Request::to_port(port) };
-        onward.principal = self.principal.clone().filter(|_| self.profile.mtls_mode(Some(port)) != MtlsMode::Disable);
+        // Only a tunnel can carry a port that no Service declares.
+        let is_tunnelled = self.profile.takes_tunnels && !self.profile.ports.contains_key(&port);
+        let has_identity = is_tunnelled || self.profile.mtls_mode(Some(port)) != MtlsMode::Disable;
+        onward.principal = self.principal.clone().filter(|_| has_identity);
         let or_default = |known: &[IpAddr]| if known.is_empty() { vec![onward.source_ip] } else { known.to_vec() };
         let mut all = Vec::new();
         for source_ip in or_default(&self.sources) {

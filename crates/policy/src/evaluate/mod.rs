@@ -284,8 +284,9 @@ impl<'a> Run<'a> {
         let (outcome, what) = match (self.request.principal.as_deref(), mode) {
             (None, MtlsMode::Strict) => (DENY, "plaintext is refused"),
             (None, _) => (PASS, "plaintext is accepted, with no identity"),
-            (Some(_), MtlsMode::Disable) => (DENY, "no mTLS handshake can succeed"),
+            (Some(_), MtlsMode::Disable) if !self.profile.takes_tunnels => (DENY, "no mTLS handshake can succeed"),
             (Some(peer), _) if !is_trusted(peer) => (DENY, "the handshake refuses the caller's trust domain"),
+            (Some(_), MtlsMode::Disable) => (PASS, "a tunnel is accepted all the same, with the caller's identity"),
             (Some(_), _) => (PASS, "mTLS is accepted"),
         };
         self.record(StageKind::Connection, outcome, None, format!("the port is {mode}: {what}"))

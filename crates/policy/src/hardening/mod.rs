@@ -44,6 +44,7 @@ impl Profile {
     pub fn under_istio(&self) -> Self {
         let mut profile =
             Self { verdicts: Verdicts::Istio, trusted_hops: self.hops_trusted_by_istio(), ..self.clone() };
+        profile.takes_tunnels = false;
         profile.policies.retain(|policy| !policy.is_built_in() || self.excess.as_ref().is_some_and(|it| it.denies_all));
         if let Some(relay) = profile.passage.as_mut().and_then(|passage| Arc::make_mut(passage).relay.as_mut()) {
             relay.profile = relay.profile.under_istio();

@@ -183,8 +183,11 @@ fn a_workload_without_a_proper_name_does_not_vanish() {
             "{{apiVersion: batch/v1, kind: Job, metadata: {{{metadata}}}, spec: {{template: {{spec: {{containers: []}}}}}}}}"
         )
     };
-    let hook = |phase: &str| job(&format!("generateName: hook-, annotations: {{phase: {phase}}}"));
-    let [first, again, second] = ["pre", "pre", "post"].map(|it| read_in(&hook(it), None).0[0].key().name.to_string());
+    let [first, again, second] = [("pre", 1), ("pre", 2), ("post", 1)].map(|(phase, chart)| {
+        let hook =
+            job(&format!("generateName: hook-, labels: {{chart: v{chart}}}, annotations: {{helm.sh/hook: {phase}}}"));
+        read_in(&hook, None).0[0].key().name.to_string()
+    });
     assert!(first.starts_with("default/hook-") && first == again && first != second, "{first} {second}");
     for metadata in ["name: RELEASE-NAME-hook", "name: hook, namespace: '${NAMESPACE}'"] {
         assert_eq!(errors(&job(metadata)), ["invalid-name 1"]);

@@ -97,3 +97,24 @@ fn a_revocation_closes_open_connections_and_nothing_else_does() {
         assert_eq!((client.get(&server.url(PORT)).await, stranger.get(&server.url(PORT)).await), (Allow, Closed));
     });
 }
+
+#[test]
+#[ignore = "needs root and ztunnel: run `make test-ambient`"]
+fn a_node_local_service_keeps_callers_to_their_own_node() {
+    isolated(async |node| {
+        let site = Site::start(node, 1).await;
+        let (client, far) = shop(&site).await;
+        let ports = json!([{"port": 80, "targetPort": PORT}]);
+        let spec = json!({"selector": {"app": "server"}, "internalTrafficPolicy": "Local", "ports": ports});
+        let metadata = json!({"namespace": "shop", "name": "server"});
+        site.enforce(&json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec})).await;
+        let url = format!("http://{}/", site.mesh.cluster.cluster_ip("shop", "server").await);
+        assert_eq!(client.get(&url).await, Closed);
+        let _near = site.pod(&site.north, "shop", "near", json!({"app": "server"}), &[PORT]).await;
+        eventually("the Pod on its own node answers", async || client.get(&url).await == Allow).await;
+        for _ in 0..10 {
+            assert_eq!(client.get(&url).await, Allow);
+        }
+        assert_eq!(far.requests(PORT).await, 0);
+    });
+}

@@ -182,6 +182,12 @@ fn sidecars_and_ambient_pods_call_each_other_by_name() {
         let (_, seen) = new[0].send("GET", &old[0].url(8080)).await;
         assert!(seen.contains("URI=spiffe://cluster.local/ns/new/sa/good"), "{seen}");
         assert_eq!(new[1].get(&old[0].url(8080)).await, Deny);
+        let modes =
+            json!({"selector": {"matchLabels": {"app": "good"}}, "portLevelMtls": {"8081": {"mode": "DISABLE"}}});
+        let mut without_mtls = policy("old", "plain-port", modes);
+        without_mtls["kind"] = "PeerAuthentication".into();
+        site.enforce(&without_mtls).await;
+        assert_eq!([new[0].get(&old[0].url(8081)).await, new[1].get(&old[0].url(8081)).await], [Allow, Deny]);
 
         // A sidecar honours the waypoint of an ambient Service, and ztunnel that of a Service of sidecars.
         for (caller, namespace, server) in [(&old[0], "new", &new[0]), (&new[0], "old", &old[0])] {

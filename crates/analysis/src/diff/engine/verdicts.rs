@@ -242,7 +242,7 @@ impl<'a> Side<'a> {
 
         let is_mtls = formulas.present(Field::Identity);
         let [strict, disabled] = [MtlsMode::Strict, MtlsMode::Disable].map(|mode| in_mode(formulas, profile, mode));
-        let handshake = formulas.all([trusted, !disabled]);
+        let handshake = if profile.takes_tunnels { trusted } else { formulas.all([trusted, !disabled]) };
         let malformed = formulas.form(Form::Malformed);
         let mut refusals = vec![
             (Decision::Deny, turned_away),

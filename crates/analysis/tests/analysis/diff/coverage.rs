@@ -251,6 +251,32 @@ fn a_port_that_moves_from_under_a_rule_is_unknown() {
 }
 
 #[test]
+fn renamed_services_are_paired_by_their_ports() {
+    let services = |suffix: &str, ports: [(u16, u16); 2]| {
+        [("a", ports[0]), ("b", ports[1])].map(|(name, (port, target))| {
+            let mut service = service("web");
+            service["metadata"]["name"] = json!(format!("{name}{suffix}"));
+            service["spec"]["ports"] = json!([{"name": name, "port": port, "targetPort": target}]);
+            service
+        })
+    };
+    let both = [pod("orders"), policy("deny", "DENY", json!([to("ports", json!(["8080"]))]))];
+    let [old, moved] = [("", 8080), ("2", 9090)].map(|(suffix, target)| services(suffix, [(70, 7000), (80, target)]));
+    assert_unknown(&diff(&both, &old, &moved), "b2 leads to port 9090");
+    let [old, renamed] = ["", "2"].map(|suffix| services(suffix, [(80, 7000), (80, 8080)]));
+    assert_eq!(gaining(&diff(&both, &old, &renamed)), [""; 0]);
+}
+
+#[test]
+fn a_label_that_injection_derives_is_unknown_where_a_policy_selects_by_it() {
+    let [old, new] = ["v1", "v2"].map(|version| [labelled(pod("orders"), "version", version)]);
+    let mut guard = closed("closed");
+    assert_same(&diff(from_ref(&guard), &old, &new));
+    guard["spec"]["selector"] = json!({"matchLabels": {"service.istio.io/canonical-revision": "v1"}});
+    assert_unknown(&diff(&[guard], &old, &new), "injection changes its label");
+}
+
+#[test]
 fn leaving_ambient_mode_shows_without_the_namespace() {
     let in_mode = |mode| [labelled(pod("orders"), "istio.io/dataplane-mode", mode)];
     assert_eq!(gaining(&diff(&[closed("closed")], &[pod("orders")], &in_mode("none"))), ["shop/orders"]);
