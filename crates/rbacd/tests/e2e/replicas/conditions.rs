@@ -50,6 +50,18 @@ async fn tell_a_dry_run_from_the_real_thing() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_dry_run_does_not_vouch_for_a_pod_whose_proxy_lacks_it() {
+    let fleet = &Fleet::guarded().await;
+    let (_, envoy) = &fleet.proxies[0];
+    envoy.process().pause().await;
+    fleet.kubectl("annotate ap/guard istio.io/dry-run=true").await.expect_success();
+    condition(&fleet.kube, "ap/guard", "Enforced=False Lagging: 1 of 2").await;
+    let answer = fleet.replicas[0].run(&["dry-run", "shop/guard", "--min-requests=0", "-o=json"]).await.expect_code(1);
+    let traffic = &answer.json()["traffic"];
+    assert_eq!([&traffic[0]["shortfall"]["code"], &traffic[1]["shortfall"]], [&json!("not-reporting"), &json!(null)]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn are_withdrawn_from_a_policy_that_goes_to_another_revision() {
     let fleet = &Fleet::guarded().await;
     condition(&fleet.kube, "ap/guard", "Enforced=True").await;
