@@ -1,6 +1,6 @@
 //! Selectors that almost fit a workload.
 
-use rbacd_policy::{Labels, Workload, nearest};
+use rbacd_policy::{Catalog, Labels, Workload, nearest};
 
 /// The one label of a selector that a workload lacks.
 pub(crate) struct MissedLabel<'a> {
@@ -36,4 +36,10 @@ impl<'a> MissedLabel<'a> {
     pub fn found(&self) -> String {
         self.instead.map_or_else(|| format!("no label {}", self.key), |(key, value)| format!("{key}={value}"))
     }
+}
+
+/// Why an answer about a manifest may not hold for its Pods.
+pub(crate) fn doubt_about_injection(catalog: &Catalog, workload: &Workload) -> Option<String> {
+    let (resource, label) = catalog.selector_awaiting_injection(workload)?;
+    Some(format!("{resource} applies once injection labels its Pods {label}; write that label in the manifest"))
 }

@@ -8,11 +8,15 @@ use rbacd_policy::{
 };
 
 use super::{Unknown, edits::Edits, stand_ins::ANY, subjects::Subject, variants::ports_in_rules};
-use crate::hops::{IS_WAYPOINT, doubts_about_all};
+use crate::{
+    hops::{IS_WAYPOINT, doubts_about_all},
+    selector::doubt_about_injection,
+};
 
 /// Why an answer about the calls to `workload` may be wrong.
 pub fn blind_spots(catalog: &Catalog, workload: &Workload) -> Vec<String> {
     let mut reasons = BTreeSet::from_iter(catalog.waypoint_run_by(workload).map(|_| IS_WAYPOINT.to_owned()));
+    reasons.extend(doubt_about_injection(catalog, workload));
     for (front, binding) in catalog.detours(workload) {
         reasons.extend(doubts_about_all(catalog, &catalog.detour_profile(workload, front, &binding)));
     }

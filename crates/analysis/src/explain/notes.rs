@@ -7,12 +7,16 @@ use rbacd_policy::{
 };
 
 use super::{port::notes_on_port, scene::Scene, wire};
+use crate::selector::doubt_about_injection;
 
 impl Scene<'_> {
     pub(super) fn notes(&self, evaluation: &Evaluation<'_>) -> Vec<String> {
         let (question, port) = (self.question, self.request.port);
         let mut notes = notes_on_port(self.catalog, self.target, self.port);
         notes.extend(self.doubts(evaluation));
+        if question.labels.is_none() {
+            notes.extend(doubt_about_injection(self.catalog, self.target));
+        }
         if !self.has_proxy() {
             return notes;
         }

@@ -17,6 +17,7 @@ use crate::{
     Explanation, Question, QuestionError, RulePlace, Unguarded,
     explain::{Scene, notes_on_port, service_port_mixup, ways},
     pods::cases,
+    selector::doubt_about_injection,
 };
 
 #[derive(Debug, Default, Serialize)]
@@ -111,6 +112,15 @@ impl<'a> Runner<'a> {
         let catalog = self.catalog;
         let target = &question.target(catalog)?;
         let key = (question.workload.clone(), &test.question.labels);
+        // A pass would vouch for traffic that was not modelled.
+        let not_known = |reason: &str| QuestionError {
+            message: format!("the decision on {} is not known: {reason}", target.name),
+            remedy: "add what is missing to the input, or test another workload".to_owned(),
+        };
+        let is_new_manifest = question.labels.is_none() && !self.routes.contains_key(&key);
+        if is_new_manifest && let Some(reason) = doubt_about_injection(catalog, target) {
+            return Err(not_known(&reason));
+        }
         let routes = &*self.routes.entry(key).or_insert_with(|| catalog.routes(target));
         let ways = ways(catalog, question, target, routes)?;
         let mut scene = Scene::new(catalog, question, target, ways[0])?;
@@ -124,12 +134,8 @@ impl<'a> Runner<'a> {
             }
         }
         let (profile, request) = (scene.profile, &scene.request);
-        // A pass would vouch for traffic that was not modelled.
         if let Some(reason) = scene.blind_spots().first() {
-            return Err(QuestionError {
-                message: format!("the decision on {} is not known: {reason}", target.name),
-                remedy: "add what is missing to the input, or test another workload".to_owned(),
-            });
+            return Err(not_known(reason));
         }
         if request.http.is_none() && question.has_headers() && profile.protocol(request.port) == Protocol::Sniffed {
             return Err(QuestionError {

@@ -1,6 +1,6 @@
 //! `explain`, `test` and `validate` answer for whoever enforces a workload's policies.
 
-use rbacd_analysis::{Explanation, TestReport, explain, read_tables, run_tables, validate};
+use rbacd_analysis::{Explanation, TestReport, diff::blind_spots, explain, read_tables, run_tables, validate};
 use rbacd_policy::{Decision, Diagnostic, DryRun, Gap, Transport, Verdicts};
 use serde_json::{Value, json};
 
@@ -196,5 +196,29 @@ fn a_refusal_tells_of_what_the_agent_serves_to_anyone() {
     assert!(notes("", 15021).contains("meets no policy"));
     for annotations in [String::new(), format!("{scraped}, prometheus.istio.io/merge-metrics: 'false'")] {
         assert!(!notes(&annotations, 8080).contains("anyone can read"));
+    }
+}
+
+#[test]
+fn no_answer_about_a_manifest_overlooks_a_policy_that_selects_by_an_injected_label() {
+    for (metadata, selector, is_doubted) in [
+        ("labels: {app: db}", "service.istio.io/canonical-name: db", true),
+        ("labels: {app: db}", "app: db, security.istio.io/tlsMode: istio", true),
+        ("labels: {app: db}", "service.istio.io/canonical-name: other", false),
+        ("labels: {app: db}", "app: other, service.istio.io/canonical-revision: latest", false),
+        ("labels: {service.istio.io/canonical-name: db}", "service.istio.io/canonical-name: db", false),
+        (AMBIENT, "service.istio.io/canonical-name: db", false),
+        (OPTED_OUT, "service.istio.io/canonical-name: db", false),
+    ] {
+        let opening = policy("open", &format!("selector: {{matchLabels: {{{selector}}}}}, rules: [{{}}]"));
+        let documents = [pod("db", metadata, ""), policy("closed", ""), opening];
+        let catalog = read(&documents).catalog;
+        let notes = ask(&documents, json!({"workload": "lib/db", "port": 8080})).notes;
+        let doubts = [
+            notes.iter().any(|note| note.contains("once injection labels")),
+            !blind_spots(&catalog, catalog.workloads().next().unwrap()).is_empty(),
+            run(&documents, "deny", None).tests.is_empty(),
+        ];
+        assert_eq!(doubts, [is_doubted; 3], "{metadata}; {selector}");
     }
 }

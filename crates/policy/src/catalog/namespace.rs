@@ -54,7 +54,7 @@ impl Namespace {
         })
     }
 
-    pub(super) fn security_objects(&self) -> impl Iterator<Item = Object> {
+    pub(crate) fn security_objects(&self) -> impl Iterator<Item = Object> {
         (self.policies.values().cloned().map(Object::AuthorizationPolicy))
             .chain(self.peer_authentications.values().cloned().map(Object::PeerAuthentication))
             .chain(self.request_authentications.values().cloned().map(Object::RequestAuthentication))
