@@ -64,6 +64,7 @@ pub enum Code {
     FailsClosed,
     EmptyFolder,
     UnlistedFile,
+    WrappedPolicy,
     BypassedKustomization,
     MissingCrd,
     UnusedMeshConfig,

@@ -51,6 +51,7 @@ mod stream;
 mod tests;
 pub mod well_known;
 mod workload;
+mod wrapped;
 
 pub use ambient::{
     Binding, ConnectionMatch, ConnectionRule, ConnectionRules, Destination, Lists, Narrowed, Narrowing, Refusal, Via,
@@ -99,3 +100,4 @@ pub use service_entry::{EntryEndpoint, ServiceEntry};
 pub use shared::Shared;
 pub use stream::{OpenStream, StreamCheck, headers_read, token_marks};
 pub use workload::{ContainerPort, Readiness, Workload, WorkloadKind};
+pub use wrapped::wraps_policy;

@@ -15,7 +15,7 @@ use crate::{
     headless,
     meta::METADATA,
     meta::digest,
-    nearest,
+    nearest, wrapped,
 };
 
 pub(crate) const SECURITY_GROUP: &str = "security.istio.io";
@@ -182,6 +182,9 @@ fn named(resource: &Node, kind: Kind) -> Cow<'_, Node> {
 fn read_into(document: &Node, file: &Option<Arc<str>>, namespace: Option<&str>, reading: &mut Reading) {
     let mut report = Diagnostics::default();
     let Some(kind) = classify(document, &mut report) else {
+        if report.0.is_empty() {
+            report.0.extend(wrapped::warning(document));
+        }
         return reading.diagnostics.extend(report.0.into_iter().map(|found| found.in_file(file.clone())));
     };
     let document = named(document, kind);

@@ -1,4 +1,5 @@
 use std::{
+    collections::HashSet,
     path::{Path, PathBuf},
     process::ExitCode,
     slice,
@@ -8,13 +9,13 @@ use anyhow::{Result, bail};
 use clap::ValueEnum;
 use rbacd_analysis::{
     applied,
-    diff::{DEFAULT_BUDGET, Diff, Outcome, compare, markdown, text},
+    diff::{DEFAULT_BUDGET, Diff, Outcome, Unknown, compare, markdown, text},
     namespaces_named,
 };
 use rbacd_api::{DiffAnswer, DiffQuestion, routes};
 use rbacd_kube::{KubeOptions, read_cluster};
-use rbacd_policy::{Catalog, Name, Node};
-use rbacd_sources::{Files, Loaded};
+use rbacd_policy::{Catalog, Name, Node, is_of_use, wraps_policy};
+use rbacd_sources::{Files, Keeps, Loaded};
 
 use crate::{
     cluster::{ClusterFlags, IMPLIES_KUBE},
@@ -122,22 +123,22 @@ impl Args {
             return Err(output::usage("standard input can be only one of OLD and NEW"));
         }
         let old_mesh_config = self.old_mesh_config.as_ref().or(self.mesh_config.as_ref());
-        let (old, _) = read(&self.manifests.files(slice::from_ref(old), old_mesh_config), false)?;
-        let (new, _) = read(&self.manifests.files(slice::from_ref(new), self.mesh_config.as_ref()), false)?;
+        let (old, old_wrappers) = read(&self.manifests.files(slice::from_ref(old), old_mesh_config), wraps_policy)?;
+        let (new, new_wrappers) =
+            read(&self.manifests.files(slice::from_ref(new), self.mesh_config.as_ref()), wraps_policy)?;
         if old.is_empty() && new.is_empty() {
             bail!("nothing was compared, because neither side holds a policy, workload or Service");
         }
-        Ok((
-            self.compare(old.catalog(&self.revision), new.catalog(&self.revision)),
-            old.has_errors() || new.has_errors(),
-        ))
+        let mut diff = self.compare(old.catalog(&self.revision), new.catalog(&self.revision));
+        diff.unknown.extend(changed_wrappers(&old_wrappers, &new_wrappers));
+        Ok((Answer::Own(diff), old.has_errors() || new.has_errors()))
     }
 
     async fn against_cluster(&self, new: &PathBuf) -> Result<(Answer, bool)> {
         let cluster = self.cluster.open().await?;
         let mut files = self.manifests.files(slice::from_ref(new), self.mesh_config.as_ref());
         let namespace = files.namespace.get_or_insert_with(|| cluster.default_namespace().to_owned()).clone();
-        let (loaded, manifests) = read(&files, true)?;
+        let (loaded, manifests) = read(&files, is_of_use)?;
         let options = KubeOptions {
             mesh_config: self.mesh_config.clone(),
             mesh_config_map: self.mesh_config_map.clone(),
@@ -159,7 +160,7 @@ impl Args {
                 let old = held.catalog(&self.revision);
                 replaced.extend(old.namespaces().filter(|_| self.all_namespaces).map(str::to_owned));
                 let new = applied(&old, &folder, &replaced);
-                self.compare(old, new)
+                Answer::Own(self.compare(old, new))
             }
             Err(error) => {
                 let client = self.cluster.rbacd_after(error.into(), self.has_own_settings()).await?;
@@ -171,9 +172,9 @@ impl Args {
         Ok((answer, loaded.has_errors()))
     }
 
-    fn compare(&self, old: Catalog, new: Catalog) -> Answer {
+    fn compare(&self, old: Catalog, new: Catalog) -> Diff {
         let (old, new) = (self.verdicts.apply(old), self.verdicts.apply(new));
-        Answer::Own(compare(&old, &new, self.budget, rbacd_envoy::drained_ports))
+        compare(&old, &new, self.budget, rbacd_envoy::drained_ports)
     }
 
     fn has_own_settings(&self) -> bool {
@@ -182,9 +183,16 @@ impl Args {
     }
 }
 
+/// Any part of one may be a parameter of its policy, even the namespace.
+fn changed_wrappers(old: &[Node], new: &[Node]) -> Option<Unknown> {
+    let [old, new] = [old, new].map(|side| side.iter().map(Node::to_json).collect::<HashSet<_>>());
+    let reason = "a resource that has a policy inside it changes; compare what it renders";
+    (old != new).then(|| Unknown { workload: Name::new("*", "*"), reason: reason.to_owned() })
+}
+
 /// An invalid resource counts as it would be enforced. A file that cannot be read leaves nothing to compare.
-fn read(files: &Files, keeps_manifests: bool) -> Result<(Loaded, Vec<Node>)> {
-    let (loaded, kept) = files.read_keeping(keeps_manifests.then_some(rbacd_policy::is_of_use));
+fn read(files: &Files, keeps: Keeps) -> Result<(Loaded, Vec<Node>)> {
+    let (loaded, kept) = files.read_keeping(Some(keeps));
     diagnostics::report(&loaded);
     if loaded.diagnostics.iter().any(|found| found.is_error() && found.object.is_none()) {
         bail!("nothing was compared, because not all of {} could be read", files.paths[0].display());

@@ -7,7 +7,7 @@ use std::{
 
 use rbacd_policy::{
     Change, Code, Diagnostic, Key, Kind, MeshConfig, Node, Object, Position, WorkloadKind, is_of_use,
-    is_security_resource, parse_manifests, read_document_in,
+    is_security_resource, parse_manifests, read_document_in, wraps_policy,
 };
 
 use super::{
@@ -117,7 +117,9 @@ impl Content {
         }
         let documents = parse_manifests(&text).map_err(|fault| unplaced(*fault))?;
         let keeps = self.keeps;
-        let is_wanted = |it: &Node| is_of_use(it) || holds_mesh_config(it) || keeps.is_some_and(|keeps| keeps(it));
+        let is_wanted = |it: &Node| {
+            is_of_use(it) || wraps_policy(it) || holds_mesh_config(it) || keeps.is_some_and(|keeps| keeps(it))
+        };
         let texts = rendered::texts(recipe);
         let written = Written::of(&texts, is_wanted);
         for resource in documents.iter().flat_map(Node::resources).filter(|resource| is_wanted(resource)) {

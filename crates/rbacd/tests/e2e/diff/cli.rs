@@ -38,6 +38,25 @@ async fn the_exit_status_gates_a_pull_request() {
 }
 
 #[tokio::test]
+async fn an_edit_of_a_policy_inside_another_resource_fails_the_gate() {
+    let template = |objects: Value, caller: &str| {
+        let parameters = json!([{"name": "CALLER", "value": caller}]);
+        shop(&[
+            json!({"apiVersion": "template.openshift.io/v1", "kind": "Template", "objects": objects, "parameters": parameters}),
+        ])
+    };
+    let [narrow, wide] = ["a", "*"].map(|caller| template(json!([allow_namespaces(&["${CALLER}"])]), caller));
+    let same = diff(&narrow, &narrow, &[]).await.expect_success();
+    assert!(same.stderr.contains("warning[wrapped-policy]"), "{}", same.stderr);
+    let edited = diff(&narrow, &wide, &["--fail-on", "widen"]).await.expect_code(1);
+    assert!(edited.stdout.contains("compare what it renders"), "{}", edited.stdout);
+
+    let reference = json!([{"apiVersion": "security.istio.io/v1", "kind": "AuthorizationPolicy", "name": "allow"}]);
+    let [one, other] = ["a", "b"].map(|caller| template(reference.clone(), caller));
+    assert!(!diff(&one, &other, &[]).await.expect_success().stderr.contains("wrapped-policy"));
+}
+
+#[tokio::test]
 async fn an_edit_of_the_mesh_configuration_is_compared() {
     let (folder, meshes) = (shop(&[allow_namespaces(&["a"])]), Folder::new());
     let old = format!("--old-mesh-config={}", meshes.write("old.yaml", "{}").display());
