@@ -19,6 +19,8 @@ use crate::{
 
 /// A time that moves by more than this is saved at once.
 const NEWS: SignedDuration = SignedDuration::from_hours(1);
+/// A record that is older has missed whatever happened since.
+const LONGEST_ABSENCE: SignedDuration = SignedDuration::from_hours(2);
 /// How long the count of an absent rule is kept. This replica may be the one that has yet to hear of it.
 const GRACE: SignedDuration = SignedDuration::from_mins(10);
 /// How long after an edit a late report may be from a proxy that had not heard of it.
@@ -27,9 +29,11 @@ const LONGEST_DELAY: SignedDuration = SignedDuration::from_hours(1);
 const DELIVERY: SignedDuration = SignedDuration::from_secs(1);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(transparent)]
 pub struct Ledger {
     policies: BTreeMap<Arc<str>, PolicyCounts>,
+    /// To within `NEWS`, the last time at which a server was counting.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    attended: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -262,8 +266,27 @@ impl Ledger {
         keys(policy).iter().map(|key| rules.and_then(|rules| rules.get(key)).copied().unwrap_or_default()).collect()
     }
 
+    /// A server is counting.
+    pub fn attend(&mut self, now: Timestamp) -> Change {
+        if self.is_empty() || self.attended.is_some_and(|last| now.duration_since(last) < NEWS) {
+            return Change::None;
+        }
+        self.attended = Some(now);
+        Change::Routine
+    }
+
+    /// Of a stored record. Nothing is known of the time from its last save until the reader's `start`, if that was long.
+    pub fn note_absence(&mut self, start: Timestamp) {
+        if self.attended.is_some_and(|last| start.duration_since(last) > LONGEST_ABSENCE) {
+            for count in self.policies.values_mut().flat_map(|policy| policy.rules.values_mut()) {
+                count.gap = count.gap.max(Some(start));
+            }
+        }
+    }
+
     /// Keeps its own order of rules.
     pub fn merge(&mut self, other: &Self) {
+        self.attended = self.attended.max(other.attended);
         for (name, theirs) in &other.policies {
             let ours = self.policies.entry(name.clone()).or_default();
             theirs.rules.iter().for_each(|(key, count)| ours.rules.entry(key.clone()).or_default().merge(count));
@@ -288,6 +311,7 @@ impl Ledger {
             counts.rules.retain(|key, count| present.contains(key) || is_recent(count.since().max(count.last_used)));
             !counts.order.is_empty() || !counts.rules.is_empty() || is_recent(counts.shrunk)
         });
+        self.attended.take_if(|_| self.policies.is_empty());
         self.policies.values().any(|counts| counts.rules.len() > counts.order.len() || is_recent(counts.shrunk))
     }
 

@@ -23,17 +23,18 @@ struct Header {
 #[derive(Serialize, Deserialize)]
 struct Record {
     format: u64,
-    policies: Ledger,
+    #[serde(flatten)]
+    ledger: Ledger,
 }
 
 impl Ledger {
     pub fn encode(&self) -> Result<String, RecordError> {
-        Ok(serde_json::to_string(&Record { format: FORMAT, policies: self.settled() })?)
+        Ok(serde_json::to_string(&Record { format: FORMAT, ledger: self.settled() })?)
     }
 
     pub fn decode(text: &str) -> Result<Self, RecordError> {
         match serde_json::from_str::<Header>(text)?.format {
-            ..=FORMAT => Ok(serde_json::from_str::<Record>(text)?.policies.settled()),
+            ..=FORMAT => Ok(serde_json::from_str::<Record>(text)?.ledger.settled()),
             newer => Err(RecordError::Newer(newer)),
         }
     }

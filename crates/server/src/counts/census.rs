@@ -59,6 +59,7 @@ impl Fleet {
         }
         self.note_istio(&catalog, now);
         self.note_unprotected(&catalog, now);
+        self.counts.attend(now);
         partial
     }
 

@@ -23,6 +23,7 @@ use tokio::sync::Notify;
 
 #[derive(Default)]
 pub(crate) struct Counts {
+    start: Timestamp,
     books: Mutex<Books>,
     has_news: Notify,
     shelf: Shelf,
@@ -47,7 +48,7 @@ struct Book {
 impl Counts {
     /// Follows the policies of `index`, which may have loaded them already.
     pub fn new(index: &SharedIndex) -> Arc<Self> {
-        let counts = Arc::new(Self::default());
+        let counts = Arc::new(Self { start: Timestamp::now(), ..Self::default() });
         // No batch is applied meanwhile.
         let loaded = index.read();
         counts.load(loaded.catalog());
@@ -89,6 +90,13 @@ impl Counts {
         book.change = book.change.max(change);
         if change == Change::News {
             self.has_news.notify_one();
+        }
+    }
+
+    /// Has each record saved now and then, so that a later server can tell how long nobody was counting.
+    fn attend(&self, now: Timestamp) {
+        for book in self.books.lock().by_namespace.values_mut() {
+            book.change = book.change.max(book.ledger.attend(now));
         }
     }
 

@@ -126,7 +126,8 @@ impl Counts {
         namespace: &str,
         (version, text): &(String, String),
     ) -> Result<(), ShelfError> {
-        let stored = Ledger::decode(text)?;
+        let mut stored = Ledger::decode(text)?;
+        stored.note_absence(self.start);
         merged.insert(namespace.to_owned(), version.clone());
         let mut books = self.books.lock();
         let is_starting = !books.is_open;

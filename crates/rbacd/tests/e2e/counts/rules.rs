@@ -1,13 +1,13 @@
 //! One server that reads files.
 
-use rbacd_testkit::{App, Ca, Client, Envoy, Folder, Verdict, eventually};
+use rbacd_testkit::{App, Ca, Client, Envoy, Folder, Rbacd, Verdict, eventually};
 use serde_json::{Value, json};
 
 use super::{each, hasty, lines, usage};
 use crate::{
     evidence::dry_run,
     own_listeners,
-    site::{HTTP, Host, OTHER_TCP, Site, TCP, paths, policy, proxy_in_state, workload},
+    site::{HTTP, Host, OTHER_TCP, RBACD, Site, TCP, list, paths, policy, proxy_in_state, workload},
 };
 
 fn on_port(port: u16) -> Value {
@@ -119,6 +119,31 @@ async fn a_report_that_the_proxy_gave_up_on_starts_the_count_again() {
         serde_json::from_value::<jiff::Timestamp>(since).is_ok_and(|since| since > used)
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_record_that_nobody_kept_for_hours_starts_the_count_again() {
+    let (folder, state, host) = (Folder::new(), Folder::new(), Host::start().await);
+    folder.write("all.json", list(&[&workload()[..], &[policy("web", "ALLOW", each(&["/a", "/b"]))]].concat()));
+    let mut rbacd = Rbacd::new(RBACD).files(folder.path()).args(["--state-dir", state.as_str()]).start().await;
+    let _envoy = hasty(host.bootstrap(&rbacd, &[]).await).await;
+    usage(&rbacd, &["web[0] unused", "web[1] unused"]).await;
+    assert_eq!(host.get("/a").await, Verdict::Allow);
+    usage(&rbacd, &["web[0] 1", "web[1] unused"]).await;
+    assert!(rbacd.process().terminate().await.success());
+
+    let mut stored = std::fs::read_dir(state.path()).unwrap().map(|entry| entry.unwrap().path());
+    let is_counts = |path: &std::path::PathBuf| path.file_name().unwrap().to_string_lossy().starts_with("counts-");
+    let file = stored.find(is_counts).unwrap().join("shop.json");
+    let mut record: Value = serde_json::from_slice(&std::fs::read(&file).unwrap()).unwrap();
+    let time = |value: &Value| serde_json::from_value::<jiff::Timestamp>(value.clone()).unwrap();
+    record["attended"] = json!(time(&record["attended"]) - jiff::SignedDuration::from_hours(3));
+    std::fs::write(&file, record.to_string()).unwrap();
+
+    let stopped = jiff::Timestamp::now();
+    rbacd.restart().await;
+    let after = usage(&rbacd, &["web[0] 1", "web[1] unused"]).await;
+    assert!(time(&after["rules"][0]["countedSince"]) > stopped, "{after}");
 }
 
 #[tokio::test]
