@@ -181,7 +181,7 @@ impl Catalog {
         Self { streams: Arc::new(workloads.into_iter().collect()), ..self }
     }
 
-    pub(crate) fn has_stream(&self, workload: &Name) -> bool {
+    pub fn has_stream(&self, workload: &Name) -> bool {
         self.streams.contains(workload)
     }
 

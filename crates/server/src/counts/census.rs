@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use rbacd_api::OwnCounts;
 use rbacd_counts::{Counting, is_counted};
 use rbacd_evidence::has_istios_sidecar;
-use rbacd_policy::{AuthorizationPolicy, Catalog, Enforcer, Kind, Name, Workload};
+use rbacd_policy::{AuthorizationPolicy, Catalog, Enforcer, Kind, Name};
 use rbacd_status::PolicyRevision;
 
 use crate::{Fleet, background::off_thread, error::ApiError};
@@ -81,18 +81,10 @@ impl Fleet {
         }
     }
 
-    /// A rule that only such a workload needs will be used once that has a proxy.
     fn note_unprotected(&self, catalog: &Catalog, now: Timestamp) {
-        let (mut owners, mut seen) = (HashSet::new(), HashSet::new());
-        let counts = |it: &Workload| !it.terminating && !it.marks.has_finished && !it.marks.accepts_gaps;
-        let bare = catalog.workloads().filter(|it| counts(it) && matches!(catalog.enforcer(it), Enforcer::None(_)));
-        for workload in bare.filter(|workload| owners.insert((workload.owner_name(), &workload.labels))) {
-            for policy in catalog.profile(workload).policies.iter().filter(|policy| is_counted(policy)) {
-                let has_gap = || catalog.unprotected(workload, &policy.meta, &policy.attachment).is_some();
-                if has_gap() && seen.insert(policy.meta.name.clone()) {
-                    self.note_holding(policy, Counting::Nothing, now, now);
-                }
-            }
+        let missed = self.counts.unprotected.missed_policies(catalog, now);
+        for policy in missed.iter().filter_map(|name| catalog.policy(name)).filter(|policy| is_counted(policy)) {
+            self.note_holding(policy, Counting::Nothing, now, now);
         }
     }
 

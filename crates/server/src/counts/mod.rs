@@ -6,6 +6,7 @@ mod istio;
 pub(crate) mod keeper;
 pub(crate) mod service;
 mod shelf;
+mod unprotected;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -20,6 +21,7 @@ pub use shelf::CountStore;
 use shelf::Shelf;
 pub(crate) use shelf::ShelfError;
 use tokio::sync::Notify;
+use unprotected::Unprotected;
 
 #[derive(Default)]
 pub(crate) struct Counts {
@@ -27,6 +29,7 @@ pub(crate) struct Counts {
     books: Mutex<Books>,
     has_news: Notify,
     shelf: Shelf,
+    unprotected: Unprotected,
     pub decisions: Decisions,
     pub istio: IstioReporters,
 }

@@ -1,5 +1,6 @@
 //! Two replicas in a cluster.
 
+use jiff::Timestamp;
 use rbacd_testkit::{Kube, Pod, Rbacd, Verdict, eventually};
 use serde_json::json;
 
@@ -59,6 +60,23 @@ async fn replicas_agree_through_restarts_and_a_tenant_sees_only_its_own() {
         assert!(replica.process().terminate().await.success());
     }
     assert_eq!(fleet.kube.get(&["configmap/rbacd-counts-shop", "-n", SYSTEM]).await["data"], newer);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_standalone_proxy_between_two_replicas_does_not_start_the_count_again() {
+    let mut fleet = Fleet::start(Kube::start().await).await;
+    fleet.kube.apply(&policy("web", "ALLOW", each(&["/a"])).to_string()).await;
+    fleet.gate("ap/web").await;
+    usage(&fleet.replicas[0], &["web[0] unused"]).await;
+
+    let crash = Timestamp::now();
+    fleet.proxies[0].1.process().pause().await;
+    fleet.replicas[0].process().kill().await;
+    fleet.replicas[0].restart().await;
+    usage(&fleet.replicas[0], &["web[0] shop/orders-0 has no…"]).await;
+    fleet.proxies[0].1.process().resume();
+    let since = usage(&fleet.replicas[0], &["web[0] unused"]).await["rules"][0]["countedSince"].take();
+    assert!(since.as_str().unwrap().parse::<Timestamp>().unwrap() < crash, "{since}");
 }
 
 #[tokio::test(flavor = "multi_thread")]
