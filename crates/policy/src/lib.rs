@@ -51,7 +51,6 @@ mod stream;
 mod tests;
 pub mod well_known;
 mod workload;
-mod wrapped;
 
 pub use ambient::{
     Binding, ConnectionMatch, ConnectionRule, ConnectionRules, Destination, Lists, Narrowed, Narrowing, Refusal, Via,
@@ -86,7 +85,9 @@ pub use marks::{Marks, Redirection, Sidecar};
 pub use mesh::{LogEncoding, MeshConfig, PathNormalization};
 pub use meta::{DRY_RUN, Labels, Meta, Name, NameError, digest};
 pub use namespace::{Enrolment, Injection};
-pub use object::{Key, Kind, Object, Reading, is_of_use, is_security_resource, read_document, read_document_in};
+pub use object::{
+    Key, Kind, Object, Reading, is_of_use, is_security_resource, read_document, read_document_in, wraps_policy,
+};
 pub use owner::Owner;
 pub use pattern::{Pattern, Template};
 pub use profile::{Hop, Passage, Profile, Relay, TokenRule, Transport};
@@ -100,4 +101,3 @@ pub use service_entry::{EntryEndpoint, ServiceEntry};
 pub use shared::Shared;
 pub use stream::{OpenStream, StreamCheck, headers_read, token_marks};
 pub use workload::{ContainerPort, Readiness, Workload, WorkloadKind};
-pub use wrapped::wraps_policy;

@@ -15,7 +15,7 @@ use crate::{
     headless,
     meta::METADATA,
     meta::digest,
-    nearest, wrapped,
+    nearest,
 };
 
 pub(crate) const SECURITY_GROUP: &str = "security.istio.io";
@@ -146,6 +146,26 @@ pub fn is_security_resource(resource: &Node) -> bool {
     classify(resource, &mut Diagnostics::default()).is_some_and(Kind::is_security)
 }
 
+/// Whether `resource` is of no use itself, but has a security resource in it, as an OpenShift Template may.
+pub fn wraps_policy(resource: &Node) -> bool {
+    !is_of_use(resource) && policy_within(resource).is_some()
+}
+
+fn policy_within(node: &Node) -> Option<&Node> {
+    // A mere reference to a policy has no spec.
+    if node.entry("spec").is_some() && is_security_resource(node) {
+        return Some(node);
+    }
+    node.items().iter().chain(node.entries().iter().map(|entry| &entry.value)).find_map(policy_within)
+}
+
+/// Reading it would vouch for a policy that may never be applied, or not as it is written.
+fn wrapped_policy(policy: &Node) -> Diagnostic {
+    let message = format!("this {} is part of another resource, so it is not read", policy.get("kind").string());
+    let remedy = "give rbacd what that resource renders, as in `oc process --local -f FILE | rbacd validate -f -`";
+    Diagnostic::warning(Code::WrappedPolicy, message, remedy).at(policy.position)
+}
+
 fn in_namespace<'a>(resource: &'a Node, namespace: Option<&str>) -> Cow<'a, Node> {
     let written = resource.get("metadata").get("namespace");
     match namespace {
@@ -183,7 +203,7 @@ fn read_into(document: &Node, file: &Option<Arc<str>>, namespace: Option<&str>, 
     let mut report = Diagnostics::default();
     let Some(kind) = classify(document, &mut report) else {
         if report.0.is_empty() {
-            report.0.extend(wrapped::warning(document));
+            report.0.extend(policy_within(document).map(wrapped_policy));
         }
         return reading.diagnostics.extend(report.0.into_iter().map(|found| found.in_file(file.clone())));
     };

@@ -14,7 +14,7 @@ use rbacd_analysis::{
 };
 use rbacd_api::{DiffAnswer, DiffQuestion, routes};
 use rbacd_kube::{KubeOptions, read_cluster};
-use rbacd_policy::{Catalog, Name, Node, is_of_use, wraps_policy};
+use rbacd_policy::{Catalog, Code, Name, Node, is_of_use, wraps_policy};
 use rbacd_sources::{Files, Keeps, Loaded};
 
 use crate::{
@@ -139,6 +139,9 @@ impl Args {
         let mut files = self.manifests.files(slice::from_ref(new), self.mesh_config.as_ref());
         let namespace = files.namespace.get_or_insert_with(|| cluster.default_namespace().to_owned()).clone();
         let (loaded, manifests) = read(&files, is_of_use)?;
+        if loaded.diagnostics.iter().any(|found| found.code == Code::WrappedPolicy) {
+            bail!("nothing was compared, because a policy of NEW is inside another resource; render or --exclude that");
+        }
         let options = KubeOptions {
             mesh_config: self.mesh_config.clone(),
             mesh_config_map: self.mesh_config_map.clone(),

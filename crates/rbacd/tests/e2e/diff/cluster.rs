@@ -60,6 +60,17 @@ async fn a_folder_is_compared_with_the_cluster() {
 }
 
 #[tokio::test]
+async fn a_policy_inside_another_resource_is_not_passed_over() {
+    let (kube, folder) = (cluster().await, Folder::new());
+    let objects = [allow_namespaces(&["*"])];
+    let template = json!({"apiVersion": "template.openshift.io/v1", "kind": "Template", "objects": objects});
+    folder.write("all.json", json!([allow_namespaces(&["a"]), template]).to_string());
+    let refused = rbacd().env("KUBECONFIG", kube.kubeconfig()).run(&["diff", "--kube", folder.as_str()]).await;
+    let stderr = refused.expect_code(1).stderr;
+    assert!(stderr.contains("a policy of NEW is inside another resource"), "{stderr}");
+}
+
+#[tokio::test]
 async fn a_folders_workloads_and_namespaces_count_against_the_cluster() {
     let (kube, allow, orders) = (cluster().await, allow_namespaces(&["a"]), deployment(json!({"app": "orders"})));
     let labelled = namespace("shop", json!({"istio-injection": "enabled"}));
