@@ -15,14 +15,15 @@ use rbacd_xds::{Receipt, Request, Resource, ResourceType, Response, Stream, Sync
 
 use super::{
     calls::{Calls, take_demands},
-    chain::Chain,
     draining::drains,
     http_epochs::HttpEpochs,
+    inspectors::Inspectors,
     target::{CompiledLayout, EnvoyTarget, Plan},
+    tcp_epochs::{TcpEpochs, WantedTcp},
 };
 use crate::{
     CLUSTER, DestinationName, Epochs, FILTER, FilterName, LISTENER, Ports, RESOURCE_TYPES, Role, SECRET, TcpSlot,
-    listener::{REPORT_INTERVAL, inspector_resource, tunnel_end::ENTRANCE_PREFIX},
+    listener::{REPORT_INTERVAL, tunnel_end::ENTRANCE_PREFIX},
     refusing_resource,
 };
 
@@ -58,11 +59,8 @@ pub(crate) struct EnvoyDelivery {
     listeners: Arc<Vec<Resource>>,
     http_plan: Option<Arc<Plan>>,
     http: HttpEpochs,
-    tcp: BTreeMap<Ports, OfferedChain>,
-    /// By port, whether the TLS inspector is on.
-    inspectors: BTreeMap<Ports, bool>,
-    /// The inspectors that stay on until the proxy has replaced the rules that needed them.
-    spare_inspectors: BTreeSet<Ports>,
+    tcp: TcpEpochs,
+    inspectors: Inspectors,
     /// As of the last offer with listeners.
     draining: BTreeSet<Drain>,
     last_offer: Option<LastOffer>,
@@ -76,18 +74,12 @@ struct LastOffer {
     chains: usize,
 }
 
-struct OfferedChain {
-    epoch: u32,
-    /// `None` once no listener has the chain. Its filters fall behind while it drains, so it never comes back.
-    chain: Option<Arc<Chain>>,
-}
-
 /// The filters that a proxy asks for.
 #[derive(Default)]
 struct Wanted {
     /// With their epochs.
     http: BTreeMap<Ports, BTreeSet<u32>>,
-    tcp: BTreeMap<Ports, BTreeSet<(u32, TcpSlot)>>,
+    tcp: WantedTcp,
     unknown: Option<Arc<str>>,
 }
 
@@ -184,7 +176,7 @@ impl Delivery for EnvoyDelivery {
         self.stream.of_mut(LISTENER).offer([]);
         self.is_locked_down = true;
         self.tcp.clear();
-        self.spare_inspectors.clear();
+        self.inspectors.forget_spare();
         self.http.retain(|_| false);
         self.draining = drains(self.stream.of(FILTER).names().filter_map(|name| FilterName::parse(name)), |_, _| None);
         (self.http_plan, self.authorizer_clusters) = (None, Box::default());
@@ -202,7 +194,7 @@ impl Delivery for EnvoyDelivery {
         if let Some(prepared) = self.prepared.take() {
             return Some(*prepared);
         }
-        self.switch_off_spare_inspectors();
+        self.inspectors.switch_off_spare(&mut self.stream);
         self.settle(now);
         let mut response = RESOURCE_TYPES
             .into_iter()
@@ -219,7 +211,7 @@ impl Delivery for EnvoyDelivery {
     }
 
     fn state(&self) -> SyncState {
-        let is_offered = self.has_offered && self.shortfall.is_none() && self.spare_inspectors.is_empty();
+        let is_offered = self.has_offered && self.shortfall.is_none() && !self.inspectors.has_spare();
         let own = if is_offered { SyncState::Synced } else { SyncState::Pending };
         RESOURCE_TYPES.into_iter().map(|kind| self.stream.of(kind).state()).fold(own, SyncState::max)
     }
@@ -282,21 +274,18 @@ impl EnvoyDelivery {
         let tcp: BTreeSet<&Ports> = layout.spec.tcp_ports().collect();
         drains(names.filter_map(|name| FilterName::parse(name)), |ports, transport| match transport {
             Transport::Http => self.http.current(ports),
-            Transport::Tcp => self.tcp.get(ports).filter(|_| tcp.contains(ports)).map(|offered| offered.epoch),
+            Transport::Tcp => self.tcp.latest(ports).filter(|_| tcp.contains(ports)),
         })
     }
 
     /// The usual edit, which a whole fleet can get at once. False if anything else may differ from the last offer.
     fn replace_http_filters(&mut self, EnvoyTarget { plan, layout }: &EnvoyTarget) -> bool {
         let (Some(last), Some(old_plan)) = (&self.last_offer, &self.http_plan) else { return false };
-        let is_kept = |(ports, offered): (&Ports, &OfferedChain)| {
-            offered.chain.as_ref().is_none_or(|chain| Arc::ptr_eq(chain, &plan.chain(ports)))
-        };
         let is_enough = Arc::ptr_eq(&last.layout, layout)
             && last.chains <= plan.most_chains
             && !plan.awaits_keys()
             && plan.authorizer_clusters == old_plan.authorizer_clusters
-            && self.tcp.iter().all(is_kept);
+            && self.tcp.are_kept_by(plan);
         if is_enough {
             let filters = last.http_filters.iter().map(|(ports, epoch)| plan.http(ports, *epoch));
             self.stream.of_mut(FILTER).amend(filters);
@@ -428,45 +417,13 @@ impl EnvoyDelivery {
                 self.tcp.clear();
             }
         }
-        let layout = &target.layout.spec;
-        let served: BTreeSet<&Ports> = layout.tcp_ports().collect();
-        for (_, gone) in self.tcp.iter_mut().filter(|(ports, _)| !served.contains(ports)) {
-            gone.chain = None;
-        }
-        // Pods come and go behind a waypoint without end. Envoy keeps no filter that it has stopped asking for.
-        self.tcp.retain(|ports, it| it.chain.is_some() || ports.fronted().is_none() || wanted.tcp.contains_key(ports));
-        let mut inherited = Vec::new();
-        for ports in layout.tcp_ports() {
-            let chain = target.plan.chain(ports);
-            let may_replace = |old: &Arc<Chain>| Arc::ptr_eq(old, &chain) || target.plan.only_widens(ports, old);
-            let epoch = match (self.tcp.get(ports), wanted.tcp.get(ports).and_then(BTreeSet::last)) {
-                (Some(old), _) if old.chain.as_ref().is_some_and(may_replace) => old.epoch,
-                (Some(old), _) => old.epoch.wrapping_add(1),
-                (None, Some((epoch, _))) => {
-                    inherited.push(ports);
-                    *epoch
-                }
-                (None, None) => 0,
-            };
-            self.tcp.insert(ports.clone(), OfferedChain { epoch, chain: Some(chain) });
-        }
-        self.choose_inspectors(target);
+        let inherited = self.tcp.offer(target, &wanted.tcp);
+        self.inspectors.choose(target);
         self.offer_filters(target, http);
-
-        // An inherited chain that is not the current one may have admitted anyone, so it is drained.
-        let filters = self.stream.of(FILTER);
-        let is_held = |filter: &Resource| filters.state_of(&filter.name) == SyncState::Synced;
-        let mut drained_any = false;
-        for (ports, offered) in self.tcp.iter_mut().filter(|(ports, _)| inherited.contains(ports)) {
-            if !target.plan.tcp(ports, offered.epoch).iter().all(is_held) {
-                offered.epoch = offered.epoch.wrapping_add(1);
-                drained_any = true;
-            }
-        }
-        if drained_any {
+        if self.tcp.drain_outdated(&inherited, &target.plan, self.stream.of(FILTER)) {
             self.offer_filters(target, http);
         }
-        let tcp = self.epochs(target).map(|(ports, epoch)| (ports.clone(), epoch)).collect();
+        let tcp = self.tcp.of(&target.layout.spec).map(|(ports, epoch)| (ports.clone(), epoch)).collect();
         self.listeners = target.layout.listeners(Epochs { http: self.http.all(), tcp });
         let mut listeners = self.listeners.to_vec();
         if let Some(calls) = &mut self.calls {
@@ -477,37 +434,8 @@ impl EnvoyDelivery {
         self.stream.of_mut(LISTENER).offer(listeners);
     }
 
-    fn choose_inspectors(&mut self, EnvoyTarget { plan, layout }: &EnvoyTarget) {
-        let old = std::mem::take(&mut self.inspectors);
-        self.spare_inspectors.clear();
-        for ports in layout.spec.inspector_ports() {
-            let (is_needed, was_on) = (plan.chain(ports).reads_sni(), old.get(ports) == Some(&true));
-            if was_on && !is_needed {
-                self.spare_inspectors.insert(ports.clone());
-            }
-            self.inspectors.insert(ports.clone(), is_needed || was_on);
-        }
-    }
-
-    /// Any sooner, the old rules would refuse callers whose server name they can no longer see.
-    fn switch_off_spare_inspectors(&mut self) {
-        let is_held = |kind| self.stream.of(kind).state() == SyncState::Synced;
-        if self.spare_inspectors.is_empty() || !is_held(LISTENER) || !is_held(FILTER) {
-            return;
-        }
-        for ports in std::mem::take(&mut self.spare_inspectors) {
-            self.stream.of_mut(FILTER).amend([inspector_resource(&ports, false)]);
-            self.inspectors.insert(ports, false);
-        }
-    }
-
-    fn epochs<'a>(&'a self, target: &'a EnvoyTarget) -> impl Iterator<Item = (&'a Ports, u32)> {
-        target.layout.spec.tcp_ports().filter_map(|ports| Some((ports, self.tcp.get(ports)?.epoch)))
-    }
-
-    fn offer_filters(&mut self, target: &EnvoyTarget, http: &[Resource]) {
-        let tcp: Vec<Resource> = self.epochs(target).flat_map(|(ports, epoch)| target.plan.tcp(ports, epoch)).collect();
-        let inspectors = self.inspectors.iter().map(|(ports, is_on)| inspector_resource(ports, *is_on));
-        self.stream.of_mut(FILTER).offer(http.iter().cloned().chain(tcp).chain(inspectors));
+    fn offer_filters(&mut self, EnvoyTarget { plan, layout }: &EnvoyTarget, http: &[Resource]) {
+        let tcp: Vec<Resource> = self.tcp.of(&layout.spec).flat_map(|(ports, epoch)| plan.tcp(ports, epoch)).collect();
+        self.stream.of_mut(FILTER).offer(http.iter().cloned().chain(tcp).chain(self.inspectors.resources()));
     }
 }

@@ -14,8 +14,10 @@ mod destinations;
 mod directory;
 mod draining;
 mod http_epochs;
+mod inspectors;
 mod shelf;
 mod target;
+mod tcp_epochs;
 #[cfg(test)]
 mod tests;
 mod waypoints;
