@@ -1,7 +1,7 @@
 //! The labels by which Istio names a Pod's application and its version. Policies may select by them.
 
 use crate::{
-    Catalog, Enforcer, Key, Labels, Workload, WorkloadKind,
+    Catalog, Enforcer, Key, Labels, Workload, WorkloadKind, selects,
     well_known::{CANONICAL_NAME, CANONICAL_REVISION, MESH_TLS, TLS_MODE},
 };
 
@@ -17,6 +17,13 @@ pub fn canonical_labels(labels: &Labels, owner: &str) -> [(String, String); 2] {
     [(CANONICAL_NAME, name), (CANONICAL_REVISION, revision)].map(|(key, value)| (key.to_owned(), value.to_owned()))
 }
 
+/// All that injection sets on such a Pod.
+pub fn injected_labels(labels: &Labels, owner: &str) -> Labels {
+    let mut injected = Labels::from(canonical_labels(labels, owner));
+    injected.insert(TLS_MODE.to_owned(), MESH_TLS.to_owned());
+    injected
+}
+
 impl Catalog {
     /// A resource that misses the manifest `workload` only for want of a label that injection adds, and that label.
     pub fn selector_awaiting_injection(&self, workload: &Workload) -> Option<(Key, String)> {
@@ -26,15 +33,13 @@ impl Catalog {
         if !is_manifest || self.has_stream(&workload.name) || !gets_sidecar() {
             return None;
         }
-        let mut injected = Labels::from(canonical_labels(&workload.labels, &workload.name.name));
-        injected.insert(TLS_MODE.to_owned(), MESH_TLS.to_owned());
+        let mut injected = injected_labels(&workload.labels, &workload.name.name);
         injected.extend(workload.labels.clone());
         let in_reach = [&*workload.name.namespace, &self.mesh().root_namespace].map(|name| self.namespace(name));
         in_reach.into_iter().flatten().flat_map(|space| space.security_objects()).find_map(|object| {
             let selector = &object.attachment()?.selector;
             let (key, value) = selector.iter().find(|(key, _)| !workload.labels.contains_key(*key))?;
-            let fits = selector.iter().all(|(key, value)| injected.get(key) == Some(value));
-            fits.then(|| (object.key(), format!("{key}={value}")))
+            selects(selector, &injected).then(|| (object.key(), format!("{key}={value}")))
         })
     }
 }

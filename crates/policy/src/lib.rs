@@ -62,7 +62,7 @@ pub use authentication::{
     check_key_set,
 };
 pub use authorization::{Action, Attribute, AuthorizationPolicy, Condition, DryRun, Rule, Value, covers};
-pub use canonical::canonical_labels;
+pub use canonical::{canonical_labels, injected_labels};
 pub use catalog::{Catalog, Change, MAX_KEY_SOURCES_PER_NAMESPACE, Reach};
 pub use code::Code;
 pub use connection_settings::ConnectionSettings;
@@ -83,7 +83,7 @@ pub use limits::{BudgetState, MAX_COMPILED_BYTES};
 pub use manifest::parse_manifests;
 pub use marks::{Marks, Redirection, Sidecar};
 pub use mesh::{LogEncoding, MeshConfig, PathNormalization};
-pub use meta::{DRY_RUN, Labels, Meta, Name, NameError, digest};
+pub use meta::{DRY_RUN, Labels, Meta, Name, NameError, digest, selects};
 pub use namespace::{Enrolment, Injection};
 pub use object::{
     Key, Kind, Object, Reading, is_of_use, is_security_resource, read_document, read_document_in, wraps_policy,

@@ -12,6 +12,7 @@ use crate::{
         conform, only_document,
     },
     proxy_config::{ISTIO_PROXY_CONFIG, PROXY_CONFIG, trusted_proxies},
+    selects,
     well_known::{
         CAPTURE_COMMAND, CAPTURE_CONTAINER, EXCLUDE_INBOUND_FLAG, EXCLUDE_INBOUND_PORTS, GATEWAY_NAME, MESH_TLS,
         TLS_MODE,
@@ -140,7 +141,7 @@ impl Workload {
     }
 
     pub fn has_labels(&self, selector: &Labels) -> bool {
-        selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
+        selects(selector, &self.labels)
     }
 
     /// The Gateway API gateway that this Pod implements.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rbacd_policy::{
     Action, Attribute, AuthorizationPolicy, Catalog, Code, Diagnostic, Labels, Name, PathNormalization, Position, Rule,
+    selects,
 };
 
 use super::{
@@ -49,10 +50,8 @@ pub fn idle_rules(catalog: &Catalog, only: Option<&Name>) -> IdleRules {
     for group in by_namespace.values().flat_map(BTreeMap::values).chain(&targeted).filter(is_wanted) {
         let (namespace, attachment) = (&*group[0].meta.name.namespace, &group[0].attachment);
         let root = Some(catalog.mesh().root_namespace.as_str()).filter(|root| *root != namespace);
-        let is_wider =
-            |selector: &Labels| selector.iter().all(|(key, value)| attachment.selector.get(key) == Some(value));
         let wider = (root.into_iter().chain([namespace]).filter_map(|namespace| by_namespace.get(namespace)).flatten())
-            .filter(|(selector, others)| is_wider(selector) && !std::ptr::eq(*others, group))
+            .filter(|(selector, others)| selects(selector, &attachment.selector) && !std::ptr::eq(*others, group))
             .flat_map(|(_, others)| others.iter().copied())
             .filter(|other| {
                 !other.dry_run && (other.action == Action::Deny || *other.meta.name.namespace == *namespace)

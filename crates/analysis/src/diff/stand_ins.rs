@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rbacd_policy::{
     Action, Attachment, Catalog, ContainerPort, Gateway, GatewayApi, Key, Kind, Labels, Name, Object, Shared,
-    TargetPort, Workload, well_known::GATEWAY_NAME,
+    TargetPort, Workload, selects, well_known::GATEWAY_NAME,
 };
 
 use super::{Unknown, edits::Edits, sides::is_cluster, subjects::Subject};
@@ -141,8 +141,7 @@ fn selectors(catalogs: &[Catalog], edits: &Edits) -> BTreeMap<String, Selectors>
 /// Whether another side names the same workloads by other labels, and not just by more or fewer: in the same resource,
 /// or in one that replaces it.
 fn is_rewritten(catalogs: &[Catalog], own: &Catalog, edits: &Edits, key: &Key, selector: &Labels) -> bool {
-    let is_within = |some: &Labels, all: &Labels| some.iter().all(|(key, value)| all.get(key) == Some(value));
-    let is_apart = |other: &Attachment| !is_within(&other.selector, selector) && !is_within(selector, &other.selector);
+    let is_apart = |other: &Attachment| !selects(&other.selector, selector) && !selects(selector, &other.selector);
     let versions = Vec::from_iter(catalogs.iter().filter_map(|catalog| catalog.object(key)));
     if versions.len() == catalogs.len() {
         return versions.iter().filter_map(Object::attachment).any(is_apart);
