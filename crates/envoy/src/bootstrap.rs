@@ -9,7 +9,7 @@ use crate::{HostPort, NodeDescription, Role, XdsTls, counters};
 /// The static cluster that leads to rbacd in a bootstrap of any format. Each access log has a connection of its own.
 pub(crate) const XDS_CLUSTER: &str = "rbacd-xds";
 /// Has one connection, which the counters share with ADS. rbacd closes it with the ADS stream.
-const ADS_CLUSTER: &str = "rbacd-ads";
+pub const ADS_CLUSTER: &str = "rbacd-ads";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum XdsProtocol {
@@ -29,6 +29,8 @@ pub struct Bootstrap {
     pub protocol: XdsProtocol,
     /// Without it, ADS is plaintext.
     pub tls: Option<XdsTls>,
+    /// Envoy reports its counters when its statistics are read, and has no timer for it.
+    pub flushes_on_admin: bool,
 }
 
 impl Bootstrap {
@@ -39,7 +41,7 @@ impl Bootstrap {
             // No two Envoys on one host share an admin address.
             _ => format!("{workload}@{admin_addr}"),
         };
-        Self { node, id, xds_addr, admin_addr, protocol: XdsProtocol::default(), tls: None }
+        Self { node, id, xds_addr, admin_addr, protocol: XdsProtocol::default(), tls: None, flushes_on_admin: false }
     }
 
     pub fn to_json(&self) -> Value {
@@ -52,7 +54,6 @@ impl Bootstrap {
             "dynamic_resources": {"ads_config": self.ads_config(), "cds_config": from_ads},
             "static_resources": {"clusters": [self.ads_cluster(), self.log_cluster()]},
             "stats_sinks": [counters::sink(ADS_CLUSTER, &self.node.workload)],
-            "stats_flush_interval": counters::FLUSH_INTERVAL,
             // Otherwise Prometheus finds the port in the name of each metric.
             "stats_config": {"stats_tags": [{"tag_name": "port", "regex": r"^http\.(inbound_0\.0\.0\.0_(\d+)\.)"}]},
             "layered_runtime": {"layers": [
@@ -66,6 +67,11 @@ impl Bootstrap {
                 {"name": "admin", "admin_layer": {}},
             ]},
         });
+        if self.flushes_on_admin {
+            bootstrap["stats_flush_on_admin"] = true.into();
+        } else {
+            bootstrap["stats_flush_interval"] = format!("{}s", counters::FLUSH_INTERVAL.as_secs()).into();
+        }
         if self.node.role != Role::OwnListeners {
             bootstrap["dynamic_resources"]["lds_config"] = from_ads;
             let kind = "type.googleapis.com/envoy.extensions.bootstrap.internal_listener.v3.InternalListener";

@@ -3,6 +3,8 @@
 //! The RBAC filter counts HTTP requests by rule. No network filter does, so an access log that writes nothing counts
 //! TCP connections. Envoy's OpenTelemetry sink sends those that have grown, and nothing at all while none has.
 
+use std::time::Duration;
+
 use envoy_types::pb::{
     envoy::{
         config::accesslog::v3::{
@@ -31,7 +33,7 @@ use crate::{
 };
 
 /// A busy proxy costs the server one small call in this time.
-pub const FLUSH_INTERVAL: &str = "10s";
+pub const FLUSH_INTERVAL: Duration = Duration::from_secs(10);
 /// Reports that wait to be sent again. They cover 20 minutes of traffic while no replica answers.
 pub const MAX_WAITING_REPORTS: u32 = 120;
 const EXTENSIONS: &str = "type.googleapis.com/envoy.extensions";

@@ -35,8 +35,9 @@ mod tcp_chain;
 mod tls;
 mod xds_tls;
 
-pub use bootstrap::{Bootstrap, XdsProtocol};
+pub use bootstrap::{ADS_CLUSTER, Bootstrap, XdsProtocol};
 pub use chain::{http_resource, refusing_resource, render};
+pub use counters::FLUSH_INTERVAL;
 pub use drain::drained_ports;
 pub use json::RenderError;
 pub use layout::{Epochs, Layout};

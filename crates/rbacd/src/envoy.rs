@@ -9,8 +9,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use rbacd_envoy::{Bootstrap, Role};
-use rbacd_sidecar::agent::{Launch, drain_seconds};
+use rbacd_envoy::{ADS_CLUSTER, Bootstrap, FLUSH_INTERVAL, Role};
+use rbacd_sidecar::agent::{Launch, Reporting, drain_seconds};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -38,6 +38,7 @@ impl Options {
         }
         bootstrap.node.drain_time_seconds = Some(drain_seconds(&self.envoy_args));
         bootstrap.node.agent_version = Some(VERSION.into());
+        bootstrap.flushes_on_admin = true;
         let mut command = Command::new(env::current_exe().context("cannot find rbacd's own binary")?);
         command.args([TETHER, &process::id().to_string(), "--"]).arg(self.envoy);
         Ok(Launch {
@@ -46,6 +47,7 @@ impl Options {
             bootstrap: format!("{:#}\n", bootstrap.to_json()),
             admin_addr: bootstrap.admin_addr,
             outlives_application: bootstrap.node.role == Role::Sidecar,
+            reporting: Reporting { interval: FLUSH_INTERVAL, cluster: ADS_CLUSTER },
         })
     }
 }

@@ -2,7 +2,9 @@
 
 use std::net::SocketAddr;
 
-use rbacd_testkit::{App, Client, Envoy, EnvoyOptions, Folder, Kube, Loopback, Rbacd, Verdict, eventually};
+use rbacd_testkit::{
+    App, Client, Envoy, EnvoyOptions, Folder, Kube, Loopback, Process, Rbacd, Tool, Verdict, eventually,
+};
 use serde_json::{Value, json};
 
 pub const RBACD: &str = env!("CARGO_BIN_EXE_rbacd");
@@ -114,6 +116,17 @@ impl Site {
         let envoy = Envoy::start_with(&self.host.bootstrap(&self.rbacd, bootstrap_flags).await, options).await;
         self.wait().await;
         envoy
+    }
+
+    /// An Envoy that `rbacd proxy` runs.
+    pub async fn rbacd_proxy(&self) -> Process {
+        let mut command = self.rbacd.command(&["proxy", "--workload=shop/orders"]);
+        command.args(PORTS.map(|port| format!("--listen={}={port}", self.host.proxy(port))));
+        command.arg(format!("--app-host={}", self.host.ip)).arg(format!("--xds-addr={}", self.rbacd.xds_addr()));
+        command.arg(format!("--admin-addr={}", Loopback::unique().port(15000)));
+        let proxy = Process::spawn(command.arg("--envoy").arg(Tool::Envoy.path()).args(["--", "--concurrency", "1"]));
+        self.wait().await;
+        proxy
     }
 
     pub fn write(&self, policies: &[Value]) {

@@ -3,9 +3,9 @@
 use std::{cell::Cell, net::SocketAddr, time::Duration};
 
 use rbacd_testkit::{
-    App, Authorizer, Ca, Client, Envoy, EnvoyOptions, Folder, JwtIssuer, Loopback, OpenStream, Process, Rbacd, Request,
+    App, Authorizer, Ca, Client, Envoy, EnvoyOptions, Folder, JwtIssuer, Loopback, OpenStream, Rbacd, Request,
     StreamKind::{self, Call, Events, Upload, WebSocket},
-    Tool, Verdict, eventually,
+    Verdict, eventually,
 };
 use serde_json::{Value, json};
 use tokio::{
@@ -311,15 +311,7 @@ async fn keep_calling(address: SocketAddr, is_over: &Cell<bool>) -> usize {
 #[tokio::test]
 async fn rbacd_proxy_ends_a_refused_stream_and_fails_no_other_request() {
     let site = Site::start(&[]).await;
-    let (address, admin) = (site.host.proxy(HTTP), Loopback::unique().port(15000));
-    let flags = format!(
-        "proxy --workload=shop/orders --listen={address}={HTTP} --app-host={} --xds-addr={} --admin-addr={admin}",
-        site.host.ip,
-        site.rbacd.xds_addr(),
-    );
-    let mut command = site.rbacd.command(&flags.split(' ').collect::<Vec<_>>());
-    let proxy = Process::spawn(command.arg("--envoy").arg(Tool::Envoy.path()).args(["--", "--concurrency", "1"]));
-    site.wait().await;
+    let (address, proxy) = (site.host.proxy(HTTP), site.rbacd_proxy().await);
     assert_eq!(proxy_in_state(&site.rbacd, "SYNCED").await["drainTimeSeconds"], 10);
 
     let (stream, is_over) = (open(&site, HTTP, WebSocket, Request::get("/feed")).await, Cell::new(false));

@@ -58,12 +58,25 @@ impl Admin {
         Ok(self.http.get(self.url("ready")).send().await?.text().await?.trim().to_owned())
     }
 
-    /// The counters and gauges whose names match a regex.
+    /// The counters and gauges whose names match a regex. Under rbacd, reading any makes Envoy flush them all.
     pub async fn stats(&self, filter: &str) -> reqwest::Result<Vec<(String, u64)>> {
         let text = send(self.http.get(self.url("stats")).query(&[("filter", filter)])).await?;
         let stat =
             |line: &str| line.rsplit_once(": ").and_then(|(name, value)| Some((name.into(), value.parse().ok()?)));
         Ok(text.lines().filter_map(stat).collect())
+    }
+
+    /// Starts a flush, unless one is under way. Returns how many Envoy has skipped for that reason.
+    pub async fn flush(&self) -> reqwest::Result<u64> {
+        Ok(self.stats(r"^server\.dropped_stat_flushes$").await?.iter().map(|(_, count)| count).sum())
+    }
+
+    /// The requests and streams that Envoy has open to a cluster.
+    pub async fn open_requests(&self, cluster: &str) -> reqwest::Result<u64> {
+        let text = send(self.http.get(self.url("clusters")).query(&[("filter", cluster)])).await?;
+        let prefix = format!("{cluster}::");
+        let of_host = |line: &str| line.strip_prefix(&prefix)?.rsplit_once("::rq_active::")?.1.parse::<u64>().ok();
+        Ok(text.lines().filter_map(of_host).sum())
     }
 
     /// Of a route such as `config_dump`, which may be large and far away.

@@ -11,6 +11,7 @@ use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 
 use super::admin::{Activity, Admin};
+use super::reports::Reporting;
 
 /// Also how long a revoked caller keeps an open connection or stream. Envoy's default is ten minutes.
 const DRAIN_SECONDS: u32 = 10;
@@ -30,6 +31,7 @@ pub struct Launch {
     pub admin_addr: SocketAddr,
     /// Envoy is stopped only after its application, as a sidecar is.
     pub outlives_application: bool,
+    pub reporting: Reporting,
 }
 
 /// The drain time of an Envoy that is started with these further arguments.
@@ -69,8 +71,8 @@ impl Envoy {
         self.child.wait().await.context("cannot wait for Envoy")
     }
 
-    /// Stops Envoy once it is no longer needed, or after the drain time.
-    pub async fn drain_and_stop(mut self, admin: &Admin, is_needed: fn(&Activity) -> bool) -> Result<()> {
+    /// Returns once Envoy is no longer needed, or after the drain time.
+    pub async fn drain(&self, admin: &Admin, is_needed: fn(&Activity) -> bool) {
         tracing::info!("draining Envoy for up to {:?}", self.drain_time);
         let drained = async {
             admin.start_draining().await?;
@@ -84,6 +86,9 @@ impl Envoy {
             Ok(Err(error)) => tracing::warn!("cannot drain Envoy: {error}"),
             Err(_) => tracing::warn!("closing the connections that are still open"),
         }
+    }
+
+    pub async fn stop(mut self) -> Result<()> {
         if let Some(pid) = self.child.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
             kill_process(pid, Signal::TERM).context("cannot stop Envoy")?;
         }

@@ -3,6 +3,7 @@
 mod admin;
 mod envoy;
 mod rejection;
+mod reports;
 mod status;
 mod traffic;
 
@@ -10,6 +11,7 @@ use std::fs::{self, File, TryLockError};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -25,6 +27,7 @@ pub use self::admin::Admin;
 use self::envoy::Envoy;
 pub use self::envoy::{Launch, drain_seconds};
 use self::rejection::RejectionWatch;
+pub use self::reports::Reporting;
 use self::status::{Phase, Readiness};
 
 /// The hidden command that calls [`drain_inbound`].
@@ -59,17 +62,23 @@ impl Agent {
         });
         let first = Credentials::obtain(self.enrolment, self.work_dir.cert_dir());
         let Some(credentials) = stop.run_until_cancelled(first).await.transpose()? else { return Ok(()) };
-        let _renewal = AbortOnDropHandle::new(tokio::spawn(keep_fresh(credentials, admin.clone())));
+        let is_rejected = Arc::new(AtomicBool::new(false));
+        let _renewal = AbortOnDropHandle::new(tokio::spawn(keep_fresh(credentials, is_rejected.clone())));
 
-        supervise(self.envoy, &self.work_dir, &admin, &readiness, stop).await
+        let mut rejections = RejectionWatch::new(admin.clone());
+        let read_stats = async || {
+            if rejections.calls_for_renewal().await {
+                is_rejected.store(true, Ordering::Relaxed);
+            }
+        };
+        supervise(self.envoy, &self.work_dir, &admin, &readiness, read_stats, stop).await
     }
 }
 
-async fn keep_fresh(mut credentials: Credentials, admin: Admin) {
-    let mut rejections = RejectionWatch::new(admin);
+async fn keep_fresh(mut credentials: Credentials, is_rejected: Arc<AtomicBool>) {
     loop {
         tokio::time::sleep(TICK).await;
-        if rejections.calls_for_renewal().await {
+        if is_rejected.swap(false, Ordering::Relaxed) {
             tracing::warn!("rbacd keeps closing Envoy's connections; asking for a new certificate");
             credentials.renew_early();
         }
@@ -80,7 +89,8 @@ async fn keep_fresh(mut credentials: Credentials, admin: Admin) {
 /// Like `Agent::run`, for an Envoy that needs no certificate from rbacd.
 pub async fn run_envoy(launch: Launch, work_dir: &WorkDir, stop: CancellationToken) -> Result<()> {
     let admin = Admin::new(launch.admin_addr)?;
-    supervise(launch, work_dir, &admin, &Readiness::new(admin.clone()), stop).await
+    let read_stats = async || drop(admin.flush().await);
+    supervise(launch, work_dir, &admin, &Readiness::new(admin.clone()), read_stats, stop).await
 }
 
 async fn supervise(
@@ -88,19 +98,24 @@ async fn supervise(
     work_dir: &WorkDir,
     admin: &Admin,
     readiness: &Readiness,
+    read_stats: impl AsyncFnMut(),
     stop: CancellationToken,
 ) -> Result<()> {
     admin.check_vacant().await?;
     let bootstrap = work_dir.write(BOOTSTRAP_FILE, &launch.bootstrap)?;
     let mut envoy = Envoy::start(launch.command, &bootstrap, &launch.extra_args)?;
     readiness.advance(Phase::Configuring);
-    if let Some(status) = stop.run_until_cancelled(envoy.ended()).await {
-        bail!("Envoy ended by itself ({})", status?);
+    tokio::select! {
+        status = envoy.ended() => bail!("Envoy ended by itself ({})", status?),
+        never = launch.reporting.keep_up(read_stats) => never,
+        () = stop.cancelled() => {}
     }
     readiness.advance(Phase::Stopping);
     // With the application gone, the next request on an idle connection could only get a 503.
     let is_needed = if launch.outlives_application { Activity::is_busy } else { Activity::has_connections };
-    envoy.drain_and_stop(admin, is_needed).await
+    envoy.drain(admin, is_needed).await;
+    launch.reporting.finish(admin).await;
+    envoy.stop().await
 }
 
 /// Has a running Envoy end each caller's HTTP connection after its next response, so that callers move to other Pods

@@ -11,15 +11,14 @@ use super::admin::Admin;
 
 const STATS: &str =
     r"^(cluster\.rbacd-xds\.(ssl\.handshake|upstream_cx_destroy_remote)|control_plane\.connected_state)$";
-/// Envoy tries again at least every three seconds.
-const INTERVAL: Duration = Duration::from_secs(10);
+/// Between two reports, ten seconds apart. Envoy tries again at least every three seconds.
 const CLOSED_PER_INTERVAL: u64 = 3;
 /// In case a new certificate is not the cure.
 const PAUSE: Duration = Duration::from_secs(60);
 
 pub struct RejectionWatch {
     admin: Admin,
-    next_look: Instant,
+    paused_until: Instant,
     last: Option<Counts>,
 }
 
@@ -32,21 +31,19 @@ struct Counts {
 
 impl RejectionWatch {
     pub fn new(admin: Admin) -> Self {
-        Self { admin, next_look: Instant::now(), last: None }
+        Self { admin, paused_until: Instant::now(), last: None }
     }
 
+    /// Reads Envoy's statistics, also during a pause.
     pub async fn calls_for_renewal(&mut self) -> bool {
-        if Instant::now() < self.next_look {
-            return false;
-        }
-        self.next_look = Instant::now() + INTERVAL;
         let counts = self.counts().await;
         let Some((before, now)) = std::mem::replace(&mut self.last, counts).zip(counts) else { return false };
-        let is_rejected = !now.is_connected
+        let is_rejected = Instant::now() >= self.paused_until
+            && !now.is_connected
             && now.handshakes >= before.handshakes + CLOSED_PER_INTERVAL
             && now.closed_by_rbacd >= before.closed_by_rbacd + CLOSED_PER_INTERVAL;
         if is_rejected {
-            (self.next_look, self.last) = (Instant::now() + PAUSE, None);
+            self.paused_until = Instant::now() + PAUSE;
         }
         is_rejected
     }

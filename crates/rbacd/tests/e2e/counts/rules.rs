@@ -103,6 +103,37 @@ async fn counts_survive_restarts_and_an_outage() {
 }
 
 #[tokio::test]
+async fn a_proxy_that_is_stopped_reports_its_last_requests_first() {
+    let tcp = policy("tcp", "ALLOW", json!([on_port(TCP)]));
+    let site = Site::start(&[policy("web", "ALLOW", each(&["/a"])), tcp]).await;
+    let proxy = site.rbacd_proxy().await;
+    assert_eq!(site.host.get("/a").await, Verdict::Allow);
+    assert_eq!(Client::plaintext().tcp(site.host.proxy(TCP)).await.round_trip().await, Verdict::Allow);
+    assert!(proxy.terminate().await.success());
+    assert_eq!(lines(&site.rbacd.get_json("/v1/unused").await), ["tcp[0] 1", "web[0] 1"]);
+}
+
+#[tokio::test]
+async fn a_server_that_hangs_does_not_keep_a_proxy_from_stopping() {
+    let site = Site::start(&[policy("web", "ALLOW", each(&["/a"]))]).await;
+    let proxy = site.rbacd_proxy().await;
+    site.rbacd.process().pause().await;
+    assert_eq!(site.host.get("/a").await, Verdict::Allow);
+    assert!(proxy.terminate().await.success());
+    assert!(proxy.log().contains("rbacd has not taken Envoy's last counts"), "{}", proxy.log());
+}
+
+#[tokio::test]
+async fn rbacd_proxy_reports_while_it_runs() {
+    let site = Site::start(&[policy("web", "ALLOW", each(&["/a"]))]).await;
+    let _proxy = site.rbacd_proxy().await;
+    for expected in ["web[0] 1", "web[0] 2"] {
+        assert_eq!(site.host.get("/a").await, Verdict::Allow);
+        usage(&site.rbacd, &[expected]).await;
+    }
+}
+
+#[tokio::test]
 async fn a_report_that_the_proxy_gave_up_on_starts_the_count_again() {
     let mut site = Site::start(&[policy("web", "ALLOW", each(&["/a"]))]).await;
     let mut bootstrap = site.host.bootstrap(&site.rbacd, &[]).await;

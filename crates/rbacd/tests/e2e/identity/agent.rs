@@ -21,7 +21,7 @@ async fn an_agent_enrols_and_its_envoy_enforces() {
 
 #[tokio::test]
 async fn an_agent_shows_its_traffic_and_nothing_else_of_envoy() {
-    let (cluster, orders) = Cluster::with_orders().await;
+    let (_cluster, orders) = Cluster::with_orders().await;
     orders.wait_verdict(&orders.identity(), Verdict::Allow).await;
     assert_eq!(Client::plaintext().get(orders.addr(), "/").await.verdict(), Verdict::Deny);
     let reply = orders.status_page("/stats/prometheus?filter=.&format=json").await;
@@ -36,10 +36,18 @@ async fn an_agent_shows_its_traffic_and_nothing_else_of_envoy() {
     for route in ["/stats", "/config_dump", "/stats/prometheus/../../certs"] {
         assert_eq!(orders.status_page(route).await.status(), Some(404), "{route}");
     }
+}
 
-    // The counts come over TLS, at the usual interval.
-    eventually("the rule is in use", async || cluster.rbacd.get_json("/v1/unused").await["used"][0]["requests"] == 1)
-        .await;
+#[tokio::test]
+async fn an_agent_reports_its_counts_while_it_runs_and_before_it_ends() {
+    let (cluster, orders) = Cluster::with_orders().await;
+    let counted = async || cluster.rbacd.get_json("/v1/unused").await["used"][0]["requests"].clone();
+    orders.wait_verdict(&orders.identity(), Verdict::Allow).await;
+    eventually("the rule is in use", async || counted().await == 1).await;
+
+    assert_eq!(Client::mtls(&orders.identity()).get(orders.addr(), "/").await.verdict(), Verdict::Allow);
+    assert!(orders.process.terminate().await.success());
+    assert_eq!(counted().await, 2);
 }
 
 #[tokio::test]
