@@ -79,10 +79,15 @@ impl Host {
         self.ip.port(port + 10_000)
     }
 
-    pub async fn bootstrap(&self, rbacd: &Rbacd, extra: &[&str]) -> Value {
+    /// What `bootstrap` and `proxy` are told of the workload.
+    fn flags(&self) -> Vec<String> {
         let mut flags = vec!["--workload=shop/orders".to_owned(), format!("--app-host={}", self.ip)];
         flags.extend(PORTS.map(|port| format!("--listen={}={port}", self.proxy(port))));
-        rbacd.bootstrap(&flags.iter().map(String::as_str).chain(extra.iter().copied()).collect::<Vec<_>>()).await
+        flags
+    }
+
+    pub async fn bootstrap(&self, rbacd: &Rbacd, extra: &[&str]) -> Value {
+        rbacd.bootstrap(&self.flags().iter().map(String::as_str).chain(extra.iter().copied()).collect::<Vec<_>>()).await
     }
 
     pub async fn get(&self, path: &str) -> Verdict {
@@ -120,9 +125,8 @@ impl Site {
 
     /// An Envoy that `rbacd proxy` runs.
     pub async fn rbacd_proxy(&self) -> Process {
-        let mut command = self.rbacd.command(&["proxy", "--workload=shop/orders"]);
-        command.args(PORTS.map(|port| format!("--listen={}={port}", self.host.proxy(port))));
-        command.arg(format!("--app-host={}", self.host.ip)).arg(format!("--xds-addr={}", self.rbacd.xds_addr()));
+        let mut command = self.rbacd.command(&["proxy"]);
+        command.args(self.host.flags()).arg(format!("--xds-addr={}", self.rbacd.xds_addr()));
         command.arg(format!("--admin-addr={}", Loopback::unique().port(15000)));
         let proxy = Process::spawn(command.arg("--envoy").arg(Tool::Envoy.path()).args(["--", "--concurrency", "1"]));
         self.wait().await;
