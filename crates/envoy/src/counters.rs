@@ -32,9 +32,9 @@ use crate::{
     proto::pack,
 };
 
-/// A busy proxy costs the server one small call in this time.
+/// A busy proxy costs the server one small call in this time, and under an agent one for each scrape.
 pub const FLUSH_INTERVAL: Duration = Duration::from_secs(10);
-/// Reports that wait to be sent again. They cover 20 minutes of traffic while no replica answers.
+/// Reports that wait to be sent again. They cover up to 20 minutes of traffic while no replica answers.
 pub const MAX_WAITING_REPORTS: u32 = 120;
 const EXTENSIONS: &str = "type.googleapis.com/envoy.extensions";
 const SENT: &str = concat!(

@@ -20,7 +20,8 @@ const SHOWN: &str = concat!(
     r"^(http\.(inbound_[0-9._]+|InboundPassthroughCluster)\.downstream_rq_(total|[1-5]xx|time|active)",
     r"|tcp\.(inbound\|[0-9]+\|\||InboundPassthroughCluster)\.downstream_cx_(total|[rt]x_bytes_total))$",
 );
-/// Envoy answers on the thread that takes its configuration, so it is asked no more often than this.
+/// Envoy answers on the thread that takes its configuration, and reports to rbacd each time, so it is asked no more
+/// often than this.
 const MAX_AGE: Duration = Duration::from_secs(1);
 
 struct Traffic {
